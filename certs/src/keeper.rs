@@ -1,0 +1,189 @@
+//! Keeps the Secret, the `caBundle`s and the serving certificate in step. Every replica does, and optimistic
+//! locking picks the winner of each write.
+
+use std::{fmt::Debug, sync::Arc, time::Duration};
+
+use anyhow::Context;
+use futures::{
+    StreamExt,
+    stream::{self, BoxStream},
+};
+use k8s_openapi::{
+    ByteString,
+    api::{
+        admissionregistration::v1::{
+            MutatingWebhookConfiguration, ValidatingWebhookConfiguration, WebhookClientConfig,
+        },
+        core::v1::Secret,
+    },
+    serde::de::DeserializeOwned,
+};
+use kube::{
+    Api, Client, Resource, ResourceExt,
+    api::{Patch, PatchParams, PostParams},
+    runtime::watcher,
+};
+use moorline_process::{Backoff, calls};
+use serde_json::json;
+use time::OffsetDateTime;
+use tokio::time::Instant;
+
+use crate::{
+    Serving,
+    rotation::{Authorities, Situation},
+};
+
+/// Put on the Secret, with any value, to start a rotation.
+const ROTATE: &str = "moorline.dev/rotate";
+/// Watches report every change; this is for the steps that time alone brings.
+const RECHECK: Duration = Duration::from_secs(60);
+const RECHECK_WHILE_NEW: Duration = Duration::from_secs(2);
+
+pub struct Names {
+    pub namespace: String,
+    pub secret: String,
+    /// Of both webhook configurations.
+    pub configuration: String,
+    pub hosts: Vec<String>,
+}
+
+pub struct Keeper {
+    client: Client,
+    names: Names,
+    serving: Arc<Serving>,
+    /// The last CAs read, which outlive a deleted Secret or an absent API server.
+    known: Option<Authorities>,
+    published: Option<(String, Instant)>,
+}
+
+impl Keeper {
+    pub fn new(client: Client, names: Names, serving: Arc<Serving>) -> Self {
+        Self { client, names, serving, known: None, published: None }
+    }
+
+    pub async fn run(mut self) {
+        let mut changes = stream::select_all([
+            changes_of(self.secrets(), &self.names.secret),
+            changes_of(Api::<MutatingWebhookConfiguration>::all(self.client.clone()), &self.names.configuration),
+            changes_of(Api::<ValidatingWebhookConfiguration>::all(self.client.clone()), &self.names.configuration),
+        ]);
+        let mut outage: Option<Backoff> = None;
+        loop {
+            let pause = match self.reconcile().await {
+                Ok(()) => {
+                    outage = None;
+                    if self.published_for() < RECHECK { RECHECK_WHILE_NEW } else { RECHECK }
+                }
+                Err(error) => {
+                    let lost_a_race =
+                        matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if status.code == 409);
+                    if outage.is_none() && !lost_a_race {
+                        tracing::warn!(error = format!("{error:#}"), "cannot keep the webhook's certificate; retrying");
+                    }
+                    if self.serving.expires().is_some() {
+                        self.renew();
+                    }
+                    outage.get_or_insert_default().delay()
+                }
+            };
+            let _ = tokio::time::timeout(pause, changes.next()).await;
+        }
+    }
+
+    fn secrets(&self) -> Api<Secret> {
+        Api::namespaced(self.client.clone(), &self.names.namespace)
+    }
+
+    fn published_for(&self) -> Duration {
+        self.published.as_ref().map(|(_, since)| since.elapsed()).unwrap_or_default()
+    }
+
+    fn renew(&self) {
+        let Some(known) = &self.known else { return };
+        if let Err(error) = self.serving.renew(&known.signing, &self.names.hosts, OffsetDateTime::now_utc()) {
+            tracing::error!(%error, "cannot sign a serving certificate");
+        }
+    }
+
+    async fn reconcile(&mut self) -> anyhow::Result<()> {
+        let authorities = self.settle_secret().await.with_context(|| format!("Secret {}", self.names.secret))?;
+        let bundle = authorities.bundle();
+        self.known = Some(authorities);
+        let published = self.published.take().filter(|(old, _)| *old == bundle);
+        let mutating = self.publish(&bundle, |configuration: &MutatingWebhookConfiguration| {
+            configuration.webhooks.iter().flatten().map(|hook| (&hook.name, &hook.client_config)).collect()
+        });
+        let validating = self.publish(&bundle, |configuration: &ValidatingWebhookConfiguration| {
+            configuration.webhooks.iter().flatten().map(|hook| (&hook.name, &hook.client_config)).collect()
+        });
+        let (mutating, validating) = tokio::try_join!(mutating, validating).context("publishing caBundle")?;
+        self.published = published.filter(|_| !mutating && !validating).or_else(|| Some((bundle, Instant::now())));
+        self.renew();
+        Ok(())
+    }
+
+    async fn settle_secret(&self) -> anyhow::Result<Authorities> {
+        let (secrets, now) = (self.secrets(), OffsetDateTime::now_utc());
+        let stored = calls::kubernetes(secrets.get_opt(&self.names.secret)).await?;
+        let is_stored = stored.is_some();
+        let mut secret = stored.unwrap_or_default();
+        let rotation_asked = secret.annotations_mut().remove(ROTATE).is_some();
+        let wanted = match secret.data.as_ref().and_then(Authorities::from_data) {
+            Some(current) => {
+                let is_published = self.published.as_ref().is_some_and(|(bundle, _)| *bundle == current.bundle());
+                let published_for = if is_published { self.published_for().try_into()? } else { time::Duration::ZERO };
+                match current.advance(Situation { now, published_for, rotation_asked })? {
+                    Some(next) => next,
+                    None => return Ok(current),
+                }
+            }
+            None => self.known.clone().map_or_else(|| Authorities::first(now), Ok)?,
+        };
+        secret.metadata.name = Some(self.names.secret.clone());
+        secret.data = Some(wanted.to_data());
+        if is_stored {
+            calls::kubernetes(secrets.replace(&self.names.secret, &PostParams::default(), &secret)).await?;
+        } else {
+            calls::kubernetes(secrets.create(&PostParams::default(), &secret)).await?;
+        }
+        tracing::info!(secret = self.names.secret, expires = %wanted.signing.expires, "stored the webhook's CA");
+        Ok(wanted)
+    }
+
+    /// Says whether anything had to change.
+    async fn publish<K>(
+        &self,
+        bundle: &str,
+        hooks: fn(&K) -> Vec<(&String, &WebhookClientConfig)>,
+    ) -> anyhow::Result<bool>
+    where
+        K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned,
+    {
+        let (api, name) = (Api::<K>::all(self.client.clone()), &self.names.configuration);
+        let Some(configuration) = calls::kubernetes(api.get_opt(name)).await? else { return Ok(false) };
+        let bundle = ByteString(bundle.as_bytes().to_vec());
+        let stale = hooks(&configuration).into_iter().filter(|(_, config)| config.ca_bundle.as_ref() != Some(&bundle));
+        let stale: Vec<_> =
+            stale.map(|(name, _)| json!({"name": name, "clientConfig": {"caBundle": bundle}})).collect();
+        if stale.is_empty() {
+            return Ok(false);
+        }
+        let patch = json!({"metadata": {"resourceVersion": configuration.resource_version()}, "webhooks": stale});
+        calls::kubernetes(api.patch(name, &PatchParams::default(), &Patch::Strategic(patch))).await?;
+        tracing::info!(kind = %K::kind(&()), name, "published caBundle");
+        Ok(true)
+    }
+}
+
+fn changes_of<K>(api: Api<K>, name: &str) -> BoxStream<'static, ()>
+where
+    K: Resource + Clone + Debug + DeserializeOwned + Send + 'static,
+{
+    let events = watcher(api, watcher::Config::default().fields(&format!("metadata.name={name}")));
+    let pause_after_error = async |event: watcher::Result<watcher::Event<K>>| {
+        if event.is_err() {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    };
+    events.then(pause_after_error).boxed()
+}

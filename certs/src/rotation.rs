@@ -1,0 +1,113 @@
+//! The CAs in the Secret, and the steps of a rotation: publish the next CA, sign with it, retire the old one.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::ByteString;
+use time::{Duration, OffsetDateTime};
+
+use crate::authority::{Authority, CA_LIFETIME};
+
+/// Time for every API server to load a new `caBundle`.
+const SETTLE: Duration = Duration::seconds(10);
+/// Time for every replica to serve a certificate from the new CA, even one whose watch has stalled.
+const OVERLAP: Duration = Duration::hours(1);
+
+pub(crate) type Data = BTreeMap<String, ByteString>;
+
+/// The keys of the Secret are a stored format.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Authorities {
+    pub signing: Authority,
+    next: Option<Authority>,
+    previous: Option<String>,
+}
+
+/// What a replica knows besides the Secret. Times are its own, so clocks need not agree.
+#[derive(Clone, Copy)]
+pub(crate) struct Situation {
+    pub now: OffsetDateTime,
+    /// How long every webhook has had the present bundle.
+    pub published_for: Duration,
+    pub rotation_asked: bool,
+}
+
+impl Authorities {
+    pub fn first(now: OffsetDateTime) -> anyhow::Result<Self> {
+        Ok(Self { signing: Authority::generate(now)?, next: None, previous: None })
+    }
+
+    pub fn from_data(data: &Data) -> Option<Self> {
+        let text = |key: &str| String::from_utf8(data.get(key)?.0.clone()).ok();
+        let authority = |stem| Authority::parse(text(&format!("{stem}.crt"))?, text(&format!("{stem}.key"))?).ok();
+        Some(Self { signing: authority("ca")?, next: authority("next"), previous: text("previous.crt") })
+    }
+
+    pub fn to_data(&self) -> Data {
+        let next = self.next.iter().flat_map(|next| [("next.crt", &next.certificate), ("next.key", &next.key)]);
+        let previous = self.previous.iter().map(|previous| ("previous.crt", previous));
+        let all = [("ca.crt", &self.signing.certificate), ("ca.key", &self.signing.key)]
+            .into_iter()
+            .chain(next)
+            .chain(previous);
+        all.map(|(key, text)| (key.into(), ByteString(text.clone().into_bytes()))).collect()
+    }
+
+    /// Oldest first, so that moving on to the next CA leaves it unchanged.
+    pub fn bundle(&self) -> String {
+        let next = self.next.iter().map(|next| &next.certificate);
+        self.previous.iter().chain([&self.signing.certificate]).chain(next).map(String::as_str).collect()
+    }
+
+    /// The next step, if one is due.
+    pub fn advance(&self, situation: Situation) -> anyhow::Result<Option<Self>> {
+        let Situation { now, published_for, rotation_asked } = situation;
+        let signing = self.signing.clone();
+        Ok(match &self.next {
+            Some(next) if published_for >= SETTLE || signing.expires <= now => {
+                Some(Self { signing: next.clone(), next: None, previous: Some(signing.certificate) })
+            }
+            Some(_) => None,
+            None if rotation_asked || signing.expires - now < CA_LIFETIME / 3 => {
+                Some(Self { next: Some(Authority::generate(now)?), ..self.clone() })
+            }
+            None if self.previous.is_some() && published_for >= OVERLAP => {
+                Some(Self { signing, next: None, previous: None })
+            }
+            None => None,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_ca_signs_only_after_it_was_published_and_stays_trusted_after_it_signed() {
+        let start = OffsetDateTime::now_utc();
+        let step = |from: &Authorities, days, published_for| {
+            let situation = Situation { now: start + Duration::days(days), published_for, rotation_asked: false };
+            from.advance(situation).unwrap().map(|next| Authorities::from_data(&next.to_data()).unwrap())
+        };
+        let first = Authorities::first(start).unwrap();
+        assert!(step(&first, 200, OVERLAP).is_none());
+
+        let both = step(&first, 250, OVERLAP).unwrap();
+        assert!(both.signing == first.signing && both.bundle().matches("BEGIN").count() == 2);
+        assert!(step(&both, 250, SETTLE / 2).is_none());
+
+        let switched = step(&both, 250, SETTLE).unwrap();
+        assert!(switched.signing != first.signing && switched.bundle() == both.bundle());
+        assert!(step(&switched, 250, SETTLE).is_none());
+
+        assert_eq!(step(&switched, 250, OVERLAP).unwrap().bundle(), switched.signing.certificate);
+    }
+
+    #[test]
+    fn a_key_that_does_not_fit_is_no_ca() {
+        let new = || Authorities::first(OffsetDateTime::now_utc()).unwrap().to_data();
+        let mut data = new();
+        data.insert("ca.key".into(), new()["ca.key"].clone());
+        assert!(Authorities::from_data(&data).is_none());
+    }
+}

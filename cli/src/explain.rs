@@ -1,0 +1,104 @@
+//! `moorline explain`
+
+mod chain;
+mod tunnel;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, bail};
+use chain::Chain;
+use moorline_model::{
+    k8s::Pod,
+    workload::{self, Kind, Workload},
+};
+use serde_json::Value;
+
+use crate::{
+    Report,
+    live::{Cluster, Target},
+    values,
+};
+
+const EXAMPLES: &str = "\
+Examples:
+  moorline explain -n books ledger-0
+  moorline explain deploy/web
+
+Consul is reached as the chart says, through a port-forward if it runs in the cluster. CONSUL_HTTP_ADDR overrides
+that, and under ACLs CONSUL_HTTP_TOKEN needs read on nodes and services.";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// A pod, or a workload, of whose pods the least healthy is taken
+    #[arg(value_name = "POD|deploy/NAME|sts/NAME")]
+    subject: String,
+    /// The chart's values [default: those installed]
+    #[arg(long, value_name = "FILE")]
+    values: Vec<PathBuf>,
+    #[command(flatten)]
+    target: Target,
+}
+
+fn parse_subject(subject: &str) -> anyhow::Result<(Kind, &str)> {
+    let (kind, name) = subject.split_once('/').unwrap_or(("pod", subject));
+    let kind = match kind.split('.').next().unwrap_or_default().to_ascii_lowercase().as_str() {
+        "po" | "pod" | "pods" => Kind::Pod,
+        "deploy" | "deployment" | "deployments" => Kind::Deployment,
+        "sts" | "statefulset" | "statefulsets" => Kind::StatefulSet,
+        "ds" | "daemonset" | "daemonsets" => Kind::DaemonSet,
+        "rs" | "replicaset" | "replicasets" => Kind::ReplicaSet,
+        "job" | "jobs" => Kind::Job,
+        _ => bail!("cannot explain a {kind:?}: expected POD, or deploy/, sts/, ds/, rs/ or job/ and a name"),
+    };
+    Ok((kind, name))
+}
+
+fn parse<T: serde::de::DeserializeOwned + Default>(object: &Value) -> anyhow::Result<T> {
+    workload::read(object, "")
+        .map_err(|bad| anyhow::anyhow!("cannot understand the API server at {}: {}", bad.pointer, bad.cause))
+}
+
+pub async fn run(args: Args) -> anyhow::Result<Report> {
+    let (kind, name) = parse_subject(&args.subject)?;
+    let cluster = Cluster::connect(&args.target).await?;
+    let (namespace, (api_version, _, resource)) = (cluster.namespace.as_str(), kind.api());
+    let object = cluster.get((api_version, resource), Some(namespace), name).await?;
+    let object = object
+        .with_context(|| format!("there is no {} {name} in namespace {namespace}; -n names another", kind.name()))?;
+    let config =
+        if args.values.is_empty() { cluster.installed_config().await } else { Ok(values::load(&args.values)?) };
+
+    let mut chain = Chain::new(&cluster, config);
+    if kind == Kind::Pod {
+        return chain.follow_pod(&object).await.map(|()| chain.report);
+    }
+    let workload = Workload::read(kind, &object, namespace).map_err(|bad| anyhow::anyhow!(bad.cause))?;
+    let labels = object.pointer("/spec/selector/matchLabels").and_then(Value::as_object).into_iter().flatten();
+    let labels: Vec<String> =
+        labels.map(|(key, value)| format!("{key}={}", value.as_str().unwrap_or_default())).collect();
+    let mut pods = cluster.list(("v1", "pods"), Some(namespace), &labels.join(",")).await?;
+    // A Deployment's ReplicaSets are named after it, with a hash.
+    let is_owner = |owner: &Value| match owner["name"].as_str().and_then(|own| own.rsplit_once('-')) {
+        Some((stem, _)) if kind == Kind::Deployment => stem == name && owner["kind"] == "ReplicaSet",
+        _ => owner["uid"] == object["metadata"]["uid"],
+    };
+    pods.retain(|pod| pod["metadata"]["ownerReferences"].as_array().is_some_and(|owners| owners.iter().any(is_owner)));
+    let health = |pod: &&Value| {
+        parse::<Pod>(pod)
+            .map(|pod| (pod.has_ended(), pod.metadata.deletion_timestamp.is_some(), pod.holds("Ready")))
+            .ok()
+    };
+    match pods.iter().min_by_key(health) {
+        Some(pod) => {
+            chain.say(&format!(
+                "{} {namespace}/{name} has {} pod(s); this is the least healthy.",
+                kind.name(),
+                pods.len()
+            ));
+            chain.follow_pod(pod).await?;
+        }
+        None => chain.follow_template(&workload).await?,
+    }
+    Ok(chain.report)
+}

@@ -1,0 +1,103 @@
+//! Reaches Consul from outside the cluster.
+
+use std::net::{Ipv4Addr, SocketAddr};
+
+use anyhow::Context;
+use http::Uri;
+use moorline_consul::{Client, Settings};
+use moorline_model::{config::Config, handoff::env::CONSUL_ADDRESS, k8s::Service};
+use moorline_process::env;
+use serde_json::Value;
+use tokio::net::TcpListener;
+
+use crate::live::{Cluster, explain_error};
+
+/// The user's token goes only where the user or the chart says, never to an address from a pod's spec.
+pub async fn reach_consul(cluster: &Cluster, config: Option<&Config>) -> anyhow::Result<Client> {
+    let mut settings = Settings::from_env()?;
+    if env::optional(CONSUL_ADDRESS).is_some() {
+        return Client::new(settings);
+    }
+    let consul = &config.context("its address is in the chart's values; set CONSUL_HTTP_ADDR or pass --values")?.consul;
+    settings.set_address(&consul.address)?;
+    if settings.tls.ca_pem.is_empty() {
+        settings.tls.ca_pem = authority(cluster, consul).await?;
+    }
+    let server = settings.servers[0].clone();
+    settings.tls.server_name =
+        settings.tls.server_name.or(Some(consul.tls.server_name.clone()).filter(|name| !name.is_empty()));
+    if let Some(address) = locate(cluster, &server).await? {
+        settings.tls.server_name = settings.tls.server_name.or(server.host().map(String::from));
+        settings.set_address(&format!("{}://{address}", server.scheme_str().unwrap_or("http")))?;
+    }
+    Client::new(settings)
+}
+
+async fn authority(cluster: &Cluster, consul: &moorline_model::config::Consul) -> anyhow::Result<String> {
+    let reference = &consul.tls.ca_cert;
+    if !consul.tls.ca_pem.is_empty() || reference.secret_name.is_empty() {
+        return Ok(consul.tls.ca_pem.clone());
+    }
+    let secret = cluster
+        .get(("v1", "secrets"), Some(&reference.namespace), &reference.secret_name)
+        .await
+        .context("set CONSUL_CACERT")?;
+    let data: Option<k8s_openapi::ByteString> =
+        secret.and_then(|mut secret| serde_json::from_value(secret["data"][&reference.secret_key].take()).ok());
+    Ok(String::from_utf8(data.context("the Secret with Consul's CA is missing; set CONSUL_CACERT")?.0)?)
+}
+
+/// An address that works from here, if `server` names a Service of the cluster.
+async fn locate(cluster: &Cluster, server: &Uri) -> anyhow::Result<Option<SocketAddr>> {
+    let labels: Vec<&str> = server.host().unwrap_or_default().split('.').collect();
+    let ([name, namespace] | [name, namespace, "svc", ..] | [_, name, namespace, "svc", ..]) = labels[..] else {
+        return Ok(None);
+    };
+    let Some(service) = cluster.get(("v1", "services"), Some(namespace), name).await? else { return Ok(None) };
+    let service: Service = super::parse(&service)?;
+    let port = server.port_u16().unwrap_or(if server.scheme_str() == Some("https") { 443 } else { 80 });
+    let port_name = service.spec.ports.iter().find(|known| known.port == port).map(|known| known.name.as_str());
+
+    let slices = cluster
+        .list(("discovery.k8s.io/v1", "endpointslices"), Some(namespace), &format!("kubernetes.io/service-name={name}"))
+        .await?;
+    let items = |slice: &'_ Value, key| slice[key].as_array().cloned().unwrap_or_default();
+    let found = slices.iter().find_map(|slice| {
+        let target = items(slice, "ports")
+            .into_iter()
+            .find(|target| Some(target["name"].as_str().unwrap_or_default()) == port_name);
+        let port = target.and_then(|target| u16::try_from(target["port"].as_u64()?).ok()).unwrap_or(port);
+        Some((items(slice, "endpoints").into_iter().find(|endpoint| endpoint["conditions"]["ready"] != false)?, port))
+    });
+    let (endpoint, port) = found.with_context(|| format!("Service {namespace}/{name} has no ready endpoint"))?;
+    match endpoint["targetRef"]["name"].as_str() {
+        Some(pod) => forward(cluster, namespace, pod, port).await.map(Some),
+        // The Service only points at a server outside the cluster.
+        None => Ok(Some(SocketAddr::new(endpoint["addresses"][0].as_str().unwrap_or_default().parse()?, port))),
+    }
+}
+
+/// A port on loopback that leads to the pod's, for as long as this process runs.
+async fn forward(cluster: &Cluster, namespace: &str, pod: &str, port: u16) -> anyhow::Result<SocketAddr> {
+    let pods = kube::Api::<k8s_openapi::api::core::v1::Pod>::namespaced(cluster.client.clone(), namespace);
+    let (namespace, pod) = (namespace.to_owned(), pod.to_owned());
+    let open = async move || {
+        let tunnel = pods.portforward(&pod, &[port]).await;
+        let mut tunnel =
+            tunnel.map_err(|error| explain_error(error, "get and create", "pods/portforward", Some(&namespace)))?;
+        tunnel.take_stream(port).context("the port-forward has no stream")
+    };
+    // The first is opened here, so that a refusal reaches the user.
+    let mut spare = Some(open().await?);
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
+    let address = listener.local_addr()?;
+    tokio::spawn(async move {
+        while let Ok((mut local, _)) = listener.accept().await {
+            let remote = if let Some(spare) = spare.take() { Ok(spare) } else { open().await };
+            if let Ok(mut remote) = remote {
+                tokio::spawn(async move { tokio::io::copy_bidirectional(&mut local, &mut remote).await });
+            }
+        }
+    });
+    Ok(address)
+}

@@ -1,0 +1,11 @@
+//! Reads manifests as kubectl does.
+
+mod lines;
+mod objects;
+mod scalar;
+mod source;
+mod yaml;
+
+pub use lines::Lines;
+pub use objects::{Object, objects};
+pub use source::{Document, Source, gather};

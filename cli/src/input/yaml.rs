@@ -1,0 +1,177 @@
+//! YAML events into a JSON value, with its lines and within limits.
+
+use std::collections::HashMap;
+
+use granit_parser::{Event, Parser, ScalarStyle, StrInput};
+use serde_json::{Map, Value};
+
+use super::{Lines, lines::Path, scalar};
+
+pub const MAX_DEPTH: usize = 100;
+/// What anchors and aliases may copy in one document, counted roughly in bytes.
+const MAX_COPIED: usize = 32 << 20;
+const NODE_SIZE: usize = 32;
+
+pub struct Problem {
+    pub line: usize,
+    pub cause: String,
+}
+
+/// The documents in `text`, which begins after `lines_before` lines of its file.
+pub fn parse(text: &str, lines_before: usize) -> Result<Vec<(Value, Lines)>, Problem> {
+    let mut options = granit_parser::Options::default();
+    // As lenient as kubectl about the indentation of closing brackets and quotes.
+    (options.strict_indentation, options.emit_comments) = (false, false);
+    let (anchors, lines) = Default::default();
+    let events = Parser::new_from_str_with_options(text, options);
+    let mut builder =
+        Builder { events, lines_before, line: lines_before + 1, anchors, lines, size: 0, copied: 0, deepest: 0 };
+    let mut documents = Vec::new();
+    loop {
+        match builder.next()? {
+            Event::StreamEnd => return Ok(documents),
+            event if event.is_node() => {
+                builder.lines.push((Path::default(), builder.line));
+                let value = builder.node(event, Path::default(), 0)?;
+                documents.push((value, Lines::new(std::mem::take(&mut builder.lines))));
+            }
+            _ => {}
+        }
+    }
+}
+
+struct Anchor {
+    value: Value,
+    size: usize,
+    height: usize,
+}
+
+struct Builder<'a> {
+    events: Parser<'a, StrInput<'a>>,
+    lines_before: usize,
+    line: usize,
+    anchors: HashMap<usize, Anchor>,
+    lines: Vec<(Path, usize)>,
+    size: usize,
+    copied: usize,
+    deepest: usize,
+}
+
+impl<'a> Builder<'a> {
+    fn problem(&self, cause: impl Into<String>) -> Problem {
+        Problem { line: self.line, cause: cause.into() }
+    }
+
+    fn next(&mut self) -> Result<Event<'a>, Problem> {
+        let Some(next) = self.events.next() else { return Err(self.problem("the document ends too soon")) };
+        let (event, span) = next.map_err(|error| Problem {
+            line: self.lines_before + error.marker().line(),
+            cause: error.info().to_string(),
+        })?;
+        self.line = self.lines_before + span.start.line();
+        Ok(event)
+    }
+
+    fn reach(&mut self, depth: usize) -> Result<(), Problem> {
+        self.deepest = self.deepest.max(depth);
+        if depth > MAX_DEPTH {
+            Err(self.problem(format!("nested more than {MAX_DEPTH} levels deep, which is the limit")))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn copy(&mut self, size: usize) -> Result<(), Problem> {
+        self.copied += size;
+        if self.copied > MAX_COPIED {
+            return Err(
+                self.problem(format!("aliases expand to more than {} MiB, which is the limit", MAX_COPIED >> 20))
+            );
+        }
+        Ok(())
+    }
+
+    fn node(&mut self, event: Event<'a>, path: Path, depth: usize) -> Result<Value, Problem> {
+        let (anchor, size_before, deepest_before) = (event.anchor_id(), self.size, std::mem::take(&mut self.deepest));
+        self.reach(depth)?;
+        self.size += NODE_SIZE;
+        let value = match event {
+            Event::Scalar(text, style, _, tag) => {
+                self.size += text.len();
+                match tag.as_ref().and_then(|tag| tag.core_suffix()) {
+                    Some("bool" | "int" | "float" | "null") => scalar::resolve(&text),
+                    None if style == ScalarStyle::Plain && tag.is_none() => scalar::resolve(&text),
+                    _ => text.into_owned().into(),
+                }
+            }
+            Event::Alias(id) => {
+                let (size, height) = self
+                    .anchors
+                    .get(&id)
+                    .map(|anchor| (anchor.size, anchor.height))
+                    .ok_or_else(|| self.problem("an alias refers to itself"))?;
+                self.size += size;
+                self.copy(size)?;
+                self.reach(depth + height)?;
+                self.anchors[&id].value.clone()
+            }
+            Event::SequenceStart(..) => self.sequence(path, depth)?,
+            Event::MappingStart(..) => self.mapping(path, depth)?,
+            _ => return Err(self.problem("expected a value")),
+        };
+        if let Some(id) = anchor {
+            let (size, height) = (self.size - size_before, self.deepest - depth);
+            self.copy(size)?;
+            self.anchors.insert(id, Anchor { value: value.clone(), size, height });
+        }
+        self.deepest = self.deepest.max(deepest_before);
+        Ok(value)
+    }
+
+    fn sequence(&mut self, path: Path, depth: usize) -> Result<Value, Problem> {
+        let mut items = Vec::new();
+        loop {
+            let event = self.next()?;
+            if event == Event::SequenceEnd {
+                return Ok(items.into());
+            }
+            let path = path.child(&items.len().to_string());
+            self.lines.push((path, self.line));
+            items.push(self.node(event, path, depth + 1)?);
+        }
+    }
+
+    /// As in kubectl, what comes later wins, even a merge over an earlier key.
+    fn mapping(&mut self, path: Path, depth: usize) -> Result<Value, Problem> {
+        let mut members = Map::new();
+        loop {
+            let event = self.next()?;
+            if event == Event::MappingEnd {
+                return Ok(members.into());
+            }
+            let (line, is_merge) = (self.line, event.scalar() == Some(("<<", ScalarStyle::Plain)));
+            let key = match self.node(event, path, depth + 1)? {
+                Value::String(key) => key,
+                key @ (Value::Bool(_) | Value::Number(_)) => key.to_string(),
+                _ => return Err(Problem { line, cause: "a key must be text".into() }),
+            };
+            let path = if is_merge { path } else { path.child(&key) };
+            self.lines.extend((!is_merge).then_some((path, line)));
+            let event = self.next()?;
+            let merged = match self.node(event, path, depth + 1)? {
+                value if !is_merge => {
+                    members.insert(key, value);
+                    continue;
+                }
+                Value::Array(several) => several,
+                one => vec![one],
+            };
+            for source in merged.into_iter().rev() {
+                let Value::Object(source) = source else {
+                    return Err(Problem { line, cause: "<< merges only mappings".into() });
+                };
+                members.extend(source);
+            }
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! The `moorline` command.
+
+mod acl;
+mod check;
+mod explain;
+mod inject;
+mod input;
+mod live;
+mod serve;
+mod values;
+
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+};
+
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+
+const EXAMPLES: &str = "\
+Examples:
+  moorline check manifests/                    find mistakes before they are deployed
+  helm template ./chart | moorline check -     the same, for a chart
+  moorline explain -n books sts/ledger         why does this pod not start?
+
+Exit codes: 0 fine or only warnings, 1 a finding of severity error, 2 unreadable input or wrong usage.";
+
+#[derive(Parser)]
+#[command(name = "moorline", version, about, after_help = EXAMPLES)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Give each workload its verdict, from files or a live cluster
+    Check(check::Args),
+    /// Print manifests as the webhook would change them
+    Inject(inject::Args),
+    /// Follow a live pod from injection to its upstreams, and stop at the first broken link
+    Explain(explain::Args),
+    /// Run the webhook and the controller (the chart does this)
+    Serve(serve::Args),
+    /// Create the policy, auth method and binding rules in Consul (the chart does this)
+    AclSetup(acl::Args),
+    /// Print a completion script for a shell
+    #[command(after_help = "Example:\n  source <(moorline completions bash)")]
+    Completions { shell: clap_complete::Shell },
+}
+
+/// What a command has to say. It is printed whole, so that a closed pipe cannot change the exit code.
+#[derive(Default)]
+struct Report {
+    text: String,
+    has_errors: bool,
+}
+
+fn main() -> ExitCode {
+    let is_plugin = std::env::args_os().next().is_some_and(|path| path.to_string_lossy().ends_with("kubectl-moorline"));
+    let matches = Cli::command().bin_name(if is_plugin { "kubectl moorline" } else { "moorline" }).get_matches();
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    let printed = run(cli.command).and_then(|report| match print(&report.text) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(anyhow::anyhow!("cannot write the output: {error}"))
+        }
+        _ => Ok(report.has_errors),
+    });
+    printed.map_or_else(
+        |error| {
+            note(&format!("error: {}", moorline_process::describe(&*error)));
+            ExitCode::from(2)
+        },
+        |has_errors| ExitCode::from(u8::from(has_errors)),
+    )
+}
+
+fn run(command: Command) -> anyhow::Result<Report> {
+    match command {
+        Command::Check(args) => check::run(&args),
+        Command::Inject(args) => inject::run(&args),
+        Command::Explain(args) => block_on(explain::run(args)),
+        Command::AclSetup(args) => block_on(acl::run(args)).map(|()| Report::default()),
+        Command::Serve(args) => {
+            // One thread keeps admission quick while the other plans. More would only cost memory on a large node.
+            let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+            runtime.block_on(serve::run(args)).map(|()| Report::default())
+        }
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "moorline", &mut script);
+            Ok(Report { text: String::from_utf8(script)?, has_errors: false })
+        }
+    }
+}
+
+fn block_on<T>(command: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(command)
+}
+
+fn print(text: &str) -> io::Result<()> {
+    let mut stdout = io::stdout().lock();
+    stdout.write_all(text.as_bytes())?;
+    stdout.flush()
+}
+
+/// Only on a terminal, and not under `NO_COLOR`.
+fn wants_colour() -> bool {
+    anstream::AutoStream::choice(&io::stdout()) != anstream::ColorChoice::Never
+}
+
+/// To standard error, which may be closed too.
+fn note(text: &str) {
+    let _ = writeln!(io::stderr(), "{}", printable(text));
+}
+
+/// Users' text must not steer the terminal.
+fn printable(text: &str) -> String {
+    text.chars()
+        .map(|c| if c.is_control() && !matches!(c, '\n' | '\t') { char::REPLACEMENT_CHARACTER } else { c })
+        .collect()
+}

@@ -1,0 +1,117 @@
+//! Finds the Services that select a pod in time that grows with the pod's labels, not with the cluster.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use moorline_model::k8s::{Meta, Service};
+
+#[derive(Clone, Debug, Default)]
+pub struct ServiceIndex {
+    namespaces: HashMap<String, Shelf>,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Shelf {
+    services: BTreeMap<String, Service>,
+    /// Label key → value → Services. Each is filed under one pair of its selector, the least crowded.
+    filed: HashMap<String, HashMap<String, BTreeSet<String>>>,
+}
+
+impl Shelf {
+    fn filed_under(&self, key: &str, value: &str) -> Option<&BTreeSet<String>> {
+        self.filed.get(key)?.get(value)
+    }
+
+    fn remove(&mut self, name: &str) -> Option<Service> {
+        let service = self.services.remove(name)?;
+        for (key, value) in &service.spec.selector {
+            let Some(values) = self.filed.get_mut(key) else { continue };
+            if values.get_mut(value).is_some_and(|names| names.remove(name) && names.is_empty()) {
+                values.remove(value);
+            }
+            if values.is_empty() {
+                self.filed.remove(key);
+            }
+        }
+        Some(service)
+    }
+}
+
+impl ServiceIndex {
+    /// Gives the Service that this one replaces.
+    pub fn insert(&mut self, service: Service) -> Option<Service> {
+        let shelf = self.namespaces.entry(service.metadata.namespace.clone()).or_default();
+        let old = shelf.remove(service.name());
+        let crowd = |(key, value): &(&String, &String)| shelf.filed_under(key, value).map_or(0, BTreeSet::len);
+        if let Some((key, value)) = service.selector().and_then(|pairs| pairs.iter().min_by_key(crowd)) {
+            shelf.filed.entry(key.clone()).or_default().entry(value.clone()).or_default().insert(service.name().into());
+        }
+        shelf.services.insert(service.name().into(), service);
+        old
+    }
+
+    pub fn remove(&mut self, service: &Meta) -> Option<Service> {
+        let shelf = self.namespaces.get_mut(&service.namespace)?;
+        let removed = shelf.remove(&service.name);
+        if shelf.services.is_empty() {
+            self.namespaces.remove(&service.namespace);
+        }
+        removed
+    }
+
+    pub fn get(&self, namespace: &str, name: &str) -> Option<&Service> {
+        self.namespaces.get(namespace)?.services.get(name)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Service> {
+        self.namespaces.values().flat_map(|shelf| shelf.services.values())
+    }
+
+    /// Sorted by name.
+    pub fn selecting(&self, pod: &Meta) -> Vec<&Service> {
+        let Some(shelf) = self.namespaces.get(&pod.namespace) else { return Vec::new() };
+        let names = pod.labels.iter().filter_map(|(key, value)| shelf.filed_under(key, value)).flatten();
+        let mut found: Vec<&Service> =
+            names.filter_map(|name| shelf.services.get(name)).filter(|service| service.selects(pod)).collect();
+        found.sort_by_key(|service| service.name());
+        found
+    }
+}
+
+impl FromIterator<Service> for ServiceIndex {
+    fn from_iter<I: IntoIterator<Item = Service>>(services: I) -> Self {
+        let mut index = Self::default();
+        services.into_iter().for_each(|service| drop(index.insert(service)));
+        index
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{collection, prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn the_index_agrees_with_a_scan(
+            steps in collection::vec(("[ab]", "[a-f]", collection::btree_map("[a-c]", "[xy]", 0..3), any::<bool>()), 0..40),
+            labels in collection::btree_map("[a-c]", "[xy]", 0..4),
+        ) {
+            let (mut index, mut all) = (ServiceIndex::default(), BTreeMap::new());
+            for (namespace, name, selector, stays) in steps {
+                let mut service = Service::default();
+                (service.metadata.namespace, service.metadata.name, service.spec.selector) = (namespace, name, selector);
+                let key = service.metadata.path();
+                if stays {
+                    prop_assert_eq!(index.insert(service.clone()), all.insert(key, service));
+                } else {
+                    prop_assert_eq!(index.remove(&service.metadata), all.remove(&key));
+                }
+            }
+            let pod = Meta { namespace: "a".into(), labels, ..Meta::default() };
+            prop_assert_eq!(index.selecting(&pod), all.values().filter(|service| service.selects(&pod)).collect::<Vec<_>>());
+        }
+    }
+}

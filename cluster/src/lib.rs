@@ -1,0 +1,11 @@
+//! Watches on Kubernetes, trimmed to the fields that the rules read, and the selector index.
+
+mod cache;
+mod index;
+mod object;
+mod watch;
+
+pub use cache::{Cache, View};
+pub use index::ServiceIndex;
+pub use object::{Object, Trimmed, api, get, is_name, list};
+pub use watch::{Change, changes};

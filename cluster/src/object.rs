@@ -1,0 +1,138 @@
+//! Lets `kube` fetch the model's trimmed objects.
+
+use std::{borrow::Cow, fmt::Debug, marker::PhantomData};
+
+use k8s_openapi::api::core::v1 as core;
+use kube::{
+    Api, Client, Resource,
+    api::{ListParams, ObjectMeta},
+    core::DynamicResourceScope,
+};
+use moorline_model::{
+    k8s::{Meta, Namespace, Node, Pod, Service},
+    keys,
+    workload::{Kind, Workload},
+};
+use moorline_process::calls;
+use serde::{
+    Deserialize, Deserializer,
+    de::{DeserializeOwned, Error},
+};
+
+pub trait Object: Clone + Debug + DeserializeOwned + Send + 'static {
+    type Full: Resource<DynamicType = ()>;
+
+    fn meta(&self) -> &Meta;
+    fn meta_mut(&mut self) -> &mut Meta;
+}
+
+macro_rules! objects {
+    ($($name:ident),+) => {$(
+        impl Object for $name {
+            type Full = core::$name;
+
+            fn meta(&self) -> &Meta { &self.metadata }
+            fn meta_mut(&mut self) -> &mut Meta { &mut self.metadata }
+        }
+    )+};
+}
+
+objects!(Pod, Service, Namespace, Node);
+
+/// A workload of the kind `K`.
+#[derive(Clone, Debug)]
+pub(crate) struct WorkloadOf<K>(pub Workload, pub PhantomData<K>);
+
+impl<'de, K: Resource<DynamicType = ()>> Deserialize<'de> for WorkloadOf<K> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let kind = Kind::of(&K::api_version(&()), &K::kind(&())).ok_or_else(|| D::Error::custom("no workload"))?;
+        let workload = Workload::read(kind, &serde_json::Value::deserialize(deserializer)?, "");
+        workload.map(|workload| Self(workload, PhantomData)).map_err(|bad| D::Error::custom(bad.cause))
+    }
+}
+
+impl<K: Resource<DynamicType = ()> + Clone + Debug + Send + 'static> Object for WorkloadOf<K> {
+    type Full = K;
+
+    fn meta(&self) -> &Meta {
+        &self.0.metadata
+    }
+
+    fn meta_mut(&mut self) -> &mut Meta {
+        &mut self.0.metadata
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Trimmed<T> {
+    header: ObjectMeta,
+    pub object: T,
+}
+
+impl<'de, T: Object> Deserialize<'de> for Trimmed<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let mut object = T::deserialize(deserializer)?;
+        let meta = object.meta_mut();
+        meta.annotations.retain(|key, _| keys::is_relevant(key));
+        Ok(Self {
+            header: ObjectMeta { resource_version: Some(meta.resource_version.clone()), ..ObjectMeta::default() },
+            object,
+        })
+    }
+}
+
+impl<T: Object> Resource for Trimmed<T> {
+    type DynamicType = ();
+    type Scope = DynamicResourceScope;
+
+    fn kind((): &()) -> Cow<'_, str> {
+        T::Full::kind(&())
+    }
+
+    fn group((): &()) -> Cow<'_, str> {
+        T::Full::group(&())
+    }
+
+    fn version((): &()) -> Cow<'_, str> {
+        T::Full::version(&())
+    }
+
+    fn plural((): &()) -> Cow<'_, str> {
+        T::Full::plural(&())
+    }
+
+    fn meta(&self) -> &ObjectMeta {
+        &self.header
+    }
+
+    fn meta_mut(&mut self) -> &mut ObjectMeta {
+        &mut self.header
+    }
+}
+
+pub fn api<T: Object>(client: &Client, namespace: Option<&str>) -> Api<Trimmed<T>> {
+    match namespace {
+        Some(namespace) => Api::namespaced_with(client.clone(), namespace, &()),
+        None => Api::all(client.clone()),
+    }
+}
+
+/// A consistent read: no older than any write that came before it.
+pub async fn list<T: Object>(client: &Client, namespace: Option<&str>) -> anyhow::Result<Vec<T>> {
+    let listed = calls::kubernetes(api::<T>(client, namespace).list(&ListParams::default())).await?;
+    Ok(listed.items.into_iter().map(|item| item.object).collect())
+}
+
+/// A consistent read. Text that is no Kubernetes name names nothing.
+pub async fn get<T: Object>(client: &Client, namespace: Option<&str>, name: &str) -> anyhow::Result<Option<T>> {
+    if !is_name(name) || !namespace.is_none_or(is_name) {
+        return Ok(None);
+    }
+    Ok(calls::kubernetes(api::<T>(client, namespace).get_opt(name)).await?.map(|item| item.object))
+}
+
+/// Whether `text` can be an object's name, and so is safe in a URL's path.
+pub fn is_name(text: &str) -> bool {
+    text.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && text.chars().all(|c| c.is_ascii_alphanumeric() || matches!(c, '-' | '.'))
+}

@@ -1,0 +1,47 @@
+//! A watch as a stream of changes that never ends and never fails.
+
+use std::collections::HashSet;
+
+use futures::{Stream, StreamExt, stream};
+use kube::{
+    Client, Resource,
+    runtime::watcher::{self, Event},
+};
+use moorline_process::{Backoff, calls, describe};
+
+use crate::object::{Object, api};
+
+#[derive(Clone, Debug)]
+pub enum Change<T> {
+    Put(T),
+    Gone(T),
+    /// A complete list has been given as `Put`s, with these UIDs. Whatever else was known is gone.
+    Listed(HashSet<String>),
+}
+
+pub fn changes<T: Object>(client: &Client) -> impl Stream<Item = Change<T>> + Send + use<T> {
+    let events = watcher::watcher(api::<T>(client, None), watcher::Config::default()).boxed();
+    stream::unfold((events, HashSet::new()), |(mut events, mut listed)| async move {
+        let mut outage: Option<Backoff> = None;
+        let change = loop {
+            match events.next().await? {
+                Ok(Event::Init) => listed.clear(),
+                Ok(Event::InitApply(item)) => {
+                    listed.insert(item.object.meta().uid.clone());
+                    break Change::Put(item.object);
+                }
+                Ok(Event::InitDone) => break Change::Listed(std::mem::take(&mut listed)),
+                Ok(Event::Apply(item)) => break Change::Put(item.object),
+                Ok(Event::Delete(item)) => break Change::Gone(item.object),
+                Err(error) => {
+                    calls::count_error(calls::KUBERNETES);
+                    if outage.is_none() {
+                        tracing::warn!(error = describe(&error), "cannot watch {}; retrying", T::Full::plural(&()));
+                    }
+                    outage.get_or_insert_default().wait().await;
+                }
+            }
+        };
+        Some((change, (events, listed)))
+    })
+}

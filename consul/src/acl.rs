@@ -1,0 +1,122 @@
+//! Logging in through an auth method, and the tokens that logins leave.
+
+use std::{collections::BTreeMap, path::Path, time::Duration};
+
+use http::Method;
+use moorline_model::{catalog::meta, startup::Whoami};
+use serde::Deserialize;
+use serde_json::json;
+use tokio::time::Instant;
+
+use crate::{Client, Credentials, Error, Request, client::read_secret};
+
+/// For this long after a login, "ACL not found" may only mean that a follower lags.
+const REPLICATION: Duration = Duration::from_secs(2);
+const POD: &str = "pod";
+
+pub(crate) struct Session {
+    token: String,
+    since: Instant,
+    /// Whether it replaced a token that Consul no longer knew.
+    is_renewal: bool,
+    is_gone: bool,
+}
+
+/// What a login says of itself, so that the controller can remove its token when the pod is gone.
+pub fn login_meta(pod: &Whoami, cluster: Option<String>) -> BTreeMap<String, String> {
+    let own = [(POD.into(), format!("{}/{}", pod.namespace, pod.name)), (meta::POD_UID.into(), pod.uid.clone())];
+    own.into_iter().chain(cluster.map(|cluster| (meta::CLUSTER.into(), cluster))).collect()
+}
+
+#[derive(Debug, PartialEq)]
+pub struct LoginToken {
+    pub accessor: String,
+    pub cluster: String,
+    pub namespace: String,
+    pub pod: String,
+    pub uid: String,
+}
+
+#[derive(Deserialize)]
+struct Listed {
+    #[serde(rename = "AccessorID")]
+    accessor: String,
+    #[serde(rename = "Description", default)]
+    description: String,
+}
+
+impl Listed {
+    fn into_login(self) -> Option<LoginToken> {
+        let json = self.description.strip_prefix("token created via login: ")?;
+        let mut said: BTreeMap<String, String> = serde_json::from_str(json).ok()?;
+        let (cluster, uid) = (said.remove(meta::CLUSTER)?, said.remove(meta::POD_UID)?);
+        let (namespace, pod) = said.get(POD)?.split_once('/')?;
+        Some(LoginToken { accessor: self.accessor, cluster, namespace: namespace.into(), pod: pod.into(), uid })
+    }
+}
+
+impl Client {
+    pub(crate) async fn logged_in(
+        &self,
+        method: &str,
+        bearer_file: &Path,
+        meta: &BTreeMap<String, String>,
+    ) -> Result<String, Error> {
+        #[derive(Deserialize)]
+        struct Created {
+            #[serde(rename = "SecretID")]
+            secret: String,
+        }
+        // Held across the login, so that many watches make one token.
+        let mut session = self.0.session.lock().await;
+        if let Some(session) = session.as_ref().filter(|session| !session.is_gone) {
+            return Ok(session.token.clone());
+        }
+        let body = json!({"AuthMethod": method, "BearerToken": read_secret(bearer_file)?, "Meta": meta});
+        let reply = self.send_as(&Request::post("acl/login", &body), None, None).await;
+        let created: Created = reply.and_then(|reply| reply.json()).map_err(|error| Error::Login(error.into()))?;
+        let is_renewal = session.is_some();
+        tracing::info!(auth_method = method, again = is_renewal, "logged in to Consul");
+        *session = Some(Session { token: created.secret.clone(), since: Instant::now(), is_renewal, is_gone: false });
+        Ok(created.secret)
+    }
+
+    /// Answers "ACL not found" for `used`. Says whether the request is worth sending again.
+    pub(crate) async fn replace_token(&self, used: Option<&str>) -> bool {
+        let Credentials::Login { .. } = self.0.settings.credentials else { return false };
+        let mut guard = self.0.session.lock().await;
+        let Some(session) = guard.as_mut().filter(|session| Some(session.token.as_str()) == used) else { return true };
+        if session.since.elapsed() < REPLICATION {
+            drop(guard);
+            tokio::time::sleep(Duration::from_millis(50)).await;
+            return true;
+        }
+        // Another datacenter says the same of a token that is alive here; a new login would only leak one.
+        let own = self.send_as(&Request::get("acl/token/self"), used, None).await;
+        session.is_gone = own.is_err_and(|error| error.is_unknown_token());
+        session.is_gone && !(session.is_renewal && session.since.elapsed() < 2 * REPLICATION)
+    }
+
+    /// Gives up the token of a login, if there was one. The controller removes what this misses.
+    pub async fn log_out(&self) {
+        let farewell = async {
+            let Some(session) = self.0.session.lock().await.take() else { return Ok(()) };
+            self.send_as(&Request::new(Method::POST, "acl/logout"), Some(&session.token), None).await.map(drop)
+        };
+        match tokio::time::timeout(Duration::from_secs(1), farewell).await {
+            Ok(Ok(())) => {}
+            Ok(Err(error)) => tracing::debug!(%error, "cannot log out of Consul"),
+            Err(_) => tracing::debug!("no time left to log out of Consul"),
+        }
+    }
+
+    pub async fn login_tokens(&self, method: &str) -> Result<Vec<LoginToken>, Error> {
+        let listed: Option<Vec<Listed>> =
+            self.send(&Request::get("acl/tokens").query("authmethod", method)).await?.json()?;
+        Ok(listed.into_iter().flatten().filter_map(Listed::into_login).collect())
+    }
+
+    pub async fn delete_token(&self, accessor: &str) -> Result<(), Error> {
+        self.send(&Request::new(Method::DELETE, "acl/token").segment(accessor)).await.map(drop)
+    }
+}

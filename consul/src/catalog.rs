@@ -1,0 +1,155 @@
+//! The catalog and its health checks.
+
+use std::{collections::BTreeMap, sync::atomic::Ordering::Relaxed};
+
+use moorline_model::catalog::{Check, ClusterId, Entry, Instance, Status, meta, or_default};
+use serde::Deserialize;
+use serde_json::json;
+
+use crate::{Client, Error, Reply, Request};
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Node {
+    #[serde(rename = "Node")]
+    pub name: String,
+    pub address: String,
+    pub datacenter: String,
+    #[serde(deserialize_with = "or_default")]
+    pub meta: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct NodeServices {
+    pub node: Option<Node>,
+    #[serde(deserialize_with = "or_default")]
+    pub services: Vec<Instance>,
+}
+
+impl NodeServices {
+    pub fn request(node: &str) -> Request {
+        Request::get("catalog/node-services").segment(node)
+    }
+
+    pub fn read(reply: &Reply) -> Result<Self, Error> {
+        reply.json::<Option<Self>>().map(Option::unwrap_or_default)
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct NodeCheck {
+    #[serde(rename = "Node")]
+    pub node: String,
+    #[serde(flatten)]
+    pub check: Check,
+}
+
+/// An instance with its node and the checks of both.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Health {
+    pub node: Node,
+    pub service: Instance,
+    #[serde(default, deserialize_with = "or_default")]
+    pub checks: Vec<Check>,
+}
+
+impl Health {
+    /// The proxies, and the native instances, that accept connections for `service`.
+    pub fn of_proxies(service: &str, datacenter: &str) -> Request {
+        Request::get("health/connect").segment(service).query("dc", datacenter)
+    }
+
+    pub fn status(&self) -> Status {
+        self.checks.iter().map(|check| check.status).max().unwrap_or(Status::Passing)
+    }
+
+    pub fn host(&self) -> &str {
+        if self.service.address.is_empty() { &self.node.address } else { &self.service.address }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct QueryAnswer {
+    pub service: String,
+    pub datacenter: String,
+    #[serde(deserialize_with = "or_default")]
+    pub nodes: Vec<Health>,
+}
+
+impl QueryAnswer {
+    /// The proxies that a prepared query finds. It cannot block.
+    pub fn request(query: &str) -> Request {
+        Request::get("query").segment(query).segment("execute").query("connect", "true")
+    }
+}
+
+/// Reads a JSON list that Consul may have written as null.
+pub fn list<T: serde::de::DeserializeOwned>(reply: &Reply) -> Result<Vec<T>, Error> {
+    reply.json::<Option<Vec<T>>>().map(Option::unwrap_or_default)
+}
+
+fn on_nodes_of(request: Request, cluster: &ClusterId) -> Request {
+    request.query("node-meta", format!("{}:{cluster}", meta::CLUSTER))
+}
+
+pub fn nodes_of(cluster: &ClusterId) -> Request {
+    on_nodes_of(Request::get("catalog/nodes"), cluster)
+}
+
+pub fn checks_of(cluster: &ClusterId) -> Request {
+    on_nodes_of(Request::get("health/state/any"), cluster)
+}
+
+impl Client {
+    /// All that a node holds. An answer that ACLs have thinned out is an error.
+    pub async fn read_node(&self, node: &str) -> Result<(NodeServices, Vec<Check>), Error> {
+        let services = NodeServices::read(self.send(&NodeServices::request(node)).await?.whole()?)?;
+        if services.node.is_none() {
+            return Ok((services, Vec::new()));
+        }
+        let checks = list(self.send(&Request::get("health/node").segment(node)).await?.whole()?)?;
+        Ok((services, checks))
+    }
+
+    /// Writes the entry, and its node with it. Gives the instance as Consul now holds it.
+    pub async fn register(&self, entry: &Entry, cluster: &ClusterId) -> Result<Instance, Error> {
+        let write = async |instance: Instance| {
+            let (node, address, check) = (&entry.node, &entry.node_address, &entry.check);
+            let body = json!({"Node": node, "Address": address, "NodeMeta": cluster.mark(), "Service": instance, "Check": check});
+            self.send(&Request::put("catalog/register", &body)).await.map(|_| instance)
+        };
+        let plain = entry.instance.without_modern_fields();
+        if plain == entry.instance || self.0.refuses_modern_fields.load(Relaxed) {
+            return write(plain).await;
+        }
+        match write(entry.instance.clone()).await {
+            Err(error) if error.says("unknown field") => {
+                // Remembered only once it has helped: another field may have been the unknown one.
+                let written = write(plain).await?;
+                if !self.0.refuses_modern_fields.swap(true, Relaxed) {
+                    tracing::info!("this Consul does not know Proxy.Mode or Locality; registering without them");
+                }
+                Ok(written)
+            }
+            outcome => outcome,
+        }
+    }
+
+    pub async fn deregister_service(&self, node: &str, id: &str) -> Result<(), Error> {
+        if id.is_empty() {
+            return Err(Error::Local("Consul would take an empty id for the whole node".into()));
+        }
+        match self.send(&Request::put("catalog/deregister", &json!({"Node": node, "ServiceID": id}))).await {
+            Err(error) if error.says("Unknown service") => Ok(()),
+            outcome => outcome.map(drop),
+        }
+    }
+
+    /// Removes a node with all that is on it.
+    pub async fn deregister_node(&self, node: &str) -> Result<(), Error> {
+        self.send(&Request::put("catalog/deregister", &json!({"Node": node}))).await.map(drop)
+    }
+}

@@ -1,0 +1,217 @@
+//! Sends a request to whichever server answers, with a token.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderValue, Uri, response::Parts};
+use http_body_util::{BodyExt, Full, Limited};
+use moorline_model::value::truncate;
+use moorline_process::{calls, describe};
+use serde::de::DeserializeOwned;
+use tokio::{sync::Mutex, time::Instant};
+
+use crate::{
+    Credentials, Error, Request, Settings,
+    acl::Session,
+    transport::{self, Pool},
+};
+
+const MAX_REPLY: usize = 256 << 20;
+
+#[derive(Clone)]
+pub struct Client(pub(crate) Arc<Shared>);
+
+pub(crate) struct Shared {
+    pub settings: Settings,
+    api: Pool,
+    pub grpc: Pool,
+    current: AtomicUsize,
+    pub session: Mutex<Option<Session>>,
+    /// Set once a server has refused a field that only later versions know.
+    pub refuses_modern_fields: AtomicBool,
+}
+
+pub struct Reply {
+    pub(crate) headers: HeaderMap,
+    pub(crate) server: usize,
+    body: Bytes,
+}
+
+impl Reply {
+    pub fn json<T: DeserializeOwned>(&self) -> Result<T, Error> {
+        // serde's own text may quote a value, and some answers hold keys.
+        let place = |error: serde_json::Error| {
+            format!("{:?} error at byte {}; is this Consul's HTTP API?", error.classify(), error.column())
+        };
+        serde_json::from_slice(&self.body).map_err(|error| Error::Decode(place(error)))
+    }
+
+    /// For a reader that draws conclusions from what is absent.
+    pub fn whole(&self) -> Result<&Self, Error> {
+        if self.headers.contains_key("x-consul-results-filtered-by-acls") { Err(Error::Partial) } else { Ok(self) }
+    }
+
+    pub(crate) fn index(&self) -> Option<u64> {
+        self.headers.get("x-consul-index")?.to_str().ok()?.parse().ok()
+    }
+
+    /// Servers send this header from 1.9 on, and a service's token may not ask for the version.
+    pub fn is_from_modern_server(&self) -> bool {
+        self.headers.contains_key("x-consul-default-acl-policy")
+    }
+}
+
+/// Turns a request into a blocking query. An index means something only to the server that gave it.
+#[derive(Clone, Copy)]
+pub(crate) struct Block {
+    pub server: usize,
+    pub index: u64,
+    pub wait: Duration,
+}
+
+impl Client {
+    pub fn new(settings: Settings) -> anyhow::Result<Self> {
+        anyhow::ensure!(!settings.servers.is_empty(), "no address for Consul");
+        let (api, grpc) = transport::pools(&settings)?;
+        let (current, session, refuses_modern_fields) = Default::default();
+        Ok(Self(Arc::new(Shared { settings, api, grpc, current, session, refuses_modern_fields })))
+    }
+
+    pub fn address(&self) -> String {
+        self.0.settings.servers.iter().map(origin).collect::<Vec<_>>().join(", ")
+    }
+
+    pub async fn send(&self, request: &Request) -> Result<Reply, Error> {
+        self.send_blocking(request, None).await
+    }
+
+    pub(crate) async fn send_blocking(&self, request: &Request, block: Option<Block>) -> Result<Reply, Error> {
+        loop {
+            let token = self.token().await?;
+            match self.send_as(request, token.as_deref(), block).await {
+                Err(error) if error.is_unknown_token() && self.replace_token(token.as_deref()).await => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    pub(crate) async fn token(&self) -> Result<Option<String>, Error> {
+        match &self.0.settings.credentials {
+            Credentials::None => Ok(None),
+            Credentials::Token(token) => Ok(Some(token.trim().into())),
+            Credentials::TokenFile(path) => read_secret(path).map(Some),
+            Credentials::Login { method, bearer_file, meta } => {
+                self.logged_in(method, bearer_file, meta).await.map(Some)
+            }
+        }
+    }
+
+    pub(crate) async fn send_as(
+        &self,
+        request: &Request,
+        token: Option<&str>,
+        block: Option<Block>,
+    ) -> Result<Reply, Error> {
+        self.on_any_server(|server| self.exchange(server, request, token, block.filter(|block| block.server == server)))
+            .await
+    }
+
+    /// Tries each server once, from the one that answered last.
+    pub(crate) async fn on_any_server<T, F>(&self, attempt: impl Fn(usize) -> F) -> Result<T, Error>
+    where
+        F: Future<Output = Result<T, Error>>,
+    {
+        let count = self.0.settings.servers.len();
+        let mut server = self.0.current.load(Relaxed);
+        for _ in 1..count {
+            match attempt(server).await {
+                Err(error) if error.is_passing() => {
+                    tracing::debug!(%error, "trying the next Consul server");
+                    let next = (server + 1) % count;
+                    // Of many requests that fail together, only the first moves on.
+                    let _ = self.0.current.compare_exchange(server, next, Relaxed, Relaxed);
+                    server = next;
+                }
+                outcome => return outcome,
+            }
+        }
+        attempt(server).await
+    }
+
+    async fn exchange(
+        &self,
+        server: usize,
+        request: &Request,
+        token: Option<&str>,
+        block: Option<Block>,
+    ) -> Result<Reply, Error> {
+        let mut request = request.clone();
+        let mut patience = calls::TIMEOUT;
+        if let Some(Block { index, wait, .. }) = block {
+            request = request.query("index", index.to_string()).query("wait", format!("{}ms", wait.as_millis()));
+            // Consul adds up to a sixteenth as jitter.
+            patience += wait + wait / 16;
+        }
+        let origin = origin(&self.0.settings.servers[server]);
+        let head = http::Request::builder().method(&request.method).uri(format!("{origin}{}", request.target()));
+        let started = Instant::now();
+        let outcome =
+            round_trip(&self.0.api, &origin, head, token, request.body, patience).await.and_then(|(head, body, _)| {
+                if head.status.is_success() {
+                    return Ok(Reply { headers: head.headers, server, body });
+                }
+                Err(Error::Status {
+                    status: head.status,
+                    body: truncate(String::from_utf8_lossy(&body).trim(), 400).into(),
+                })
+            });
+        if block.is_none() {
+            calls::record(calls::CONSUL, started.elapsed());
+        }
+        outcome.inspect_err(|_| calls::count_error(calls::CONSUL))
+    }
+}
+
+/// The answer's head, body and trailers.
+pub(crate) async fn round_trip(
+    pool: &Pool,
+    origin: &str,
+    mut head: http::request::Builder,
+    token: Option<&str>,
+    body: Bytes,
+    patience: Duration,
+) -> Result<(Parts, Bytes, HeaderMap), Error> {
+    if let Some(token) = token {
+        let mut value = HeaderValue::from_str(token)
+            .map_err(|_| Error::Local("the Consul token is not one line of text".into()))?;
+        value.set_sensitive(true);
+        head = head.header("x-consul-token", value);
+    }
+    let request = head.body(Full::new(body)).map_err(|error| Error::Local(error.to_string()))?;
+    let exchange = async {
+        let (head, body) = pool.request(request).await.map_err(|error| describe(&error))?.into_parts();
+        let body = Limited::new(body, MAX_REPLY).collect().await.map_err(|error| describe(&*error))?;
+        let trailers = body.trailers().cloned().unwrap_or_default();
+        Ok((head, body.to_bytes(), trailers))
+    };
+    let outcome = tokio::time::timeout(patience, exchange).await;
+    outcome
+        .unwrap_or_else(|_| Err(format!("no answer in {} s", patience.as_secs())))
+        .map_err(|cause| Error::Transport { server: origin.into(), cause })
+}
+
+fn origin(server: &Uri) -> String {
+    server.to_string().trim_end_matches('/').into()
+}
+
+pub(crate) fn read_secret(path: &std::path::Path) -> Result<String, Error> {
+    let text = std::fs::read_to_string(path);
+    text.map(|text| text.trim().into())
+        .map_err(|error| Error::Local(format!("cannot read {}: {error}", path.display())))
+}

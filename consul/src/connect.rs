@@ -1,0 +1,90 @@
+//! Connect: roots, leaf certificates and intentions.
+
+use std::collections::BTreeMap;
+
+use moorline_model::{
+    catalog::or_default,
+    intentions::{Intention, Policy},
+    spiffe::SpiffeId,
+};
+use serde::Deserialize;
+use serde_json::json;
+
+use crate::{Client, Error, Reply, Request};
+
+#[derive(Clone, Debug, Deserialize, PartialEq)]
+#[serde(rename_all = "PascalCase")]
+pub struct Roots {
+    #[serde(rename = "ActiveRootID")]
+    pub active: String,
+    pub trust_domain: String,
+    #[serde(default, deserialize_with = "or_default")]
+    pub roots: Vec<Root>,
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq)]
+#[serde(rename_all = "PascalCase")]
+pub struct Root {
+    pub root_cert: String,
+}
+
+impl Roots {
+    pub fn request() -> Request {
+        Request::get("agent/connect/ca/roots")
+    }
+}
+
+/// No `Debug`: it holds a key.
+#[derive(Clone, Deserialize, PartialEq)]
+pub struct Leaf {
+    #[serde(rename = "CertPEM")]
+    pub chain_pem: String,
+    #[serde(rename = "PrivateKeyPEM")]
+    pub key_pem: String,
+}
+
+impl Leaf {
+    /// The server makes the key and keeps it. See [`Client::sign`] for the better way.
+    pub fn request(service: &str) -> Request {
+        Request::get("agent/connect/ca/leaf").segment(service)
+    }
+}
+
+fn matching(service: &str) -> Request {
+    Request::get("connect/intentions/match").query("by", "destination").query("name", service)
+}
+
+impl Client {
+    /// The query that wakes when the intentions toward `service` change. Old servers give no index with a match,
+    /// so there it is the list of all intentions.
+    pub async fn intention_changes(&self, service: &str) -> Result<Request, Error> {
+        let has_index = self.send(&matching(service)).await?.index().is_some();
+        Ok(if has_index { matching(service) } else { Request::get("connect/intentions") })
+    }
+
+    pub async fn policy(&self, service: &SpiffeId) -> Result<Policy, Error> {
+        #[derive(Deserialize)]
+        struct Answer {
+            #[serde(rename = "Authorized")]
+            authorized: bool,
+            #[serde(rename = "Reason", default)]
+            reason: String,
+        }
+        // Only this call honours `default_intention_policy`. No pod can hold the caller's name.
+        let nobody = SpiffeId { service: "nobody-sidecar-proxy".into(), ..service.clone() };
+        let question = json!({"Target": service.service, "ClientCertURI": nobody.to_string()});
+        let question = Request::post("agent/connect/authorize", &question);
+        let matches = matching(&service.service);
+        let (matches, answer) = tokio::try_join!(self.send(&matches), self.send(&question))?;
+        let answer: Answer = answer.json()?;
+        // An allow that came from a wildcard intention says nothing of the default, and may be a stale one.
+        let allow_by_default = answer.authorized && !answer.reason.starts_with("Matched");
+        Ok(Policy { intentions: intentions(&matches)?, allow_by_default })
+    }
+}
+
+fn intentions(reply: &Reply) -> Result<Vec<Intention>, Error> {
+    let by_name: BTreeMap<String, Option<Vec<Intention>>> = reply.whole()?.json()?;
+    let only = by_name.into_values().next().ok_or_else(|| Error::Decode("no intentions for the name asked".into()))?;
+    Ok(only.unwrap_or_default())
+}

@@ -1,0 +1,68 @@
+//! The one gRPC call: signing a certificate request.
+
+use bytes::{BufMut, BytesMut};
+use http::StatusCode;
+use moorline_process::calls;
+use prost::Message;
+
+use crate::{Client, Error, client::round_trip};
+
+const SIGN: &str = "/hashicorp.consul.connectca.ConnectCAService/Sign";
+/// A byte that says "not compressed", and the length.
+const FRAME_HEAD: usize = 5;
+
+/// `SignRequest` and `SignResponse` are both one string, in field 1.
+#[derive(Clone, PartialEq, Message)]
+struct Pem {
+    #[prost(string, tag = "1")]
+    text: String,
+}
+
+impl Client {
+    /// Has Consul sign a request for a key that never leaves this process. Gives the chain, in PEM.
+    pub async fn sign(&self, request_pem: &str) -> Result<String, Error> {
+        let token = self.token().await?;
+        let outcome = self.on_any_server(|server| self.sign_on(server, request_pem, token.as_deref())).await;
+        if outcome.as_ref().is_err_and(Error::is_unknown_token) {
+            self.replace_token(token.as_deref()).await;
+        }
+        outcome.inspect_err(|_| calls::count_error(calls::CONSUL))
+    }
+
+    async fn sign_on(&self, server: usize, request_pem: &str, token: Option<&str>) -> Result<String, Error> {
+        let settings = &self.0.settings;
+        let uri = &settings.servers[server];
+        let origin = format!(
+            "{}://{}:{}",
+            uri.scheme_str().unwrap_or("https"),
+            uri.host().unwrap_or_default(),
+            settings.grpc_port
+        );
+        let message = Pem { text: request_pem.into() }.encode_to_vec();
+        let mut frame = BytesMut::new();
+        frame.put_u8(0);
+        frame.put_u32(message.len() as u32);
+        frame.put_slice(&message);
+        let head = http::Request::post(format!("{origin}{SIGN}"))
+            .header("content-type", "application/grpc")
+            .header("te", "trailers");
+        let (head, body, trailers) =
+            round_trip(&self.0.grpc, &origin, head, token, frame.freeze(), calls::TIMEOUT).await?;
+
+        // An error that comes with no message body has its status in the headers.
+        let field = |name| trailers.get(name).or(head.headers.get(name)).and_then(|value| value.to_str().ok());
+        let status = match field("grpc-status") {
+            Some("0") => {
+                let reply = Pem::decode(body.get(FRAME_HEAD..).unwrap_or_default());
+                return reply.map(|pem| pem.text).map_err(|error| Error::Decode(error.to_string()));
+            }
+            Some("7" | "16") => StatusCode::FORBIDDEN,
+            Some("8") => StatusCode::TOO_MANY_REQUESTS,
+            Some("12") => StatusCode::NOT_IMPLEMENTED,
+            Some("14") => StatusCode::SERVICE_UNAVAILABLE,
+            _ => StatusCode::INTERNAL_SERVER_ERROR,
+        };
+        let said = percent_encoding::percent_decode_str(field("grpc-message").unwrap_or("no gRPC answer"));
+        Err(Error::Status { status, body: said.decode_utf8_lossy().into() })
+    }
+}

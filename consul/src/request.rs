@@ -1,0 +1,62 @@
+use bytes::Bytes;
+use http::Method;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde_json::Value;
+
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+
+/// A request to the HTTP API. Whatever text goes into its path or query stays text.
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub(crate) method: Method,
+    path: String,
+    query: Vec<(&'static str, String)>,
+    pub(crate) body: Bytes,
+}
+
+impl Request {
+    pub fn new(method: Method, path: &'static str) -> Self {
+        Self { method, path: format!("/v1/{path}"), query: Vec::new(), body: Bytes::new() }
+    }
+
+    pub fn get(path: &'static str) -> Self {
+        Self::new(Method::GET, path)
+    }
+
+    pub fn put(path: &'static str, body: &Value) -> Self {
+        Self { body: body.to_string().into(), ..Self::new(Method::PUT, path) }
+    }
+
+    pub fn post(path: &'static str, body: &Value) -> Self {
+        Self { method: Method::POST, ..Self::put(path, body) }
+    }
+
+    #[must_use]
+    pub fn segment(mut self, text: &str) -> Self {
+        self.path = format!("{}/{}", self.path, utf8_percent_encode(text, ESCAPED));
+        self
+    }
+
+    /// Left out when `text` is empty.
+    #[must_use]
+    pub fn query(mut self, key: &'static str, text: impl Into<String>) -> Self {
+        self.query.extend(Some((key, text.into())).filter(|(_, text)| !text.is_empty()));
+        self
+    }
+
+    pub(crate) fn target(&self) -> String {
+        let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(&self.query).finish();
+        if query.is_empty() { self.path.clone() } else { format!("{}?{query}", self.path) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn text_cannot_leave_its_segment_or_parameter() {
+        let request = Request::get("health/connect").segment("a/../b?x").query("dc", "w&token=1").query("ns", "");
+        assert_eq!(request.target(), "/v1/health/connect/a%2F..%2Fb%3Fx?dc=w%26token%3D1");
+    }
+}

@@ -1,0 +1,97 @@
+//! Watches what Consul holds for this cluster, to notice changes behind our back.
+
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use moorline_consul::{
+    Client,
+    catalog::{self, Node, NodeCheck, NodeServices},
+};
+use moorline_model::catalog::ClusterId;
+use tokio::{
+    sync::{Semaphore, mpsc},
+    time::{Instant, sleep, sleep_until},
+};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::planner::{Input, Sighting};
+
+/// Each holds a connection. With more nodes than this, they take turns.
+const NODE_WATCHES: usize = 64;
+const TURN: Duration = Duration::from_secs(5);
+const PACE: Duration = Duration::from_millis(200);
+/// The list of checks is read whole, so a long one is read less often: 20,000 every 3 s.
+const PACE_PER_CHECK: Duration = Duration::from_micros(150);
+
+pub(crate) struct CatalogWatch {
+    consul: Client,
+    cluster: ClusterId,
+    inputs: mpsc::Sender<Input>,
+    turns: Semaphore,
+    is_crowded: AtomicBool,
+}
+
+impl CatalogWatch {
+    pub async fn run(consul: Client, cluster: ClusterId, inputs: mpsc::Sender<Input>) {
+        let this =
+            Arc::new(Self { consul, cluster, inputs, turns: Semaphore::new(NODE_WATCHES), is_crowded: false.into() });
+        tokio::join!(this.checks(), this.clone().nodes());
+    }
+
+    async fn tell(&self, sighting: Sighting) {
+        let _ = self.inputs.send(Input::Saw(sighting)).await;
+    }
+
+    async fn checks(&self) {
+        let mut watch = self.consul.watch(catalog::checks_of(&self.cluster));
+        loop {
+            let checks: Vec<NodeCheck> = watch.next_good("health checks", |reply| catalog::list(reply.whole()?)).await;
+            let pause = PACE.max(PACE_PER_CHECK * checks.len() as u32);
+            let sighting = Sighting::of_checks(&checks);
+            drop(checks);
+            self.tell(sighting).await;
+            sleep(pause).await;
+        }
+    }
+
+    async fn nodes(self: Arc<Self>) {
+        let mut watch = self.consul.watch(catalog::nodes_of(&self.cluster));
+        let mut watchers: HashMap<String, AbortOnDropHandle<()>> = HashMap::new();
+        loop {
+            let nodes: Vec<Node> = watch.next_good("nodes", |reply| catalog::list(reply.whole()?)).await;
+            let names: Vec<String> = nodes.into_iter().map(|node| node.name).collect();
+            self.is_crowded.store(names.len() > NODE_WATCHES, Relaxed);
+            self.tell(Sighting::Nodes(names.clone())).await;
+            let mut before = std::mem::take(&mut watchers);
+            for name in names {
+                let start = || AbortOnDropHandle::new(tokio::spawn(self.clone().services(name.clone())));
+                watchers.insert(name.clone(), before.remove(&name).unwrap_or_else(start));
+            }
+            // A node that has left the list may only have lost its mark.
+            for node in before.into_keys() {
+                self.tell(Sighting::of_services(&node, &NodeServices::default(), &self.cluster)).await;
+            }
+            sleep(PACE).await;
+        }
+    }
+
+    async fn services(self: Arc<Self>, node: String) {
+        let mut watch = self.consul.watch(NodeServices::request(&node));
+        loop {
+            let _turn = self.turns.acquire().await;
+            let (started, is_crowded) = (Instant::now(), self.is_crowded.load(Relaxed));
+            watch.set_wait(if is_crowded { TURN } else { 5 * TURN });
+            // The other two watches log an outage.
+            if let Ok(services) = watch.next().await.and_then(|reply| NodeServices::read(reply.whole()?)) {
+                self.tell(Sighting::of_services(&node, &services, &self.cluster)).await;
+            }
+            sleep_until(started + if is_crowded { TURN } else { PACE }).await;
+        }
+    }
+}

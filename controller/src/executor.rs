@@ -1,0 +1,180 @@
+//! Carries out the planner's tasks.
+
+use std::{
+    hash::{DefaultHasher, Hash, Hasher},
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+};
+
+use k8s_openapi::{api::core::v1::Event, apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
+use kube::{
+    Api,
+    api::{Patch, PatchParams, PostParams},
+};
+use moorline_consul::Error;
+use moorline_model::{
+    catalog::{ClusterId, meta},
+    finding::Finding,
+    k8s::{Condition, Pod},
+    value::truncate,
+};
+use moorline_process::calls;
+use serde_json::json;
+use tokio::sync::Semaphore;
+
+use crate::planner::{Input, NodeContents, PodRef, Task, Write, WriteOutcome};
+
+/// Toward each of Consul and the API server. With the watches, well within Consul's 200 connections per client.
+const CONCURRENCY: usize = 32;
+const MAX_EVENT_MESSAGE: usize = 1024;
+
+pub(crate) struct Executor {
+    kubernetes: kube::Client,
+    consul: moorline_consul::Client,
+    cluster: ClusterId,
+    kubernetes_room: Semaphore,
+    consul_room: Semaphore,
+    /// So that an outage is one line in the log, not one for each entry.
+    consul_is_away: AtomicBool,
+}
+
+impl Executor {
+    pub fn new(kubernetes: kube::Client, consul: moorline_consul::Client, cluster: ClusterId) -> Self {
+        let (kubernetes_room, consul_room) = (Semaphore::new(CONCURRENCY), Semaphore::new(CONCURRENCY));
+        Self { kubernetes, consul, cluster, kubernetes_room, consul_room, consul_is_away: AtomicBool::new(false) }
+    }
+
+    pub async fn run(&self, task: Task) -> Option<Input> {
+        let room = if let Task::ReadNode { .. } | Task::Write { .. } = task {
+            &self.consul_room
+        } else {
+            &self.kubernetes_room
+        };
+        let _permit = room.acquire().await;
+        Some(match task {
+            Task::ListServices { namespace } => {
+                let listed = moorline_cluster::list(&self.kubernetes, Some(&namespace)).await;
+                Input::ServicesListed { services: note("list Services", listed), namespace }
+            }
+            Task::SetConditions { pod, version, conditions } => {
+                let stored = note("set a pod's conditions", self.set_conditions(&pod, version, &conditions).await);
+                Input::ConditionsSet { uid: pod.uid, stored: stored == Some(true) }
+            }
+            Task::Report { pod, finding } => {
+                tracing::warn!(pod = format!("{}/{}", pod.namespace, pod.name), "{}", finding.one_line());
+                note("record an Event", self.report(&pod, &finding).await);
+                return None;
+            }
+            Task::ReadNode { node } => {
+                let read = self.consul.read_node(&node).await;
+                self.note_consul(read.as_ref().err());
+                let contents = read.ok().map(|(services, checks)| NodeContents::new(&services, &checks, &self.cluster));
+                Input::NodeRead { node, contents }
+            }
+            Task::Write { node, write } => Input::Written { outcome: self.write(&node, &write).await, node, write },
+        })
+    }
+
+    fn note_consul(&self, error: Option<&Error>) {
+        match (self.consul_is_away.swap(error.is_some(), Relaxed), error) {
+            (false, Some(error)) => tracing::warn!(%error, "cannot update Consul's catalog; retrying"),
+            (true, None) => tracing::info!("updating Consul's catalog again"),
+            _ => {}
+        }
+    }
+
+    async fn write(&self, node: &str, write: &Write) -> WriteOutcome {
+        let written = match write {
+            Write::Register(entry) => self.consul.register(entry, &self.cluster).await.map(|stored| {
+                let (service, pod) = (&stored.service, stored.meta(meta::POD_NAME));
+                tracing::info!(service, pod, status = ?entry.check.status, "registered");
+                stored != entry.instance
+            }),
+            Write::Deregister { id } => self
+                .consul
+                .deregister_service(node, id)
+                .await
+                .map(|()| tracing::info!(id, "deregistered"))
+                .map(|()| false),
+            Write::RemoveNode => {
+                self.consul.deregister_node(node).await.map(|()| tracing::info!(node, "removed a node")).map(|()| false)
+            }
+        };
+        match written {
+            Ok(plain) => {
+                self.note_consul(None);
+                WriteOutcome::Done { plain }
+            }
+            Err(error @ Error::Status { .. }) if !error.is_passing() => {
+                let entry = if let Write::Register(entry) = write { Some(&entry.instance.id) } else { None };
+                tracing::warn!(%error, node, entry, "Consul rejected a write");
+                WriteOutcome::Rejected
+            }
+            Err(error) => {
+                self.note_consul(Some(&error));
+                WriteOutcome::Unknown
+            }
+        }
+    }
+
+    /// `false` when the pod has changed or gone meanwhile, which is no fault.
+    async fn set_conditions(
+        &self,
+        pod: &PodRef,
+        version: Option<String>,
+        conditions: &[Condition],
+    ) -> anyhow::Result<bool> {
+        let now = Time(Timestamp::now());
+        let conditions = conditions.iter().map(|Condition { kind, status, reason, message }| {
+            json!({"type": kind, "status": status, "reason": reason, "message": message, "lastTransitionTime": now})
+        });
+        let mut patch = json!({"metadata": {"uid": pod.uid}, "status": {"conditions": conditions.collect::<Vec<_>>()}});
+        if let Some(version) = version {
+            patch["metadata"]["resourceVersion"] = json!(version);
+        }
+        let pods = moorline_cluster::api::<Pod>(&self.kubernetes, Some(&pod.namespace));
+        calls::kubernetes(async {
+            tolerate(pods.patch_status(&pod.name, &PatchParams::default(), &Patch::Strategic(patch)).await)
+        })
+        .await
+    }
+
+    async fn report(&self, pod: &PodRef, finding: &Finding) -> anyhow::Result<bool> {
+        let message = finding.one_line();
+        // The same name for the same news, so that a new leader does not repeat it.
+        let mut hasher = DefaultHasher::new();
+        (&pod.uid, &message).hash(&mut hasher);
+        let name = format!("{}.{:016x}", truncate(&pod.name, 200).trim_end_matches(['-', '.']), hasher.finish());
+        let now = Time(Timestamp::now());
+        let event: Event = serde_json::from_value(json!({
+            "metadata": {"name": name},
+            "involvedObject": {"apiVersion": "v1", "kind": "Pod", "namespace": pod.namespace, "name": pod.name, "uid": pod.uid},
+            "type": "Warning",
+            "reason": finding.code.reason(),
+            "message": truncate(&message, MAX_EVENT_MESSAGE),
+            "source": {"component": "moorline"},
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        }))?;
+        let events = Api::<Event>::namespaced(self.kubernetes.clone(), &pod.namespace);
+        calls::kubernetes(async { tolerate(events.create(&PostParams::default(), &event).await) }).await
+    }
+}
+
+/// The answers that say the object has gone, changed or been replaced, or that its namespace is going.
+fn tolerate<T>(outcome: kube::Result<T>) -> kube::Result<bool> {
+    match outcome {
+        Err(kube::Error::Api(status))
+            if matches!(status.code, 404 | 409)
+                || status.message.contains("metadata.uid")
+                || status.message.contains("being terminated") =>
+        {
+            Ok(false)
+        }
+        outcome => outcome.map(|_| true),
+    }
+}
+
+fn note<T>(what: &str, outcome: anyhow::Result<T>) -> Option<T> {
+    outcome.inspect_err(|error| tracing::warn!(error = moorline_process::describe(&**error), "cannot {what}")).ok()
+}

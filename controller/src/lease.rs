@@ -1,0 +1,114 @@
+//! Leader election on a Lease. It trusts only this process's own clock, so skew between nodes does no harm.
+
+use std::time::Duration;
+
+use k8s_openapi::{
+    api::coordination::v1 as coordination, apimachinery::pkg::apis::meta::v1::MicroTime, jiff::Timestamp,
+};
+use kube::{Api, Client, api::PostParams};
+use moorline_process::calls;
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+/// Another replica takes over when the Lease has not changed for this long.
+const DURATION: Duration = Duration::from_secs(12);
+/// The leader stops writing well before that.
+const RENEW_DEADLINE: Duration = Duration::from_secs(8);
+const RENEW_PERIOD: Duration = Duration::from_secs(2);
+const RETRY: Duration = Duration::from_millis(500);
+
+pub struct Lease {
+    api: Api<coordination::Lease>,
+    name: String,
+    holder: String,
+    /// The version of another's Lease, and when we first saw it.
+    observed: Option<(Option<String>, Instant)>,
+}
+
+impl Lease {
+    pub fn new(client: Client, namespace: &str, name: String, holder: String) -> Self {
+        Self { api: Api::namespaced(client, namespace), name, holder, observed: None }
+    }
+
+    /// Gives the time from which the Lease is ours.
+    pub(crate) async fn acquire(&mut self) -> Instant {
+        let mut was_failing = false;
+        loop {
+            let started = Instant::now();
+            match self.claim().await {
+                Ok(true) => return started,
+                Ok(false) => was_failing = false,
+                Err(error) if !std::mem::replace(&mut was_failing, true) => {
+                    tracing::warn!(
+                        error = moorline_process::describe(&*error),
+                        lease = self.name,
+                        "cannot take part in the election; retrying"
+                    );
+                }
+                Err(_) => {}
+            }
+            sleep(RETRY).await;
+        }
+    }
+
+    /// Returns when we can no longer be sure to lead.
+    pub(crate) async fn hold(&mut self, mut renewed: Instant) {
+        let mut pause = RENEW_PERIOD;
+        loop {
+            sleep(pause).await;
+            let started = Instant::now();
+            match timeout_at(renewed + RENEW_DEADLINE, self.claim()).await {
+                Ok(Ok(true)) => (renewed, pause) = (started, RENEW_PERIOD),
+                Ok(Err(_)) if renewed.elapsed() + RETRY < RENEW_DEADLINE => pause = RETRY,
+                _ => return,
+            }
+        }
+    }
+
+    /// Lets another replica take over at once.
+    pub(crate) async fn release(&self) {
+        let release = async {
+            let mut lease = self.api.get(&self.name).await?;
+            if lease.spec.get_or_insert_default().holder_identity.take().as_ref() == Some(&self.holder) {
+                self.api.replace(&self.name, &PostParams::default(), &lease).await?;
+            }
+            Ok::<_, kube::Error>(())
+        };
+        if !matches!(timeout(RENEW_PERIOD, release).await, Ok(Ok(()))) {
+            tracing::debug!("the Lease is left to expire");
+        }
+    }
+
+    async fn claim(&mut self) -> anyhow::Result<bool> {
+        // A request lost in an outage must not delay the first one after it.
+        let stored = timeout(RENEW_PERIOD, calls::kubernetes(self.api.get_opt(&self.name))).await??;
+        let is_stored = stored.is_some();
+        let mut lease = stored.unwrap_or_default();
+        let spec = lease.spec.get_or_insert_default();
+        let now = MicroTime(Timestamp::now());
+        if spec.holder_identity.as_ref() != Some(&self.holder) {
+            let version = &lease.metadata.resource_version;
+            let unchanged = self.observed.take().filter(|(seen, _)| seen == version);
+            let (_, since) = self.observed.insert(unchanged.unwrap_or_else(|| (version.clone(), Instant::now())));
+            if spec.holder_identity.as_ref().is_some_and(|holder| !holder.is_empty()) && since.elapsed() < DURATION {
+                return Ok(false);
+            }
+            spec.holder_identity = Some(self.holder.clone());
+            spec.acquire_time = Some(now.clone());
+        }
+        spec.renew_time = Some(now);
+        spec.lease_duration_seconds = Some(DURATION.as_secs() as i32);
+        lease.metadata.name = Some(self.name.clone());
+        let params = PostParams::default();
+        calls::kubernetes(async {
+            match if is_stored {
+                self.api.replace(&self.name, &params, &lease).await
+            } else {
+                self.api.create(&params, &lease).await
+            } {
+                Err(kube::Error::Api(status)) if status.code == 409 => Ok(false),
+                written => written.map(|_| true),
+            }
+        })
+        .await
+    }
+}

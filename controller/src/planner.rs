@@ -1,0 +1,148 @@
+//! The controller's decisions: observations and results in, tasks out.
+
+mod node;
+mod pods;
+mod reconciler;
+mod timers;
+
+use std::{collections::BTreeMap, sync::Arc, time::Instant};
+
+use moorline_cluster::Change;
+use moorline_model::{
+    catalog::{ClusterId, Entry},
+    config::Config,
+    finding::{Finding, Verdict},
+    k8s::{Condition, Namespace, Node, Pod, Service},
+};
+pub use node::{NodeContents, Sighting};
+use pods::Pods;
+use reconciler::Reconciler;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct PodRef {
+    pub namespace: String,
+    pub name: String,
+    pub uid: String,
+}
+
+#[derive(Clone, Debug)]
+pub enum Task {
+    /// A consistent read.
+    ListServices {
+        namespace: String,
+    },
+    /// With a version, only onto that version of the pod.
+    SetConditions {
+        pod: PodRef,
+        version: Option<String>,
+        conditions: Vec<Condition>,
+    },
+    /// An Event. Best effort, with no result.
+    Report {
+        pod: PodRef,
+        finding: Finding,
+    },
+    ReadNode {
+        node: String,
+    },
+    Write {
+        node: String,
+        write: Write,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub enum Write {
+    Register(Arc<Entry>),
+    Deregister { id: String },
+    RemoveNode,
+}
+
+#[derive(Clone, Debug)]
+pub enum WriteOutcome {
+    /// `plain`: without the fields that an old server refuses.
+    Done { plain: bool },
+    /// Consul refused this very write.
+    Rejected,
+    /// It may or may not have happened.
+    Unknown,
+}
+
+/// `None` and `false` are failures.
+#[derive(Clone, Debug)]
+pub enum Input {
+    Pod(Box<Change<Pod>>),
+    Service(Box<Change<Service>>),
+    Node(Box<Change<Node>>),
+    Namespace(Box<Change<Namespace>>),
+    Saw(Sighting),
+    ServicesListed { namespace: String, services: Option<Vec<Service>> },
+    ConditionsSet { uid: String, stored: bool },
+    NodeRead { node: String, contents: Option<NodeContents> },
+    Written { node: String, write: Write, outcome: WriteOutcome },
+}
+
+#[derive(Debug, Default)]
+pub struct Census {
+    pub verdicts: BTreeMap<Verdict, usize>,
+    pub failing_successors: usize,
+    pub pending_writes: usize,
+    pub oldest_pending: Option<Instant>,
+}
+
+pub struct Planner {
+    pods: Pods,
+    catalog: Reconciler,
+}
+
+impl Planner {
+    pub fn new(config: Config, cluster: ClusterId) -> Self {
+        Self { pods: Pods::new(config, cluster), catalog: Reconciler::default() }
+    }
+
+    pub fn take(&mut self, input: Input, now: Instant) {
+        match input {
+            Input::Pod(change) => self.pods.pod_changed(*change),
+            Input::Service(change) => self.pods.service_changed(*change),
+            Input::Node(change) => self.pods.node_changed(*change, &mut self.catalog),
+            Input::Namespace(change) => self.pods.namespace_changed(*change),
+            Input::ServicesListed { namespace, services } => self.pods.services_listed(&namespace, services, now),
+            Input::ConditionsSet { uid, stored } => self.pods.conditions_set(&uid, stored, now),
+            Input::Saw(sighting) => self.catalog.saw(sighting, now),
+            Input::NodeRead { node, contents } => self.pods.revisit(self.catalog.node_read(&node, contents, now)),
+            Input::Written { node, write, outcome } => {
+                self.pods.revisit(self.catalog.written(&node, &write, &outcome, now))
+            }
+        }
+    }
+
+    /// What to start now. Nothing, until every kind of object has been listed whole.
+    pub fn plan(&mut self, now: Instant) -> Vec<Task> {
+        let mut tasks = Vec::new();
+        if self.is_complete() {
+            self.pods.plan(&mut self.catalog, now, &mut tasks);
+            self.catalog.plan(now, &mut tasks);
+        }
+        tasks
+    }
+
+    /// When to plan again if no input comes.
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.pods.next_deadline().into_iter().chain(self.catalog.next_deadline()).min().filter(|_| self.is_complete())
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.pods.is_complete()
+    }
+
+    pub fn running_pods(&self) -> impl Iterator<Item = &str> {
+        self.pods.running()
+    }
+
+    pub fn census(&self) -> Census {
+        let mut census = Census::default();
+        self.pods.count(&mut census);
+        self.catalog.count(&mut census);
+        census
+    }
+}

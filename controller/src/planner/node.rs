@@ -1,0 +1,123 @@
+//! What one Consul node holds, reduced to digests.
+
+use std::collections::BTreeMap;
+
+use moorline_consul::catalog::{NodeCheck, NodeServices};
+use moorline_model::catalog::{Check, ClusterId, Entry};
+
+use super::timers::digest;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct NodeContents {
+    pub(super) record: Option<Record>,
+    pub(super) instances: BTreeMap<String, Held>,
+    /// By the id of their service, then by their own.
+    checks: BTreeMap<(String, String), u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Hash)]
+pub(super) struct Record {
+    pub address: String,
+    pub is_ours: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Hash)]
+pub(super) struct Held {
+    digest: u64,
+    pub is_ours: bool,
+}
+
+/// An entry's digests, worked out once.
+#[derive(Clone, Copy)]
+pub(super) struct Print {
+    full: u64,
+    plain: u64,
+    check: u64,
+}
+
+impl Print {
+    pub fn of(entry: &Entry) -> Self {
+        Self {
+            full: digest(&entry.instance),
+            plain: digest(&entry.instance.without_modern_fields()),
+            check: digest(&entry.check),
+        }
+    }
+}
+
+/// What a watch saw. It may lag behind our own writes, so it never causes a write, only a fresh read.
+#[derive(Clone, Debug)]
+pub enum Sighting {
+    /// The names of all our nodes.
+    Nodes(Vec<String>),
+    Services {
+        node: String,
+        digest: u64,
+    },
+    /// For every node of ours that has checks.
+    Checks(BTreeMap<String, u64>),
+}
+
+impl Sighting {
+    pub fn of_services(node: &str, services: &NodeServices, cluster: &ClusterId) -> Self {
+        Self::Services { node: node.into(), digest: NodeContents::new(services, &[], cluster).services_digest() }
+    }
+
+    pub fn of_checks(checks: &[NodeCheck]) -> Self {
+        let mut digests = BTreeMap::<String, u64>::new();
+        for NodeCheck { node, check } in checks {
+            *digests.entry(node.clone()).or_default() ^= digest(check);
+        }
+        Self::Checks(digests)
+    }
+}
+
+fn check_key(check: &Check) -> (String, String) {
+    (check.service_id.clone(), check.id.clone())
+}
+
+impl NodeContents {
+    pub fn new(services: &NodeServices, checks: &[Check], cluster: &ClusterId) -> Self {
+        let instances = services.services.iter().map(|instance| {
+            (instance.id.clone(), Held { digest: digest(instance), is_ours: cluster.owns(&instance.meta) })
+        });
+        Self {
+            record: services
+                .node
+                .as_ref()
+                .map(|node| Record { address: node.address.clone(), is_ours: cluster.owns(&node.meta) }),
+            instances: instances.collect(),
+            checks: checks.iter().map(|check| (check_key(check), digest(check))).collect(),
+        }
+    }
+
+    pub(super) fn services_digest(&self) -> u64 {
+        digest(&(&self.record, &self.instances))
+    }
+
+    pub(super) fn checks_digest(&self) -> u64 {
+        self.checks.values().fold(0, |all, one| all ^ one)
+    }
+
+    pub(super) fn holds(&self, entry: &Entry, print: Print) -> bool {
+        self.instances
+            .get(&entry.instance.id)
+            .is_some_and(|held| held.digest == print.full || held.digest == print.plain)
+            && self.checks.get(&check_key(&entry.check)) == Some(&print.check)
+    }
+
+    pub(super) fn registered(&mut self, entry: &Entry, plain: bool) {
+        let print = Print::of(entry);
+        self.record = Some(Record { address: entry.node_address.clone(), is_ours: true });
+        self.instances.insert(
+            entry.instance.id.clone(),
+            Held { digest: if plain { print.plain } else { print.full }, is_ours: true },
+        );
+        self.checks.insert(check_key(&entry.check), print.check);
+    }
+
+    pub(super) fn deregistered(&mut self, id: &str) {
+        self.instances.remove(id);
+        self.checks.retain(|(service, _), _| service != id);
+    }
+}

@@ -1,0 +1,235 @@
+//! Takes each injected pod from its address to its identity, its entries and its readiness gate.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Instant,
+};
+
+use moorline_cluster::{Change, ServiceIndex, View};
+use moorline_model::{
+    catalog::ClusterId,
+    config::Config,
+    finding::{Code, Verdict},
+    identity::Identity,
+    k8s::{Condition, Namespace, Node, Pod, Service},
+    keys,
+    mesh::Site,
+    standing::{self, Standing},
+};
+
+use super::{
+    Census, PodRef, Task,
+    reconciler::Reconciler,
+    timers::{AFTER_OUTAGE, Retry, Timers},
+};
+
+pub(super) struct Pods {
+    config: Config,
+    cluster: ClusterId,
+    view: View,
+    nodes: BTreeMap<String, Node>,
+    /// By UID, and only those that concern us.
+    pods: BTreeMap<String, Tracked>,
+    has_pods: bool,
+    has_nodes: bool,
+    /// By namespace: the pods whose addresses were known when the read under way began, and those for the next.
+    reads: BTreeMap<String, (BTreeSet<String>, BTreeSet<String>)>,
+    dirty: BTreeSet<String>,
+    timers: Timers,
+}
+
+#[derive(Default)]
+struct Tracked {
+    pod: Pod,
+    /// Recorded in the pod, whether or not our watch shows that yet.
+    identity: Option<Identity>,
+    /// The gate as we last stored it, for the same reason.
+    gate: Option<Condition>,
+    /// The namespace's Services as read for this pod. Used once.
+    fresh: Option<Arc<ServiceIndex>>,
+    patching: Option<(Option<Identity>, Condition)>,
+    retry: Retry,
+    verdict: Option<Verdict>,
+    reported: Option<Code>,
+}
+
+impl Pods {
+    pub fn new(config: Config, cluster: ClusterId) -> Self {
+        let (view, nodes, pods, reads, dirty, timers) = Default::default();
+        Self { config, cluster, view, nodes, pods, has_pods: false, has_nodes: false, reads, dirty, timers }
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.has_pods && self.has_nodes && self.view.is_complete()
+    }
+
+    pub fn revisit(&mut self, uids: Vec<String>) {
+        self.dirty.extend(uids);
+    }
+
+    fn revisit_where(&mut self, is_affected: impl Fn(&Pod) -> bool) {
+        // Before the first plan every pod is dirty anyway.
+        if self.dirty.len() < self.pods.len() || self.is_complete() {
+            self.dirty
+                .extend(self.pods.iter().filter(|(_, tracked)| is_affected(&tracked.pod)).map(|(uid, _)| uid.clone()));
+        }
+    }
+
+    pub fn pod_changed(&mut self, change: Change<Pod>) {
+        match change {
+            Change::Put(pod) if standing::concerns_us(&pod, &self.config) => {
+                self.dirty.insert(pod.metadata.uid.clone());
+                let tracked = self.pods.entry(pod.metadata.uid.clone()).or_default();
+                tracked.identity = Identity::recorded(&pod).or(tracked.identity.take());
+                if pod.condition(keys::REGISTERED) == tracked.gate.as_ref() {
+                    tracked.gate = None;
+                }
+                tracked.pod = pod;
+            }
+            Change::Put(pod) | Change::Gone(pod) => {
+                self.dirty.extend(self.pods.remove(&pod.metadata.uid).map(|_| pod.metadata.uid))
+            }
+            Change::Listed(uids) => {
+                self.has_pods = true;
+                self.dirty.extend(self.pods.extract_if(.., |uid, _| !uids.contains(uid)).map(|(uid, _)| uid));
+            }
+        }
+    }
+
+    pub fn service_changed(&mut self, change: Change<Service>) {
+        let touched = self.view.apply_service(change);
+        self.revisit_where(|pod| touched.iter().any(|service| service.selects(&pod.metadata)));
+    }
+
+    pub fn namespace_changed(&mut self, change: Change<Namespace>) {
+        if let Change::Put(namespace) = &change {
+            self.revisit_where(|pod| pod.metadata.namespace == namespace.metadata.name);
+        }
+        self.view.apply_namespace(change);
+    }
+
+    pub fn node_changed(&mut self, change: Change<Node>, catalog: &mut Reconciler) {
+        let touched: Vec<String> = match change {
+            Change::Put(node) => {
+                let (name, state) = (node.metadata.name.clone(), (node.is_ready(), node.metadata.labels.clone()));
+                let old = self.nodes.insert(name.clone(), node).map(|old| (old.is_ready(), old.metadata.labels));
+                (old != Some(state)).then_some(name).into_iter().collect()
+            }
+            Change::Gone(node) => {
+                self.nodes.remove(&node.metadata.name).map(|_| node.metadata.name).into_iter().collect()
+            }
+            Change::Listed(uids) => {
+                self.has_nodes = true;
+                self.nodes.extract_if(.., |_, node| !uids.contains(&node.metadata.uid)).map(|(name, _)| name).collect()
+            }
+        };
+        for name in touched {
+            catalog.keep_node(self.cluster.node_name(&name), self.nodes.contains_key(&name));
+            self.revisit_where(|pod| pod.spec.node_name == name);
+        }
+    }
+
+    pub fn services_listed(&mut self, namespace: &str, services: Option<Vec<Service>>, now: Instant) {
+        let index = services.map(|services| Arc::new(services.into_iter().collect::<ServiceIndex>()));
+        let served = self.reads.get_mut(namespace).map(|(served, _)| std::mem::take(served));
+        for uid in served.into_iter().flatten() {
+            let Some(tracked) = self.pods.get_mut(&uid) else { continue };
+            tracked.fresh.clone_from(&index);
+            if index.is_none() {
+                self.timers.set(&uid, tracked.retry.failed(&uid, AFTER_OUTAGE, now));
+            }
+            self.dirty.insert(uid);
+        }
+    }
+
+    pub fn conditions_set(&mut self, uid: &str, stored: bool, now: Instant) {
+        let Some(tracked) = self.pods.get_mut(uid) else { return };
+        match tracked.patching.take().filter(|_| stored) {
+            Some((identity, gate)) => {
+                tracked.identity = tracked.identity.take().or(identity);
+                (tracked.gate, tracked.retry) = (Some(gate), Retry::default());
+            }
+            None => self.timers.set(uid, tracked.retry.failed(uid, AFTER_OUTAGE, now)),
+        }
+        self.dirty.insert(uid.into());
+    }
+
+    pub fn plan(&mut self, catalog: &mut Reconciler, now: Instant, tasks: &mut Vec<Task>) {
+        self.dirty.extend(self.timers.due(now));
+        for uid in std::mem::take(&mut self.dirty) {
+            self.plan_pod(&uid, catalog, now, tasks);
+        }
+        self.reads.retain(|namespace, (served, waiting)| {
+            if served.is_empty() && !waiting.is_empty() {
+                *served = std::mem::take(waiting);
+                tasks.push(Task::ListServices { namespace: namespace.clone() });
+            }
+            !served.is_empty()
+        });
+    }
+
+    fn plan_pod(&mut self, uid: &str, catalog: &mut Reconciler, now: Instant, tasks: &mut Vec<Task>) {
+        let Some(tracked) = self.pods.get_mut(uid) else { return catalog.want(uid, Vec::new()) };
+        let (pod, fresh) = (&tracked.pod, tracked.fresh.take().filter(|_| tracked.identity.is_none()));
+        let is_held_up = tracked.patching.is_some() || tracked.retry.is_waiting(now);
+        if is_held_up && tracked.identity.is_none() {
+            return;
+        }
+        let selecting = fresh.as_deref().unwrap_or(&self.view.services).selecting(&pod.metadata);
+        let site = Site { cluster: &self.cluster, node: self.nodes.get(&pod.spec.node_name) };
+        let namespace = self.view.namespaces.get(&pod.metadata.namespace);
+        let Standing { verdict, choice, entries, finding, gate, is_passing } =
+            Standing::of(pod, tracked.identity.as_ref(), namespace, &selecting, site, &self.config);
+        if choice.is_some() && fresh.is_none() {
+            // Services come on another watch than pods, so a second one may exist that the cache lacks.
+            let (served, waiting) = self.reads.entry(pod.metadata.namespace.clone()).or_default();
+            waiting.extend((!served.contains(uid)).then(|| uid.into()));
+            return;
+        }
+        if choice.is_none() {
+            catalog.want(uid, entries);
+        }
+        if choice.is_none() && fresh.is_some() {
+            // The read overruled the cache, which needs a moment to catch up.
+            self.timers.set(uid, tracked.retry.failed(uid, AFTER_OUTAGE, now));
+        }
+
+        let meta = &pod.metadata;
+        let reference = || PodRef { namespace: meta.namespace.clone(), name: meta.name.clone(), uid: uid.into() };
+        let code = finding.as_ref().map(|finding| finding.code);
+        tasks.extend(
+            finding.filter(|_| code != tracked.reported).map(|finding| Task::Report { pod: reference(), finding }),
+        );
+        (tracked.verdict, tracked.reported) = (verdict, code);
+
+        let stored = tracked.gate.as_ref().or(pod.condition(keys::REGISTERED));
+        let gate = if is_passing && catalog.is_settled(uid) { Some(standing::open_gate()) } else { gate };
+        let is_due =
+            |gate: &Condition| choice.is_some() || stored != Some(gate) && !stored.is_some_and(Condition::holds);
+        if let Some(gate) = gate.filter(|gate| !is_held_up && is_due(gate)) {
+            let conditions = choice.iter().map(Identity::to_condition).chain([gate.clone()]).collect();
+            // Neither a second identity nor a closed gate may land on a pod that has moved on since we saw it.
+            let version = (!gate.holds()).then(|| meta.resource_version.clone());
+            tasks.push(Task::SetConditions { pod: reference(), version, conditions });
+            tracked.patching = Some((choice, gate));
+        }
+    }
+
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.timers.next()
+    }
+
+    pub fn running(&self) -> impl Iterator<Item = &str> {
+        self.pods.keys().map(String::as_str)
+    }
+
+    pub fn count(&self, census: &mut Census) {
+        for tracked in self.pods.values() {
+            if let Some(verdict) = tracked.verdict {
+                *census.verdicts.entry(verdict).or_default() += 1;
+            }
+            census.failing_successors += usize::from(tracked.reported == Some(Code::SuccessorsWillFail));
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! connect-init: holds a pod back until Consul lists exactly one service for it.
+
+mod wait;
+
+use std::{fs, os::unix::fs::PermissionsExt, path::Path, process::ExitCode};
+
+use anyhow::Context;
+use moorline_consul::{Client, Settings};
+use moorline_model::{
+    catalog::{ClusterId, Instance},
+    handoff::{self, env as names},
+    keys,
+    value::truncate,
+};
+use moorline_process::env;
+use wait::Wait;
+
+const MAX_TERMINATION_MESSAGE: usize = 4096;
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> ExitCode {
+    if let Some(argument) = std::env::args_os().nth(1) {
+        println!(
+            "connect-init {}: takes its settings from the variables that Moorline's webhook sets",
+            env!("CARGO_PKG_VERSION")
+        );
+        return ExitCode::from(if argument == "--version" || argument == "--help" { 0 } else { 2 });
+    }
+    let message = match run().await {
+        Ok(None) => return ExitCode::SUCCESS,
+        Ok(Some(message)) => message,
+        Err(error) => {
+            let message = format!("error: {error:#}");
+            eprintln!("{message}");
+            message
+        }
+    };
+    let path = env::optional(names::TERMINATION_LOG).unwrap_or_else(|| "/dev/termination-log".into());
+    // The kubelet makes the file. Without it, the end of the log serves.
+    if Path::new(&path).exists() {
+        let _ = fs::write(path, truncate(&message, MAX_TERMINATION_MESSAGE));
+    }
+    ExitCode::FAILURE
+}
+
+/// Gives the termination message of a pod that may not start.
+async fn run() -> anyhow::Result<Option<String>> {
+    let termination = moorline_process::termination()?;
+    let logs_json = moorline_process::start_logging_from_env()?;
+    let cluster = env::optional(names::CLUSTER).with_context(|| {
+        format!(
+            "this pod lacks the annotation {}, which Moorline's webhook adds: install the chart, then recreate the pod",
+            keys::CLUSTER
+        )
+    })?;
+    let node = ClusterId::parse(&cluster).map_err(anyhow::Error::msg)?.node_name(&env::required(names::NODE_NAME)?);
+    let wait = Wait {
+        consul: Client::new(Settings::from_env()?)?,
+        pod: env::whoami()?,
+        node,
+        timeout_seconds: env::parsed(names::TIMEOUT)?.unwrap_or(120),
+        grace_seconds: env::parsed(names::CONFLICT_GRACE)?.unwrap_or(10),
+        logs_json,
+    };
+    let outcome = tokio::select! {
+        outcome = wait.for_registration() => outcome.map_err(|finding| wait.give_up(&finding)),
+        () = termination => {
+            tracing::info!("stopped by a signal");
+            Err("stopped by a signal while waiting for this pod's registration in Consul".into())
+        }
+    };
+    wait.consul.log_out().await;
+    match outcome {
+        Ok(proxies) => hand_over(&proxies)?,
+        Err(message) => return Ok(Some(message)),
+    }
+    tracing::info!("connect initialization completed");
+    Ok(None)
+}
+
+fn hand_over(proxies: &[Instance]) -> anyhow::Result<()> {
+    for (index, proxy) in proxies.iter().enumerate() {
+        let service = &proxy.proxy.destination_service_name;
+        tracing::info!(service, proxy = proxy.id, "registered service has been detected");
+        if index == 0 {
+            write(handoff::PROXY_ID_FILE, &proxy.id)?;
+        }
+        if proxies.len() > 1 {
+            write(&format!("{}-{}", handoff::PROXY_ID_FILE, service.replace('/', "_")), &proxy.id)?;
+        }
+    }
+    write(handoff::PROXIES_FILE, &serde_json::to_string(proxies)?)
+}
+
+/// By a rename, because a rerun finds the old file read-only, and a running sidecar may be reading it.
+fn write(name: &str, text: &str) -> anyhow::Result<()> {
+    let (path, draft) = (env::data_directory().join(name), env::data_directory().join(".draft"));
+    let _ = fs::remove_file(&draft);
+    fs::write(&draft, text)
+        .and_then(|()| fs::set_permissions(&draft, fs::Permissions::from_mode(0o444)))
+        .and_then(|()| fs::rename(&draft, &path))
+        .with_context(|| format!("cannot write {}", path.display()))
+}

@@ -1,0 +1,189 @@
+//! Entries of Consul's catalog, in the shape of its API. Unset fields are never written, because Consul refuses
+//! the fields that it does not know, even empty ones.
+
+use std::{collections::BTreeMap, fmt};
+
+use serde::{Deserialize, Deserializer, Serialize};
+
+use crate::upstream::Upstream;
+
+pub const MAX_META_PAIRS: usize = 64;
+pub const MAX_META_KEY: usize = 128;
+pub const MAX_META_VALUE: usize = 512;
+pub const PROXY_KIND: &str = "connect-proxy";
+
+/// Meta keys.
+pub mod meta {
+    pub const POD_NAME: &str = "pod-name";
+    pub const POD_UID: &str = "pod-uid";
+    pub const SERVICE: &str = "k8s-service-name";
+    pub const NAMESPACE: &str = "k8s-namespace";
+    pub const MANAGED_BY: &str = "managed-by";
+    pub const SYNTHETIC: &str = "synthetic-node";
+    pub const CLUSTER: &str = "moorline-cluster";
+    /// How many services the pod has, where that is more than one.
+    pub const ROLES: &str = "moorline-services";
+    pub const VERDICT: &str = "verdict";
+    pub const SERVICES: &str = "services";
+    /// The stem of the numbered keys that together hold a finding's JSON.
+    pub const FINDING: &str = "finding-";
+}
+
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// Consul writes an empty list or map as null.
+pub fn or_default<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(deserializer: D) -> Result<T, D::Error> {
+    Option::deserialize(deserializer).map(Option::unwrap_or_default)
+}
+
+/// Tells this cluster's nodes, entries and tokens from those of any other on the same Consul.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ClusterId(String);
+
+impl ClusterId {
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
+        if (1..=40).contains(&text.len()) && text.chars().all(allowed) {
+            return Ok(Self(text.into()));
+        }
+        Err(format!("{text:?} is no cluster id: expected 1 to 40 of a-z, 0-9 and '-'"))
+    }
+
+    /// The default id, from the UID of the namespace `kube-system`.
+    pub fn from_uid(uid: &str) -> Result<Self, String> {
+        Self::parse(&uid.chars().filter(char::is_ascii_hexdigit).take(12).collect::<String>())
+    }
+
+    /// The synthetic Consul node for a Kubernetes node.
+    pub fn node_name(&self, kubernetes_node: &str) -> String {
+        format!("{kubernetes_node}-moorline-{self}")
+    }
+
+    /// The meta that marks a node or an entry as ours.
+    pub fn mark(&self) -> BTreeMap<String, String> {
+        let pairs = [(meta::MANAGED_BY, "moorline"), (meta::SYNTHETIC, "true"), (meta::CLUSTER, &self.0)];
+        pairs.into_iter().map(|(key, value)| (key.into(), value.into())).collect()
+    }
+
+    pub fn owns(&self, meta: &BTreeMap<String, String>) -> bool {
+        meta.get(meta::CLUSTER) == Some(&self.0)
+    }
+}
+
+impl fmt::Display for ClusterId {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(formatter)
+    }
+}
+
+/// One service instance with its one check, on a node.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Entry {
+    pub node: String,
+    pub node_address: String,
+    pub instance: Instance,
+    pub check: Check,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Instance {
+    #[serde(skip_serializing_if = "is_default")]
+    pub kind: String,
+    #[serde(rename = "ID")]
+    pub id: String,
+    pub service: String,
+    pub address: String,
+    pub port: u16,
+    #[serde(deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    pub tags: Vec<String>,
+    #[serde(deserialize_with = "or_default")]
+    pub meta: BTreeMap<String, String>,
+    #[serde(deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    pub weights: Weights,
+    #[serde(deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    pub proxy: Proxy,
+    #[serde(deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    pub locality: Locality,
+}
+
+impl Instance {
+    pub fn is_proxy(&self) -> bool {
+        self.kind == PROXY_KIND
+    }
+
+    pub fn meta(&self, key: &str) -> Option<&str> {
+        self.meta.get(key).map(String::as_str)
+    }
+
+    /// This instance as a server stores it that is too old for some of its fields.
+    #[must_use]
+    pub fn without_modern_fields(&self) -> Self {
+        let mut old = self.clone();
+        old.locality = Locality::default();
+        old.proxy.mode.clear();
+        old
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Weights {
+    pub passing: u32,
+    pub warning: u32,
+}
+
+impl Default for Weights {
+    fn default() -> Self {
+        Self { passing: 1, warning: 1 }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Proxy {
+    pub destination_service_name: String,
+    #[serde(rename = "DestinationServiceID")]
+    pub destination_service_id: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub local_service_address: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub local_service_port: u16,
+    #[serde(skip_serializing_if = "is_default")]
+    pub mode: String,
+    #[serde(deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    pub upstreams: Vec<Upstream>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Locality {
+    pub region: String,
+    pub zone: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Check {
+    #[serde(rename = "CheckID")]
+    pub id: String,
+    #[serde(rename = "ServiceID")]
+    pub service_id: String,
+    pub name: String,
+    #[serde(rename = "Type")]
+    pub kind: String,
+    pub status: Status,
+    pub output: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    Passing,
+    Warning,
+    #[default]
+    #[serde(other)]
+    Critical,
+}

@@ -1,0 +1,144 @@
+//! The chart's values, as far as the rules read them. A test holds these defaults to `values.yaml`.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::value::Quantity;
+
+macro_rules! values {
+    ($($(#[$doc:meta])* $name:ident { $($field:ident: $kind:ty = $default:expr,)+ })+) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Debug, Deserialize, PartialEq)]
+        #[serde(default, rename_all = "camelCase")]
+        pub struct $name { $(pub $field: $kind,)+ }
+
+        impl Default for $name {
+            fn default() -> Self { Self { $($field: $default,)+ } }
+        }
+    )+};
+}
+
+values! {
+    Config {
+        cluster_id: String = String::new(),
+        log_level: String = "info".into(),
+        log_json: bool = false,
+        image: Image = Image::default(),
+        consul: Consul = Consul::default(),
+        connect_inject: ConnectInject = ConnectInject::default(),
+    }
+    Image {
+        repository: String = "moorline".into(),
+        tag: String = "dev".into(),
+        pull_policy: String = "IfNotPresent".into(),
+    }
+    Consul {
+        address: String = "http://consul-server.consul.svc:8500".into(),
+        namespace: String = "consul".into(),
+        grpc_port: u16 = 8502,
+        leaf_source: LeafSource = LeafSource::Auto,
+        tls: Tls = Tls::default(),
+        acls: Acls = Acls::default(),
+        service_namespaces: BTreeMap<String, Vec<String>> = BTreeMap::new(),
+    }
+    Tls {
+        ca_pem: String = String::new(),
+        ca_cert: CaCert = CaCert::default(),
+        server_name: String = String::new(),
+        client_cert: ClientCert = ClientCert::default(),
+    }
+    CaCert {
+        namespace: String = String::new(),
+        secret_name: String = String::new(),
+        secret_key: String = "tls.crt".into(),
+    }
+    ClientCert {
+        secret_name: String = String::new(),
+    }
+    Acls {
+        enabled: bool = false,
+        auth_method: String = "moorline".into(),
+    }
+    ConnectInject {
+        enabled: bool = true,
+        default: bool = false,
+        identity: IdentityMode = IdentityMode::Strict,
+        readiness_gate: bool = true,
+        k8s_allow_namespaces: Vec<String> = vec!["*".into()],
+        k8s_deny_namespaces: Vec<String> = Vec::new(),
+        init_container: InitContainer = InitContainer::default(),
+        sidecar_proxy: SidecarProxy = SidecarProxy::default(),
+    }
+    InitContainer {
+        timeout_seconds: u32 = 120,
+        conflict_grace_seconds: u32 = 10,
+        resources: Resources = Resources::default(),
+    }
+    SidecarProxy {
+        resources: Resources = Resources::default(),
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq)]
+#[serde(rename_all = "lowercase")]
+pub enum IdentityMode {
+    #[default]
+    Strict,
+    Auto,
+}
+
+/// Where a sidecar gets its certificate.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, PartialEq, Eq)]
+#[serde(rename_all = "lowercase")]
+pub enum LeafSource {
+    #[default]
+    Auto,
+    Grpc,
+    Http,
+}
+
+/// What was asked for. [`crate::settings::Size`] fills in the rest.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default)]
+pub struct Resources {
+    pub requests: Amounts,
+    pub limits: Amounts,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default)]
+pub struct Amounts {
+    pub cpu: Option<Quantity>,
+    pub memory: Option<Quantity>,
+}
+
+impl Config {
+    /// Reads a values file. As in Helm, a null is a value left out.
+    pub fn from_values(mut values: Value) -> Result<Self, String> {
+        drop_nulls(&mut values);
+        if values.is_null() {
+            return Ok(Self::default());
+        }
+        serde_path_to_error::deserialize(values).map_err(|error| error.to_string())
+    }
+}
+
+impl Image {
+    pub fn reference(&self) -> String {
+        format!("{}:{}", self.repository, self.tag)
+    }
+}
+
+/// Removes the null members of every object, which Kubernetes and Helm both read as absent.
+pub fn drop_nulls(value: &mut Value) {
+    match value {
+        Value::Object(members) => {
+            members.retain(|_, member| !member.is_null());
+            members.values_mut().for_each(drop_nulls);
+        }
+        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
+        _ => {}
+    }
+}

@@ -1,0 +1,184 @@
+//! Findings: a stable code, what is wrong in the user's own names, and a fix that can be pasted.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Severity {
+    Error,
+    Warning,
+}
+
+macro_rules! codes {
+    ($($name:ident = $text:literal $severity:ident,)+) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        pub enum Code { $(#[serde(rename = $text)] $name,)+ }
+
+        impl Code {
+            pub const ALL: &[Self] = &[$(Self::$name,)+];
+
+            pub fn as_str(self) -> &'static str {
+                match self { $(Self::$name => $text,)+ }
+            }
+
+            pub fn severity(self) -> Severity {
+                match self { $(Self::$name => Severity::$severity,)+ }
+            }
+
+            /// The spelling for a condition's or an Event's reason.
+            pub fn reason(self) -> &'static str {
+                match self { $(Self::$name => stringify!($name),)+ }
+            }
+        }
+    };
+}
+
+codes! {
+    MultipleServices = "multiple-services" Error,
+    NoService = "no-service" Error,
+    AccountMismatch = "account-mismatch" Error,
+    NameNotAllowed = "name-not-allowed" Error,
+    InvalidAnnotation = "invalid-annotation" Error,
+    InvalidPod = "invalid-pod" Error,
+    HostNetwork = "host-network" Error,
+    ServiceIgnored = "service-ignored" Error,
+    NotInjected = "not-injected" Error,
+    NotRegistered = "not-registered" Error,
+    ConsulUnreachable = "consul-unreachable" Error,
+    LoginRefused = "login-refused" Error,
+    SuccessorsWillFail = "successors-will-fail" Warning,
+    SurplusServices = "surplus-services" Warning,
+    NamespaceExcluded = "namespace-excluded" Warning,
+    MisplacedKey = "misplaced-key" Warning,
+    UnknownKey = "unknown-key" Warning,
+    UnsupportedKey = "unsupported-key" Warning,
+    IneffectiveIgnore = "ineffective-ignore" Warning,
+    SelectorNearMiss = "selector-near-miss" Warning,
+    JobSelected = "job-selected" Warning,
+    NoPort = "no-port" Warning,
+    SharedName = "shared-name" Warning,
+    NetworkPolicy = "network-policy" Warning,
+    NeedsDataplane = "needs-dataplane" Warning,
+}
+
+/// The part of a manifest that a finding is about, so that `check` can show its lines.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Place {
+    /// A JSON pointer into the pod or its template.
+    Pod(String),
+    /// A JSON pointer into the workload around the template.
+    Workload(String),
+    /// A JSON pointer into another object.
+    Object { kind: String, namespace: String, name: String, pointer: String },
+}
+
+impl Place {
+    pub fn annotation(key: &str) -> Self {
+        Self::Pod(pointer("/metadata/annotations", key))
+    }
+
+    pub fn object(kind: &str, meta: &crate::k8s::Meta, pointer: &str) -> Self {
+        let (namespace, name) = (meta.namespace.clone(), meta.name.clone());
+        Self::Object { kind: kind.into(), namespace, name, pointer: pointer.into() }
+    }
+}
+
+/// The JSON pointer to `key` under `parent`.
+pub fn pointer(parent: &str, key: &str) -> String {
+    format!("{parent}/{}", key.replace('~', "~0").replace('/', "~1"))
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Finding {
+    pub code: Code,
+    /// One line that stands alone, then any detail.
+    pub message: String,
+    pub fix: String,
+    #[serde(skip)]
+    pub places: Vec<Place>,
+}
+
+impl Finding {
+    pub fn new(code: Code, message: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { code, message: message.into(), fix: fix.into(), places: Vec::new() }
+    }
+
+    #[must_use]
+    pub fn at(mut self, places: impl IntoIterator<Item = Place>) -> Self {
+        self.places.extend(places);
+        self
+    }
+
+    pub fn is_error(&self) -> bool {
+        self.code.severity() == Severity::Error
+    }
+
+    /// For the places that show no line breaks: warnings, Events and conditions.
+    pub fn one_line(&self) -> String {
+        format!("[{}] {}; fix: {}", self.code.as_str(), flatten(&self.message), flatten(&self.fix))
+    }
+}
+
+fn flatten(text: &str) -> String {
+    let mut flat = String::new();
+    for line in text.lines() {
+        let continues = flat.is_empty() || flat.ends_with(':') || flat.ends_with(',');
+        if !flat.is_empty() {
+            flat.push_str(if continues { " " } else { "; " });
+        }
+        flat.push_str(&line.split_whitespace().collect::<Vec<_>>().join(" "));
+    }
+    flat
+}
+
+impl fmt::Display for Severity {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(if *self == Self::Error { "error" } else { "warning" })
+    }
+}
+
+impl fmt::Display for Finding {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (message, fix) = (self.message.replace('\n', "\n  "), self.fix.replace('\n', "\n  "));
+        write!(formatter, "{}[{}]: {message}\n  fix: {fix}", self.code.severity(), self.code.as_str())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Verdict {
+    Ok,
+    NotInjected,
+    NoService,
+    MultipleServices,
+    AccountMismatch,
+    Invalid,
+}
+
+impl Verdict {
+    pub const ALL: [Self; 6] =
+        [Self::Ok, Self::NotInjected, Self::NoService, Self::MultipleServices, Self::AccountMismatch, Self::Invalid];
+
+    /// The verdict of a pod that is stopped by a finding with this code.
+    pub fn stopped_by(code: Code) -> Self {
+        match code {
+            Code::MultipleServices => Self::MultipleServices,
+            Code::NoService | Code::ServiceIgnored => Self::NoService,
+            Code::AccountMismatch | Code::NameNotAllowed => Self::AccountMismatch,
+            Code::NotInjected | Code::NamespaceExcluded => Self::NotInjected,
+            _ => Self::Invalid,
+        }
+    }
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Ok => "ok",
+            Self::NotInjected => "not-injected",
+            Self::NoService => "no-service",
+            Self::MultipleServices => "multiple-services",
+            Self::AccountMismatch => "account-mismatch",
+            Self::Invalid => "invalid",
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! What the webhook, connect-init and the sidecar hand to each other inside a pod. Pods outlive the release that
+//! injected them, so these names are a stored format.
+
+pub const INIT_CONTAINER: &str = "consul-connect-inject-init";
+pub const SIDECAR_CONTAINER: &str = "moorline-sidecar";
+pub const INJECTED: &str = "injected";
+pub const SIDECAR_UID: i64 = 5995;
+pub const INIT_UID: i64 = 5996;
+
+pub const DATA_VOLUME: &str = "consul-connect-inject-data";
+pub const DATA_DIRECTORY: &str = "/consul/connect-inject";
+pub const TOKEN_VOLUME: &str = "moorline-token";
+pub const CLIENT_CERT_VOLUME: &str = "moorline-client-cert";
+pub const RESERVED_NAMES: [&str; 5] =
+    [INIT_CONTAINER, SIDECAR_CONTAINER, DATA_VOLUME, TOKEN_VOLUME, CLIENT_CERT_VOLUME];
+
+pub const PROXY_ID_FILE: &str = "proxyid";
+/// The pod's proxy registrations, so that a restarted sidecar needs no catalog entry.
+pub const PROXIES_FILE: &str = "proxies.json";
+
+/// The public listener of a pod's first service. Each further service takes the next port.
+pub const PUBLIC_PORT: u16 = 20000;
+/// On loopback only.
+pub const LIFECYCLE_PORT: u16 = 20600;
+
+/// Environment variables.
+pub mod env {
+    pub const POD_NAME: &str = "POD_NAME";
+    pub const POD_NAMESPACE: &str = "POD_NAMESPACE";
+    pub const POD_UID: &str = "POD_UID";
+    pub const POD_IP: &str = "POD_IP";
+    pub const NODE_NAME: &str = "NODE_NAME";
+    pub const SERVICE_ACCOUNT: &str = "SERVICE_ACCOUNT";
+    pub const CLUSTER: &str = "MOORLINE_CLUSTER";
+    pub const DATA_DIRECTORY: &str = "MOORLINE_DATA_DIR";
+    pub const TERMINATION_LOG: &str = "MOORLINE_TERMINATION_LOG";
+    pub const TIMEOUT: &str = "MOORLINE_TIMEOUT_SECONDS";
+    pub const CONFLICT_GRACE: &str = "MOORLINE_CONFLICT_GRACE_SECONDS";
+    pub const LIFECYCLE_PORT: &str = "MOORLINE_LIFECYCLE_PORT";
+    pub const BIND_ADDRESS: &str = "MOORLINE_BIND_ADDRESS";
+    pub const LEAF_SOURCE: &str = "MOORLINE_LEAF_SOURCE";
+    pub const LOG_LEVEL: &str = "MOORLINE_LOG_LEVEL";
+    pub const LOG_JSON: &str = "MOORLINE_LOG_JSON";
+
+    pub const CONSUL_ADDRESS: &str = "CONSUL_HTTP_ADDR";
+    pub const CONSUL_GRPC_PORT: &str = "CONSUL_GRPC_PORT";
+    pub const CONSUL_CA_PEM: &str = "CONSUL_CACERT_PEM";
+    pub const CONSUL_SERVER_NAME: &str = "CONSUL_TLS_SERVER_NAME";
+    pub const CONSUL_CLIENT_CERT: &str = "CONSUL_CLIENT_CERT";
+    pub const CONSUL_CLIENT_KEY: &str = "CONSUL_CLIENT_KEY";
+    pub const CONSUL_AUTH_METHOD: &str = "CONSUL_LOGIN_AUTH_METHOD";
+    pub const CONSUL_BEARER_FILE: &str = "CONSUL_LOGIN_BEARER_TOKEN_FILE";
+}

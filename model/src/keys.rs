@@ -1,0 +1,127 @@
+//! Every annotation, label and condition by name, and what Moorline does with each.
+
+macro_rules! keys {
+    ($prefix:literal: $($name:ident = $key:literal),+ $(,)?) => {
+        $(pub const $name: &str = concat!($prefix, $key);)+
+    };
+}
+
+pub const CONSUL_PREFIX: &str = "consul.hashicorp.com/";
+pub const OWN_PREFIX: &str = "moorline.dev/";
+
+keys! { "consul.hashicorp.com/":
+    INJECT = "connect-inject",
+    SERVICE = "connect-service",
+    PORT = "connect-service-port",
+    DEFAULT_PORT = "connect-service-default-port",
+    UPSTREAMS = "connect-service-upstreams",
+    KUBERNETES_SERVICE = "kubernetes-service",
+    TAGS = "service-tags",
+    META_PREFIX = "service-meta-",
+    SERVICE_IGNORE = "service-ignore",
+    CPU_REQUEST = "sidecar-proxy-cpu-request",
+    CPU_LIMIT = "sidecar-proxy-cpu-limit",
+    MEMORY_REQUEST = "sidecar-proxy-memory-request",
+    MEMORY_LIMIT = "sidecar-proxy-memory-limit",
+    TRANSPARENT_PROXY = "transparent-proxy",
+    EXCLUDE_INBOUND_PORTS = "transparent-proxy-exclude-inbound-ports",
+    STATUS = "connect-inject-status",
+    MANAGED_BY = "connect-inject-managed-by",
+}
+
+keys! { "moorline.dev/":
+    IDENTITY = "identity",
+    READINESS_GATE = "readiness-gate",
+    CLUSTER = "cluster",
+    REGISTERED = "registered",
+}
+
+/// The keys that Moorline reads on a pod, or writes there.
+pub const ON_PODS: &[&str] = &[
+    INJECT,
+    SERVICE,
+    PORT,
+    DEFAULT_PORT,
+    UPSTREAMS,
+    KUBERNETES_SERVICE,
+    TAGS,
+    CPU_REQUEST,
+    CPU_LIMIT,
+    MEMORY_REQUEST,
+    MEMORY_LIMIT,
+    TRANSPARENT_PROXY,
+    STATUS,
+    MANAGED_BY,
+    IDENTITY,
+    READINESS_GATE,
+    CLUSTER,
+];
+
+/// consul-k8s's keys that Moorline does not act on, without their prefix.
+pub const UNSUPPORTED: &[&str] = &[
+    "connect-inject-mount-volume",
+    "consul-dns",
+    "consul-envoy-proxy-concurrency",
+    "consul-namespace",
+    "consul-sidecar-user-volume",
+    "consul-sidecar-user-volume-mount",
+    "enable-consul-dataplane-as-sidecar",
+    "enable-metrics",
+    "enable-metrics-merging",
+    "enable-sidecar-proxy-lifecycle",
+    "enable-sidecar-proxy-lifecycle-shutdown-drain-listeners",
+    "envoy-extra-args",
+    "gateway-consul-service-name",
+    "gateway-kind",
+    "gateway-namespace",
+    "gateway-wan-address-source",
+    "gateway-wan-address-static",
+    "gateway-wan-port",
+    "merged-metrics-port",
+    "mesh-gateway-container-port",
+    "mesh-inject",
+    "prometheus-ca-file",
+    "prometheus-ca-path",
+    "prometheus-cert-file",
+    "prometheus-key-file",
+    "prometheus-scrape-path",
+    "prometheus-scrape-port",
+    "proxy-config-map",
+    "service-metrics-path",
+    "service-metrics-port",
+    "service-name",
+    "service-port",
+    "service-sync",
+    "service-weight",
+    "sidecar-initial-probe-check-delay-seconds",
+    "sidecar-probe-check-timeout-seconds",
+    "sidecar-probe-failure-threshold",
+    "sidecar-probe-period-seconds",
+    "sidecar-proxy-lifecycle-graceful-port",
+    "sidecar-proxy-lifecycle-graceful-shutdown-path",
+    "sidecar-proxy-lifecycle-graceful-startup-path",
+    "sidecar-proxy-lifecycle-shutdown-grace-period-seconds",
+    "sidecar-proxy-lifecycle-startup-grace-period-seconds",
+    "sidecar-proxy-liveness-failure-seconds",
+    "sidecar-proxy-startup-failure-seconds",
+    "telemetry-collector",
+    "transparent-proxy-exclude-inbound-ports",
+    "transparent-proxy-exclude-outbound-cidrs",
+    "transparent-proxy-exclude-outbound-ports",
+    "transparent-proxy-exclude-uids",
+    "transparent-proxy-overwrite-probes",
+    "use-proxy-health-check",
+];
+
+pub fn is_read_on_pods(key: &str) -> bool {
+    ON_PODS.contains(&key) || key.starts_with(META_PREFIX)
+}
+
+pub fn is_unsupported(key: &str) -> bool {
+    key.strip_prefix(CONSUL_PREFIX).is_some_and(|name| UNSUPPORTED.contains(&name))
+}
+
+/// Whether `key` can matter to any rule, so that caches may drop the others.
+pub fn is_relevant(key: &str) -> bool {
+    key.starts_with(CONSUL_PREFIX) || key.starts_with(OWN_PREFIX)
+}

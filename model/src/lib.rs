@@ -1,0 +1,27 @@
+//! Moorline's rules, as pure functions. The webhook, the controller, connect-init, the sidecar and the
+//! command line all decide through this crate, so they cannot disagree.
+//!
+//! A pod goes [`decision`] → [`settings`] → [`identity`] → [`mesh`] → [`startup`].
+
+pub mod acl;
+pub mod advice;
+pub mod assess;
+pub mod catalog;
+pub mod config;
+pub mod decision;
+pub mod finding;
+pub mod handoff;
+pub mod identity;
+pub mod intentions;
+pub mod k8s;
+pub mod keys;
+pub mod lint;
+pub mod mesh;
+pub mod name;
+pub mod settings;
+pub mod spiffe;
+pub mod standing;
+pub mod startup;
+pub mod upstream;
+pub mod value;
+pub mod workload;

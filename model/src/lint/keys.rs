@@ -1,0 +1,128 @@
+//! Keys that are misspelt, misplaced or not acted on.
+
+use crate::{
+    finding::{Code, Finding, Place, pointer},
+    k8s::{Meta, Service},
+    keys::{self, CONSUL_PREFIX},
+    value::{self, quoted},
+    workload::{Kind, Workload},
+};
+
+/// What consul-k8s writes on pods for its own use.
+const THEIR_MARKS: [&str; 7] = [
+    "connect-k8s-version",
+    "consul-k8s-version",
+    "original-pod",
+    "dual-stack",
+    "transparent-proxy-status",
+    "redirect-traffic-config",
+    "mesh-inject-status",
+];
+
+fn is_known(key: &str) -> bool {
+    keys::is_read_on_pods(key)
+        || keys::is_unsupported(key)
+        || key == keys::SERVICE_IGNORE
+        || key.strip_prefix(CONSUL_PREFIX).is_some_and(|name| THEIR_MARKS.contains(&name))
+}
+
+/// A key under one of our prefixes that means nothing, or a known name under a prefix that is nearly right.
+fn misspelt(key: &str, place: impl FnOnce() -> Place) -> Option<Finding> {
+    let lower = key.to_ascii_lowercase();
+    if !["consul", "hashi", "moorline"].iter().any(|word| lower.contains(word)) || is_known(key) || key.len() > 320 {
+        return None;
+    }
+    let name = |key: &str| key.rsplit('/').next().unwrap_or_default().to_owned();
+    let distance = |known: &String| {
+        let whole = strsim::damerau_levenshtein(&lower, known);
+        if keys::is_relevant(key) { whole.min(strsim::damerau_levenshtein(&name(&lower), &name(known))) } else { whole }
+    };
+    let ours = keys::ON_PODS.iter().chain(&[keys::SERVICE_IGNORE]).map(|key| (*key).to_owned());
+    let known = ours.chain(keys::UNSUPPORTED.iter().map(|name| format!("{CONSUL_PREFIX}{name}")));
+    let (distance, nearest) = known.map(|known| (distance(&known), known)).min_by_key(|(distance, _)| *distance)?;
+    let fix = match distance {
+        ..=3 => format!("write:\n  {nearest}"),
+        _ if keys::is_relevant(key) => format!("remove it, or correct it; the nearest known key is:\n  {nearest}"),
+        _ => return None,
+    };
+    Some(
+        Finding::new(Code::UnknownKey, format!("{} is no known key, so it has no effect", quoted(key)), fix)
+            .at([place()]),
+    )
+}
+
+fn unsupported(key: &str, place: Place) -> Finding {
+    let message = format!("{key} is a key of consul-k8s that Moorline does not act on");
+    Finding::new(Code::UnsupportedKey, message, "remove it; docs/annotations.md lists the keys that work").at([place])
+}
+
+/// Every label and annotation, with its value, the pointer to it and whether it is a label.
+fn marks(meta: &Meta) -> impl Iterator<Item = (&str, &str, impl Fn() -> String, bool)> {
+    let both = [("/metadata/annotations", &meta.annotations, false), ("/metadata/labels", &meta.labels, true)];
+    both.into_iter().flat_map(|(parent, map, is_label)| {
+        map.iter().map(move |(key, text)| (key.as_str(), text.as_str(), move || pointer(parent, key), is_label))
+    })
+}
+
+fn move_to_template(workload: &Workload, key: &str, text: &str) -> String {
+    let path = format!("{}/metadata/annotations", workload.kind.template())[1..].replace('/', ".");
+    format!("put it under {path}:\n  {key}: {}", quoted(text))
+}
+
+pub fn on_workload(workload: &Workload, is_injected: bool) -> Vec<Finding> {
+    let template = &workload.template.metadata;
+    let is_input = |key: &str| keys::is_read_on_pods(key) && ![keys::STATUS, keys::MANAGED_BY].contains(&key);
+    let is_missing = |key: &str| is_input(key) && !template.annotations.contains_key(key);
+    let misplaced =
+        |message: String, fix: String, place| Some(Finding::new(Code::MisplacedKey, message, fix).at([place]));
+    let on_pod = marks(template).filter_map(|(key, text, pointer, is_label)| {
+        let place = || Place::Pod(pointer());
+        if key == keys::SERVICE_IGNORE {
+            let fix = format!(
+                "put it on the Service to ignore, or choose the pod's Service with:\n  {}: NAME",
+                keys::KUBERNETES_SERVICE
+            );
+            misplaced(format!("{key} is on a pod, but is read only on Services"), fix, place())
+        } else if is_label && is_missing(key) {
+            misplaced(
+                format!("{key} is a label here, but is read only as an annotation"),
+                move_to_template(workload, key, text),
+                place(),
+            )
+        } else if keys::is_unsupported(key) {
+            is_injected.then(|| unsupported(key, place()))
+        } else {
+            misspelt(key, place)
+        }
+    });
+    let around = marks(&workload.metadata).filter(|(key, ..)| workload.kind != Kind::Pod && is_missing(key));
+    let around = around.filter_map(|(key, text, pointer, _)| {
+        let message = format!("{key} is on the {} itself, where it has no effect on its pods", workload.kind.name());
+        misplaced(message, move_to_template(workload, key, text), Place::Workload(pointer()))
+    });
+    on_pod.chain(around).collect()
+}
+
+pub fn on_service(service: &Service) -> Vec<Finding> {
+    let findings = marks(&service.metadata).filter_map(|(key, text, pointer, _)| {
+        let place = || Place::object("Service", &service.metadata, &pointer());
+        let name = service.name();
+        match key {
+            keys::SERVICE_IGNORE => value::boolean(text).err().map(|expected| {
+                let message =
+                    format!("{key} is {} on Service {name}, which therefore counts: expected {expected}", quoted(text));
+                Finding::new(Code::IneffectiveIgnore, message, format!("write:\n  {key}: \"true\"")).at([place()])
+            }),
+            keys::INJECT | keys::SERVICE | keys::UPSTREAMS | keys::KUBERNETES_SERVICE => {
+                let message = format!("{key} is on Service {name}, but is read only on pods");
+                Some(
+                    Finding::new(Code::MisplacedKey, message, "put it into the pod template's annotations")
+                        .at([place()]),
+                )
+            }
+            _ if keys::is_unsupported(key) => Some(unsupported(key, place())),
+            _ => misspelt(key, place),
+        }
+    });
+    findings.collect()
+}

@@ -1,0 +1,158 @@
+//! NetworkPolicies that shut out the mesh.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, de::IgnoredAny};
+
+use crate::{
+    config::Config,
+    finding::{Code, Finding, Place},
+    handoff::PUBLIC_PORT,
+    k8s::{Labels, Meta, Pod, PortRef, Protocol},
+    keys, value,
+};
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct NetworkPolicy {
+    pub metadata: Meta,
+    pub spec: Spec,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Spec {
+    pub pod_selector: Selector,
+    policy_types: Vec<String>,
+    ingress: Vec<Rule>,
+    egress: Vec<Rule>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Selector {
+    pub match_labels: Labels,
+    match_expressions: Vec<Requirement>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct Requirement {
+    key: String,
+    operator: String,
+    values: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct Rule {
+    ports: Vec<PortRange>,
+    to: Vec<Peer>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Peer {
+    namespace_selector: Option<IgnoredAny>,
+    ip_block: Option<IgnoredAny>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct PortRange {
+    protocol: Protocol,
+    port: Option<PortRef>,
+    end_port: Option<u16>,
+}
+
+impl Selector {
+    fn matches(&self, labels: &Labels) -> bool {
+        let holds = |Requirement { key, operator, values }: &Requirement| match operator.as_str() {
+            "In" => labels.get(key).is_some_and(|value| values.contains(value)),
+            "NotIn" => labels.get(key).is_none_or(|value| !values.contains(value)),
+            "Exists" => labels.contains_key(key),
+            _ => !labels.contains_key(key),
+        };
+        self.match_labels.iter().all(|(key, value)| labels.get(key) == Some(value))
+            && self.match_expressions.iter().all(holds)
+    }
+}
+
+impl Rule {
+    fn opens(&self, port: u16) -> bool {
+        let covers = |range: &PortRange| match range.port {
+            None => true,
+            Some(PortRef::Number(first)) => (first..=range.end_port.unwrap_or(first)).contains(&port),
+            Some(PortRef::Name(_)) => false,
+        };
+        self.ports.is_empty() || self.ports.iter().any(|range| range.protocol == Protocol::Tcp && covers(range))
+    }
+
+    fn leaves_namespace(&self) -> bool {
+        self.to.is_empty() || self.to.iter().any(|peer| peer.namespace_selector.is_some() || peer.ip_block.is_some())
+    }
+}
+
+impl Spec {
+    /// The rules for a direction, if the policy restricts it.
+    fn rules(&self, direction: &str) -> Option<&[Rule]> {
+        let (rules, by_default) =
+            if direction == "Ingress" { (&self.ingress, true) } else { (&self.egress, !self.egress.is_empty()) };
+        let applies = if self.policy_types.is_empty() {
+            by_default
+        } else {
+            self.policy_types.iter().any(|kind| kind == direction)
+        };
+        applies.then_some(rules)
+    }
+}
+
+fn consul_ports(config: &Config) -> BTreeSet<u16> {
+    let port = |url: &str| {
+        let written = url.trim_end_matches('/').rsplit_once(':').and_then(|(_, port)| port.parse().ok());
+        written.unwrap_or(if url.starts_with("https") { 443 } else { 80 })
+    };
+    value::list(&config.consul.address).map(port).collect()
+}
+
+/// Policies add up, so a port is shut only when none of those that select the pod opens it.
+pub fn shut_out(pod: &Pod, names: usize, candidates: &[&NetworkPolicy], config: &Config) -> Vec<Finding> {
+    let selects = |policy: &&&NetworkPolicy| {
+        policy.metadata.namespace == pod.metadata.namespace && policy.spec.pod_selector.matches(&pod.metadata.labels)
+    };
+    let check = |direction: &str, ports: Vec<u16>, is_remote: bool, what: &str, also: Option<u16>| {
+        let restricting =
+            || candidates.iter().filter(selects).filter_map(|policy| Some((policy, policy.spec.rules(direction)?)));
+        let (policy, _) = restricting().next()?;
+        let is_open = |port: &u16| {
+            restricting()
+                .flat_map(|(_, rules)| rules)
+                .any(|rule| rule.opens(*port) && (!is_remote || rule.leaves_namespace()))
+        };
+        let shut: Vec<u16> = ports.into_iter().filter(|port| !is_open(port)).collect();
+        let message = format!("NetworkPolicy {} shuts out {what}, TCP port {}", policy.metadata.name, shut.first()?);
+        let rule: String = shut.iter().chain(&also).map(|port| format!("\n      - port: {port}")).collect();
+        let field = direction.to_ascii_lowercase();
+        let place = Place::object("NetworkPolicy", &policy.metadata, &format!("/spec/{field}"));
+        Some(
+            Finding::new(Code::NetworkPolicy, message, format!("add to its spec.{field}:\n  - ports:{rule}"))
+                .at([place]),
+        )
+    };
+    let serves = pod.ports().next().is_some() || pod.metadata.annotation(keys::PORT).is_some();
+    let own_ports = (PUBLIC_PORT..).take(if serves { names.max(1) } else { 0 }).collect();
+    let upstream_ports = pod.metadata.annotation(keys::UPSTREAMS).map(|_| PUBLIC_PORT).into_iter().collect();
+    let consul_is_remote = pod.metadata.namespace != config.consul.namespace;
+    let findings = [
+        check("Ingress", own_ports, false, "the sidecar's callers", None),
+        check(
+            "Egress",
+            consul_ports(config).into_iter().collect(),
+            consul_is_remote,
+            "the way to Consul",
+            Some(config.consul.grpc_port),
+        ),
+        check("Egress", upstream_ports, false, "the way to the upstreams' sidecars", None),
+    ];
+    findings.into_iter().flatten().collect()
+}

@@ -1,0 +1,154 @@
+//! What the catalog should hold for a pod in the mesh.
+
+use std::collections::BTreeMap;
+
+use crate::{
+    advice,
+    catalog::{Check, ClusterId, Entry, Instance, Locality, MAX_META_VALUE, PROXY_KIND, Proxy, Status, meta},
+    finding::{Finding, Verdict},
+    handoff::PUBLIC_PORT,
+    identity::{Candidate, Identity, Role},
+    k8s::{Node, Pod, Service},
+    keys,
+    name::{BLOCKED_SERVICE, PROXY_SUFFIX},
+    value::truncate,
+};
+
+/// The Kubernetes node of a pod, and the cluster of both.
+#[derive(Clone, Copy)]
+pub struct Site<'a> {
+    pub cluster: &'a ClusterId,
+    pub node: Option<&'a Node>,
+}
+
+/// Why `pod` should get no traffic, if so. The text has no time in it, so that it changes only with the pod.
+pub fn unhealthy(pod: &Pod, node: Option<&Node>) -> Option<String> {
+    let mut foreign_gates = pod.spec.readiness_gates.iter().filter(|gate| gate.condition_type != keys::REGISTERED);
+    let state = if pod.metadata.deletion_timestamp.is_some() {
+        "is terminating"
+    } else if !node.is_some_and(Node::is_ready) {
+        "is on a node that is not ready"
+    } else if !pod.holds("ContainersReady") || !foreign_gates.all(|gate| pod.holds(&gate.condition_type)) {
+        "is not ready"
+    } else {
+        return None;
+    };
+    Some(format!("Pod \"{}\" {state}", pod.metadata.path()))
+}
+
+/// The service and the proxy for each name of a pod whose identity is recorded. The error: its Service is ignored.
+pub fn entries(candidate: &Candidate<'_>, identity: &Identity, site: Site<'_>) -> Result<Vec<Entry>, Finding> {
+    let pod = candidate.pod;
+    let mut entries = Vec::new();
+    for (role, public_port) in identity.0.iter().zip(PUBLIC_PORT..) {
+        let bound = role.service.as_deref().map(|name| (name, candidate.selecting.iter().find(|s| s.name() == name)));
+        let fault = match bound {
+            Some((_, Some(service))) if service.is_ignored() => return Err(advice::service_ignored(pod, service)),
+            Some((name, None)) => Some(format!("Service \"{name}\" no longer selects Pod \"{}\"", pod.metadata.path())),
+            _ => unhealthy(pod, site.node),
+        };
+        let service = service_instance(candidate, identity, role, site);
+        let upstreams = candidate.settings.upstreams.iter().filter(|_| public_port == PUBLIC_PORT);
+        let proxy = Instance {
+            kind: PROXY_KIND.into(),
+            id: format!("{}{PROXY_SUFFIX}", service.id),
+            service: format!("{}{PROXY_SUFFIX}", role.name),
+            port: public_port,
+            proxy: Proxy {
+                destination_service_name: service.service.clone(),
+                destination_service_id: service.id.clone(),
+                local_service_address: if role.port == 0 { String::new() } else { "127.0.0.1".into() },
+                local_service_port: role.port,
+                // Said outright, so that a `proxy-defaults` entry cannot claim a redirection that is not there.
+                mode: "direct".into(),
+                upstreams: upstreams.map(|declared| declared.upstream.clone()).collect(),
+            },
+            ..service.clone()
+        };
+        entries.extend([service, proxy].map(|instance| entry(pod, site.cluster, instance, fault.clone())));
+    }
+    Ok(entries)
+}
+
+fn service_instance(candidate: &Candidate<'_>, identity: &Identity, role: &Role, site: Site<'_>) -> Instance {
+    let Candidate { pod, settings, .. } = *candidate;
+    let expand = |text: &String| if text == "$POD_NAME" { pod.metadata.name.clone() } else { text.clone() };
+    let mut meta: BTreeMap<_, _> = settings.meta.iter().map(|(key, text)| (key.clone(), expand(text))).collect();
+    let service = role.service.as_deref().or_else(|| candidate.service_of(&role.name, None).map(Service::name));
+    let roles = (identity.0.len() > 1).then(|| identity.0.len().to_string());
+    for (key, text) in [(meta::SERVICE, service.map(String::from)), (meta::ROLES, roles)] {
+        meta.remove(key);
+        meta.extend(text.map(|text| (key.into(), text)));
+    }
+    meta.extend(pod_meta(pod, site.cluster));
+    let topology = |key| site.node.and_then(|node| node.metadata.label(key)).map(String::from);
+    let zone = topology("topology.kubernetes.io/zone").unwrap_or_default();
+    Instance {
+        id: instance_id(pod, &role.name),
+        service: role.name.to_string(),
+        address: pod.status.pod_ip.clone(),
+        port: role.port,
+        tags: settings.tags.iter().map(expand).collect(),
+        meta,
+        locality: topology("topology.kubernetes.io/region").map(|region| Locality { region, zone }).unwrap_or_default(),
+        ..Instance::default()
+    }
+}
+
+/// The one critical entry of a pod that may not start. It carries the finding to connect-init.
+pub fn blocked(candidate: &Candidate<'_>, finding: &Finding, cluster: &ClusterId) -> Entry {
+    let pod = candidate.pod;
+    let verdict = Verdict::stopped_by(finding.code).as_str();
+    let services: Vec<&str> = candidate.counting().into_iter().map(Service::name).collect();
+    let mut meta = pod_meta(pod, cluster);
+    meta.insert(meta::VERDICT.into(), verdict.into());
+    meta.insert(meta::SERVICES.into(), truncate(&services.join(","), MAX_META_VALUE).into());
+    let short = Finding::new(finding.code, truncate(&finding.message, 2048), truncate(&finding.fix, 2048));
+    let json = serde_json::to_string(&short).unwrap_or_default();
+    let mut rest = json.as_str();
+    for index in 0.. {
+        let chunk = truncate(rest, MAX_META_VALUE);
+        if chunk.is_empty() {
+            break;
+        }
+        meta.insert(format!("{}{index}", meta::FINDING), chunk.into());
+        rest = &rest[chunk.len()..];
+    }
+    let instance = Instance {
+        id: instance_id(pod, BLOCKED_SERVICE),
+        service: BLOCKED_SERVICE.into(),
+        address: pod.status.pod_ip.clone(),
+        meta,
+        ..Instance::default()
+    };
+    entry(pod, cluster, instance, Some(format!("Pod \"{}\" may not start: {verdict}", pod.metadata.path())))
+}
+
+/// The finding that [`blocked`] put into an instance.
+pub fn blocking_finding(instance: &Instance) -> Option<Finding> {
+    let json: String = (0..).map_while(|index| instance.meta(&format!("{}{index}", meta::FINDING))).collect();
+    serde_json::from_str(&json).ok().filter(|_| instance.service == BLOCKED_SERVICE)
+}
+
+fn instance_id(pod: &Pod, name: &str) -> String {
+    format!("{}-{name}-{}", pod.metadata.name, pod.metadata.uid)
+}
+
+fn pod_meta(pod: &Pod, cluster: &ClusterId) -> BTreeMap<String, String> {
+    let own = &pod.metadata;
+    let pairs = [(meta::POD_NAME, &own.name), (meta::POD_UID, &own.uid), (meta::NAMESPACE, &own.namespace)];
+    pairs.into_iter().map(|(key, text)| (key.into(), text.clone())).chain(cluster.mark()).collect()
+}
+
+fn entry(pod: &Pod, cluster: &ClusterId, instance: Instance, fault: Option<String>) -> Entry {
+    let check = Check {
+        id: format!("{}/{}", pod.metadata.namespace, instance.id),
+        service_id: instance.id.clone(),
+        name: "Kubernetes Readiness Check".into(),
+        kind: "kubernetes-readiness".into(),
+        status: if fault.is_some() { Status::Critical } else { Status::Passing },
+        output: fault.unwrap_or_else(|| "Kubernetes health checks passing".into()),
+    };
+    let node_address = if pod.status.host_ip.is_empty() { "127.0.0.1" } else { &pod.status.host_ip };
+    Entry { node: cluster.node_name(&pod.spec.node_name), node_address: node_address.into(), instance, check }
+}

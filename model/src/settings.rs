@@ -1,0 +1,287 @@
+//! A pod's annotations, its namespace's labels and the chart's defaults, read into one value.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use crate::{
+    catalog::{MAX_META_KEY, MAX_META_PAIRS, MAX_META_VALUE},
+    config::{Config, IdentityMode, Resources},
+    finding::{Code, Finding, Place},
+    handoff::{self, LIFECYCLE_PORT, PUBLIC_PORT},
+    k8s::{Meta, Pod, Protocol},
+    keys,
+    name::ServiceName,
+    upstream::{self, Declared},
+    value::{self, Quantity, quoted},
+};
+
+/// Room that our own meta keeps, now and later.
+const MAX_USER_META: usize = MAX_META_PAIRS - 12;
+pub const MAX_NAMES: usize = 16;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Settings {
+    /// `connect-service`: empty when the name comes from a Service.
+    pub names: Vec<ServiceName>,
+    pub kubernetes_service: Option<String>,
+    pub identity_mode: IdentityMode,
+    /// One for each name, or the only one. Empty when the pod declares none.
+    pub ports: Vec<u16>,
+    pub upstreams: Vec<Declared>,
+    pub tags: Vec<String>,
+    pub meta: BTreeMap<String, String>,
+    pub readiness_gate: bool,
+    pub sidecar_size: Size,
+}
+
+/// A container's `resources`, always complete, so that a ResourceQuota admits the pod.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Size {
+    requests: BTreeMap<&'static str, Quantity>,
+    limits: BTreeMap<&'static str, Quantity>,
+}
+
+impl Size {
+    pub fn new(asked: &Resources) -> Self {
+        let mut size = Self { requests: BTreeMap::new(), limits: BTreeMap::new() };
+        size.fill("cpu", (&asked.requests.cpu, &asked.limits.cpu), ("10m", "1"));
+        size.fill("memory", (&asked.requests.memory, &asked.limits.memory), ("16Mi", "128Mi"));
+        size
+    }
+
+    /// A default gives way to what was asked for, so the request never exceeds the limit.
+    fn fill(&mut self, resource: &'static str, asked: (&Option<Quantity>, &Option<Quantity>), default: (&str, &str)) {
+        let given = |asked: &Option<Quantity>| asked.clone().filter(|amount| !amount.is_zero());
+        let (asked_request, asked_limit) = (given(asked.0), given(asked.1));
+        let Some(mut request) = asked_request.or(Quantity::parse(default.0).ok()) else { return };
+        let Some(mut limit) = asked_limit.clone().or(Quantity::parse(default.1).ok()) else { return };
+        if request.exceeds(&limit) && asked_limit.is_some() {
+            request = limit.clone();
+        } else if request.exceeds(&limit) {
+            limit = request.clone();
+        }
+        self.requests.insert(resource, request);
+        self.limits.insert(resource, limit);
+    }
+}
+
+pub fn bad_annotation(key: &str, text: &str, expected: &str) -> Finding {
+    let message = format!("{key} is {}: expected {expected}", quoted(text));
+    Finding::new(Code::InvalidAnnotation, message, "correct this annotation in the pod template, or remove it")
+        .at([Place::annotation(key)])
+}
+
+/// The `connect-service-port` of a pod that sets none: the TCP ports of its first container.
+pub fn default_port_annotation(pod: &Pod) -> Option<String> {
+    let ports = pod.spec.containers.first()?.ports.iter().filter(|port| port.protocol == Protocol::Tcp);
+    let listed: Vec<String> = ports
+        .map(|port| if port.name.is_empty() { port.container_port.to_string() } else { port.name.clone() })
+        .collect();
+    (!listed.is_empty()).then(|| listed.join(","))
+}
+
+/// Reads every setting, and reports every one that cannot work. A bad one counts as unset, so that a running pod
+/// whose annotations are edited stays registered.
+pub fn read(pod: &Pod, namespace: Option<&Meta>, config: &Config) -> (Settings, Vec<Finding>) {
+    let mut reader = Reader { pod, namespace, problems: Vec::new() };
+    let defaults = &config.connect_inject;
+    let names = reader.annotation(keys::SERVICE, |text| names(text, config)).unwrap_or_default();
+    let ports = reader.ports(names.len());
+    let settings = Settings {
+        kubernetes_service: reader
+            .annotation(keys::KUBERNETES_SERVICE, |text| kubernetes_service(text, &names))
+            .flatten(),
+        identity_mode: reader.inherited(keys::IDENTITY, identity_mode).unwrap_or(defaults.identity),
+        upstreams: reader.annotation(keys::UPSTREAMS, |text| upstreams(text, pod, &names, &ports)).unwrap_or_default(),
+        tags: pod.metadata.annotation(keys::TAGS).map(value::tags).unwrap_or_default(),
+        meta: reader.meta(),
+        readiness_gate: reader.inherited(keys::READINESS_GATE, value::boolean).unwrap_or(defaults.readiness_gate),
+        sidecar_size: reader.sidecar_size(&defaults.sidecar_proxy.resources),
+        names,
+        ports,
+    };
+    reader.check_network(settings.names.len());
+    reader.check_names();
+    (settings, reader.problems)
+}
+
+struct Reader<'a> {
+    pod: &'a Pod,
+    namespace: Option<&'a Meta>,
+    problems: Vec<Finding>,
+}
+
+impl Reader<'_> {
+    fn annotation<T>(&mut self, key: &str, parse: impl FnOnce(&str) -> Result<T, String>) -> Option<T> {
+        let text = self.pod.metadata.annotation(key)?;
+        parse(text).map_err(|expected| self.problems.push(bad_annotation(key, text, &expected))).ok()
+    }
+
+    /// From the pod's annotation, else from its namespace's label or annotation.
+    fn inherited<T>(&mut self, key: &str, parse: impl FnOnce(&str) -> Result<T, String>) -> Option<T> {
+        if self.pod.metadata.annotations.contains_key(key) {
+            return self.annotation(key, parse);
+        }
+        let namespace = self.namespace?;
+        let text = namespace.label(key).or(namespace.annotation(key))?;
+        let report = |expected| {
+            let message = format!("{key} is {} on namespace {}: expected {expected}", quoted(text), namespace.name);
+            let finding = Finding::new(Code::InvalidAnnotation, message, "correct it on the namespace, or remove it");
+            self.problems.push(finding.at([Place::object("Namespace", namespace, "/metadata")]));
+        };
+        parse(text).map_err(report).ok()
+    }
+
+    fn ports(&mut self, names: usize) -> Vec<u16> {
+        let pod = self.pod;
+        let written = pod.metadata.annotation(keys::PORT).filter(|text| value::list(text).next().is_some());
+        let text = written.map(String::from).or_else(|| default_port_annotation(pod)).unwrap_or_default();
+        let ports = value::list(&text).map(|item| value::port(item, pod)).collect::<Result<Vec<_>, _>>();
+        let ports = ports.and_then(|ports| match names {
+            2.. if ports.len() < names => Err(format!("{names} ports, one for each name in {}", keys::SERVICE)),
+            _ => Ok(ports),
+        });
+        let mut ports = ports.unwrap_or_else(|expected| {
+            self.problems.push(bad_annotation(keys::PORT, &text, &expected));
+            Vec::new()
+        });
+        let chosen = self.annotation(keys::DEFAULT_PORT, |text| {
+            let listed = value::port(text, pod).ok().filter(|port| ports.contains(port));
+            listed.ok_or_else(|| format!("one of the ports in {}", keys::PORT))
+        });
+        ports.truncate(names.max(1));
+        chosen.filter(|_| names < 2).map_or(ports, |port| vec![port])
+    }
+
+    fn meta(&mut self) -> BTreeMap<String, String> {
+        let mut meta = BTreeMap::new();
+        for (annotation, text) in &self.pod.metadata.annotations {
+            let Some(key) = annotation.strip_prefix(keys::META_PREFIX).filter(|key| !key.is_empty()) else { continue };
+            let allowed = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_');
+            let expected = if key.len() > MAX_META_KEY || !key.chars().all(allowed) || key.starts_with("consul-") {
+                "a meta key of letters, digits, '-' and '_' that does not start with \"consul-\"".into()
+            } else if text.len() > MAX_META_VALUE {
+                format!("at most {MAX_META_VALUE} bytes")
+            } else if meta.len() == MAX_USER_META {
+                format!("at most {MAX_USER_META} meta annotations on a pod")
+            } else {
+                meta.insert(key.into(), text.clone());
+                continue;
+            };
+            self.problems.push(bad_annotation(annotation, text, &expected));
+        }
+        meta
+    }
+
+    fn sidecar_size(&mut self, defaults: &Resources) -> Size {
+        let mut asked = defaults.clone();
+        for (keys, request, limit) in [
+            ((keys::CPU_REQUEST, keys::CPU_LIMIT), &mut asked.requests.cpu, &mut asked.limits.cpu),
+            ((keys::MEMORY_REQUEST, keys::MEMORY_LIMIT), &mut asked.requests.memory, &mut asked.limits.memory),
+        ] {
+            let own_limit = self.annotation(keys.1, Quantity::parse).filter(|limit| !limit.is_zero());
+            let own_request = self.annotation(keys.0, |text| match (Quantity::parse(text)?, &own_limit) {
+                (request, Some(limit)) if request.exceeds(limit) => Err(format!("no more than the limit, {limit}")),
+                (request, _) => Ok(request),
+            });
+            let outgrown = |limit: &Quantity| own_request.as_ref().is_some_and(|request| request.exceeds(limit));
+            *limit = own_limit.or(limit.take().filter(|limit| !outgrown(limit)));
+            *request = own_request.or(request.take());
+        }
+        Size::new(&asked)
+    }
+
+    fn check_names(&mut self) {
+        let spec = &self.pod.spec;
+        let containers =
+            spec.containers.iter().chain(&spec.init_containers).map(|container| ("container", &container.name));
+        let all = containers.chain(spec.volumes.iter().map(|volume| ("volume", &volume.name)));
+        for (kind, name) in all.filter(|(_, name)| handoff::RESERVED_NAMES.contains(&name.as_str())) {
+            if !self.pod.is_injected_by_us() {
+                let message = format!("the pod already has a {kind} named {name}, which injection adds");
+                let finding = Finding::new(Code::InvalidPod, message, "remove it from the pod template, or rename it");
+                self.problems.push(finding.at([Place::Pod("/spec".into())]));
+            }
+        }
+    }
+
+    fn check_network(&mut self, names: usize) {
+        let transparent = self.inherited(keys::TRANSPARENT_PROXY, value::boolean);
+        if self.pod.spec.host_network && transparent != Some(false) {
+            let message =
+                "a hostNetwork pod shares the node's network, so a transparent proxy would redirect the node's traffic";
+            let fix = format!(
+                "keep it out of the mesh, or call explicit upstreams only, with the annotation:\n  {}: \"false\"",
+                keys::TRANSPARENT_PROXY
+            );
+            self.problems
+                .push(Finding::new(Code::HostNetwork, message, fix).at([Place::Pod("/spec/hostNetwork".into())]));
+        }
+        if names > 1 && transparent == Some(true) {
+            let text = self.pod.metadata.annotation(keys::SERVICE).unwrap_or_default();
+            let expected = "one name, as several are not compatible with transparent proxy";
+            self.problems.push(bad_annotation(keys::SERVICE, text, expected));
+        }
+        let tcp = self.pod.ports().filter(|port| port.protocol == Protocol::Tcp);
+        for port in tcp.map(|port| port.container_port).filter(|&port| is_sidecar_port(port, names)) {
+            let message = format!("a container declares port {port}, on which the sidecar listens");
+            let finding = Finding::new(Code::InvalidPod, message, "move the app to another port");
+            self.problems.push(finding.at([Place::Pod("/spec/containers".into())]));
+        }
+    }
+}
+
+fn is_sidecar_port(port: u16, names: usize) -> bool {
+    port == LIFECYCLE_PORT || port.checked_sub(PUBLIC_PORT).is_some_and(|index| usize::from(index) < names.max(1))
+}
+
+fn names(text: &str, config: &Config) -> Result<Vec<ServiceName>, String> {
+    let names = value::list(text).take(MAX_NAMES + 1).map(ServiceName::claim).collect::<Result<Vec<_>, _>>()?;
+    let repeats =
+        |(index, name): (usize, &ServiceName)| names[..index].iter().any(|old| old.eq_ignore_ascii_case(name));
+    if names.len() > MAX_NAMES || names.iter().enumerate().any(repeats) {
+        return Err(format!("at most {MAX_NAMES} names, each once"));
+    }
+    if names.len() > 1 && config.consul.acls.enabled {
+        return Err(
+            "one name, as under Consul ACLs a pod can only be the service its ServiceAccount is named after".into()
+        );
+    }
+    Ok(names)
+}
+
+fn kubernetes_service(text: &str, names: &[ServiceName]) -> Result<Option<String>, String> {
+    match text.trim() {
+        "" => Ok(None),
+        _ if names.len() > 1 => Err(format!("no value, as {} lists the Services of this pod", keys::SERVICE)),
+        name => ServiceName::parse(name).map(|_| Some(name.into())).map_err(|_| "the name of one Service".into()),
+    }
+}
+
+fn identity_mode(text: &str) -> Result<IdentityMode, String> {
+    match text.trim() {
+        "auto" => Ok(IdentityMode::Auto),
+        "strict" => Ok(IdentityMode::Strict),
+        _ => Err(r#""auto" or "strict""#.into()),
+    }
+}
+
+fn upstreams(text: &str, pod: &Pod, names: &[ServiceName], app_ports: &[u16]) -> Result<Vec<Declared>, String> {
+    let declared = upstream::parse(text, pod)?;
+    for Declared { upstream, .. } in &declared {
+        let port = upstream.local_bind_port;
+        if is_sidecar_port(port, names.len()) {
+            return Err(format!("a local port other than {port}, on which the sidecar listens"));
+        }
+        // Callers of this pod would be handed on to the upstream, under this pod's identity. A container port
+        // that the upstream refers to by name was declared for the upstream, not for the app.
+        let is_named_here = pod
+            .ports()
+            .any(|own| own.container_port == port && text.contains(&format!(":{}", own.name)) && !own.name.is_empty());
+        if app_ports.contains(&port) && upstream.local_bind_address.is_empty() && !is_named_here {
+            return Err(format!("a local port other than {port}, on which the app listens"));
+        }
+    }
+    Ok(declared)
+}

@@ -1,0 +1,35 @@
+//! Environment variables. An empty one counts as unset, which is how the downward API gives a missing field.
+
+use std::{fmt::Display, path::PathBuf, str::FromStr};
+
+use anyhow::{Context, anyhow};
+use moorline_model::{handoff, startup::Whoami};
+
+pub fn optional(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|text| !text.is_empty())
+}
+
+pub fn required(name: &str) -> anyhow::Result<String> {
+    optional(name)
+        .with_context(|| format!("the variable {name} is not set; in a pod, Moorline's webhook or chart sets it"))
+}
+
+pub fn parsed<T: FromStr<Err: Display>>(name: &str) -> anyhow::Result<Option<T>> {
+    let parse = |text: String| text.parse().map_err(|error| anyhow!("the variable {name} is {text:?}: {error}"));
+    optional(name).map(parse).transpose()
+}
+
+/// The directory that connect-init and the sidecar share.
+pub fn data_directory() -> PathBuf {
+    optional(handoff::env::DATA_DIRECTORY).unwrap_or_else(|| handoff::DATA_DIRECTORY.into()).into()
+}
+
+pub fn whoami() -> anyhow::Result<Whoami> {
+    Ok(Whoami {
+        namespace: required(handoff::env::POD_NAMESPACE)?,
+        name: required(handoff::env::POD_NAME)?,
+        uid: required(handoff::env::POD_UID)?,
+        address: optional(handoff::env::POD_IP),
+        account: optional(handoff::env::SERVICE_ACCOUNT).unwrap_or_else(|| "default".into()),
+    })
+}

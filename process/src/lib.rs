@@ -1,0 +1,58 @@
+//! What every Moorline binary needs around its job.
+
+pub mod calls;
+pub mod env;
+mod retry;
+
+use std::str::FromStr;
+
+use anyhow::Context;
+use moorline_model::handoff;
+pub use retry::Backoff;
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::Level;
+use tracing_subscriber::{filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
+
+/// Sends logs to standard error. Libraries stay at `warn`, as below it they may print headers.
+pub fn start_logging(level: &str, json: bool) -> anyhow::Result<()> {
+    let level = Level::from_str(level).ok().context("the log level must be trace, debug, info, warn or error")?;
+    let own = [("moorline", level), ("connect_init", level), ("kube_client", Level::ERROR)];
+    let logs = tracing_subscriber::registry().with(Targets::new().with_default(Level::WARN).with_targets(own));
+    let format = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
+    if json {
+        logs.with(format.json().flatten_event(true)).try_init()?
+    } else {
+        logs.with(format).try_init()?
+    }
+    Ok(())
+}
+
+/// As the webhook configures an injected container. Says whether the logs are JSON.
+pub fn start_logging_from_env() -> anyhow::Result<bool> {
+    let json = env::parsed(handoff::env::LOG_JSON)?.unwrap_or(false);
+    start_logging(&env::optional(handoff::env::LOG_LEVEL).unwrap_or_else(|| "info".into()), json)?;
+    Ok(json)
+}
+
+/// Listens from this call on, because a container's first process ignores a signal that has no handler.
+pub fn termination() -> anyhow::Result<impl Future<Output = ()>> {
+    let mut terminate = signal(SignalKind::terminate()).context("cannot listen for SIGTERM")?;
+    let mut interrupt = signal(SignalKind::interrupt()).context("cannot listen for SIGINT")?;
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    })
+}
+
+/// An error with its causes, each once.
+pub fn describe(error: &(dyn std::error::Error + 'static)) -> String {
+    let mut text = error.to_string();
+    for cause in std::iter::successors(error.source(), |cause| cause.source()).map(ToString::to_string) {
+        if !text.contains(&cause) {
+            text = format!("{text}: {cause}");
+        }
+    }
+    text
+}

@@ -1,0 +1,32 @@
+//! Reads what the proxy needs from a certificate.
+
+use std::time::{Duration, SystemTime};
+
+use anyhow::Context;
+use moorline_model::spiffe::SpiffeId;
+use rustls::pki_types::CertificateDer;
+use x509_parser::{extensions::GeneralName, time::ASN1Time};
+
+pub struct Facts {
+    pub id: SpiffeId,
+    pub not_before: SystemTime,
+    pub not_after: SystemTime,
+}
+
+impl Facts {
+    pub fn of(chain: &[CertificateDer<'_>]) -> anyhow::Result<Self> {
+        let (_, leaf) = x509_parser::parse_x509_certificate(chain.first().context("no certificate")?)?;
+        let names = leaf.subject_alternative_name()?.into_iter().flat_map(|extension| &extension.value.general_names);
+        let mut uris = names.filter_map(|name| if let GeneralName::URI(uri) = name { Some(*uri) } else { None });
+        let uri = uris.next().filter(|_| uris.next().is_none()).context("the certificate must have exactly one URI")?;
+        let id = SpiffeId::parse(uri).with_context(|| format!("{uri:?} is not the identity of a Consul service"))?;
+        let time =
+            |time: ASN1Time| SystemTime::UNIX_EPOCH + Duration::from_secs(time.timestamp().try_into().unwrap_or(0));
+        Ok(Self { id, not_before: time(leaf.validity().not_before), not_after: time(leaf.validity().not_after) })
+    }
+
+    /// The moment at which `share` of its life is over.
+    pub fn aged(&self, share: f64) -> SystemTime {
+        self.not_before + self.not_after.duration_since(self.not_before).unwrap_or_default().mul_f64(share)
+    }
+}

@@ -1,0 +1,181 @@
+//! Listeners, and the limits on the connections that they accept.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+use anyhow::Context;
+use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
+use tokio::net::{TcpListener, TcpStream};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+/// In each direction. About 12 KiB apiece when idle, so both fit the default memory limit.
+pub const MAX_CONNECTIONS: usize = 4096;
+/// The last quarter of the inbound room is kept for callers that hold fewer than this.
+const FAIR_SHARE: usize = 32;
+/// Callers that have not proved an identity yet. One more pushes out the oldest.
+const MAX_HANDSHAKES: usize = 256;
+pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub fn listen(address: SocketAddr) -> anyhow::Result<TcpListener> {
+    let bind = || {
+        let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+        socket.set_reuse_address(true)?;
+        if address.is_ipv6() {
+            socket.set_only_v6(false)?;
+        }
+        socket.bind(&address.into())?;
+        socket.listen(4096)?;
+        TcpListener::from_std(socket.into())
+    };
+    bind().with_context(|| format!("cannot listen on {address}"))
+}
+
+/// On every address, IPv6 too where the kernel has it, unless proxies that share a network are told apart.
+pub fn listen_publicly(port: u16) -> anyhow::Result<TcpListener> {
+    if let Some(address) = moorline_process::env::parsed(moorline_model::handoff::env::BIND_ADDRESS)? {
+        return listen(SocketAddr::new(address, port));
+    }
+    listen((Ipv6Addr::UNSPECIFIED, port).into()).or_else(|_| listen((Ipv4Addr::UNSPECIFIED, port).into()))
+}
+
+/// Outlasts errors, such as running out of file descriptors.
+pub async fn accept(listener: &TcpListener) -> (TcpStream, IpAddr) {
+    let mut was_failing = false;
+    loop {
+        match listener.accept().await {
+            Ok((stream, peer)) => {
+                let _ = stream.set_nodelay(true);
+                return (stream, peer.ip().to_canonical());
+            }
+            Err(error) if !std::mem::replace(&mut was_failing, true) => {
+                tracing::warn!(%error, "cannot accept a connection")
+            }
+            Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+        }
+    }
+}
+
+/// So that a connection to a peer which has vanished is not held for ever.
+pub fn keep_alive(stream: &TcpStream) {
+    let probes = TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10));
+    let _ = SockRef::from(stream).set_tcp_keepalive(&probes);
+}
+
+#[derive(Default)]
+pub struct Connections {
+    tasks: TaskTracker,
+    counts: Mutex<Counts>,
+}
+
+#[derive(Default)]
+struct Counts {
+    handshakes: BTreeMap<u64, CancellationToken>,
+    handshakes_begun: u64,
+    inbound: usize,
+    by_caller: HashMap<IpAddr, usize>,
+    outbound: usize,
+}
+
+/// A connection's place under a limit, given back on drop.
+pub struct Slot {
+    connections: Arc<Connections>,
+    held: Held,
+}
+
+enum Held {
+    Handshake(u64),
+    Inbound(IpAddr),
+    Outbound,
+}
+
+impl Connections {
+    pub fn new() -> Arc<Self> {
+        use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+        let maximum = getrlimit(Resource::Nofile).maximum;
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+        Arc::default()
+    }
+
+    fn counts(&self) -> MutexGuard<'_, Counts> {
+        self.counts.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn spawn(&self, connection: impl Future<Output = ()> + Send + 'static) {
+        self.tasks.spawn(connection);
+    }
+
+    /// The token is cancelled when this handshake is pushed out.
+    pub fn begin_handshake(self: &Arc<Self>) -> (Slot, CancellationToken) {
+        let (mut counts, token) = (self.counts(), CancellationToken::new());
+        counts.handshakes_begun += 1;
+        let number = counts.handshakes_begun;
+        counts.handshakes.insert(number, token.clone());
+        if counts.handshakes.len() > MAX_HANDSHAKES {
+            counts.handshakes.pop_first().inspect(|(_, oldest)| oldest.cancel());
+        }
+        (Slot { connections: self.clone(), held: Held::Handshake(number) }, token)
+    }
+
+    pub fn admit_inbound(self: &Arc<Self>, caller: IpAddr) -> Option<Slot> {
+        let mut counts = self.counts();
+        let is_modest = counts.by_caller.get(&caller).is_none_or(|&held| held < FAIR_SHARE);
+        (counts.inbound < if is_modest { MAX_CONNECTIONS } else { MAX_CONNECTIONS / 4 * 3 }).then(|| {
+            counts.inbound += 1;
+            *counts.by_caller.entry(caller).or_default() += 1;
+            Slot { connections: self.clone(), held: Held::Inbound(caller) }
+        })
+    }
+
+    pub fn admit_outbound(self: &Arc<Self>) -> Option<Slot> {
+        let mut counts = self.counts();
+        (counts.outbound < MAX_CONNECTIONS).then(|| {
+            counts.outbound += 1;
+            Slot { connections: self.clone(), held: Held::Outbound }
+        })
+    }
+
+    /// Returns as soon as no connection is left, or after `patience`.
+    pub async fn drain(&self, patience: Duration) {
+        self.counts().handshakes.values().for_each(CancellationToken::cancel);
+        self.tasks.close();
+        if tokio::time::timeout(patience, self.tasks.wait()).await.is_err() {
+            tracing::info!(connections = self.tasks.len(), "closing the connections that are still open");
+        }
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        let mut counts = self.connections.counts();
+        match self.held {
+            Held::Handshake(number) => drop(counts.handshakes.remove(&number)),
+            Held::Outbound => counts.outbound -= 1,
+            Held::Inbound(caller) => {
+                counts.inbound -= 1;
+                if let Some(held @ 2..) = counts.by_caller.remove(&caller) {
+                    counts.by_caller.insert(caller, held - 1);
+                }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_caller_cannot_take_all_the_room() {
+        let connections = Arc::<Connections>::default();
+        let (greedy, other) = (IpAddr::from([10, 0, 0, 1]), IpAddr::from([10, 0, 0, 2]));
+        let flood: Vec<Slot> = std::iter::from_fn(|| connections.admit_inbound(greedy)).collect();
+        assert_eq!(flood.len(), 3072);
+        assert!(connections.admit_inbound(other).is_some());
+        drop(flood);
+        assert!(connections.counts().by_caller.is_empty() && connections.admit_inbound(greedy).is_some());
+    }
+}

@@ -1,0 +1,136 @@
+//! Mutual TLS with the mesh's peers.
+
+use std::{net::SocketAddr, sync::Arc, time::SystemTime};
+
+use anyhow::{Context, ensure};
+use moorline_consul::connect::{Leaf, Roots};
+use moorline_model::spiffe::SpiffeId;
+use rustls::{
+    ClientConfig, CommonState, DigitallySignedStruct, Error, RootCertStore, ServerConfig, SignatureScheme,
+    client::{
+        danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+        verify_server_cert_signed_by_trust_anchor,
+    },
+    crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms, aws_lc_rs},
+    pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
+    server::{ParsedCertificate, WebPkiClientVerifier},
+};
+use tokio::net::TcpStream;
+use tokio_rustls::{TlsAcceptor, TlsConnector, client, server};
+
+use crate::certificate::Facts;
+
+/// Made anew when the roots or the certificate change, which also drops every resumable session.
+pub struct Identity {
+    pub id: SpiffeId,
+    acceptor: TlsAcceptor,
+    connector: TlsConnector,
+}
+
+impl Identity {
+    pub fn new(roots: &Roots, leaf: &Leaf) -> anyhow::Result<Self> {
+        let mut store = RootCertStore::empty();
+        for root in &roots.roots {
+            store.add_parsable_certificates(CertificateDer::pem_slice_iter(root.root_cert.as_bytes()).flatten());
+        }
+        let chain = CertificateDer::pem_slice_iter(leaf.chain_pem.as_bytes()).collect::<Result<Vec<_>, _>>()?;
+        let key = PrivateKeyDer::from_pem_slice(leaf.key_pem.as_bytes()).ok().context("no private key")?;
+        let id = Facts::of(&chain)?.id;
+        let (store, provider) = (Arc::new(store), Arc::new(provider()));
+
+        // No ALPN: Consul's own proxy offers only h2, even for plain TCP, and would be refused.
+        let callers = WebPkiClientVerifier::builder_with_provider(store.clone(), provider.clone()).build()?;
+        let server = ServerConfig::builder_with_provider(provider.clone())
+            .with_safe_default_protocol_versions()?
+            .with_client_cert_verifier(callers)
+            .with_single_cert(chain.clone(), key.clone_key())?;
+        let servers = ChainVerifier { roots: store, algorithms: provider.signature_verification_algorithms };
+        let client = ClientConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()?
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(servers))
+            .with_client_auth_cert(chain, key)?;
+        Ok(Self { id, acceptor: Arc::new(server).into(), connector: Arc::new(client).into() })
+    }
+
+    /// Gives the stream with its caller.
+    pub async fn accept(&self, stream: TcpStream) -> anyhow::Result<(server::TlsStream<TcpStream>, SpiffeId)> {
+        let stream = self.acceptor.accept(stream).await?;
+        let caller = self.peer(stream.get_ref().1)?;
+        Ok((stream, caller))
+    }
+
+    /// Gives the stream only if its other end is `expected`.
+    pub async fn connect(
+        &self,
+        stream: TcpStream,
+        address: SocketAddr,
+        expected: &SpiffeId,
+    ) -> anyhow::Result<client::TlsStream<TcpStream>> {
+        let name = ServerName::try_from(expected.server_name()).unwrap_or_else(|_| address.ip().into());
+        let stream = self.connector.connect(name, stream).await?;
+        let server = self.peer(stream.get_ref().1)?;
+        ensure!(server == *expected, "the server has the wrong identity: it is {server}, not {expected}");
+        Ok(stream)
+    }
+
+    /// Checked after the handshake, because a resumed one skips the verifiers.
+    fn peer(&self, connection: &CommonState) -> anyhow::Result<SpiffeId> {
+        let Facts { id, not_after, .. } = Facts::of(connection.peer_certificates().unwrap_or_default())?;
+        ensure!(id.trust_domain == self.id.trust_domain, "{id} is of another trust domain");
+        ensure!(SystemTime::now() <= not_after, "the certificate of {id} has expired");
+        Ok(id)
+    }
+}
+
+/// As Envoy chooses: X25519 and AES-128-GCM first.
+fn provider() -> CryptoProvider {
+    let mut provider = aws_lc_rs::default_provider();
+    provider.kx_groups.sort_by_key(|group| group.name() != rustls::NamedGroup::X25519);
+    provider.cipher_suites.sort_by_key(|suite| suite.suite() != rustls::CipherSuite::TLS13_AES_128_GCM_SHA256);
+    provider
+}
+
+/// Consul's certificates have no DNS name. This checks the chain, and [`Identity::connect`] the identity.
+#[derive(Debug)]
+struct ChainVerifier {
+    roots: Arc<RootCertStore>,
+    algorithms: WebPkiSupportedAlgorithms,
+}
+
+impl ServerCertVerifier for ChainVerifier {
+    fn verify_server_cert(
+        &self,
+        leaf: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        _: &ServerName<'_>,
+        _: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        let leaf = ParsedCertificate::try_from(leaf)?;
+        verify_server_cert_signed_by_trust_anchor(&leaf, &self.roots, intermediates, now, self.algorithms.all)?;
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        leaf: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        crypto::verify_tls12_signature(message, leaf, signed, &self.algorithms)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        leaf: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        crypto::verify_tls13_signature(message, leaf, signed, &self.algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.algorithms.supported_schemes()
+    }
+}

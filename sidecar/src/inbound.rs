@@ -1,0 +1,83 @@
+//! The public listener: mTLS in, an intention checked, plain TCP to the app.
+
+use std::{
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    sync::Arc,
+};
+
+use anyhow::{Context, ensure};
+use moorline_model::{catalog::Proxy, intentions::Policy};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    sync::watch,
+    time::timeout,
+};
+
+use crate::{
+    connections::{self, Connections, HANDSHAKE_TIMEOUT},
+    identity, relay,
+};
+
+pub struct Inbound {
+    pub identity: identity::Current,
+    pub policy: watch::Receiver<Policy>,
+    pub proxy: Proxy,
+    pub connections: Arc<Connections>,
+}
+
+impl Inbound {
+    pub async fn serve(self, listener: TcpListener) {
+        let this = Arc::new(self);
+        loop {
+            let (stream, from) = connections::accept(&listener).await;
+            this.connections.spawn(this.clone().connection(stream, from));
+        }
+    }
+
+    async fn connection(self: Arc<Self>, stream: TcpStream, from: IpAddr) {
+        let identity = self.identity.borrow().clone();
+        let (slot, pushed_out) = self.connections.begin_handshake();
+        connections::keep_alive(&stream);
+        let handshake = Box::pin(timeout(HANDSHAKE_TIMEOUT, pushed_out.run_until_cancelled(identity.accept(stream))));
+        let (mut stream, caller) = match handshake.await {
+            Ok(Some(Ok(accepted))) => accepted,
+            Ok(Some(Err(error))) => {
+                return tracing::info!(%from, %error, "refused a caller without a valid certificate");
+            }
+            _ => return tracing::debug!(%from, "a handshake stalled"),
+        };
+        drop((slot, identity));
+
+        let (source, destination) = (caller.service.as_str(), self.proxy.destination_service_name.as_str());
+        let Some(_slot) = self.connections.admit_inbound(from) else {
+            return tracing::warn!(source, %from, "refused a connection: too many are open");
+        };
+        let mut policy = self.policy.clone();
+        let deliver = async {
+            match self.dial_app().await {
+                Ok(mut app) => relay::both_ways(&mut app, &mut stream).await,
+                Err(error) => tracing::warn!(source, error = format!("{error:#}"), "cannot deliver a connection"),
+            }
+        };
+        let mut denial = None;
+        tokio::select! {
+            // The intentions come first, both before the first byte and whenever they change.
+            biased;
+            _ = async { policy.wait_for(|policy| { denial = policy.admit(source).err(); denial.is_some() }).await.map(drop) } => {}
+            () = deliver => {}
+        }
+        if let Some(denial) = denial {
+            tracing::warn!(source, destination, "denied a connection: {}", denial.reason());
+        }
+    }
+
+    async fn dial_app(&self) -> anyhow::Result<TcpStream> {
+        ensure!(self.proxy.local_service_port != 0, "this pod has no port");
+        let host = self.proxy.local_service_address.parse().unwrap_or(Ipv4Addr::LOCALHOST.into());
+        let address = SocketAddr::new(host, self.proxy.local_service_port);
+        let app = timeout(HANDSHAKE_TIMEOUT, TcpStream::connect(address)).await.map_err(std::io::Error::from).flatten();
+        let app = app.with_context(|| format!("the app does not answer on {address}"))?;
+        app.set_nodelay(true)?;
+        Ok(app)
+    }
+}

@@ -1,0 +1,117 @@
+//! Copies bytes both ways. A connection holds a buffer only while its reader is slower than its writer, which
+//! `tokio::io::copy_bidirectional` cannot offer.
+
+use std::{
+    cell::RefCell,
+    future::poll_fn,
+    io::{self, ErrorKind},
+    pin::Pin,
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use bytes::{Buf, Bytes};
+use socket2::SockRef;
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    net::TcpStream,
+};
+
+thread_local! {
+    /// Four TLS records, which is what rustls takes in one write.
+    static SCRATCH: RefCell<Vec<u8>> = RefCell::new(vec![0; 64 << 10]);
+}
+
+/// Makes the close of `stream` a reset, so that its other end cannot mistake a failure for a complete answer.
+pub fn reset(stream: &TcpStream) {
+    let _ = SockRef::from(stream).set_linger(Some(Duration::ZERO));
+}
+
+/// Ends when both directions have. The end of one is passed on as a half-close.
+pub async fn both_ways(app: &mut TcpStream, peer: &mut (impl AsyncRead + AsyncWrite + Unpin)) {
+    let (mut outward, mut inward) = (Direction::default(), Direction::default());
+    let outcome = poll_fn(|context| {
+        let outward = outward.poll(context, Pin::new(&mut *app), Pin::new(&mut *peer))?;
+        let inward = inward.poll(context, Pin::new(&mut *peer), Pin::new(&mut *app))?;
+        if outward.is_ready() && inward.is_ready() { Poll::Ready(io::Result::Ok(())) } else { Poll::Pending }
+    });
+    if let Err(error) = outcome.await {
+        tracing::debug!(%error, "a connection broke");
+        reset(app);
+    }
+}
+
+#[derive(Default)]
+struct Direction {
+    unwritten: Bytes,
+    state: State,
+}
+
+#[derive(Default)]
+enum State {
+    #[default]
+    Copying,
+    /// With the reader's error, if that is what ended it.
+    Finishing(Option<io::Error>),
+    Done,
+}
+
+impl Direction {
+    fn poll(
+        &mut self,
+        context: &mut Context<'_>,
+        from: Pin<&mut impl AsyncRead>,
+        mut to: Pin<&mut impl AsyncWrite>,
+    ) -> Poll<io::Result<()>> {
+        // A writer that fails has closed, but its last answer may still be on its way in the other direction.
+        if let State::Copying = self.state {
+            self.state = ready!(self.copy(context, from, to.as_mut())).map_or(State::Done, State::Finishing);
+        }
+        if let State::Finishing(error) = &mut self.state {
+            let _ = ready!(if error.is_some() { to.poll_flush(context) } else { to.poll_shutdown(context) });
+            let outcome = error.take().map_or(Ok(()), Err);
+            self.state = State::Done;
+            return Poll::Ready(outcome);
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    /// `Ok` when the reader has ended, with its error if any; `Err` when the writer has failed.
+    fn copy(
+        &mut self,
+        context: &mut Context<'_>,
+        mut from: Pin<&mut impl AsyncRead>,
+        mut to: Pin<&mut impl AsyncWrite>,
+    ) -> Poll<io::Result<Option<io::Error>>> {
+        SCRATCH.with_borrow_mut(|scratch| {
+            loop {
+                while !self.unwritten.is_empty() {
+                    match ready!(to.as_mut().poll_write(context, &self.unwritten))? {
+                        0 => return Poll::Ready(Err(ErrorKind::WriteZero.into())),
+                        written => self.unwritten.advance(written),
+                    }
+                }
+                self.unwritten = Bytes::new();
+                let mut buffer = ReadBuf::new(scratch);
+                match from.as_mut().poll_read(context, &mut buffer) {
+                    Poll::Pending => {
+                        ready!(to.poll_flush(context))?;
+                        return Poll::Pending;
+                    }
+                    // Envoy and others may close without TLS's farewell.
+                    Poll::Ready(Err(error)) => {
+                        return Poll::Ready(Ok((error.kind() != ErrorKind::UnexpectedEof).then_some(error)));
+                    }
+                    Poll::Ready(Ok(())) if buffer.filled().is_empty() => return Poll::Ready(Ok(None)),
+                    Poll::Ready(Ok(())) => {}
+                }
+                let written = if let Poll::Ready(written) = to.as_mut().poll_write(context, buffer.filled())? {
+                    written
+                } else {
+                    0
+                };
+                self.unwritten = Bytes::copy_from_slice(&buffer.filled()[written..]);
+            }
+        })
+    }
+}

@@ -1,0 +1,100 @@
+//! A pod in, its patch out.
+
+use json_patch::Patch;
+use moorline_model::{
+    catalog::ClusterId,
+    config::Config,
+    decision::{self, Decision},
+    finding::Finding,
+    handoff,
+    k8s::{Meta, Pod},
+    keys,
+    settings::{self, Settings},
+};
+use serde_json::{Value, json};
+
+use crate::{containers, patch::Additions};
+
+const ANNOTATIONS: &str = "/metadata/annotations";
+const LABELS: &str = "/metadata/labels";
+
+pub struct Injector {
+    pub config: Config,
+    /// Unknown offline. The webhook adds it when the pod is created.
+    pub cluster: Option<ClusterId>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Outcome {
+    /// Empty for a pod that is left alone.
+    Patch(Patch),
+    Refused(Vec<Finding>),
+}
+
+impl Injector {
+    /// `pod` is `raw` as the model reads it, in the namespace where it will be.
+    pub fn inject(&self, raw: &Value, pod: &Pod, namespace: Option<&Meta>) -> Outcome {
+        let mut patch = Additions::to(raw);
+        let decision = decision::decide(pod, &self.config);
+        if let Decision::Skip(_) = decision {
+            return Outcome::Patch(patch.finish());
+        }
+        if decision != Decision::Injected {
+            let (settings, mut problems) = settings::read(pod, namespace, &self.config);
+            if let Decision::Refuse(finding) = decision {
+                problems.insert(0, finding);
+            }
+            if !problems.is_empty() {
+                return Outcome::Refused(problems);
+            }
+            add_marks(&mut patch, pod);
+            add_upstream_variables(&mut patch, pod, &settings);
+            self.add_containers(&mut patch, pod, &settings);
+        }
+        if let Some(cluster) = &self.cluster {
+            patch.set(ANNOTATIONS, keys::CLUSTER, cluster.to_string());
+        }
+        Outcome::Patch(patch.finish())
+    }
+
+    fn add_containers(&self, patch: &mut Additions<'_>, pod: &Pod, settings: &Settings) {
+        for (volume, _) in containers::volumes(&self.config) {
+            patch.push("/spec/volumes", volume);
+        }
+        patch.insert("/spec/initContainers", 0, containers::init(&self.config));
+        patch.insert("/spec/initContainers", 1, containers::sidecar(&self.config, settings));
+        if settings.readiness_gate && !pod.has_gate(keys::REGISTERED) {
+            patch.push("/spec/readinessGates", json!({"conditionType": keys::REGISTERED}));
+        }
+    }
+}
+
+fn add_marks(patch: &mut Additions<'_>, pod: &Pod) {
+    patch.set(ANNOTATIONS, keys::STATUS, handoff::INJECTED);
+    patch.set(LABELS, keys::STATUS, handoff::INJECTED);
+    patch.set(LABELS, keys::MANAGED_BY, "moorline");
+    if let Some(ports) =
+        settings::default_port_annotation(pod).filter(|_| pod.metadata.annotation(keys::PORT).is_none())
+    {
+        patch.set(ANNOTATIONS, keys::PORT, ports);
+    }
+}
+
+/// A variable that the user has set stays the user's.
+fn add_upstream_variables(patch: &mut Additions<'_>, pod: &Pod, settings: &Settings) {
+    let mut variables: Vec<(String, String)> = Vec::new();
+    for (name, value) in settings.upstreams.iter().flat_map(|declared| declared.variables()) {
+        // Of two upstreams with one target, the later wins, as it does under consul-k8s.
+        variables.retain(|(earlier, _)| *earlier != name);
+        variables.push((name, value));
+    }
+    for (list, containers) in [("containers", &pod.spec.containers), ("initContainers", &pod.spec.init_containers)] {
+        for index in 0..containers.len() {
+            let env = format!("/spec/{list}/{index}/env");
+            let present = patch.get(&env).and_then(Value::as_array).map(Vec::as_slice).unwrap_or_default();
+            for (name, value) in variables.iter().filter(|(name, _)| present.iter().all(|old| old["name"] != **name)) {
+                patch.push(&env, containers::variable(name, value));
+            }
+        }
+    }
+}

@@ -1,0 +1,15 @@
+//! The admission webhook: a review in, a JSON patch or warnings out. It writes nothing.
+
+mod admission;
+mod containers;
+mod inject;
+mod metrics;
+mod patch;
+mod review;
+mod server;
+mod warn;
+
+pub use admission::Admission;
+pub use inject::{Injector, Outcome};
+pub use metrics::Metrics;
+pub use server::serve;

@@ -1,0 +1,93 @@
+//! AdmissionReview on the wire.
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use json_patch::Patch;
+use moorline_model::{finding::Finding, value::truncate};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+const API_VERSION: &str = "admission.k8s.io/v1";
+/// Past this total, the API server cuts each warning to 256 characters.
+const WARNING_BUDGET: usize = 4000;
+const MAX_REFUSALS: usize = 100;
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Review {
+    api_version: String,
+    kind: String,
+    request: Request,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Request {
+    uid: String,
+    #[serde(default)]
+    pub kind: RequestKind,
+    #[serde(default)]
+    pub namespace: String,
+    #[serde(default)]
+    pub operation: String,
+    #[serde(default)]
+    pub dry_run: Option<bool>,
+    #[serde(default)]
+    pub object: Value,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct RequestKind {
+    pub group: String,
+    pub kind: String,
+}
+
+#[derive(Default)]
+pub(crate) struct Answer {
+    pub patch: Patch,
+    pub refusal: Option<(u16, String)>,
+    pub warnings: Vec<String>,
+}
+
+impl Answer {
+    pub fn refusing(code: u16, message: String) -> Self {
+        Self { refusal: Some((code, message)), ..Self::default() }
+    }
+
+    pub fn invalid(findings: &[Finding]) -> Self {
+        let listed: String = findings.iter().take(MAX_REFUSALS).map(|finding| format!("\n{finding}")).collect();
+        Self::refusing(400, format!("Moorline cannot inject this pod:{listed}"))
+    }
+}
+
+impl Request {
+    pub fn parse(body: &[u8]) -> Result<Self, String> {
+        let review: Review =
+            serde_json::from_slice(body).map_err(|error| format!("the body is no AdmissionReview: {error}"))?;
+        if review.api_version != API_VERSION || review.kind != "AdmissionReview" {
+            return Err(format!("the body is no AdmissionReview of {API_VERSION}"));
+        }
+        Ok(review.request)
+    }
+
+    pub fn reply(&self, answer: &Answer) -> String {
+        let mut response = json!({"uid": self.uid, "allowed": answer.refusal.is_none()});
+        if let Some((code, message)) = &answer.refusal {
+            response["status"] = json!({"code": code, "message": message});
+        }
+        if !answer.patch.is_empty() {
+            response["patchType"] = json!("JSONPatch");
+            response["patch"] = json!(BASE64_STANDARD.encode(answer.patch.to_string()));
+        }
+        let mut budget = WARNING_BUDGET;
+        let warnings =
+            answer.warnings.iter().map(|warning| truncate(warning, WARNING_BUDGET / 2)).take_while(|warning| {
+                budget = budget.saturating_sub(warning.len());
+                budget > 0
+            });
+        if !answer.warnings.is_empty() {
+            response["warnings"] = warnings.collect();
+        }
+        json!({"apiVersion": API_VERSION, "kind": "AdmissionReview", "response": response}).to_string()
+    }
+}
