@@ -117,13 +117,20 @@ impl Cache {
                     .count()
             };
         }
+        let workloads = async {
+            if config.connect_inject.warn_on_apply {
+                tokio::join!(
+                    workloads!(apps::Deployment),
+                    workloads!(apps::StatefulSet),
+                    workloads!(apps::DaemonSet),
+                    workloads!(batch::CronJob)
+                );
+            }
+        };
         tokio::join!(
             changes(client).map(|change| cache.write().apply_service(change)).count(),
             changes(client).map(|change| cache.write().apply_namespace(change)).count(),
-            workloads!(apps::Deployment),
-            workloads!(apps::StatefulSet),
-            workloads!(apps::DaemonSet),
-            workloads!(batch::CronJob),
+            workloads,
         );
     }
 

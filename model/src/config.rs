@@ -66,6 +66,7 @@ values! {
         default: bool = false,
         identity: IdentityMode = IdentityMode::Strict,
         readiness_gate: bool = true,
+        warn_on_apply: bool = true,
         k8s_allow_namespaces: Vec<String> = vec!["*".into()],
         k8s_deny_namespaces: Vec<String> = Vec::new(),
         init_container: InitContainer = InitContainer::default(),

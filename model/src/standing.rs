@@ -2,7 +2,7 @@
 
 use crate::{
     advice,
-    catalog::{Entry, Status},
+    catalog::{ClusterId, Entry, Status},
     config::Config,
     decision::{self, Decision},
     finding::{Finding, Verdict},
@@ -27,12 +27,14 @@ pub struct Standing {
     pub is_passing: bool,
 }
 
-pub fn concerns_us(pod: &Pod, config: &Config) -> bool {
+pub fn concerns_us(pod: &Pod, config: &Config, cluster: &ClusterId) -> bool {
     let is_ours = match decision::decide(pod, config) {
         Decision::Injected => true,
         Decision::Inject => decision::asks_for_injection(pod),
         // A pod keeps its identity when its namespace is taken out of the mesh.
-        Decision::Skip(_) | Decision::Refuse(_) => pod.is_injected_by_us() && Identity::recorded(pod).is_some(),
+        Decision::Skip(_) | Decision::Refuse(_) => {
+            pod.metadata.annotation(keys::CLUSTER) == Some(&cluster.to_string()) && Identity::recorded(pod).is_some()
+        }
     };
     is_ours && !pod.has_ended()
 }

@@ -1,1 +1,41 @@
+//! The harness of the end-to-end tests. It panics where a test cannot go on.
 
+mod app;
+mod consul;
+mod kube;
+mod process;
+mod wait;
+
+pub use app::{App, service};
+pub use consul::Consul;
+pub use kube::{Cluster, Namespace, condition};
+pub use process::{Process, binary, free_port, lab, output, repository, run};
+pub use wait::{soon, until, within};
+
+/// An annotation or label of consul-k8s.
+pub fn key(name: &str) -> String {
+    format!("consul.hashicorp.com/{name}")
+}
+
+/// The items of a JSON list; none for anything else.
+pub fn items(value: &serde_json::Value) -> &[serde_json::Value] {
+    value.as_array().map(Vec::as_slice).unwrap_or_default()
+}
+
+pub fn text(value: &serde_json::Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+#[track_caller]
+pub fn assert_has(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "{part:?} is missing from:\n{text}");
+    }
+}
+
+/// The command that a message offers as its fix.
+#[track_caller]
+pub fn printed_fix(message: &str) -> &str {
+    let is_fix = |line: &&str| line.starts_with("kubectl") && line.contains(" label ");
+    message.lines().map(str::trim).find(is_fix).unwrap_or_else(|| panic!("no command in:\n{message}"))
+}

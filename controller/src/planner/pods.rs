@@ -78,7 +78,7 @@ impl Pods {
 
     pub fn pod_changed(&mut self, change: Change<Pod>) {
         match change {
-            Change::Put(pod) if standing::concerns_us(&pod, &self.config) => {
+            Change::Put(pod) if standing::concerns_us(&pod, &self.config, &self.cluster) => {
                 self.dirty.insert(pod.metadata.uid.clone());
                 let tracked = self.pods.entry(pod.metadata.uid.clone()).or_default();
                 tracked.identity = Identity::recorded(&pod).or(tracked.identity.take());

@@ -1,0 +1,31 @@
+# PROFILE=dev builds faster, into a larger image.
+PROFILE ?= release
+TARGET ?= $(shell rustc -vV | sed -n 's/^host: //p')
+BINARIES := moorline connect-init moorline-sidecar
+
+# Naming the target keeps the static flag away from build scripts and macros.
+export CARGO_BUILD_TARGET := $(TARGET)
+export RUSTFLAGS := -C target-feature=+crt-static
+export MOORLINE_BIN := $(CURDIR)/target/image/root/bin
+BUILT := $(or $(CARGO_TARGET_DIR),target)/$(TARGET)/$(patsubst dev,debug,$(PROFILE))
+
+.PHONY: demo test image lint
+
+demo: image
+	@tests/demo
+
+# SUITES picks from: unit processes pods secured. FILTER picks tests by name.
+test: image
+	@FILTER='$(FILTER)' tests/run $(SUITES)
+
+image:
+	@scripts/toolchain
+	cargo build --locked --profile $(PROFILE) --workspace --bins
+	@install -d -m 755 target/image/root $(MOORLINE_BIN)
+	@install -s $(addprefix $(BUILT)/,$(BINARIES)) $(MOORLINE_BIN)
+	@install -s $(BUILT)/lab-app target/image
+	scripts/image target/image/moorline.tar moorline:dev 65532:65532 target/image/root /bin/moorline
+
+lint:
+	@scripts/toolchain
+	@scripts/lint

@@ -1,0 +1,107 @@
+{{- define "moorline.name" -}}
+{{- ternary .Release.Name (printf "%s-moorline" .Release.Name) (contains "moorline" .Release.Name) | trunc 52 | trimSuffix "-" -}}
+{{- end }}
+
+{{/* For cluster-wide objects. `moorline serve` finds its webhook configurations by this name. */}}
+{{- define "moorline.globalName" -}}
+{{ include "moorline.name" . }}-{{ .Release.Namespace }}
+{{- end }}
+
+{{- define "moorline.labels" -}}
+app.kubernetes.io/name: moorline
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{- define "moorline.selector" -}}
+app.kubernetes.io/name: moorline
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+app.kubernetes.io/component: server
+{{- end }}
+
+{{/* Takes the root and a suffix for the name. */}}
+{{- define "moorline.metadata" -}}
+name: {{ include "moorline.name" (first .) }}{{ last . }}
+namespace: {{ (first .).Release.Namespace | quote }}
+labels: {{- include "moorline.labels" (first .) | nindent 2 }}
+{{- end }}
+
+{{- define "moorline.globalMetadata" -}}
+name: {{ include "moorline.globalName" (first .) }}{{ last . }}
+labels: {{- include "moorline.labels" (first .) | nindent 2 }}
+{{- end }}
+
+{{/* Takes the root and a value, which consul-k8s's chart would have as a templated string. */}}
+{{- define "moorline.yaml" -}}
+{{- if kindIs "string" (last .) }}{{ tpl (last .) (first .) | trim }}{{ else }}{{ toYaml (last .) }}{{ end -}}
+{{- end }}
+
+{{- define "moorline.valuesJson" -}}
+{{- $values := deepCopy .Values -}}
+{{- $_ := set $values.consul.tls.caCert "namespace" .Release.Namespace -}}
+{{- toPrettyJson $values -}}
+{{- end }}
+
+{{/* What the server's pods and the ACL Job's pod share. */}}
+{{- define "moorline.pod" -}}
+securityContext:
+  runAsNonRoot: true
+  seccompProfile: {type: RuntimeDefault}
+enableServiceLinks: false
+{{- with .Values.imagePullSecrets }}
+imagePullSecrets: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- with .Values.connectInject.priorityClassName }}
+priorityClassName: {{ quote . }}
+{{- end }}
+{{- range $key := list "nodeSelector" "tolerations" "affinity" }}
+{{- with get $.Values.connectInject $key }}
+{{ $key }}: {{- include "moorline.yaml" (list $ .) | nindent 2 }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "moorline.container" -}}
+image: {{ printf "%s:%s" .Values.image.repository .Values.image.tag | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+command: [/bin/moorline]
+terminationMessagePolicy: FallbackToLogsOnError
+resources: {{- toYaml .Values.connectInject.resources | nindent 2 }}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+volumeMounts:
+  - {name: settings, mountPath: /etc/moorline, readOnly: true}
+{{- end }}
+
+{{- define "moorline.env" -}}
+- {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+- {name: POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
+- {name: POD_UID, valueFrom: {fieldRef: {fieldPath: metadata.uid}}}
+{{- if .Values.consul.tls.caCert.secretName }}
+- {name: CONSUL_CACERT, value: /etc/moorline/consul-ca.crt}
+{{- end }}
+{{- if .Values.consul.tls.clientCert.secretName }}
+- {name: CONSUL_CLIENT_CERT, value: /etc/moorline/client.crt}
+- {name: CONSUL_CLIENT_KEY, value: /etc/moorline/client.key}
+{{- end }}
+{{- end }}
+
+{{/* The sources of the volume at /etc/moorline. */}}
+{{- define "moorline.sources" -}}
+- configMap: {name: {{ include "moorline.name" . }}}
+{{- with .Values.consul.tls.caCert }}{{ if .secretName }}
+- secret: {name: {{ quote .secretName }}, items: [{key: {{ .secretKey | default "tls.crt" | quote }}, path: consul-ca.crt}]}
+{{- end }}{{ end }}
+{{- with .Values.consul.tls.clientCert.secretName }}
+- secret: {name: {{ quote . }}, items: [{key: tls.crt, path: client.crt}, {key: tls.key, path: client.key}]}
+{{- end }}
+{{- end }}
+
+{{/* CEL: whether the request's namespace is in the mesh. */}}
+{{- define "moorline.namespaceCondition" -}}
+!(request.namespace in {{ concat (list "kube-system" "kube-public") .Values.connectInject.k8sDenyNamespaces | toJson }})
+{{- if not (has "*" .Values.connectInject.k8sAllowNamespaces) }} && request.namespace in {{ toJson .Values.connectInject.k8sAllowNamespaces }}{{ end }}
+{{- end }}

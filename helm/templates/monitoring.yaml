@@ -1,0 +1,21 @@
+{{- with .Values.metrics.serviceMonitor }}{{ if .enabled }}
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata: {{- include "moorline.metadata" (list $ "") | nindent 2 }}
+    {{- with .labels }}{{ toYaml . | nindent 4 }}{{ end }}
+spec:
+  # The alert rules expect job="moorline".
+  jobLabel: app.kubernetes.io/name
+  selector:
+    matchLabels: {app.kubernetes.io/name: moorline, app.kubernetes.io/instance: {{ quote $.Release.Name }}}
+  endpoints:
+    - {port: status, path: /metrics}
+{{- end }}{{ end }}
+{{- with .Values.metrics.prometheusRule }}{{ if .enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata: {{- include "moorline.metadata" (list $ "") | nindent 2 }}
+    {{- with .labels }}{{ toYaml . | nindent 4 }}{{ end }}
+spec: {{- $.Files.Get "alerts.yaml" | nindent 2 }}
+{{- end }}{{ end }}

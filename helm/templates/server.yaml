@@ -1,0 +1,92 @@
+{{- $name := include "moorline.name" . }}
+{{- $acls := .Values.consul.acls }}
+{{- if and (contains "https://" .Values.consul.address) (not .Values.consul.tls.caPem) (not .Values.consul.tls.caCert.secretName) }}
+{{- fail "consul.address is https, and the image has no CA certificates: set consul.tls.caCert.secretName or consul.tls.caPem" }}
+{{- end }}
+apiVersion: v1
+kind: ConfigMap
+metadata: {{- include "moorline.metadata" (list . "") | nindent 2 }}
+data:
+  values.json: | {{- include "moorline.valuesJson" . | nindent 4 }}
+---
+apiVersion: v1
+kind: Service
+metadata: {{- include "moorline.metadata" (list . "") | nindent 2 }}
+spec:
+  selector: {{- include "moorline.selector" . | nindent 4 }}
+  ports:
+    - {name: webhook, port: 443, targetPort: webhook}
+    - {name: status, port: 8080, targetPort: status}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "moorline.metadata" (list . "") | nindent 2 }}
+spec:
+  replicas: {{ .Values.connectInject.replicas }}
+  strategy:
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+  selector:
+    matchLabels: {{- include "moorline.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "moorline.selector" . | nindent 8 }}
+      annotations:
+        consul.hashicorp.com/connect-inject: "false"
+        checksum/values: {{ include "moorline.valuesJson" . | sha256sum }}
+        {{- with .Values.connectInject.annotations }}
+        {{- include "moorline.yaml" (list $ .) | nindent 8 }}
+        {{- end }}
+    spec:
+      serviceAccountName: {{ $name }}
+      {{- include "moorline.pod" . | nindent 6 }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "moorline.selector" . | nindent 14 }}
+      containers:
+        - name: moorline
+          {{- include "moorline.container" . | nindent 10 }}
+          args: [serve, --values=/etc/moorline/values.json, --name={{ $name }}]
+          env:
+            {{- include "moorline.env" . | nindent 12 }}
+            {{- if $acls.token.secretName }}
+            - {name: CONSUL_HTTP_TOKEN_FILE, value: /etc/moorline/token}
+            {{- else if $acls.enabled }}
+            - {name: CONSUL_LOGIN_AUTH_METHOD, value: {{ quote $acls.authMethod }}}
+            - {name: CONSUL_LOGIN_BEARER_TOKEN_FILE, value: /var/run/secrets/kubernetes.io/serviceaccount/token}
+            {{- end }}
+          ports:
+            - {name: webhook, containerPort: 8443}
+            - {name: status, containerPort: 8080}
+          readinessProbe:
+            httpGet: {path: /readyz, port: status}
+            periodSeconds: 2
+            timeoutSeconds: 2
+          # The status port opens once the API server has answered, and its absence is no reason for a restart.
+          startupProbe:
+            httpGet: {path: /healthz, port: status}
+            periodSeconds: 1
+            failureThreshold: 300
+          livenessProbe:
+            httpGet: {path: /healthz, port: status}
+            timeoutSeconds: 5
+      volumes:
+        - name: settings
+          projected:
+            sources:
+              {{- include "moorline.sources" . | nindent 14 }}
+              {{- with $acls.token.secretName }}
+              - secret: {name: {{ quote . }}, items: [{key: {{ $acls.token.secretKey | default "token" | quote }}, path: token}]}
+              {{- end }}
+{{- if .Values.connectInject.disruptionBudget.enabled }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata: {{- include "moorline.metadata" (list . "") | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {{- include "moorline.selector" . | nindent 6 }}
+{{- end }}

@@ -1,0 +1,74 @@
+{{- /* caBundle is left out: the server publishes it, and an upgrade then has nothing to reset. */}}
+{{- $inject := .Values.connectInject }}
+{{- if $inject.enabled }}
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata: {{- include "moorline.globalMetadata" (list . "") | nindent 2 }}
+webhooks:
+  - name: inject.moorline.dev
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: {{ $inject.failurePolicy }}
+    reinvocationPolicy: IfNeeded
+    timeoutSeconds: 10
+    clientConfig:
+      service: {name: {{ include "moorline.name" . }}, namespace: {{ quote .Release.Namespace }}, path: /mutate}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
+    {{- with $inject.namespaceSelector }}
+    namespaceSelector: {{- include "moorline.yaml" (list $ .) | nindent 6 }}
+    {{- end }}
+    # The API server applies these itself, so an outage of the webhook blocks only pods that would be injected.
+    matchConditions:
+      - name: namespace-in-mesh
+        expression: {{ include "moorline.namespaceCondition" . | quote }}
+      - name: not-moorline
+        expression: >-
+          request.namespace != {{ quote .Release.Namespace }}
+          || object.metadata.?labels[?'app.kubernetes.io/name'].orValue('') != 'moorline'
+      - name: not-consul
+        expression: >-
+          request.namespace != {{ quote .Values.consul.namespace }} || object.metadata.?labels[?'app'].orValue('') != 'consul'
+      - name: not-a-mirror-pod
+        expression: "!object.metadata.?annotations[?'kubernetes.io/config.mirror'].hasValue()"
+      - name: not-another-injectors
+        expression: >-
+          object.metadata.?annotations[?'consul.hashicorp.com/connect-inject-status'].orValue('') == ''
+          || object.metadata.?labels[?'consul.hashicorp.com/connect-inject-managed-by'].orValue('') == 'moorline'
+      - name: wants-injection
+        expression: >-
+          !(object.metadata.?annotations[?'consul.hashicorp.com/connect-inject']
+          .orValue({{ ternary "object.spec.?hostNetwork.orValue(false) ? 'false' : 'true'" "'false'" $inject.default }})
+          in ['0', 'f', 'F', 'false', 'False', 'FALSE'])
+{{- if $inject.warnOnApply }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingWebhookConfiguration
+metadata: {{- include "moorline.globalMetadata" (list . "") | nindent 2 }}
+webhooks:
+  - name: warn.moorline.dev
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Ignore
+    timeoutSeconds: 2
+    clientConfig:
+      service: {name: {{ include "moorline.name" . }}, namespace: {{ quote .Release.Namespace }}, path: /warn}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [services, replicationcontrollers], operations: [CREATE, UPDATE]}
+      - {apiGroups: [apps], apiVersions: [v1], resources: [deployments, statefulsets, daemonsets, replicasets], operations: [CREATE, UPDATE]}
+      - {apiGroups: [batch], apiVersions: [v1], resources: [jobs, cronjobs], operations: [CREATE, UPDATE]}
+      - {apiGroups: [argoproj.io], apiVersions: [v1alpha1], resources: [rollouts], operations: [CREATE, UPDATE]}
+    {{- with $inject.namespaceSelector }}
+    namespaceSelector: {{- include "moorline.yaml" (list $ .) | nindent 6 }}
+    {{- end }}
+    matchConditions:
+      - name: namespace-in-mesh
+        expression: {{ include "moorline.namespaceCondition" . | quote }}
+      - name: someone-reads-the-warning
+        expression: "!request.userInfo.username.startsWith('system:serviceaccount:kube-system:') && request.userInfo.username != 'system:kube-controller-manager'"
+      - name: not-moorline
+        expression: >-
+          request.namespace != {{ quote .Release.Namespace }}
+          || object.metadata.?labels[?'app.kubernetes.io/name'].orValue('') != 'moorline'
+{{- end }}
+{{- end }}

@@ -1,0 +1,111 @@
+# A key that is not listed here is refused, so none is ignored in silence.
+
+# One image holds the controller, connect-init and the sidecar. Injected pods pull it too.
+image:
+  repository: moorline
+  tag: dev
+  pullPolicy: IfNotPresent
+# For Moorline's own pods. Injected pods use their own.
+imagePullSecrets: []
+
+# Tells this cluster's entries from another's on the same Consul: a-z, 0-9 and "-".
+# Empty takes it from the UID of the namespace kube-system. Do not change it once pods are registered.
+clusterId: ""
+# trace, debug, info, warn or error. Both settings apply to injected containers too.
+logLevel: info
+logJson: false
+
+consul:
+  # The HTTP API of Consul's servers, as pods reach it. Several URLs, with commas between them, fail over.
+  address: http://consul-server.consul.svc:8500
+  # Pods in this namespace with the label app=consul are never injected.
+  namespace: consul
+  # On the same hosts, with TLS when the address has it.
+  grpcPort: 8502
+  # grpc: a sidecar makes its own key and has it signed. http: the server makes the key.
+  # auto: grpc, except with a server older than 1.9.
+  leafSource: auto
+  tls:
+    # The CA of Consul's HTTPS: as PEM, or from a Secret in the release's namespace.
+    caPem: ""
+    caCert:
+      secretName: ""
+      secretKey: tls.crt
+    # The name in the servers' certificate, if not the host of the address. Often server.dc1.consul.
+    serverName: ""
+    # For servers with verify_incoming: a kubernetes.io/tls Secret of this name, in the release's namespace and in
+    # each namespace with injected pods.
+    clientCert:
+      secretName: ""
+  acls:
+    # Pods and the controller log in with their ServiceAccounts.
+    enabled: false
+    # Each cluster on one Consul needs a name of its own.
+    authMethod: moorline
+    # A Secret with a token that has acl = "write". With it, a Job creates the policy, the auth method and the
+    # binding rules at each install and upgrade. Only that Job reads it.
+    bootstrapToken:
+      secretName: ""
+      secretKey: token
+    # This cluster's API server, as Consul's servers reach it.
+    kubernetesHost: https://kubernetes.default.svc
+    # A Secret with a token for the controller, in place of a login.
+    token:
+      secretName: ""
+      secretKey: token
+  # Ties Consul names to the namespaces that may hold them, such as {payments: [billing]}.
+  serviceNamespaces: {}
+
+connectInject:
+  enabled: true
+  # Inject pods that have no connect-inject annotation.
+  default: false
+  # strict never guesses among several Services; auto does.
+  identity: strict
+  # Keep a pod unready until Consul lists it as passing.
+  readinessGate: true
+  k8sAllowNamespaces: ["*"]
+  k8sDenyNamespaces: []
+  # Applied by the API server, before the lists above. YAML, or a string of it.
+  namespaceSelector:
+    matchExpressions:
+      - key: kubernetes.io/metadata.name
+        operator: NotIn
+        values: [local-path-storage, openebs, gmp-system, gke-managed-cim]
+  # With Ignore, a pod that is created while the webhook is away starts without the mesh.
+  failurePolicy: Fail
+  # Warn at kubectl apply of a workload or a Service that creates a conflict. Never refuses.
+  warnOnApply: true
+
+  # Whatever is left out of the two resources below is: requests 10m and 16Mi, limits 1 and 128Mi.
+  initContainer:
+    # How long connect-init waits for Consul, a Service or its registration, in each of its runs.
+    timeoutSeconds: 120
+    # How long it watches for a fix after it has printed a conflict.
+    conflictGraceSeconds: 10
+    resources: {}
+  sidecarProxy:
+    resources: {}
+
+  # Moorline's own pods.
+  replicas: 2
+  disruptionBudget:
+    enabled: true
+  resources:
+    requests: {cpu: 50m, memory: 64Mi}
+    limits: {memory: 512Mi}
+  priorityClassName: ""
+  # Each YAML, or a string of it.
+  annotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+# Both need the Prometheus Operator's custom resources.
+metrics:
+  serviceMonitor:
+    enabled: false
+    labels: {}
+  prometheusRule:
+    enabled: false
+    labels: {}

@@ -1,0 +1,23 @@
+# For `promtool test rules`.
+rule_files: [../helm/alerts.yaml]
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'moorline_leader{pod="a"}', values: 1+0x2 0+0x10}
+      - {series: 'moorline_leader{pod="b"}', values: 0+0x13}
+      - {series: 'moorline_pods_with_failing_successors{pod="a"}', values: 0+0x2 2+0x10}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: MoorlineNoLeader, exp_alerts: []}
+      - eval_time: 5m
+        alertname: MoorlineNoLeader
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: No Moorline replica leads, so Consul's entries are frozen and new mesh pods wait in Init.
+      - {eval_time: 5m, alertname: MoorlineSuccessorsWillFail, exp_alerts: []}
+      - eval_time: 10m
+        alertname: MoorlineSuccessorsWillFail
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: Pods are running whose replacements will not start. moorline check --live names them.

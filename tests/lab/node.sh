@@ -1,0 +1,158 @@
+# shellcheck shell=bash disable=SC2154 # The variables are those of `cluster`.
+# The part of the lab that needs root: its namespaces, containerd, the kubelet, kube-proxy and DNS.
+
+start_namespaces() {
+  ip netns add "$name"
+  # A bridge without ports gives the node an address and a default route that leads nowhere.
+  ip -netns "$name" -batch - <<END
+link set lo up
+link add node0 up type bridge
+address add $address/24 dev node0
+route add default dev node0
+END
+  # All processes and mounts end with this pid 1, which reaps orphans by ignoring SIGCHLD.
+  nsenter --net="/run/netns/$name" setsid unshare --pid --fork --mount-proc \
+    env --ignore-signal=CHLD sleep infinity </dev/null >"$dir/log/init.log" 2>&1 &
+  await init pgrep --parent $! --exact sleep
+  pgrep --parent $! >"$dir/init.pid"
+  disown
+}
+
+isolate_node() {
+  local path setting
+  # containerd, the CNI plugins and the kubelet write to fixed paths under these, so the lab's own files lie elsewhere.
+  for path in /run /var/lib /var/log; do
+    inside mount -t tmpfs tmpfs $path
+  done
+  # The kubelet sets these machine-wide values unless they already read as it wants them.
+  for setting in vm/overcommit_memory=1 vm/panic_on_oom=0 kernel/panic=10 kernel/panic_on_oops=1 \
+    kernel/keys/root_maxkeys=1000000 kernel/keys/root_maxbytes=25000000; do
+    path=$dir/sysctl/${setting%=*}
+    install -D /dev/stdin "$path" <<<"${setting#*=}"
+    inside mount --bind "$path" "/proc/sys/${setting%=*}"
+  done
+  # Mounts made for a pod must reach its containers.
+  inside mount --make-rshared /
+  inside sysctl -q net.ipv4.ip_forward=1 net.bridge.bridge-nf-call-iptables=1
+  for path in $(cgroup_dirs); do
+    mkdir -p "$path"
+  done
+}
+
+cgroup_dirs() { findmnt -nlo TARGET -t cgroup,cgroup2 | sed "s|\$|/$cgroup|"; }
+
+start_containerd() {
+  local applet root=$dir/busybox
+  install -D /dev/stdin "$dir/cni/lab.conflist" <<END
+{"cniVersion": "1.0.0", "name": "lab", "plugins": [{
+  "type": "bridge", "bridge": "pods0", "isDefaultGateway": true, "hairpinMode": true,
+  "ipam": {"type": "host-local", "ranges": [[{"subnet": "$pod_cidr"}]]}}]}
+END
+  cat >"$dir/containerd.toml" <<END
+version = 2
+root = "$dir/containerd"
+state = "/run/containerd"
+disabled_plugins = ["io.containerd.internal.v1.opt"]
+grpc.address = "$CONTAINERD_ADDRESS"
+
+[plugins."io.containerd.grpc.v1.cri"]
+sandbox_image = "pause:lab"
+# Lowering an OOM score takes CAP_SYS_RESOURCE, which root does not have everywhere.
+restrict_oom_score_adj = true
+disable_apparmor = true
+cni = { bin_dir = "$tools/lib/cni", conf_dir = "$dir/cni" }
+END
+  start containerd --config "$dir/containerd.toml"
+  await containerd ctr --connect-timeout=1s version
+  install -D "$(command -v busybox)" "$root/bin/busybox"
+  for applet in $(busybox --list); do
+    [[ $applet == busybox ]] || ln -s busybox "$root/bin/$applet"
+  done
+  install -dm 1777 "$root/tmp"
+  [[ ! -f ${LAB_APP:-} ]] || install "$LAB_APP" "$tools/bin/etcd" "$tools/bin/etcdctl" "$root/bin"
+  import_image busybox:lab "$root" /bin/busybox
+  import_image pause:lab "$root" /bin/sleep 2147483647
+}
+
+start_node() {
+  cat >"$dir/kubelet.yaml" <<END
+apiVersion: kubelet.config.k8s.io/v1beta1
+kind: KubeletConfiguration
+containerRuntimeEndpoint: unix://$CONTAINERD_ADDRESS
+authentication: {x509: {clientCAFile: "$dir/ca.crt"}}
+cgroupRoot: /$cgroup
+failCgroupV1: false
+failSwapOn: false
+protectKernelDefaults: true
+oomScoreAdj: 0
+clusterDomain: cluster.local
+clusterDNS: [$address]
+resolvConf: ""
+podLogsDir: $dir/log/pods
+volumePluginDir: $dir/volume-plugins
+# A collected image cannot be pulled again.
+imageGCHighThresholdPercent: 100
+evictionHard: {memory.available: 100Mi}
+END
+  cat >"$dir/Corefile" <<END
+. {
+  errors
+  kubernetes cluster.local in-addr.arpa {
+    kubeconfig $KUBECONFIG lab
+    pods insecure
+  }
+}
+END
+  start kube-scheduler --kubeconfig="$KUBECONFIG" --leader-elect=false --secure-port=0
+  start kubelet --config="$dir/kubelet.yaml" --kubeconfig="$KUBECONFIG" --root-dir="$dir/kubelet" \
+    --cert-dir="$dir/kubelet/pki" --hostname-override=node --node-ip=$address
+  start coredns -conf "$dir/Corefile"
+  kube apply -f - >/dev/null <<END
+apiVersion: v1
+kind: Service
+metadata: {name: consul}
+spec: {ports: [{name: http, port: 8500}]}
+---
+apiVersion: discovery.k8s.io/v1
+kind: EndpointSlice
+metadata: {name: consul, labels: {kubernetes.io/service-name: consul}}
+addressType: IPv4
+ports: [{name: http, port: 8500}]
+endpoints: [{addresses: [$address]}]
+END
+  await kubelet kube get node node
+  # The size of the conntrack table is machine-wide; 0 leaves it alone.
+  start kube-proxy --kubeconfig="$KUBECONFIG" --hostname-override=node --cluster-cidr=$pod_cidr \
+    --conntrack-max-per-core=0 --oom-score-adj=0
+  await kubelet node_is_schedulable
+  await kube-proxy kube --server=https://10.96.0.1 --request-timeout=1s get --raw /readyz
+  await coredns inside busybox nslookup -type=a consul.default.svc.cluster.local $address
+}
+
+node_is_schedulable() {
+  kube get node node -o json |
+    jq -e '.spec.taints == null and any(.status.conditions[]; .type == "Ready" and .status == "True")'
+}
+
+# import_image NAME:TAG ROOT ENTRYPOINT...
+import_image() {
+  "$here/../../scripts/image" "$dir/image.tar" "$1" 0 "${@:2}"
+  ctr images import "$dir/image.tar" >/dev/null
+}
+
+# The namespace holds the lab's pid 1, whose end takes the containers along, and what `exec` left.
+# Succeeds once it is empty.
+stop_processes() {
+  local pids
+  mapfile -t pids < <(ip netns pids "$name")
+  ((${#pids[@]})) || return 0
+  kill -KILL "${pids[@]}"
+  return 1
+}
+
+remove_cgroups() {
+  local path
+  for path in $(cgroup_dirs); do
+    [[ ! -d $path ]] || find "$path" -depth -type d -delete || return
+  done
+}

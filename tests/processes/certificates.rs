@@ -1,0 +1,48 @@
+use moorline_tests::*;
+use serde_json::{Value, json};
+
+use crate::rig::Rig;
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn replicas_share_one_ca_and_repair_what_is_reset() {
+    let consul = Consul::start();
+    let mut rig = Rig::new("certs", &consul);
+    let cluster = rig.namespace.cluster.clone();
+    let paths = ["mutating", "validating"]
+        .map(|kind| format!("/apis/admissionregistration.k8s.io/v1/{kind}webhookconfigurations/moorline-certs"));
+    let hook = |path: &str| cluster.send("GET", path, &Value::Null).unwrap()["webhooks"][0].clone();
+    let stored = |rig: &Rig| rig.namespace.get("secrets/moorline-ca")["data"]["ca.crt"].clone();
+
+    // Three replicas race for a Secret that is not there.
+    rig.server = None;
+    rig.namespace.remove("secrets/moorline-ca");
+    let replicas = [free_port(), free_port(), free_port()].map(|port| rig.replica(port));
+    soon("every replica is ready", || replicas.iter().all(|replica| replica.status("readyz").is_some()));
+    let ca = stored(&rig);
+    cluster.shell(&format!("echo {} | base64 -d >{}/ca.crt", text(&ca), rig.directory.path().display()));
+    for replica in &replicas {
+        cluster.shell(&format!(
+            "curl -sS --cacert {}/ca.crt https://127.0.0.1:{}",
+            rig.directory.path().display(),
+            replica.port
+        ));
+    }
+    let leaders =
+        || replicas.iter().filter(|replica| replica.status("metrics").unwrap().contains("moorline_leader 1")).count();
+    soon("one replica leads", || leaders() > 0);
+    assert_eq!(leaders(), 1);
+
+    for path in &paths {
+        cluster
+            .send(
+                "PATCH",
+                path,
+                &json!({"webhooks": [{"name": hook(path)["name"], "clientConfig": {"caBundle": null}}]}),
+            )
+            .unwrap();
+        within(2, "caBundle is repaired", || hook(path)["clientConfig"]["caBundle"] == ca);
+    }
+    rig.namespace.remove("secrets/moorline-ca");
+    soon("the same CA is stored again", || stored(&rig) == ca);
+}

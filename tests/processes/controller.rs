@@ -1,0 +1,194 @@
+use moorline_tests::*;
+use serde_json::{Value, json};
+
+use crate::rig::Rig;
+
+const PASSING: [&str; 2] = ["passing"; 2];
+const CRITICAL: [&str; 2] = ["critical"; 2];
+
+fn nodes(consul: &Consul) -> Vec<String> {
+    items(&consul.get("catalog/nodes?node-meta=managed-by:moorline"))
+        .iter()
+        .map(|node| text(&node["Node"]).into())
+        .collect()
+}
+
+#[track_caller]
+fn assert_quiet(rig: &Rig) {
+    let log = rig.server().process.log();
+    assert!(!log.contains("WARN") && !log.contains("ERROR"), "{log}");
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn health_follows_the_pod_its_gates_and_its_node() {
+    let consul = Consul::start();
+    let rig = Rig::new("health", &consul);
+    let app =
+        App::new("orders").annotated("service-tags", "blue, $POD_NAME").annotated("service-meta-pod-uid", "forged");
+    let pod = rig.deploy(&app);
+    assert_eq!(consul.health("orders"), PASSING);
+    let entry = &consul.instances("orders")[0]["Service"];
+    assert_eq!(
+        (&entry["Address"], &entry["Port"], &entry["Tags"]),
+        (&pod["status"]["podIP"], &json!(8080), &json!(["blue", "orders-0"]))
+    );
+    assert_eq!(entry["Meta"]["pod-uid"], pod["metadata"]["uid"]);
+
+    rig.set_ready("orders-0", false);
+    consul.await_health("orders", &CRITICAL);
+    rig.set_ready("orders-0", true);
+    consul.await_health("orders", &PASSING);
+    rig.set_node_ready(false);
+    consul.await_health("orders", &CRITICAL);
+    rig.set_node_ready(true);
+    consul.await_health("orders", &PASSING);
+    rig.namespace.send("DELETE", "pods/orders-0", &json!({"gracePeriodSeconds": 600})).unwrap();
+    consul.await_health("orders", &CRITICAL);
+    assert_eq!(consul.instances("orders")[0]["Checks"][0]["Output"], "Pod \"health/orders-0\" is terminating");
+    rig.namespace.remove("pods/orders-0");
+    consul.await_health("orders", &[]);
+
+    // Pods that are gone before they could be registered, in every order of their steps.
+    for round in 0..12 {
+        let name = format!("brief-{round}");
+        rig.schedule(&app, &name);
+        (0..round % 4).for_each(|step| rig.set_ready(&name, (step + round) % 2 == 0));
+        rig.namespace.remove(&format!("pods/{name}"));
+    }
+    rig.schedule(&app.with_spec("readinessGates", json!([{"conditionType": "example.com/warm"}])), "gated");
+    rig.set_ready("gated", true);
+    rig.await_gate("gated", "Ok");
+    consul.await_health("orders", &CRITICAL);
+    rig.namespace.patch(
+        "pods/gated/status",
+        &json!({"status": {"conditions": [{"type": "example.com/warm", "status": "True"}]}}),
+    );
+    rig.await_gate("gated", "Registered");
+    consul.await_health("orders", &PASSING);
+    assert_quiet(&rig);
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn a_pod_keeps_its_identity_until_its_service_is_ignored() {
+    let consul = Consul::start();
+    let (mut rig, app) = (Rig::new("keeps", &consul), App::new("cart"));
+    rig.deploy(&app);
+    rig.namespace.create(&app.headless_service());
+    assert_has(&rig.namespace.await_event("SuccessorsWillFail"), &["stays cart in Consul", "label service cart-peers"]);
+    rig.server().await_metric("moorline_pods_with_failing_successors 1");
+
+    // The identity outlives both the controller and Consul's data.
+    rig.server = None;
+    consul.put("catalog/deregister", &json!({"Node": nodes(&consul)[0]}));
+    rig.start();
+    consul.await_health("cart", &PASSING);
+
+    rig.namespace.patch("services/cart", &json!({"spec": {"selector": {"app": "other"}}}));
+    consul.await_health("cart", &CRITICAL);
+    rig.namespace.patch("services/cart", &json!({"spec": {"selector": {"app": "cart"}}}));
+    for place in ["labels", "annotations"] {
+        consul.await_health("cart", &PASSING);
+        rig.namespace.patch("services/cart", &json!({"metadata": {place: {key("service-ignore"): "true"}}}));
+        consul.await_health("cart", &[]);
+        assert_has(&rig.namespace.await_event("ServiceIgnored"), &["kubectl -n keeps delete pod cart-0"]);
+        assert!(consul.health("cart-peers").is_empty());
+        rig.namespace.patch("services/cart", &json!({"metadata": {place: null}}));
+    }
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn what_went_while_the_controller_was_down_is_removed_and_nothing_else_is_written() {
+    let consul = Consul::start();
+    let mut rig = Rig::new("sweep", &consul);
+    for name in ["stays", "goes"] {
+        rig.deploy(&App::new(name));
+    }
+    let (node, before) = (nodes(&consul).remove(0), consul.instances("stays"));
+    consul.put(
+        "catalog/register",
+        &json!({"Node": node, "SkipNodeUpdate": true, "Service": {"ID": "theirs", "Service": "theirs"}}),
+    );
+    rig.server = None;
+    rig.namespace.remove("pods/goes-0");
+    rig.start();
+    consul.await_health("goes", &[]);
+    rig.server().await_metric("moorline_pods{verdict=\"ok\"} 1");
+    rig.server().await_metric("moorline_pending_writes 0");
+    assert_eq!(consul.instances("stays"), before);
+    assert!(!rig.server().process.log().contains(" registered"));
+
+    rig.server = None;
+    rig.namespace.remove("pods/stays-0");
+    rig.namespace.cluster.send("DELETE", "/api/v1/nodes/sweep", &Value::Null).unwrap();
+    rig.start();
+    consul.await_health("stays", &[]);
+    rig.server().await_metric("moorline_leader 1");
+    rig.server().await_metric("moorline_pending_writes 0");
+    assert_eq!(consul.instances("theirs").len(), 1);
+    consul.put("catalog/deregister", &json!({"Node": node, "ServiceID": "theirs"}));
+    soon("the empty node is removed", || nodes(&consul).is_empty());
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn one_entry_that_consul_rejects_holds_up_no_other() {
+    let consul = Consul::start();
+    let rig = Rig::new("rejected", &consul);
+    let picky = App::new("picky").annotated("connect-service-upstreams", "db.svc:5432:no-such-field-in-old-consul");
+    rig.namespace.create(&picky.service());
+    rig.schedule(&picky, "picky-0");
+    rig.server().process.await_log("Consul rejected a write");
+    rig.deploy(&App::new("plain"));
+    assert_eq!(consul.health("plain"), PASSING);
+    rig.server().await_metric("moorline_pending_writes 1");
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn a_pod_that_asked_but_has_no_sidecar_is_reported() {
+    let consul = Consul::start();
+    let rig = Rig::new("missed", &consul);
+    rig.schedule(&App::new("early").annotated("connect-inject", "false"), "early");
+    rig.namespace.patch("pods/early", &json!({"metadata": {"annotations": {key("connect-inject"): "true"}}}));
+    assert_has(&rig.namespace.await_event("NotInjected"), &["kubectl -n missed delete pod early"]);
+}
+
+/// A second API server, which is gone when this is dropped.
+struct OtherLab(String);
+
+impl OtherLab {
+    fn run(&self, arguments: &[&str]) -> String {
+        run(lab().args(arguments).env("LAB_NAME", &self.0).env_remove("LAB_DIR"))
+    }
+}
+
+impl Drop for OtherLab {
+    fn drop(&mut self) {
+        self.run(&["down"]);
+    }
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn two_clusters_with_the_same_names_leave_each_other_alone() {
+    let (consul, other) = (Consul::start(), OtherLab(format!("other-{}", std::process::id())));
+    other.run(&["up", "--no-node"]);
+    let clusters = [Cluster::lab(), Cluster::at(other.run(&["exec", "printenv", "KUBECONFIG"]).trim().into())];
+    let [mut first, second] = clusters.map(|cluster| Rig::in_cluster(&cluster, "twin", &consul.url, json!({})));
+    first.deploy(&App::new("api"));
+    let uid = second.deploy(&App::new("api"))["metadata"]["uid"].clone();
+    assert_eq!((consul.health("api"), nodes(&consul).len()), (vec!["passing".to_owned(); 4], 2));
+    let mut seconds = consul.instances("api");
+    seconds.retain(|instance| instance["Service"]["Meta"]["pod-uid"] == uid);
+
+    first.server = None;
+    first.namespace.remove("pods/api-0");
+    first.namespace.cluster.send("DELETE", "/api/v1/nodes/twin", &Value::Null).unwrap();
+    first.start();
+    soon("the first cluster's node is gone", || nodes(&consul).len() == 1);
+    assert_eq!(consul.instances("api"), seconds);
+    assert!(!second.server().process.log().contains("deregistered"));
+}

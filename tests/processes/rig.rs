@@ -1,0 +1,187 @@
+//! One installation of Moorline, which sees only its own namespace and its own Consul.
+
+use std::{
+    process::Command,
+    sync::atomic::{AtomicU32, Ordering::Relaxed},
+};
+
+use moorline_tests::*;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+pub struct Rig {
+    pub namespace: Namespace,
+    pub consul_url: String,
+    pub values: Value,
+    pub server: Option<Server>,
+    pub directory: TempDir,
+    port: u16,
+}
+
+pub struct Server {
+    pub process: Process,
+    pub port: u16,
+    status_port: u16,
+}
+
+impl Server {
+    pub fn status(&self, path: &str) -> Option<String> {
+        ureq::get(format!("http://127.0.0.1:{}/{path}", self.status_port)).call().ok()?.body_mut().read_to_string().ok()
+    }
+
+    #[track_caller]
+    pub fn await_metric(&self, line: &str) {
+        soon(line, || self.status("metrics").is_some_and(|metrics| metrics.lines().any(|shown| shown == line)));
+    }
+}
+
+impl Rig {
+    pub fn new(name: &str, consul: &Consul) -> Self {
+        Self::in_cluster(&Cluster::lab(), name, &consul.url, json!({}))
+    }
+
+    /// With the chart's own webhook configurations, pointed at loopback, and a ready node of the same name.
+    pub fn in_cluster(cluster: &Cluster, name: &str, consul_url: &str, mut values: Value) -> Self {
+        values["consul"]["address"] = consul_url.into();
+        values["connectInject"]["k8sAllowNamespaces"] = json!([name]);
+        let (namespace, directory) = (cluster.namespace(name), TempDir::new().unwrap());
+        let mut rig =
+            Self { namespace, consul_url: consul_url.into(), values, server: None, directory, port: free_port() };
+        std::fs::write(rig.values_file(), rig.values.to_string()).unwrap();
+        let chart = [
+            "template",
+            "moorline",
+            "./helm",
+            "-n",
+            name,
+            "-s",
+            "templates/webhooks.yaml",
+            "--values",
+            &rig.values_file(),
+        ];
+        let mut configurations: Vec<Value> =
+            serde_saphyr::from_multiple(&run(cluster.command("helm").args(chart))).unwrap();
+        for configuration in &mut configurations {
+            let target = &mut configuration["webhooks"][0]["clientConfig"];
+            *target = json!({"url": format!("https://127.0.0.1:{}{}", rig.port, text(&target["service"]["path"]))});
+            let path =
+                format!("/apis/admissionregistration.k8s.io/v1/{}s", text(&configuration["kind"]).to_lowercase());
+            cluster.send("POST", &path, configuration).unwrap();
+        }
+        cluster.send("POST", "/api/v1/nodes", &json!({"metadata": {"name": name}})).unwrap();
+        rig.set_node_ready(true);
+        rig.start();
+        rig
+    }
+
+    pub fn values_file(&self) -> String {
+        self.directory.path().join("values.json").display().to_string()
+    }
+
+    pub fn replica(&self, port: u16) -> Server {
+        let status_port = free_port();
+        let mut command = self.moorline(&[
+            "serve",
+            "--host=127.0.0.1",
+            "--values",
+            &self.values_file(),
+            "--namespace",
+            &self.namespace.name,
+        ]);
+        command
+            .args([format!("--port={port}"), format!("--status-port={status_port}")])
+            .env("POD_UID", port.to_string());
+        Server { process: Process::start(&mut command), port, status_port }
+    }
+
+    pub fn start(&mut self) {
+        let server = self.server.insert(self.replica(self.port));
+        soon("the server is ready", || server.status("readyz").is_some());
+        let probe = App::new("probe").pod("probe");
+        soon("the webhook injects", || {
+            self.namespace.admit(&probe).is_ok_and(|pod| pod["spec"]["initContainers"].is_array())
+        });
+    }
+
+    pub fn server(&self) -> &Server {
+        self.server.as_ref().unwrap()
+    }
+
+    pub fn moorline(&self, arguments: &[&str]) -> Command {
+        let mut command = binary("moorline");
+        command.args(arguments).env("KUBECONFIG", &self.namespace.cluster.kubeconfig);
+        command
+    }
+
+    pub fn set_node_ready(&self, is_ready: bool) {
+        let status =
+            json!({"status": {"conditions": [{"type": "Ready", "status": if is_ready { "True" } else { "Unknown" }}]}});
+        self.namespace
+            .cluster
+            .send("PATCH", &format!("/api/v1/nodes/{}/status", self.namespace.name), &status)
+            .unwrap();
+    }
+
+    /// Creates a pod on the node, and gives it an address on loopback.
+    pub fn schedule(&self, app: &App, name: &str) -> Value {
+        static NEXT: AtomicU32 = AtomicU32::new(0x7f01_0001);
+        self.namespace.create(&app.clone().with_spec("nodeName", self.namespace.name.as_str().into()).pod(name));
+        let address = std::net::Ipv4Addr::from(NEXT.fetch_add(1, Relaxed));
+        self.namespace
+            .patch(&format!("pods/{name}/status"), &json!({"status": {"podIP": address, "hostIP": "127.0.0.1"}}))
+    }
+
+    pub fn set_ready(&self, pod: &str, is_ready: bool) {
+        let conditions = json!([{"type": "ContainersReady", "status": if is_ready { "True" } else { "False" }}, {"type": "Initialized", "status": "True"}]);
+        self.namespace.patch(&format!("pods/{pod}/status"), &json!({"status": {"conditions": conditions}}));
+    }
+
+    /// A Service, and one ready pod `NAME-0` that Consul lists as passing.
+    pub fn deploy(&self, app: &App) -> Value {
+        let name = format!("{}-0", app.name);
+        self.namespace.create(&app.service());
+        self.schedule(app, &name);
+        self.set_ready(&name, true);
+        self.await_gate(&name, "Registered")
+    }
+
+    #[track_caller]
+    pub fn await_gate(&self, pod: &str, reason: &str) -> Value {
+        let has_reason = |pod: &Value| condition(pod, "moorline.dev/registered")["reason"] == reason;
+        until(&format!("the gate of {pod} says {reason}"), || {
+            Some(self.namespace.get(&format!("pods/{pod}"))).filter(has_reason)
+        })
+    }
+
+    pub fn pod_directory(&self, pod: &Value) -> std::path::PathBuf {
+        let directory = self.directory.path().join(text(&pod["metadata"]["uid"]));
+        std::fs::create_dir_all(&directory).unwrap();
+        directory
+    }
+
+    /// The command of an injected container, with the variables that the kubelet would give it.
+    pub fn container(&self, pod: &Value, index: usize) -> Command {
+        let container = &pod["spec"]["initContainers"][index];
+        let mut command = binary(text(&container["command"][0]).trim_start_matches("/bin/"));
+        for variable in items(&container["env"]) {
+            let field = text(&variable["valueFrom"]["fieldRef"]["fieldPath"]);
+            let value = match field.split('\'').nth(1) {
+                Some(key) => &pod["metadata"]["annotations"][key],
+                None if field.is_empty() => &variable["value"],
+                None => field.split('.').fold(pod, |parent, name| &parent[name]),
+            };
+            command.env(text(&variable["name"]), text(value));
+        }
+        let directory = self.pod_directory(pod);
+        std::fs::write(directory.join("termination-log"), "").unwrap();
+        command.env("MOORLINE_TERMINATION_LOG", directory.join("termination-log")).env("MOORLINE_DATA_DIR", directory);
+        command
+            .env("MOORLINE_BIND_ADDRESS", text(&pod["status"]["podIP"]))
+            .env("MOORLINE_LIFECYCLE_PORT", free_port().to_string());
+        command
+    }
+
+    pub fn last_words(&self, pod: &Value) -> String {
+        std::fs::read_to_string(self.pod_directory(pod).join("termination-log")).unwrap()
+    }
+}

@@ -1,0 +1,136 @@
+use std::{collections::BTreeSet, io::Read, process::Command};
+
+use moorline_tests::*;
+use serde_json::json;
+
+use crate::mesh::{self, Sidecar, call, echo};
+
+fn builtin_proxy(consul: &Consul, arguments: &str) -> Process {
+    Process::start(
+        Command::new("consul")
+            .args(["connect", "proxy"])
+            .args(arguments.split(' '))
+            .env("CONSUL_HTTP_ADDR", &consul.url),
+    )
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn consuls_own_proxy_talks_to_ours_in_both_directions() {
+    let (consul, (_app, app_port)) = (Consul::start(), mesh::web_server());
+    let (theirs, their_upstream) = (free_port(), free_port());
+    mesh::register(&consul, "theirs", theirs, json!({}));
+    let _server = builtin_proxy(
+        &consul,
+        &format!("-service theirs -service-addr 127.0.0.1:{app_port} -listen 127.0.0.1:{theirs}"),
+    );
+    let caller = Sidecar::calling(&consul, "our-caller", "theirs");
+    assert_has(&until("ours calls theirs", || mesh::get(caller.local_port)), &["hello from"]);
+
+    let _ours = Sidecar::serving(&consul, "ours", app_port);
+    let _client = builtin_proxy(&consul, &format!("-service their-caller -upstream ours:{their_upstream}"));
+    assert_has(&until("theirs calls ours", || mesh::get(their_upstream)), &["hello from"]);
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn plaintext_a_foreign_ca_and_a_wrong_identity_are_refused() {
+    let (consul, foreign, (_app, app_port)) = (Consul::start(), Consul::start(), mesh::web_server());
+    let api = Sidecar::serving(&consul, "api", app_port);
+    assert_eq!(mesh::get(api.port), None);
+
+    let directory = tempfile::tempdir().unwrap();
+    let curl = |certificate: &str, key: &str| {
+        std::fs::write(directory.path().join("both.pem"), format!("{certificate}\n{key}")).unwrap();
+        let url = format!("https://127.0.0.1:{}", api.port);
+        output(Command::new("curl").current_dir(&directory).args(["-sk", "--cert", "./both.pem", &url]), "").1
+    };
+    let leaf = consul.get("agent/connect/ca/leaf/web");
+    assert_has(&curl(text(&leaf["CertPEM"]), text(&leaf["PrivateKeyPEM"])), &["hello from"]);
+    // The very same identity, so that only the signature is wrong.
+    let (mut forged, key) = (rcgen::CertificateParams::default(), rcgen::KeyPair::generate().unwrap());
+    forged.subject_alt_names = vec![rcgen::SanType::URI(text(&leaf["ServiceURI"]).try_into().unwrap())];
+    assert_eq!(curl(&forged.self_signed(&key).unwrap().pem(), &key.serialize_pem()), "");
+    let leaf = foreign.get("agent/connect/ca/leaf/web");
+    assert_eq!(curl(text(&leaf["CertPEM"]), text(&leaf["PrivateKeyPEM"])), "");
+
+    mesh::register(&consul, "vault", api.port, json!({}));
+    let web = Sidecar::calling(&consul, "web", "vault");
+    assert_eq!(mesh::get(web.local_port), None);
+    web.process.await_log("the server has the wrong identity");
+
+    let impostor = Sidecar::serving(&foreign, "bank", app_port);
+    mesh::register(&consul, "bank", impostor.port, json!({}));
+    let web = Sidecar::calling(&consul, "web", "bank");
+    assert_eq!(mesh::get(web.local_port), None);
+    web.process.await_log("invalid peer certificate");
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn calls_are_spread_over_passing_instances_and_tried_on_another() {
+    let consul = Consul::start();
+    let servers = ["one", "two", "sick"].map(|name| Sidecar::serving(&consul, "api", echo(name)));
+    let sick = json!({"CheckID": "sick", "Name": "sick", "Status": "critical", "ServiceID": format!("api-sidecar-proxy-{}", servers[2].port)});
+    consul.put("catalog/register", &json!({"Node": "test", "Address": "127.0.0.1", "Check": sick}));
+    mesh::register(&consul, "api", free_port(), json!({}));
+    let web = Sidecar::calling(&consul, "web", "api");
+    assert_eq!(
+        (0..12).map(|_| call(web.local_port, "")).collect::<BTreeSet<_>>(),
+        ["one:".into(), "two:".into()].into()
+    );
+
+    // The answer begins only after the half-close, and is far larger than any buffer on the way.
+    let large = "0123456789abcdef".repeat(1 << 19);
+    assert!(call(web.local_port, &large)[4..] == large);
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn a_prepared_query_is_an_upstream() {
+    let consul = Consul::start();
+    let _api = Sidecar::serving(&consul, "api", echo("api"));
+    consul.send("POST", "query", &json!({"Name": "nearest", "Service": {"Service": "api"}})).unwrap();
+    let upstream =
+        json!({"DestinationType": "prepared_query", "DestinationName": "nearest", "LocalBindPort": free_port()});
+    assert_eq!(call(Sidecar::start(&consul, "web", json!({"Upstreams": [upstream]}), |_| {}).local_port, "?"), "api:?");
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn a_new_deny_closes_open_connections_and_the_last_state_outlasts_consul() {
+    let consul = Consul::start();
+    let api = Sidecar::serving(&consul, "api", echo("api"));
+    let [web, other] = ["web", "other"].map(|name| Sidecar::calling(&consul, name, "api"));
+    let [mut denied, spared] = [&web, &other].map(|caller| mesh::connect(caller.local_port).unwrap());
+    assert_eq!([call(web.local_port, ""), call(other.local_port, "")], ["api:"; 2]);
+
+    consul.intend("web", "api", "deny");
+    assert!(
+        denied
+            .read(&mut [0])
+            .map_or_else(|error| error.kind() == std::io::ErrorKind::ConnectionReset, |read| read == 0)
+    );
+    api.process.await_log(r#"denied a connection: an intention denies it source="web" destination="api""#);
+    assert_eq!(mesh::finish(spared, "still here"), "api:still here");
+
+    drop(consul);
+    api.process.await_log("cannot read intentions");
+    assert_eq!([call(web.local_port, ""), call(other.local_port, "")], ["", "api:"]);
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn nothing_listens_and_the_hook_holds_until_consul_has_answered() {
+    let (consul, late, lifecycle) = (Consul::start(), free_port(), free_port().to_string());
+    let api = Sidecar::spawn(&consul, "api", json!({"LocalServicePort": echo("api")}), |command| {
+        command.env("CONSUL_HTTP_ADDR", format!("http://127.0.0.1:{late}")).env("MOORLINE_LIFECYCLE_PORT", &lifecycle);
+    });
+    let mut hook = Process::start(binary("moorline-sidecar").arg("await").env("MOORLINE_LIFECYCLE_PORT", &lifecycle));
+    api.process.await_log("cannot read the mesh's roots");
+    assert!(hook.exit_code().is_none() && mesh::connect(api.port).is_err());
+
+    let _door = crate::modern_consul::Front::start(&consul, late, false);
+    assert_eq!(hook.await_exit(), 0);
+    assert!(mesh::connect(api.port).is_ok());
+}

@@ -1,0 +1,143 @@
+use std::{
+    io::{Read, Write},
+    process::Command,
+};
+
+use moorline_tests::*;
+use serde_json::{Value, json};
+
+use crate::{mesh, rig::Rig};
+
+/// Admission must not need Consul.
+const NO_CONSUL: &str = "http://127.0.0.1:1";
+
+fn rig(name: &str, values: Value) -> Rig {
+    Rig::in_cluster(&Cluster::lab(), name, NO_CONSUL, values)
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn a_refusal_names_every_bad_annotation() {
+    let rig = rig("refusals", json!({}));
+    let bad = [
+        ("connect-inject", "yes"),
+        ("connect-service-port", "htp"),
+        ("connect-service-upstreams", "db"),
+        ("sidecar-proxy-memory-limit", "64MB"),
+    ];
+    let app = bad.iter().fold(App::new("bad"), |app, (name, value)| app.annotated(name, value));
+    let refusal = rig.namespace.admit(&app.pod("bad")).unwrap_err();
+    for (name, value) in bad {
+        assert_has(&refusal, &[&format!("{} is \"{value}\": expected ", key(name))]);
+    }
+    let spaced = App::new("good").annotated("connect-service-upstreams", " db:5432 ,\n  cache:6379,\n");
+    assert_eq!(items(&rig.namespace.admit(&spaced.pod("good")).unwrap()["spec"]["containers"][0]["env"]).len(), 4);
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn bad_requests_and_stalled_connections_are_refused() {
+    let rig = rig("limits", json!({}));
+    let port = rig.server().port;
+    let post = |body: &str, more: &[&str]| {
+        let url = format!("https://127.0.0.1:{port}/mutate");
+        std::fs::write(rig.directory.path().join("body"), body).unwrap();
+        let mut curl = Command::new("curl");
+        run(curl
+            .current_dir(&rig.directory)
+            .args(["-sk", "-w", " %{http_code}", "--data-binary", "@body", &url])
+            .args(more))
+    };
+    assert_has(&post(&" ".repeat((6 << 20) + 1), &[]), &["6 MiB at most 413"]);
+    for malformed in ["", "{", "[]", r#"{"apiVersion":"v1","kind":"Pod","request":{"uid":"1"}}"#, &"[".repeat(100_000)]
+    {
+        assert_has(&post(malformed, &[]), &["the body is no AdmissionReview", " 400"]);
+    }
+    assert_has(&post("{", &["-H", "Content-Length: 100"]), &["did not arrive within 3 s 408"]);
+    let request =
+        json!({"uid": "7", "kind": {"kind": "Pod"}, "operation": "CREATE", "object": {"spec": {"containers": 3}}});
+    let review = json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "request": request});
+    assert_has(
+        &post(&format!("{review}{}", " ".repeat(5 << 20)), &[]),
+        &[r#""uid":"7","allowed":false"#, "/spec/containers"],
+    );
+
+    let mut stalled = mesh::connect(port).unwrap();
+    stalled.write_all(&[0x16, 3, 1]).unwrap();
+    assert!(rig.namespace.admit(&App::new("meanwhile").pod("meanwhile")).is_ok());
+    assert_eq!(stalled.read(&mut [0]).unwrap(), 0);
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn an_outage_blocks_only_the_pods_that_would_be_injected() {
+    for (name, by_default) in [("outage-opt-in", false), ("outage-default", true)] {
+        let mut rig = rig(name, json!({"connectInject": {"default": by_default}, "consul": {"namespace": name}}));
+        rig.server = None;
+        let is_admitted = |pod: &Value| rig.namespace.admit(pod).is_ok();
+        let labelled = |label: &str, value: &str| {
+            let mut pod = App::new("a").pod("a");
+            pod["metadata"]["labels"][label] = value.into();
+            pod
+        };
+        let mut silent = App::new("a").pod("a");
+        silent["metadata"] = json!({"name": "a"});
+
+        assert!(
+            !is_admitted(&App::new("a").pod("a"))
+                && !is_admitted(&App::new("a").annotated("connect-inject", "yes").pod("a"))
+        );
+        assert!(is_admitted(&App::new("a").annotated("connect-inject", "False").pod("a")));
+        assert!(
+            is_admitted(&labelled("app.kubernetes.io/name", "moorline")) && is_admitted(&labelled("app", "consul"))
+        );
+        assert_eq!(is_admitted(&silent), !by_default);
+        silent["spec"]["hostNetwork"] = true.into();
+        assert!(is_admitted(&silent));
+        rig.namespace.apply(&[App::new("a").service(), App::new("a").deployment(1)]);
+    }
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn without_redirection_a_pod_passes_restricted_and_a_quota() {
+    let rig = rig("restricted", json!({"consul": {"acls": {"enabled": true}}}));
+    rig.namespace.cluster.shell("kubectl label namespace restricted pod-security.kubernetes.io/enforce=restricted");
+    let hard = json!({"requests.cpu": "4", "requests.memory": "4Gi", "limits.cpu": "4", "limits.memory": "4Gi"});
+    rig.namespace.create(
+        &json!({"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "all"}, "spec": {"hard": hard}}),
+    );
+    let used = json!({"requests.cpu": "0", "requests.memory": "0", "limits.cpu": "0", "limits.memory": "0"});
+    rig.namespace.patch("resourcequotas/all/status", &json!({"status": {"hard": hard, "used": used}}));
+
+    let context = json!({"runAsNonRoot": true, "allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}, "seccompProfile": {"type": "RuntimeDefault"}});
+    let secured = App::new("teller").annotated("transparent-proxy", "false").with_container("securityContext", context);
+    soon("the quota is enforced", || {
+        rig.namespace.admit(&secured.pod("teller")).is_err_and(|refusal| refusal.contains("quota"))
+    });
+    let sized = secured.with_container("resources", json!({"limits": {"cpu": "1", "memory": "1Gi"}}));
+    assert_eq!(items(&rig.namespace.admit(&sized.pod("teller")).unwrap()["spec"]["initContainers"]).len(), 2);
+    assert_has(
+        &rig.namespace.admit(&sized.with_container("securityContext", json!({})).pod("teller")).unwrap_err(),
+        &["PodSecurity"],
+    );
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn apply_warns_of_a_conflict_whichever_object_completes_it() {
+    let rig = rig("warnings", json!({}));
+    for last in 0..3 {
+        let app = App::new(&format!("app{last}"));
+        let mut objects = [app.stateful_set(1), app.service(), app.headless_service()];
+        objects.rotate_left(last);
+        let fix = format!("kubectl -n warnings label service app{last}-peers {}=true", key("service-ignore"));
+        assert_has(
+            &rig.namespace.apply(&objects),
+            &["Warning: [multiple-services]", &format!("app{last} ClusterIP"), &fix],
+        );
+    }
+    let app = App::new("bare");
+    assert!(!rig.namespace.apply(&[app.pod("bare"), app.service()]).contains("Warning"));
+    assert_has(&rig.namespace.apply(&[app.headless_service()]), &["Warning: [multiple-services]", "warnings/bare"]);
+}

@@ -1,0 +1,94 @@
+//! Manifests.
+
+use serde_json::{Value, json};
+
+use crate::key;
+
+/// A pod template that asks for injection and serves HTTP on 8080.
+#[derive(Clone)]
+pub struct App {
+    pub name: String,
+    pub template: Value,
+}
+
+pub fn service(name: &str, app: &str) -> Value {
+    let spec = json!({"selector": {"app": app}, "ports": [{"name": "http", "port": 80, "targetPort": 8080}]});
+    json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": name}, "spec": spec})
+}
+
+impl App {
+    pub fn new(name: &str) -> Self {
+        let container = json!({
+            "name": name,
+            "image": "busybox:lab",
+            "command": ["lab-app", "serve", "8080"],
+            "ports": [{"name": "http", "containerPort": 8080}],
+        });
+        let metadata = json!({"labels": {"app": name}, "annotations": {key("connect-inject"): "true"}});
+        Self { name: name.into(), template: json!({"metadata": metadata, "spec": {"containers": [container]}}) }
+    }
+
+    /// With a name of consul-k8s, or a whole key.
+    #[must_use]
+    pub fn annotated(mut self, name: &str, value: &str) -> Self {
+        self.template["metadata"]["annotations"][if name.contains('/') { name.into() } else { key(name) }] =
+            value.into();
+        self
+    }
+
+    #[must_use]
+    pub fn with_spec(mut self, field: &str, value: Value) -> Self {
+        self.template["spec"][field] = value;
+        self
+    }
+
+    #[must_use]
+    pub fn with_container(mut self, field: &str, value: Value) -> Self {
+        self.template["spec"]["containers"][0][field] = value;
+        self
+    }
+
+    #[must_use]
+    pub fn running(self, command: &[&str]) -> Self {
+        self.with_container("command", command.into())
+    }
+
+    /// Ready when `lab-app` says so.
+    #[must_use]
+    pub fn probed(self) -> Self {
+        self.with_container(
+            "readinessProbe",
+            json!({"httpGet": {"port": "http"}, "periodSeconds": 1, "failureThreshold": 2, "timeoutSeconds": 5}),
+        )
+    }
+
+    pub fn service(&self) -> Value {
+        service(&self.name, &self.name)
+    }
+
+    pub fn headless_service(&self) -> Value {
+        let mut service = service(&format!("{}-peers", self.name), &self.name);
+        service["spec"]["clusterIP"] = "None".into();
+        service
+    }
+
+    pub fn pod(&self, name: &str) -> Value {
+        let mut pod = self.template.clone();
+        (pod["apiVersion"], pod["kind"], pod["metadata"]["name"]) = ("v1".into(), "Pod".into(), name.into());
+        pod
+    }
+
+    pub fn deployment(&self, replicas: u32) -> Value {
+        let spec =
+            json!({"replicas": replicas, "selector": {"matchLabels": {"app": self.name}}, "template": self.template});
+        json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": self.name}, "spec": spec})
+    }
+
+    pub fn stateful_set(&self, replicas: u32) -> Value {
+        let mut set = self.deployment(replicas);
+        set["kind"] = "StatefulSet".into();
+        set["spec"]["serviceName"] = format!("{}-peers", self.name).into();
+        set["spec"]["podManagementPolicy"] = "Parallel".into();
+        set
+    }
+}

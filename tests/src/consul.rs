@@ -1,0 +1,103 @@
+//! A real Consul, seen through a client that shares no code with ours.
+
+use std::{process::Command, time::Duration};
+
+use serde_json::{Value, json};
+
+use crate::{Process, free_port, items, soon, text};
+
+pub struct Consul {
+    pub url: String,
+    token: String,
+    _server: Option<Process>,
+}
+
+impl Consul {
+    pub fn at(url: &str, token: &str) -> Self {
+        Self { url: url.into(), token: token.into(), _server: None }
+    }
+
+    /// A server of the test's own, in memory and on loopback.
+    pub fn start() -> Self {
+        let (http, lan, server) = (free_port(), free_port(), free_port());
+        let ports = format!(
+            "ports {{ http = {http}, serf_lan = {lan}, server = {server}, serf_wan = -1, dns = -1, grpc = -1 }}"
+        );
+        let settings = ["-hcl", &ports, "-hcl", "connect { enabled = true }", "-hcl", "disable_update_check = true"];
+        let server = Process::start(
+            Command::new("consul").args(["agent", "-dev", "-node=consul", "-log-level=warn"]).args(settings),
+        );
+        let consul = Self { _server: Some(server), ..Self::at(&format!("http://127.0.0.1:{http}"), "") };
+        soon("Consul has a CA", || {
+            consul.send("GET", "connect/ca/roots", &Value::Null).is_ok_and(|ca| !items(&ca["Roots"]).is_empty())
+        });
+        consul
+    }
+
+    pub fn send(&self, method: &str, path: &str, body: &Value) -> anyhow::Result<Value> {
+        let settings = ureq::Agent::config_builder()
+            .http_status_as_error(false)
+            .proxy(None)
+            .timeout_global(Some(Duration::from_secs(10)));
+        let request = http::Request::builder()
+            .method(method)
+            .uri(format!("{}/v1/{path}", self.url))
+            .header("x-consul-token", &self.token);
+        let body = if body.is_null() { String::new() } else { body.to_string() };
+        let mut response = settings.build().new_agent().run(request.body(body)?)?;
+        let answer = response.body_mut().read_to_string()?;
+        anyhow::ensure!(response.status().is_success(), "{method} {path}: {} {answer}", response.status());
+        Ok(serde_json::from_str(&answer).unwrap_or_default())
+    }
+
+    #[track_caller]
+    pub fn get(&self, path: &str) -> Value {
+        self.send("GET", path, &Value::Null).expect("Consul answers")
+    }
+
+    #[track_caller]
+    pub fn put(&self, path: &str, body: &Value) -> Value {
+        self.send("PUT", path, body).expect("Consul takes the write")
+    }
+
+    /// Each with its node and checks.
+    pub fn instances(&self, service: &str) -> Vec<Value> {
+        items(&self.get(&format!("health/service/{service}"))).to_vec()
+    }
+
+    /// The status of each instance of `service`, then of each of its proxies.
+    pub fn health(&self, service: &str) -> Vec<String> {
+        let all = [service.into(), format!("{service}-sidecar-proxy")]
+            .into_iter()
+            .flat_map(|name: String| self.instances(&name));
+        all.map(|instance| text(&instance["Checks"][0]["Status"]).into()).collect()
+    }
+
+    #[track_caller]
+    pub fn await_health(&self, service: &str, statuses: &[&str]) {
+        soon(&format!("{service} and its proxy are {statuses:?}"), || self.health(service) == statuses);
+    }
+
+    /// Gives the path at which to delete it.
+    pub fn intend(&self, source: &str, destination: &str, action: &str) -> String {
+        let body = json!({"SourceName": source, "DestinationName": destination, "Action": action});
+        format!(
+            "connect/intentions/{}",
+            text(&self.send("POST", "connect/intentions", &body).expect("an intention")["ID"])
+        )
+    }
+
+    pub fn delete(&self, path: &str) {
+        self.send("DELETE", path, &Value::Null).expect("Consul deletes it");
+    }
+
+    /// Returns once the new root is the active one.
+    pub fn rotate_ca(&self) {
+        let key = crate::run(Command::new("openssl").args(["ecparam", "-name", "prime256v1", "-genkey", "-noout"]));
+        let before = self.get("connect/ca/roots")["ActiveRootID"].clone();
+        let mut configuration = self.get("connect/ca/configuration");
+        configuration["Config"]["PrivateKey"] = key.into();
+        self.put("connect/ca/configuration", &json!({"Provider": "consul", "Config": configuration["Config"]}));
+        soon("a new root is active", || self.get("connect/ca/roots")["ActiveRootID"] != before);
+    }
+}

@@ -1,0 +1,252 @@
+//! The lab's API server: directly where a test polls, and through kubectl where a user would.
+
+use std::{path::PathBuf, process::Command, sync::LazyLock};
+
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use serde_json::{Value, json};
+use tokio::runtime::{Builder, Runtime};
+
+use crate::{items, output, repository, run, soon, text, until};
+
+static RUNTIME: LazyLock<Runtime> =
+    LazyLock::new(|| Builder::new_multi_thread().worker_threads(1).enable_all().build().expect("a runtime"));
+
+#[derive(Clone)]
+pub struct Cluster {
+    pub kubeconfig: PathBuf,
+    client: kube::Client,
+}
+
+/// The condition of that type; null if there is none.
+pub fn condition<'a>(object: &'a Value, kind: &str) -> &'a Value {
+    items(&object["status"]["conditions"]).iter().find(|condition| condition["type"] == kind).unwrap_or(&Value::Null)
+}
+
+impl Cluster {
+    pub fn lab() -> Self {
+        // Not $KUBECONFIG, which outside the lab may name a cluster that matters.
+        Self::at(
+            PathBuf::from(std::env::var_os("LAB_DIR").expect("these tests need the lab: run `make test`"))
+                .join("kubeconfig"),
+        )
+    }
+
+    pub fn at(kubeconfig: PathBuf) -> Self {
+        let client = RUNTIME.block_on(async {
+            let file = Kubeconfig::read_from(&kubeconfig).expect("a kubeconfig");
+            kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default())
+                .await
+                .expect("a context")
+                .try_into()
+        });
+        Self { kubeconfig, client: client.expect("a client") }
+    }
+
+    pub fn send(&self, method: &str, path: &str, body: &Value) -> Result<Value, String> {
+        let kind = if method == "PATCH" { "application/strategic-merge-patch+json" } else { "application/json" };
+        let body = if body.is_null() { Vec::new() } else { body.to_string().into_bytes() };
+        let request = http::Request::builder()
+            .method(method)
+            .uri(path)
+            .header("content-type", kind)
+            .body(body)
+            .expect("a request");
+        RUNTIME.block_on(self.client.request(request)).map_err(|error| match error {
+            kube::Error::Api(status) => status.message,
+            other => moorline_process::describe(&other),
+        })
+    }
+
+    pub fn command(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
+        command.env("KUBECONFIG", &self.kubeconfig).current_dir(repository());
+        command
+    }
+
+    /// Runs a line as a user would paste it.
+    #[track_caller]
+    pub fn shell(&self, line: &str) -> String {
+        run(self.command("sh").args(["-c", line]))
+    }
+
+    /// Creates it unless it is there.
+    pub fn namespace(&self, name: &str) -> Namespace {
+        let _ = self.send("POST", "/api/v1/namespaces", &json!({"metadata": {"name": name}}));
+        let namespace = Namespace { cluster: self.clone(), name: name.into() };
+        soon("the namespace has its account", || !namespace.get("serviceaccounts/default").is_null());
+        namespace
+    }
+
+    /// Installs or upgrades the chart, and returns once its webhook injects.
+    pub fn install(&self, values: &Value) {
+        let mut helm = self.command("helm");
+        helm.args([
+            "upgrade",
+            "--install",
+            "moorline",
+            "./helm",
+            "-n",
+            "moorline",
+            "--create-namespace",
+            "--wait",
+            "--values",
+            "-",
+        ]);
+        let (code, printed) = output(&mut helm, &values.to_string());
+        assert_eq!(code, 0, "{printed}\n{}", self.shell("kubectl -n moorline logs -l app.kubernetes.io/name=moorline"));
+        let namespace = self.namespace("default");
+        soon("the webhook answers", || namespace.admit(&crate::App::new("probe").pod("probe")).is_ok());
+    }
+}
+
+/// Shows its pods and Events when a test fails.
+pub struct Namespace {
+    pub cluster: Cluster,
+    pub name: String,
+}
+
+impl Namespace {
+    /// `path` is relative to the namespace, in the core group.
+    pub fn send(&self, method: &str, path: &str, body: &Value) -> Result<Value, String> {
+        self.cluster.send(method, &format!("/api/v1/namespaces/{}/{path}", self.name), body)
+    }
+
+    /// Null if it is not there.
+    pub fn get(&self, path: &str) -> Value {
+        self.send("GET", path, &Value::Null).unwrap_or_default()
+    }
+
+    #[track_caller]
+    pub fn create(&self, object: &Value) -> Value {
+        let root = if object["apiVersion"] == "v1" { "api" } else { "apis" };
+        let path = format!(
+            "/{root}/{}/namespaces/{}/{}s",
+            text(&object["apiVersion"]),
+            self.name,
+            text(&object["kind"]).to_lowercase()
+        );
+        self.cluster.send("POST", &path, object).expect("the object is created")
+    }
+
+    #[track_caller]
+    pub fn patch(&self, path: &str, patch: &Value) -> Value {
+        self.send("PATCH", path, patch).expect("the patch applies")
+    }
+
+    /// With no grace period.
+    pub fn remove(&self, path: &str) {
+        self.send("DELETE", path, &json!({"gracePeriodSeconds": 0})).expect("the object is deleted");
+    }
+
+    /// The pod as admission leaves it, or the refusal.
+    pub fn admit(&self, pod: &Value) -> Result<Value, String> {
+        self.send("POST", "pods?dryRun=All", pod)
+    }
+
+    pub fn kubectl(&self, arguments: &[&str]) -> Command {
+        let mut command = self.cluster.command("kubectl");
+        command.args(["-n", &self.name]).args(arguments);
+        command
+    }
+
+    /// Gives what kubectl printed.
+    #[track_caller]
+    pub fn apply(&self, objects: &[Value]) -> String {
+        let list = json!({"apiVersion": "v1", "kind": "List", "items": objects});
+        let (code, printed) = output(&mut self.kubectl(&["apply", "--validate=false", "-f", "-"]), &list.to_string());
+        assert_eq!(code, 0, "{printed}");
+        printed
+    }
+
+    pub fn pods(&self, app: &str) -> Vec<Value> {
+        items(&self.get(&format!("pods?labelSelector=app%3D{app}"))["items"]).to_vec()
+    }
+
+    /// Waits until the app has just `count` pods, all ready, and gives their names.
+    #[track_caller]
+    pub fn await_ready(&self, app: &str, count: usize) -> Vec<String> {
+        let is_ready =
+            |pod: &Value| condition(pod, "Ready")["status"] == "True" && pod["metadata"]["deletionTimestamp"].is_null();
+        let pods = until(&format!("{count} ready pods of {app}"), || {
+            Some(self.pods(app)).filter(|pods| pods.len() == count && pods.iter().all(is_ready))
+        });
+        pods.iter().map(|pod| text(&pod["metadata"]["name"]).into()).collect()
+    }
+
+    pub fn log(&self, pod: &str, container: &str) -> String {
+        let path = format!("/api/v1/namespaces/{}/pods/{pod}/log?container={container}", self.name);
+        RUNTIME
+            .block_on(self.cluster.client.request_text(http::Request::get(path).body(Vec::new()).expect("a request")))
+            .unwrap_or_default()
+    }
+
+    /// Runs a shell line in the pod's app. `None` if it fails.
+    pub fn exec(&self, pod: &str, line: &str) -> Option<String> {
+        let (code, printed) = output(&mut self.kubectl(&["exec", "--quiet", pod, "--", "sh", "-c", line]), "");
+        (code == 0).then_some(printed)
+    }
+
+    pub fn fetch(&self, pod: &str, url: &str) -> Option<String> {
+        self.exec(pod, &format!("timeout 5 wget -qO- {url}"))
+    }
+
+    /// Waits for connect-init's termination message.
+    #[track_caller]
+    pub fn await_last_words(&self, pod: &str) -> String {
+        until("connect-init gives up", || {
+            let status = &self.get(&format!("pods/{pod}"))["status"]["initContainerStatuses"][0];
+            ["state", "lastState"]
+                .iter()
+                .find_map(|state| status[state]["terminated"]["message"].as_str().map(String::from))
+        })
+    }
+
+    /// The message of an Event with that reason.
+    #[track_caller]
+    pub fn await_event(&self, reason: &str) -> String {
+        until(&format!("an Event {reason}"), || {
+            self.get(&format!("events?fieldSelector=reason%3D{reason}"))["items"][0]["message"]
+                .as_str()
+                .map(String::from)
+        })
+    }
+
+    /// Waits until a `lab-app load` has had its first answer.
+    #[track_caller]
+    pub fn await_load(&self, app: &str) -> String {
+        let pod = self.await_ready(app, 1).remove(0);
+        soon("traffic flows", || self.log(&pod, app).contains("flowing"));
+        pod
+    }
+
+    /// Stops a `lab-app load`, which must not have lost a request.
+    #[track_caller]
+    pub fn assert_lossless(&self, pod: &str, app: &str) {
+        until("the load is told to stop", || self.exec(pod, "touch /tmp/stop"));
+        let log = until("the load has stopped", || Some(self.log(pod, app)).filter(|log| log.contains("failed=")));
+        assert!(log.ends_with("failed=0\n"), "{log}\n{}", self.log(pod, "moorline-sidecar"));
+        println!("{}", log.lines().last().unwrap_or_default());
+    }
+}
+
+impl Drop for Namespace {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            return;
+        }
+        println!(
+            "{}",
+            output(&mut self.kubectl(&["get", "pods,events", "--request-timeout=5s"]), "")
+                .1
+                .lines()
+                .take(40)
+                .collect::<Vec<_>>()
+                .join("\n")
+        );
+        for pod in items(&self.get("pods")["items"]).iter().take(5) {
+            let name = text(&pod["metadata"]["name"]);
+            let logs = ["logs", name, "--all-containers", "--tail=8", "--ignore-errors", "--request-timeout=5s"];
+            println!("--- {name}\n{}", output(&mut self.kubectl(&logs), "").1);
+        }
+    }
+}

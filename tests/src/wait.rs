@@ -1,0 +1,39 @@
+//! Waits on conditions.
+
+use std::time::{Duration, Instant};
+
+const PATIENCE: Duration = Duration::from_secs(120);
+const POLL: Duration = Duration::from_millis(40);
+
+/// The first value that `probe` gives.
+#[track_caller]
+pub fn until<T>(what: &str, probe: impl FnMut() -> Option<T>) -> T {
+    poll(PATIENCE, what, probe)
+}
+
+#[track_caller]
+pub fn soon(what: &str, mut holds: impl FnMut() -> bool) {
+    until(what, || holds().then_some(()));
+}
+
+/// For a bound that the product promises. It fails only if a probe that began after the bound still says no.
+#[track_caller]
+pub fn within(seconds: u64, what: &str, mut holds: impl FnMut() -> bool) {
+    let started = Instant::now();
+    poll(Duration::from_secs(seconds), what, || holds().then_some(()));
+    println!("{what}: after {:.1} s", started.elapsed().as_secs_f32());
+}
+
+#[track_caller]
+fn poll<T>(patience: Duration, what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+    let started = Instant::now();
+    loop {
+        let began = started.elapsed();
+        if let Some(value) = probe() {
+            return value;
+        }
+        assert!(began < patience, "not within {patience:?}: {what}");
+        // An expensive probe is repeated less often, so that it does not starve what it waits for.
+        std::thread::sleep((2 * (started.elapsed() - began)).clamp(POLL, 8 * POLL));
+    }
+}
