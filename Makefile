@@ -9,7 +9,7 @@ export RUSTFLAGS := -C target-feature=+crt-static
 export MOORLINE_BIN := $(CURDIR)/target/image/root/bin
 BUILT := $(or $(CARGO_TARGET_DIR),target)/$(TARGET)/$(patsubst dev,debug,$(PROFILE))
 
-.PHONY: demo test image lint
+.PHONY: demo test bench image lint
 
 demo: image
 	@tests/demo
@@ -17,6 +17,9 @@ demo: image
 # SUITES picks from: unit processes pods secured. FILTER picks tests by name.
 test: image
 	@FILTER='$(FILTER)' tests/run $(SUITES)
+
+bench: image
+	@scripts/bench-check
 
 image:
 	@scripts/toolchain

@@ -77,6 +77,10 @@ connectInject:
   # Warn at kubectl apply of a workload or a Service that creates a conflict. Never refuses.
   warnOnApply: true
 
+  transparentProxy:
+    # Nothing is redirected, so only false is accepted.
+    defaultEnabled: false
+
   # Whatever is left out of the two resources below is: requests 10m and 16Mi, limits 1 and 128Mi.
   initContainer:
     # How long connect-init waits for Consul, a Service or its registration, in each of its runs.

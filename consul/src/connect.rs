@@ -1,6 +1,6 @@
 //! Connect: roots, leaf certificates and intentions.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use moorline_model::{
     catalog::or_default,
@@ -11,6 +11,9 @@ use serde::Deserialize;
 use serde_json::json;
 
 use crate::{Client, Error, Reply, Request};
+
+/// After this many, the default counts as deny until the next refresh.
+const MAX_STALE_ANSWERS: usize = 4;
 
 #[derive(Clone, Debug, Deserialize, PartialEq)]
 #[serde(rename_all = "PascalCase")]
@@ -75,11 +78,21 @@ impl Client {
         let question = json!({"Target": service.service, "ClientCertURI": nobody.to_string()});
         let question = Request::post("agent/connect/authorize", &question);
         let matches = matching(&service.service);
-        let (matches, answer) = tokio::try_join!(self.send(&matches), self.send(&question))?;
-        let answer: Answer = answer.json()?;
-        // An allow that came from a wildcard intention says nothing of the default, and may be a stale one.
-        let allow_by_default = answer.authorized && !answer.reason.starts_with("Matched");
-        Ok(Policy { intentions: intentions(&matches)?, allow_by_default })
+        let mut tries = 0..MAX_STALE_ANSWERS;
+        loop {
+            let (matches, answer) = tokio::try_join!(self.send(&matches), self.send(&question))?;
+            let (intentions, answer): (_, Answer) = (intentions(&matches)?, answer.json()?);
+            // An answer from a wildcard intention says nothing of the default. It comes from the server's cache, so
+            // that intention may be gone already.
+            let is_default = !answer.reason.starts_with("Matched");
+            if is_default
+                || intentions.iter().any(|intention| intention.covers(&nobody.service))
+                || tries.next().is_none()
+            {
+                return Ok(Policy { intentions, allow_by_default: is_default && answer.authorized });
+            }
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
     }
 }
 

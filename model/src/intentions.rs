@@ -21,7 +21,7 @@ pub struct Intention {
 }
 
 impl Intention {
-    fn covers(&self, source: &str) -> bool {
+    pub fn covers(&self, source: &str) -> bool {
         let is_local = |scope: &str| matches!(scope, "" | "default" | "*");
         (self.source_name == "*" || self.source_name == source)
             && is_local(&self.source_namespace)

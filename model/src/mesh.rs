@@ -21,15 +21,23 @@ pub struct Site<'a> {
     pub node: Option<&'a Node>,
 }
 
+const NODE_NOT_READY: &str = "is on a node that is not ready";
+
+/// Whether the pod behind this check was well when last heard of, and only its node has gone silent. After an
+/// outage of the control plane, Kubernetes can say that of every node at once.
+pub fn blames_only_the_node(check: &Check) -> bool {
+    check.output.ends_with(NODE_NOT_READY)
+}
+
 /// Why `pod` should get no traffic, if so. The text has no time in it, so that it changes only with the pod.
 pub fn unhealthy(pod: &Pod, node: Option<&Node>) -> Option<String> {
     let mut foreign_gates = pod.spec.readiness_gates.iter().filter(|gate| gate.condition_type != keys::REGISTERED);
     let state = if pod.metadata.deletion_timestamp.is_some() {
         "is terminating"
-    } else if !node.is_some_and(Node::is_ready) {
-        "is on a node that is not ready"
     } else if !pod.holds("ContainersReady") || !foreign_gates.all(|gate| pod.holds(&gate.condition_type)) {
         "is not ready"
+    } else if !node.is_some_and(Node::is_ready) {
+        NODE_NOT_READY
     } else {
         return None;
     };

@@ -11,12 +11,17 @@ use moorline_model::handoff;
 pub use retry::Backoff;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::Level;
-use tracing_subscriber::{filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
+use tracing_subscriber::{
+    filter::{LevelFilter, Targets},
+    layer::SubscriberExt,
+    util::SubscriberInitExt,
+};
 
 /// Sends logs to standard error. Libraries stay at `warn`, as below it they may print headers.
 pub fn start_logging(level: &str, json: bool) -> anyhow::Result<()> {
     let level = Level::from_str(level).ok().context("the log level must be trace, debug, info, warn or error")?;
-    let own = [("moorline", level), ("connect_init", level), ("kube_client", Level::ERROR)];
+    // kube logs each failed try, where we log an outage once.
+    let own = [("moorline", level.into()), ("connect_init", level.into()), ("kube", LevelFilter::OFF)];
     let logs = tracing_subscriber::registry().with(Targets::new().with_default(Level::WARN).with_targets(own));
     let format = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
     if json {

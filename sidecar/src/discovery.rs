@@ -7,7 +7,8 @@ use moorline_consul::{
     catalog::{self, Health, QueryAnswer},
 };
 use moorline_model::{
-    catalog::Status,
+    catalog::{Check, Status},
+    mesh,
     upstream::{DestinationType, Upstream},
 };
 use tokio::{
@@ -56,16 +57,22 @@ pub async fn first_answer(instances: &mut Instances) -> Arc<[Endpoint]> {
     instances.wait_for(Option::is_some).await.ok().and_then(|known| known.clone()).unwrap_or_default()
 }
 
-/// The passing instances, or failing those, the ones with a warning.
+/// Lower is better; `None` gets no traffic.
+fn rank(health: &Health) -> Option<Status> {
+    let is_bearable = |check: &Check| check.status != Status::Critical || mesh::blames_only_the_node(check);
+    health.checks.iter().all(is_bearable).then(|| health.status())
+}
+
+/// The passing instances; failing those, the ones with a warning; and last, those whose node has gone silent.
 fn usable(listed: &[Health], service: &str, datacenter: &str) -> Arc<[Endpoint]> {
-    let best = listed.iter().map(Health::status).min().filter(|&status| status != Status::Critical);
+    let best = listed.iter().filter_map(rank).min();
     let endpoint = |health: &Health| Endpoint {
         host: health.host().into(),
         port: health.service.port,
         service: service.into(),
         datacenter: datacenter.into(),
     };
-    listed.iter().filter(|health| Some(health.status()) == best).map(endpoint).collect()
+    listed.iter().filter(|health| best.is_some() && rank(health) == best).map(endpoint).collect()
 }
 
 async fn watch_service(consul: Client, service: String, datacenter: String, sender: Sender) {

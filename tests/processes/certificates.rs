@@ -29,7 +29,7 @@ fn replicas_share_one_ca_and_repair_what_is_reset() {
         ));
     }
     let leaders =
-        || replicas.iter().filter(|replica| replica.status("metrics").unwrap().contains("moorline_leader 1")).count();
+        || replicas.iter().filter(|replica| replica.status("metrics").unwrap().contains("\nmoorline_leader 1")).count();
     soon("one replica leads", || leaders() > 0);
     assert_eq!(leaders(), 1);
 

@@ -177,7 +177,8 @@ fn two_clusters_with_the_same_names_leave_each_other_alone() {
     let (consul, other) = (Consul::start(), OtherLab(format!("other-{}", std::process::id())));
     other.run(&["up", "--no-node"]);
     let clusters = [Cluster::lab(), Cluster::at(other.run(&["exec", "printenv", "KUBECONFIG"]).trim().into())];
-    let [mut first, second] = clusters.map(|cluster| Rig::in_cluster(&cluster, "twin", &consul.url, json!({})));
+    let [mut first, second] =
+        clusters.map(|cluster| Rig::in_cluster(&cluster, "twin", &consul.url, json!({"clusterId": ""})));
     first.deploy(&App::new("api"));
     let uid = second.deploy(&App::new("api"))["metadata"]["uid"].clone();
     assert_eq!((consul.health("api"), nodes(&consul).len()), (vec!["passing".to_owned(); 4], 2));

@@ -42,6 +42,9 @@ impl Rig {
 
     /// With the chart's own webhook configurations, pointed at loopback, and a ready node of the same name.
     pub fn in_cluster(cluster: &Cluster, name: &str, consul_url: &str, mut values: Value) -> Self {
+        if values["clusterId"].is_null() {
+            values["clusterId"] = name.into();
+        }
         values["consul"]["address"] = consul_url.into();
         values["connectInject"]["k8sAllowNamespaces"] = json!([name]);
         let (namespace, directory) = (cluster.namespace(name), TempDir::new().unwrap());

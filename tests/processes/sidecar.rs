@@ -134,3 +134,31 @@ fn nothing_listens_and_the_hook_holds_until_consul_has_answered() {
     assert_eq!(hook.await_exit(), 0);
     assert!(mesh::connect(api.port).is_ok());
 }
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn the_default_holds_again_when_a_wildcard_is_removed() {
+    let consul = Consul::start();
+    let (_api, web) = (Sidecar::serving(&consul, "api", echo("api")), Sidecar::calling(&consul, "web", "api"));
+    for destination in ["api", "*", "api", "*"] {
+        let wildcard = consul.intend("*", destination, "deny");
+        within(1, "the wildcard denies", || call(web.local_port, "").is_empty());
+        consul.delete(&wildcard);
+        within(1, "the default allows", || call(web.local_port, "") == "api:");
+    }
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn a_pod_on_a_silent_node_is_the_last_resort_and_an_unready_one_is_none() {
+    let consul = Consul::start();
+    let rig = crate::rig::Rig::new("silent", &consul);
+    let _api =
+        crate::stories::start_pod(&rig, &App::new("api").annotated("connect-service-port", &echo("api").to_string()));
+    rig.set_node_ready(false);
+    consul.await_health("api", &["critical"; 2]);
+    let web = Sidecar::calling(&consul, "web", "api");
+    assert_eq!(call(web.local_port, ""), "api:");
+    rig.set_ready("api", false);
+    soon("the unready pod gets no calls", || call(web.local_port, "").is_empty());
+}

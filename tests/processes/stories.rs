@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use crate::{mesh, rig::Rig};
 
-fn start_pod(rig: &Rig, app: &App) -> (Value, Process) {
+pub fn start_pod(rig: &Rig, app: &App) -> (Value, Process) {
     rig.namespace.create(&app.service());
     let pod = rig.schedule(app, &app.name);
     print!("{}", run(&mut rig.container(&pod, 0)));

@@ -224,7 +224,7 @@ impl Namespace {
     pub fn assert_lossless(&self, pod: &str, app: &str) {
         until("the load is told to stop", || self.exec(pod, "touch /tmp/stop"));
         let log = until("the load has stopped", || Some(self.log(pod, app)).filter(|log| log.contains("failed=")));
-        assert!(log.ends_with("failed=0\n"), "{log}\n{}", self.log(pod, "moorline-sidecar"));
+        assert!(log.ends_with("failed=0\n"), "{:.1000}\n{:.3000}", log, self.log(pod, "moorline-sidecar"));
         println!("{}", log.lines().last().unwrap_or_default());
     }
 }

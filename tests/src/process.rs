@@ -104,7 +104,7 @@ impl Drop for Process {
         if std::thread::panicking() {
             let log = self.log();
             let lines: Vec<&str> = log.lines().collect();
-            println!("--- {}\n{}", self.name, lines[lines.len().saturating_sub(20)..].join("\n"));
+            println!("--- {}\n{}", self.name, lines[lines.len().saturating_sub(8)..].join("\n"));
         }
     }
 }

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use moorline_model::{
     config::drop_nulls,
     finding::pointer,
-    k8s::Meta,
+    k8s::{Labels, Meta},
+    value::quoted,
     workload::{self, Kind, Malformed, Workload},
 };
 use serde::de::DeserializeOwned;
@@ -69,24 +70,32 @@ fn collect<'a>(
         });
     }
     let mut value = value.clone();
-    blank_null_marks(&mut value);
+    store_as_kubectl_does(&mut value);
     drop_nulls(&mut value);
     let object =
         Object { source, lines: document.lines.clone(), at, api_version: api_version.into(), kind: kind.into(), value };
     object.check_metadata("/metadata")?;
+    if (api_version, kind) == ("v1", "Service") {
+        object.check_labels("/spec/selector")?;
+    }
     found.push(object);
     Ok(())
 }
 
-/// The API server stores a label or an annotation without a value as an empty one.
-fn blank_null_marks(value: &mut Value) {
-    for (key, member) in value.as_object_mut().into_iter().flatten() {
-        if matches!(key.as_str(), "labels" | "annotations") {
-            let marks = member.as_object_mut().into_iter().flat_map(|marks| marks.values_mut());
-            marks.filter(|mark| mark.is_null()).for_each(|mark| *mark = "".into());
-        } else {
-            blank_null_marks(member);
+/// A label or an annotation without a value is stored as an empty one, and kubectl sends 80.0 as 80.
+fn store_as_kubectl_does(value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(store_as_kubectl_does),
+        Value::Object(members) => {
+            for (key, member) in members {
+                if let ("labels" | "annotations", Some(marks)) = (key.as_str(), member.as_object_mut()) {
+                    marks.values_mut().filter(|mark| mark.is_null()).for_each(|mark| *mark = "".into());
+                }
+                store_as_kubectl_does(member);
+            }
         }
+        Value::Number(number) if number.is_f64() => *value = super::scalar::resolve(&number.to_string()),
+        _ => {}
     }
 }
 
@@ -97,7 +106,7 @@ impl Object<'_> {
             Some(Value::Bool(_) | Value::Number(_)) if cause.contains("expected a string") => {
                 "; put the value in quotes"
             }
-            Some(Value::String(text)) if text.contains("{{") => "; render the template first",
+            Some(Value::String(text)) if text.contains("{{") => "; this is an unrendered template, so render it first",
             _ => "",
         };
         let line = self.lines.of(&format!("{}{pointer}", self.at));
@@ -110,13 +119,31 @@ impl Object<'_> {
 
     fn check_metadata(&self, at: &str) -> anyhow::Result<()> {
         let meta: Meta = self.read(at)?;
-        let labels = meta.labels.iter().map(|(key, text)| (pointer("/labels", key), text));
-        let mut names =
-            [("/name".into(), &meta.name), ("/namespace".into(), &meta.namespace)].into_iter().chain(labels);
-        match names.find(|(_, text)| text.contains("{{")) {
-            Some((field, _)) => Err(self.source.error(self.lines.of(&format!("{}{at}{field}", self.at)), UNRENDERED)),
-            None => Ok(()),
+        for (field, text) in [("name", &meta.name), ("namespace", &meta.namespace)] {
+            if text.contains("{{") {
+                return Err(self.source.error(self.lines.of(&format!("{}{at}/{field}", self.at)), UNRENDERED));
+            }
         }
+        self.check_labels(&format!("{at}/labels"))
+    }
+
+    /// A label that cannot exist would otherwise just fail to match, and change a verdict in silence.
+    fn check_labels(&self, at: &str) -> anyhow::Result<()> {
+        let is_word = |text: &str, longest: usize| {
+            let is_inner = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_' | '.');
+            text.len() <= longest && text.chars().all(is_inner) && text.trim_matches(['-', '_', '.']) == text
+        };
+        for (key, text) in self.read::<Labels>(at)? {
+            let (prefix, name) = key.split_once('/').unwrap_or(("", &key));
+            if name.is_empty() || !is_word(prefix, 253) || !is_word(name, 63) || !is_word(&text, 63) {
+                let (key_text, value) = (quoted(&key), quoted(&text));
+                let cause = format!(
+                    "{key_text}: {value} is no label: expected up to 63 of A-Z, a-z, 0-9, '-', '_' and '.', with a letter or digit at each end"
+                );
+                return Err(self.refuse(Malformed { pointer: pointer(at, &key), cause }));
+            }
+        }
+        Ok(())
     }
 
     pub fn workload(&self, namespace: &str) -> anyhow::Result<Option<Workload>> {

@@ -150,7 +150,7 @@ impl Source {
         pieces.filter(move |span| !self.text[span.clone()].lines().all(|line| is_blank(line) || line.starts_with('%')))
     }
 
-    /// The parser's own words rarely name the two commonest causes.
+    /// The parser's own words rarely name the commonest causes.
     fn explain(&self, problem: &Problem, span: Range<usize>) -> anyhow::Error {
         let (first, last) =
             (self.lines_before(span.start) + 1, self.lines_before(span.end.saturating_sub(1).max(span.start)) + 1);
@@ -168,6 +168,8 @@ impl Source {
             self.error(line, super::objects::UNRENDERED)
         } else if let Some(line) = (line..=last.min(line + 1)).find(has_tab) {
             self.error(line, "a tab is used for indentation, which YAML forbids; use spaces")
+        } else if let Some(line) = (first..=line).rev().take(2).find(|&number| self.line(number).contains('\u{a0}')) {
+            self.error(line, "a no-break space, as pasted from a web page, is no space to YAML; retype it")
         } else {
             self.error(line, &format!("this is not valid YAML or JSON: {}", problem.cause))
         }

@@ -1,0 +1,209 @@
+use std::process::{Command, Stdio};
+
+use serde_json::json;
+
+use crate::{TWO_SERVICES, WEB_AND_API, deployment, moorline, report, service};
+
+/// The first workload has just this finding, with `part` in its text.
+#[track_caller]
+fn assert_finds(manifests: &[&str], code: &str, part: &str) {
+    let report = report(manifests.concat());
+    let mut findings = report["workloads"][0]["findings"].as_array().expect("findings").clone();
+    findings.retain(|finding| finding["code"] != "no-service");
+    assert!(findings.len() == 1 && findings[0]["code"] == code && findings[0].to_string().contains(part), "{report:#}");
+}
+
+#[test]
+fn the_conflict_in_each_format() {
+    let mut workload = report(TWO_SERVICES)["workloads"][0].take();
+    let finding = workload["findings"].take()[0].take();
+    assert_eq!(
+        workload,
+        json!({
+            "namespace": "books", "kind": "StatefulSet", "name": "ledger", "verdict": "multiple-services",
+            "services": ["ledger", "ledger-peers"], "identity": [], "findings": null,
+        })
+    );
+    assert_eq!(
+        [&finding["code"], &finding["severity"], &finding["file"], &finding["line"]],
+        [&json!("multiple-services"), &json!("error"), &json!("<stdin>"), &json!(23)]
+    );
+
+    let text = moorline(&["check", "-"], TWO_SERVICES);
+    assert!(text.code == 1 && !text.out.contains('\x1b'));
+    for part in [
+        "--> <stdin>:23:",
+        "10 |   selector: {app: ledger}",
+        "18 |   selector",
+        "kubectl -n books label service ledger-peers",
+    ] {
+        assert!(text.out.contains(part), "{part} is not in {}", text.out);
+    }
+    let github = moorline(&["check", "-o", "github", "-"], TWO_SERVICES).out;
+    assert!(
+        github
+            .starts_with("::error file=<stdin>,line=23,title=multiple-services in StatefulSet books/ledger::multiple")
+            && github.lines().count() == 1
+    );
+    assert_eq!(moorline(&["check", "-"], WEB_AND_API).code, 0);
+}
+
+#[test]
+fn values_change_the_verdict() {
+    let values = tempfile::NamedTempFile::new().unwrap();
+    let with = |text: &str| {
+        std::fs::write(&values, text).unwrap();
+        moorline(&["check", "--values", values.path().to_str().unwrap(), "-"], TWO_SERVICES)
+    };
+    assert!(with("connectInject: {identity: auto, k8sDenyNamespaces: null}").out.contains("ok, as ledger"));
+    assert!(
+        with("consul: {acls: {enabled: true}}")
+            .out
+            .contains(r#"ServiceAccount "default" doesn't match Consul service name "ledger""#)
+    );
+    assert!(with("connectInject: {k8sDenyNamespaces: [books]}").out.contains("warning[namespace-excluded]"));
+    let bad = with("connectInject: {default: maybe}");
+    assert!(bad.code == 2 && bad.err.contains("connectInject.default"), "{}", bad.err);
+}
+
+#[test]
+fn labels_that_controllers_add_select_too() {
+    let set = deployment("kafka", "")
+        .replace("Deployment", "StatefulSet")
+        .replace("spec:\n  template", "spec:\n  replicas: 2\n  template");
+    let per_pod = [
+        ("first", "statefulset.kubernetes.io/pod-name: kafka-0"),
+        ("second", "apps.kubernetes.io/pod-index: '1'"),
+        ("beyond", "apps.kubernetes.io/pod-index: '2'"),
+    ];
+    let workload = &report(per_pod.map(|(name, selector)| service(name, selector)).concat() + &set)["workloads"][0];
+    assert_eq!([&workload["verdict"], &workload["identity"]], [&json!("ok"), &json!(["first", "second"])]);
+
+    let job = deployment("load", "").replace("apps/v1\nkind: Deployment", "batch/v1\nkind: Job");
+    let workload = &report(job + &service("own", "job-name: load"))["workloads"][0];
+    assert_eq!([&workload["identity"], &workload["findings"]], [&json!(["own"]), &json!([])]);
+}
+
+#[test]
+fn a_rollout_may_borrow_its_template_and_a_foreign_job_is_no_workload() {
+    let rollout = "---\n{apiVersion: argoproj.io/v1alpha1, kind: Rollout, metadata: {name: r}, spec: {workloadRef: {kind: Deployment, name: a}}}\n";
+    let foreign = "---\n{apiVersion: batch.volcano.sh/v1alpha1, kind: Job, metadata: {name: v}, spec: {template: 3}}\n";
+    let workloads = &report([rollout, foreign, &deployment("a", ""), &service("a", "app: a")].concat())["workloads"];
+    assert_eq!((workloads.as_array().unwrap().len(), &workloads[0]["identity"]), (2, &json!(["a"])));
+}
+
+#[test]
+fn keys_that_have_no_effect() {
+    let own = service("a", "app: a");
+    let misplaced =
+        deployment("a", "").replace("{name: a}", "{name: a, annotations: {consul.hashicorp.com/connect-service: b}}");
+    assert_finds(&[&misplaced, &own], "misplaced-key", "spec.template.metadata.annotations");
+    assert_finds(
+        &[&deployment("a", "consul.hashicorp.com/service-ignore: 'true'"), &own],
+        "misplaced-key",
+        "only on Services",
+    );
+    assert_finds(
+        &[&deployment("a", "consul.hashicorp.com/connect-servce: b"), &own],
+        "unknown-key",
+        "consul.hashicorp.com/connect-service\"",
+    );
+    assert_finds(
+        &[&deployment("a", "consul.hashicorp.io/service-tags: b"), &own],
+        "unknown-key",
+        "consul.hashicorp.com/service-tags",
+    );
+    assert_finds(
+        &[&deployment("a", "consul.hashicorp.com/envoy-extra-args: b, vault.hashicorp.com/role: c"), &own],
+        "unsupported-key",
+        "envoy-extra-args",
+    );
+    assert_finds(
+        &[&deployment("a", "consul.hashicorp.com/transparent-proxy: t"), &own],
+        "unsupported-key",
+        "redirects nothing",
+    );
+    let marked =
+        |mark: &str| own.replace("{name: a}", &format!("{{name: a, labels: {{consul.hashicorp.com/{mark}}}}}"));
+    assert_finds(&[&deployment("a", ""), &marked("service-ignore: 'yes'")], "ineffective-ignore", "therefore counts");
+    assert_finds(&[&deployment("a", ""), &marked("service-ignored: 'true'")], "unknown-key", "service-ignore\"");
+}
+
+#[test]
+fn services_that_miss_or_catch_the_wrong_pods() {
+    let (app, own) = (deployment("gallery", ""), service("gallery", "app: gallery"));
+    assert_finds(
+        &[&app, &service("front", "app: galery")],
+        "selector-near-miss",
+        "asks for app=galery, and the pod has app=gallery",
+    );
+    assert_finds(&[&app, &service("front", "app: gallery, tier: web")], "selector-near-miss", "tier");
+    assert_finds(&[&app.replace("apps/v1\nkind: Deployment", "batch/v1\nkind: Job"), &own], "job-selected", "gallery");
+    assert_finds(&[&app.replace(", ports: [{containerPort: 80}]", ""), &own], "no-port", "connect-service-port");
+    assert_finds(
+        &[&deployment("gallery", "consul.hashicorp.com/connect-service: gallery"), &own, &service("b", "app: gallery")],
+        "surplus-services",
+        "label service b ",
+    );
+    let elsewhere = format!("{app}{own}").replace("metadata: {name", "metadata: {namespace: other, name");
+    assert_finds(&[&app, &own, &elsewhere], "shared-name", "namespace other");
+}
+
+#[test]
+fn network_policies_add_up() {
+    let base = deployment("a", "") + &service("a", "app: a");
+    let policy = |name: &str, spec: &str| {
+        format!(
+            "---\n{{apiVersion: networking.k8s.io/v1, kind: NetworkPolicy, metadata: {{name: {name}}}, spec: {{{spec}}}}}\n"
+        )
+    };
+    let narrow = policy("narrow", "podSelector: {matchLabels: {app: a}}, ingress: [{ports: [{port: 80}]}]");
+    assert_finds(&[&base, &narrow], "network-policy", "- port: 20000");
+    assert_finds(
+        &[&base, &policy("local", "policyTypes: [Egress], egress: [{to: [{podSelector: {}}]}]")],
+        "network-policy",
+        "- port: 8500",
+    );
+    let wide = policy(
+        "wide",
+        "podSelector: {matchExpressions: [{key: app, operator: Exists}]}, ingress: [{ports: [{port: 19000, endPort: 21000}]}]",
+    );
+    let other = policy("other", "podSelector: {matchLabels: {app: b}}, policyTypes: [Egress]");
+    assert_eq!(report([base, narrow, wide, other].concat())["workloads"][0]["findings"], json!([]));
+}
+
+#[test]
+fn layer_seven_resources_are_not_passed_over() {
+    let base = deployment("a", "") + &service("a", "app: a");
+    let resource = |kind: &str, spec: &str| {
+        format!(
+            "---\n{{apiVersion: consul.hashicorp.com/v1alpha1, kind: {kind}, metadata: {{name: a}}, spec: {spec}}}\n"
+        )
+    };
+    assert_finds(&[&base, &resource("ServiceRouter", "{routes: [{}]}")], "needs-dataplane", "ServiceRouter a");
+    let intentions = |source: &str| {
+        resource("ServiceIntentions", &format!("{{destination: {{name: a}}, sources: [{{name: b, {source}}}]}}"))
+    };
+    assert_finds(&[&base, &intentions("permissions: [{action: allow}]")], "needs-dataplane", "denied");
+    assert_eq!(report(base + &intentions("action: allow"))["workloads"][0]["findings"], json!([]));
+}
+
+#[test]
+fn it_works_as_a_kubectl_plugin_and_ends_quietly_on_a_closed_pipe() {
+    let directory = tempfile::tempdir().unwrap();
+    let plugin = directory.path().join("kubectl-moorline");
+    std::os::unix::fs::symlink(env!("CARGO_BIN_EXE_moorline"), &plugin).unwrap();
+    assert!(
+        String::from_utf8(Command::new(&plugin).arg("--help").output().unwrap().stdout)
+            .unwrap()
+            .contains("Usage: kubectl moorline")
+    );
+
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let ended =
+        Command::new(plugin).args(["completions", "bash"]).stdout(writer).stderr(Stdio::piped()).output().unwrap();
+    assert_eq!((ended.status.code(), ended.stderr), (Some(0), Vec::new()));
+    assert!(moorline(&["completions", "zsh"], "").out.contains("explain"));
+    assert_eq!([moorline(&["check"], "").code, moorline(&["check", "no-such-file"], "").code], [2, 2]);
+}

@@ -1,0 +1,29 @@
+use crate::{WEB_AND_API, deployment, moorline, report};
+
+#[test]
+fn other_objects_stay_as_written_and_a_second_pass_changes_nothing() {
+    let untouched =
+        "# A comment.\napiVersion: example.com/v1\nkind: Widget\nmetadata: {name: w}\nspec: {mode: 0644,   flag: on}\n";
+    let cron = "{apiVersion: batch/v1, kind: CronJob, metadata: {name: c}, spec: {jobTemplate: {spec: {template: {metadata: {annotations: \
+                {consul.hashicorp.com/connect-inject: 't'}}, spec: {containers: [{name: c, args: ['on', '0644', '1_000', 'y', \"a\\n b \\n\"]}]}}}}}}";
+    let once = moorline(
+        &["inject", "-"],
+        format!("{untouched}---\n{WEB_AND_API}---\n{{apiVersion: v1, kind: List, items: [{cron}]}}"),
+    )
+    .out;
+    assert!(once.starts_with(untouched) && !once.contains("JSON"), "{once}");
+    assert_eq!(once.matches("name: consul-connect-inject-init").count(), 3);
+    assert_eq!(moorline(&["inject", "-"], &once).out, once);
+    let names: Vec<_> =
+        report(&once)["workloads"].as_array().unwrap().iter().map(|workload| workload["name"].clone()).collect();
+    assert_eq!(names, ["api", "web", "c"]);
+}
+
+#[test]
+fn a_pod_that_would_be_refused_stops_the_whole_output() {
+    let ran = moorline(
+        &["inject", "-"],
+        format!("{WEB_AND_API}{}", deployment("bad", "consul.hashicorp.com/connect-service-port: none")),
+    );
+    assert!(ran.code == 1 && ran.out.is_empty() && ran.err.contains("connect-service-port is \"none\""), "{}", ran.err);
+}

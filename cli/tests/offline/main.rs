@@ -1,0 +1,54 @@
+//! The command line, on files.
+
+mod check;
+mod inject;
+mod input;
+mod manual;
+
+use std::{
+    io::Write,
+    process::{Command, Stdio},
+};
+
+use serde_json::Value;
+
+const WEB_AND_API: &str = include_str!("../../../examples/web-and-api.yaml");
+const TWO_SERVICES: &str = include_str!("../../../examples/two-services.yaml");
+
+struct Ran {
+    code: i32,
+    out: String,
+    err: String,
+}
+
+fn moorline(arguments: &[&str], input: impl AsRef<[u8]>) -> Ran {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_moorline"));
+    let mut child = command
+        .args(arguments)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .expect("it starts");
+    let _ = child.stdin.take().expect("piped").write_all(input.as_ref());
+    let ended = child.wait_with_output().expect("it ends");
+    let text = |bytes| String::from_utf8(bytes).expect("UTF-8");
+    Ran { code: ended.status.code().expect("no signal"), out: text(ended.stdout), err: text(ended.stderr) }
+}
+
+fn report(input: impl AsRef<[u8]>) -> Value {
+    let ran = moorline(&["check", "-o", "json", "-"], input);
+    serde_json::from_str(&ran.out).unwrap_or_else(|_| panic!("{}", ran.err))
+}
+
+/// A Deployment that asks for injection, on one line each for its annotations and its spec.
+fn deployment(name: &str, annotations: &str) -> String {
+    format!(
+        "---\napiVersion: apps/v1\nkind: Deployment\nmetadata: {{name: {name}}}\nspec:\n  template:\n    metadata:\n      labels: {{app: {name}}}\n      \
+         annotations: {{consul.hashicorp.com/connect-inject: 'true', {annotations}}}\n    spec: {{containers: [{{name: app, ports: [{{containerPort: 80}}]}}]}}\n"
+    )
+}
+
+fn service(name: &str, selector: &str) -> String {
+    format!("---\napiVersion: v1\nkind: Service\nmetadata: {{name: {name}}}\nspec:\n  selector: {{{selector}}}\n")
+}

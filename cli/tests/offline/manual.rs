@@ -1,0 +1,30 @@
+//! The docs and the chart, held to the code.
+
+use std::collections::BTreeSet;
+
+use moorline_model::{config::Config, finding::Code, keys};
+
+#[test]
+fn troubleshooting_has_exactly_the_finding_codes() {
+    let manual = include_str!("../../../docs/troubleshooting.md");
+    let entries: BTreeSet<&str> =
+        manual.lines().filter_map(|line| line.strip_prefix("### `")?.strip_suffix('`')).collect();
+    assert_eq!(entries, Code::ALL.iter().map(|code| code.as_str()).collect());
+}
+
+#[test]
+fn annotations_lists_every_key_on_the_right_side() {
+    let (working, unsupported) = include_str!("../../../docs/annotations.md").split_once("## Not supported").unwrap();
+    for key in keys::ON_PODS {
+        assert!(working.contains(&format!("`{}`", key.trim_start_matches(keys::CONSUL_PREFIX))), "{key}");
+    }
+    let listed =
+        unsupported.lines().filter(|line| line.starts_with('|')).flat_map(|line| line.split('`').skip(1).step_by(2));
+    assert_eq!(listed.collect::<BTreeSet<_>>(), keys::UNSUPPORTED.iter().copied().collect());
+}
+
+#[test]
+fn the_charts_defaults_are_those_of_the_rules() {
+    let values = serde_saphyr::from_str(include_str!("../../../helm/values.yaml")).unwrap();
+    assert_eq!(Config::from_values(values).unwrap(), Config::default());
+}

@@ -1,0 +1,186 @@
+//! What consul-k8s does with the same input. docs/annotations.md lists where we differ on purpose.
+
+use moorline_model::{
+    catalog::{ClusterId, Entry, Status},
+    config::Config,
+    decision::{self, Decision},
+    identity::Candidate,
+    k8s::Pod,
+    mesh::{self, Site},
+    settings, upstream,
+};
+use serde_json::{Value, json};
+
+use crate::{config, judge, pod, service};
+
+const DIRECT: (&str, &str) = ("transparent-proxy", "false");
+
+fn entries(pod: &Pod, services: &[&str]) -> Vec<Entry> {
+    let (config, services) = (Config::default(), Vec::from_iter(services.iter().map(|name| service(name))));
+    let ((settings, problems), selecting) = (settings::read(pod, None, &config), Vec::from_iter(&services));
+    assert_eq!(problems, []);
+    let candidate = Candidate { pod, settings: &settings, selecting: &selecting, config: &config };
+    let node = serde_json::from_value(json!({"status": {"conditions": [{"type": "Ready", "status": "True"}]}}))
+        .expect("a node");
+    let site = Site { cluster: &ClusterId::parse("east").expect("an id"), node: Some(&node) };
+    mesh::entries(&candidate, &candidate.resolve().expect("an identity"), site).expect("entries")
+}
+
+#[test]
+fn the_injection_decision() {
+    let decide = |namespace: &str, annotations: &[(&str, &str)], values: Value| {
+        let mut pod = pod(annotations);
+        pod.metadata.namespace = namespace.into();
+        match decision::decide(&pod, &config(json!({"connectInject": values}))) {
+            Decision::Skip(_) => "skip",
+            Decision::Refuse(_) => "refuse",
+            Decision::Inject | Decision::Injected => "inject",
+        }
+    };
+    assert_eq!(decide("shop", &[("connect-inject", "T")], json!({})), "inject");
+    assert_eq!(["yes", "", " true"].map(|text| decide("shop", &[("connect-inject", text)], json!({}))), ["refuse"; 3]);
+    assert_eq!(decide("kube-public", &[], json!({"default": true, "k8sAllowNamespaces": ["kube-public"]})), "skip");
+    assert_eq!(decide("shop", &[], json!({"k8sAllowNamespaces": ["shop"], "k8sDenyNamespaces": ["shop"]})), "skip");
+    assert_eq!(decide("shop", &[], json!({"k8sAllowNamespaces": []})), "skip");
+    assert_eq!(decide("shop", &[], json!({"k8sDenyNamespaces": ["*"]})), "inject");
+    assert_eq!(
+        decide("shop", &[("connect-inject", "yes"), ("connect-inject-status", "done")], json!({"default": true})),
+        "skip"
+    );
+}
+
+#[test]
+fn the_default_port_annotation_lists_the_first_container() {
+    let mut pod = pod(&[]);
+    pod.spec.containers.push(pod.spec.containers[0].clone());
+    assert_eq!(settings::default_port_annotation(&pod).unwrap(), "api,7001,to-ledger");
+}
+
+#[test]
+fn every_form_of_upstream() {
+    for (text, name, more) in [
+        ("\n  ledger:7101 ,", "ledger", json!({})),
+        ("ledger:to-ledger", "ledger", json!({})),
+        ("ledger:7101:west", "ledger", json!({"Datacenter": "west"})),
+        ("ledger.finance:7101", "ledger.finance", json!({})),
+        ("ledger.svc.partner.peer:7101", "ledger", json!({"DestinationPeer": "partner"})),
+        ("stock.svc.west.dc:7101", "stock", json!({"Datacenter": "west"})),
+        ("mail.svc:7101:smtp", "mail", json!({"DestinationPort": "smtp"})),
+        ("prepared_query:nearest:7101", "nearest", json!({"DestinationType": "prepared_query"})),
+        ("ledger:7101:west?dc=east&dc=north", "ledger", json!({"Datacenter": "east"})),
+        (
+            "ledger:7101:west?meshGatewayMode=local;local-bind-address=127.0.0.5",
+            "ledger",
+            json!({"Datacenter": "west", "LocalBindAddress": "127.0.0.5", "MeshGateway": {"Mode": "local"}}),
+        ),
+    ] {
+        let mut expected = json!({"DestinationType": "service", "DestinationName": name, "LocalBindPort": 7101});
+        expected.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+        assert_eq!(
+            json!(entries(&pod(&[("connect-service-upstreams", text)]), &["a"])[1].instance.proxy.upstreams),
+            json!([expected])
+        );
+    }
+    for (text, phrase) in [
+        ("ledger", "upstream structured incorrectly"),
+        ("ledger.svc.finance.ns:7101", "upstream structured incorrectly"),
+        ("stock.svc.west.dc:7101:dc=east", "upstream structured incorrectly"),
+        ("ledger:7101:retries=3", "unsupported upstream option"),
+        ("ledger:7101 stock:7102", "invalid upstream local bind port"),
+        ("ledger:70000", "invalid upstream local bind port"),
+        ("ledger:7101:mesh_gateway_mode=far", "invalid upstream mesh gateway mode"),
+        ("ledger:7101,stock:7101", "a local port of its own"),
+    ] {
+        assert!(upstream::parse(text, &pod(&[])).unwrap_err().contains(phrase), "{text}");
+    }
+}
+
+#[test]
+fn upstreams_become_variables() {
+    let declared = upstream::parse("price-book:7101, ledger.svc:7102,prepared_query:nearest:7103", &pod(&[])).unwrap();
+    let variables: Vec<String> =
+        declared.iter().flat_map(|one| one.variables()).map(|(name, value)| format!("{name}={value}")).collect();
+    assert_eq!(
+        variables,
+        [
+            "PRICE_BOOK_CONNECT_SERVICE_HOST=127.0.0.1",
+            "PRICE_BOOK_CONNECT_SERVICE_PORT=7101",
+            "LEDGER.SVC_CONNECT_SERVICE_HOST=127.0.0.1",
+            "LEDGER.SVC_CONNECT_SERVICE_PORT=7102",
+        ]
+    );
+}
+
+#[test]
+fn the_registration_of_an_unready_pod() {
+    let annotations = [
+        DIRECT,
+        ("connect-service", "orders"),
+        ("service-tags", "$POD_NAME,id-$POD_NAME"),
+        ("service-meta-who", "$POD_NAME"),
+        ("service-meta-note", "is $POD_NAME"),
+        ("service-meta-managed-by", "me"),
+    ];
+    let [service, proxy] = &entries(&pod(&annotations), &["orders-svc"])[..] else { panic!("not two entries") };
+    let meta = json!({
+        "pod-name": "orders-0", "pod-uid": "u-1", "k8s-service-name": "orders-svc", "k8s-namespace": "shop",
+        "managed-by": "moorline", "synthetic-node": "true", "moorline-cluster": "east", "who": "orders-0", "note": "is $POD_NAME",
+    });
+    let tags = ["orders-0", "id-$POD_NAME"];
+    assert_eq!([&service.node, &service.node_address], ["worker-3-moorline-east", "10.0.0.3"]);
+    assert_eq!(
+        json!(service.instance),
+        json!({"ID": "orders-0-orders-u-1", "Service": "orders", "Address": "10.4.0.7", "Port": 7000, "Tags": tags, "Meta": meta})
+    );
+    assert_eq!(
+        json!(proxy.instance.without_modern_fields()),
+        json!({
+            "Kind": "connect-proxy", "ID": "orders-0-orders-u-1-sidecar-proxy", "Service": "orders-sidecar-proxy",
+            "Address": "10.4.0.7", "Port": 20000, "Tags": tags, "Meta": meta,
+            "Proxy": {"DestinationServiceName": "orders", "DestinationServiceID": "orders-0-orders-u-1", "LocalServiceAddress": "127.0.0.1", "LocalServicePort": 7000},
+        })
+    );
+    assert_eq!(proxy.instance.proxy.mode, "direct");
+    for Entry { instance, check, .. } in [service, proxy] {
+        assert_eq!((&check.id, check.status), (&format!("shop/{}", instance.id), Status::Critical));
+        assert_eq!(
+            [&check.name, &check.kind, &check.output],
+            ["Kubernetes Readiness Check", "kubernetes-readiness", "Pod \"shop/orders-0\" is not ready"]
+        );
+    }
+}
+
+#[test]
+fn of_several_ports_the_default_is_registered_and_without_any_the_services_target() {
+    let chosen = pod(&[("connect-service-port", "7001,api"), ("connect-service-default-port", "api")]);
+    assert_eq!(entries(&chosen, &["a"])[0].instance.port, 7000);
+    let mut second_serves = pod(&[]);
+    second_serves.spec.containers.insert(0, Default::default());
+    assert_eq!(entries(&second_serves, &["a"])[0].instance.port, 7000);
+}
+
+#[test]
+fn the_second_name_gets_the_second_port_and_no_upstreams() {
+    let annotations = [
+        ("connect-service", "orders,admin"),
+        ("connect-service-port", "7000,7001"),
+        ("connect-service-upstreams", "ledger:7101"),
+    ];
+    let all = entries(&pod(&annotations), &["admin", "orders"]);
+    let summary = all
+        .iter()
+        .map(|entry| (entry.instance.service.as_str(), entry.instance.port, entry.instance.proxy.upstreams.len()));
+    assert_eq!(
+        Vec::from_iter(summary),
+        [
+            ("orders", 7000, 0),
+            ("orders-sidecar-proxy", 20000, 1),
+            ("admin", 7001, 0),
+            ("admin-sidecar-proxy", 20001, 0)
+        ]
+    );
+
+    let transparent =
+        judge(&pod(&[annotations[0], ("transparent-proxy", "true")]), &["admin", "orders"], &Config::default());
+    assert!(transparent.findings[0].message.contains("not compatible with transparent proxy"));
+}

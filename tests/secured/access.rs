@@ -1,0 +1,120 @@
+use moorline_tests::*;
+use serde_json::json;
+
+use crate::{account, app, site};
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn web_reaches_api_only_with_an_allow_intention() {
+    let site = site();
+    let (shop, consul) = (site.namespace("shop"), site.servers.admin());
+    let (api, web) = (app("api"), app("web").annotated("connect-service-upstreams", "api:9000"));
+    shop.apply(&[account("api"), account("web"), api.service(), web.service(), api.pod("api"), web.pod("web")]);
+    shop.await_ready("api", 1);
+    shop.await_ready("web", 1);
+    let call = || shop.fetch("web", "http://127.0.0.1:9000");
+    soon("api denies web", || {
+        call().is_none() && shop.log("api", "moorline-sidecar").contains("no intention allows it")
+    });
+    let intention = consul.intend("web", "api", "allow");
+    until("api answers", call);
+
+    // connect-init has logged out, and each sidecar holds one token. Of no token is there a trace.
+    assert_eq!(site.token_holders("shop").len(), 2);
+    assert_eq!(shop.exec("web", "ls /consul /var/run/secrets"), None);
+    let traces = site.cluster.shell("kubectl get pods -A -o json; kubectl -n moorline logs -l app.kubernetes.io/name=moorline --tail=-1; kubectl -n shop logs api --all-containers");
+    assert!(!traces.contains("PRIVATE KEY") && !traces.contains("eyJhbGci"));
+    let tokens = consul.get("acl/tokens");
+    for token in items(&tokens).iter().map(|token| consul.get(&format!("acl/token/{}", text(&token["AccessorID"])))) {
+        assert!(token["SecretID"] == "anonymous" || !traces.contains(text(&token["SecretID"])));
+    }
+    assert!(
+        shop.log("api", "moorline-sidecar").lines().all(|line| serde_json::from_str::<serde_json::Value>(line).is_ok())
+    );
+
+    // All of a sidecar's watches share one HTTP/2 connection.
+    let sockets = shop.exec("web", "netstat -tn").unwrap();
+    assert_eq!(
+        sockets.lines().filter(|line| line.contains(":18501") && line.contains("ESTABLISHED")).count(),
+        1,
+        "{sockets}"
+    );
+
+    for token in items(&tokens).iter().filter(|token| text(&token["Description"]).contains("via login")) {
+        consul.delete(&format!("acl/token/{}", text(&token["AccessorID"])));
+    }
+    consul.delete(&intention);
+    soon("api logs in again, and learns that web is no longer allowed", || call().is_none());
+    shop.send("DELETE", "pods", &json!({})).unwrap();
+    soon("the controller logs in again, and no entry or token is left", || {
+        consul.health("api").is_empty() && site.token_holders("shop").is_empty()
+    });
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn a_pod_can_only_be_the_service_that_its_account_is_named_after() {
+    let site = site();
+    let books = site.namespace("books");
+    let (fits, misfit) = (app("ledger"), app("journal").with_spec("serviceAccountName", "clerk".into()));
+    let three = |app: &App| [app.service(), app.headless_service(), app.stateful_set(1)];
+    books.apply(&[&["ledger", "clerk", "payments"].map(account)[..], &three(&fits), &three(&misfit)].concat());
+    books.apply(&[
+        App::new("nameless").service(),
+        App::new("nameless").pod("nameless"),
+        app("payments").service(),
+        app("payments").pod("payments"),
+    ]);
+
+    books.await_ready("ledger", 1);
+    assert_has(
+        &books.await_last_words("journal-0"),
+        &["error[account-mismatch]", r#""clerk" doesn't match Consul service name "journal""#, "journal-peers"],
+    );
+    assert_has(&books.await_last_words("nameless"), &["error[login-refused]", "books/default", "serviceAccountName"]);
+    assert_has(&books.await_last_words("payments"), &["error[login-refused]", "consul.serviceNamespaces"]);
+    assert_has(&books.await_event("NameNotAllowed"), &["tied to [billing]"]);
+    assert!(["journal", "nameless", "payments"].iter().all(|name| site.servers.admin().health(name).is_empty()));
+    site.cluster.send("DELETE", "/api/v1/namespaces/books", &json!({})).unwrap();
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn a_pod_replaced_under_its_name_and_address_leaves_nothing_stale() {
+    let site = site();
+    let (rings, quorum) = (site.namespace("rings"), app("quorum"));
+    rings.apply(&[account("quorum"), quorum.service(), quorum.stateful_set(1)]);
+    rings.await_ready("quorum", 1);
+    let old = rings.get("pods/quorum-0");
+
+    // With no controller, and no way to log out, the old pod leaves its entries and its token behind.
+    site.cluster.shell("kubectl -n moorline scale deployment moorline --replicas=0 && kubectl -n moorline wait pod -l app.kubernetes.io/component=server --for=delete");
+    let address = text(&old["status"]["podIP"]);
+    site.cluster.shell(&format!("iptables -I INPUT -s {address} -p tcp --dport 18501 -j REJECT && kubectl -n rings delete pod quorum-0 && iptables -D INPUT 1"));
+    assert_eq!(
+        (site.servers.admin().health("quorum").len(), site.token_holders("rings")),
+        (2, vec![text(&old["metadata"]["uid"]).to_owned()])
+    );
+
+    // The lab's address manager gives out the address after the last one that it reserved.
+    let before = std::net::Ipv4Addr::from_bits(address.parse::<std::net::Ipv4Addr>().unwrap().to_bits() - 1);
+    site.cluster.shell("kubectl -n rings scale statefulset quorum --replicas=0 && kubectl -n moorline scale deployment moorline --replicas=2 && kubectl -n moorline rollout status deployment moorline");
+    site.cluster.shell(&format!(
+        "printf {before} >/proc/$(cat $LAB_DIR/init.pid)/root/var/lib/cni/networks/lab/last_reserved_ip.0"
+    ));
+    site.cluster.shell("kubectl -n rings scale statefulset quorum --replicas=1");
+    rings.await_ready("quorum", 1);
+    assert_eq!(rings.get("pods/quorum-0")["status"]["podIP"], address);
+
+    // And once more while the controller watches, with the successor created before its predecessor has ended.
+    for _ in 0..2 {
+        let uid = rings.get("pods/quorum-0")["metadata"]["uid"].clone();
+        soon("only the live pod has entries and a token", || {
+            site.catalog_is_right(&rings, "quorum") && site.token_holders("rings") == [text(&uid)]
+        });
+        assert_eq!(rings.log("quorum-0", "moorline-sidecar").matches("logged in").count(), 1);
+        rings.remove("pods/quorum-0");
+        rings.await_ready("quorum", 1);
+    }
+    site.cluster.send("DELETE", "/api/v1/namespaces/rings", &json!({})).unwrap();
+}

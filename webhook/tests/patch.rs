@@ -1,0 +1,123 @@
+//! The patch, applied to generated pods.
+
+use moorline_model::{catalog::ClusterId, config::Config, k8s::Pod};
+use moorline_webhook::{Injector, Outcome};
+use proptest::{collection, option, prelude::*, test_runner::RngSeed};
+use serde_json::{Map, Value, json};
+
+/// Fields that no version of Kubernetes has yet.
+fn unknown() -> impl Strategy<Value = Map<String, Value>> + Clone {
+    let leaf = prop_oneof![Just(Value::Null), any::<i64>().prop_map(Value::from), ".{0,6}".prop_map(Value::from)];
+    let value =
+        leaf.prop_recursive(2, 6, 3, |inner| collection::vec(inner, 0..3).prop_map(|items| json!({"a/b~": items})));
+    collection::btree_map("future[a-z/~]{1,4}", value, 0..3).prop_map(Map::from_iter)
+}
+
+fn object<const N: usize>(mut fields: Map<String, Value>, known: [(&str, Option<Value>); N]) -> Value {
+    fields.extend(known.into_iter().filter_map(|(key, value)| Some((key.into(), value?))));
+    fields.into()
+}
+
+fn containers(stem: &'static str, least: usize) -> impl Strategy<Value = Value> {
+    let env = option::of(
+        collection::vec(
+            "DB_CONNECT_SERVICE_HOST|[A-Z]{2}".prop_map(|name| json!({"name": name, "value": "$(X)"})),
+            0..3,
+        )
+        .prop_map(Value::from),
+    );
+    let ports = option::of(
+        collection::vec((1000..2000).prop_map(|port| json!({"containerPort": port})), 0..3).prop_map(Value::from),
+    );
+    let hooks = option::of(prop_oneof![
+        Just(json!({})),
+        Just(json!({"postStart": {"exec": {}}})),
+        Just(json!({"preStop": {"exec": {}}}))
+    ]);
+    collection::vec((unknown(), env, ports, hooks, any::<bool>()), least..4).prop_map(move |all| {
+        let container = |(index, (fields, env, ports, hooks, stays)): (usize, (_, _, _, _, bool))| {
+            let (name, policy) = (json!(format!("{stem}{index}")), stays.then(|| json!("Always")));
+            object(
+                fields,
+                [("name", Some(name)), ("env", env), ("ports", ports), ("lifecycle", hooks), ("restartPolicy", policy)],
+            )
+        };
+        all.into_iter().enumerate().map(container).collect()
+    })
+}
+
+fn pods() -> impl Strategy<Value = Value> {
+    let marks = || {
+        option::of(
+            collection::btree_map("[a-z]{1,3}(/[a-z~]{1,3})?", "[a-z]{0,3}", 0..3).prop_map(|marks| json!(marks)),
+        )
+    };
+    let metadata =
+        (unknown(), marks(), marks(), any::<bool>()).prop_map(|(fields, labels, mut annotations, has_upstreams)| {
+            if has_upstreams {
+                annotations.get_or_insert(json!({}))["consul.hashicorp.com/connect-service-upstreams"] =
+                    json!("db:5432, cache:6379");
+            }
+            object(fields, [("labels", labels), ("annotations", annotations)])
+        });
+    let list = |item: Value| option::of(collection::vec(Just(item), 0..2).prop_map(Value::from));
+    let spec = (
+        unknown(),
+        containers("app", 1),
+        option::of(containers("init", 0)),
+        list(json!({"name": "v", "future": {}})),
+        list(json!({"conditionType": "x/y"})),
+    )
+        .prop_map(|(fields, apps, inits, volumes, gates)| {
+            object(
+                fields,
+                [
+                    ("containers", Some(apps)),
+                    ("initContainers", inits),
+                    ("volumes", volumes),
+                    ("readinessGates", gates),
+                ],
+            )
+        });
+    (unknown(), option::of(metadata), spec)
+        .prop_map(|(fields, metadata, spec)| object(fields, [("metadata", metadata), ("spec", Some(spec))]))
+}
+
+/// Whether every field of `before` is in `after`, with the items of its lists in their order.
+fn survives(before: &Value, after: &Value) -> bool {
+    match (before, after) {
+        (Value::Object(old), Value::Object(new)) => {
+            old.iter().all(|(key, old)| new.get(key).is_some_and(|new| survives(old, new)))
+        }
+        (Value::Array(old), Value::Array(new)) => {
+            let mut rest = new.iter();
+            old.iter().all(|old| rest.any(|new| survives(old, new)))
+        }
+        _ => before == after,
+    }
+}
+
+fn patch(injector: &Injector, raw: &Value) -> json_patch::Patch {
+    match injector.inject(raw, &serde_json::from_value::<Pod>(raw.clone()).expect("a pod"), None) {
+        Outcome::Patch(patch) => patch,
+        Outcome::Refused(findings) => panic!("{findings:?}"),
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(2), cases: 500, failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn every_field_survives_and_a_second_pass_is_empty(before in pods(), acls: bool) {
+        let config = Config::from_values(json!({"connectInject": {"default": true}, "consul": {"acls": {"enabled": acls}}})).expect("values");
+        let injector = Injector { config, cluster: ClusterId::parse("east").ok() };
+        let (first, mut after) = (patch(&injector, &before), before.clone());
+        prop_assert!(first.iter().all(|operation| matches!(operation, json_patch::PatchOperation::Add(_))));
+        json_patch::patch(&mut after, &first)?;
+
+        prop_assert!(survives(&before, &after), "{after:#}");
+        let ours = &after["spec"]["initContainers"];
+        prop_assert_eq!([&ours[0]["name"], &ours[1]["name"], &ours[1]["restartPolicy"]], ["consul-connect-inject-init", "moorline-sidecar", "Always"]);
+        prop_assert!(patch(&injector, &after).is_empty());
+    }
+}
