@@ -27,7 +27,14 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> anyhow::Result<Report> {
-    let config = values::load(&args.values)?;
+    let mut config = values::load(&args.values)?;
+    if config.consul.address.contains("https://") && config.consul.tls.ca_pem.is_empty() {
+        crate::serve::consul_settings(&mut config)?;
+        anyhow::ensure!(
+            !config.consul.tls.ca_pem.is_empty(),
+            "injected pods carry Consul's CA, and these values do not have it: set consul.tls.caPem, or CONSUL_CACERT to its file"
+        );
+    }
     let cluster = Some(&config.cluster_id).filter(|id| !id.is_empty()).map(|id| ClusterId::parse(id));
     let injector = Injector { cluster: cluster.transpose().map_err(anyhow::Error::msg)?, config };
     let sources = input::gather(&args.paths)?;

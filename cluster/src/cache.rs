@@ -55,7 +55,7 @@ impl View {
     fn apply_workload<K>(&mut self, kind: Kind, change: Change<WorkloadOf<K>>, config: &Config) {
         match change {
             Change::Put(WorkloadOf(workload, ..))
-                if !matches!(decision::decide(&workload.template, config), Decision::Skip(_)) =>
+                if !matches!(decision::decide(&workload.template, None, config), Decision::Skip(_)) =>
             {
                 let shelf = self.workloads.entry(workload.metadata.namespace.clone()).or_default();
                 shelf.insert((kind, workload.metadata.uid.clone()), workload);

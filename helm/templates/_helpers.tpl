@@ -40,6 +40,11 @@ labels: {{- include "moorline.labels" (first .) | nindent 2 }}
 {{- define "moorline.valuesJson" -}}
 {{- $values := deepCopy .Values -}}
 {{- $_ := set $values.consul.tls.caCert "namespace" .Release.Namespace -}}
+{{- with .Values.connectInject.namespaceSelector -}}
+{{- $_ := set $values.connectInject "namespaceSelector" (include "moorline.yaml" (list $ .) | fromYaml) -}}
+{{- else -}}
+{{- $_ := set $values.connectInject "namespaceSelector" dict -}}
+{{- end -}}
 {{- toPrettyJson $values -}}
 {{- end }}
 

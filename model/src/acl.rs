@@ -30,7 +30,8 @@ pub fn controller_role(auth_method: &str) -> String {
 /// without us, so a name's tie to namespaces is enforced here as well as by the controller.
 pub fn binding_rules(config: &Config, namespace: &str, account: &str) -> Result<[BindingRule; 2], String> {
     let literal = |text: &str| ServiceName::try_from(text.to_ascii_lowercase()).map(|name| format!("\"{name}\""));
-    let mut conditions = Vec::new();
+    // An annotation on the account can replace its name, and Consul lowers the case only after this selector.
+    let mut conditions = vec![r#"serviceaccount.name matches "^[a-z0-9_-]+$""#.to_owned()];
     for reserved in ["default", "consul", BLOCKED_SERVICE] {
         conditions.push(format!("serviceaccount.name != {}", literal(reserved)?));
     }

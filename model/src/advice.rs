@@ -230,6 +230,12 @@ pub fn service_ignored(pod: &Pod, service: &Service) -> Finding {
     Finding::new(Code::ServiceIgnored, message, fix)
 }
 
+pub fn started_without_port(pod: &Pod) -> Finding {
+    let message = "this pod declares no port and started before its Service, so the mesh cannot deliver to it";
+    let delete = delete_command(&pod.metadata.namespace, &pod.metadata.name);
+    Finding::new(Code::NoPort, message, format!("declare a containerPort, or recreate the pod:\n  {delete}"))
+}
+
 pub fn not_injected(pod: &Pod) -> Finding {
     let message = "this pod should be in the mesh but has no sidecar: it was created before Moorline was installed, or while its webhook was off";
     let fix = format!("recreate it:\n  {}", delete_command(&pod.metadata.namespace, &pod.metadata.name));

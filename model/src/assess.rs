@@ -64,7 +64,7 @@ fn judge(
     selecting: &[&Service],
     config: &Config,
 ) -> Judgement {
-    let mut problems = match decision::decide(pod, config) {
+    let mut problems = match decision::decide(pod, namespace, config) {
         Decision::Inject | Decision::Injected => Vec::new(),
         Decision::Refuse(finding) => vec![finding],
         Decision::Skip(skip) => {
@@ -83,6 +83,7 @@ fn judge(
     let candidate = Candidate { pod, settings: &settings, selecting, config };
     let mut warnings = lint::pod::caught_job(workload, &candidate);
     let outcome = match (Identity::recorded(pod), candidate.resolve()) {
+        (Some(kept), _) if let Err(ignored) = candidate.may_keep(&kept) => Err(ignored),
         (Some(kept), Err(cause)) => {
             warnings.push(advice::successors_will_fail(&kept, &cause));
             Ok(kept)

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::value::Quantity;
+use crate::{selector::Selector, value::Quantity};
 
 macro_rules! values {
     ($($(#[$doc:meta])* $name:ident { $($field:ident: $kind:ty = $default:expr,)+ })+) => {$(
@@ -69,6 +69,7 @@ values! {
         warn_on_apply: bool = true,
         k8s_allow_namespaces: Vec<String> = vec!["*".into()],
         k8s_deny_namespaces: Vec<String> = Vec::new(),
+        namespace_selector: Selector = Selector::namespaces_except(&["local-path-storage", "openebs", "gmp-system", "gke-managed-cim"]),
         init_container: InitContainer = InitContainer::default(),
         sidecar_proxy: SidecarProxy = SidecarProxy::default(),
     }

@@ -2,7 +2,14 @@
 
 use std::fmt;
 
-use crate::{config::Config, finding::Finding, k8s::Pod, keys, settings::bad_annotation, value};
+use crate::{
+    config::Config,
+    finding::Finding,
+    k8s::{Meta, Pod},
+    keys,
+    settings::bad_annotation,
+    value,
+};
 
 const SYSTEM_NAMESPACES: [&str; 2] = ["kube-system", "kube-public"];
 
@@ -21,6 +28,7 @@ pub enum Skip {
     SystemNamespace,
     DeniedNamespace,
     UnlistedNamespace,
+    UnselectedNamespace,
     Marked,
     OptedOut,
     NotAsked,
@@ -35,6 +43,7 @@ impl fmt::Display for Skip {
             Self::SystemNamespace => "pods in kube-system and kube-public are never injected",
             Self::DeniedNamespace => "its namespace is in connectInject.k8sDenyNamespaces",
             Self::UnlistedNamespace => "its namespace is not in connectInject.k8sAllowNamespaces",
+            Self::UnselectedNamespace => "its namespace does not match connectInject.namespaceSelector",
             Self::Marked => "it carries consul.hashicorp.com/connect-inject-status, so another injector has it",
             Self::OptedOut => "it sets consul.hashicorp.com/connect-inject to false",
             Self::NotAsked => "it does not have the annotation consul.hashicorp.com/connect-inject: \"true\"",
@@ -64,13 +73,17 @@ pub fn asks_for_injection(pod: &Pod) -> bool {
     pod.metadata.annotation(keys::INJECT).is_some_and(|text| value::boolean(text) == Ok(true))
 }
 
-pub fn decide(pod: &Pod, config: &Config) -> Decision {
+/// `namespace` is the pod's, where it is known.
+pub fn decide(pod: &Pod, namespace: Option<&Meta>, config: &Config) -> Decision {
     let meta = &pod.metadata;
     if let Some(skip) = excluded_namespace(&meta.namespace, config) {
         return Decision::Skip(skip);
     }
     if pod.is_injected_by_us() {
         return Decision::Injected;
+    }
+    if config.connect_inject.namespace_selector.rules_out_namespace(&meta.namespace, namespace) {
+        return Decision::Skip(Skip::UnselectedNamespace);
     }
     if meta.annotation(keys::STATUS).is_some_and(|status| !status.is_empty()) {
         return Decision::Skip(Skip::Marked);

@@ -125,6 +125,19 @@ impl<'a> Candidate<'a> {
         ServiceName::claim(name).map_err(|expected| advice::unusable_name(self.pod, name, &expected))
     }
 
+    /// Whether a pod may stay in Consul under the identity that it has: not once its Service is ignored.
+    pub fn may_keep(&self, identity: &Identity) -> Result<(), Finding> {
+        let is_bound =
+            |service: &Service| identity.0.iter().any(|role| role.service.as_deref() == Some(service.name()));
+        let ignored = self.selecting.iter().find(|service| service.is_ignored() && is_bound(service));
+        ignored.map_or(Ok(()), |service| Err(advice::service_ignored(self.pod, service)))
+    }
+
+    /// Whether a Service that came after the pod's start names a port, where the pod and its sidecar know of none.
+    pub fn missed_its_port(&self, role: &Role) -> bool {
+        role.port == 0 && self.target_port(&role.name, None).is_some()
+    }
+
     /// The Service that a role is listed under: its own, else the likeliest of those that count.
     pub fn service_of(&self, name: &str, bound: Option<&str>) -> Option<&'a Service> {
         let counting = self.counting();
@@ -134,6 +147,7 @@ impl<'a> Candidate<'a> {
 
     fn target_port(&self, name: &str, bound: Option<&Service>) -> Option<u16> {
         let service = self.service_of(name, bound.map(Service::name))?;
-        service.tcp_ports().find_map(|port| port.target_on(self.pod))
+        let is_free = |port: &u16| !self.settings.upstreams.iter().any(|declared| declared.upstream.shadows(*port));
+        service.tcp_ports().filter_map(|port| port.target_on(self.pod)).find(is_free)
     }
 }

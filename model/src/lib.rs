@@ -18,6 +18,7 @@ pub mod keys;
 pub mod lint;
 pub mod mesh;
 pub mod name;
+pub mod selector;
 pub mod settings;
 pub mod spiffe;
 pub mod standing;

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 
 use crate::{
-    advice,
     catalog::{Check, ClusterId, Entry, Instance, Locality, MAX_META_VALUE, PROXY_KIND, Proxy, Status, meta},
     finding::{Finding, Verdict},
     handoff::PUBLIC_PORT,
@@ -46,12 +45,15 @@ pub fn unhealthy(pod: &Pod, node: Option<&Node>) -> Option<String> {
 
 /// The service and the proxy for each name of a pod whose identity is recorded. The error: its Service is ignored.
 pub fn entries(candidate: &Candidate<'_>, identity: &Identity, site: Site<'_>) -> Result<Vec<Entry>, Finding> {
+    candidate.may_keep(identity)?;
     let pod = candidate.pod;
     let mut entries = Vec::new();
     for (role, public_port) in identity.0.iter().zip(PUBLIC_PORT..) {
         let bound = role.service.as_deref().map(|name| (name, candidate.selecting.iter().find(|s| s.name() == name)));
         let fault = match bound {
-            Some((_, Some(service))) if service.is_ignored() => return Err(advice::service_ignored(pod, service)),
+            _ if candidate.missed_its_port(role) => {
+                Some(format!("Pod \"{}\" started without a port", pod.metadata.path()))
+            }
             Some((name, None)) => Some(format!("Service \"{name}\" no longer selects Pod \"{}\"", pod.metadata.path())),
             _ => unhealthy(pod, site.node),
         };

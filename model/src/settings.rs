@@ -74,7 +74,12 @@ pub fn bad_annotation(key: &str, text: &str, expected: &str) -> Finding {
 
 /// The `connect-service-port` of a pod that sets none: the TCP ports of its first container.
 pub fn default_port_annotation(pod: &Pod) -> Option<String> {
-    let ports = pod.spec.containers.first()?.ports.iter().filter(|port| port.protocol == Protocol::Tcp);
+    let upstreams =
+        upstream::parse(pod.metadata.annotation(keys::UPSTREAMS).unwrap_or_default(), pod).unwrap_or_default();
+    let is_for_upstream =
+        |port: u16| upstreams.iter().any(|one| one.names_its_port && one.upstream.local_bind_port == port);
+    let ports = pod.spec.containers.first()?.ports.iter();
+    let ports = ports.filter(|port| port.protocol == Protocol::Tcp && !is_for_upstream(port.container_port));
     let listed: Vec<String> = ports
         .map(|port| if port.name.is_empty() { port.container_port.to_string() } else { port.name.clone() })
         .collect();
@@ -274,12 +279,7 @@ fn upstreams(text: &str, pod: &Pod, names: &[ServiceName], app_ports: &[u16]) ->
         if is_sidecar_port(port, names.len()) {
             return Err(format!("a local port other than {port}, on which the sidecar listens"));
         }
-        // Callers of this pod would be handed on to the upstream, under this pod's identity. A container port
-        // that the upstream refers to by name was declared for the upstream, not for the app.
-        let is_named_here = pod
-            .ports()
-            .any(|own| own.container_port == port && text.contains(&format!(":{}", own.name)) && !own.name.is_empty());
-        if app_ports.contains(&port) && upstream.local_bind_address.is_empty() && !is_named_here {
+        if app_ports.iter().any(|&port| upstream.shadows(port)) {
             return Err(format!("a local port other than {port}, on which the app listens"));
         }
     }

@@ -28,7 +28,7 @@ pub struct Standing {
 }
 
 pub fn concerns_us(pod: &Pod, config: &Config, cluster: &ClusterId) -> bool {
-    let is_ours = match decision::decide(pod, config) {
+    let is_ours = match decision::decide(pod, None, config) {
         Decision::Injected => true,
         Decision::Inject => decision::asks_for_injection(pod),
         // A pod keeps its identity when its namespace is taken out of the mesh.
@@ -60,7 +60,10 @@ impl Standing {
         if !pod.is_injected_by_us() {
             return Self {
                 verdict: Some(Verdict::NotInjected),
-                finding: Some(advice::not_injected(pod)),
+                finding: Some(match decision::decide(pod, namespace, config) {
+                    Decision::Skip(reason) => advice::namespace_excluded(reason),
+                    _ => advice::not_injected(pod),
+                }),
                 ..Self::default()
             };
         }
@@ -85,7 +88,14 @@ impl Standing {
                 finding: resolved
                     .err()
                     .filter(|_| !is_leaving)
-                    .map(|cause| advice::successors_will_fail(identity, &cause)),
+                    .map(|cause| advice::successors_will_fail(identity, &cause))
+                    .or_else(|| {
+                        identity
+                            .0
+                            .iter()
+                            .any(|role| candidate.missed_its_port(role))
+                            .then(|| advice::started_without_port(pod))
+                    }),
                 ..ok(identity)
             },
             // Only connect-init reads the entry of a stopped pod.

@@ -50,6 +50,13 @@ impl Upstream {
         SocketAddr::new(self.local_bind_address.parse().unwrap_or(Ipv4Addr::LOCALHOST.into()), self.local_bind_port)
     }
 
+    /// Whether what the sidecar delivers to the app's `port` would reach this upstream instead, and so be passed
+    /// on under this pod's identity.
+    pub fn shadows(&self, port: u16) -> bool {
+        let address = self.listen_address();
+        address.port() == port && (address.ip().is_unspecified() || address.ip().to_canonical() == Ipv4Addr::LOCALHOST)
+    }
+
     /// What this upstream asks for that only Envoy can do.
     pub fn beyond_layer_four(&self) -> Option<&'static str> {
         if !self.destination_peer.is_empty() {
@@ -68,6 +75,8 @@ impl Upstream {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Declared {
     target: String,
+    /// Whether its local port is given by a container port's name, which is then declared for it and not for the app.
+    pub names_its_port: bool,
     pub upstream: Upstream,
 }
 
@@ -141,7 +150,7 @@ fn parse_item(item: &str, pod: &Pod) -> Result<Declared, Problem> {
     if upstream.destination_type == DestinationType::Service {
         parse_extra(extra, name != target, &mut upstream)?;
     }
-    Ok(Declared { target: target.into(), upstream })
+    Ok(Declared { target: target.into(), names_its_port: pod.port_named(port).is_some(), upstream })
 }
 
 fn parse_target<'a>(target: &'a str, upstream: &mut Upstream) -> Result<&'a str, Problem> {

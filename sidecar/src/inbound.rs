@@ -52,11 +52,14 @@ impl Inbound {
         let Some(_slot) = self.connections.admit_inbound(from) else {
             return tracing::warn!(source, %from, "refused a connection: too many are open");
         };
-        let mut policy = self.policy.clone();
+        let (mut policy, mut app) = (self.policy.clone(), None);
         let deliver = async {
             match self.dial_app().await {
-                Ok(mut app) => relay::both_ways(&mut app, &mut stream).await,
-                Err(error) => tracing::warn!(source, error = format!("{error:#}"), "cannot deliver a connection"),
+                Ok(dialled) => relay::both_ways(app.insert(dialled), &mut stream).await,
+                Err(error) => {
+                    tracing::warn!(source, error = format!("{error:#}"), "cannot deliver a connection");
+                    relay::reset(stream.get_ref().0);
+                }
             }
         };
         let mut denial = None;
@@ -67,6 +70,7 @@ impl Inbound {
             () = deliver => {}
         }
         if let Some(denial) = denial {
+            app.iter().chain([stream.get_ref().0]).for_each(relay::reset);
             tracing::warn!(source, destination, "denied a connection: {}", denial.reason());
         }
     }

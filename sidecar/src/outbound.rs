@@ -14,7 +14,7 @@ use tokio::{
     net::{TcpListener, TcpStream},
     time::timeout,
 };
-use tokio_rustls::client::TlsStream;
+use tokio_rustls::TlsStream;
 
 use crate::{
     connections::{self, Connections, HANDSHAKE_TIMEOUT},

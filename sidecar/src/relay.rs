@@ -16,6 +16,7 @@ use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::TcpStream,
 };
+use tokio_rustls::TlsStream;
 
 thread_local! {
     /// Four TLS records, which is what rustls takes in one write.
@@ -28,7 +29,7 @@ pub fn reset(stream: &TcpStream) {
 }
 
 /// Ends when both directions have. The end of one is passed on as a half-close.
-pub async fn both_ways(app: &mut TcpStream, peer: &mut (impl AsyncRead + AsyncWrite + Unpin)) {
+pub async fn both_ways(app: &mut TcpStream, peer: &mut TlsStream<TcpStream>) {
     let (mut outward, mut inward) = (Direction::default(), Direction::default());
     let outcome = poll_fn(|context| {
         let outward = outward.poll(context, Pin::new(&mut *app), Pin::new(&mut *peer))?;
@@ -38,6 +39,7 @@ pub async fn both_ways(app: &mut TcpStream, peer: &mut (impl AsyncRead + AsyncWr
     if let Err(error) = outcome.await {
         tracing::debug!(%error, "a connection broke");
         reset(app);
+        reset(peer.get_ref().0);
     }
 }
 

@@ -162,3 +162,16 @@ fn a_pod_on_a_silent_node_is_the_last_resort_and_an_unready_one_is_none() {
     rig.set_ready("api", false);
     soon("the unready pod gets no calls", || call(web.local_port, "").is_empty());
 }
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn an_answer_that_breaks_off_does_not_look_complete() {
+    let (consul, app) = (Consul::start(), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+    let _api = Sidecar::serving(&consul, "api", app.local_addr().unwrap().port());
+    let web = Sidecar::calling(&consul, "web", "api");
+    let mut caller = mesh::connect(web.local_port).unwrap();
+    std::io::Write::write_all(&mut caller, b"question").unwrap();
+    // A close with unread input is a reset.
+    app.accept().unwrap().0.peek(&mut [0]).unwrap();
+    assert_eq!(caller.read(&mut [0]).unwrap_err().kind(), std::io::ErrorKind::ConnectionReset);
+}

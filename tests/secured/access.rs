@@ -66,7 +66,12 @@ fn a_pod_can_only_be_the_service_that_its_account_is_named_after() {
         app("payments").pod("payments"),
     ]);
 
+    let mut sly = account("sly");
+    sly["metadata"]["annotations"] = json!({key("service-name"): "Payments"});
+    books.apply(&[sly, app("sly").service(), app("sly").pod("sly")]);
+
     books.await_ready("ledger", 1);
+    assert_has(&books.await_last_words("sly"), &["error[login-refused]"]);
     assert_has(
         &books.await_last_words("journal-0"),
         &["error[account-mismatch]", r#""clerk" doesn't match Consul service name "journal""#, "journal-peers"],

@@ -42,7 +42,7 @@ impl Admission {
         if !request.namespace.is_empty() {
             pod.metadata.namespace.clone_from(&request.namespace);
         }
-        if let Decision::Skip(reason) = decision::decide(&pod, &self.injector.config) {
+        if let Decision::Skip(reason) = decision::decide(&pod, None, &self.injector.config) {
             tracing::debug!(pod = pod.metadata.path(), %reason, "not injected");
             return Answer::default();
         }

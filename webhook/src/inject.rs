@@ -35,7 +35,7 @@ impl Injector {
     /// `pod` is `raw` as the model reads it, in the namespace where it will be.
     pub fn inject(&self, raw: &Value, pod: &Pod, namespace: Option<&Meta>) -> Outcome {
         let mut patch = Additions::to(raw);
-        let decision = decision::decide(pod, &self.config);
+        let decision = decision::decide(pod, namespace, &self.config);
         if let Decision::Skip(_) = decision {
             return Outcome::Patch(patch.finish());
         }

@@ -13,7 +13,6 @@ use moorline_model::{
     decision::{self, Decision, Skip},
     finding::Finding,
     handoff::{INIT_CONTAINER, SIDECAR_CONTAINER},
-    identity::Identity,
     k8s::{Meta, Namespace, Pod, Service},
     keys, settings,
     upstream::{DestinationType, Upstream},
@@ -109,7 +108,7 @@ impl<'a> Chain<'a> {
         self.say(&format!("Pod {}", pod.metadata.path()));
         let namespace = self.namespace().await;
         let workload = Workload::of_pod(pod.clone());
-        if !self.injection(&workload) {
+        if !self.injection(&workload, namespace.as_ref()) {
             return Ok(());
         }
         let (may_start, findings) = self.services(&workload, namespace.as_ref()).await?;
@@ -134,12 +133,12 @@ impl<'a> Chain<'a> {
         Ok(())
     }
 
-    fn injection(&mut self, workload: &Workload) -> bool {
+    fn injection(&mut self, workload: &Workload, namespace: Option<&Meta>) -> bool {
         let pod = &workload.template;
         if pod.is_injected_by_us() {
             return self.judged(true, "injection", &format!("it has {INIT_CONTAINER} and {SIDECAR_CONTAINER}"));
         }
-        let (reason, mut findings) = match decision::decide(pod, &self.config) {
+        let (reason, mut findings) = match decision::decide(pod, namespace, &self.config) {
             Decision::Skip(Skip::NotAsked) => {
                 (format!("not injected: {}\nthe annotation belongs in the pod template", Skip::NotAsked), Vec::new())
             }
@@ -163,11 +162,6 @@ impl<'a> Chain<'a> {
         let mut assessment = assess::workload(workload, namespace, |pod| index.selecting(pod), &self.config);
         let pod = &workload.template;
         let selecting = index.selecting(&pod.metadata);
-        let bound: Vec<String> = Identity::recorded(pod)
-            .into_iter()
-            .flat_map(|identity| identity.0)
-            .filter_map(|role| role.service)
-            .collect();
         let picked = pod.metadata.annotation(keys::KUBERNETES_SERVICE).map(str::trim).filter(|name| !name.is_empty());
         let mut text = match assessment.identity.join(" and ") {
             names if names.is_empty() => format!("verdict {}", assessment.verdict.as_str()),
@@ -183,9 +177,6 @@ impl<'a> Chain<'a> {
             };
             let _ = write!(text, "\n{} ({}) {standing}", service.name(), service.type_name());
             assessment.findings.extend(moorline_model::lint::keys::on_service(service));
-            if service.is_ignored() && bound.iter().any(|name| name == service.name()) {
-                assessment.findings.insert(0, advice::service_ignored(pod, service));
-            }
         }
         if selecting.is_empty() {
             text.push_str("\nno Service selects it");

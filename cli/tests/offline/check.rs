@@ -62,6 +62,7 @@ fn values_change_the_verdict() {
             .contains(r#"ServiceAccount "default" doesn't match Consul service name "ledger""#)
     );
     assert!(with("connectInject: {k8sDenyNamespaces: [books]}").out.contains("warning[namespace-excluded]"));
+    assert!(with("connectInject: {namespaceSelector: 'matchLabels: {mesh: enabled}'}").out.contains("not-injected"));
     let bad = with("connectInject: {default: maybe}");
     assert!(bad.code == 2 && bad.err.contains("connectInject.default"), "{}", bad.err);
 }

@@ -27,3 +27,9 @@ fn a_pod_that_would_be_refused_stops_the_whole_output() {
     );
     assert!(ran.code == 1 && ran.out.is_empty() && ran.err.contains("connect-service-port is \"none\""), "{}", ran.err);
 }
+
+#[test]
+fn values_that_only_point_to_the_ca_are_refused() {
+    let ran = moorline(&["inject", "--values", "../examples/secured-values.yaml", "-"], WEB_AND_API);
+    assert!(ran.code == 2 && ran.err.contains("CONSUL_CACERT"), "{}", ran.err);
+}

@@ -23,6 +23,7 @@ struct Ran {
 
 fn moorline(arguments: &[&str], input: impl AsRef<[u8]>) -> Ran {
     let mut command = Command::new(env!("CARGO_BIN_EXE_moorline"));
+    command.env_clear();
     let mut child = command
         .args(arguments)
         .stdin(Stdio::piped())

@@ -8,8 +8,10 @@ use crate::{
     config::Config,
     finding::{Code, Finding, Place},
     handoff::PUBLIC_PORT,
-    k8s::{Labels, Meta, Pod, PortRef, Protocol},
-    keys, value,
+    k8s::{Meta, Pod, PortRef, Protocol},
+    keys,
+    selector::Selector,
+    value,
 };
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -26,21 +28,6 @@ pub struct Spec {
     policy_types: Vec<String>,
     ingress: Vec<Rule>,
     egress: Vec<Rule>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Selector {
-    pub match_labels: Labels,
-    match_expressions: Vec<Requirement>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-struct Requirement {
-    key: String,
-    operator: String,
-    values: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -63,19 +50,6 @@ struct PortRange {
     protocol: Protocol,
     port: Option<PortRef>,
     end_port: Option<u16>,
-}
-
-impl Selector {
-    fn matches(&self, labels: &Labels) -> bool {
-        let holds = |Requirement { key, operator, values }: &Requirement| match operator.as_str() {
-            "In" => labels.get(key).is_some_and(|value| values.contains(value)),
-            "NotIn" => labels.get(key).is_none_or(|value| !values.contains(value)),
-            "Exists" => labels.contains_key(key),
-            _ => !labels.contains_key(key),
-        };
-        self.match_labels.iter().all(|(key, value)| labels.get(key) == Some(value))
-            && self.match_expressions.iter().all(holds)
-    }
 }
 
 impl Rule {

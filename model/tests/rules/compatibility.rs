@@ -31,7 +31,7 @@ fn the_injection_decision() {
     let decide = |namespace: &str, annotations: &[(&str, &str)], values: Value| {
         let mut pod = pod(annotations);
         pod.metadata.namespace = namespace.into();
-        match decision::decide(&pod, &config(json!({"connectInject": values}))) {
+        match decision::decide(&pod, None, &config(json!({"connectInject": values}))) {
             Decision::Skip(_) => "skip",
             Decision::Refuse(_) => "refuse",
             Decision::Inject | Decision::Injected => "inject",
@@ -183,4 +183,12 @@ fn the_second_name_gets_the_second_port_and_no_upstreams() {
     let transparent =
         judge(&pod(&[annotations[0], ("transparent-proxy", "true")]), &["admin", "orders"], &Config::default());
     assert!(transparent.findings[0].message.contains("not compatible with transparent proxy"));
+}
+
+#[test]
+fn a_port_that_is_declared_for_an_upstream_is_never_the_apps() {
+    let mut worker = pod(&[("connect-service-upstreams", "db:api")]);
+    worker.spec.containers[0].ports.truncate(1);
+    assert_eq!(settings::default_port_annotation(&worker), None);
+    assert_eq!(entries(&worker, &["a"])[1].instance.proxy.local_service_port, 0);
 }

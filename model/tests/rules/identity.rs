@@ -5,6 +5,7 @@ use moorline_model::{
     identity::{Candidate, Identity},
     k8s::{Condition, Service},
     mesh, settings,
+    standing::Standing,
 };
 use serde_json::json;
 
@@ -51,6 +52,8 @@ fn strict_never_guesses() {
             (&[("connect-service", "a/../b")], "", &[], "invalid"),
             (&[("connect-service", "api-sidecar-proxy")], "", &[], "invalid"),
             (&[("connect-service-upstreams", "db:7000")], "", &["a"], "invalid"),
+            (&[("connect-service-upstreams", "db:7000:local_bind_address=127.0.0.1")], "", &["a"], "invalid"),
+            (&[("connect-service-upstreams", "db:api"), ("connect-service-port", "api")], "", &["a"], "invalid"),
         ],
     );
 }
@@ -124,4 +127,22 @@ fn the_recorded_identity_has_a_stable_format() {
     let stored = r#"[{"name":"orders","service":"orders-svc","port":7000}]"#;
     pod.status.conditions.push(Condition::new("moorline.dev/identity", true, "Chosen", stored.into()));
     assert_eq!(Identity::recorded(&pod).unwrap().to_condition(), pod.status.conditions[0]);
+}
+
+#[test]
+fn a_running_pod_is_judged_by_the_identity_that_it_has() {
+    let running = |annotations, stored: &str| {
+        let mut pod = pod(annotations);
+        pod.status.conditions.push(Condition::new("moorline.dev/identity", true, "Chosen", stored.into()));
+        pod
+    };
+    let config = Config::default();
+    let dropped = judge(&running(&[], r#"[{"name":"a-ignored","service":"a-ignored"}]"#), &["a-ignored", "b"], &config);
+    assert_eq!((dropped.verdict.as_str(), dropped.findings[0].code.as_str()), ("no-service", "service-ignored"));
+
+    let early = running(&[("connect-service", "a")], r#"[{"name":"a"}]"#);
+    let site = mesh::Site { cluster: &ClusterId::parse("c").unwrap(), node: None };
+    let standing = Standing::of(&early, Identity::recorded(&early).as_ref(), None, &[&service("a")], site, &config);
+    assert_eq!(standing.finding.unwrap().code.as_str(), "no-port");
+    assert_eq!(standing.entries[1].check.output, "Pod \"shop/orders-0\" started without a port");
 }

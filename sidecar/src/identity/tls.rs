@@ -16,7 +16,7 @@ use rustls::{
     server::{ParsedCertificate, WebPkiClientVerifier},
 };
 use tokio::net::TcpStream;
-use tokio_rustls::{TlsAcceptor, TlsConnector, client, server};
+use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 
 use crate::certificate::Facts;
 
@@ -54,10 +54,10 @@ impl Identity {
     }
 
     /// Gives the stream with its caller.
-    pub async fn accept(&self, stream: TcpStream) -> anyhow::Result<(server::TlsStream<TcpStream>, SpiffeId)> {
+    pub async fn accept(&self, stream: TcpStream) -> anyhow::Result<(TlsStream<TcpStream>, SpiffeId)> {
         let stream = self.acceptor.accept(stream).await?;
         let caller = self.peer(stream.get_ref().1)?;
-        Ok((stream, caller))
+        Ok((stream.into(), caller))
     }
 
     /// Gives the stream only if its other end is `expected`.
@@ -66,12 +66,12 @@ impl Identity {
         stream: TcpStream,
         address: SocketAddr,
         expected: &SpiffeId,
-    ) -> anyhow::Result<client::TlsStream<TcpStream>> {
+    ) -> anyhow::Result<TlsStream<TcpStream>> {
         let name = ServerName::try_from(expected.server_name()).unwrap_or_else(|_| address.ip().into());
         let stream = self.connector.connect(name, stream).await?;
         let server = self.peer(stream.get_ref().1)?;
         ensure!(server == *expected, "the server has the wrong identity: it is {server}, not {expected}");
-        Ok(stream)
+        Ok(stream.into())
     }
 
     /// Checked after the handshake, because a resumed one skips the verifiers.
