@@ -77,6 +77,14 @@ connectInject:
   # Warn at kubectl apply of a workload or a Service that creates a conflict. Never refuses.
   warnOnApply: true
 
+  # A serving container with no preStop hook runs on for this long, while its callers learn that it is going.
+  shutdownDelaySeconds: 3
+  # The sidecars' metrics, and the apps' own merged into them.
+  metrics:
+    defaultEnabled: false
+    defaultEnableMerging: false
+    defaultPrometheusScrapePort: 20200
+    defaultPrometheusScrapePath: /metrics
   transparentProxy:
     # Nothing is redirected, so only false is accepted.
     defaultEnabled: false

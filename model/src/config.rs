@@ -67,11 +67,19 @@ values! {
         identity: IdentityMode = IdentityMode::Strict,
         readiness_gate: bool = true,
         warn_on_apply: bool = true,
+        shutdown_delay_seconds: u16 = 3,
+        metrics: Metrics = Metrics::default(),
         k8s_allow_namespaces: Vec<String> = vec!["*".into()],
         k8s_deny_namespaces: Vec<String> = Vec::new(),
         namespace_selector: Selector = Selector::namespaces_except(&["local-path-storage", "openebs", "gmp-system", "gke-managed-cim"]),
         init_container: InitContainer = InitContainer::default(),
         sidecar_proxy: SidecarProxy = SidecarProxy::default(),
+    }
+    Metrics {
+        default_enabled: bool = false,
+        default_enable_merging: bool = false,
+        default_prometheus_scrape_port: u16 = 20200,
+        default_prometheus_scrape_path: String = "/metrics".into(),
     }
     InitContainer {
         timeout_seconds: u32 = 120,

@@ -39,6 +39,7 @@ pub mod env {
     pub const LIFECYCLE_PORT: &str = "MOORLINE_LIFECYCLE_PORT";
     pub const BIND_ADDRESS: &str = "MOORLINE_BIND_ADDRESS";
     pub const LEAF_SOURCE: &str = "MOORLINE_LEAF_SOURCE";
+    pub const METRICS: &str = "MOORLINE_METRICS";
     pub const LOG_LEVEL: &str = "MOORLINE_LOG_LEVEL";
     pub const LOG_JSON: &str = "MOORLINE_LOG_JSON";
 

@@ -1,19 +1,23 @@
 //! A pod's annotations, its namespace's labels and the chart's defaults, read into one value.
 
+mod scrape;
+mod size;
+
 use std::collections::BTreeMap;
 
-use serde::Serialize;
+pub use scrape::{Location, Scrape};
+pub use size::Size;
 
 use crate::{
     catalog::{MAX_META_KEY, MAX_META_PAIRS, MAX_META_VALUE},
-    config::{Config, IdentityMode, Resources},
+    config::{Config, IdentityMode},
     finding::{Code, Finding, Place},
     handoff::{self, LIFECYCLE_PORT, PUBLIC_PORT},
     k8s::{Meta, Pod, Protocol},
     keys,
     name::ServiceName,
     upstream::{self, Declared},
-    value::{self, Quantity, quoted},
+    value::{self, quoted},
 };
 
 /// Room that our own meta keeps, now and later.
@@ -33,37 +37,9 @@ pub struct Settings {
     pub meta: BTreeMap<String, String>,
     pub readiness_gate: bool,
     pub sidecar_size: Size,
-}
-
-/// A container's `resources`, always complete, so that a ResourceQuota admits the pod.
-#[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Size {
-    requests: BTreeMap<&'static str, Quantity>,
-    limits: BTreeMap<&'static str, Quantity>,
-}
-
-impl Size {
-    pub fn new(asked: &Resources) -> Self {
-        let mut size = Self { requests: BTreeMap::new(), limits: BTreeMap::new() };
-        size.fill("cpu", (&asked.requests.cpu, &asked.limits.cpu), ("10m", "1"));
-        size.fill("memory", (&asked.requests.memory, &asked.limits.memory), ("16Mi", "128Mi"));
-        size
-    }
-
-    /// A default gives way to what was asked for, so the request never exceeds the limit.
-    fn fill(&mut self, resource: &'static str, asked: (&Option<Quantity>, &Option<Quantity>), default: (&str, &str)) {
-        let given = |asked: &Option<Quantity>| asked.clone().filter(|amount| !amount.is_zero());
-        let (asked_request, asked_limit) = (given(asked.0), given(asked.1));
-        let Some(mut request) = asked_request.or(Quantity::parse(default.0).ok()) else { return };
-        let Some(mut limit) = asked_limit.clone().or(Quantity::parse(default.1).ok()) else { return };
-        if request.exceeds(&limit) && asked_limit.is_some() {
-            request = limit.clone();
-        } else if request.exceeds(&limit) {
-            limit = request.clone();
-        }
-        self.requests.insert(resource, request);
-        self.limits.insert(resource, limit);
-    }
+    /// How long a serving container runs on after its pod is deleted.
+    pub shutdown_delay_seconds: u16,
+    pub scrape: Option<Scrape>,
 }
 
 pub fn bad_annotation(key: &str, text: &str, expected: &str) -> Finding {
@@ -103,6 +79,10 @@ pub fn read(pod: &Pod, namespace: Option<&Meta>, config: &Config) -> (Settings, 
         meta: reader.meta(),
         readiness_gate: reader.inherited(keys::READINESS_GATE, value::boolean).unwrap_or(defaults.readiness_gate),
         sidecar_size: reader.sidecar_size(&defaults.sidecar_proxy.resources),
+        shutdown_delay_seconds: reader
+            .inherited(keys::SHUTDOWN_DELAY, seconds)
+            .unwrap_or(defaults.shutdown_delay_seconds),
+        scrape: reader.scrape(&defaults.metrics, names.len(), &ports),
         names,
         ports,
     };
@@ -179,24 +159,6 @@ impl Reader<'_> {
         meta
     }
 
-    fn sidecar_size(&mut self, defaults: &Resources) -> Size {
-        let mut asked = defaults.clone();
-        for (keys, request, limit) in [
-            ((keys::CPU_REQUEST, keys::CPU_LIMIT), &mut asked.requests.cpu, &mut asked.limits.cpu),
-            ((keys::MEMORY_REQUEST, keys::MEMORY_LIMIT), &mut asked.requests.memory, &mut asked.limits.memory),
-        ] {
-            let own_limit = self.annotation(keys.1, Quantity::parse).filter(|limit| !limit.is_zero());
-            let own_request = self.annotation(keys.0, |text| match (Quantity::parse(text)?, &own_limit) {
-                (request, Some(limit)) if request.exceeds(limit) => Err(format!("no more than the limit, {limit}")),
-                (request, _) => Ok(request),
-            });
-            let outgrown = |limit: &Quantity| own_request.as_ref().is_some_and(|request| request.exceeds(limit));
-            *limit = own_limit.or(limit.take().filter(|limit| !outgrown(limit)));
-            *request = own_request.or(request.take());
-        }
-        Size::new(&asked)
-    }
-
     fn check_names(&mut self) {
         let spec = &self.pod.spec;
         let containers =
@@ -262,6 +224,10 @@ fn kubernetes_service(text: &str, names: &[ServiceName]) -> Result<Option<String
         _ if names.len() > 1 => Err(format!("no value, as {} lists the Services of this pod", keys::SERVICE)),
         name => ServiceName::parse(name).map(|_| Some(name.into())).map_err(|_| "the name of one Service".into()),
     }
+}
+
+fn seconds(text: &str) -> Result<u16, String> {
+    text.trim().parse().map_err(|_| "a whole number of seconds".into())
 }
 
 fn identity_mode(text: &str) -> Result<IdentityMode, String> {

@@ -12,7 +12,7 @@ use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-/// In each direction. About 12 KiB apiece when idle, so both fit the default memory limit.
+/// In each direction.
 pub const MAX_CONNECTIONS: usize = 4096;
 /// The last quarter of the inbound room is kept for callers that hold fewer than this.
 const FAIR_SHARE: usize = 32;

@@ -10,7 +10,7 @@ use moorline_model::config::LeafSource;
 pub use tls::Identity;
 use tokio::sync::watch;
 
-use crate::proxy::Tasks;
+use crate::{metrics::METRICS, proxy::Tasks};
 
 pub type Current = watch::Receiver<Arc<Identity>>;
 
@@ -45,6 +45,7 @@ pub async fn follow(consul: &Client, service: &str, source: LeafSource, tasks: &
         match Identity::new(&roots.borrow_and_update(), &leaf) {
             Ok(identity) => {
                 tracing::info!(identity = %identity.id, "loaded the certificate and the roots");
+                METRICS.certificate_expires(&identity.id.service, identity.expires);
                 return anyhow::Ok(Arc::new(identity));
             }
             Err(error) => {

@@ -15,7 +15,9 @@ use tokio::{
 
 use crate::{
     connections::{self, Connections, HANDSHAKE_TIMEOUT},
-    identity, relay,
+    identity,
+    metrics::{Failure, METRICS, Peer},
+    relay,
 };
 
 pub struct Inbound {
@@ -41,23 +43,32 @@ impl Inbound {
         let handshake = Box::pin(timeout(HANDSHAKE_TIMEOUT, pushed_out.run_until_cancelled(identity.accept(stream))));
         let (mut stream, caller) = match handshake.await {
             Ok(Some(Ok(accepted))) => accepted,
-            Ok(Some(Err(error))) => {
-                return tracing::info!(%from, %error, "refused a caller without a valid certificate");
+            failed => {
+                METRICS.failed(Peer::STRANGER, Failure::Handshake);
+                return match failed {
+                    Ok(Some(Err(error))) => {
+                        tracing::info!(%from, %error, "refused a caller without a valid certificate")
+                    }
+                    _ => tracing::debug!(%from, "a handshake stalled"),
+                };
             }
-            _ => return tracing::debug!(%from, "a handshake stalled"),
         };
         drop((slot, identity));
 
         let (source, destination) = (caller.service.as_str(), self.proxy.destination_service_name.as_str());
         let Some(_slot) = self.connections.admit_inbound(from) else {
+            METRICS.failed(Peer::Caller(source), Failure::Limit);
             return tracing::warn!(source, %from, "refused a connection: too many are open");
         };
         let (mut policy, mut app) = (self.policy.clone(), None);
         let deliver = async {
             match self.dial_app().await {
-                Ok(dialled) => relay::both_ways(app.insert(dialled), &mut stream).await,
+                Ok(dialled) => {
+                    relay::both_ways(app.insert(dialled), &mut stream, METRICS.opened(Peer::Caller(source))).await
+                }
                 Err(error) => {
                     tracing::warn!(source, error = format!("{error:#}"), "cannot deliver a connection");
+                    METRICS.failed(Peer::Caller(source), Failure::Unreachable);
                     relay::reset(stream.get_ref().0);
                 }
             }
@@ -70,6 +81,7 @@ impl Inbound {
             () = deliver => {}
         }
         if let Some(denial) = denial {
+            METRICS.failed(Peer::Caller(source), Failure::Denied);
             app.iter().chain([stream.get_ref().0]).for_each(relay::reset);
             tracing::warn!(source, destination, "denied a connection: {}", denial.reason());
         }

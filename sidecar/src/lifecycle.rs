@@ -1,13 +1,8 @@
 //! The loopback endpoint that tells when the proxy is up, and the hook that waits on it.
 
-use std::{convert::Infallible, net::Ipv4Addr, time::Duration};
+use std::{net::Ipv4Addr, time::Duration};
 
 use anyhow::Context;
-use bytes::Bytes;
-use http::{Request, Response, StatusCode};
-use http_body_util::Full;
-use hyper::{body::Incoming, server::conn::http1, service::service_fn};
-use hyper_util::rt::{TokioIo, TokioTimer};
 use moorline_model::handoff;
 use moorline_process::env;
 use tokio::{
@@ -17,46 +12,34 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use crate::{connections, proxy::Tasks};
+use crate::{connections, endpoint, proxy::Tasks};
 
 const STARTUP_PATH: &str = "/graceful_startup";
+/// Jobs that were written for consul-dataplane call this when they are done.
+const SHUTDOWN_PATH: &str = "/graceful_shutdown";
 /// The kubelet does nothing else for the pod while the hook runs, not even delete it.
 const STARTUP_TIMEOUT: Duration = Duration::from_secs(30);
-
-#[derive(Clone, Default)]
-pub struct Lifecycle {
-    /// Cancelled once every listener is up.
-    pub started: CancellationToken,
-}
 
 fn port() -> anyhow::Result<u16> {
     Ok(env::parsed(handoff::env::LIFECYCLE_PORT)?.unwrap_or(handoff::LIFECYCLE_PORT))
 }
 
-impl Lifecycle {
-    pub fn start(tasks: &mut Tasks) -> anyhow::Result<Self> {
-        let (listener, lifecycle) = (connections::listen((Ipv4Addr::LOCALHOST, port()?).into())?, Self::default());
-        let this = lifecycle.clone();
-        tasks.spawn(async move {
-            loop {
-                let ((stream, _), this) = (connections::accept(&listener).await, this.clone());
-                let service = service_fn(move |request| this.clone().answer(request));
-                tokio::spawn(
-                    http1::Builder::new().timer(TokioTimer::new()).serve_connection(TokioIo::new(stream), service),
-                );
-            }
-        });
-        Ok(lifecycle)
-    }
+/// Gives the token to cancel once every listener is up.
+pub fn start(tasks: &mut Tasks) -> anyhow::Result<CancellationToken> {
+    let (listener, started) = (connections::listen((Ipv4Addr::LOCALHOST, port()?).into())?, CancellationToken::new());
+    let token = started.clone();
+    tasks.spawn(endpoint::serve(listener, move |path| answer(path, token.clone())));
+    Ok(started)
+}
 
-    async fn answer(self, request: Request<Incoming>) -> Result<Response<Full<Bytes>>, Infallible> {
-        let mut response = Response::default();
-        match request.uri().path() {
-            STARTUP_PATH => self.started.cancelled().await,
-            _ => *response.status_mut() = StatusCode::NOT_FOUND,
-        }
-        Ok(response)
+async fn answer(path: String, started: CancellationToken) -> Option<String> {
+    match path.as_str() {
+        STARTUP_PATH => started.cancelled().await,
+        // The kubelet ends a native sidecar after the app, and would only restart one that left sooner.
+        SHUTDOWN_PATH => {}
+        _ => return None,
     }
+    Some(String::new())
 }
 
 /// The sidecar's `postStart` hook.

@@ -3,13 +3,16 @@
 mod certificate;
 mod connections;
 mod discovery;
+mod endpoint;
 mod identity;
 mod inbound;
 mod lifecycle;
+mod metrics;
 mod outbound;
 mod policy;
 mod proxy;
 mod relay;
+mod scrape;
 
 use std::process::ExitCode;
 

@@ -19,7 +19,9 @@ use tokio_rustls::TlsStream;
 use crate::{
     connections::{self, Connections, HANDSHAKE_TIMEOUT},
     discovery::{self, Endpoint, Instances},
-    identity, relay,
+    identity,
+    metrics::{Failure, METRICS, Peer},
+    relay,
 };
 
 const MAX_ATTEMPTS: usize = 3;
@@ -39,6 +41,7 @@ pub async fn serve(listener: TcpListener, outbound: Outbound, connections: Arc<C
         let (app, _) = connections::accept(&listener).await;
         let Some(slot) = connections.admit_outbound() else {
             tracing::warn!(upstream = outbound.name, "refused a connection: too many are open");
+            METRICS.failed(Peer::Upstream(&outbound.name), Failure::Limit);
             continue;
         };
         let outbound = outbound.clone();
@@ -57,9 +60,10 @@ impl Outbound {
 
     async fn carry(&self, mut app: TcpStream) {
         match Box::pin(self.dial_any()).await {
-            Ok(mut peer) => relay::both_ways(&mut app, &mut peer).await,
+            Ok(mut peer) => relay::both_ways(&mut app, &mut peer, METRICS.opened(Peer::Upstream(&self.name))).await,
             Err(error) => {
                 tracing::warn!(upstream = self.name, error = format!("{error:#}"), "cannot reach an upstream");
+                METRICS.failed(Peer::Upstream(&self.name), Failure::Unreachable);
                 relay::reset(&app);
             }
         }
@@ -91,6 +95,7 @@ impl Outbound {
         if !endpoint.datacenter.is_empty() {
             expected.datacenter.clone_from(&endpoint.datacenter);
         }
-        timeout(HANDSHAKE_TIMEOUT, identity.connect(stream, address, &expected)).await?
+        let handshake = async { timeout(HANDSHAKE_TIMEOUT, identity.connect(stream, address, &expected)).await? };
+        handshake.await.inspect_err(|_| METRICS.failed(Peer::Upstream(&self.name), Failure::Handshake))
     }
 }

@@ -16,9 +16,9 @@ use crate::{
     connections::{self, Connections},
     discovery, identity,
     inbound::Inbound,
-    lifecycle::Lifecycle,
+    lifecycle,
     outbound::{self, Outbound},
-    policy,
+    policy, scrape,
 };
 
 /// The app has ended when a native sidecar is told to stop, so only its last bytes are under way.
@@ -39,14 +39,15 @@ pub async fn run() -> anyhow::Result<()> {
         serde_json::from_slice(&text).with_context(|| format!("cannot understand {}", path.display()))?;
     let consul = Client::new(Settings::from_env()?)?;
     let (connections, mut tasks) = (Connections::new(), Tasks::new());
-    let lifecycle = Lifecycle::start(&mut tasks)?;
+    let started = lifecycle::start(&mut tasks)?;
+    scrape::start(&mut tasks)?;
 
     let serve = async {
         for proxy in &proxies {
             start(proxy, &consul, &connections, &mut tasks).await?;
         }
         tracing::info!("listeners are up");
-        lifecycle.started.cancel();
+        started.cancel();
         match tasks.join_next().await {
             Some(Err(error)) => bail!("a task failed: {error}"),
             _ => bail!("a task ended"),

@@ -11,12 +11,15 @@ use std::{
 };
 
 use bytes::{Buf, Bytes};
+use prometheus_client::metrics::counter::Counter;
 use socket2::SockRef;
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::TcpStream,
 };
 use tokio_rustls::TlsStream;
+
+use crate::metrics::Meter;
 
 thread_local! {
     /// Four TLS records, which is what rustls takes in one write.
@@ -29,8 +32,8 @@ pub fn reset(stream: &TcpStream) {
 }
 
 /// Ends when both directions have. The end of one is passed on as a half-close.
-pub async fn both_ways(app: &mut TcpStream, peer: &mut TlsStream<TcpStream>) {
-    let (mut outward, mut inward) = (Direction::default(), Direction::default());
+pub async fn both_ways(app: &mut TcpStream, peer: &mut TlsStream<TcpStream>, meter: Meter) {
+    let (mut outward, mut inward) = (Direction::counting(&meter.sent), Direction::counting(&meter.received));
     let outcome = poll_fn(|context| {
         let outward = outward.poll(context, Pin::new(&mut *app), Pin::new(&mut *peer))?;
         let inward = inward.poll(context, Pin::new(&mut *peer), Pin::new(&mut *app))?;
@@ -43,15 +46,13 @@ pub async fn both_ways(app: &mut TcpStream, peer: &mut TlsStream<TcpStream>) {
     }
 }
 
-#[derive(Default)]
 struct Direction {
+    bytes: Counter,
     unwritten: Bytes,
     state: State,
 }
 
-#[derive(Default)]
 enum State {
-    #[default]
     Copying,
     /// With the reader's error, if that is what ended it.
     Finishing(Option<io::Error>),
@@ -59,6 +60,10 @@ enum State {
 }
 
 impl Direction {
+    fn counting(bytes: &Counter) -> Self {
+        Self { bytes: bytes.clone(), unwritten: Bytes::new(), state: State::Copying }
+    }
+
     fn poll(
         &mut self,
         context: &mut Context<'_>,
@@ -105,7 +110,7 @@ impl Direction {
                         return Poll::Ready(Ok((error.kind() != ErrorKind::UnexpectedEof).then_some(error)));
                     }
                     Poll::Ready(Ok(())) if buffer.filled().is_empty() => return Poll::Ready(Ok(None)),
-                    Poll::Ready(Ok(())) => {}
+                    Poll::Ready(Ok(())) => _ = self.bytes.inc_by(buffer.filled().len() as u64),
                 }
                 let written = if let Poll::Ready(written) = to.as_mut().poll_write(context, buffer.filled())? {
                     written

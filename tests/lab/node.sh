@@ -105,7 +105,7 @@ END
 END
   start kube-scheduler --kubeconfig="$KUBECONFIG" --leader-elect=false --secure-port=0
   start kubelet --config="$dir/kubelet.yaml" --kubeconfig="$KUBECONFIG" --root-dir="$dir/kubelet" \
-    --cert-dir="$dir/kubelet/pki" --hostname-override=node --node-ip=$address
+    --cert-dir="$dir/kubelet/pki" --hostname-override=node --node-ip="$address"
   start coredns -conf "$dir/Corefile"
   kube apply -f - >/dev/null <<END
 apiVersion: v1
@@ -122,11 +122,11 @@ endpoints: [{addresses: [$address]}]
 END
   await kubelet kube get node node
   # The size of the conntrack table is machine-wide; 0 leaves it alone.
-  start kube-proxy --kubeconfig="$KUBECONFIG" --hostname-override=node --cluster-cidr=$pod_cidr \
+  start kube-proxy --kubeconfig="$KUBECONFIG" --hostname-override=node --cluster-cidr="$pod_cidr" \
     --conntrack-max-per-core=0 --oom-score-adj=0
   await kubelet node_is_schedulable
   await kube-proxy kube --server=https://10.96.0.1 --request-timeout=1s get --raw /readyz
-  await coredns inside busybox nslookup -type=a consul.default.svc.cluster.local $address
+  await coredns inside busybox nslookup -type=a consul.default.svc.cluster.local "$address"
 }
 
 node_is_schedulable() {

@@ -1,6 +1,7 @@
 //! The chart on a real node, with real pods.
 
 mod conflict;
+mod lifecycle;
 mod traffic;
 
 use std::sync::LazyLock;

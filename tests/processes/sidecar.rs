@@ -175,3 +175,22 @@ fn an_answer_that_breaks_off_does_not_look_complete() {
     app.accept().unwrap().0.peek(&mut [0]).unwrap();
     assert_eq!(caller.read(&mut [0]).unwrap_err().kind(), std::io::ErrorKind::ConnectionReset);
 }
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn stalled_handshakes_and_a_want_of_descriptors_do_not_shut_out_other_callers() {
+    let consul = Consul::start();
+    let (api, web) = (Sidecar::serving(&consul, "api", echo("api")), Sidecar::calling(&consul, "web", "api"));
+    let descriptors = || std::fs::read_dir(format!("/proc/{}/fd", api.process.id())).unwrap().count();
+    let stall = |count| (0..count).map(|_| mesh::connect(api.port).unwrap()).collect::<Vec<_>>();
+    let mut flood = stall(400);
+    assert_eq!(call(web.local_port, ""), "api:");
+    assert!(descriptors() < 256 + 32, "{} descriptors", descriptors());
+    assert_eq!(flood[399].read(&mut [0]).unwrap(), 0);
+
+    run(Command::new("prlimit").args([format!("--pid={}", api.process.id()), "--nofile=48".into()]));
+    flood = stall(100);
+    api.process.await_log("cannot accept a connection");
+    drop(flood);
+    soon("it serves again", || call(web.local_port, "") == "api:");
+}

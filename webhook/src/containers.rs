@@ -52,7 +52,12 @@ pub(crate) fn sidecar(config: &Config, settings: &Settings) -> Value {
         variable(env::LEAF_SOURCE, leaf_source.as_str().unwrap_or_default()),
         variable(env::CONSUL_GRPC_PORT, config.consul.grpc_port),
     ];
-    let mut container = container(config, handoff::SIDECAR_CONTAINER, handoff::SIDECAR_UID, variables);
+    let metrics = settings.scrape.iter().map(|scrape| variable(env::METRICS, json!(scrape)));
+    let mut container =
+        container(config, handoff::SIDECAR_CONTAINER, handoff::SIDECAR_UID, variables.into_iter().chain(metrics));
+    if let Some(scrape) = &settings.scrape {
+        container["ports"] = json!([{"name": "prometheus", "containerPort": scrape.own.port}]);
+    }
     container["command"] = json!([SIDECAR_BINARY]);
     container["resources"] = json!(settings.sidecar_size);
     container["restartPolicy"] = json!("Always");
@@ -62,7 +67,10 @@ pub(crate) fn sidecar(config: &Config, settings: &Settings) -> Value {
 }
 
 fn container(config: &Config, name: &str, user: i64, own: impl IntoIterator<Item = Value>) -> Value {
-    let mount = |(volume, path): (Value, &str)| json!({"name": volume["name"], "mountPath": path, "readOnly": path != handoff::DATA_DIRECTORY || name != handoff::INIT_CONTAINER});
+    let mount = |(volume, path): (Value, &str)| {
+        let is_written = path == handoff::DATA_DIRECTORY && name == handoff::INIT_CONTAINER;
+        json!({"name": volume["name"], "mountPath": path, "readOnly": !is_written})
+    };
     json!({
         "name": name,
         "image": config.image.reference(),

@@ -47,7 +47,8 @@ impl Injector {
             if !problems.is_empty() {
                 return Outcome::Refused(problems);
             }
-            add_marks(&mut patch, pod);
+            add_marks(&mut patch, pod, &settings);
+            add_shutdown_delay(&mut patch, pod, &settings);
             add_upstream_variables(&mut patch, pod, &settings);
             self.add_containers(&mut patch, pod, &settings);
         }
@@ -69,7 +70,30 @@ impl Injector {
     }
 }
 
-fn add_marks(patch: &mut Additions<'_>, pod: &Pod) {
+/// Nothing else in Kubernetes delays an app's SIGTERM until its callers have seen it turn critical.
+fn add_shutdown_delay(patch: &mut Additions<'_>, pod: &Pod, settings: &Settings) {
+    // The delay comes out of the grace period, and the app keeps at least half of that.
+    let grace = patch.get("/spec/terminationGracePeriodSeconds").and_then(Value::as_u64).unwrap_or(30);
+    let seconds = u64::from(settings.shutdown_delay_seconds).min(grace / 2);
+    let containers = &pod.spec.containers;
+    let any_may_serve = !settings.ports.is_empty() && containers.iter().all(|container| container.ports.is_empty());
+    for (index, container) in containers.iter().enumerate() {
+        let hooks = format!("/spec/containers/{index}/lifecycle");
+        if seconds > 0
+            && (any_may_serve || !container.ports.is_empty())
+            && patch.get(&format!("{hooks}/preStop")).is_none()
+        {
+            patch.set(&hooks, "preStop", json!({"sleep": {"seconds": seconds}}));
+        }
+    }
+}
+
+fn add_marks(patch: &mut Additions<'_>, pod: &Pod, settings: &Settings) {
+    if let Some(scrape) = &settings.scrape {
+        patch.set(ANNOTATIONS, "prometheus.io/scrape", "true");
+        patch.set(ANNOTATIONS, "prometheus.io/port", scrape.own.port.to_string());
+        patch.set(ANNOTATIONS, "prometheus.io/path", scrape.own.path.as_str());
+    }
     patch.set(ANNOTATIONS, keys::STATUS, handoff::INJECTED);
     patch.set(LABELS, keys::STATUS, handoff::INJECTED);
     patch.set(LABELS, keys::MANAGED_BY, "moorline");

@@ -121,3 +121,19 @@ proptest! {
         prop_assert!(patch(&injector, &after).is_empty());
     }
 }
+
+#[test]
+fn the_shutdown_delay_goes_to_serving_containers_and_fits_the_grace_period() {
+    let injector =
+        Injector { config: Config::from_values(json!({"connectInject": {"default": true}})).unwrap(), cluster: None };
+    for (grace, seconds) in [(json!(null), json!(3)), (json!(4), json!(2)), (json!(1), json!(null))] {
+        let (ports, own) = (json!([{"containerPort": 80}]), json!({"preStop": {"exec": {}}}));
+        let containers =
+            json!([{"name": "a", "ports": ports}, {"name": "b"}, {"name": "c", "ports": ports, "lifecycle": own}]);
+        let mut pod = json!({"spec": {"terminationGracePeriodSeconds": grace, "containers": containers}});
+        let operations = patch(&injector, &pod);
+        json_patch::patch(&mut pod, &operations).unwrap();
+        let hooks = [0, 1, 2].map(|index| &pod["spec"]["containers"][index]["lifecycle"]);
+        assert_eq!([&hooks[0]["preStop"]["sleep"]["seconds"], hooks[1], hooks[2]], [&seconds, &Value::Null, &own]);
+    }
+}

@@ -23,6 +23,7 @@ use crate::certificate::Facts;
 /// Made anew when the roots or the certificate change, which also drops every resumable session.
 pub struct Identity {
     pub id: SpiffeId,
+    pub expires: SystemTime,
     acceptor: TlsAcceptor,
     connector: TlsConnector,
 }
@@ -35,7 +36,7 @@ impl Identity {
         }
         let chain = CertificateDer::pem_slice_iter(leaf.chain_pem.as_bytes()).collect::<Result<Vec<_>, _>>()?;
         let key = PrivateKeyDer::from_pem_slice(leaf.key_pem.as_bytes()).ok().context("no private key")?;
-        let id = Facts::of(&chain)?.id;
+        let Facts { id, not_after: expires, .. } = Facts::of(&chain)?;
         let (store, provider) = (Arc::new(store), Arc::new(provider()));
 
         // No ALPN: Consul's own proxy offers only h2, even for plain TCP, and would be refused.
@@ -50,7 +51,7 @@ impl Identity {
             .dangerous()
             .with_custom_certificate_verifier(Arc::new(servers))
             .with_client_auth_cert(chain, key)?;
-        Ok(Self { id, acceptor: Arc::new(server).into(), connector: Arc::new(client).into() })
+        Ok(Self { id, expires, acceptor: Arc::new(server).into(), connector: Arc::new(client).into() })
     }
 
     /// Gives the stream with its caller.

@@ -1,0 +1,65 @@
+//! The annotations about the sidecar's metrics.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Reader, bad_annotation, is_sidecar_port};
+use crate::{config::Metrics, keys, value};
+
+/// The sidecar reads this from its environment, as JSON.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Scrape {
+    pub own: Location,
+    /// The app's metrics, to merge in.
+    pub app: Option<Location>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Location {
+    pub port: u16,
+    pub path: String,
+}
+
+fn path(text: &str) -> Result<String, String> {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "/-._~%?=&".contains(c);
+    (text.starts_with('/') && text.chars().all(is_plain))
+        .then(|| text.into())
+        .ok_or_else(|| "a path, such as /metrics".into())
+}
+
+impl Reader<'_> {
+    /// As in consul-k8s, an empty value of these is no value.
+    fn unless_empty<T>(&mut self, key: &str, parse: impl FnOnce(&str) -> Result<T, String>) -> Option<T> {
+        self.annotation(key, |text| (!text.is_empty()).then(|| parse(text)).transpose()).flatten()
+    }
+
+    pub(super) fn scrape(&mut self, defaults: &Metrics, names: usize, app_ports: &[u16]) -> Option<Scrape> {
+        let pod = self.pod;
+        let is_on = self.unless_empty(keys::METRICS, value::boolean).unwrap_or(defaults.default_enabled);
+        let merges =
+            self.unless_empty(keys::METRICS_MERGING, value::boolean).unwrap_or(defaults.default_enable_merging);
+        let own_path = |text: &str| {
+            path(text).ok().filter(|path| !path.contains('?')).ok_or_else(|| "a path without a query".into())
+        };
+        let own = Location {
+            port: self
+                .unless_empty(keys::SCRAPE_PORT, |text| value::port(text, pod))
+                .unwrap_or(defaults.default_prometheus_scrape_port),
+            path: self
+                .unless_empty(keys::SCRAPE_PATH, own_path)
+                .unwrap_or_else(|| defaults.default_prometheus_scrape_path.clone()),
+        };
+        let app_port =
+            self.unless_empty(keys::APP_METRICS_PORT, |text| value::port(text, pod)).or(app_ports.first().copied());
+        let app_path = self.unless_empty(keys::APP_METRICS_PATH, path).unwrap_or_else(|| "/metrics".into());
+        if is_on
+            && (own.port < 1024
+                || is_sidecar_port(own.port, names)
+                || app_ports.contains(&own.port)
+                || app_port == Some(own.port))
+        {
+            let expected = "a port from 1024 on that neither the app nor the sidecar uses";
+            self.problems.push(bad_annotation(keys::SCRAPE_PORT, &own.port.to_string(), expected));
+        }
+        is_on.then(|| Scrape { own, app: app_port.filter(|_| merges).map(|port| Location { port, path: app_path }) })
+    }
+}

@@ -1,0 +1,59 @@
+//! The requests and limits of the injected containers.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::Reader;
+use crate::{config::Resources, keys, value::Quantity};
+
+/// A container's `resources`, always complete, so that a ResourceQuota admits the pod.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Size {
+    requests: BTreeMap<&'static str, Quantity>,
+    limits: BTreeMap<&'static str, Quantity>,
+}
+
+impl Size {
+    pub fn new(asked: &Resources) -> Self {
+        let mut size = Self { requests: BTreeMap::new(), limits: BTreeMap::new() };
+        size.fill("cpu", (&asked.requests.cpu, &asked.limits.cpu), ("10m", "1"));
+        size.fill("memory", (&asked.requests.memory, &asked.limits.memory), ("16Mi", "128Mi"));
+        size
+    }
+
+    /// A default gives way to what was asked for, so the request never exceeds the limit.
+    fn fill(&mut self, resource: &'static str, asked: (&Option<Quantity>, &Option<Quantity>), default: (&str, &str)) {
+        let given = |asked: &Option<Quantity>| asked.clone().filter(|amount| !amount.is_zero());
+        let (asked_request, asked_limit) = (given(asked.0), given(asked.1));
+        let Some(mut request) = asked_request.or(Quantity::parse(default.0).ok()) else { return };
+        let Some(mut limit) = asked_limit.clone().or(Quantity::parse(default.1).ok()) else { return };
+        if request.exceeds(&limit) && asked_limit.is_some() {
+            request = limit.clone();
+        } else if request.exceeds(&limit) {
+            limit = request.clone();
+        }
+        self.requests.insert(resource, request);
+        self.limits.insert(resource, limit);
+    }
+}
+
+impl Reader<'_> {
+    pub(super) fn sidecar_size(&mut self, defaults: &Resources) -> Size {
+        let mut asked = defaults.clone();
+        for (keys, request, limit) in [
+            ((keys::CPU_REQUEST, keys::CPU_LIMIT), &mut asked.requests.cpu, &mut asked.limits.cpu),
+            ((keys::MEMORY_REQUEST, keys::MEMORY_LIMIT), &mut asked.requests.memory, &mut asked.limits.memory),
+        ] {
+            let own_limit = self.annotation(keys.1, Quantity::parse).filter(|limit| !limit.is_zero());
+            let own_request = self.annotation(keys.0, |text| match (Quantity::parse(text)?, &own_limit) {
+                (request, Some(limit)) if request.exceeds(limit) => Err(format!("no more than the limit, {limit}")),
+                (request, _) => Ok(request),
+            });
+            let outgrown = |limit: &Quantity| own_request.as_ref().is_some_and(|request| request.exceeds(limit));
+            *limit = own_limit.or(limit.take().filter(|limit| !outgrown(limit)));
+            *request = own_request.or(request.take());
+        }
+        Size::new(&asked)
+    }
+}

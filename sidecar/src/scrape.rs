@@ -1,0 +1,53 @@
+//! The port that Prometheus scrapes: the proxy's metrics, after the app's where that is asked for.
+
+use std::{net::Ipv4Addr, time::Duration};
+
+use anyhow::{Context, anyhow, ensure};
+use bytes::Bytes;
+use http_body_util::{BodyExt, Empty, Limited};
+use hyper_util::{client::legacy::Client, rt::TokioExecutor};
+use moorline_model::{
+    handoff::env as names,
+    settings::{Location, Scrape},
+};
+use moorline_process::env;
+
+use crate::{connections, endpoint, metrics::METRICS, proxy::Tasks};
+
+/// Within Prometheus's default of 10 s, so that a stuck app does not take the proxy's metrics along.
+const APP_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_APP_METRICS: usize = 4 << 20;
+
+pub fn start(tasks: &mut Tasks) -> anyhow::Result<()> {
+    let Some(text) = env::optional(names::METRICS) else { return Ok(()) };
+    let scrape: Scrape =
+        serde_json::from_str(&text).with_context(|| format!("cannot understand {}", names::METRICS))?;
+    let listener = connections::listen_publicly(scrape.own.port)?;
+    tasks.spawn(endpoint::serve(listener, move |path| answer(path, scrape.clone())));
+    Ok(())
+}
+
+async fn answer(path: String, scrape: Scrape) -> Option<String> {
+    if path != scrape.own.path {
+        return None;
+    }
+    let Some(app) = &scrape.app else { return Some(METRICS.render()) };
+    let fetched = tokio::time::timeout(APP_TIMEOUT, fetch(app)).await.unwrap_or_else(|elapsed| Err(elapsed.into()));
+    let fetched =
+        fetched.inspect_err(|error| tracing::warn!(error = format!("{error:#}"), "cannot read the app's metrics"));
+    let is_up = u8::from(fetched.is_ok());
+    let theirs = fetched.unwrap_or_default();
+    Some(format!(
+        "{}\nmoorline_sidecar_app_metrics_up {is_up}\n{}",
+        theirs.trim_end().trim_end_matches("# EOF"),
+        METRICS.render()
+    ))
+}
+
+async fn fetch(app: &Location) -> anyhow::Result<String> {
+    let url = format!("http://{}:{}{}", Ipv4Addr::LOCALHOST, app.port, app.path);
+    let response = Client::builder(TokioExecutor::new()).build_http::<Empty<Bytes>>().get(url.parse()?).await?;
+    ensure!(response.status().is_success(), "{url} answered {}", response.status());
+    let body = Limited::new(response.into_body(), MAX_APP_METRICS).collect().await.map_err(|error| anyhow!(error))?;
+    Ok(String::from_utf8(body.to_bytes().into())?)
+}
