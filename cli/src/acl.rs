@@ -75,7 +75,8 @@ async fn set_up(consul: &Client, config: &Config, args: &Args, reviewer: &Value)
         let is_same_cluster = is_same("CACert") || is_same("Host") && !args.kubernetes_host.contains(".svc");
         ensure!(
             old["Description"] == acl::DESCRIPTION && is_same_cluster,
-            "the auth method {method:?} belongs to another cluster or tool; choose another name with consul.acls.authMethod"
+            "the auth method {method:?} belongs to another cluster or tool; choose another name with \
+             consul.acls.authMethod"
         );
     }
     let body = json!({"Name": method, "Type": "kubernetes", "Description": acl::DESCRIPTION, "Config": reviewer});
@@ -96,7 +97,8 @@ async fn set_up(consul: &Client, config: &Config, args: &Args, reviewer: &Value)
     let old_rules = all(Request::get("acl/binding-rules").query("authmethod", method)).await?;
     for acl::BindingRule { kind, name, selector } in rules {
         let old = old_rules.iter().find(|old| old["Description"] == acl::DESCRIPTION && old["BindType"] == kind);
-        let body = json!({"AuthMethod": method, "Description": acl::DESCRIPTION, "BindType": kind, "BindName": name, "Selector": selector});
+        let body = json!({"AuthMethod": method, "Description": acl::DESCRIPTION, "BindType": kind, "BindName": name,
+            "Selector": selector});
         put("acl/binding-rule", old.and_then(|old| old["ID"].as_str()), body).await?;
     }
     tracing::info!(auth_method = method, role = name, "Consul is set up for logins");

@@ -32,7 +32,8 @@ pub fn run(args: &Args) -> anyhow::Result<Report> {
         crate::serve::consul_settings(&mut config)?;
         anyhow::ensure!(
             !config.consul.tls.ca_pem.is_empty(),
-            "injected pods carry Consul's CA, and these values do not have it: set consul.tls.caPem, or CONSUL_CACERT to its file"
+            "injected pods carry Consul's CA, and these values do not have it: set consul.tls.caPem, or CONSUL_CACERT \
+             to its file"
         );
     }
     let cluster = Some(&config.cluster_id).filter(|id| !id.is_empty()).map(|id| ClusterId::parse(id));

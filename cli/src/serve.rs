@@ -27,7 +27,8 @@ use crate::values;
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "Consul is set by CONSUL_HTTP_ADDR and the other CONSUL_* variables, else by consul.address in the values."
+    after_help = "Consul is set by CONSUL_HTTP_ADDR and the other CONSUL_* variables, else by consul.address in the \
+     values."
 )]
 pub struct Args {
     /// The chart's values, as YAML or JSON

@@ -118,7 +118,8 @@ impl Client {
     pub async fn register(&self, entry: &Entry, cluster: &ClusterId) -> Result<Instance, Error> {
         let write = async |instance: Instance| {
             let (node, address, check) = (&entry.node, &entry.node_address, &entry.check);
-            let body = json!({"Node": node, "Address": address, "NodeMeta": cluster.mark(), "Service": instance, "Check": check});
+            let body = json!({"Node": node, "Address": address, "NodeMeta": cluster.mark(), "Service": instance,
+                "Check": check});
             self.send(&Request::put("catalog/register", &body)).await.map(|_| instance)
         };
         let plain = entry.instance.without_modern_fields();

@@ -61,7 +61,8 @@ fn tls_config(tls: &Tls, is_used: bool) -> anyhow::Result<ClientConfig> {
     }
     ensure!(
         !is_used || !roots.is_empty(),
-        "no CA certificate for Consul's HTTPS: give one in PEM, by the chart value consul.tls.caCert or by CONSUL_CACERT"
+        "no CA certificate for Consul's HTTPS: give one in PEM, by the chart value consul.tls.caCert or by \
+         CONSUL_CACERT"
     );
     let builder = ClientConfig::builder_with_provider(aws_lc_rs::default_provider().into())
         .with_safe_default_protocol_versions()?

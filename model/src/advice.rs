@@ -146,7 +146,8 @@ pub(crate) fn named_service_missing(candidate: &Candidate<'_>, key: &str, name: 
 
 fn use_account(pod: &Pod, name: &str) -> String {
     format!(
-        "run the pod under an account of that name:\n  kubectl -n {} create serviceaccount {}\nand in the pod template's spec:\n  serviceAccountName: {name}",
+        "run the pod under an account of that name:\n  kubectl -n {} create serviceaccount {}\n\
+         and in the pod template's spec:\n  serviceAccountName: {name}",
         shell_word(&pod.metadata.namespace),
         shell_word(name),
     )
@@ -155,7 +156,8 @@ fn use_account(pod: &Pod, name: &str) -> String {
 fn mismatch(pod: &Pod, name: &str, detail: &str) -> Finding {
     let account = pod.account();
     let message = format!(
-        "ServiceAccount {} doesn't match Consul service name {}\nunder Consul ACLs a pod can only be the service that its account is named after{detail}",
+        "ServiceAccount {} doesn't match Consul service name {}\nunder Consul ACLs a pod can only be the service that \
+         its account is named after{detail}",
         quoted(account),
         quoted(name)
     );
@@ -237,7 +239,8 @@ pub fn started_without_port(pod: &Pod) -> Finding {
 }
 
 pub fn not_injected(pod: &Pod) -> Finding {
-    let message = "this pod should be in the mesh but has no sidecar: it was created before Moorline was installed, or while its webhook was off";
+    let message = "this pod should be in the mesh but has no sidecar: it was created before Moorline was installed, \
+     or while its webhook was off";
     let fix = format!("recreate it:\n  {}", delete_command(&pod.metadata.namespace, &pod.metadata.name));
     Finding::new(Code::NotInjected, message, fix)
 }

@@ -7,6 +7,9 @@ use serde_json::Value;
 
 use crate::{selector::Selector, value::Quantity};
 
+/// Where storage drivers and cloud providers run pods that a cluster needs before it can run ours.
+const PROVIDER_NAMESPACES: [&str; 4] = ["local-path-storage", "openebs", "gmp-system", "gke-managed-cim"];
+
 macro_rules! values {
     ($($(#[$doc:meta])* $name:ident { $($field:ident: $kind:ty = $default:expr,)+ })+) => {$(
         $(#[$doc])*
@@ -71,7 +74,7 @@ values! {
         metrics: Metrics = Metrics::default(),
         k8s_allow_namespaces: Vec<String> = vec!["*".into()],
         k8s_deny_namespaces: Vec<String> = Vec::new(),
-        namespace_selector: Selector = Selector::namespaces_except(&["local-path-storage", "openebs", "gmp-system", "gke-managed-cim"]),
+        namespace_selector: Selector = Selector::namespaces_except(&PROVIDER_NAMESPACES),
         init_container: InitContainer = InitContainer::default(),
         sidecar_proxy: SidecarProxy = SidecarProxy::default(),
     }

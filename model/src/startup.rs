@@ -72,11 +72,13 @@ impl Whoami {
 
     pub fn not_registered(&self, node: &str, seconds: u64) -> Finding {
         let message = format!(
-            "timed out waiting for service registration\nConsul answers, but after {seconds} s lists no service and proxy for {}/{} on its node {node}",
+            "timed out waiting for service registration\nConsul answers, but after {seconds} s lists no service and \
+             proxy for {}/{} on its node {node}",
             self.namespace, self.name
         );
         let fix = format!(
-            "Moorline's controller registers pods; see that it runs and reaches the same Consul:\n  kubectl get pods -A -l app.kubernetes.io/name=moorline\n  moorline explain -n {} {}",
+            "Moorline's controller registers pods; see that it runs and reaches the same Consul:\n  kubectl get pods \
+             -A -l app.kubernetes.io/name=moorline\n  moorline explain -n {} {}",
             shell_word(&self.namespace),
             shell_word(&self.name)
         );
@@ -87,11 +89,13 @@ impl Whoami {
         let message =
             format!("Consul refused the login of ServiceAccount {}/{}\n{cause}", self.namespace, self.account);
         if self.account == "default" {
-            let fix = "the account \"default\" may not log in; create one that is named like this pod's service,\nand set it in the pod template's spec:\n  serviceAccountName: NAME";
+            let fix = "the account \"default\" may not log in; create one that is named like this pod's service,\n\
+             and set it in the pod template's spec:\n  serviceAccountName: NAME";
             return Finding::new(Code::LoginRefused, message, fix);
         }
         let fix = format!(
-            "check that the chart value consul.serviceNamespaces lets {} hold the name {},\nand that Consul's auth method exists and reaches this cluster: consul.acls.bootstrapToken sets it up",
+            "check that the chart value consul.serviceNamespaces lets {} hold the name {},\n\
+             and that Consul's auth method exists and reaches this cluster: consul.acls.bootstrapToken sets it up",
             self.namespace,
             quoted(&self.account)
         );
@@ -102,7 +106,8 @@ impl Whoami {
     pub fn retry_hint(&self) -> String {
         let delete = advice::delete_command(&self.namespace, &self.name);
         format!(
-            "  the kubelet tries again after a back-off of up to 5 minutes; once fixed, skip that by recreating the pod:\n    {delete}"
+            "  the kubelet tries again after a back-off of up to 5 minutes; once fixed, skip that by recreating the \
+             pod:\n    {delete}"
         )
     }
 }
@@ -110,7 +115,8 @@ impl Whoami {
 pub fn consul_unreachable(address: &str, cause: &str) -> Finding {
     let message = format!("cannot read from Consul at {address}\n{cause}");
     let fix = format!(
-        "check the chart values consul.address and consul.tls, that Consul has a leader, and that no NetworkPolicy is in the way;\nto start without the mesh, set {}: \"false\" in the pod template",
+        "check the chart values consul.address and consul.tls, that Consul has a leader, and that no NetworkPolicy is \
+         in the way;\nto start without the mesh, set {}: \"false\" in the pod template",
         keys::INJECT
     );
     Finding::new(Code::ConsulUnreachable, message, fix)

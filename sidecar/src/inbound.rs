@@ -74,10 +74,14 @@ impl Inbound {
             }
         };
         let mut denial = None;
+        let is_denied = |policy: &Policy| {
+            denial = policy.admit(source).err();
+            denial.is_some()
+        };
         tokio::select! {
             // The intentions come first, both before the first byte and whenever they change.
             biased;
-            _ = async { policy.wait_for(|policy| { denial = policy.admit(source).err(); denial.is_some() }).await.map(drop) } => {}
+            _ = async { policy.wait_for(is_denied).await.map(drop) } => {}
             () = deliver => {}
         }
         if let Some(denial) = denial {

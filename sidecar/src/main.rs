@@ -27,7 +27,8 @@ async fn main() -> ExitCode {
                 env!("CARGO_PKG_VERSION")
             );
             println!(
-                "  moorline-sidecar        run the proxy\n  moorline-sidecar await  return once the running proxy's listeners are up"
+                "  moorline-sidecar        run the proxy\n  moorline-sidecar await  return once the running proxy's \
+                 listeners are up"
             );
             return ExitCode::from(if argument == "--version" || argument == "--help" { 0 } else { 2 });
         }

@@ -31,7 +31,8 @@ fn an_init_container_reaches_the_mesh_and_the_metrics_show_it() {
     let store = App::new("store").annotated("enable-metrics", "true").annotated("enable-metrics-merging", "true");
     stage.apply(&[store.service(), store.pod("store")]);
     stage.await_ready("store", 1);
-    let calls = "wget -qO- http://127.0.0.1:9000 && wget -qO- http://127.0.0.1:20600/graceful_shutdown && wget -qO- http://127.0.0.1:9000";
+    let calls = "wget -qO- http://127.0.0.1:9000 && wget -qO- http://127.0.0.1:20600/graceful_shutdown && wget -qO- \
+     http://127.0.0.1:9000";
     let client = App::new("migrator")
         .annotated("connect-service", "migrator")
         .annotated("connect-service-upstreams", "store:9000");

@@ -21,7 +21,8 @@ impl Stage {
             let cluster = Cluster::lab();
             // Small requests, so that the two cores of a small machine have room for every test's pods.
             let small = json!({"resources": {"requests": {"cpu": "1m"}}});
-            cluster.install(&json!({"consul": {"address": "http://consul.default.svc:8500"}, "connectInject": {"initContainer": small, "sidecarProxy": small}}));
+            cluster.install(&json!({"consul": {"address": "http://consul.default.svc:8500"},
+                "connectInject": {"initContainer": small, "sidecarProxy": small}}));
             cluster
         });
         Self { namespace: CLUSTER.namespace(name), consul: Consul::at("http://127.0.0.1:8500", "") }

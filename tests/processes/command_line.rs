@@ -120,7 +120,10 @@ fn explain_stops_at_the_first_broken_link_and_names_a_missing_permission() {
     broken("web", "connect-init", &["web-peers (headless) does not count", "web-sidecar-proxy at 127."]);
     broken("deploy/web", "pods", &["it has none"]);
 
-    let status = |name, state: Value| json!({"name": name, "image": "", "imageID": "", "ready": true, "started": true, "restartCount": 0, "state": state});
+    let status = |name, state: Value| {
+        json!({"name": name, "image": "", "imageID": "", "ready": true,
+        "started": true, "restartCount": 0, "state": state})
+    };
     let statuses = [
         status("consul-connect-inject-init", json!({"terminated": {"exitCode": 0}})),
         status("moorline-sidecar", json!({"running": {}})),
@@ -135,9 +138,11 @@ fn explain_stops_at_the_first_broken_link_and_names_a_missing_permission() {
 
     let limited = rig.directory.path().join("kubeconfig").display().to_string();
     rig.namespace.cluster.shell(&format!(
-        "kubectl -n why create role reader --verb=get --resource=pods && kubectl -n why create rolebinding reader --role=reader --serviceaccount=why:default \
+        "kubectl -n why create role reader --verb=get --resource=pods && kubectl -n why create rolebinding reader \
+         --role=reader --serviceaccount=why:default \
          && token=$(kubectl -n why create token default) && cp $KUBECONFIG {limited} && export KUBECONFIG={limited} \
-         && kubectl config set-credentials reader --token=$token && kubectl config set-context reader --cluster=lab --user=reader --namespace=why"
+         && kubectl config set-credentials reader --token=$token && kubectl config set-context reader --cluster=lab \
+          --user=reader --namespace=why"
     ));
     let as_reader =
         || output(&mut rig.moorline(&["explain", "--kubeconfig", &limited, "--context", "reader", "web"]), "").1;

@@ -32,7 +32,8 @@ fn each_way_of_not_starting_has_its_own_message() {
     rig.namespace.create(&app.service());
     consul.await_health("till", &["critical"; 2]);
     assert_has(&give_up(&[("POD_IP", "127.9.9.9")]), &["error[not-registered]"]);
-    let foreign = json!({"ID": "x", "Service": "till-admin", "Meta": {"pod-uid": pod["metadata"]["uid"], "managed-by": "a-script"}});
+    let foreign = json!({"ID": "x", "Service": "till-admin", "Meta": {"pod-uid": pod["metadata"]["uid"],
+        "managed-by": "a-script"}});
     consul.put(
         "catalog/register",
         &json!({"Node": consul.instances("till")[0]["Node"]["Node"], "SkipNodeUpdate": true, "Service": foreign}),

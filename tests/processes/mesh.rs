@@ -50,7 +50,8 @@ pub fn finish(mut stream: TcpStream, message: &str) -> String {
 pub fn register(consul: &Consul, service: &str, port: u16, mut proxy: Value) -> Value {
     proxy["DestinationServiceName"] = service.into();
     let name = format!("{service}-sidecar-proxy");
-    let instance = json!({"Kind": "connect-proxy", "ID": format!("{name}-{port}"), "Service": name, "Address": "127.0.0.1", "Port": port, "Proxy": proxy});
+    let instance = json!({"Kind": "connect-proxy", "ID": format!("{name}-{port}"), "Service": name,
+        "Address": "127.0.0.1", "Port": port, "Proxy": proxy});
     consul.put("catalog/register", &json!({"Node": "test", "Address": "127.0.0.1", "Service": instance}));
     instance
 }

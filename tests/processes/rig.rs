@@ -135,7 +135,8 @@ impl Rig {
     }
 
     pub fn set_ready(&self, pod: &str, is_ready: bool) {
-        let conditions = json!([{"type": "ContainersReady", "status": if is_ready { "True" } else { "False" }}, {"type": "Initialized", "status": "True"}]);
+        let conditions = json!([{"type": "ContainersReady", "status": if is_ready { "True" } else { "False" }},
+            {"type": "Initialized", "status": "True"}]);
         self.namespace.patch(&format!("pods/{pod}/status"), &json!({"status": {"conditions": conditions}}));
     }
 

@@ -71,7 +71,8 @@ fn plaintext_a_foreign_ca_and_a_wrong_identity_are_refused() {
 fn calls_are_spread_over_passing_instances_and_tried_on_another() {
     let consul = Consul::start();
     let servers = ["one", "two", "sick"].map(|name| Sidecar::serving(&consul, "api", echo(name)));
-    let sick = json!({"CheckID": "sick", "Name": "sick", "Status": "critical", "ServiceID": format!("api-sidecar-proxy-{}", servers[2].port)});
+    let sick = json!({"CheckID": "sick", "Name": "sick", "Status": "critical",
+        "ServiceID": format!("api-sidecar-proxy-{}", servers[2].port)});
     consul.put("catalog/register", &json!({"Node": "test", "Address": "127.0.0.1", "Check": sick}));
     mesh::register(&consul, "api", free_port(), json!({}));
     let web = Sidecar::calling(&consul, "web", "api");

@@ -110,7 +110,8 @@ fn without_redirection_a_pod_passes_restricted_and_a_quota() {
     let used = json!({"requests.cpu": "0", "requests.memory": "0", "limits.cpu": "0", "limits.memory": "0"});
     rig.namespace.patch("resourcequotas/all/status", &json!({"status": {"hard": hard, "used": used}}));
 
-    let context = json!({"runAsNonRoot": true, "allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}, "seccompProfile": {"type": "RuntimeDefault"}});
+    let context = json!({"runAsNonRoot": true, "allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]},
+        "seccompProfile": {"type": "RuntimeDefault"}});
     let secured = App::new("teller").annotated("transparent-proxy", "false").with_container("securityContext", context);
     soon("the quota is enforced", || {
         rig.namespace.admit(&secured.pod("teller")).is_err_and(|refusal| refusal.contains("quota"))

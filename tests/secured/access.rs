@@ -22,7 +22,10 @@ fn web_reaches_api_only_with_an_allow_intention() {
     // connect-init has logged out, and each sidecar holds one token. Of no token is there a trace.
     assert_eq!(site.token_holders("shop").len(), 2);
     assert_eq!(shop.exec("web", "ls /consul /var/run/secrets"), None);
-    let traces = site.cluster.shell("kubectl get pods -A -o json; kubectl -n moorline logs -l app.kubernetes.io/name=moorline --tail=-1; kubectl -n shop logs api --all-containers");
+    let traces = site.cluster.shell(
+        "kubectl get pods -A -o json; kubectl -n moorline logs -l \
+     app.kubernetes.io/name=moorline --tail=-1; kubectl -n shop logs api --all-containers",
+    );
     assert!(!traces.contains("PRIVATE KEY") && !traces.contains("eyJhbGci"));
     let tokens = consul.get("acl/tokens");
     for token in items(&tokens).iter().map(|token| consul.get(&format!("acl/token/{}", text(&token["AccessorID"])))) {
@@ -93,9 +96,15 @@ fn a_pod_replaced_under_its_name_and_address_leaves_nothing_stale() {
     let old = rings.get("pods/quorum-0");
 
     // With no controller, and no way to log out, the old pod leaves its entries and its token behind.
-    site.cluster.shell("kubectl -n moorline scale deployment moorline --replicas=0 && kubectl -n moorline wait pod -l app.kubernetes.io/component=server --for=delete");
+    site.cluster.shell(
+        "kubectl -n moorline scale deployment moorline --replicas=0 && kubectl -n moorline wait pod -l \
+     app.kubernetes.io/component=server --for=delete",
+    );
     let address = text(&old["status"]["podIP"]);
-    site.cluster.shell(&format!("iptables -I INPUT -s {address} -p tcp --dport 18501 -j REJECT && kubectl -n rings delete pod quorum-0 && iptables -D INPUT 1"));
+    site.cluster.shell(&format!(
+        "iptables -I INPUT -s {address} -p tcp --dport 18501 -j REJECT && kubectl -n rings \
+     delete pod quorum-0 && iptables -D INPUT 1"
+    ));
     assert_eq!(
         (site.servers.admin().health("quorum").len(), site.token_holders("rings")),
         (2, vec![text(&old["metadata"]["uid"]).to_owned()])
@@ -103,7 +112,10 @@ fn a_pod_replaced_under_its_name_and_address_leaves_nothing_stale() {
 
     // The lab's address manager gives out the address after the last one that it reserved.
     let before = std::net::Ipv4Addr::from_bits(address.parse::<std::net::Ipv4Addr>().unwrap().to_bits() - 1);
-    site.cluster.shell("kubectl -n rings scale statefulset quorum --replicas=0 && kubectl -n moorline scale deployment moorline --replicas=2 && kubectl -n moorline rollout status deployment moorline");
+    site.cluster.shell(
+        "kubectl -n rings scale statefulset quorum --replicas=0 && kubectl -n moorline scale \
+     deployment moorline --replicas=2 && kubectl -n moorline rollout status deployment moorline",
+    );
     site.cluster.shell(&format!(
         "printf {before} >/proc/$(cat $LAB_DIR/init.pid)/root/var/lib/cni/networks/lab/last_reserved_ip.0"
     ));

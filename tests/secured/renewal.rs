@@ -32,7 +32,10 @@ fn no_admission_or_connection_fails_through_restarts_an_upgrade_and_both_ca_rota
             std::iter::from_fn(|| (!stop.load(Relaxed)).then(admit)).collect::<Vec<_>>()
         });
         let restart = || {
-            site.cluster.shell("kubectl -n moorline rollout restart deployment moorline && kubectl -n moorline rollout status deployment moorline")
+            site.cluster.shell(
+                "kubectl -n moorline rollout restart deployment moorline && kubectl -n moorline \
+             rollout status deployment moorline",
+            )
         };
         restart();
 

@@ -109,7 +109,8 @@ proptest! {
 
     #[test]
     fn every_field_survives_and_a_second_pass_is_empty(before in pods(), acls: bool) {
-        let config = Config::from_values(json!({"connectInject": {"default": true}, "consul": {"acls": {"enabled": acls}}})).expect("values");
+        let config = Config::from_values(json!({"connectInject": {"default": true},
+            "consul": {"acls": {"enabled": acls}}})).expect("values");
         let injector = Injector { config, cluster: ClusterId::parse("east").ok() };
         let (first, mut after) = (patch(&injector, &before), before.clone());
         prop_assert!(first.iter().all(|operation| matches!(operation, json_patch::PatchOperation::Add(_))));
@@ -117,7 +118,8 @@ proptest! {
 
         prop_assert!(survives(&before, &after), "{after:#}");
         let ours = &after["spec"]["initContainers"];
-        prop_assert_eq!([&ours[0]["name"], &ours[1]["name"], &ours[1]["restartPolicy"]], ["consul-connect-inject-init", "moorline-sidecar", "Always"]);
+        prop_assert_eq!([&ours[0]["name"], &ours[1]["name"], &ours[1]["restartPolicy"]],
+            ["consul-connect-inject-init", "moorline-sidecar", "Always"]);
         prop_assert!(patch(&injector, &after).is_empty());
     }
 }

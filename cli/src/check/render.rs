@@ -81,7 +81,8 @@ fn diagnostic(renderer: &Renderer, subject: Option<String>, Located { finding, s
 pub fn json(results: &Results<'_>) -> String {
     let finding = |Located { finding, spots }: &Located<'_>| {
         let (file, line) = spots.first().map(|(source, line)| (&source.name, line)).unzip();
-        json!({"code": finding.code, "severity": finding.code.severity(), "message": finding.message, "fix": finding.fix, "file": file, "line": line})
+        json!({"code": finding.code, "severity": finding.code.severity(), "message": finding.message,
+            "fix": finding.fix, "file": file, "line": line})
     };
     let workload = |Judged { workload, assessment, findings }: &Judged<'_>| {
         json!({

@@ -14,7 +14,7 @@ use moorline_model::{
     finding::Finding,
     handoff::{INIT_CONTAINER, SIDECAR_CONTAINER},
     k8s::{Meta, Namespace, Pod, Service},
-    keys, settings,
+    keys, lint, settings,
     upstream::{DestinationType, Upstream},
     value::shell_word,
     workload::Workload,
@@ -93,12 +93,12 @@ impl<'a> Chain<'a> {
     pub async fn follow_template(&mut self, workload: &Workload) -> anyhow::Result<()> {
         self.say(&format!("{} {}", workload.kind.name(), workload.metadata.path()));
         let namespace = self.namespace().await;
-        let (_, findings) = self.services(workload, namespace.as_ref()).await?;
+        let (may_start, findings) = self.services(workload, namespace.as_ref()).await?;
         let hint = format!(
             "it has none; kubectl -n {} get events shows why any were refused",
             shell_word(&self.cluster.namespace)
         );
-        self.link(State::Broken, "pods", &hint);
+        self.link(if may_start { State::Broken } else { State::Unknown }, "pods", &hint);
         self.show(&findings);
         Ok(())
     }
@@ -123,10 +123,6 @@ impl<'a> Chain<'a> {
                 for declared in &settings.upstreams {
                     self.upstream(&consul, &declared.upstream).await;
                 }
-            } else if self.report.has_errors && !pod.holds("Initialized") && !self.report.text.contains("connect-init")
-            {
-                // Where Consul has nothing, connect-init's last words are the best lead.
-                self.containers(&pod, raw);
             }
         }
         self.show(&findings);
@@ -146,7 +142,7 @@ impl<'a> Chain<'a> {
             Decision::Refuse(finding) => ("not injected".into(), vec![finding]),
             Decision::Inject | Decision::Injected => ("not injected".into(), vec![advice::not_injected(pod)]),
         };
-        findings.extend(moorline_model::lint::keys::on_workload(workload, false));
+        findings.extend(lint::keys::on_workload(workload, false));
         self.judged(false, "injection", &reason);
         self.show(&findings);
         false
@@ -176,16 +172,13 @@ impl<'a> Chain<'a> {
                 _ => "counts".into(),
             };
             let _ = write!(text, "\n{} ({}) {standing}", service.name(), service.type_name());
-            assessment.findings.extend(moorline_model::lint::keys::on_service(service));
+            assessment.findings.extend(lint::keys::on_service(service));
         }
         if selecting.is_empty() {
             text.push_str("\nno Service selects it");
-            assessment.findings.extend(
-                index
-                    .iter()
-                    .filter_map(|service| moorline_model::lint::reach::near_miss(workload, service, false))
-                    .take(3),
-            );
+            assessment
+                .findings
+                .extend(index.iter().filter_map(|service| lint::reach::near_miss(workload, service, false)).take(3));
         }
         Ok((self.judged(!assessment.findings.iter().any(Finding::is_error), "Services", &text), assessment.findings))
     }
@@ -233,10 +226,30 @@ impl<'a> Chain<'a> {
         match rows.collect::<Vec<_>>().join("\n") {
             rows if !rows.is_empty() => self.judged(true, "Consul", &rows),
             _ if self.config.consul.acls.enabled && held.node.is_none() => {
-                self.link(State::Unknown, "Consul", "it shows nothing; ACLs hide entries unless CONSUL_HTTP_TOKEN may read nodes and services");
+                self.link(
+                    State::Unknown,
+                    "Consul",
+                    "it shows nothing; ACLs hide entries unless CONSUL_HTTP_TOKEN may \
+                 read nodes and services",
+                );
                 return None;
             }
-            _ => self.judged(false, "Consul", &format!("node {node} has no entry for this pod; see the controller's log:\nkubectl get pods -A -l app.kubernetes.io/name=moorline")),
+            _ => {
+                let lead = format!(
+                    "kubectl -n {} logs {} -c {INIT_CONTAINER}",
+                    shell_word(&pod.metadata.namespace),
+                    shell_word(&pod.metadata.name)
+                );
+                let controller = "kubectl get pods -A -l app.kubernetes.io/name=moorline";
+                self.judged(
+                    false,
+                    "Consul",
+                    &format!(
+                        "node {node} has no entry for this pod\n\
+                 connect-init's log: {lead}\nthe controller's pods: {controller}"
+                    ),
+                )
+            }
         };
         Some(consul)
     }

@@ -138,7 +138,8 @@ impl Object<'_> {
             if name.is_empty() || !is_word(prefix, 253) || !is_word(name, 63) || !is_word(&text, 63) {
                 let (key_text, value) = (quoted(&key), quoted(&text));
                 let cause = format!(
-                    "{key_text}: {value} is no label: expected up to 63 of A-Z, a-z, 0-9, '-', '_' and '.', with a letter or digit at each end"
+                    "{key_text}: {value} is no label: expected up to 63 of A-Z, a-z, 0-9, '-', '_' and '.', with a \
+                     letter or digit at each end"
                 );
                 return Err(self.refuse(Malformed { pointer: pointer(at, &key), cause }));
             }

@@ -87,7 +87,8 @@ fn labels_that_controllers_add_select_too() {
 
 #[test]
 fn a_rollout_may_borrow_its_template_and_a_foreign_job_is_no_workload() {
-    let rollout = "---\n{apiVersion: argoproj.io/v1alpha1, kind: Rollout, metadata: {name: r}, spec: {workloadRef: {kind: Deployment, name: a}}}\n";
+    let rollout = "---\n{apiVersion: argoproj.io/v1alpha1, kind: Rollout, metadata: {name: r}, spec: {workloadRef: \
+     {kind: Deployment, name: a}}}\n";
     let foreign = "---\n{apiVersion: batch.volcano.sh/v1alpha1, kind: Job, metadata: {name: v}, spec: {template: 3}}\n";
     let workloads = &report([rollout, foreign, &deployment("a", ""), &service("a", "app: a")].concat())["workloads"];
     assert_eq!((workloads.as_array().unwrap().len(), &workloads[0]["identity"]), (2, &json!(["a"])));
@@ -155,7 +156,8 @@ fn network_policies_add_up() {
     let base = deployment("a", "") + &service("a", "app: a");
     let policy = |name: &str, spec: &str| {
         format!(
-            "---\n{{apiVersion: networking.k8s.io/v1, kind: NetworkPolicy, metadata: {{name: {name}}}, spec: {{{spec}}}}}\n"
+            "---\n{{apiVersion: networking.k8s.io/v1, kind: NetworkPolicy, metadata: {{name: {name}}}, spec: \
+             {{{spec}}}}}\n"
         )
     };
     let narrow = policy("narrow", "podSelector: {matchLabels: {app: a}}, ingress: [{ports: [{port: 80}]}]");
@@ -167,7 +169,8 @@ fn network_policies_add_up() {
     );
     let wide = policy(
         "wide",
-        "podSelector: {matchExpressions: [{key: app, operator: Exists}]}, ingress: [{ports: [{port: 19000, endPort: 21000}]}]",
+        "podSelector: {matchExpressions: [{key: app, operator: Exists}]}, ingress: [{ports: [{port: 19000, endPort: \
+         21000}]}]",
     );
     let other = policy("other", "podSelector: {matchLabels: {app: b}}, policyTypes: [Egress]");
     assert_eq!(report([base, narrow, wide, other].concat())["workloads"][0]["findings"], json!([]));

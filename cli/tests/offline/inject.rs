@@ -4,8 +4,10 @@ use crate::{WEB_AND_API, deployment, moorline, report};
 fn other_objects_stay_as_written_and_a_second_pass_changes_nothing() {
     let untouched =
         "# A comment.\napiVersion: example.com/v1\nkind: Widget\nmetadata: {name: w}\nspec: {mode: 0644,   flag: on}\n";
-    let cron = "{apiVersion: batch/v1, kind: CronJob, metadata: {name: c}, spec: {jobTemplate: {spec: {template: {metadata: {annotations: \
-                {consul.hashicorp.com/connect-inject: 't'}}, spec: {containers: [{name: c, args: ['on', '0644', '1_000', 'y', \"a\\n b \\n\"]}]}}}}}}";
+    let cron = "{apiVersion: batch/v1, kind: CronJob, metadata: {name: c}, spec: {jobTemplate: {spec: {template: \
+     {metadata: {annotations: \
+                {consul.hashicorp.com/connect-inject: 't'}}, spec: {containers: [{name: c, args: ['on', '0644', \
+                 '1_000', 'y', \"a\\n b \\n\"]}]}}}}}}";
     let once = moorline(
         &["inject", "-"],
         format!("{untouched}---\n{WEB_AND_API}---\n{{apiVersion: v1, kind: List, items: [{cron}]}}"),

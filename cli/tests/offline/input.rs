@@ -42,8 +42,10 @@ fn json_lists_and_streams_are_read() {
 
 #[test]
 fn anchors_merge_keys_and_nulls_mean_what_they_do_to_kubectl() {
-    let pod = "apiVersion: v1\nkind: Pod\nx: [&a {app: a, tier: old}, &b {app: b, zone: z}]\nmetadata:\n  name: p\n  annotations:\n  \
-               labels:\n    zone: early\n    <<: [*a, *b]\n    tier: new\n    on: x\n    empty:\nspec: {containers: [{name: c, ports: [{containerPort: 0x50}], env: }]}\n";
+    let pod = "apiVersion: v1\nkind: Pod\nx: [&a {app: a, tier: old}, &b {app: b, zone: z}]\n\
+     metadata:\n  name: p\n  annotations:\n  \
+               labels:\n    zone: early\n    <<: [*a, *b]\n    tier: new\n    on: x\n    empty:\n\
+                spec: {containers: [{name: c, ports: [{containerPort: 0x50}], env: }]}\n";
     let selector = "app: a, zone: z, tier: new, 'true': x, empty: ''";
     assert_eq!(report(format!("{pod}{}", service("s", selector)))["workloads"][0]["services"], json!(["s"]));
 }
@@ -101,7 +103,8 @@ proptest! {
     #[test]
     fn a_damaged_file_never_panics(
         command in sample::select(vec!["check", "inject"]),
-        edits in collection::vec((any::<sample::Index>(), 0..12_usize, "[-:&*!|>{}\\[\\],'\"#%\t\n é]{0,3}|null|~|<<: |---|[0-9]{1,21}"), 1..4),
+        edits in collection::vec((any::<sample::Index>(), 0..12_usize, "[-:&*!|>{}\\[\\],'\"#%\t\n é]{0,3}|null|~|<<: \
+         |---|[0-9]{1,21}"), 1..4),
     ) {
         let mut bytes = TWO_SERVICES.as_bytes().to_vec();
         for (at, length, text) in edits {

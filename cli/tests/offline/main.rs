@@ -45,8 +45,10 @@ fn report(input: impl AsRef<[u8]>) -> Value {
 /// A Deployment that asks for injection, on one line each for its annotations and its spec.
 fn deployment(name: &str, annotations: &str) -> String {
     format!(
-        "---\napiVersion: apps/v1\nkind: Deployment\nmetadata: {{name: {name}}}\nspec:\n  template:\n    metadata:\n      labels: {{app: {name}}}\n      \
-         annotations: {{consul.hashicorp.com/connect-inject: 'true', {annotations}}}\n    spec: {{containers: [{{name: app, ports: [{{containerPort: 80}}]}}]}}\n"
+        "---\napiVersion: apps/v1\nkind: Deployment\nmetadata: {{name: {name}}}\n\
+         spec:\n  template:\n    metadata:\n      labels: {{app: {name}}}\n      \
+         annotations: {{consul.hashicorp.com/connect-inject: 'true', {annotations}}}\n    spec: {{containers: \
+          [{{name: app, ports: [{{containerPort: 80}}]}}]}}\n"
     )
 }
 

@@ -63,7 +63,8 @@ impl Kubernetes {
         let app = APPS[random.usize(..2)];
         let name = format!("{app}-{}", random.u8(..2));
         let Some(mut pod) = self.pods.get(&name).cloned() else {
-            let spec = json!({"nodeName": NODES[random.usize(..2)], "initContainers": [{"name": handoff::INIT_CONTAINER}, {"name": handoff::SIDECAR_CONTAINER}]});
+            let spec = json!({"nodeName": NODES[random.usize(..2)],
+                "initContainers": [{"name": handoff::INIT_CONTAINER}, {"name": handoff::SIDECAR_CONTAINER}]});
             let metadata = json!({"namespace": "ns", "name": name, "uid": self.next(), "labels": {"app": app}});
             return self.put_pod(serde_json::from_value(json!({"metadata": metadata, "spec": spec})).expect("a pod"));
         };
@@ -86,7 +87,8 @@ impl Kubernetes {
             old => {
                 let uid = old.map_or_else(|| self.next(), |old| old.metadata.uid);
                 let labels = json!({"consul.hashicorp.com/service-ignore": (random.u8(..4) == 0).to_string()});
-                let service = json!({"metadata": {"namespace": "ns", "name": name, "uid": uid, "labels": labels}, "spec": {"selector": {"app": app}}});
+                let service = json!({"metadata": {"namespace": "ns", "name": name, "uid": uid, "labels": labels},
+                    "spec": {"selector": {"app": app}}});
                 Change::Put(
                     self.services.entry(name).or_insert(serde_json::from_value(service).expect("a Service")).clone(),
                 )

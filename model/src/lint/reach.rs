@@ -44,7 +44,8 @@ pub fn near_miss(workload: &Workload, service: &Service, lacks_a_service: bool) 
 pub fn shared_name(workload: &Workload, name: &str, others: &[&str]) -> Finding {
     let own = &workload.metadata.namespace;
     let message = format!(
-        "the Consul name {} is also used from namespace {}; Consul has one name space, so callers reach the pods of both",
+        "the Consul name {} is also used from namespace {}; Consul has one name space, so callers reach the pods of \
+         both",
         quoted(name),
         others.join(", ")
     );

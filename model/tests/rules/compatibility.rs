@@ -130,7 +130,8 @@ fn the_registration_of_an_unready_pod() {
     assert_eq!([&service.node, &service.node_address], ["worker-3-moorline-east", "10.0.0.3"]);
     assert_eq!(
         json!(service.instance),
-        json!({"ID": "orders-0-orders-u-1", "Service": "orders", "Address": "10.4.0.7", "Port": 7000, "Tags": tags, "Meta": meta})
+        json!({"ID": "orders-0-orders-u-1", "Service": "orders", "Address": "10.4.0.7", "Port": 7000, "Tags": tags,
+            "Meta": meta})
     );
     assert_eq!(
         json!(proxy.instance.without_modern_fields()),

@@ -14,7 +14,8 @@ use serde_json::{Value, json};
 
 /// `shop/orders-0`, asking for injection. A key without a prefix is consul-k8s's.
 fn pod(annotations: &[(&str, &str)]) -> Pod {
-    let ports = json!([{"name": "api", "containerPort": 7000}, {"containerPort": 7001}, {"name": "to-ledger", "containerPort": 7101}]);
+    let ports = json!([{"name": "api", "containerPort": 7000}, {"containerPort": 7001}, {"name": "to-ledger",
+        "containerPort": 7101}]);
     let mut pod: Pod = serde_json::from_value(json!({
         "metadata": {"namespace": "shop", "name": "orders-0", "uid": "u-1", "labels": {"app": "orders"}},
         "spec": {"nodeName": "worker-3", "containers": [{"name": "orders", "ports": ports}]},
