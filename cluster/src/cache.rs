@@ -136,6 +136,7 @@ impl Cache {
 
     /// A few of the injected pods that `service` selects. Pods are not cached, so this is a read.
     pub async fn some_injected_pods(&self, service: &Service) -> anyhow::Result<Vec<Pod>> {
+        anyhow::ensure!(crate::is_name(&service.metadata.namespace), "no such namespace");
         let pairs = service.spec.selector.iter().map(|(key, value)| format!("{key}={value},"));
         let selector = format!("{}{}=moorline", pairs.collect::<String>(), keys::MANAGED_BY);
         let api = crate::api::<Pod>(&self.client, Some(&service.metadata.namespace));

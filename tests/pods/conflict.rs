@@ -30,7 +30,7 @@ fn a_stateful_set_with_two_services_waits_for_the_printed_command() {
 #[ignore = "needs the lab: make test"]
 fn the_conflict_fires_fifty_times_of_fifty_in_any_order() {
     const ORDERS: [[usize; 3]; 6] = [[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]];
-    let stage = Stage::new("fifty");
+    let stage = Stage::alone("fifty");
     for batch in 0..5 {
         let apps: Vec<App> = (0..10).map(|index| App::new(&format!("race{batch}{index}"))).collect();
         let objects = apps.iter().enumerate().flat_map(|(index, app)| {
@@ -47,4 +47,5 @@ fn the_conflict_fires_fifty_times_of_fifty_in_any_order() {
         }
         stage.cluster.send("DELETE", "/apis/apps/v1/namespaces/fifty/statefulsets", &json!({})).unwrap();
     }
+    soon("the pods are gone", || items(&stage.get("pods")["items"]).is_empty());
 }

@@ -4,7 +4,7 @@ mod conflict;
 mod lifecycle;
 mod traffic;
 
-use std::sync::LazyLock;
+use std::sync::{LazyLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use moorline_tests::*;
 use serde_json::json;
@@ -13,10 +13,26 @@ use serde_json::json;
 struct Stage {
     namespace: Namespace,
     consul: Consul,
+    _turn: Turn,
 }
+
+/// Shared or sole use of the node.
+type Turn = (Option<RwLockReadGuard<'static, ()>>, Option<RwLockWriteGuard<'static, ()>>);
+static NODE: RwLock<()> = RwLock::new(());
 
 impl Stage {
     fn new(name: &str) -> Self {
+        let turn = NODE.read().unwrap_or_else(PoisonError::into_inner);
+        Self::with_turn(name, (Some(turn), None))
+    }
+
+    /// For a test that would starve the others, some of which hold the product to a time.
+    fn alone(name: &str) -> Self {
+        let turn = NODE.write().unwrap_or_else(PoisonError::into_inner);
+        Self::with_turn(name, (None, Some(turn)))
+    }
+
+    fn with_turn(name: &str, turn: Turn) -> Self {
         static CLUSTER: LazyLock<Cluster> = LazyLock::new(|| {
             let cluster = Cluster::lab();
             // Small requests, so that the two cores of a small machine have room for every test's pods.
@@ -25,7 +41,7 @@ impl Stage {
                 "connectInject": {"initContainer": small, "sidecarProxy": small}}));
             cluster
         });
-        Self { namespace: CLUSTER.namespace(name), consul: Consul::at("http://127.0.0.1:8500", "") }
+        Self { namespace: CLUSTER.namespace(name), consul: Consul::at("http://127.0.0.1:8500", ""), _turn: turn }
     }
 
     /// Applies a file of `examples/`, with the lab's image.

@@ -140,7 +140,9 @@ fn a_running_pod_is_judged_by_the_identity_that_it_has() {
     let dropped = judge(&running(&[], r#"[{"name":"a-ignored","service":"a-ignored"}]"#), &["a-ignored", "b"], &config);
     assert_eq!((dropped.verdict.as_str(), dropped.findings[0].code.as_str()), ("no-service", "service-ignored"));
 
-    let early = running(&[("connect-service", "a")], r#"[{"name":"a"}]"#);
+    let mut early = running(&[("connect-service", "a")], r#"[{"name":"a"}]"#);
+    early.spec.init_containers =
+        serde_json::from_value(json!([{"name": "consul-connect-inject-init"}, {"name": "moorline-sidecar"}])).unwrap();
     let site = mesh::Site { cluster: &ClusterId::parse("c").unwrap(), node: None };
     let standing = Standing::of(&early, Identity::recorded(&early).as_ref(), None, &[&service("a")], site, &config);
     assert_eq!(standing.finding.unwrap().code.as_str(), "no-port");
