@@ -156,6 +156,29 @@ fn a_pod_that_asked_but_has_no_sidecar_is_reported() {
     assert_has(&rig.namespace.await_event("NotInjected"), &["kubectl -n missed delete pod early"]);
 }
 
+#[test]
+#[ignore = "needs the lab: make test"]
+fn with_more_nodes_than_watches_an_edit_on_each_is_still_repaired() {
+    let consul = Consul::start();
+    let (rig, app) = (Rig::new("crowd", &consul), App::new("many"));
+    rig.namespace.create(&app.service());
+    for index in 0..70 {
+        let name = format!("many-{index}");
+        rig.namespace.create(&app.clone().with_spec("nodeName", format!("crowd-{index}").into()).pod(&name));
+        rig.namespace
+            .patch(&format!("pods/{name}/status"), &json!({"status": {"podIP": format!("127.2.0.{}", index + 1)}}));
+    }
+    let intact = || consul.instances("many").iter().filter(|one| one["Service"]["Port"] == 8080).count();
+    soon("every pod is registered", || intact() == 70);
+    rig.server().await_metric("moorline_pending_writes 0");
+    for one in consul.instances("many") {
+        let edited = json!({"ID": one["Service"]["ID"], "Service": "many", "Port": 1, "Meta": one["Service"]["Meta"]});
+        consul
+            .put("catalog/register", &json!({"Node": one["Node"]["Node"], "SkipNodeUpdate": true, "Service": edited}));
+    }
+    soon("every edit is repaired", || intact() == 70);
+}
+
 /// A second API server, which is gone when this is dropped.
 struct OtherLab(String);
 
