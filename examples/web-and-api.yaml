@@ -1,5 +1,5 @@
 # web calls api over mTLS. Try it:
-#   kubectl -n shop exec deploy/web -c web -- wget -qO- http://127.0.0.1:9000
+#   kubectl -n shop exec deploy/web -c web -- wget -qO- http://api
 apiVersion: v1
 kind: Namespace
 metadata: {name: shop}
@@ -57,7 +57,6 @@ spec:
       labels: {app: web}
       annotations:
         consul.hashicorp.com/connect-inject: "true"
-        consul.hashicorp.com/connect-service-upstreams: api:9000
     spec:
       serviceAccountName: web
       terminationGracePeriodSeconds: 5

@@ -20,6 +20,8 @@ consul:
   address: http://consul-server.consul.svc:8500
   # Pods in this namespace with the label app=consul are never injected.
   namespace: consul
+  # Its DNS domain.
+  domain: consul
   # On the same hosts, with TLS when the address has it.
   grpcPort: 8502
   # grpc: a sidecar makes its own key and has it signed. http: the server makes the key.
@@ -86,8 +88,19 @@ connectInject:
     defaultPrometheusScrapePort: 20200
     defaultPrometheusScrapePath: /metrics
   transparentProxy:
-    # Nothing is redirected, so only false is accepted.
-    defaultEnabled: false
+    # Send a pod's TCP through its sidecar, both ways. connect-init then runs as root with NET_ADMIN.
+    defaultEnabled: true
+    # Have the sidecar answer the kubelet's probes, which would otherwise be refused.
+    defaultOverwriteProbes: true
+    # Refuse connections to anything outside the mesh.
+    meshDestinationsOnly: false
+    # Networks that hold only pods, where nodes have no podCIDR. docs/transparent-proxy.md says what that changes.
+    clusterRanges: []
+  cni:
+    # Leave the redirect rules to consul-k8s's CNI plugin, which you install. connect-init then needs no privilege.
+    enabled: false
+    # Have it write rules for IPv6 too.
+    dualStack: false
 
   # Whatever is left out of the two resources below is: requests 10m and 16Mi, limits 1 and 128Mi.
   initContainer:
@@ -112,6 +125,10 @@ connectInject:
   nodeSelector: {}
   tolerations: []
   affinity: {}
+
+dns:
+  # Under transparent proxy, have the sidecar answer the names of services in consul.domain.
+  enableRedirection: true
 
 # Both need the Prometheus Operator's custom resources.
 metrics:

@@ -1,6 +1,7 @@
 //! `moorline explain`
 
 mod chain;
+mod routes;
 mod tunnel;
 
 use std::path::PathBuf;

@@ -2,14 +2,14 @@
 
 use std::{borrow::Cow, fmt::Debug, marker::PhantomData};
 
-use k8s_openapi::api::core::v1 as core;
+use k8s_openapi::api::{core::v1 as core, networking::v1 as networking};
 use kube::{
     Api, Client, Resource,
     api::{ListParams, ObjectMeta},
     core::DynamicResourceScope,
 };
 use moorline_model::{
-    k8s::{Meta, Namespace, Node, Pod, Service},
+    k8s::{Meta, Namespace, Node, Pod, Service, ServiceCidr},
     keys,
     workload::{Kind, Workload},
 };
@@ -27,9 +27,9 @@ pub trait Object: Clone + Debug + DeserializeOwned + Send + 'static {
 }
 
 macro_rules! objects {
-    ($($name:ident),+) => {$(
+    ($($name:ident = $full:ty),+) => {$(
         impl Object for $name {
-            type Full = core::$name;
+            type Full = $full;
 
             fn meta(&self) -> &Meta { &self.metadata }
             fn meta_mut(&mut self) -> &mut Meta { &mut self.metadata }
@@ -37,7 +37,13 @@ macro_rules! objects {
     )+};
 }
 
-objects!(Pod, Service, Namespace, Node);
+objects!(
+    Pod = core::Pod,
+    Service = core::Service,
+    Namespace = core::Namespace,
+    Node = core::Node,
+    ServiceCidr = networking::ServiceCIDR
+);
 
 /// A workload of the kind `K`.
 #[derive(Clone, Debug)]

@@ -19,6 +19,16 @@ pub enum Change<T> {
     Listed(HashSet<String>),
 }
 
+impl<T> Change<T> {
+    pub fn map<U>(self, convert: impl FnOnce(T) -> U) -> Change<U> {
+        match self {
+            Self::Put(object) => Change::Put(convert(object)),
+            Self::Gone(object) => Change::Gone(convert(object)),
+            Self::Listed(uids) => Change::Listed(uids),
+        }
+    }
+}
+
 pub fn changes<T: Object>(client: &Client) -> impl Stream<Item = Change<T>> + Send + use<T> {
     let events = watcher::watcher(api::<T>(client, None), watcher::Config::default()).boxed();
     stream::unfold((events, HashSet::new()), |(mut events, mut listed)| async move {
@@ -44,4 +54,16 @@ pub fn changes<T: Object>(client: &Client) -> impl Stream<Item = Change<T>> + Se
         };
         Some((change, (events, listed)))
     })
+}
+
+/// Whether the API server has this kind, and lets us list it. Waits out an outage.
+pub async fn is_served<T: Object>(client: &Client) -> bool {
+    let mut backoff = Backoff::default();
+    loop {
+        match api::<T>(client, None).list(&kube::api::ListParams::default().limit(1)).await {
+            Ok(_) => return true,
+            Err(kube::Error::Api(status)) if matches!(status.code, 403 | 404) => return false,
+            Err(_) => backoff.wait().await,
+        }
+    }
 }

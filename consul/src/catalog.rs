@@ -2,7 +2,11 @@
 
 use std::{collections::BTreeMap, sync::atomic::Ordering::Relaxed};
 
-use moorline_model::catalog::{Check, ClusterId, Entry, Instance, Status, meta, or_default};
+use moorline_model::{
+    book,
+    catalog::{Check, ClusterId, Entry, Instance, Status, meta, or_default},
+    chain::Target,
+};
 use serde::Deserialize;
 use serde_json::json;
 
@@ -61,6 +65,19 @@ impl Health {
         Request::get("health/connect").segment(service).query("dc", datacenter)
     }
 
+    pub fn of_target(target: &Target) -> Request {
+        Self::of_proxies(&target.service, &target.datacenter).query("filter", &target.subset.filter)
+    }
+
+    pub fn of_service(service: &str, datacenter: &str) -> Request {
+        Request::get("health/service").segment(service).query("dc", datacenter)
+    }
+
+    /// Its id holds only an address and the cluster's id, so it is safe in a filter.
+    pub fn of_book(part: book::Part, cluster: &ClusterId) -> Request {
+        Self::of_service(&part.service(), "").query("filter", format!("Service.ID == \"{}\"", part.id(cluster)))
+    }
+
     pub fn status(&self) -> Status {
         self.checks.iter().map(|check| check.status).max().unwrap_or(Status::Passing)
     }
@@ -89,6 +106,25 @@ impl QueryAnswer {
 /// Reads a JSON list that Consul may have written as null.
 pub fn list<T: serde::de::DeserializeOwned>(reply: &Reply) -> Result<Vec<T>, Error> {
     reply.json::<Option<Vec<T>>>().map(Option::unwrap_or_default)
+}
+
+/// `None` if the book has no such part.
+pub fn book_part<T: serde::de::DeserializeOwned>(reply: &Reply) -> Result<Option<T>, Error> {
+    let read =
+        |health: &Health| book::read(&health.service).ok_or_else(|| Error::Decode("a damaged address book".into()));
+    list(reply.whole()?)?.first().map(read).transpose()
+}
+
+/// Every service's name, with its tags.
+pub type Names = BTreeMap<String, Option<Vec<String>>>;
+
+pub fn names() -> Request {
+    Request::get("catalog/services")
+}
+
+/// Of every cluster, and of consul-k8s too.
+pub fn synthetic_nodes() -> Request {
+    Request::get("catalog/nodes").query("node-meta", format!("{}:true", meta::SYNTHETIC))
 }
 
 fn on_nodes_of(request: Request, cluster: &ClusterId) -> Request {

@@ -87,6 +87,14 @@ impl Client {
         self.0.settings.servers.iter().map(origin).collect::<Vec<_>>().join(", ")
     }
 
+    /// The host and the port of each.
+    pub fn servers(&self) -> impl Iterator<Item = (&str, u16)> {
+        self.0.settings.servers.iter().map(|uri| {
+            let usual = if uri.scheme_str() == Some("https") { 443 } else { 80 };
+            (uri.host().unwrap_or_default().trim_matches(['[', ']']), uri.port_u16().unwrap_or(usual))
+        })
+    }
+
     pub async fn send(&self, request: &Request) -> Result<Reply, Error> {
         self.send_blocking(request, None).await
     }

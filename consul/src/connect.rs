@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use moorline_model::{
     catalog::or_default,
+    chain::Chain,
     intentions::{Intention, Policy},
     spiffe::SpiffeId,
 };
@@ -50,6 +51,18 @@ impl Leaf {
     /// The server makes the key and keeps it. See [`Client::sign`] for the better way.
     pub fn request(service: &str) -> Request {
         Request::get("agent/connect/ca/leaf").segment(service)
+    }
+}
+
+#[derive(Deserialize)]
+pub struct CompiledChain {
+    #[serde(rename = "Chain")]
+    pub chain: Chain,
+}
+
+impl CompiledChain {
+    pub fn request(service: &str, datacenter: &str) -> Request {
+        Request::get("discovery-chain").segment(service).query("compile-dc", datacenter)
     }
 }
 

@@ -1,6 +1,6 @@
-//! The one gRPC call: signing a certificate request.
+//! gRPC's framing, and the one call to Consul: signing a certificate request.
 
-use bytes::{BufMut, BytesMut};
+use bytes::Bytes;
 use http::StatusCode;
 use moorline_process::calls;
 use prost::Message;
@@ -10,6 +10,14 @@ use crate::{Client, Error, client::round_trip};
 const SIGN: &str = "/hashicorp.consul.connectca.ConnectCAService/Sign";
 /// A byte that says "not compressed", and the length.
 const FRAME_HEAD: usize = 5;
+
+pub fn frame(message: &impl Message) -> Bytes {
+    [&[0][..], &(message.encoded_len() as u32).to_be_bytes(), &message.encode_to_vec()].concat().into()
+}
+
+pub fn unframe<T: Message + Default>(body: &[u8]) -> Result<T, prost::DecodeError> {
+    T::decode(body.get(FRAME_HEAD..).unwrap_or_default())
+}
 
 /// `SignRequest` and `SignResponse` are both one string, in field 1.
 #[derive(Clone, PartialEq, Message)]
@@ -38,22 +46,18 @@ impl Client {
             uri.host().unwrap_or_default(),
             settings.grpc_port
         );
-        let message = Pem { text: request_pem.into() }.encode_to_vec();
-        let mut frame = BytesMut::new();
-        frame.put_u8(0);
-        frame.put_u32(message.len() as u32);
-        frame.put_slice(&message);
         let head = http::Request::post(format!("{origin}{SIGN}"))
             .header("content-type", "application/grpc")
             .header("te", "trailers");
         let (head, body, trailers) =
-            round_trip(&self.0.grpc, &origin, head, token, frame.freeze(), calls::TIMEOUT).await?;
+            round_trip(&self.0.grpc, &origin, head, token, frame(&Pem { text: request_pem.into() }), calls::TIMEOUT)
+                .await?;
 
         // An error that comes with no message body has its status in the headers.
         let field = |name| trailers.get(name).or(head.headers.get(name)).and_then(|value| value.to_str().ok());
         let status = match field("grpc-status") {
             Some("0") => {
-                let reply = Pem::decode(body.get(FRAME_HEAD..).unwrap_or_default());
+                let reply = unframe::<Pem>(&body);
                 return reply.map(|pem| pem.text).map_err(|error| Error::Decode(error.to_string()));
             }
             Some("7" | "16") => StatusCode::FORBIDDEN,

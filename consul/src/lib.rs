@@ -5,7 +5,7 @@ pub mod catalog;
 mod client;
 pub mod connect;
 mod error;
-mod grpc;
+pub mod grpc;
 mod request;
 mod settings;
 mod transport;

@@ -28,6 +28,7 @@ const TURN: Duration = Duration::from_secs(5);
 const PACE: Duration = Duration::from_millis(200);
 /// The list of checks is read whole, so a long one is read less often: 20,000 every 3 s.
 const PACE_PER_CHECK: Duration = Duration::from_micros(150);
+const PACE_PER_SERVICE: Duration = Duration::from_micros(500);
 
 pub(crate) struct CatalogWatch {
     consul: Client,
@@ -88,10 +89,12 @@ impl CatalogWatch {
             let (started, is_crowded) = (Instant::now(), self.is_crowded.load(Relaxed));
             watch.set_wait(if is_crowded { TURN } else { 5 * TURN });
             // The other two watches log an outage.
+            let mut pace = PACE;
             if let Ok(services) = watch.next().await.and_then(|reply| NodeServices::read(reply.whole()?)) {
+                pace = PACE.max(PACE_PER_SERVICE * services.services.len() as u32);
                 self.tell(Sighting::of_services(&node, &services, &self.cluster)).await;
             }
-            sleep_until(started + if is_crowded { TURN } else { PACE }).await;
+            sleep_until(started + if is_crowded { TURN } else { pace }).await;
         }
     }
 }

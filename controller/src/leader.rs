@@ -7,8 +7,8 @@ use std::{
 };
 
 use futures::StreamExt;
-use moorline_cluster::{Change, Object, changes};
-use moorline_model::{catalog::ClusterId, config::Config};
+use moorline_cluster::{Change, Object, changes, is_served};
+use moorline_model::{catalog::ClusterId, config::Config, k8s::ServiceCidr};
 use tokio::{
     sync::{mpsc, watch},
     task::JoinSet,
@@ -21,6 +21,7 @@ use crate::{
     catalog_watch::CatalogWatch,
     executor::Executor,
     planner::{Input, Planner},
+    survey,
     tokens::Reaper,
 };
 
@@ -65,6 +66,8 @@ impl Controller {
         work.spawn(self.forward(Input::Service, &sender));
         work.spawn(self.forward(Input::Node, &sender));
         work.spawn(self.forward(Input::Namespace, &sender));
+        work.spawn(self.forward_service_ranges(&sender));
+        work.spawn(survey::run(self.consul.clone(), sender.clone()));
         work.spawn(CatalogWatch::run(self.consul.clone(), self.cluster.clone(), sender.clone()));
         let (kubernetes, consul, cluster) = (self.kubernetes.clone(), self.consul.clone(), self.cluster.clone());
         let executor = Arc::new(Executor::new(kubernetes.clone(), consul.clone(), cluster.clone()));
@@ -106,6 +109,18 @@ impl Controller {
                     }
                 });
             }
+        }
+    }
+
+    /// Kubernetes has these from 1.33 on.
+    fn forward_service_ranges(&self, sender: &mpsc::Sender<Input>) -> impl Future<Output = ()> + use<> {
+        let (forward, client, sender) =
+            (self.forward(Input::ServiceRange, sender), self.kubernetes.clone(), sender.clone());
+        async move {
+            if is_served::<ServiceCidr>(&client).await {
+                forward.await;
+            }
+            let _ = sender.send(Input::ServiceRange(Change::Listed(HashSet::new()).into())).await;
         }
     }
 

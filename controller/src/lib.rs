@@ -9,6 +9,7 @@ mod leader;
 mod lease;
 mod metrics;
 pub mod planner;
+mod survey;
 mod tokens;
 
 pub use leader::Controller;

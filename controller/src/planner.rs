@@ -1,5 +1,6 @@
 //! The controller's decisions: observations and results in, tasks out.
 
+mod book;
 mod node;
 mod pods;
 mod reconciler;
@@ -7,16 +8,18 @@ mod timers;
 
 use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
+use book::Book;
+pub use book::Survey;
 use moorline_cluster::Change;
 use moorline_model::{
     catalog::{ClusterId, Entry},
     config::Config,
     finding::{Finding, Verdict},
-    k8s::{Condition, Namespace, Node, Pod, Service},
+    k8s::{Condition, Namespace, Node, Pod, Service, ServiceCidr},
 };
 pub use node::{NodeContents, Sighting};
 use pods::Pods;
-use reconciler::Reconciler;
+use reconciler::{Owner, Reconciler};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct PodRef {
@@ -75,7 +78,9 @@ pub enum Input {
     Service(Box<Change<Service>>),
     Node(Box<Change<Node>>),
     Namespace(Box<Change<Namespace>>),
+    ServiceRange(Box<Change<ServiceCidr>>),
     Saw(Sighting),
+    Surveyed(Survey),
     ServicesListed { namespace: String, services: Option<Vec<Service>> },
     ConditionsSet { uid: String, stored: bool },
     NodeRead { node: String, contents: Option<NodeContents> },
@@ -92,27 +97,52 @@ pub struct Census {
 
 pub struct Planner {
     pods: Pods,
+    book: Book,
     catalog: Reconciler,
 }
 
 impl Planner {
     pub fn new(config: Config, cluster: ClusterId) -> Self {
-        Self { pods: Pods::new(config, cluster), catalog: Reconciler::default() }
+        Self {
+            book: Book::new(&config, cluster.clone()),
+            pods: Pods::new(config, cluster),
+            catalog: Reconciler::default(),
+        }
     }
 
     pub fn take(&mut self, input: Input, now: Instant) {
         match input {
-            Input::Pod(change) => self.pods.pod_changed(*change),
-            Input::Service(change) => self.pods.service_changed(*change),
-            Input::Node(change) => self.pods.node_changed(*change, &mut self.catalog),
+            Input::Pod(change) => {
+                let change = change.map(Arc::new);
+                self.book.pod_changed(&change);
+                self.pods.pod_changed(change);
+            }
+            Input::Service(change) => self.book.services_changed(&self.pods.service_changed(*change)),
+            Input::Node(change) => {
+                if !self.pods.node_changed(*change, &mut self.catalog).is_empty() {
+                    self.book.nodes_changed();
+                }
+            }
+            Input::ServiceRange(change) => self.book.service_range_changed(*change),
+            Input::Surveyed(survey) => self.book.surveyed(survey),
             Input::Namespace(change) => self.pods.namespace_changed(*change),
             Input::ServicesListed { namespace, services } => self.pods.services_listed(&namespace, services, now),
             Input::ConditionsSet { uid, stored } => self.pods.conditions_set(&uid, stored, now),
             Input::Saw(sighting) => self.catalog.saw(sighting, now),
-            Input::NodeRead { node, contents } => self.pods.revisit(self.catalog.node_read(&node, contents, now)),
-            Input::Written { node, write, outcome } => {
-                self.pods.revisit(self.catalog.written(&node, &write, &outcome, now))
+            Input::NodeRead { node, contents } => {
+                self.catalog.node_read(&node, contents, now).into_iter().for_each(|owner| self.revisit(owner));
             }
+            Input::Written { node, write, outcome } => {
+                self.catalog.written(&node, &write, &outcome, now).into_iter().for_each(|owner| self.revisit(owner));
+            }
+        }
+    }
+
+    /// For an owner whose entries may now be in Consul, which opens a pod's gate.
+    fn revisit(&mut self, owner: Owner) {
+        match owner {
+            Owner::MeshedPod(uid) => self.pods.revisit(uid),
+            Owner::Book(_) => {}
         }
     }
 
@@ -121,6 +151,7 @@ impl Planner {
         let mut tasks = Vec::new();
         if self.is_complete() {
             self.pods.plan(&mut self.catalog, now, &mut tasks);
+            self.book.plan(&self.pods.view.services, &self.pods.nodes, &mut self.catalog);
             self.catalog.plan(now, &mut tasks);
         }
         tasks

@@ -40,8 +40,8 @@ impl Reaper {
             let pod = moorline_cluster::get::<Pod>(&self.kubernetes, Some(&token.namespace), &token.pod).await?;
             if pod.is_none_or(|pod| pod.metadata.uid != token.uid || pod.has_ended()) {
                 self.consul.delete_token(&token.accessor).await?;
-                tracing::info!(pod = ?format!("{}/{}", token.namespace, token.pod), "removed the token of an ended \
-                 pod");
+                let pod = format!("{}/{}", token.namespace, token.pod);
+                tracing::info!(?pod, "removed the token of an ended pod");
             }
         }
         Ok(())

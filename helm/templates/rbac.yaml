@@ -13,6 +13,7 @@ rules:
   - {apiGroups: [""], resources: [services, nodes], verbs: [list, watch]}
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
+  - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list, watch]}
   {{- if .Values.connectInject.warnOnApply }}
   - {apiGroups: [apps], resources: [deployments, statefulsets, daemonsets], verbs: [list, watch]}
   - {apiGroups: [batch], resources: [cronjobs], verbs: [list, watch]}

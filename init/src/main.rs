@@ -1,13 +1,15 @@
 //! connect-init: holds a pod back until Consul lists exactly one service for it.
 
+mod netlink;
+mod rules;
 mod wait;
 
-use std::{fs, os::unix::fs::PermissionsExt, path::Path, process::ExitCode};
+use std::{fs, net::IpAddr, os::unix::fs::PermissionsExt, path::Path, process::ExitCode};
 
 use anyhow::Context;
 use moorline_consul::{Client, Settings};
 use moorline_model::{
-    catalog::{ClusterId, Instance},
+    catalog::Instance,
     handoff::{self, env as names},
     keys,
     value::truncate,
@@ -47,13 +49,7 @@ async fn main() -> ExitCode {
 async fn run() -> anyhow::Result<Option<String>> {
     let termination = moorline_process::termination()?;
     let logs_json = moorline_process::start_logging_from_env()?;
-    let cluster = env::optional(names::CLUSTER).with_context(|| {
-        format!(
-            "this pod lacks the annotation {}, which Moorline's webhook adds: install the chart, then recreate the pod",
-            keys::CLUSTER
-        )
-    })?;
-    let node = ClusterId::parse(&cluster).map_err(anyhow::Error::msg)?.node_name(&env::required(names::NODE_NAME)?);
+    let node = env::cluster()?.node_name(&env::required(names::NODE_NAME)?);
     let wait = Wait {
         consul: Client::new(Settings::from_env()?)?,
         pod: env::whoami()?,
@@ -73,6 +69,17 @@ async fn run() -> anyhow::Result<Option<String>> {
     match outcome {
         Ok(proxies) => hand_over(&proxies)?,
         Err(message) => return Ok(Some(message)),
+    }
+    if let Some(redirect) = env::json(names::REDIRECT)? {
+        // Another webhook may have set hostNetwork after ours, and this program may be run by hand.
+        let (pod, node) = (env::parsed::<IpAddr>(names::POD_IP)?, env::parsed(names::HOST_IP)?);
+        anyhow::ensure!(
+            pod != node && pod.is_some_and(|pod| !pod.is_loopback()),
+            "this pod has no network of its own, so its redirect rules would land on the node; set {}: \"false\"",
+            keys::TRANSPARENT_PROXY
+        );
+        rules::apply(&redirect, env::name_server())?;
+        tracing::info!("redirected this pod's traffic to its sidecar");
     }
     tracing::info!("connect initialization completed");
     Ok(None)

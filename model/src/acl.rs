@@ -2,7 +2,7 @@
 
 use crate::{
     config::Config,
-    name::{BLOCKED_SERVICE, PROXY_SUFFIX, ServiceName},
+    name::{BLOCKED_SERVICE, BOOK_SERVICE, PROXY_SUFFIX, ServiceName},
 };
 
 /// Marks what `acl-setup` may change.
@@ -35,8 +35,8 @@ pub fn binding_rules(config: &Config, namespace: &str, account: &str) -> Result<
     for reserved in ["default", "consul", BLOCKED_SERVICE] {
         conditions.push(format!("serviceaccount.name != {}", literal(reserved)?));
     }
-    // Such an account could rewrite another service's proxy.
-    conditions.push(format!("\"{PROXY_SUFFIX}\" not in serviceaccount.name"));
+    // Such an account could rewrite another service's proxy, or the address book.
+    conditions.extend([PROXY_SUFFIX, BOOK_SERVICE].map(|part| format!("\"{part}\" not in serviceaccount.name")));
     for (name, namespaces) in &config.consul.service_namespaces {
         let mut either = vec![format!("serviceaccount.name != {}", literal(name)?)];
         for namespace in namespaces {

@@ -82,6 +82,9 @@ fn judge(
     }
     let candidate = Candidate { pod, settings: &settings, selecting, config };
     let mut warnings = lint::pod::caught_job(workload, &candidate);
+    if settings.needs_net_admin(config) && !pod.is_injected_by_us() {
+        warnings.extend(lint::pod::pod_security(namespace));
+    }
     let outcome = match (Identity::recorded(pod), candidate.resolve()) {
         (Some(kept), _) if let Err(ignored) = candidate.may_keep(&kept) => Err(ignored),
         (Some(kept), Err(cause)) => {

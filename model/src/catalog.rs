@@ -3,9 +3,10 @@
 
 use std::{collections::BTreeMap, fmt};
 
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de::DeserializeOwned};
+use serde_json::Value;
 
-use crate::upstream::Upstream;
+use crate::{upstream::Upstream, value::truncate};
 
 pub const MAX_META_PAIRS: usize = 64;
 pub const MAX_META_KEY: usize = 128;
@@ -27,6 +28,28 @@ pub mod meta {
     pub const SERVICES: &str = "services";
     /// The stem of the numbered keys that together hold a finding's JSON.
     pub const FINDING: &str = "finding-";
+    /// Likewise for a part of the address book.
+    pub const BOOK: &str = "book-";
+}
+
+/// Keys of tagged addresses.
+pub mod tagged {
+    /// The cluster IP, by which transparent Envoys know a service.
+    pub const CLUSTER_IP: &str = "virtual";
+    /// Allocated and written by Consul itself.
+    pub const VIRTUAL_IP: &str = "consul-virtual";
+}
+
+/// The JSON of `value`, cut into numbered meta pairs.
+pub(crate) fn spread(stem: &str, value: &impl Serialize) -> Vec<(String, String)> {
+    let json = serde_json::to_string(value).unwrap_or_default();
+    let (mut rest, mut pairs) = (json.as_str(), Vec::new());
+    while !rest.is_empty() {
+        let chunk = truncate(rest, MAX_META_VALUE);
+        pairs.push((format!("{stem}{}", pairs.len()), chunk.into()));
+        rest = &rest[chunk.len()..];
+    }
+    pairs
 }
 
 pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -107,6 +130,15 @@ pub struct Instance {
     pub proxy: Proxy,
     #[serde(deserialize_with = "or_default", skip_serializing_if = "is_default")]
     pub locality: Locality,
+    #[serde(deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    pub tagged_addresses: BTreeMap<String, TaggedAddress>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct TaggedAddress {
+    pub address: String,
+    pub port: u16,
 }
 
 impl Instance {
@@ -116,6 +148,25 @@ impl Instance {
 
     pub fn meta(&self, key: &str) -> Option<&str> {
         self.meta.get(key).map(String::as_str)
+    }
+
+    /// What [`spread`] put into the meta.
+    pub(crate) fn gather<T: DeserializeOwned>(&self, stem: &str) -> Option<T> {
+        let json: String = (0..).map_while(|index| self.meta(&format!("{stem}{index}"))).collect();
+        serde_json::from_str(&json).ok()
+    }
+
+    pub fn tagged_address(&self, key: &str) -> Option<std::net::SocketAddr> {
+        let tagged = self.tagged_addresses.get(key)?;
+        Some(std::net::SocketAddr::new(tagged.address.parse().ok()?, tagged.port))
+    }
+
+    /// This instance without what Consul adds to it.
+    #[must_use]
+    pub fn as_written(&self) -> Self {
+        let mut written = self.clone();
+        written.tagged_addresses.remove(tagged::VIRTUAL_IP);
+        written
     }
 
     /// This instance as a server stores it that is too old for some of its fields.
@@ -155,6 +206,8 @@ pub struct Proxy {
     pub mode: String,
     #[serde(deserialize_with = "or_default", skip_serializing_if = "is_default")]
     pub upstreams: Vec<Upstream>,
+    #[serde(deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    pub config: BTreeMap<String, Value>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -176,6 +229,20 @@ pub struct Check {
     pub kind: String,
     pub status: Status,
     pub output: String,
+}
+
+impl Check {
+    /// consul-k8s's check. `scope` is a namespace, and `fault` why the instance should get no traffic.
+    pub(crate) fn readiness(scope: &str, instance: &Instance, fault: Option<String>) -> Self {
+        Self {
+            id: format!("{scope}/{}", instance.id),
+            service_id: instance.id.clone(),
+            name: "Kubernetes Readiness Check".into(),
+            kind: "kubernetes-readiness".into(),
+            status: if fault.is_some() { Status::Critical } else { Status::Passing },
+            output: fault.unwrap_or_else(|| "Kubernetes health checks passing".into()),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

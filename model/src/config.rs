@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -31,6 +32,7 @@ values! {
         image: Image = Image::default(),
         consul: Consul = Consul::default(),
         connect_inject: ConnectInject = ConnectInject::default(),
+        dns: Dns = Dns::default(),
     }
     Image {
         repository: String = "moorline".into(),
@@ -40,6 +42,7 @@ values! {
     Consul {
         address: String = "http://consul-server.consul.svc:8500".into(),
         namespace: String = "consul".into(),
+        domain: String = "consul".into(),
         grpc_port: u16 = 8502,
         leaf_source: LeafSource = LeafSource::Auto,
         tls: Tls = Tls::default(),
@@ -72,11 +75,26 @@ values! {
         warn_on_apply: bool = true,
         shutdown_delay_seconds: u16 = 3,
         metrics: Metrics = Metrics::default(),
+        transparent_proxy: TransparentProxy = TransparentProxy::default(),
+        cni: Cni = Cni::default(),
         k8s_allow_namespaces: Vec<String> = vec!["*".into()],
         k8s_deny_namespaces: Vec<String> = Vec::new(),
         namespace_selector: Selector = Selector::namespaces_except(&PROVIDER_NAMESPACES),
         init_container: InitContainer = InitContainer::default(),
         sidecar_proxy: SidecarProxy = SidecarProxy::default(),
+    }
+    TransparentProxy {
+        default_enabled: bool = true,
+        default_overwrite_probes: bool = true,
+        mesh_destinations_only: bool = false,
+        cluster_ranges: Vec<IpNet> = Vec::new(),
+    }
+    Cni {
+        enabled: bool = false,
+        dual_stack: bool = false,
+    }
+    Dns {
+        enable_redirection: bool = true,
     }
     Metrics {
         default_enabled: bool = false,

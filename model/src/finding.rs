@@ -60,6 +60,8 @@ codes! {
     NoPort = "no-port" Warning,
     SharedName = "shared-name" Warning,
     NetworkPolicy = "network-policy" Warning,
+    PodSecurity = "pod-security" Warning,
+    PeerIntention = "peer-intention" Warning,
     NeedsDataplane = "needs-dataplane" Warning,
 }
 

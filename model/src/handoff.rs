@@ -20,7 +20,9 @@ pub const PROXIES_FILE: &str = "proxies.json";
 
 /// The public listener of a pod's first service. Each further service takes the next port.
 pub const PUBLIC_PORT: u16 = 20000;
-/// On loopback only.
+/// These three are on loopback only.
+pub const OUTBOUND_PORT: u16 = 15001;
+pub const DNS_PORT: u16 = 8600;
 pub const LIFECYCLE_PORT: u16 = 20600;
 
 /// Environment variables.
@@ -29,6 +31,7 @@ pub mod env {
     pub const POD_NAMESPACE: &str = "POD_NAMESPACE";
     pub const POD_UID: &str = "POD_UID";
     pub const POD_IP: &str = "POD_IP";
+    pub const HOST_IP: &str = "HOST_IP";
     pub const NODE_NAME: &str = "NODE_NAME";
     pub const SERVICE_ACCOUNT: &str = "SERVICE_ACCOUNT";
     pub const CLUSTER: &str = "MOORLINE_CLUSTER";
@@ -40,6 +43,8 @@ pub mod env {
     pub const BIND_ADDRESS: &str = "MOORLINE_BIND_ADDRESS";
     pub const LEAF_SOURCE: &str = "MOORLINE_LEAF_SOURCE";
     pub const METRICS: &str = "MOORLINE_METRICS";
+    pub const REDIRECT: &str = "MOORLINE_REDIRECT";
+    pub const PROBES: &str = "MOORLINE_PROBES";
     pub const LOG_LEVEL: &str = "MOORLINE_LOG_LEVEL";
     pub const LOG_JSON: &str = "MOORLINE_LOG_JSON";
 

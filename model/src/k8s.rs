@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, net::IpAddr};
 
+use ipnet::IpNet;
 use serde::Deserialize;
 
 use crate::{handoff, keys, value};
@@ -78,6 +79,7 @@ pub struct Container {
 #[serde(default, rename_all = "camelCase")]
 pub struct SecurityContext {
     pub run_as_user: Option<i64>,
+    pub run_as_group: Option<i64>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
@@ -110,9 +112,17 @@ pub struct PodStatus {
     pub phase: String,
     #[serde(rename = "podIP")]
     pub pod_ip: String,
+    #[serde(rename = "podIPs")]
+    pub pod_ips: Vec<Address>,
     #[serde(rename = "hostIP")]
     pub host_ip: String,
     pub conditions: Vec<Condition>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default)]
+pub struct Address {
+    pub ip: String,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
@@ -146,6 +156,11 @@ impl Pod {
         self.status.pod_ip.parse().ok()
     }
 
+    /// One for each family.
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.address().into_iter().chain(self.status.pod_ips.iter().skip(1).filter_map(|other| other.ip.parse().ok()))
+    }
+
     pub fn condition(&self, kind: &str) -> Option<&Condition> {
         self.status.conditions.iter().find(|condition| condition.kind == kind)
     }
@@ -166,6 +181,11 @@ impl Pod {
     pub fn is_injected_by_us(&self) -> bool {
         let has = |name| self.spec.init_containers.iter().any(|container| container.name == name);
         has(handoff::INIT_CONTAINER) && has(handoff::SIDECAR_CONTAINER)
+    }
+
+    /// Whether it was injected with redirection. consul-k8s's CNI plugin moves the mark on as it works.
+    pub fn is_redirected(&self) -> bool {
+        matches!(self.metadata.annotation(keys::REDIRECT_STATUS), Some("enabled" | "waiting" | "complete"))
     }
 
     pub fn ports(&self) -> impl Iterator<Item = &ContainerPort> {
@@ -199,7 +219,7 @@ pub struct Service {
 }
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct ServiceSpec {
     #[serde(rename = "type")]
     pub kind: ServiceType,
@@ -209,6 +229,7 @@ pub struct ServiceSpec {
     pub cluster_ips: Vec<String>,
     pub selector: Labels,
     pub ports: Vec<ServicePort>,
+    pub publish_not_ready_addresses: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq)]
@@ -263,8 +284,19 @@ impl Service {
         self.spec.cluster_ip == "None" || self.spec.cluster_ips.iter().any(|address| address == "None")
     }
 
+    /// One for each family; none when it is headless.
+    pub fn cluster_ips(&self) -> impl Iterator<Item = IpAddr> {
+        let all = std::iter::once(&self.spec.cluster_ip).chain(self.spec.cluster_ips.iter().skip(1));
+        all.filter_map(|address| address.parse().ok())
+    }
+
     pub fn tcp_ports(&self) -> impl Iterator<Item = &ServicePort> {
         self.spec.ports.iter().filter(|port| port.protocol == Protocol::Tcp)
+    }
+
+    /// Its ports that lead to the port `target` of `pod`.
+    pub fn ports_toward(&self, pod: &Pod, target: u16) -> impl Iterator<Item = u16> {
+        self.tcp_ports().filter(move |port| port.target_on(pod) == Some(target)).map(|port| port.port)
     }
 
     pub fn type_name(&self) -> &'static str {
@@ -288,7 +320,15 @@ pub struct Namespace {
 #[serde(default)]
 pub struct Node {
     pub metadata: Meta,
+    pub spec: NodeSpec,
     pub status: NodeStatus,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default)]
+pub struct NodeSpec {
+    #[serde(rename = "podCIDRs")]
+    pub pod_cidrs: Vec<IpNet>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
@@ -298,7 +338,25 @@ pub struct NodeStatus {
 }
 
 impl Node {
+    /// Whether no rule can tell the two apart.
+    pub fn is_like(&self, other: &Self) -> bool {
+        self.is_ready() == other.is_ready() && self.metadata.labels == other.metadata.labels && self.spec == other.spec
+    }
+
     pub fn is_ready(&self) -> bool {
         self.status.conditions.iter().any(|condition| condition.kind == "Ready" && condition.holds())
     }
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default)]
+pub struct ServiceCidr {
+    pub metadata: Meta,
+    pub spec: ServiceCidrSpec,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default)]
+pub struct ServiceCidrSpec {
+    pub cidrs: Vec<IpNet>,
 }

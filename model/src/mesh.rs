@@ -3,13 +3,17 @@
 use std::collections::BTreeMap;
 
 use crate::{
-    catalog::{Check, ClusterId, Entry, Instance, Locality, MAX_META_VALUE, PROXY_KIND, Proxy, Status, meta},
+    catalog::{
+        self, Check, ClusterId, Entry, Instance, Locality, MAX_META_VALUE, PROXY_KIND, Proxy, TaggedAddress, meta,
+        tagged,
+    },
     finding::{Finding, Verdict},
     handoff::PUBLIC_PORT,
     identity::{Candidate, Identity, Role},
     k8s::{Node, Pod, Service},
     keys,
     name::{BLOCKED_SERVICE, PROXY_SUFFIX},
+    reach::Reach,
     value::truncate,
 };
 
@@ -70,7 +74,8 @@ pub fn entries(candidate: &Candidate<'_>, identity: &Identity, site: Site<'_>) -
                 local_service_address: if role.port == 0 { String::new() } else { "127.0.0.1".into() },
                 local_service_port: role.port,
                 // Said outright, so that a `proxy-defaults` entry cannot claim a redirection that is not there.
-                mode: "direct".into(),
+                mode: if pod.is_redirected() { "transparent" } else { "direct" }.into(),
+                config: [Reach::of(pod, candidate.selecting).to_config()].into(),
                 upstreams: upstreams.map(|declared| declared.upstream.clone()).collect(),
             },
             ..service.clone()
@@ -84,7 +89,12 @@ fn service_instance(candidate: &Candidate<'_>, identity: &Identity, role: &Role,
     let Candidate { pod, settings, .. } = *candidate;
     let expand = |text: &String| if text == "$POD_NAME" { pod.metadata.name.clone() } else { text.clone() };
     let mut meta: BTreeMap<_, _> = settings.meta.iter().map(|(key, text)| (key.clone(), expand(text))).collect();
-    let service = role.service.as_deref().or_else(|| candidate.service_of(&role.name, None).map(Service::name));
+    let own = candidate.service_of(&role.name, role.service.as_deref());
+    let service = role.service.as_deref().or(own.map(Service::name));
+    let cluster_ip = own.filter(|_| pod.is_redirected()).and_then(|own| {
+        let port = own.ports_toward(pod, role.port).next().unwrap_or(0);
+        Some((tagged::CLUSTER_IP.into(), TaggedAddress { address: own.cluster_ips().next()?.to_string(), port }))
+    });
     let roles = (identity.0.len() > 1).then(|| identity.0.len().to_string());
     for (key, text) in [(meta::SERVICE, service.map(String::from)), (meta::ROLES, roles)] {
         meta.remove(key);
@@ -100,6 +110,7 @@ fn service_instance(candidate: &Candidate<'_>, identity: &Identity, role: &Role,
         port: role.port,
         tags: settings.tags.iter().map(expand).collect(),
         meta,
+        tagged_addresses: cluster_ip.into_iter().collect(),
         locality: topology("topology.kubernetes.io/region").map(|region| Locality { region, zone }).unwrap_or_default(),
         ..Instance::default()
     }
@@ -114,16 +125,7 @@ pub fn blocked(candidate: &Candidate<'_>, finding: &Finding, cluster: &ClusterId
     meta.insert(meta::VERDICT.into(), verdict.into());
     meta.insert(meta::SERVICES.into(), truncate(&services.join(","), MAX_META_VALUE).into());
     let short = Finding::new(finding.code, truncate(&finding.message, 2048), truncate(&finding.fix, 2048));
-    let json = serde_json::to_string(&short).unwrap_or_default();
-    let mut rest = json.as_str();
-    for index in 0.. {
-        let chunk = truncate(rest, MAX_META_VALUE);
-        if chunk.is_empty() {
-            break;
-        }
-        meta.insert(format!("{}{index}", meta::FINDING), chunk.into());
-        rest = &rest[chunk.len()..];
-    }
+    meta.extend(catalog::spread(meta::FINDING, &short));
     let instance = Instance {
         id: instance_id(pod, BLOCKED_SERVICE),
         service: BLOCKED_SERVICE.into(),
@@ -136,8 +138,7 @@ pub fn blocked(candidate: &Candidate<'_>, finding: &Finding, cluster: &ClusterId
 
 /// The finding that [`blocked`] put into an instance.
 pub fn blocking_finding(instance: &Instance) -> Option<Finding> {
-    let json: String = (0..).map_while(|index| instance.meta(&format!("{}{index}", meta::FINDING))).collect();
-    serde_json::from_str(&json).ok().filter(|_| instance.service == BLOCKED_SERVICE)
+    instance.gather(meta::FINDING).filter(|_| instance.service == BLOCKED_SERVICE)
 }
 
 fn instance_id(pod: &Pod, name: &str) -> String {
@@ -151,14 +152,7 @@ fn pod_meta(pod: &Pod, cluster: &ClusterId) -> BTreeMap<String, String> {
 }
 
 fn entry(pod: &Pod, cluster: &ClusterId, instance: Instance, fault: Option<String>) -> Entry {
-    let check = Check {
-        id: format!("{}/{}", pod.metadata.namespace, instance.id),
-        service_id: instance.id.clone(),
-        name: "Kubernetes Readiness Check".into(),
-        kind: "kubernetes-readiness".into(),
-        status: if fault.is_some() { Status::Critical } else { Status::Passing },
-        output: fault.unwrap_or_else(|| "Kubernetes health checks passing".into()),
-    };
+    let check = Check::readiness(&pod.metadata.namespace, &instance, fault);
     let node_address = if pod.status.host_ip.is_empty() { "127.0.0.1" } else { &pod.status.host_ip };
     Entry { node: cluster.node_name(&pod.spec.node_name), node_address: node_address.into(), instance, check }
 }

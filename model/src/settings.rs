@@ -1,5 +1,6 @@
 //! A pod's annotations, its namespace's labels and the chart's defaults, read into one value.
 
+mod network;
 mod scrape;
 mod size;
 
@@ -12,10 +13,11 @@ use crate::{
     catalog::{MAX_META_KEY, MAX_META_PAIRS, MAX_META_VALUE},
     config::{Config, IdentityMode},
     finding::{Code, Finding, Place},
-    handoff::{self, LIFECYCLE_PORT, PUBLIC_PORT},
+    handoff,
     k8s::{Meta, Pod, Protocol},
     keys,
     name::ServiceName,
+    redirect::Redirect,
     upstream::{self, Declared},
     value::{self, quoted},
 };
@@ -40,6 +42,9 @@ pub struct Settings {
     /// How long a serving container runs on after its pod is deleted.
     pub shutdown_delay_seconds: u16,
     pub scrape: Option<Scrape>,
+    /// `None` without transparent proxy.
+    pub redirect: Option<Redirect>,
+    pub rewrites_probes: bool,
 }
 
 pub fn bad_annotation(key: &str, text: &str, expected: &str) -> Finding {
@@ -69,12 +74,12 @@ pub fn read(pod: &Pod, namespace: Option<&Meta>, config: &Config) -> (Settings, 
     let defaults = &config.connect_inject;
     let names = reader.annotation(keys::SERVICE, |text| names(text, config)).unwrap_or_default();
     let ports = reader.ports(names.len());
-    let settings = Settings {
+    let mut settings = Settings {
         kubernetes_service: reader
             .annotation(keys::KUBERNETES_SERVICE, |text| kubernetes_service(text, &names))
             .flatten(),
         identity_mode: reader.inherited(keys::IDENTITY, identity_mode).unwrap_or(defaults.identity),
-        upstreams: reader.annotation(keys::UPSTREAMS, |text| upstreams(text, pod, &names, &ports)).unwrap_or_default(),
+        upstreams: reader.annotation(keys::UPSTREAMS, |text| upstream::parse(text, pod)).unwrap_or_default(),
         tags: pod.metadata.annotation(keys::TAGS).map(value::tags).unwrap_or_default(),
         meta: reader.meta(),
         readiness_gate: reader.inherited(keys::READINESS_GATE, value::boolean).unwrap_or(defaults.readiness_gate),
@@ -82,11 +87,15 @@ pub fn read(pod: &Pod, namespace: Option<&Meta>, config: &Config) -> (Settings, 
         shutdown_delay_seconds: reader
             .inherited(keys::SHUTDOWN_DELAY, seconds)
             .unwrap_or(defaults.shutdown_delay_seconds),
-        scrape: reader.scrape(&defaults.metrics, names.len(), &ports),
+        scrape: reader.scrape(&defaults.metrics, &ports),
+        redirect: reader.redirect(config, names.len()),
+        rewrites_probes: reader
+            .annotation(keys::OVERWRITE_PROBES, value::boolean)
+            .unwrap_or(defaults.transparent_proxy.default_overwrite_probes),
         names,
         ports,
     };
-    reader.check_network(settings.names.len());
+    reader.check_ports(&mut settings);
     reader.check_names();
     (settings, reader.problems)
 }
@@ -172,35 +181,6 @@ impl Reader<'_> {
             }
         }
     }
-
-    fn check_network(&mut self, names: usize) {
-        let transparent = self.inherited(keys::TRANSPARENT_PROXY, value::boolean);
-        if self.pod.spec.host_network && transparent != Some(false) {
-            let message =
-                "a hostNetwork pod shares the node's network, so a transparent proxy would redirect the node's traffic";
-            let fix = format!(
-                "keep it out of the mesh, or call explicit upstreams only, with the annotation:\n  {}: \"false\"",
-                keys::TRANSPARENT_PROXY
-            );
-            self.problems
-                .push(Finding::new(Code::HostNetwork, message, fix).at([Place::Pod("/spec/hostNetwork".into())]));
-        }
-        if names > 1 && transparent == Some(true) {
-            let text = self.pod.metadata.annotation(keys::SERVICE).unwrap_or_default();
-            let expected = "one name, as several are not compatible with transparent proxy";
-            self.problems.push(bad_annotation(keys::SERVICE, text, expected));
-        }
-        let tcp = self.pod.ports().filter(|port| port.protocol == Protocol::Tcp);
-        for port in tcp.map(|port| port.container_port).filter(|&port| is_sidecar_port(port, names)) {
-            let message = format!("a container declares port {port}, on which the sidecar listens");
-            let finding = Finding::new(Code::InvalidPod, message, "move the app to another port");
-            self.problems.push(finding.at([Place::Pod("/spec/containers".into())]));
-        }
-    }
-}
-
-fn is_sidecar_port(port: u16, names: usize) -> bool {
-    port == LIFECYCLE_PORT || port.checked_sub(PUBLIC_PORT).is_some_and(|index| usize::from(index) < names.max(1))
 }
 
 fn names(text: &str, config: &Config) -> Result<Vec<ServiceName>, String> {
@@ -236,18 +216,4 @@ fn identity_mode(text: &str) -> Result<IdentityMode, String> {
         "strict" => Ok(IdentityMode::Strict),
         _ => Err(r#""auto" or "strict""#.into()),
     }
-}
-
-fn upstreams(text: &str, pod: &Pod, names: &[ServiceName], app_ports: &[u16]) -> Result<Vec<Declared>, String> {
-    let declared = upstream::parse(text, pod)?;
-    for Declared { upstream, .. } in &declared {
-        let port = upstream.local_bind_port;
-        if is_sidecar_port(port, names.len()) {
-            return Err(format!("a local port other than {port}, on which the sidecar listens"));
-        }
-        if app_ports.iter().any(|&port| upstream.shadows(port)) {
-            return Err(format!("a local port other than {port}, on which the app listens"));
-        }
-    }
-    Ok(declared)
 }

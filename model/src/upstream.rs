@@ -45,6 +45,12 @@ pub struct MeshGateway {
     pub mode: String,
 }
 
+impl MeshGateway {
+    pub fn is_used(&self) -> bool {
+        matches!(self.mode.as_str(), "local" | "remote")
+    }
+}
+
 impl Upstream {
     pub fn listen_address(&self) -> SocketAddr {
         SocketAddr::new(self.local_bind_address.parse().unwrap_or(Ipv4Addr::LOCALHOST.into()), self.local_bind_port)
@@ -63,7 +69,7 @@ impl Upstream {
             Some("a cluster peer")
         } else if !self.destination_port.is_empty() {
             Some("a named destination port")
-        } else if matches!(self.mesh_gateway.mode.as_str(), "local" | "remote") {
+        } else if self.mesh_gateway.is_used() {
             Some("a mesh gateway")
         } else {
             None

@@ -1,9 +1,9 @@
 //! Environment variables. An empty one counts as unset, which is how the downward API gives a missing field.
 
-use std::{fmt::Display, path::PathBuf, str::FromStr};
+use std::{fmt::Display, net::IpAddr, path::PathBuf, str::FromStr};
 
 use anyhow::{Context, anyhow};
-use moorline_model::{handoff, startup::Whoami};
+use moorline_model::{catalog::ClusterId, handoff, keys, startup::Whoami};
 
 pub fn optional(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|text| !text.is_empty())
@@ -17,6 +17,28 @@ pub fn required(name: &str) -> anyhow::Result<String> {
 pub fn parsed<T: FromStr<Err: Display>>(name: &str) -> anyhow::Result<Option<T>> {
     let parse = |text: String| text.parse().map_err(|error| anyhow!("the variable {name} is {text:?}: {error}"));
     optional(name).map(parse).transpose()
+}
+
+pub fn json<T: serde::de::DeserializeOwned>(name: &str) -> anyhow::Result<Option<T>> {
+    let parse =
+        |text: String| serde_json::from_str(&text).with_context(|| format!("cannot understand the variable {name}"));
+    optional(name).map(parse).transpose()
+}
+
+pub fn cluster() -> anyhow::Result<ClusterId> {
+    let text = optional(handoff::env::CLUSTER).with_context(|| {
+        format!(
+            "this pod lacks the annotation {}, which Moorline's webhook adds: install the chart, then recreate the pod",
+            keys::CLUSTER
+        )
+    })?;
+    ClusterId::parse(&text).map_err(anyhow::Error::msg)
+}
+
+/// The pod's first name server.
+pub fn name_server() -> Option<IpAddr> {
+    let settings = std::fs::read_to_string("/etc/resolv.conf").ok()?;
+    settings.lines().find_map(|line| line.strip_prefix("nameserver")?.trim().parse().ok())
 }
 
 /// The directory that connect-init and the sidecar share.

@@ -1,6 +1,7 @@
 //! Listeners, and the limits on the connections that they accept.
 
 use std::{
+    cmp::Reverse,
     collections::{BTreeMap, HashMap},
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     sync::{Arc, Mutex, MutexGuard, PoisonError},
@@ -16,7 +17,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 pub const MAX_CONNECTIONS: usize = 4096;
 /// The last quarter of the inbound room is kept for callers that hold fewer than this.
 const FAIR_SHARE: usize = 32;
-/// Callers that have not proved an identity yet. One more pushes out the oldest.
+/// Callers that have not proved an identity yet. One more pushes out the oldest from the address that has most.
 const MAX_HANDSHAKES: usize = 256;
 pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -40,6 +41,29 @@ pub fn listen_publicly(port: u16) -> anyhow::Result<TcpListener> {
         return listen(SocketAddr::new(address, port));
     }
     listen((Ipv6Addr::UNSPECIFIED, port).into()).or_else(|_| listen((Ipv4Addr::UNSPECIFIED, port).into()))
+}
+
+/// On the loopback address of each family that the pod has.
+pub fn on_loopback<T>(port: u16, bind: impl Fn(SocketAddr) -> anyhow::Result<T>) -> anyhow::Result<Vec<T>> {
+    let first = bind((Ipv4Addr::LOCALHOST, port).into())?;
+    Ok([first].into_iter().chain(bind((Ipv6Addr::LOCALHOST, port).into()).ok()).collect())
+}
+
+/// Where a redirected connection was going.
+pub fn original_destination(stream: &TcpStream) -> Option<SocketAddr> {
+    let (socket, is_v4) = (SockRef::from(stream), stream.local_addr().ok()?.ip().to_canonical().is_ipv4());
+    if is_v4 { socket.original_dst_v4() } else { socket.original_dst_v6() }.ok()?.as_socket()
+}
+
+/// At the first of `addresses` where it listens.
+pub async fn connect_to_app(addresses: &[SocketAddr]) -> anyhow::Result<TcpStream> {
+    let app = tokio::time::timeout(HANDSHAKE_TIMEOUT, TcpStream::connect(addresses)).await;
+    let app = app
+        .map_err(std::io::Error::from)
+        .flatten()
+        .with_context(|| format!("the app does not answer on {addresses:?}"))?;
+    app.set_nodelay(true)?;
+    Ok(app)
 }
 
 /// Outlasts errors, such as running out of file descriptors.
@@ -73,7 +97,7 @@ pub struct Connections {
 
 #[derive(Default)]
 struct Counts {
-    handshakes: BTreeMap<u64, CancellationToken>,
+    handshakes: BTreeMap<(IpAddr, u64), CancellationToken>,
     handshakes_begun: u64,
     inbound: usize,
     by_caller: HashMap<IpAddr, usize>,
@@ -87,7 +111,7 @@ pub struct Slot {
 }
 
 enum Held {
-    Handshake(u64),
+    Handshake((IpAddr, u64)),
     Inbound(IpAddr),
     Outbound,
 }
@@ -109,13 +133,16 @@ impl Connections {
     }
 
     /// The token is cancelled when this handshake is pushed out.
-    pub fn begin_handshake(self: &Arc<Self>) -> (Slot, CancellationToken) {
+    pub fn begin_handshake(self: &Arc<Self>, caller: IpAddr) -> (Slot, CancellationToken) {
         let (mut counts, token) = (self.counts(), CancellationToken::new());
         counts.handshakes_begun += 1;
-        let number = counts.handshakes_begun;
+        let number = (caller, counts.handshakes_begun);
         counts.handshakes.insert(number, token.clone());
         if counts.handshakes.len() > MAX_HANDSHAKES {
-            counts.handshakes.pop_first().inspect(|(_, oldest)| oldest.cancel());
+            let all: Vec<_> = counts.handshakes.keys().copied().collect();
+            let by_caller = all.chunk_by(|left, right| left.0 == right.0);
+            let oldest = by_caller.max_by_key(|held| (held.len(), Reverse(held[0].1))).map(|held| held[0]);
+            oldest.and_then(|oldest| counts.handshakes.remove(&oldest)).inspect(|token| token.cancel());
         }
         (Slot { connections: self.clone(), held: Held::Handshake(number) }, token)
     }
@@ -167,6 +194,15 @@ impl Drop for Slot {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_flood_of_handshakes_pushes_out_only_its_own() {
+        let connections = Arc::<Connections>::default();
+        let (_slot, honest) = connections.begin_handshake([10, 0, 0, 2].into());
+        let flood: Vec<_> = (0..1000).map(|_| connections.begin_handshake([10, 0, 0, 1].into())).collect();
+        assert!(!honest.is_cancelled());
+        assert_eq!(flood.iter().filter(|(_, token)| !token.is_cancelled()).count(), MAX_HANDSHAKES - 1);
+    }
 
     #[test]
     fn one_caller_cannot_take_all_the_room() {

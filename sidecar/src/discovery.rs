@@ -1,104 +1,148 @@
-//! The instances of an upstream.
+//! The traffic rules and the instances of the services that this pod calls.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    net::IpAddr,
+    sync::{Arc, atomic::AtomicUsize},
+    time::Duration,
+};
 
 use moorline_consul::{
     Client,
     catalog::{self, Health, QueryAnswer},
+    connect::CompiledChain,
 };
 use moorline_model::{
-    catalog::{Check, Status},
+    catalog::{Check, ClusterId, Status},
+    chain::{Plan, Target},
     mesh,
-    upstream::{DestinationType, Upstream},
+    reach::{Listener, Reach},
 };
-use tokio::{
-    sync::watch,
-    time::{sleep, timeout},
-};
+use tokio::time::sleep;
 
-use crate::proxy::Tasks;
+use crate::watches::{self, Sender, Watched, Watches};
 
-/// Instances that vanish while passing were most likely lost by Consul, and their controller will put them back.
-const VANISHED_GRACE: Duration = Duration::from_secs(10);
+const MAX_SERVICES: usize = 64;
+const MAX_TARGETS: usize = 72;
 /// A prepared query cannot block.
 const QUERY_PERIOD: Duration = Duration::from_secs(2);
 
-#[derive(Clone, Debug, PartialEq)]
 pub struct Endpoint {
-    pub host: String,
-    pub port: u16,
-    /// With `datacenter`, the identity that it must prove. Empty is our own datacenter.
+    pub host: Host,
+    pub listener: Listener,
+    /// Lower is better; `None` is not ready. Critical is an instance whose node has gone silent.
+    pub rank: Option<Status>,
+    /// Only for this cluster's pods.
+    pub reach: Option<Reach>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Host {
+    Address(IpAddr),
+    Name(String),
+}
+
+impl std::fmt::Display for Host {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Address(address) => address.fmt(formatter),
+            Self::Name(name) => name.fmt(formatter),
+        }
+    }
+}
+
+pub struct Instances {
+    /// The identity that each must prove. An empty datacenter is our own.
     pub service: String,
     pub datacenter: String,
+    pub endpoints: Vec<Endpoint>,
+    pub turn: AtomicUsize,
 }
 
-/// `None` until Consul has answered.
-pub type Instances = watch::Receiver<Option<Arc<[Endpoint]>>>;
-type Sender = watch::Sender<Option<Arc<[Endpoint]>>>;
+#[derive(Clone)]
+pub struct Discovery {
+    consul: Client,
+    cluster: Option<ClusterId>,
+    own_datacenter: String,
+    plans: Arc<Watches<(String, String), Arc<Plan>>>,
+    targets: Arc<Watches<Target, Arc<Instances>>>,
+}
 
-pub fn follow(consul: &Client, upstream: &Upstream, tasks: &mut Tasks) -> Instances {
-    let (sender, instances) = watch::channel(None);
-    let (consul, upstream) = (consul.clone(), upstream.clone());
-    if let Some(feature) = upstream.beyond_layer_four() {
-        tracing::error!(
-            upstream = upstream.destination_name,
-            "[needs-dataplane] refusing this upstream's connections: it needs {feature}"
-        );
-        sender.send_replace(Some(Arc::default()));
-    } else if upstream.destination_type == DestinationType::PreparedQuery {
-        tasks.spawn(poll_query(consul, upstream.destination_name, sender));
-    } else {
-        tasks.spawn(watch_service(consul, upstream.destination_name, upstream.datacenter, sender));
+impl Discovery {
+    pub fn new(consul: Client, cluster: Option<ClusterId>, own_datacenter: String) -> Self {
+        let (plans, targets) = (Watches::new(MAX_SERVICES).into(), Watches::new(MAX_TARGETS).into());
+        Self { consul, cluster, own_datacenter, plans, targets }
     }
-    instances
-}
 
-pub async fn first_answer(instances: &mut Instances) -> Arc<[Endpoint]> {
-    instances.wait_for(Option::is_some).await.ok().and_then(|known| known.clone()).unwrap_or_default()
-}
+    pub fn plan(&self, service: &str, datacenter: &str) -> Watched<Arc<Plan>> {
+        let key = (service.to_owned(), datacenter.to_owned());
+        self.plans.get(&key, |sender| self.clone().follow_chain(key.clone(), sender))
+    }
 
-/// Lower is better; `None` gets no traffic.
-fn rank(health: &Health) -> Option<Status> {
-    let is_bearable = |check: &Check| check.status != Status::Critical || mesh::blames_only_the_node(check);
-    health.checks.iter().all(is_bearable).then(|| health.status())
-}
+    pub fn instances(&self, target: &Target) -> Watched<Arc<Instances>> {
+        self.targets.get(target, |sender| self.clone().follow_target(target.clone(), sender))
+    }
 
-/// The passing instances; failing those, the ones with a warning; and last, those whose node has gone silent.
-fn usable(listed: &[Health], service: &str, datacenter: &str) -> Arc<[Endpoint]> {
-    let best = listed.iter().filter_map(rank).min();
-    let endpoint = |health: &Health| Endpoint {
-        host: health.host().into(),
-        port: health.service.port,
-        service: service.into(),
-        datacenter: datacenter.into(),
-    };
-    listed.iter().filter(|health| best.is_some() && rank(health) == best).map(endpoint).collect()
-}
+    pub fn query(&self, name: &str) -> Watched<Arc<Instances>> {
+        Watched::start(|sender| self.clone().poll_query(name.into(), sender))
+    }
 
-async fn watch_service(consul: Client, service: String, datacenter: String, sender: Sender) {
-    let mut watch = consul.watch(Health::of_proxies(&service, &datacenter));
-    let what = format!("the instances of {service}");
-    loop {
-        let mut listed: Vec<Health> = watch.next_good(&what, catalog::list).await;
-        if listed.is_empty() && sender.borrow().as_ref().is_some_and(|known| !known.is_empty()) {
-            let comeback = async {
-                while listed.is_empty() {
-                    listed = watch.next_good(&what, catalog::list).await;
-                }
-            };
-            let _ = timeout(VANISHED_GRACE, comeback).await;
+    async fn follow_chain(self, (service, datacenter): (String, String), sender: Sender<Arc<Plan>>) {
+        let mut watch = self.consul.watch(CompiledChain::request(&service, &datacenter));
+        let what = format!("the traffic rules of {service}");
+        loop {
+            let CompiledChain { chain } = watch.next_good(&what, |reply| reply.json()).await;
+            let plan = chain.plan(&self.own_datacenter);
+            if sender.borrow().as_deref() == Some(&plan) {
+                continue;
+            }
+            for unmet in &plan.unmet {
+                tracing::error!(upstream = service, "[needs-dataplane] its traffic rules have {unmet}");
+            }
+            // Read now, so that a failover also works while Consul is away.
+            plan.branches.iter().flat_map(|(_, targets)| targets).for_each(|target| drop(self.instances(target)));
+            sender.send_replace(Some(plan.into()));
         }
-        sender.send_replace(Some(usable(&listed, &service, &datacenter)));
     }
-}
 
-async fn poll_query(consul: Client, name: String, sender: Sender) {
-    let mut watch = consul.watch(QueryAnswer::request(&name));
-    watch.set_wait(QUERY_PERIOD);
-    let what = format!("the prepared query {name}");
-    loop {
-        let answer: QueryAnswer = watch.next_good(&what, |reply| reply.json()).await;
-        sender.send_replace(Some(usable(&answer.nodes, &answer.service, &answer.datacenter)));
-        sleep(QUERY_PERIOD).await;
+    async fn follow_target(self, target: Target, sender: Sender<Arc<Instances>>) {
+        let mut watch = self.consul.watch(Health::of_target(&target));
+        let (what, mut had_any) = (format!("the instances of {}", target.service), false);
+        loop {
+            let listed: Vec<Health> = watches::next_lasting(&mut watch, &what, catalog::list, had_any).await;
+            had_any = !listed.is_empty();
+            sender.send_replace(Some(self.read(&listed, &target)));
+        }
+    }
+
+    async fn poll_query(self, name: String, sender: Sender<Arc<Instances>>) {
+        let mut watch = self.consul.watch(QueryAnswer::request(&name));
+        watch.set_wait(QUERY_PERIOD);
+        let what = format!("the prepared query {name}");
+        loop {
+            let QueryAnswer { service, datacenter, nodes } = watch.next_good(&what, |reply| reply.json()).await;
+            sender.send_replace(Some(self.read(&nodes, &Target { service, datacenter, ..Target::default() })));
+            sleep(QUERY_PERIOD).await;
+        }
+    }
+
+    fn read(&self, listed: &[Health], target: &Target) -> Arc<Instances> {
+        let is_bearable = |check: &Check| match check.status {
+            Status::Passing => true,
+            Status::Warning => !target.subset.only_passing,
+            Status::Critical => mesh::blames_only_the_node(check),
+        };
+        let endpoint = |health: &Health| Endpoint {
+            host: health.host().parse().map_or_else(|_| Host::Name(health.host().into()), Host::Address),
+            listener: Listener::of(&health.service),
+            rank: health.checks.iter().all(is_bearable).then(|| health.status()),
+            reach: self.cluster.as_ref().and_then(|cluster| Reach::read(&health.service, cluster)),
+        };
+        Arc::new(Instances {
+            service: target.service.clone(),
+            datacenter: target.datacenter.clone(),
+            endpoints: listed.iter().map(endpoint).collect(),
+            // Short-lived pods would otherwise all call the first instance.
+            turn: fastrand::usize(..).into(),
+        })
     }
 }

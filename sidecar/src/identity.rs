@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use moorline_consul::{Client, connect::Roots};
 use moorline_model::config::LeafSource;
-pub use tls::Identity;
+pub use tls::{Identity, unchecked_connector};
 use tokio::sync::watch;
 
 use crate::{metrics::METRICS, proxy::Tasks};

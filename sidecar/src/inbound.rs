@@ -3,10 +3,11 @@
 use std::{
     net::{IpAddr, Ipv4Addr, SocketAddr},
     sync::Arc,
+    time::Duration,
 };
 
-use anyhow::{Context, ensure};
-use moorline_model::{catalog::Proxy, intentions::Policy};
+use anyhow::ensure;
+use moorline_model::{catalog::Instance, intentions::Policy, redirect::Redirect};
 use tokio::{
     net::{TcpListener, TcpStream},
     sync::watch,
@@ -14,16 +15,20 @@ use tokio::{
 };
 
 use crate::{
-    connections::{self, Connections, HANDSHAKE_TIMEOUT},
+    connections::{self, Connections, HANDSHAKE_TIMEOUT, Slot},
     identity,
     metrics::{Failure, METRICS, Peer},
-    relay,
+    relay::{self, Remote},
 };
+
+/// A sidecar speaks at once. A silent caller is waiting for the app to speak first.
+const FIRST_WORD: Duration = Duration::from_millis(300);
 
 pub struct Inbound {
     pub identity: identity::Current,
     pub policy: watch::Receiver<Policy>,
-    pub proxy: Proxy,
+    pub registration: Instance,
+    pub redirect: Option<Redirect>,
     pub connections: Arc<Connections>,
 }
 
@@ -36,10 +41,26 @@ impl Inbound {
         }
     }
 
-    async fn connection(self: Arc<Self>, stream: TcpStream, from: IpAddr) {
+    async fn connection(self: Arc<Self>, mut stream: TcpStream, from: IpAddr) {
+        let dialled = self.redirect.as_ref().and_then(|_| connections::original_destination(&stream));
+        let port = dialled.map(|to| to.port()).filter(|port| *port != self.registration.port);
         let identity = self.identity.borrow().clone();
-        let (slot, pushed_out) = self.connections.begin_handshake();
+        let (slot, pushed_out) = self.connections.begin_handshake(from);
         connections::keep_alive(&stream);
+        if let Some(port) = port.filter(|_| self.redirect.as_ref().is_some_and(|redirect| redirect.is_permissive)) {
+            // Sidecars reach the registered port through the public one.
+            let is_mesh = port != self.registration.proxy.local_service_port
+                && match pushed_out.run_until_cancelled(Box::pin(is_sidecar(&stream, &identity.id.trust_domain))).await
+                {
+                    Some(is_sidecar) => is_sidecar,
+                    None => return,
+                };
+            if !is_mesh {
+                drop((slot, identity));
+                let Some(_slot) = self.admit("", from) else { return };
+                return self.deliver(&mut stream, &mut None, "", Some(port)).await;
+            }
+        }
         let handshake = Box::pin(timeout(HANDSHAKE_TIMEOUT, pushed_out.run_until_cancelled(identity.accept(stream))));
         let (mut stream, caller) = match handshake.await {
             Ok(Some(Ok(accepted))) => accepted,
@@ -55,24 +76,11 @@ impl Inbound {
         };
         drop((slot, identity));
 
-        let (source, destination) = (caller.service.as_str(), self.proxy.destination_service_name.as_str());
-        let Some(_slot) = self.connections.admit_inbound(from) else {
-            METRICS.failed(Peer::Caller(source), Failure::Limit);
-            return tracing::warn!(source, %from, "refused a connection: too many are open");
-        };
+        let (source, destination) =
+            (caller.service.as_str(), self.registration.proxy.destination_service_name.as_str());
+        let Some(_slot) = self.admit(source, from) else { return };
         let (mut policy, mut app) = (self.policy.clone(), None);
-        let deliver = async {
-            match self.dial_app().await {
-                Ok(dialled) => {
-                    relay::both_ways(app.insert(dialled), &mut stream, METRICS.opened(Peer::Caller(source))).await
-                }
-                Err(error) => {
-                    tracing::warn!(source, error = format!("{error:#}"), "cannot deliver a connection");
-                    METRICS.failed(Peer::Caller(source), Failure::Unreachable);
-                    relay::reset(stream.get_ref().0);
-                }
-            }
-        };
+        let deliver = self.deliver(&mut stream, &mut app, source, port);
         let mut denial = None;
         let is_denied = |policy: &Policy| {
             denial = policy.admit(source).err();
@@ -91,13 +99,51 @@ impl Inbound {
         }
     }
 
-    async fn dial_app(&self) -> anyhow::Result<TcpStream> {
-        ensure!(self.proxy.local_service_port != 0, "this pod has no port");
-        let host = self.proxy.local_service_address.parse().unwrap_or(Ipv4Addr::LOCALHOST.into());
-        let address = SocketAddr::new(host, self.proxy.local_service_port);
-        let app = timeout(HANDSHAKE_TIMEOUT, TcpStream::connect(address)).await.map_err(std::io::Error::from).flatten();
-        let app = app.with_context(|| format!("the app does not answer on {address}"))?;
-        app.set_nodelay(true)?;
-        Ok(app)
+    fn admit(&self, source: &str, from: IpAddr) -> Option<Slot> {
+        let slot = self.connections.admit_inbound(from);
+        if slot.is_none() {
+            METRICS.failed(Peer::Caller(source), Failure::Limit);
+            tracing::warn!(source, %from, "refused a connection: too many are open");
+        }
+        slot
     }
+
+    /// `source` is empty for a caller outside the mesh, and `port` is `None` for the public one.
+    async fn deliver(&self, caller: &mut impl Remote, app: &mut Option<TcpStream>, source: &str, port: Option<u16>) {
+        match Box::pin(self.dial_app(caller.socket(), !source.is_empty(), port)).await {
+            Ok(dialled) => relay::both_ways(app.insert(dialled), caller, METRICS.opened(Peer::Caller(source))).await,
+            Err(error) => {
+                tracing::warn!(source, error = format!("{error:#}"), "cannot deliver a connection");
+                METRICS.failed(Peer::Caller(source), Failure::Unreachable);
+                relay::reset(caller.socket());
+            }
+        }
+    }
+
+    /// Only the registered port, and only for the mesh, leads to loopback, where an app keeps what is its own.
+    async fn dial_app(&self, caller: &TcpStream, is_meshed: bool, port: Option<u16>) -> anyhow::Result<TcpStream> {
+        let proxy = &self.registration.proxy;
+        let port = port.unwrap_or(proxy.local_service_port);
+        ensure!(port != 0, "this pod has no port");
+        let mut addresses = Vec::new();
+        if is_meshed && port == proxy.local_service_port {
+            addresses
+                .push(SocketAddr::new(proxy.local_service_address.parse().unwrap_or(Ipv4Addr::LOCALHOST.into()), port));
+        }
+        // An upstream's listener would pass the connection on under this pod's identity.
+        let is_upstream = proxy.upstreams.iter().any(|upstream| upstream.local_bind_port == port);
+        if self.redirect.is_some() && !is_upstream {
+            addresses.push(SocketAddr::new(caller.local_addr()?.ip().to_canonical(), port));
+        }
+        ensure!(!addresses.is_empty(), "port {port} is an upstream's, not the app's");
+        connections::connect_to_app(&addresses).await
+    }
+}
+
+/// Whether the caller opens with a TLS handshake for a server name in the mesh's `trust_domain`.
+async fn is_sidecar(stream: &TcpStream, trust_domain: &str) -> bool {
+    let mut first = vec![0; 2048];
+    let length = timeout(FIRST_WORD, stream.peek(&mut first)).await.map_or(0, Result::unwrap_or_default);
+    first.starts_with(&[0x16, 3])
+        && first[..length].windows(trust_domain.len().max(1)).any(|part| part == trust_domain.as_bytes())
 }

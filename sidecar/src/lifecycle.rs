@@ -3,6 +3,7 @@
 use std::{net::Ipv4Addr, time::Duration};
 
 use anyhow::Context;
+use http::StatusCode;
 use moorline_model::handoff;
 use moorline_process::env;
 use tokio::{
@@ -32,14 +33,14 @@ pub fn start(tasks: &mut Tasks) -> anyhow::Result<CancellationToken> {
     Ok(started)
 }
 
-async fn answer(path: String, started: CancellationToken) -> Option<String> {
+async fn answer(path: String, started: CancellationToken) -> (StatusCode, String) {
     match path.as_str() {
         STARTUP_PATH => started.cancelled().await,
         // The kubelet ends a native sidecar after the app, and would only restart one that left sooner.
         SHUTDOWN_PATH => {}
-        _ => return None,
+        _ => return endpoint::NOT_FOUND,
     }
-    Some(String::new())
+    (StatusCode::OK, String::new())
 }
 
 /// The sidecar's `postStart` hook.

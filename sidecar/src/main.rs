@@ -1,8 +1,10 @@
 //! moorline-sidecar: a Consul Connect proxy at layer 4.
 
+mod book;
 mod certificate;
 mod connections;
 mod discovery;
+mod dns;
 mod endpoint;
 mod identity;
 mod inbound;
@@ -10,9 +12,13 @@ mod lifecycle;
 mod metrics;
 mod outbound;
 mod policy;
+mod probes;
 mod proxy;
 mod relay;
 mod scrape;
+mod transparent;
+mod upstream;
+mod watches;
 
 use std::process::ExitCode;
 

@@ -1,101 +1,193 @@
-//! An upstream's local listener: plain TCP from the app, mTLS to an instance.
+//! Chooses an instance for one of the app's connections, and dials it.
 
 use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
 use anyhow::{Context, anyhow};
-use moorline_model::spiffe::SpiffeId;
+use moorline_model::{catalog::Status, chain::Target, reach::Door, spiffe::SpiffeId};
 use tokio::{
     net::{TcpListener, TcpStream},
-    time::timeout,
+    time::{Instant, timeout},
 };
 use tokio_rustls::TlsStream;
 
 use crate::{
     connections::{self, Connections, HANDSHAKE_TIMEOUT},
-    discovery::{self, Endpoint, Instances},
+    discovery::{Discovery, Endpoint, Host, Instances},
     identity,
     metrics::{Failure, METRICS, Peer},
     relay,
+    watches::LOOKUP,
 };
 
 const MAX_ATTEMPTS: usize = 3;
 /// One lost SYN is sent again within this.
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
 
-pub struct Outbound {
-    name: String,
-    identity: identity::Current,
-    instances: Instances,
-    turn: AtomicUsize,
+pub enum Link {
+    Mesh(Box<TlsStream<TcpStream>>),
+    Plain(TcpStream),
 }
 
-pub async fn serve(listener: TcpListener, outbound: Outbound, connections: Arc<Connections>) {
-    let outbound = Arc::new(outbound);
+/// A way to one instance.
+pub struct Candidate<'a> {
+    pub service: &'a str,
+    pub datacenter: &'a str,
+    pub host: &'a Host,
+    pub door: Door,
+}
+
+/// Which instances of a target may take a connection.
+pub trait Choice: Sync {
+    fn door(&self, target: &Target, endpoint: &Endpoint) -> Option<Door>;
+
+    fn includes_unready(&self) -> bool {
+        false
+    }
+}
+
+/// The registered port of any instance.
+pub struct AnyInstance;
+
+impl Choice for AnyInstance {
+    fn door(&self, _: &Target, endpoint: &Endpoint) -> Option<Door> {
+        Some(Door::Mesh(endpoint.listener.public))
+    }
+}
+
+pub struct Outbound {
+    pub identity: identity::Current,
+    pub discovery: Discovery,
+}
+
+/// Hands each connection of `listener` to `carry`, within the limit.
+pub async fn serve<F>(listener: TcpListener, connections: Arc<Connections>, carry: impl Fn(TcpStream) -> F)
+where
+    F: Future<Output = ()> + Send + 'static,
+{
     loop {
         let (app, _) = connections::accept(&listener).await;
         let Some(slot) = connections.admit_outbound() else {
-            tracing::warn!(upstream = outbound.name, "refused a connection: too many are open");
-            METRICS.failed(Peer::Upstream(&outbound.name), Failure::Limit);
+            tracing::warn!("refused one of the app's connections: too many are open");
+            METRICS.failed(Peer::Upstream(""), Failure::Limit);
+            relay::reset(&app);
             continue;
         };
-        let outbound = outbound.clone();
+        let carried = carry(app);
         connections.spawn(async move {
-            outbound.carry(app).await;
+            carried.await;
             drop(slot);
         });
     }
 }
 
+/// `upstream` is empty for a destination outside the mesh.
+pub async fn carry(mut app: TcpStream, upstream: &str, link: anyhow::Result<Link>) {
+    let peer = Peer::Upstream(upstream);
+    match link {
+        Ok(Link::Mesh(mut stream)) => relay::both_ways(&mut app, &mut *stream, METRICS.opened(peer)).await,
+        Ok(Link::Plain(mut stream)) => relay::both_ways(&mut app, &mut stream, METRICS.opened(peer)).await,
+        Err(error) => {
+            tracing::warn!(upstream, error = format!("{error:#}"), "cannot reach an upstream");
+            METRICS.failed(peer, Failure::Unreachable);
+            relay::reset(&app);
+        }
+    }
+}
+
+/// The best instances that `choice` admits, from the one whose turn it is, with their rank.
+fn candidates<'a>(sets: &'a [(&Target, Arc<Instances>)], choice: &impl Choice) -> (Option<Status>, Vec<Candidate<'a>>) {
+    let admitted = || {
+        sets.iter().flat_map(move |(target, instances)| {
+            instances.endpoints.iter().filter_map(move |endpoint| {
+                let rank = endpoint.rank.or(choice.includes_unready().then_some(Status::Passing))?;
+                let (service, datacenter, door) =
+                    (&instances.service, &instances.datacenter, choice.door(target, endpoint)?);
+                Some((rank, Candidate { service, datacenter, host: &endpoint.host, door }))
+            })
+        })
+    };
+    let best = admitted().map(|(rank, _)| rank).min();
+    let mut candidates: Vec<_> = admitted().filter(|(rank, _)| Some(*rank) == best).map(|(_, one)| one).collect();
+    let turn = sets.first().map_or(0, |(_, instances)| instances.turn.fetch_add(1, Relaxed));
+    let first = turn % candidates.len().max(1);
+    candidates.rotate_left(first);
+    (best, candidates)
+}
+
 impl Outbound {
-    pub fn new(name: &str, identity: identity::Current, instances: Instances) -> Self {
-        // Short-lived pods would otherwise all call the first instance.
-        Self { name: name.into(), identity, instances, turn: fastrand::usize(..).into() }
-    }
-
-    async fn carry(&self, mut app: TcpStream) {
-        match Box::pin(self.dial_any()).await {
-            Ok(mut peer) => relay::both_ways(&mut app, &mut peer, METRICS.opened(Peer::Upstream(&self.name))).await,
-            Err(error) => {
-                tracing::warn!(upstream = self.name, error = format!("{error:#}"), "cannot reach an upstream");
-                METRICS.failed(Peer::Upstream(&self.name), Failure::Unreachable);
-                relay::reset(&app);
+    /// As the service's traffic rules say.
+    pub async fn by_rules(&self, service: &str, datacenter: &str, choice: &impl Choice) -> anyhow::Result<Link> {
+        let plan = self.discovery.plan(service, datacenter).until(Instant::now() + LOOKUP, |_| true).await;
+        let plan = plan.context("Consul has not given its traffic rules yet")?;
+        let (mut failure, mut last_resort) = (anyhow!("Consul lists no passing instance"), None);
+        for target in plan.branch(fastrand::f64()) {
+            let Some(instances) = self.discovery.instances(target).until(Instant::now() + LOOKUP, |_| true).await
+            else {
+                failure = anyhow!("Consul has not listed its instances yet");
+                continue;
+            };
+            let set = [(target, instances)];
+            match candidates(&set, choice) {
+                (None, _) => {}
+                (Some(Status::Critical), _) => drop(last_resort.get_or_insert(set.clone())),
+                (_, candidates) => match self.dial_any(&candidates).await {
+                    Ok(link) => return Ok(link),
+                    Err(error) => failure = error,
+                },
             }
         }
+        self.among(&last_resort.ok_or(failure)?, choice).await
     }
 
-    /// Round robin. Nothing of the app's has been sent when an attempt fails, so the next is safe.
-    async fn dial_any(&self) -> anyhow::Result<TlsStream<TcpStream>> {
-        let mut instances = self.instances.clone();
-        let known = timeout(CONNECT_TIMEOUT, discovery::first_answer(&mut instances)).await;
-        let endpoints = known.ok().context("Consul has not listed its instances yet")?;
-        let first = self.turn.fetch_add(1, Relaxed) % endpoints.len().max(1);
-        let mut failure = anyhow!("Consul lists no passing instance");
-        for endpoint in endpoints.iter().cycle().skip(first).take(endpoints.len().min(MAX_ATTEMPTS)) {
-            match self.dial(endpoint).await {
-                Ok(stream) => return Ok(stream),
-                Err(error) => failure = error.context(format!("{} port {}", endpoint.host, endpoint.port)),
+    pub async fn among(&self, sets: &[(&Target, Arc<Instances>)], choice: &impl Choice) -> anyhow::Result<Link> {
+        self.dial_any(&candidates(sets, choice).1).await
+    }
+
+    /// Nothing of the app's has been sent when an attempt fails, so the next is safe.
+    pub async fn dial_any(&self, candidates: &[Candidate<'_>]) -> anyhow::Result<Link> {
+        let mut failure = None;
+        for candidate in candidates.iter().take(MAX_ATTEMPTS) {
+            match self.dial(candidate).await {
+                Ok(link) => return Ok(link),
+                Err(error) => {
+                    tracing::debug!(upstream = candidate.service, error = format!("{error:#}"), "an instance failed");
+                    failure = Some(error);
+                }
             }
-            tracing::debug!(upstream = self.name, error = format!("{failure:#}"), "an instance failed");
         }
-        Err(failure)
+        Err(failure.unwrap_or_else(|| anyhow!("Consul lists no passing instance for this port")))
     }
 
-    async fn dial(&self, endpoint: &Endpoint) -> anyhow::Result<TlsStream<TcpStream>> {
-        let stream = timeout(CONNECT_TIMEOUT, TcpStream::connect((endpoint.host.as_str(), endpoint.port))).await??;
+    async fn dial(&self, candidate: &Candidate<'_>) -> anyhow::Result<Link> {
+        let (Door::Mesh(port) | Door::Redirected(port) | Door::Plain(port)) = candidate.door;
+        let connect = async {
+            match candidate.host {
+                Host::Address(address) => TcpStream::connect((*address, port)).await,
+                Host::Name(name) => TcpStream::connect((name.as_str(), port)).await,
+            }
+        };
+        let stream = timeout(CONNECT_TIMEOUT, connect).await.map_err(std::io::Error::from).flatten();
+        let stream = stream.with_context(|| format!("{} port {port}", candidate.host))?;
         stream.set_nodelay(true)?;
         connections::keep_alive(&stream);
-        let (identity, address) = (self.identity.borrow().clone(), stream.peer_addr()?);
-        let mut expected = SpiffeId { service: endpoint.service.clone(), ..identity.id.clone() };
-        if !endpoint.datacenter.is_empty() {
-            expected.datacenter.clone_from(&endpoint.datacenter);
+        let address = stream.peer_addr()?;
+        match candidate.door {
+            Door::Plain(_) => return Ok(Link::Plain(stream)),
+            // A connection within this pod meets no redirect, and is with the app itself.
+            Door::Redirected(_) if stream.local_addr()?.ip() == address.ip() => return Ok(Link::Plain(stream)),
+            Door::Mesh(_) | Door::Redirected(_) => {}
+        }
+        let identity = self.identity.borrow().clone();
+        let mut expected = SpiffeId { service: candidate.service.into(), ..identity.id.clone() };
+        if !candidate.datacenter.is_empty() {
+            expected.datacenter = candidate.datacenter.into();
         }
         let handshake = async { timeout(HANDSHAKE_TIMEOUT, identity.connect(stream, address, &expected)).await? };
-        handshake.await.inspect_err(|_| METRICS.failed(Peer::Upstream(&self.name), Failure::Handshake))
+        let outcome =
+            handshake.await.inspect_err(|_| METRICS.failed(Peer::Upstream(candidate.service), Failure::Handshake));
+        Ok(Link::Mesh(outcome.with_context(|| address.to_string())?.into()))
     }
 }

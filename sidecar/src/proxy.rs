@@ -8,23 +8,26 @@ use moorline_model::{
     catalog::Instance,
     config::LeafSource,
     handoff::{self, env as names},
+    redirect::Redirect,
 };
 use moorline_process::env;
 use tokio::task::JoinSet;
 
 use crate::{
+    book::Book,
     connections::{self, Connections},
-    discovery, identity,
+    discovery::Discovery,
+    dns, identity,
     inbound::Inbound,
     lifecycle,
-    outbound::{self, Outbound},
-    policy, scrape,
+    outbound::Outbound,
+    policy, probes, scrape,
+    transparent::Transparent,
+    upstream,
 };
 
 /// The app has ended when a native sidecar is told to stop, so only its last bytes are under way.
 const DRAIN: Duration = Duration::from_secs(5);
-/// An upstream that Consul cannot answer for, such as one in a lost datacenter, must not keep the app from starting.
-const FIRST_DISCOVERY: Duration = Duration::from_secs(2);
 
 /// The tasks that must run as long as the proxy does.
 pub type Tasks = JoinSet<()>;
@@ -41,6 +44,7 @@ pub async fn run() -> anyhow::Result<()> {
     let (connections, mut tasks) = (Connections::new(), Tasks::new());
     let started = lifecycle::start(&mut tasks)?;
     scrape::start(&mut tasks)?;
+    probes::start(&mut tasks)?;
 
     let serve = async {
         for proxy in &proxies {
@@ -74,22 +78,24 @@ async fn start(
     let identity = identity::follow(consul, service, source, tasks).await?;
     let own = identity.borrow().id.clone();
 
-    let mut upstreams = Vec::new();
-    for upstream in &proxy.proxy.upstreams {
-        let address = upstream.listen_address();
-        let listener =
-            connections::listen(address).with_context(|| format!("upstream {}", upstream.destination_name))?;
-        let instances = discovery::follow(consul, upstream, tasks);
-        upstreams.push(instances.clone());
-        let outbound = Outbound::new(&upstream.destination_name, identity.clone(), instances);
-        tasks.spawn(outbound::serve(listener, outbound, connections.clone()));
+    let discovery = Discovery::new(consul.clone(), env::cluster().ok(), own.datacenter.clone());
+    let outbound = Arc::new(Outbound { identity: identity.clone(), discovery });
+    let upstreams =
+        proxy.proxy.upstreams.iter().map(|upstream| upstream::start(upstream, &outbound, connections, tasks));
+    let discovered = futures::future::join_all(upstreams.collect::<anyhow::Result<Vec<_>>>()?);
+    let redirect: Option<Redirect> = env::json(names::REDIRECT)?;
+    let book = async {
+        anyhow::Ok(if redirect.is_some() { Some(Book::open(consul.clone(), env::cluster()?).await) } else { None })
+    };
+    let (policy, book, _) = tokio::join!(policy::follow(consul, own, tasks), book, discovered);
+    if let Some((book, redirect)) = book?.zip(redirect.as_ref()) {
+        let mesh_destinations_only = redirect.mesh_destinations_only;
+        Transparent { book, outbound, consul: consul.clone(), mesh_destinations_only }.start(connections, tasks)?;
+        redirect.dns_domain.as_ref().map(|domain| dns::start(consul, domain, tasks)).transpose()?;
     }
-    let discovered = futures::future::join_all(upstreams.iter_mut().map(discovery::first_answer));
-    let (policy, _) =
-        tokio::join!(policy::follow(consul, own, tasks), tokio::time::timeout(FIRST_DISCOVERY, discovered));
 
     let listener = connections::listen_publicly(proxy.port)?;
-    let inbound = Inbound { identity, policy: policy?, proxy: proxy.proxy.clone(), connections: connections.clone() };
-    tasks.spawn(inbound.serve(listener));
+    let (registration, connections) = (proxy.clone(), connections.clone());
+    tasks.spawn(Inbound { identity, policy: policy?, registration, redirect, connections }.serve(listener));
     Ok(())
 }

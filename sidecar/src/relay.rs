@@ -31,8 +31,25 @@ pub fn reset(stream: &TcpStream) {
     let _ = SockRef::from(stream).set_linger(Some(Duration::ZERO));
 }
 
+/// The other end of one of the app's connections.
+pub trait Remote: AsyncRead + AsyncWrite + Unpin {
+    fn socket(&self) -> &TcpStream;
+}
+
+impl Remote for TcpStream {
+    fn socket(&self) -> &TcpStream {
+        self
+    }
+}
+
+impl Remote for TlsStream<TcpStream> {
+    fn socket(&self) -> &TcpStream {
+        self.get_ref().0
+    }
+}
+
 /// Ends when both directions have. The end of one is passed on as a half-close.
-pub async fn both_ways(app: &mut TcpStream, peer: &mut TlsStream<TcpStream>, meter: Meter) {
+pub async fn both_ways(app: &mut TcpStream, peer: &mut impl Remote, meter: Meter) {
     let (mut outward, mut inward) = (Direction::counting(&meter.sent), Direction::counting(&meter.received));
     let outcome = poll_fn(|context| {
         let outward = outward.poll(context, Pin::new(&mut *app), Pin::new(&mut *peer))?;
@@ -42,7 +59,7 @@ pub async fn both_ways(app: &mut TcpStream, peer: &mut TlsStream<TcpStream>, met
     if let Err(error) = outcome.await {
         tracing::debug!(%error, "a connection broke");
         reset(app);
-        reset(peer.get_ref().0);
+        reset(peer.socket());
     }
 }
 

@@ -2,8 +2,9 @@
 
 use std::{net::Ipv4Addr, time::Duration};
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{anyhow, ensure};
 use bytes::Bytes;
+use http::StatusCode;
 use http_body_util::{BodyExt, Empty, Limited};
 use hyper_util::{client::legacy::Client, rt::TokioExecutor};
 use moorline_model::{
@@ -19,29 +20,30 @@ const APP_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_APP_METRICS: usize = 4 << 20;
 
 pub fn start(tasks: &mut Tasks) -> anyhow::Result<()> {
-    let Some(text) = env::optional(names::METRICS) else { return Ok(()) };
-    let scrape: Scrape =
-        serde_json::from_str(&text).with_context(|| format!("cannot understand {}", names::METRICS))?;
+    let Some(scrape) = env::json::<Scrape>(names::METRICS)? else { return Ok(()) };
     let listener = connections::listen_publicly(scrape.own.port)?;
     tasks.spawn(endpoint::serve(listener, move |path| answer(path, scrape.clone())));
     Ok(())
 }
 
-async fn answer(path: String, scrape: Scrape) -> Option<String> {
+async fn answer(path: String, scrape: Scrape) -> (StatusCode, String) {
     if path != scrape.own.path {
-        return None;
+        return endpoint::NOT_FOUND;
     }
-    let Some(app) = &scrape.app else { return Some(METRICS.render()) };
+    let Some(app) = &scrape.app else { return (StatusCode::OK, METRICS.render()) };
     let fetched = tokio::time::timeout(APP_TIMEOUT, fetch(app)).await.unwrap_or_else(|elapsed| Err(elapsed.into()));
     let fetched =
         fetched.inspect_err(|error| tracing::warn!(error = format!("{error:#}"), "cannot read the app's metrics"));
     let is_up = u8::from(fetched.is_ok());
     let theirs = fetched.unwrap_or_default();
-    Some(format!(
-        "{}\nmoorline_sidecar_app_metrics_up {is_up}\n{}",
-        theirs.trim_end().trim_end_matches("# EOF"),
-        METRICS.render()
-    ))
+    (
+        StatusCode::OK,
+        format!(
+            "{}\nmoorline_sidecar_app_metrics_up {is_up}\n{}",
+            theirs.trim_end().trim_end_matches("# EOF"),
+            METRICS.render()
+        ),
+    )
 }
 
 async fn fetch(app: &Location) -> anyhow::Result<String> {

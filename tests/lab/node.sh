@@ -33,7 +33,7 @@ isolate_node() {
   done
   # Mounts made for a pod must reach its containers.
   inside mount --make-rshared /
-  inside sysctl -q net.ipv4.ip_forward=1 net.bridge.bridge-nf-call-iptables=1
+  inside sysctl -q net.ipv4.ip_forward=1 net.bridge.bridge-nf-call-iptables=1 net.ipv6.conf.default.accept_dad=0
   for path in $(cgroup_dirs); do
     mkdir -p "$path"
   done
@@ -46,7 +46,7 @@ start_containerd() {
   install -D /dev/stdin "$dir/cni/lab.conflist" <<END
 {"cniVersion": "1.0.0", "name": "lab", "plugins": [{
   "type": "bridge", "bridge": "pods0", "isDefaultGateway": true, "hairpinMode": true,
-  "ipam": {"type": "host-local", "ranges": [[{"subnet": "$pod_cidr"}]]}}]}
+  "ipam": {"type": "host-local", "ranges": [[{"subnet": "$pod_cidr"}], [{"subnet": "fd00:244::/64"}]]}}]}
 END
   cat >"$dir/containerd.toml" <<END
 version = 2
@@ -121,6 +121,8 @@ ports: [{name: http, port: 8500}]
 endpoints: [{addresses: [$address]}]
 END
   await kubelet kube get node node
+  # The pods' IPv6 range is left undeclared, as with a network plugin that has its own.
+  kube patch node node --patch "{\"spec\": {\"podCIDR\": \"$pod_cidr\"}}" >/dev/null
   # The size of the conntrack table is machine-wide; 0 leaves it alone.
   start kube-proxy --kubeconfig="$KUBECONFIG" --hostname-override=node --cluster-cidr="$pod_cidr" \
     --conntrack-max-per-core=0 --oom-score-adj=0

@@ -9,9 +9,8 @@ fn ten_rolling_updates_and_a_scale_down_fail_no_request() {
     let (stage, server) = (Stage::new("rollout"), App::new("rolled").probed());
     stage.apply(&[server.service(), server.deployment(2)]);
     stage.await_ready("rolled", 2);
-    let load =
-        App::new("steady").annotated("connect-service", "steady").annotated("connect-service-upstreams", "rolled:9000");
-    stage.apply(&[load.running(&["lab-app", "load", "127.0.0.1:9000"]).pod("steady")]);
+    let load = App::worker("steady");
+    stage.apply(&[load.running(&["lab-app", "load", "rolled:80"]).pod("steady")]);
     stage.await_load("steady");
     for round in 0..10 {
         let mut next = server.clone().annotated("example.com/round", &round.to_string()).deployment(2);
@@ -31,11 +30,10 @@ fn an_init_container_reaches_the_mesh_and_the_metrics_show_it() {
     let store = App::new("store").annotated("enable-metrics", "true").annotated("enable-metrics-merging", "true");
     stage.apply(&[store.service(), store.pod("store")]);
     stage.await_ready("store", 1);
-    let calls = "wget -qO- http://127.0.0.1:9000 && wget -qO- http://127.0.0.1:20600/graceful_shutdown && wget -qO- \
-     http://127.0.0.1:9000";
-    let client = App::new("migrator")
-        .annotated("connect-service", "migrator")
-        .annotated("connect-service-upstreams", "store:9000");
+    let calls =
+        ["store", "127.0.0.1:20600/graceful_shutdown", "127.0.0.1:9000"].map(|to| format!("wget -qO- http://{to}"));
+    let calls = calls.join(" && ");
+    let client = App::worker("migrator").annotated("connect-service-upstreams", "store:9000");
     let migration = json!([{"name": "migrate", "image": "busybox:lab", "command": ["sh", "-c", calls]}]);
     stage.apply(&[client
         .with_spec("initContainers", migration)
@@ -59,4 +57,27 @@ fn an_init_container_reaches_the_mesh_and_the_metrics_show_it() {
             r#"moorline_sidecar_certificate_expiry_timestamp_seconds{service="store"}"#,
         ],
     );
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn stalled_handshakes_and_a_flood_disturb_no_other_caller_and_memory_stays_bounded() {
+    let stage = Stage::alone("flood");
+    let server = App::new("besieged").with_spec("shareProcessNamespace", true.into());
+    stage.apply(&[server.service(), server.pod("besieged")]);
+    stage.await_ready("besieged", 1);
+    stage.apply(&[App::worker("patient").running(&["lab-app", "load", "besieged:80"]).pod("patient")]);
+    stage.await_load("patient");
+
+    let flood = |name: &str, count| App::worker(name).running(&["lab-app", "flood", "besieged:80", count]);
+    stage.apply(&[flood("staller", "1500").outside_the_mesh().pod("staller"), flood("flooder", "3500").pod("flooder")]);
+    for name in ["staller", "flooder"] {
+        soon("the flood has run its course", || stage.log(name, name).contains("holding"));
+    }
+    soon("the limit is reached", || stage.log("besieged", "moorline-sidecar").contains("too many are open"));
+    stage.assert_lossless("patient", "patient");
+    let peak = stage.exec("besieged", "grep VmHWM /proc/$(pidof moorline-sidecar)/status").unwrap();
+    println!("{peak}");
+    assert!(peak.split_whitespace().nth(1).unwrap().parse::<u32>().unwrap() < 100 << 10, "{peak}");
+    assert_eq!(stage.get("pods/besieged")["status"]["initContainerStatuses"][1]["restartCount"], 0);
 }

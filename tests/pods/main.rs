@@ -2,7 +2,9 @@
 
 mod conflict;
 mod lifecycle;
+mod neighbours;
 mod traffic;
+mod transparent;
 
 use std::sync::{LazyLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 

@@ -10,7 +10,7 @@ fn web_and_a_job_call_api_as_intentions_allow() {
     shop.apply_example("web-and-api.yaml");
     let (web, _) = (shop.await_ready("web", 1).remove(0), shop.await_ready("api", 1));
     assert_eq!([shop.consul.health("web"), shop.consul.health("api")].concat(), ["passing"; 4]);
-    let call = || shop.fetch(&web, "http://127.0.0.1:9000");
+    let call = || shop.fetch(&web, "http://api");
     assert_eq!(until("api answers", call), "hello from api\n");
 
     let intention = shop.consul.intend("web", "api", "deny");

@@ -45,6 +45,10 @@ impl Rig {
         if values["clusterId"].is_null() {
             values["clusterId"] = name.into();
         }
+        // These pods share the machine's network.
+        if values["connectInject"]["transparentProxy"].is_null() {
+            values["connectInject"]["transparentProxy"]["defaultEnabled"] = false.into();
+        }
         values["consul"]["address"] = consul_url.into();
         values["connectInject"]["k8sAllowNamespaces"] = json!([name]);
         let (namespace, directory) = (cluster.namespace(name), TempDir::new().unwrap());
@@ -167,15 +171,7 @@ impl Rig {
     pub fn container(&self, pod: &Value, index: usize) -> Command {
         let container = &pod["spec"]["initContainers"][index];
         let mut command = binary(text(&container["command"][0]).trim_start_matches("/bin/"));
-        for variable in items(&container["env"]) {
-            let field = text(&variable["valueFrom"]["fieldRef"]["fieldPath"]);
-            let value = match field.split('\'').nth(1) {
-                Some(key) => &pod["metadata"]["annotations"][key],
-                None if field.is_empty() => &variable["value"],
-                None => field.split('.').fold(pod, |parent, name| &parent[name]),
-            };
-            command.env(text(&variable["name"]), text(value));
-        }
+        command.envs(variables_of(pod, index));
         let directory = self.pod_directory(pod);
         std::fs::write(directory.join("termination-log"), "").unwrap();
         command.env("MOORLINE_TERMINATION_LOG", directory.join("termination-log")).env("MOORLINE_DATA_DIR", directory);

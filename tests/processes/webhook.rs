@@ -116,6 +116,10 @@ fn without_redirection_a_pod_passes_restricted_and_a_quota() {
     soon("the quota is enforced", || {
         rig.namespace.admit(&secured.pod("teller")).is_err_and(|refusal| refusal.contains("quota"))
     });
+    let redirected = secured.clone().annotated("transparent-proxy", "true").pod("teller");
+    soon("the refusal names the ways out", || {
+        rig.namespace.admit(&redirected).is_err_and(|refusal| refusal.contains("connectInject.cni.enabled=true"))
+    });
     let sized = secured.with_container("resources", json!({"limits": {"cpu": "1", "memory": "1Gi"}}));
     assert_eq!(items(&rig.namespace.admit(&sized.pod("teller")).unwrap()["spec"]["initContainers"]).len(), 2);
     assert_has(

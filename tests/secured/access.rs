@@ -135,3 +135,23 @@ fn a_pod_replaced_under_its_name_and_address_leaves_nothing_stale() {
     }
     site.cluster.send("DELETE", "/api/v1/namespaces/rings", &json!({})).unwrap();
 }
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn etcd_forms_its_quorum_once_it_has_the_intention_that_check_names() {
+    let site = site();
+    let (namespace, objects) = (site.namespace("quorum"), app("raft").etcd());
+    namespace.apply(&[account("raft"), account("voter")]);
+    namespace.apply(&objects);
+    namespace.start(&[&app("voter").annotated("connect-service", "voter")]);
+    soon("the peers are denied", || namespace.log("raft-0", "moorline-sidecar").contains("no intention allows it"));
+
+    let checked = run(binary("moorline").args(["check", "--live", "-n", "quorum"]));
+    assert_has(&checked, &["warning[peer-intention]", "consul intention create -allow raft raft"]);
+    for caller in ["raft", "voter"] {
+        site.servers.admin().intend(caller, "raft", "allow");
+    }
+    namespace.await_ready("raft", 3);
+    namespace.assert_etcd_serves("voter", "raft");
+    site.cluster.shell("kubectl delete namespace quorum --wait=false");
+}

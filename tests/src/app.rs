@@ -28,6 +28,40 @@ impl App {
         Self { name: name.into(), template: json!({"metadata": metadata, "spec": {"containers": [container]}}) }
     }
 
+    /// One that is named outright, and so needs no Service.
+    pub fn worker(name: &str) -> Self {
+        Self::new(name).annotated("connect-service", name)
+    }
+
+    /// The objects of a three-member etcd, whose headless Service is ignored.
+    pub fn etcd(self) -> [Value; 3] {
+        let name = self.name.clone();
+        let url = |member: &str| format!("http://{member}.{name}-peers:2380");
+        let members = [0, 1, 2].map(|index| format!("{name}-{index}={}", url(&format!("{name}-{index}")))).join(",");
+        let command = format!(
+            "exec etcd --name $HOSTNAME --data-dir /tmp/etcd --initial-cluster {members} \
+             --initial-advertise-peer-urls {} --listen-peer-urls http://0.0.0.0:2380 \
+             --advertise-client-urls http://{name}:2379 --listen-client-urls http://0.0.0.0:2379",
+            url("$HOSTNAME")
+        );
+        let ports = json!([{"name": "client", "containerPort": 2379}, {"name": "peer", "containerPort": 2380}]);
+        let probe = json!({"httpGet": {"path": "/health", "port": "client"}, "periodSeconds": 1, "timeoutSeconds": 5});
+        let app = self
+            .running(&["sh", "-c", &command])
+            .with_container("ports", ports)
+            .with_container("readinessProbe", probe);
+        let (mut clients, mut peers) = (app.service(), app.headless_service());
+        (clients["spec"]["ports"], peers["spec"]["ports"]) = (json!([{"port": 2379}]), json!([{"port": 2380}]));
+        peers["spec"]["publishNotReadyAddresses"] = true.into();
+        peers["metadata"]["labels"][key("service-ignore")] = "true".into();
+        [clients, peers, app.stateful_set(3)]
+    }
+
+    #[must_use]
+    pub fn outside_the_mesh(self) -> Self {
+        self.annotated("connect-inject", "false")
+    }
+
     /// With a name of consul-k8s, or a whole key.
     #[must_use]
     pub fn annotated(mut self, name: &str, value: &str) -> Self {

@@ -101,3 +101,17 @@ impl Consul {
         soon("a new root is active", || self.get("connect/ca/roots")["ActiveRootID"] != before);
     }
 }
+
+/// The registration of the proxy of a pod `NAME-0`, as consul-k8s writes it.
+pub fn their_proxy(namespace: &str, name: &str, address: &str, port: u16) -> Value {
+    let id = format!("{name}-0-{name}-sidecar-proxy");
+    let meta = json!({"pod-name": format!("{name}-0"), "k8s-service-name": name, "k8s-namespace": namespace,
+        "managed-by": "consul-k8s-endpoints-controller", "synthetic-node": "true"});
+    json!({
+        "Node": "node-virtual", "Address": address, "NodeMeta": {"synthetic-node": "true"},
+        "Service": {"Kind": "connect-proxy", "ID": id, "Service": format!("{name}-sidecar-proxy"), "Address": address,
+            "Port": port, "Meta": meta, "Proxy": {"DestinationServiceName": name, "LocalServicePort": 8080}},
+        "Check": {"CheckID": format!("{namespace}/{id}"), "ServiceID": id, "Name": "Kubernetes Readiness Check",
+            "Type": "kubernetes-readiness", "Status": "passing"},
+    })
+}

@@ -22,6 +22,19 @@ pub fn condition<'a>(object: &'a Value, kind: &str) -> &'a Value {
     items(&object["status"]["conditions"]).iter().find(|condition| condition["type"] == kind).unwrap_or(&Value::Null)
 }
 
+/// What the kubelet would give the pod's init container of that index.
+pub fn variables_of(pod: &Value, index: usize) -> impl Iterator<Item = (&str, &str)> {
+    items(&pod["spec"]["initContainers"][index]["env"]).iter().map(move |variable| {
+        let field = text(&variable["valueFrom"]["fieldRef"]["fieldPath"]);
+        let value = match field.split('\'').nth(1) {
+            Some(key) => &pod["metadata"]["annotations"][key],
+            None if field.is_empty() => &variable["value"],
+            None => field.split('.').fold(pod, |parent, name| &parent[name]),
+        };
+        (text(&variable["name"]), text(value))
+    })
+}
+
 impl Cluster {
     pub fn lab() -> Self {
         // Not $KUBECONFIG, which outside the lab may name a cluster that matters.
@@ -162,6 +175,13 @@ impl Namespace {
         items(&self.get(&format!("pods?labelSelector=app%3D{app}"))["items"]).to_vec()
     }
 
+    /// One ready pod for each app, under the app's name.
+    #[track_caller]
+    pub fn start(&self, apps: &[&crate::App]) {
+        self.apply(&Vec::from_iter(apps.iter().map(|app| app.pod(&app.name))));
+        apps.iter().for_each(|app| drop(self.await_ready(&app.name, 1)));
+    }
+
     /// Waits until the app has just `count` pods, all ready, and gives their names.
     #[track_caller]
     pub fn await_ready(&self, app: &str, count: usize) -> Vec<String> {
@@ -171,6 +191,26 @@ impl Namespace {
             Some(self.pods(app)).filter(|pods| pods.len() == count && pods.iter().all(is_ready))
         });
         pods.iter().map(|pod| text(&pod["metadata"]["name"]).into()).collect()
+    }
+
+    /// The pod's IPv4 address.
+    pub fn address(&self, pod: &str) -> String {
+        text(&self.get(&format!("pods/{pod}"))["status"]["podIP"]).into()
+    }
+
+    #[track_caller]
+    pub fn await_answer(&self, pod: &str, url: &str) -> String {
+        until(&format!("{url} answers {pod}"), || self.fetch(pod, url))
+    }
+
+    /// Writes a key through the Service of an [`crate::App::etcd`], and reads it back from each member.
+    #[track_caller]
+    pub fn assert_etcd_serves(&self, client: &str, name: &str) {
+        until("a write", || self.exec(client, &format!("etcdctl --endpoints {name}:2379 put tide high")));
+        for index in 0..3 {
+            let read = format!("etcdctl --endpoints {name}-{index}.{name}-peers:2379 get tide --print-value-only");
+            assert_eq!(until("a read", || self.exec(client, &read)), "high\n");
+        }
     }
 
     pub fn log(&self, pod: &str, container: &str) -> String {

@@ -7,8 +7,8 @@ mod process;
 mod wait;
 
 pub use app::{App, service};
-pub use consul::Consul;
-pub use kube::{Cluster, Namespace, condition};
+pub use consul::{Consul, their_proxy};
+pub use kube::{Cluster, Namespace, condition, variables_of};
 pub use process::{Process, binary, free_port, lab, output, repository, run};
 pub use wait::{soon, until, within};
 

@@ -1,14 +1,20 @@
 //! Waits on conditions.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::LazyLock,
+    time::{Duration, Instant},
+};
 
-const PATIENCE: Duration = Duration::from_secs(120);
+/// `LAB_PATIENCE`, in seconds, makes a failing test fail sooner.
+static PATIENCE: LazyLock<Duration> = LazyLock::new(|| {
+    Duration::from_secs(std::env::var("LAB_PATIENCE").map_or(120, |seconds| seconds.parse().expect("a number")))
+});
 const POLL: Duration = Duration::from_millis(40);
 
 /// The first value that `probe` gives.
 #[track_caller]
 pub fn until<T>(what: &str, probe: impl FnMut() -> Option<T>) -> T {
-    poll(PATIENCE, what, probe)
+    poll(*PATIENCE, what, probe)
 }
 
 #[track_caller]

@@ -5,6 +5,7 @@ use std::time::Duration;
 use moorline_cluster::Cache;
 use moorline_model::{
     decision::{self, Decision},
+    finding::{Code, Finding},
     k8s::Pod,
     workload,
 };
@@ -64,8 +65,12 @@ impl Admission {
                 Answer::invalid(&findings)
             }
             Outcome::Patch(patch) => {
-                let warnings = self.warner.about_pod(pod, &self.cache, &self.injector.config);
-                Answer { patch, warnings, refusal: None }
+                let findings = self.warner.about_pod(pod, &self.cache, &self.injector.config);
+                // Pod Security would refuse it next, and name no way out.
+                match findings.iter().find(|finding| finding.code == Code::PodSecurity) {
+                    Some(finding) => Answer::invalid(std::slice::from_ref(finding)),
+                    None => Answer { patch, warnings: findings.iter().map(Finding::one_line).collect(), refusal: None },
+                }
             }
         }
     }

@@ -4,6 +4,7 @@ use moorline_model::{
     config::Config,
     handoff::{self, env},
     keys,
+    probe::Probe,
     settings::{Settings, Size},
 };
 use serde_json::{Value, json};
@@ -36,25 +37,34 @@ pub(crate) fn volumes(config: &Config) -> Vec<(Value, &'static str)> {
     volumes
 }
 
-pub(crate) fn init(config: &Config) -> Value {
+pub(crate) fn init(config: &Config, settings: &Settings) -> Value {
     let own = &config.connect_inject.init_container;
-    let variables =
-        [variable(env::TIMEOUT, own.timeout_seconds), variable(env::CONFLICT_GRACE, own.conflict_grace_seconds)];
+    let mut variables =
+        vec![variable(env::TIMEOUT, own.timeout_seconds), variable(env::CONFLICT_GRACE, own.conflict_grace_seconds)];
+    let sets_rules = settings.needs_net_admin(config);
+    variables.extend(sets_rules.then(|| variable(env::REDIRECT, json!(settings.redirect))));
     let mut container = container(config, handoff::INIT_CONTAINER, handoff::INIT_UID, variables);
     container["command"] = json!(["/bin/connect-init"]);
     container["resources"] = json!(Size::new(&own.resources));
+    if sets_rules {
+        // A capability that is added takes effect only for root.
+        let context = &mut container["securityContext"];
+        (context["runAsUser"], context["runAsNonRoot"]) = (json!(0), json!(false));
+        context["capabilities"]["add"] = json!(["NET_ADMIN"]);
+    }
     container
 }
 
-pub(crate) fn sidecar(config: &Config, settings: &Settings) -> Value {
+pub(crate) fn sidecar(config: &Config, settings: &Settings, probes: &[Probe]) -> Value {
     let leaf_source = json!(config.consul.leaf_source);
-    let variables = [
+    let mut variables = vec![
         variable(env::LEAF_SOURCE, leaf_source.as_str().unwrap_or_default()),
         variable(env::CONSUL_GRPC_PORT, config.consul.grpc_port),
     ];
-    let metrics = settings.scrape.iter().map(|scrape| variable(env::METRICS, json!(scrape)));
-    let mut container =
-        container(config, handoff::SIDECAR_CONTAINER, handoff::SIDECAR_UID, variables.into_iter().chain(metrics));
+    variables.extend(settings.scrape.iter().map(|scrape| variable(env::METRICS, json!(scrape))));
+    variables.extend(settings.redirect.iter().map(|redirect| variable(env::REDIRECT, json!(redirect))));
+    variables.extend((!probes.is_empty()).then(|| variable(env::PROBES, json!(probes))));
+    let mut container = container(config, handoff::SIDECAR_CONTAINER, handoff::SIDECAR_UID, variables);
     if let Some(scrape) = &settings.scrape {
         container["ports"] = json!([{"name": "prometheus", "containerPort": scrape.own.port}]);
     }
@@ -96,6 +106,7 @@ fn pod_variables() -> impl Iterator<Item = Value> {
         (env::POD_NAMESPACE, "metadata.namespace".into()),
         (env::POD_UID, "metadata.uid".into()),
         (env::POD_IP, "status.podIP".into()),
+        (env::HOST_IP, "status.hostIP".into()),
         (env::NODE_NAME, "spec.nodeName".into()),
         (env::SERVICE_ACCOUNT, "spec.serviceAccountName".into()),
         (env::CLUSTER, format!("metadata.annotations['{}']", keys::CLUSTER)),

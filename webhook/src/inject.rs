@@ -9,6 +9,8 @@ use moorline_model::{
     handoff,
     k8s::{Meta, Pod},
     keys,
+    probe::{self, Probe},
+    redirect::Span,
     settings::{self, Settings},
 };
 use serde_json::{Value, json};
@@ -40,7 +42,7 @@ impl Injector {
             return Outcome::Patch(patch.finish());
         }
         if decision != Decision::Injected {
-            let (settings, mut problems) = settings::read(pod, namespace, &self.config);
+            let (mut settings, mut problems) = settings::read(pod, namespace, &self.config);
             if let Decision::Refuse(finding) = decision {
                 problems.insert(0, finding);
             }
@@ -50,7 +52,8 @@ impl Injector {
             add_marks(&mut patch, pod, &settings);
             add_shutdown_delay(&mut patch, pod, &settings);
             add_upstream_variables(&mut patch, pod, &settings);
-            self.add_containers(&mut patch, pod, &settings);
+            let probes = self.add_redirection(&mut patch, raw, pod, &mut settings);
+            self.add_containers(&mut patch, pod, &settings, &probes);
         }
         if let Some(cluster) = &self.cluster {
             patch.set(ANNOTATIONS, keys::CLUSTER, cluster.to_string());
@@ -58,12 +61,47 @@ impl Injector {
         Outcome::Patch(patch.finish())
     }
 
-    fn add_containers(&self, patch: &mut Additions<'_>, pod: &Pod, settings: &Settings) {
+    /// Moves the probes, and completes the excluded inbound ports of `settings` with the sidecar's own.
+    fn add_redirection(
+        &self,
+        patch: &mut Additions<'_>,
+        raw: &Value,
+        pod: &Pod,
+        settings: &mut Settings,
+    ) -> Vec<Probe> {
+        let open = settings.open_ports();
+        // Callers trust both marks, so neither may be left as the pod's author wrote it.
+        if !open.is_empty() || pod.metadata.annotation(keys::OPEN_PORTS).is_some() {
+            patch.set(ANNOTATIONS, keys::OPEN_PORTS, open.iter().map(Span::to_string).collect::<Vec<_>>().join(","));
+        }
+        let Some(redirect) = &mut settings.redirect else {
+            if pod.metadata.annotation(keys::REDIRECT_STATUS).is_some() {
+                patch.set(ANNOTATIONS, keys::REDIRECT_STATUS, "");
+            }
+            return Vec::new();
+        };
+        let mut probes = Vec::new();
+        for rewrite in probe::rewrites(pod, raw, false).into_iter().filter(|_| settings.rewrites_probes) {
+            patch.set(&rewrite.container, rewrite.field, rewrite.replacement);
+            probes.push(rewrite.probe);
+        }
+        let own = settings.scrape.iter().map(|scrape| scrape.own.port).chain(probes.iter().map(|probe| probe.listener));
+        redirect.inbound_ports.splice(..0, own.map(Span::from));
+        patch.set(ANNOTATIONS, keys::REDIRECT_STATUS, "enabled");
+        let cni = &self.config.connect_inject.cni;
+        if cni.enabled {
+            patch.set(ANNOTATIONS, keys::REDIRECT_CONFIG, redirect.for_cni_plugin().to_string());
+            patch.set(ANNOTATIONS, keys::DUAL_STACK, cni.dual_stack.to_string());
+        }
+        probes
+    }
+
+    fn add_containers(&self, patch: &mut Additions<'_>, pod: &Pod, settings: &Settings, probes: &[Probe]) {
         for (volume, _) in containers::volumes(&self.config) {
             patch.push("/spec/volumes", volume);
         }
-        patch.insert("/spec/initContainers", 0, containers::init(&self.config));
-        patch.insert("/spec/initContainers", 1, containers::sidecar(&self.config, settings));
+        patch.insert("/spec/initContainers", 0, containers::init(&self.config, settings));
+        patch.insert("/spec/initContainers", 1, containers::sidecar(&self.config, settings, probes));
         if settings.readiness_gate && !pod.has_gate(keys::REGISTERED) {
             patch.push("/spec/readinessGates", json!({"conditionType": keys::REGISTERED}));
         }

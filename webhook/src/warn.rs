@@ -43,8 +43,8 @@ impl Warner {
         recent
     }
 
-    pub fn about_pod(&self, pod: Pod, cache: &Cache, config: &Config) -> Vec<String> {
-        self.findings(&Workload::of_pod(pod), None, &cache.read(), config).iter().map(Finding::one_line).collect()
+    pub fn about_pod(&self, pod: Pod, cache: &Cache, config: &Config) -> Vec<Finding> {
+        self.findings(&Workload::of_pod(pod), None, &cache.read(), config)
     }
 
     pub async fn about(&self, request: &Request, cache: &Cache, config: &Config) -> Vec<String> {

@@ -139,3 +139,57 @@ fn the_shutdown_delay_goes_to_serving_containers_and_fits_the_grace_period() {
         assert_eq!([&hooks[0]["preStop"]["sleep"]["seconds"], hooks[1], hooks[2]], [&seconds, &Value::Null, &own]);
     }
 }
+
+fn injected(values: Value, mut pod: Value) -> Value {
+    let operations = patch(&Injector { config: Config::from_values(values).expect("values"), cluster: None }, &pod);
+    json_patch::patch(&mut pod, &operations).expect("the patch applies");
+    pod
+}
+
+#[test]
+fn probes_move_to_consul_k8ss_ports_and_keep_their_other_fields() {
+    let containers = json!([
+        {"name": "cache", "readinessProbe": {"tcpSocket": {"port": 6379}, "future": 1},
+            "livenessProbe": {"httpGet": {"host": "example.com", "port": 80}}},
+        {"name": "orders", "ports": [{"name": "api", "containerPort": 7000}], "startupProbe": {"exec": {}},
+            "livenessProbe": {"httpGet": {"path": "/alive", "port": "api"}}},
+    ]);
+    let pod = injected(json!({"connectInject": {"default": true}}), json!({"spec": {"containers": containers}}));
+    let after = &pod["spec"]["containers"];
+    assert_eq!(
+        after[0]["readinessProbe"],
+        json!({"httpGet": {"path": "/", "scheme": "HTTP", "port": 20400}, "future": 1})
+    );
+    assert_eq!(after[1]["livenessProbe"], json!({"httpGet": {"path": "/alive", "scheme": "HTTP", "port": 20301}}));
+    assert_eq!(
+        [&after[0]["livenessProbe"], &after[1]["startupProbe"]],
+        [&containers[0]["livenessProbe"], &containers[1]["startupProbe"]]
+    );
+}
+
+#[test]
+fn with_the_cni_plugin_the_rules_go_into_its_annotation_and_nothing_is_privileged() {
+    let annotations = json!({
+        "consul.hashicorp.com/enable-metrics": "true",
+        "consul.hashicorp.com/transparent-proxy-exclude-inbound-ports": "9100,9200",
+        "consul.hashicorp.com/transparent-proxy-exclude-outbound-cidrs": "192.0.2.0/24",
+        "consul.hashicorp.com/transparent-proxy-exclude-uids": "1234",
+    });
+    let pod = json!({"metadata": {"annotations": annotations}, "spec": {"containers": [{"name": "a"}]}});
+    let pod = injected(json!({"connectInject": {"default": true, "cni": {"enabled": true}}}), pod);
+    let mark = |name: &str| pod["metadata"]["annotations"][format!("consul.hashicorp.com/{name}")].as_str().unwrap();
+    assert_eq!(
+        serde_json::from_str::<Value>(mark("redirect-traffic-config")).unwrap(),
+        json!({"ProxyUserID": "5995", "ProxyInboundPort": 20000, "ProxyOutboundPort": 15001,
+            "ExcludeInboundPorts": ["20200", "9100", "9200"], "ExcludeOutboundPorts": null,
+            "ExcludeOutboundCIDRs": ["192.0.2.0/24"], "ExcludeUIDs": ["5996", "1234"]})
+    );
+    assert_eq!([mark("transparent-proxy-status"), mark("connect-inject-status")], ["enabled", "injected"]);
+    let init = &pod["spec"]["initContainers"][0];
+    assert_eq!(init["securityContext"], {
+        let mut same = pod["spec"]["initContainers"][1]["securityContext"].clone();
+        (same["runAsUser"], same["runAsGroup"]) = (5996.into(), 5996.into());
+        same
+    });
+    assert!(!init.to_string().contains("MOORLINE_REDIRECT"));
+}

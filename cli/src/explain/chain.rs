@@ -2,10 +2,7 @@
 
 use std::fmt::Write;
 
-use moorline_consul::{
-    Client,
-    catalog::{self, Health},
-};
+use moorline_consul::Client;
 use moorline_model::{
     advice, assess,
     catalog::{ClusterId, Status, meta},
@@ -15,17 +12,16 @@ use moorline_model::{
     handoff::{INIT_CONTAINER, SIDECAR_CONTAINER},
     k8s::{Meta, Namespace, Pod, Service},
     keys, lint, settings,
-    upstream::{DestinationType, Upstream},
     value::shell_word,
     workload::Workload,
 };
 use serde_json::Value;
 
-use super::{parse, tunnel};
+use super::{parse, routes, tunnel};
 use crate::{Report, live::Cluster, printable};
 
 #[derive(Clone, Copy, PartialEq)]
-enum State {
+pub enum State {
     Holds,
     Unknown,
     Broken,
@@ -121,7 +117,17 @@ impl<'a> Chain<'a> {
             {
                 let (settings, _) = settings::read(&pod, namespace.as_ref(), &self.config);
                 for declared in &settings.upstreams {
-                    self.upstream(&consul, &declared.upstream).await;
+                    let (state, text) = routes::of_upstream(&consul, &declared.upstream).await;
+                    self.link(state, "upstream", &text);
+                }
+                if let Some(redirect) = &settings.redirect {
+                    self.judged(true, "redirect", &routes::exclusions(redirect));
+                    let read = routes::of_services(self.cluster, &consul, &pod).await;
+                    for (state, text) in
+                        read.unwrap_or_else(|error| vec![(State::Unknown, format!("not read: {error:#}"))])
+                    {
+                        self.link(state, "route", &text);
+                    }
                 }
             }
         }
@@ -229,8 +235,7 @@ impl<'a> Chain<'a> {
                 self.link(
                     State::Unknown,
                     "Consul",
-                    "it shows nothing; ACLs hide entries unless CONSUL_HTTP_TOKEN may \
-                 read nodes and services",
+                    "it shows nothing; ACLs hide entries unless CONSUL_HTTP_TOKEN may read nodes and services",
                 );
                 return None;
             }
@@ -245,8 +250,8 @@ impl<'a> Chain<'a> {
                     false,
                     "Consul",
                     &format!(
-                        "node {node} has no entry for this pod\n\
-                 connect-init's log: {lead}\nthe controller's pods: {controller}"
+                        "node {node} has no entry for this pod\nconnect-init's log: {lead}\n\
+                         the controller's pods: {controller}"
                     ),
                 )
             }
@@ -296,35 +301,5 @@ impl<'a> Chain<'a> {
             }
             (None, None) => self.judged(false, "gate", "the controller has not set it"),
         }
-    }
-
-    async fn upstream(&mut self, consul: &Client, upstream: &Upstream) {
-        let name = format!("{} on {}", upstream.destination_name, upstream.listen_address());
-        if let Some(feature) = upstream.beyond_layer_four() {
-            self.judged(false, "upstream", &format!("{name}: [needs-dataplane] it needs {feature}"));
-            return;
-        }
-        let listed = match upstream.destination_type {
-            DestinationType::Service => consul
-                .send(&Health::of_proxies(&upstream.destination_name, &upstream.datacenter))
-                .await
-                .and_then(|reply| catalog::list(&reply)),
-            DestinationType::PreparedQuery => consul
-                .send(&catalog::QueryAnswer::request(&upstream.destination_name))
-                .await
-                .and_then(|reply| reply.json())
-                .map(|answer: catalog::QueryAnswer| answer.nodes),
-        };
-        match listed {
-            Ok(listed) => {
-                let passing = listed.iter().filter(|health: &&Health| health.status() != Status::Critical).count();
-                self.judged(
-                    passing > 0,
-                    "upstream",
-                    &format!("{name}: {passing} of {} instances passing", listed.len()),
-                )
-            }
-            Err(error) => self.link(State::Unknown, "upstream", &format!("{name}: {error}")),
-        };
     }
 }

@@ -120,11 +120,9 @@ fn keys_that_have_no_effect() {
         "unsupported-key",
         "envoy-extra-args",
     );
-    assert_finds(
-        &[&deployment("a", "consul.hashicorp.com/transparent-proxy: t"), &own],
-        "unsupported-key",
-        "redirects nothing",
-    );
+    let strict = "---\napiVersion: v1\nkind: Namespace\n\
+        metadata: {name: default, labels: {pod-security.kubernetes.io/enforce: baseline}}\n";
+    assert_finds(&[&deployment("a", ""), &own, strict], "pod-security", "connectInject.cni.enabled");
     let marked =
         |mark: &str| own.replace("{name: a}", &format!("{{name: a, labels: {{consul.hashicorp.com/{mark}}}}}"));
     assert_finds(&[&deployment("a", ""), &marked("service-ignore: 'yes'")], "ineffective-ignore", "therefore counts");

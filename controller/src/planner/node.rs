@@ -79,7 +79,10 @@ fn check_key(check: &Check) -> (String, String) {
 impl NodeContents {
     pub fn new(services: &NodeServices, checks: &[Check], cluster: &ClusterId) -> Self {
         let instances = services.services.iter().map(|instance| {
-            (instance.id.clone(), Held { digest: digest(instance), is_ours: cluster.owns(&instance.meta) })
+            (
+                instance.id.clone(),
+                Held { digest: digest(&instance.as_written()), is_ours: cluster.owns(&instance.meta) },
+            )
         });
         Self {
             record: services

@@ -20,15 +20,15 @@ use moorline_model::{
 
 use super::{
     Census, PodRef, Task,
-    reconciler::Reconciler,
+    reconciler::{Owner, Reconciler},
     timers::{AFTER_OUTAGE, Retry, Timers},
 };
 
 pub(super) struct Pods {
     config: Config,
     cluster: ClusterId,
-    view: View,
-    nodes: BTreeMap<String, Node>,
+    pub view: View,
+    pub nodes: BTreeMap<String, Node>,
     /// By UID, and only those that concern us.
     pods: BTreeMap<String, Tracked>,
     has_pods: bool,
@@ -41,7 +41,7 @@ pub(super) struct Pods {
 
 #[derive(Default)]
 struct Tracked {
-    pod: Pod,
+    pod: Arc<Pod>,
     /// Recorded in the pod, whether or not our watch shows that yet.
     identity: Option<Identity>,
     /// The gate as we last stored it, for the same reason.
@@ -64,8 +64,8 @@ impl Pods {
         self.has_pods && self.has_nodes && self.view.is_complete()
     }
 
-    pub fn revisit(&mut self, uids: Vec<String>) {
-        self.dirty.extend(uids);
+    pub fn revisit(&mut self, uid: String) {
+        self.dirty.insert(uid);
     }
 
     fn revisit_where(&mut self, is_affected: impl Fn(&Pod) -> bool) {
@@ -76,7 +76,7 @@ impl Pods {
         }
     }
 
-    pub fn pod_changed(&mut self, change: Change<Pod>) {
+    pub fn pod_changed(&mut self, change: Change<Arc<Pod>>) {
         match change {
             Change::Put(pod) if standing::concerns_us(&pod, &self.config, &self.cluster) => {
                 self.dirty.insert(pod.metadata.uid.clone());
@@ -88,7 +88,7 @@ impl Pods {
                 tracked.pod = pod;
             }
             Change::Put(pod) | Change::Gone(pod) => {
-                self.dirty.extend(self.pods.remove(&pod.metadata.uid).map(|_| pod.metadata.uid))
+                self.dirty.extend(self.pods.remove(&pod.metadata.uid).map(|_| pod.metadata.uid.clone()))
             }
             Change::Listed(uids) => {
                 self.has_pods = true;
@@ -97,9 +97,11 @@ impl Pods {
         }
     }
 
-    pub fn service_changed(&mut self, change: Change<Service>) {
+    /// Gives the Services that it touched, as they were and as they are.
+    pub fn service_changed(&mut self, change: Change<Service>) -> Vec<Service> {
         let touched = self.view.apply_service(change);
         self.revisit_where(|pod| touched.iter().any(|service| service.selects(&pod.metadata)));
+        touched
     }
 
     pub fn namespace_changed(&mut self, change: Change<Namespace>) {
@@ -109,12 +111,14 @@ impl Pods {
         self.view.apply_namespace(change);
     }
 
-    pub fn node_changed(&mut self, change: Change<Node>, catalog: &mut Reconciler) {
+    /// Gives the names of the nodes that changed in what the rules read.
+    pub fn node_changed(&mut self, change: Change<Node>, catalog: &mut Reconciler) -> Vec<String> {
         let touched: Vec<String> = match change {
             Change::Put(node) => {
-                let (name, state) = (node.metadata.name.clone(), (node.is_ready(), node.metadata.labels.clone()));
-                let old = self.nodes.insert(name.clone(), node).map(|old| (old.is_ready(), old.metadata.labels));
-                (old != Some(state)).then_some(name).into_iter().collect()
+                let is_same = self.nodes.get(&node.metadata.name).is_some_and(|old| old.is_like(&node));
+                let name = node.metadata.name.clone();
+                self.nodes.insert(name.clone(), node);
+                (!is_same).then_some(name).into_iter().collect()
             }
             Change::Gone(node) => {
                 self.nodes.remove(&node.metadata.name).map(|_| node.metadata.name).into_iter().collect()
@@ -124,10 +128,11 @@ impl Pods {
                 self.nodes.extract_if(.., |_, node| !uids.contains(&node.metadata.uid)).map(|(name, _)| name).collect()
             }
         };
-        for name in touched {
-            catalog.keep_node(self.cluster.node_name(&name), self.nodes.contains_key(&name));
-            self.revisit_where(|pod| pod.spec.node_name == name);
+        for name in &touched {
+            catalog.keep_node(self.cluster.node_name(name), self.nodes.contains_key(name));
+            self.revisit_where(|pod| pod.spec.node_name == *name);
         }
+        touched
     }
 
     pub fn services_listed(&mut self, namespace: &str, services: Option<Vec<Service>>, now: Instant) {
@@ -170,7 +175,8 @@ impl Pods {
     }
 
     fn plan_pod(&mut self, uid: &str, catalog: &mut Reconciler, now: Instant, tasks: &mut Vec<Task>) {
-        let Some(tracked) = self.pods.get_mut(uid) else { return catalog.want(uid, Vec::new()) };
+        let owner = Owner::MeshedPod(uid.into());
+        let Some(tracked) = self.pods.get_mut(uid) else { return catalog.want(&owner, Vec::new()) };
         let (pod, fresh) = (&tracked.pod, tracked.fresh.take().filter(|_| tracked.identity.is_none()));
         let is_held_up = tracked.patching.is_some() || tracked.retry.is_waiting(now);
         if is_held_up && tracked.identity.is_none() {
@@ -188,7 +194,7 @@ impl Pods {
             return;
         }
         if choice.is_none() {
-            catalog.want(uid, entries);
+            catalog.want(&owner, entries);
         }
         if choice.is_none() && fresh.is_some() {
             // The read overruled the cache, which needs a moment to catch up.
@@ -204,7 +210,7 @@ impl Pods {
         (tracked.verdict, tracked.reported) = (verdict, code);
 
         let stored = tracked.gate.as_ref().or(pod.condition(keys::REGISTERED));
-        let gate = if is_passing && catalog.is_settled(uid) { Some(standing::open_gate()) } else { gate };
+        let gate = if is_passing && catalog.is_settled(&owner) { Some(standing::open_gate()) } else { gate };
         let is_due =
             |gate: &Condition| choice.is_some() || stored != Some(gate) && !stored.is_some_and(Condition::holds);
         if let Some(gate) = gate.filter(|gate| !is_held_up && is_due(gate)) {

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use moorline_model::catalog::Entry;
+use moorline_model::{book, catalog::Entry};
 
 use super::{
     Census, NodeContents, Sighting, Task, Write, WriteOutcome,
@@ -19,19 +19,29 @@ const CATCH_UP: Duration = Duration::from_millis(300);
 /// Stands for the node itself among the ids of its services, none of which is empty.
 const WHOLE_NODE: &str = "";
 
+/// Who wants an entry.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Owner {
+    /// By UID.
+    MeshedPod(String),
+    Book(book::Part),
+}
+
 #[derive(Default)]
 pub(super) struct Reconciler {
     nodes: BTreeMap<String, NodeState>,
     /// The node and the id of each entry that a source wants.
-    owners: BTreeMap<String, Vec<(String, String)>>,
+    owners: BTreeMap<Owner, Vec<(String, String)>>,
     /// Nodes that stay when they are empty, because their Kubernetes node exists.
     kept: BTreeSet<String>,
+    /// Nodes that are left alone, because their source has not seen all that it needs.
+    held: BTreeSet<String>,
     dirty: BTreeSet<String>,
     timers: Timers,
 }
 
 struct Wanted {
-    owner: String,
+    owner: Owner,
     entry: Arc<Entry>,
     print: Print,
 }
@@ -55,7 +65,7 @@ struct NodeState {
 
 impl Reconciler {
     /// Replaces all that `owner` wants.
-    pub fn want(&mut self, owner: &str, entries: Vec<Entry>) {
+    pub fn want(&mut self, owner: &Owner, entries: Vec<Entry>) {
         let places: Vec<_> = entries.iter().map(|entry| (entry.node.clone(), entry.instance.id.clone())).collect();
         for (node, id) in self.owners.remove(owner).into_iter().flatten().filter(|place| !places.contains(place)) {
             self.nodes.get_mut(&node).map(|state| state.wanted.remove(&id));
@@ -66,11 +76,11 @@ impl Reconciler {
             if state.wanted.get(&id).is_none_or(|old| *old.entry != entry) {
                 self.dirty.insert(entry.node.clone());
                 state.rejected.remove(&id);
-                state.wanted.insert(id, Wanted { owner: owner.into(), print: Print::of(&entry), entry: entry.into() });
+                state.wanted.insert(id, Wanted { owner: owner.clone(), print: Print::of(&entry), entry: entry.into() });
             }
         }
         if !places.is_empty() {
-            self.owners.insert(owner.into(), places);
+            self.owners.insert(owner.clone(), places);
         }
     }
 
@@ -83,8 +93,16 @@ impl Reconciler {
         }
     }
 
+    pub fn hold_node(&mut self, node: &str, is_held: bool) {
+        if is_held {
+            self.held.insert(node.into());
+        } else {
+            self.dirty.extend(self.held.take(node));
+        }
+    }
+
     /// Whether Consul is known to hold all that `owner` wants, with no write under way that could change that.
-    pub fn is_settled(&self, owner: &str) -> bool {
+    pub fn is_settled(&self, owner: &Owner) -> bool {
         let is_held = |(node, id): &(String, String)| {
             let state = self.nodes.get(node).filter(|state| !state.writing.contains(id))?;
             let wanted = state.wanted.get(id)?;
@@ -122,7 +140,7 @@ impl Reconciler {
     }
 
     /// Gives the owners that may now be settled.
-    pub fn node_read(&mut self, node: &str, contents: Option<NodeContents>, now: Instant) -> Vec<String> {
+    pub fn node_read(&mut self, node: &str, contents: Option<NodeContents>, now: Instant) -> Vec<Owner> {
         let Some(state) = self.nodes.get_mut(node) else { return Vec::new() };
         self.dirty.insert(node.into());
         (state.is_reading, state.is_freshly_read, state.known) = (false, true, contents);
@@ -134,7 +152,7 @@ impl Reconciler {
     }
 
     /// Gives the owners that may now be settled.
-    pub fn written(&mut self, node: &str, write: &Write, outcome: &WriteOutcome, now: Instant) -> Vec<String> {
+    pub fn written(&mut self, node: &str, write: &Write, outcome: &WriteOutcome, now: Instant) -> Vec<Owner> {
         let Some(state) = self.nodes.get_mut(node) else { return Vec::new() };
         let id = subject(write);
         self.dirty.insert(node.into());
@@ -164,7 +182,7 @@ impl Reconciler {
     pub fn plan(&mut self, now: Instant, tasks: &mut Vec<Task>) {
         self.dirty.extend(self.timers.due(now));
         for node in std::mem::take(&mut self.dirty) {
-            let Some(state) = self.nodes.get_mut(&node) else { continue };
+            let Some(state) = self.nodes.get_mut(&node).filter(|_| !self.held.contains(&node)) else { continue };
             state.compare(now);
             state.plan(&node, self.kept.contains(&node), now, tasks);
             let is_absent = state.known.as_ref().is_some_and(|known| known.record.is_none());

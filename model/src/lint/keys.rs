@@ -9,15 +9,7 @@ use crate::{
 };
 
 /// What consul-k8s writes on pods for its own use.
-const THEIR_MARKS: [&str; 7] = [
-    "connect-k8s-version",
-    "consul-k8s-version",
-    "original-pod",
-    "dual-stack",
-    "transparent-proxy-status",
-    "redirect-traffic-config",
-    "mesh-inject-status",
-];
+const THEIR_MARKS: [&str; 4] = ["connect-k8s-version", "consul-k8s-version", "original-pod", "mesh-inject-status"];
 
 fn is_known(key: &str) -> bool {
     keys::is_read_on_pods(key)
@@ -89,10 +81,6 @@ pub fn on_workload(workload: &Workload, is_injected: bool) -> Vec<Finding> {
                 move_to_template(workload, key, text),
                 place(),
             )
-        } else if key == keys::TRANSPARENT_PROXY && value::boolean(text) == Ok(true) {
-            let message = format!("{key} is true, but Moorline redirects nothing: only listed upstreams use the mesh");
-            let fix = format!("list what this pod calls, and call it on 127.0.0.1:\n  {}: NAME:PORT", keys::UPSTREAMS);
-            is_injected.then(|| Finding::new(Code::UnsupportedKey, message, fix).at([place()]))
         } else if keys::is_unsupported(key) {
             is_injected.then(|| unsupported(key, place()))
         } else {

@@ -3,9 +3,10 @@
 use crate::{
     finding::{Code, Finding, Place},
     identity::{Candidate, Identity},
+    k8s::Meta,
     keys,
-    value::quoted,
-    workload::Workload,
+    value::{quoted, shell_word},
+    workload::{Kind, Workload},
 };
 
 /// A Job that shares its app's labels becomes an instance of the app, and gets its traffic.
@@ -58,5 +59,46 @@ pub(crate) fn with_identity(workload: &Workload, candidate: &Candidate<'_>, iden
         );
         Some(finding.at([Place::annotation(keys::UPSTREAMS)]))
     });
-    portless.chain(upstreams).collect()
+    portless.chain(upstreams).chain(peer_intention(workload, candidate, identity)).collect()
+}
+
+/// Under default deny a service may not even call itself, and that is how a StatefulSet's members find each other.
+fn peer_intention(workload: &Workload, candidate: &Candidate<'_>, identity: &Identity) -> Option<Finding> {
+    let applies = workload.kind == Kind::StatefulSet
+        && workload.pods().nth(1).is_some()
+        && candidate.settings.redirect.is_some()
+        && candidate.config.consul.acls.enabled;
+    let peers = candidate.selecting.iter().find(|service| applies && service.is_headless())?;
+    let name = &identity.0.first()?.name;
+    let message = format!(
+        "these pods call each other through the headless Service {}, which under default deny needs an intention \
+         from {name} to itself",
+        peers.name()
+    );
+    let fix = format!("unless it exists:\n  consul intention create -allow {0} {0}", shell_word(name));
+    Some(Finding::new(Code::PeerIntention, message, fix).at([Place::object(
+        "Service",
+        &peers.metadata,
+        "/spec/clusterIP",
+    )]))
+}
+
+/// For a pod whose connect-init is to set up the redirection.
+pub fn pod_security(namespace: Option<&Meta>) -> Option<Finding> {
+    const LEVEL: &str = "pod-security.kubernetes.io/enforce";
+    let namespace = namespace?;
+    let level = namespace.label(LEVEL).filter(|level| matches!(*level, "baseline" | "restricted"))?;
+    let message = format!(
+        "namespace {} enforces Pod Security {level}, which forbids the NET_ADMIN that transparent proxy needs, so its \
+         injected pods are refused",
+        namespace.name
+    );
+    let fix = format!(
+        "leave the rules to consul-k8s's CNI plugin, with the chart value connectInject.cni.enabled=true,\n\
+         or call explicit upstreams only:\n  kubectl label namespace {0} {1}=false --overwrite\n\
+         or allow the capability:\n  kubectl label namespace {0} {LEVEL}=privileged --overwrite",
+        shell_word(&namespace.name),
+        keys::TRANSPARENT_PROXY
+    );
+    Some(Finding::new(Code::PodSecurity, message, fix).at([Place::object("Namespace", namespace, "/metadata/labels")]))
 }

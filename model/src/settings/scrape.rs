@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Reader, bad_annotation, is_sidecar_port};
+use super::Reader;
 use crate::{config::Metrics, keys, value};
 
 /// The sidecar reads this from its environment, as JSON.
@@ -32,7 +32,7 @@ impl Reader<'_> {
         self.annotation(key, |text| (!text.is_empty()).then(|| parse(text)).transpose()).flatten()
     }
 
-    pub(super) fn scrape(&mut self, defaults: &Metrics, names: usize, app_ports: &[u16]) -> Option<Scrape> {
+    pub(super) fn scrape(&mut self, defaults: &Metrics, app_ports: &[u16]) -> Option<Scrape> {
         let pod = self.pod;
         let is_on = self.unless_empty(keys::METRICS, value::boolean).unwrap_or(defaults.default_enabled);
         let merges =
@@ -51,15 +51,6 @@ impl Reader<'_> {
         let app_port =
             self.unless_empty(keys::APP_METRICS_PORT, |text| value::port(text, pod)).or(app_ports.first().copied());
         let app_path = self.unless_empty(keys::APP_METRICS_PATH, path).unwrap_or_else(|| "/metrics".into());
-        if is_on
-            && (own.port < 1024
-                || is_sidecar_port(own.port, names)
-                || app_ports.contains(&own.port)
-                || app_port == Some(own.port))
-        {
-            let expected = "a port from 1024 on that neither the app nor the sidecar uses";
-            self.problems.push(bad_annotation(keys::SCRAPE_PORT, &own.port.to_string(), expected));
-        }
         is_on.then(|| Scrape { own, app: app_port.filter(|_| merges).map(|port| Location { port, path: app_path }) })
     }
 }

@@ -138,7 +138,8 @@ fn the_registration_of_an_unready_pod() {
         json!({
             "Kind": "connect-proxy", "ID": "orders-0-orders-u-1-sidecar-proxy", "Service": "orders-sidecar-proxy",
             "Address": "10.4.0.7", "Port": 20000, "Tags": tags, "Meta": meta,
-            "Proxy": {"DestinationServiceName": "orders", "DestinationServiceID": "orders-0-orders-u-1", "LocalServiceAddress": "127.0.0.1", "LocalServicePort": 7000},
+            "Proxy": {"DestinationServiceName": "orders", "DestinationServiceID": "orders-0-orders-u-1", "LocalServiceAddress": "127.0.0.1", "LocalServicePort": 7000,
+                "Config": {"moorline_reach": r#"{"services":{"shop/orders-svc":{"80":7000}}}"#}},
         })
     );
     assert_eq!(proxy.instance.proxy.mode, "direct");
@@ -192,4 +193,17 @@ fn a_port_that_is_declared_for_an_upstream_is_never_the_apps() {
     worker.spec.containers[0].ports.truncate(1);
     assert_eq!(settings::default_port_annotation(&worker), None);
     assert_eq!(entries(&worker, &["a"])[1].instance.proxy.local_service_port, 0);
+}
+
+#[test]
+fn a_redirected_pod_is_tagged_with_its_cluster_ip() {
+    let redirected = pod(&[
+        ("transparent-proxy-status", "enabled"),
+        ("connect-service-port", "7001,api"),
+        ("connect-service-default-port", "api"),
+    ]);
+    for Entry { instance, .. } in entries(&redirected, &["orders"]) {
+        assert_eq!(json!(instance.tagged_addresses), json!({"virtual": {"Address": "10.96.0.20", "Port": 80}}));
+        assert_eq!(instance.is_proxy(), instance.proxy.mode == "transparent");
+    }
 }

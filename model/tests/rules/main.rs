@@ -1,7 +1,9 @@
 //! The rules, from manifests to verdicts and entries.
 
+mod book;
 mod compatibility;
 mod identity;
+mod network;
 mod robustness;
 
 use moorline_model::{
@@ -34,7 +36,7 @@ fn service(name: &str) -> Service {
     let spec = json!({
         "selector": {"app": "orders"},
         "ports": [{"port": 80, "targetPort": "api"}],
-        "clusterIP": if name.ends_with("peers") { "None" } else { "" },
+        "clusterIP": if name.ends_with("peers") { "None" } else { "10.96.0.20" },
         "type": if name.ends_with("public") { "LoadBalancer" } else { "ClusterIP" },
     });
     let labels = json!({"consul.hashicorp.com/service-ignore": name.ends_with("ignored").to_string()});

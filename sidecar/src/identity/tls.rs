@@ -45,7 +45,7 @@ impl Identity {
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(callers)
             .with_single_cert(chain.clone(), key.clone_key())?;
-        let servers = ChainVerifier { roots: store, algorithms: provider.signature_verification_algorithms };
+        let servers = ChainVerifier { roots: Some(store), algorithms: provider.signature_verification_algorithms };
         let client = ClientConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()?
             .dangerous()
@@ -84,6 +84,14 @@ impl Identity {
     }
 }
 
+/// Only for probes of this pod's own app, whose certificate the kubelet would not check either.
+pub fn unchecked_connector() -> anyhow::Result<TlsConnector> {
+    let provider = provider();
+    let anyone = ChainVerifier { roots: None, algorithms: provider.signature_verification_algorithms };
+    let client = ClientConfig::builder_with_provider(provider.into()).with_safe_default_protocol_versions()?;
+    Ok(Arc::new(client.dangerous().with_custom_certificate_verifier(Arc::new(anyone)).with_no_client_auth()).into())
+}
+
 /// As Envoy chooses: X25519 and AES-128-GCM first.
 fn provider() -> CryptoProvider {
     let mut provider = aws_lc_rs::default_provider();
@@ -95,7 +103,8 @@ fn provider() -> CryptoProvider {
 /// Consul's certificates have no DNS name. This checks the chain, and [`Identity::connect`] the identity.
 #[derive(Debug)]
 struct ChainVerifier {
-    roots: Arc<RootCertStore>,
+    /// `None` trusts any certificate.
+    roots: Option<Arc<RootCertStore>>,
     algorithms: WebPkiSupportedAlgorithms,
 }
 
@@ -108,8 +117,10 @@ impl ServerCertVerifier for ChainVerifier {
         _: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        let leaf = ParsedCertificate::try_from(leaf)?;
-        verify_server_cert_signed_by_trust_anchor(&leaf, &self.roots, intermediates, now, self.algorithms.all)?;
+        if let Some(roots) = &self.roots {
+            let leaf = ParsedCertificate::try_from(leaf)?;
+            verify_server_cert_signed_by_trust_anchor(&leaf, roots, intermediates, now, self.algorithms.all)?;
+        }
         Ok(ServerCertVerified::assertion())
     }
 

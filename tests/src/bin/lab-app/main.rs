@@ -1,15 +1,19 @@
 //! The tests' app.
 //!
-//! `lab-app serve PORT...` answers HTTP with its pod's name, and finishes its requests on SIGTERM. It answers 503
-//! while `/tmp/unready` exists. `lab-app load HOST:PORT` calls on new connections until `/tmp/stop` exists, then prints
-//! its counts.
+//! - `serve PORT...` answers HTTP with its pod's name, and finishes its requests on SIGTERM. It answers 503 while
+//!   `/tmp/unready` exists. A port may be `HOST:PORT`, `tls:PORT`, or `grpc:PORT` for gRPC's health service.
+//! - `load HOST:PORT` calls on new connections until `/tmp/stop` exists, then prints its counts.
+//! - `flood HOST:PORT COUNT` opens that many connections, and says nothing on them.
+
+mod serve;
 
 use std::{path::Path, time::Duration};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, bail};
+use serve::serve;
 use tokio::{
-    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
-    net::{TcpListener, TcpStream},
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
     time::{sleep, timeout},
 };
 use tokio_util::task::TaskTracker;
@@ -18,6 +22,11 @@ use tokio_util::task::TaskTracker;
 async fn main() -> anyhow::Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let termination = moorline_process::termination()?;
+    let maximum = rustix::process::getrlimit(rustix::process::Resource::Nofile).maximum;
+    rustix::process::setrlimit(
+        rustix::process::Resource::Nofile,
+        rustix::process::Rlimit { current: maximum, maximum },
+    )?;
     let requests = TaskTracker::new();
     let work = async {
         match arguments.split_first() {
@@ -25,7 +34,8 @@ async fn main() -> anyhow::Result<()> {
                 futures::future::try_join_all(ports.iter().map(|port| serve(port, &requests))).await?;
             }
             Some((verb, [address])) if verb == "load" => load(address).await,
-            _ => bail!("usage: lab-app serve [HOST:]PORT... | load HOST:PORT"),
+            Some((verb, [address, count])) if verb == "flood" => flood(address, count.parse()?).await?,
+            _ => bail!("usage: lab-app serve PORT... | load HOST:PORT | flood HOST:PORT COUNT"),
         }
         std::future::pending().await
     };
@@ -38,27 +48,14 @@ async fn main() -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn serve(port: &str, requests: &TaskTracker) -> anyhow::Result<()> {
-    let listener = TcpListener::bind(if port.contains(':') { port.into() } else { format!("0.0.0.0:{port}") }).await?;
-    loop {
-        requests.spawn(answer(listener.accept().await?.0));
+async fn flood(address: &str, count: usize) -> anyhow::Result<()> {
+    let (address, mut held) = (tokio::net::lookup_host(address).await?.next().context("no address")?, Vec::new());
+    for _ in 0..count {
+        held.extend(TcpStream::connect(address).await);
+        sleep(Duration::from_millis(2)).await;
     }
-}
-
-async fn answer(mut stream: TcpStream) -> anyhow::Result<()> {
-    let (mut reader, mut head) = (BufReader::new(&mut stream), String::new());
-    while !head.ends_with("\r\n\r\n") {
-        ensure!(reader.read_line(&mut head).await? > 0);
-    }
-    // Long enough that a shutdown finds requests under way.
-    sleep(Duration::from_millis(20)).await;
-    let lacks_its_parts = head.starts_with("GET /probe")
-        && !(head.contains("/probe?deep=1 ") && head.to_lowercase().contains("x-probe: yes"));
-    let status = if Path::new("/tmp/unready").exists() || lacks_its_parts { "503 Unready" } else { "200 OK" };
-    let body =
-        format!("hello from {} port {}\n", std::env::var("HOSTNAME").unwrap_or_default(), stream.local_addr()?.port());
-    let response = format!("HTTP/1.1 {status}\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}", body.len());
-    Ok(stream.write_all(response.as_bytes()).await?)
+    println!("holding {}", held.len());
+    std::future::pending().await
 }
 
 async fn load(address: &str) {

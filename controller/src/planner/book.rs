@@ -1,0 +1,288 @@
+//! Keeps the address book: a listing for each pod's and each Service's address.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
+    net::IpAddr,
+    sync::Arc,
+};
+
+use ipnet::IpNet;
+use moorline_cluster::{Change, ServiceIndex};
+use moorline_model::{
+    book::{self, Listing, Neighbour, Page, Part, Ranges, Resident, Scope},
+    catalog::ClusterId,
+    config::Config,
+    k8s::{Node, Pod, Service, ServiceCidr},
+};
+
+use super::reconciler::{Owner, Reconciler};
+
+/// Where Consul allocates its virtual IPs.
+const VIRTUAL_RANGE: &str = "240.0.0.0/4";
+
+/// What others have put into Consul that meshed pods may call.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Survey {
+    pub neighbours: Vec<Neighbour>,
+    pub virtual_ips: BTreeMap<IpAddr, String>,
+}
+
+/// A namespace and a name.
+type Name = (String, String);
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+enum Holder {
+    Pod { uid: String },
+    Service(Name),
+    Virtual,
+}
+
+pub(super) struct Book {
+    cluster: ClusterId,
+    is_default: bool,
+    configured: Vec<IpNet>,
+    state: State,
+}
+
+#[derive(Default)]
+struct State {
+    /// By UID, each with the names of the Services that select it.
+    pods: HashMap<String, (Arc<Pod>, Vec<Name>)>,
+    members: HashMap<Name, BTreeSet<String>>,
+    redirected: HashSet<String>,
+    service_ranges: BTreeMap<String, Vec<IpNet>>,
+    has_service_ranges: bool,
+    survey: Option<Survey>,
+    neighbours_by_pod: HashMap<Name, Vec<Neighbour>>,
+    neighbours_by_service: HashMap<Name, Vec<Neighbour>>,
+    /// An address has two holders for a moment when it is reused. The flag: whether this one is leaving.
+    listings: BTreeMap<IpAddr, Vec<(Holder, bool, Listing)>>,
+    held: HashMap<Holder, Vec<IpAddr>>,
+    dirty: BTreeSet<Holder>,
+    dirty_pages: BTreeSet<IpNet>,
+    /// `None` when they may have changed.
+    ranges: Option<Ranges>,
+    is_published: bool,
+}
+
+fn name_of(service: &Service) -> Name {
+    (service.metadata.namespace.clone(), service.name().into())
+}
+
+impl Book {
+    pub fn new(config: &Config, cluster: ClusterId) -> Self {
+        let inject = &config.connect_inject;
+        let (is_default, configured) = (
+            inject.enabled && inject.transparent_proxy.default_enabled,
+            inject.transparent_proxy.cluster_ranges.clone(),
+        );
+        Self { cluster, is_default, configured, state: State::default() }
+    }
+
+    pub fn pod_changed(&mut self, change: &Change<Arc<Pod>>) {
+        let state = &mut self.state;
+        match change {
+            Change::Put(pod) if !pod.has_ended() => {
+                let uid = pod.metadata.uid.clone();
+                if pod.is_injected_by_us() && pod.is_redirected() {
+                    state.redirected.insert(uid.clone());
+                }
+                state.pods.entry(uid.clone()).or_default().0 = pod.clone();
+                state.dirty.insert(Holder::Pod { uid });
+            }
+            Change::Put(pod) | Change::Gone(pod) => state.forget(&pod.metadata.uid),
+            Change::Listed(uids) => {
+                let gone: Vec<String> = state.pods.keys().filter(|uid| !uids.contains(*uid)).cloned().collect();
+                gone.iter().for_each(|uid| state.forget(uid));
+            }
+        }
+    }
+
+    /// `touched` are Services as they were and as they are.
+    pub fn services_changed(&mut self, touched: &[Service]) {
+        let state = &mut self.state;
+        state.dirty.extend(touched.iter().map(name_of).map(Holder::Service));
+        // Until then every pod is dirty anyway.
+        if !state.held.is_empty() {
+            state.revisit_pods(|pod| touched.iter().any(|service| service.selects(&pod.metadata)));
+        }
+        state.ranges = None;
+    }
+
+    pub fn nodes_changed(&mut self) {
+        self.state.ranges = None;
+    }
+
+    pub fn service_range_changed(&mut self, change: Change<ServiceCidr>) {
+        let state = &mut self.state;
+        match change {
+            Change::Put(range) => drop(state.service_ranges.insert(range.metadata.uid, range.spec.cidrs)),
+            Change::Gone(range) => drop(state.service_ranges.remove(&range.metadata.uid)),
+            Change::Listed(uids) => {
+                state.service_ranges.retain(|uid, _| uids.contains(uid));
+                state.has_service_ranges = true;
+            }
+        }
+        state.ranges = None;
+    }
+
+    pub fn surveyed(&mut self, survey: Survey) {
+        let state = &mut self.state;
+        let group = |name: fn(&Neighbour) -> &String| {
+            let mut groups = HashMap::<Name, Vec<Neighbour>>::new();
+            for one in &survey.neighbours {
+                groups.entry((one.namespace.clone(), name(one).clone())).or_default().push(one.clone());
+            }
+            groups
+        };
+        let before = std::mem::replace(&mut state.neighbours_by_pod, group(|one| &one.pod));
+        let changed = state.pods.iter().filter(|(_, (pod, _))| {
+            let name = (pod.metadata.namespace.clone(), pod.metadata.name.clone());
+            before.get(&name) != state.neighbours_by_pod.get(&name)
+        });
+        state.dirty.extend(changed.map(|(uid, _)| Holder::Pod { uid: uid.clone() }));
+        let before = std::mem::replace(&mut state.neighbours_by_service, group(|one| &one.service));
+        state.dirty.extend(before.into_keys().chain(state.neighbours_by_service.keys().cloned()).map(Holder::Service));
+        state.dirty.insert(Holder::Virtual);
+        (state.survey, state.ranges) = (Some(survey), None);
+    }
+
+    pub fn plan(&mut self, services: &ServiceIndex, nodes: &BTreeMap<String, Node>, catalog: &mut Reconciler) {
+        let (state, cluster) = (&mut self.state, &self.cluster);
+        let is_complete = state.survey.is_some() && state.has_service_ranges;
+        catalog.hold_node(&book::node_name(cluster), !is_complete);
+        if !is_complete {
+            return;
+        }
+        // Pods sort first, and make their Services dirty.
+        while let Some(holder) = state.dirty.pop_first() {
+            let listings = state.listings_of(&holder, services);
+            state.set(holder, listings);
+        }
+        let is_wanted = self.is_default || !state.redirected.is_empty();
+        if std::mem::replace(&mut state.is_published, is_wanted) != is_wanted {
+            state.dirty_pages.extend(state.listings.keys().copied().map(book::page_of));
+            state.ranges = None;
+        }
+        for network in std::mem::take(&mut state.dirty_pages) {
+            let page = Some(state.page(network)).filter(|page| is_wanted && !page.is_empty());
+            if page.is_none() && is_wanted {
+                state.ranges = None;
+            }
+            catalog.want(
+                &Owner::Book(Part::Page(network)),
+                Vec::from_iter(page.map(|page| book::page_entry(network, page, cluster))),
+            );
+        }
+        if state.ranges.is_none() {
+            let ranges = state.work_out_ranges(&self.configured, services, nodes);
+            catalog.want(
+                &Owner::Book(Part::Ranges),
+                Vec::from_iter(is_wanted.then(|| book::ranges_entry(&ranges, cluster))),
+            );
+            state.ranges = Some(ranges);
+        }
+    }
+}
+
+impl State {
+    fn revisit_pods(&mut self, is_affected: impl Fn(&Pod) -> bool) {
+        let affected = self.pods.iter().filter(|(_, (pod, _))| is_affected(pod));
+        self.dirty.extend(affected.map(|(uid, _)| Holder::Pod { uid: uid.clone() }));
+    }
+
+    fn forget(&mut self, uid: &str) {
+        let Some((_, services)) = self.pods.remove(uid) else { return };
+        self.redirected.remove(uid);
+        self.leave(uid, services);
+        self.dirty.insert(Holder::Pod { uid: uid.into() });
+    }
+
+    fn leave(&mut self, uid: &str, services: Vec<Name>) {
+        for name in services {
+            if self.members.get_mut(&name).is_some_and(|members| members.remove(uid) && members.is_empty()) {
+                self.members.remove(&name);
+            }
+            self.dirty.insert(Holder::Service(name));
+        }
+    }
+
+    fn resident<'a>(&'a self, pod: &'a Pod) -> Resident<'a> {
+        let name = || (pod.metadata.namespace.clone(), pod.metadata.name.clone());
+        let neighbours = Some(&self.neighbours_by_pod).filter(|all| !all.is_empty()).and_then(|all| all.get(&name()));
+        Resident { pod, neighbours: neighbours.map_or(&[], Vec::as_slice) }
+    }
+
+    fn listings_of(&mut self, holder: &Holder, services: &ServiceIndex) -> Vec<(IpAddr, bool, Listing)> {
+        match holder {
+            Holder::Pod { uid } => {
+                let Some((pod, selecting)) = self.pods.get_mut(uid) else { return Vec::new() };
+                let addressed = services.selecting(&pod.metadata).into_iter().filter(|service| !service.is_headless());
+                let (pod, now): (_, Vec<Name>) = (pod.clone(), addressed.map(name_of).collect());
+                let before = std::mem::replace(selecting, now.clone());
+                self.leave(uid, before);
+                for name in now {
+                    self.members.entry(name.clone()).or_default().insert(uid.clone());
+                    self.dirty.insert(Holder::Service(name));
+                }
+                let (listing, is_leaving) =
+                    (Listing::of_pod(self.resident(&pod)), pod.metadata.deletion_timestamp.is_some());
+                pod.addresses().filter(|_| !pod.spec.host_network).map(|at| (at, is_leaving, listing.clone())).collect()
+            }
+            Holder::Service(name) => {
+                let Some(service) = services.get(&name.0, &name.1) else { return Vec::new() };
+                let members = self.members.get(name).into_iter().flatten().filter_map(|uid| self.pods.get(uid));
+                let selected: Vec<Resident<'_>> = members.map(|(pod, _)| self.resident(pod)).collect();
+                let neighbours = self.neighbours_by_service.get(name).map_or(&[][..], Vec::as_slice);
+                let listing = Listing::of_service(service, &selected, neighbours);
+                service.cluster_ips().map(|at| (at, false, listing.clone())).collect()
+            }
+            Holder::Virtual => {
+                let all = self.survey.iter().flat_map(|survey| &survey.virtual_ips);
+                all.map(|(at, name)| (*at, false, Listing::Virtual(name.clone()))).collect()
+            }
+        }
+    }
+
+    fn set(&mut self, holder: Holder, listings: Vec<(IpAddr, bool, Listing)>) {
+        for address in self.held.remove(&holder).into_iter().flatten() {
+            let Some(holders) = self.listings.get_mut(&address) else { continue };
+            holders.retain(|(other, ..)| *other != holder);
+            if holders.is_empty() {
+                self.listings.remove(&address);
+            }
+            self.dirty_pages.insert(book::page_of(address));
+        }
+        for (address, is_leaving, listing) in listings {
+            self.ranges.take_if(|ranges| ranges.scope(address) == Scope::Outside);
+            self.held.entry(holder.clone()).or_insert_with(|| Vec::with_capacity(1)).push(address);
+            self.listings.entry(address).or_insert_with(|| Vec::with_capacity(1)).push((
+                holder.clone(),
+                is_leaving,
+                listing,
+            ));
+            self.dirty_pages.insert(book::page_of(address));
+        }
+    }
+
+    fn page(&self, network: IpNet) -> Page {
+        let listed = self.listings.range(network.network()..=network.broadcast()).filter_map(|(address, holders)| {
+            let likeliest = holders
+                .iter()
+                .max_by_key(|(holder, is_leaving, listing)| (!is_leaving, *listing != Listing::Plain, holder));
+            Some((*address, likeliest?.2.clone()))
+        });
+        listed.collect()
+    }
+
+    fn work_out_ranges(&self, configured: &[IpNet], services: &ServiceIndex, nodes: &BTreeMap<String, Node>) -> Ranges {
+        let mut declared: Vec<IpNet> = self.service_ranges.values().flatten().copied().collect();
+        if declared.is_empty() {
+            declared = Ranges::spanning(services.iter().flat_map(Service::cluster_ips));
+        }
+        declared.extend(configured);
+        declared.extend(VIRTUAL_RANGE.parse::<IpNet>().ok().filter(|_| self.held.contains_key(&Holder::Virtual)));
+        let of_nodes = nodes.values().flat_map(|node| node.spec.pod_cidrs.iter().copied()).collect();
+        Ranges::new(declared, of_nodes, self.listings.keys().copied())
+    }
+}

@@ -1,0 +1,73 @@
+//! Reads what consul-k8s and Consul itself have put into the catalog, for the address book.
+
+use std::{collections::BTreeMap, net::IpAddr, time::Duration};
+
+use futures::{StreamExt, TryStreamExt, stream};
+use moorline_consul::{
+    Client, Error,
+    catalog::{self, Health, Names, Node, NodeServices},
+};
+use moorline_model::{
+    book::Neighbour,
+    catalog::{PROXY_KIND, meta, tagged},
+    name::PROXY_SUFFIX,
+};
+use tokio::{sync::mpsc, time::sleep};
+
+use crate::planner::{Input, Survey};
+
+/// The list of names does not wake for every change of an instance.
+const PERIOD: Duration = Duration::from_secs(5);
+const PACE: Duration = Duration::from_millis(500);
+const PACE_PER_PROXY: Duration = Duration::from_millis(1);
+const CONCURRENCY: usize = 8;
+
+pub(crate) async fn run(consul: Client, inputs: mpsc::Sender<Input>) {
+    let mut watch = consul.watch(catalog::names());
+    watch.set_wait(PERIOD);
+    let (mut virtual_ips, mut told, mut was_failing) = (BTreeMap::new(), None, false);
+    loop {
+        let names: Names = watch.next_good("the names of services", |reply| reply.whole()?.json()).await;
+        let survey = async {
+            refresh(&consul, &names, &mut virtual_ips).await?;
+            let by_address = virtual_ips.iter().filter_map(|(name, address)| Some(((*address)?, name.clone())));
+            Ok::<_, Error>(Survey { neighbours: neighbours(&consul).await?, virtual_ips: by_address.collect() })
+        };
+        match survey.await {
+            Ok(survey) if told.as_ref() != Some(&survey) => {
+                let _ = inputs.send(Input::Surveyed(told.insert(survey).clone())).await;
+                was_failing = false;
+            }
+            Err(error) if !std::mem::replace(&mut was_failing, true) => {
+                tracing::warn!(%error, "cannot read other tools' entries from Consul; retrying");
+            }
+            _ => {}
+        }
+        let proxies = told.as_ref().map_or(0, |survey| survey.neighbours.len());
+        sleep(PACE.max(PACE_PER_PROXY * proxies as u32)).await;
+    }
+}
+
+/// A service keeps its virtual IP, so each is read once.
+async fn refresh(consul: &Client, names: &Names, known: &mut BTreeMap<String, Option<IpAddr>>) -> Result<(), Error> {
+    known.retain(|name, _| names.contains_key(&format!("{name}{PROXY_SUFFIX}")));
+    for name in names.keys().filter_map(|name| name.strip_suffix(PROXY_SUFFIX)) {
+        if !known.contains_key(name) {
+            let proxies: Vec<Health> = catalog::list(consul.send(&Health::of_proxies(name, "")).await?.whole()?)?;
+            let address = proxies.iter().find_map(|proxy| proxy.service.tagged_address(tagged::VIRTUAL_IP));
+            known.extend((!proxies.is_empty()).then(|| (name.to_owned(), address.map(|address| address.ip()))));
+        }
+    }
+    Ok(())
+}
+
+async fn neighbours(consul: &Client) -> Result<Vec<Neighbour>, Error> {
+    let nodes: Vec<Node> = catalog::list(consul.send(&catalog::synthetic_nodes()).await?.whole()?)?;
+    let theirs = nodes.into_iter().filter(|node| !node.meta.contains_key(meta::CLUSTER));
+    let read = |node: Node| async move {
+        let request = NodeServices::request(&node.name).query("filter", format!("Kind == \"{PROXY_KIND}\""));
+        let held = NodeServices::read(consul.send(&request).await?.whole()?)?;
+        Ok::<Vec<Neighbour>, Error>(held.services.iter().filter_map(Neighbour::read).collect())
+    };
+    stream::iter(theirs).map(read).buffered(CONCURRENCY).try_concat().await
+}

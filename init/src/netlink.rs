@@ -1,0 +1,76 @@
+//! One nf_tables transaction, over netlink. The numbers are those of the kernel's `nf_tables.h` and `netlink.h`.
+
+use std::io;
+
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketType, netlink, sockopt};
+
+const REQUEST: u16 = 0x1;
+const ACKNOWLEDGE: u16 = 0x4;
+const CREATE: u16 = 0x400;
+const APPEND: u16 = 0x800;
+const NESTED: u16 = 0x8000;
+const ERROR_MESSAGE: u16 = 2;
+const BATCH_BEGIN: u16 = 16;
+const BATCH_END: u16 = 17;
+const NF_TABLES: u16 = 10;
+/// IPv4 and IPv6 together.
+const FAMILY_INET: u8 = 1;
+const HEADER: usize = 16;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Verb {
+    NewTable = 0,
+    DeleteTable = 2,
+    NewChain = 3,
+    NewRule = 6,
+}
+
+pub type Attribute = Vec<u8>;
+
+pub fn bytes(kind: u16, payload: &[u8]) -> Attribute {
+    let mut attribute = [&(payload.len() as u16 + 4).to_ne_bytes()[..], &kind.to_ne_bytes(), payload].concat();
+    attribute.resize(attribute.len().next_multiple_of(4), 0);
+    attribute
+}
+
+pub fn number(kind: u16, value: u32) -> Attribute {
+    bytes(kind, &value.to_be_bytes())
+}
+
+pub fn text(kind: u16, value: &str) -> Attribute {
+    bytes(kind, &[value.as_bytes(), &[0]].concat())
+}
+
+pub fn nested(kind: u16, attributes: &[Attribute]) -> Attribute {
+    bytes(kind | NESTED, &attributes.concat())
+}
+
+fn message(kind: u16, flags: u16, family: u8, resource: u16, body: &[u8]) -> Vec<u8> {
+    let length = (HEADER + 4 + body.len()) as u32;
+    let header = [&length.to_ne_bytes()[..], &kind.to_ne_bytes(), &(flags | REQUEST).to_ne_bytes(), &[0; 8]].concat();
+    [&header[..], &[family, 0], &resource.to_be_bytes(), body].concat()
+}
+
+/// The kernel carries out all of `steps`, or none.
+pub fn commit(steps: &[(Verb, Vec<Attribute>)]) -> io::Result<()> {
+    let mut batch = message(BATCH_BEGIN, 0, 0, NF_TABLES, &[]);
+    for (index, (verb, attributes)) in steps.iter().enumerate() {
+        let flags = if *verb == Verb::DeleteTable { 0 } else { CREATE | APPEND };
+        let flags = if index + 1 == steps.len() { flags | ACKNOWLEDGE } else { flags };
+        batch.extend(message(NF_TABLES << 8 | *verb as u16, flags, FAMILY_INET, 0, &attributes.concat()));
+    }
+    batch.extend(message(BATCH_END, 0, 0, NF_TABLES, &[]));
+
+    let socket = net::socket(AddressFamily::NETLINK, SocketType::RAW, Some(netlink::NETFILTER))?;
+    sockopt::set_socket_send_buffer_size(&socket, batch.len().max(1 << 16))?;
+    net::send(&socket, &batch, SendFlags::empty())?;
+    // The kernel has answered by now, and any failure comes before the last step's acknowledgement.
+    let mut answer = [0; HEADER + 4];
+    net::recv(&socket, &mut answer, RecvFlags::DONTWAIT)?;
+    let [_, _, _, _, kind_0, kind_1, .., a, b, c, d] = answer;
+    match (u16::from_ne_bytes([kind_0, kind_1]), i32::from_ne_bytes([a, b, c, d])) {
+        (ERROR_MESSAGE, 0) => Ok(()),
+        (ERROR_MESSAGE, code) => Err(io::Error::from_raw_os_error(-code)),
+        _ => Err(io::Error::other("the kernel did not acknowledge the rules")),
+    }
+}

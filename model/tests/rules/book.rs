@@ -1,0 +1,63 @@
+//! The address book.
+
+use std::net::IpAddr;
+
+use moorline_model::{
+    book::{self, Listing, Page, Ranges, Resident, Scope, ServiceListing},
+    catalog::{ClusterId, MAX_META_PAIRS},
+    k8s::{Condition, Pod},
+    name::ServiceName,
+};
+
+use crate::{pod, service};
+
+fn at(text: &str) -> IpAddr {
+    text.parse().expect("an address")
+}
+
+#[test]
+fn a_service_that_is_moving_into_the_mesh_is_plain_only_while_no_meshed_pod_serves() {
+    let member = |is_meshed: bool, is_ready| {
+        let mut pod = pod(&[("connect-inject-status", if is_meshed { "injected" } else { "" })]);
+        pod.status.conditions.push(Condition::new("ContainersReady", is_ready, "", String::new()));
+        pod
+    };
+    let is_plain = |pods: &[Pod]| {
+        let selected = Vec::from_iter(pods.iter().map(|pod| Resident { pod, neighbours: &[] }));
+        Listing::of_service(&service("orders"), &selected, &[]) == Listing::Plain
+    };
+    assert!(is_plain(&[member(false, true), member(true, false)]));
+    assert!(!is_plain(&[member(false, true), member(true, true)]));
+    assert!(!is_plain(&[member(false, false), member(true, false)]));
+    assert_eq!(Listing::of_pod(Resident { pod: &member(true, false), neighbours: &[] }), Listing::Closed);
+}
+
+#[test]
+fn pods_outside_the_known_ranges_bring_a_shared_one() {
+    let services = Ranges::spanning(["10.96.0.1", "10.96.200.7", "10.96.3.3"].map(at).into_iter());
+    assert_eq!(services, ["10.96.0.0/16".parse().unwrap()]);
+    let ranges =
+        Ranges::new(services, vec!["10.4.0.0/24".parse().unwrap()], ["10.4.0.7", "172.20.1.1"].map(at).into_iter());
+    let scopes = ["10.96.9.9", "10.4.0.8", "172.20.200.1", "10.4.1.1"].map(|text| ranges.scope(at(text)));
+    assert_eq!(scopes, [Scope::Own, Scope::Own, Scope::Shared, Scope::Outside]);
+}
+
+#[test]
+fn the_largest_book_fits_consuls_meta_and_loses_nothing_to_plaintext() {
+    let cluster = ClusterId::parse("east").unwrap();
+    let scattered = (0..5000_u128).map(|index| IpAddr::V6(((0xfd00 + index * 3) << 100).into()));
+    let ranges = Ranges::new(Vec::new(), scattered.clone().map(Into::into).collect(), scattered.clone());
+    let entry = book::ranges_entry(&ranges, &cluster);
+    let read: Ranges = book::read(&entry.instance).unwrap();
+    assert!(
+        entry.instance.meta.len() <= MAX_META_PAIRS && scattered.clone().all(|one| read.scope(one) != Scope::Outside)
+    );
+
+    let long = Listing::Service(ServiceListing { path: "x".repeat(2000), ..ServiceListing::default() });
+    let page: Page = (0..32).map(|last| (IpAddr::from([10, 0, 0, last]), long.clone())).collect();
+    let entry = book::page_entry(book::page_of(at("10.0.0.0")), page, &cluster);
+    let read: Page = book::read(&entry.instance).unwrap();
+    assert!(entry.instance.meta.len() <= MAX_META_PAIRS && read.len() == 32);
+    assert!(read.values().all(|listing| [&long, &Listing::Closed].contains(&listing)));
+    assert!(ServiceName::claim(&entry.instance.service.to_uppercase()).is_err());
+}

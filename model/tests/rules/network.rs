@@ -1,0 +1,49 @@
+//! Settings that would break or bypass the proxy.
+
+use moorline_model::{config::Config, finding::Verdict, k8s::Pod};
+
+use crate::{judge, pod};
+
+fn refusal(pod: &Pod) -> String {
+    let assessment = judge(pod, &["orders"], &Config::default());
+    if assessment.verdict == Verdict::Invalid { assessment.findings[0].message.clone() } else { String::new() }
+}
+
+#[test]
+fn an_app_may_not_run_under_the_meshs_ids_while_it_is_redirected() {
+    for (user, group, is_refused) in [(5995, 0, true), (5996, 0, true), (1, 5996, true), (1, 5995, false)] {
+        for (setting, applies) in [("true", true), ("false", false)] {
+            let mut pod = pod(&[("transparent-proxy", setting)]);
+            pod.spec.security_context.run_as_user = Some(user);
+            pod.spec.containers[0].security_context.run_as_group = Some(group);
+            assert_eq!(refusal(&pod).contains("would bypass the proxy"), is_refused && applies, "{user}:{group}");
+        }
+    }
+}
+
+#[test]
+fn a_bad_exclusion_is_named() {
+    for (what, text) in [
+        ("inbound-ports", "0"),
+        ("inbound-ports", "9:8"),
+        ("outbound-ports", "70000"),
+        ("outbound-cidrs", "10.0.0.0/33"),
+        ("uids", "root"),
+    ] {
+        let key = format!("transparent-proxy-exclude-{what}");
+        assert!(refusal(&pod(&[(&key, text)])).contains(&key), "{text}");
+    }
+    assert_eq!(refusal(&pod(&[("transparent-proxy-exclude-inbound-ports", "api, 1:1024,\n")])), "");
+}
+
+#[test]
+fn an_upstream_takes_no_port_that_the_sidecar_listens_on_or_calls() {
+    let metrics = [("enable-metrics", "true"), ("enable-metrics-merging", "true"), ("service-metrics-port", "9102")];
+    for (port, holder) in
+        [(20000, "sidecar"), (15001, "sidecar"), (20400, "sidecar"), (20200, "sidecar"), (7000, "app"), (9102, "app")]
+    {
+        let upstream = format!("db:{port}");
+        let message = refusal(&pod(&[&metrics[..], &[("connect-service-upstreams", &upstream)]].concat()));
+        assert!(message.contains(&format!("other than {port}, on which the {holder} listens")), "{message}");
+    }
+}

@@ -1,0 +1,79 @@
+//! Looks addresses up in the controller's address book.
+
+use std::{net::IpAddr, sync::Arc, time::Duration};
+
+use anyhow::{Context, bail};
+use moorline_consul::{
+    Client, Reply,
+    catalog::{self, Health},
+};
+use moorline_model::{
+    book::{self, Listing, Page, Part, Ranges, Scope},
+    catalog::ClusterId,
+};
+use tokio::time::{Instant, sleep};
+
+use crate::watches::{self, LOOKUP, Sender, Watched, Watches};
+
+const MAX_PAGES: usize = 40;
+/// A page's watch also wakes for the other pages under its service name.
+const PACE: Duration = Duration::from_millis(50);
+
+pub struct Book {
+    consul: Client,
+    cluster: ClusterId,
+    ranges: Watched<Arc<Ranges>>,
+    pages: Watches<Part, Arc<Page>>,
+}
+
+impl Book {
+    /// Returns once the cluster's ranges are known.
+    pub async fn open(consul: Client, cluster: ClusterId) -> Self {
+        let watch = consul.watch(Health::of_book(Part::Ranges, &cluster));
+        let mut ranges = Watched::start(|sender| follow_ranges(watch, sender));
+        ranges.first().await;
+        Self { consul, cluster, ranges, pages: Watches::new(MAX_PAGES) }
+    }
+
+    /// Never [`Listing::Closed`], and [`Listing::Plain`] only on the book's word.
+    pub async fn look_up(&self, address: IpAddr) -> anyhow::Result<Listing> {
+        let scope = self.ranges.now().map_or(Scope::Own, |ranges| ranges.scope(address));
+        if scope == Scope::Outside {
+            return Ok(Listing::Plain);
+        }
+        let part = Part::Page(book::page_of(address));
+        let follow = |sender| follow_page(self.consul.watch(Health::of_book(part, &self.cluster)), sender);
+        let is_settled =
+            |page: &Arc<Page>| page.get(&address).map_or(scope == Scope::Shared, |one| *one != Listing::Closed);
+        let page = self.pages.get(&part, follow).until(Instant::now() + LOOKUP, is_settled).await;
+        match page.context("Consul has not said whether this address is in the mesh")?.get(&address) {
+            Some(Listing::Closed) => bail!("it is a meshed pod that is not registered yet"),
+            Some(listing) => Ok(listing.clone()),
+            None if scope == Scope::Shared => Ok(Listing::Plain),
+            None => bail!("it is in the cluster's ranges, but Moorline's controller lists no pod or Service there"),
+        }
+    }
+}
+
+async fn follow_ranges(mut watch: moorline_consul::Watch, sender: Sender<Arc<Ranges>>) {
+    loop {
+        let listed: Option<Ranges> = watch.next_good("the cluster's ranges", catalog::book_part).await;
+        if listed.is_none() {
+            tracing::info!("waiting for Moorline's controller to write the address book");
+        }
+        sender.send_modify(|known| match listed {
+            Some(ranges) => *known = Some(ranges.into()),
+            None => known.iter_mut().for_each(|known| Arc::make_mut(known).distrust()),
+        });
+    }
+}
+
+async fn follow_page(mut watch: moorline_consul::Watch, sender: Sender<Arc<Page>>) {
+    let (read, mut had_any) = (|reply: &Reply| catalog::book_part::<Page>(reply).map(Vec::from_iter), false);
+    loop {
+        let page = watches::next_lasting(&mut watch, "the address book", read, had_any).await.pop();
+        had_any = page.is_some();
+        sender.send_replace(Some(page.unwrap_or_default().into()));
+        sleep(PACE).await;
+    }
+}

@@ -1,0 +1,150 @@
+//! The listener to which the pod's rules send the app's own connections.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, anyhow, ensure};
+use moorline_consul::Client;
+use moorline_model::{
+    book::{Listing, ServiceListing},
+    chain::Target,
+    handoff::OUTBOUND_PORT,
+    reach::Door,
+};
+use tokio::{
+    net::TcpStream,
+    time::{Instant, timeout},
+};
+
+use crate::{
+    book::Book,
+    connections::{self, Connections},
+    discovery::{Endpoint, Host, Instances},
+    outbound::{self, AnyInstance, Candidate, Choice, Link, Outbound},
+    proxy::Tasks,
+    watches::LOOKUP,
+};
+
+/// The app sees its connection as made, so its own timeout for that no longer applies.
+const PASS_THROUGH_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub struct Transparent {
+    pub book: Book,
+    pub outbound: Arc<Outbound>,
+    pub consul: Client,
+    pub mesh_destinations_only: bool,
+}
+
+/// A port of a Kubernetes Service.
+struct ServicePort<'a> {
+    listing: &'a ServiceListing,
+    port: u16,
+    /// The Consul service that this port stands for as a whole.
+    whole: Option<&'a str>,
+}
+
+impl Choice for ServicePort<'_> {
+    fn door(&self, target: &Target, endpoint: &Endpoint) -> Option<Door> {
+        match (self.whole, &endpoint.reach) {
+            // The Service's selector decides among this cluster's pods, unless a traffic rule has chosen others.
+            (Some(name), Some(reach)) if target.is_whole(name) => {
+                reach.door(endpoint.listener, &self.listing.path, self.port)
+            }
+            (Some(_), _) => AnyInstance.door(target, endpoint),
+            (None, reach) => reach.as_ref()?.door(endpoint.listener, &self.listing.path, self.port),
+        }
+    }
+
+    fn includes_unready(&self) -> bool {
+        self.listing.includes_unready
+    }
+}
+
+impl Transparent {
+    pub fn start(self, connections: &Arc<Connections>, tasks: &mut Tasks) -> anyhow::Result<()> {
+        let this = Arc::new(self);
+        for listener in connections::on_loopback(OUTBOUND_PORT, connections::listen)? {
+            let this = this.clone();
+            tasks.spawn(outbound::serve(listener, connections.clone(), move |app| this.clone().carry(app)));
+        }
+        Ok(())
+    }
+
+    async fn carry(self: Arc<Self>, app: TcpStream) {
+        // One that was dialled to this very listener would come back for ever.
+        let Some(destination) = connections::original_destination(&app).filter(|to| app.local_addr().ok() != Some(*to))
+        else {
+            return crate::relay::reset(&app);
+        };
+        let (upstream, link) = match Box::pin(self.book.look_up(destination.ip())).await {
+            Ok(listing) => Box::pin(self.dial(&listing, destination)).await,
+            Err(error) => (String::new(), Err(error)),
+        };
+        outbound::carry(app, &upstream, link.with_context(|| destination.to_string())).await;
+    }
+
+    /// Also gives the name of the service.
+    async fn dial(&self, listing: &Listing, destination: SocketAddr) -> (String, anyhow::Result<Link>) {
+        match listing {
+            Listing::Plain => (String::new(), self.pass_through(destination).await),
+            Listing::Virtual(name) => (name.clone(), self.outbound.by_rules(name, "", &AnyInstance).await),
+            Listing::Service(listing) => self.dial_service(listing, destination.port()).await,
+            Listing::Pod { .. } | Listing::Closed => match listing.pod_door(destination.port()) {
+                Some((service, door)) => {
+                    let candidate = Candidate { service, datacenter: "", host: &Host::Address(destination.ip()), door };
+                    (service.into(), self.outbound.dial_any(&[candidate]).await)
+                }
+                None => (String::new(), Err(anyhow!("this pod's proxy carries only its registered port"))),
+            },
+        }
+    }
+
+    async fn dial_service(&self, listing: &ServiceListing, port: u16) -> (String, anyhow::Result<Link>) {
+        let whole = listing.main.as_ref().filter(|main| main.ports.contains(&port)).map(|main| main.name.as_str());
+        let choice = ServicePort { listing, port, whole };
+        if let Some(name) = whole {
+            return (name.into(), self.outbound.by_rules(name, "", &choice).await);
+        }
+        let targets: Vec<Target> = listing.names.iter().map(|name| Target::whole(name)).collect();
+        let (deadline, mut sets) = (Instant::now() + LOOKUP, Vec::new());
+        for target in &targets {
+            // A new Service is in the book a moment before its pods' entries name it.
+            let knows_it = |all: &Arc<Instances>| {
+                all.endpoints.iter().any(|one| one.reach.as_ref().is_some_and(|reach| reach.names(&listing.path)))
+            };
+            let instances = self.outbound.discovery.instances(target).until(deadline, knows_it).await;
+            sets.extend(instances.map(|instances| (target, instances)));
+        }
+        let link = self.outbound.among(&sets, &choice).await.with_context(|| format!("Service {}", listing.path));
+        (listing.names.first().cloned().unwrap_or_default(), link)
+    }
+
+    async fn pass_through(&self, destination: SocketAddr) -> anyhow::Result<Link> {
+        ensure!(
+            !self.mesh_destinations_only || self.is_infrastructure(destination).await,
+            "it is outside the mesh, and this pod may call only mesh destinations"
+        );
+        let stream = timeout(PASS_THROUGH_TIMEOUT, TcpStream::connect(destination)).await??;
+        stream.set_nodelay(true)?;
+        // The app's own keep-alives end at this proxy.
+        connections::keep_alive(&stream);
+        Ok(Link::Plain(stream))
+    }
+
+    /// DNS over TCP, and Consul, which the wait for dependencies reads.
+    async fn is_infrastructure(&self, destination: SocketAddr) -> bool {
+        let name_server: Option<IpAddr> = moorline_process::env::name_server();
+        if destination.port() == 53 && name_server == Some(destination.ip()) {
+            return true;
+        }
+        for server in self.consul.servers().filter(|(_, port)| *port == destination.port()).collect::<Vec<_>>() {
+            if tokio::net::lookup_host(server).await.is_ok_and(|mut found| found.any(|one| one == destination)) {
+                return true;
+            }
+        }
+        false
+    }
+}
