@@ -55,6 +55,9 @@ consul:
     token:
       secretName: ""
       secretKey: token
+    # Let service-name on a Service, and katalog-sync's service-names on a pod, register any name that is not tied to
+    # other namespaces. Otherwise they need a tie to their own, or a ServiceAccount of that name.
+    allowAnyName: false
   # Ties Consul names to the namespaces that may hold them, such as {payments: [billing]}.
   serviceNamespaces: {}
 
@@ -66,6 +69,7 @@ connectInject:
   identity: strict
   # Keep a pod unready until Consul lists it as passing.
   readinessGate: true
+  # Both lists also bound plain pods and dependencies, even with the mesh off.
   k8sAllowNamespaces: ["*"]
   k8sDenyNamespaces: []
   # Applied by the API server, before the lists above. YAML, or a string of it.
@@ -125,6 +129,35 @@ connectInject:
   nodeSelector: {}
   tolerations: []
   affinity: {}
+
+plainPods:
+  # Register pods by katalog-sync's annotations.
+  enabled: true
+
+syncCatalog:
+  enabled: false
+  # Kubernetes Services into Consul.
+  toConsul: true
+  # Sync Services that have no service-sync annotation.
+  default: true
+  k8sAllowNamespaces: ["*"]
+  k8sDenyNamespaces: [kube-system, kube-public]
+  # One namespace, in place of the allow list.
+  k8sSourceNamespace: null
+  # The name in Consul is PREFIX, the Service's name, and -NAMESPACE.
+  consulPrefix: null
+  addK8SNamespaceSuffix: true
+  # The tag of every entry, and the stem of their node's name.
+  k8sTag: k8s
+  consulNodeName: k8s-sync
+  syncClusterIPServices: true
+  # List a LoadBalancer's pods in place of its own address.
+  syncLoadBalancerEndpoints: false
+  # A NodePort Service's address: ExternalOnly, InternalOnly or ExternalFirst.
+  nodePortSyncType: ExternalFirst
+  # Consul's own services, as ExternalName Services in the release's namespace, with this prefix.
+  toK8S: true
+  k8sPrefix: null
 
 dns:
   # Under transparent proxy, have the sidecar answer the names of services in consul.domain.

@@ -2,7 +2,6 @@
 
 mod chain;
 mod routes;
-mod tunnel;
 
 use std::path::PathBuf;
 
@@ -10,13 +9,13 @@ use anyhow::{Context, bail};
 use chain::Chain;
 use moorline_model::{
     k8s::Pod,
-    workload::{self, Kind, Workload},
+    workload::{Kind, Workload},
 };
 use serde_json::Value;
 
 use crate::{
     Report,
-    live::{Cluster, Target},
+    live::{Cluster, Target, parse},
     values,
 };
 
@@ -53,11 +52,6 @@ fn parse_subject(subject: &str) -> anyhow::Result<(Kind, &str)> {
         _ => bail!("cannot explain a {kind:?}: expected POD, or deploy/, sts/, ds/, rs/ or job/ and a name"),
     };
     Ok((kind, name))
-}
-
-fn parse<T: serde::de::DeserializeOwned + Default>(object: &Value) -> anyhow::Result<T> {
-    workload::read(object, "")
-        .map_err(|bad| anyhow::anyhow!("cannot understand the API server at {}: {}", bad.pointer, bad.cause))
 }
 
 pub async fn run(args: Args) -> anyhow::Result<Report> {

@@ -8,7 +8,12 @@ use kube::{
     config::{KubeConfigOptions, Kubeconfig},
     core::Request,
 };
-use moorline_model::{config::Config, lint::layer_seven, value::shell_word, workload::Kind};
+use moorline_model::{
+    config::Config,
+    lint::layer_seven,
+    value::shell_word,
+    workload::{self, Kind},
+};
 use serde_json::Value;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -32,6 +37,11 @@ pub type Resource<'a> = (&'a str, &'a str);
 pub struct Cluster {
     pub client: kube::Client,
     pub namespace: String,
+}
+
+pub fn parse<T: serde::de::DeserializeOwned + Default>(object: &Value) -> anyhow::Result<T> {
+    workload::read(object, "")
+        .map_err(|bad| anyhow::anyhow!("cannot understand the API server at {}: {}", bad.pointer, bad.cause))
 }
 
 /// Names go into URL paths.

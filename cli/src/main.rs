@@ -3,10 +3,14 @@
 mod acl;
 mod check;
 mod explain;
+mod graph;
 mod inject;
 mod input;
+mod inventory;
 mod live;
+mod scope;
 mod serve;
+mod tunnel;
 mod values;
 
 use std::{
@@ -39,6 +43,8 @@ enum Command {
     Inject(inject::Args),
     /// Follow a live pod from injection to its upstreams, and stop at the first broken link
     Explain(explain::Args),
+    /// Draw dependencies and upstreams, and give the start order
+    Graph(graph::Args),
     /// Run the webhook and the controller (the chart does this)
     Serve(serve::Args),
     /// Create the policy, auth method and binding rules in Consul (the chart does this)
@@ -77,6 +83,7 @@ fn main() -> ExitCode {
 fn run(command: Command) -> anyhow::Result<Report> {
     match command {
         Command::Check(args) => check::run(&args),
+        Command::Graph(args) => graph::run(&args),
         Command::Inject(args) => inject::run(&args),
         Command::Explain(args) => block_on(explain::run(args)),
         Command::AclSetup(args) => block_on(acl::run(args)).map(|()| Report::default()),

@@ -85,7 +85,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     background.spawn(cache.follow(config.clone()));
     background.spawn(Keeper::new(kubernetes.clone(), args.certificate_names(), serving).run());
 
-    let controller = Controller { kubernetes, consul: consul.clone(), config, cluster, metrics };
+    let controller =
+        Controller { kubernetes, consul: consul.clone(), config, cluster, namespace: args.namespace.clone(), metrics };
     let stop = async {
         termination.await;
         tracing::info!("stopping");

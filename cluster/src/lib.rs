@@ -8,4 +8,4 @@ mod watch;
 pub use cache::{Cache, View};
 pub use index::ServiceIndex;
 pub use object::{Object, Trimmed, api, get, is_name, list};
-pub use watch::{Change, changes, is_served};
+pub use watch::{Change, changes, changes_in, is_served};

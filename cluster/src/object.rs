@@ -2,14 +2,14 @@
 
 use std::{borrow::Cow, fmt::Debug, marker::PhantomData};
 
-use k8s_openapi::api::{core::v1 as core, networking::v1 as networking};
+use k8s_openapi::api::{core::v1 as core, discovery::v1 as discovery, networking::v1 as networking};
 use kube::{
     Api, Client, Resource,
     api::{ListParams, ObjectMeta},
     core::DynamicResourceScope,
 };
 use moorline_model::{
-    k8s::{Meta, Namespace, Node, Pod, Service, ServiceCidr},
+    k8s::{EndpointSlice, Meta, Namespace, Node, Pod, Service, ServiceCidr},
     keys,
     workload::{Kind, Workload},
 };
@@ -39,6 +39,7 @@ macro_rules! objects {
 
 objects!(
     Pod = core::Pod,
+    EndpointSlice = discovery::EndpointSlice,
     Service = core::Service,
     Namespace = core::Namespace,
     Node = core::Node,

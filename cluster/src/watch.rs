@@ -30,7 +30,14 @@ impl<T> Change<T> {
 }
 
 pub fn changes<T: Object>(client: &Client) -> impl Stream<Item = Change<T>> + Send + use<T> {
-    let events = watcher::watcher(api::<T>(client, None), watcher::Config::default()).boxed();
+    changes_in(client, None)
+}
+
+pub fn changes_in<T: Object>(
+    client: &Client,
+    namespace: Option<&str>,
+) -> impl Stream<Item = Change<T>> + Send + use<T> {
+    let events = watcher::watcher(api::<T>(client, namespace), watcher::Config::default()).boxed();
     stream::unfold((events, HashSet::new()), |(mut events, mut listed)| async move {
         let mut outage: Option<Backoff> = None;
         let change = loop {

@@ -122,6 +122,10 @@ pub fn names() -> Request {
     Request::get("catalog/services")
 }
 
+pub fn names_of(cluster: &ClusterId) -> Request {
+    on_nodes_of(names(), cluster)
+}
+
 /// Of every cluster, and of consul-k8s too.
 pub fn synthetic_nodes() -> Request {
     Request::get("catalog/nodes").query("node-meta", format!("{}:true", meta::SYNTHETIC))

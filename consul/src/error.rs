@@ -47,6 +47,10 @@ impl Error {
         matches!(self, Self::Login(cause) if !cause.is_passing())
     }
 
+    pub fn is_forbidden(&self) -> bool {
+        matches!(self, Self::Status { status: StatusCode::FORBIDDEN, .. })
+    }
+
     pub(crate) fn says(&self, text: &str) -> bool {
         matches!(self, Self::Status { body, .. } if body.contains(text))
     }

@@ -21,7 +21,7 @@ use moorline_process::calls;
 use serde_json::json;
 use tokio::sync::Semaphore;
 
-use crate::planner::{Input, NodeContents, PodRef, Task, Write, WriteOutcome};
+use crate::planner::{Input, NodeContents, Subject, Task, Write, WriteOutcome};
 
 /// Toward each of Consul and the API server. With the watches, well within Consul's 200 connections per client.
 const CONCURRENCY: usize = 32;
@@ -59,9 +59,14 @@ impl Executor {
                 let stored = note("set a pod's conditions", self.set_conditions(&pod, version, &conditions).await);
                 Input::ConditionsSet { uid: pod.uid, stored: stored == Some(true) }
             }
-            Task::Report { pod, finding } => {
-                tracing::warn!(pod = format!("{}/{}", pod.namespace, pod.name), "{}", finding.one_line());
-                note("record an Event", self.report(&pod, &finding).await);
+            Task::OpenGate { pod, gate } => {
+                let stored = note("set a pod's conditions", self.set_conditions(&pod, None, &[gate]).await);
+                Input::GateOpened { uid: pod.uid, stored: stored == Some(true) }
+            }
+            Task::Report { subject, finding } => {
+                let object = format!("{} {}/{}", subject.kind, subject.namespace, subject.name);
+                tracing::warn!(object, "{}", finding.one_line());
+                note("record an Event", self.report(&subject, &finding).await);
                 return None;
             }
             Task::ReadNode { node } => {
@@ -119,7 +124,7 @@ impl Executor {
     /// `false` when the pod has changed or gone meanwhile, which is no fault.
     async fn set_conditions(
         &self,
-        pod: &PodRef,
+        pod: &Subject,
         version: Option<String>,
         conditions: &[Condition],
     ) -> anyhow::Result<bool> {
@@ -138,16 +143,17 @@ impl Executor {
         .await
     }
 
-    async fn report(&self, pod: &PodRef, finding: &Finding) -> anyhow::Result<bool> {
+    async fn report(&self, subject: &Subject, finding: &Finding) -> anyhow::Result<bool> {
         let message = finding.one_line();
         // The same name for the same news, so that a new leader does not repeat it.
         let mut hasher = DefaultHasher::new();
-        (&pod.uid, &message).hash(&mut hasher);
-        let name = format!("{}.{:016x}", truncate(&pod.name, 200).trim_end_matches(['-', '.']), hasher.finish());
+        (&subject.uid, &message).hash(&mut hasher);
+        let name = format!("{}.{:016x}", truncate(&subject.name, 200).trim_end_matches(['-', '.']), hasher.finish());
         let now = Time(Timestamp::now());
         let event: Event = serde_json::from_value(json!({
             "metadata": {"name": name},
-            "involvedObject": {"apiVersion": "v1", "kind": "Pod", "namespace": pod.namespace, "name": pod.name, "uid": pod.uid},
+            "involvedObject": {"apiVersion": "v1", "kind": subject.kind, "namespace": subject.namespace,
+                "name": subject.name, "uid": subject.uid},
             "type": "Warning",
             "reason": finding.code.reason(),
             "message": truncate(&message, MAX_EVENT_MESSAGE),
@@ -156,13 +162,13 @@ impl Executor {
             "lastTimestamp": now,
             "count": 1,
         }))?;
-        let events = Api::<Event>::namespaced(self.kubernetes.clone(), &pod.namespace);
+        let events = Api::<Event>::namespaced(self.kubernetes.clone(), &subject.namespace);
         calls::kubernetes(async { tolerate(events.create(&PostParams::default(), &event).await) }).await
     }
 }
 
 /// The answers that say the object has gone, changed or been replaced, or that its namespace is going.
-fn tolerate<T>(outcome: kube::Result<T>) -> kube::Result<bool> {
+pub(crate) fn tolerate<T>(outcome: kube::Result<T>) -> kube::Result<bool> {
     match outcome {
         Err(kube::Error::Api(status))
             if matches!(status.code, 404 | 409)

@@ -20,6 +20,7 @@ use crate::{
     Lease, Metrics,
     catalog_watch::CatalogWatch,
     executor::Executor,
+    imports::Importer,
     planner::{Input, Planner},
     survey,
     tokens::Reaper,
@@ -34,6 +35,8 @@ pub struct Controller {
     pub consul: moorline_consul::Client,
     pub config: Config,
     pub cluster: ClusterId,
+    /// Where the Services that stand for Consul's go.
+    pub namespace: String,
     pub metrics: Metrics,
 }
 
@@ -71,6 +74,22 @@ impl Controller {
         work.spawn(CatalogWatch::run(self.consul.clone(), self.cluster.clone(), sender.clone()));
         let (kubernetes, consul, cluster) = (self.kubernetes.clone(), self.consul.clone(), self.cluster.clone());
         let executor = Arc::new(Executor::new(kubernetes.clone(), consul.clone(), cluster.clone()));
+        if self.config.sync_catalog.exports() {
+            work.spawn(self.forward(Input::Slice, &sender));
+        }
+        if self.config.sync_catalog.imports() {
+            let (kubernetes, consul, cluster) = (kubernetes.clone(), consul.clone(), cluster.clone());
+            work.spawn(
+                Importer {
+                    kubernetes,
+                    consul,
+                    cluster,
+                    config: self.config.clone(),
+                    namespace: self.namespace.clone(),
+                }
+                .run(),
+            );
+        }
         let acls = &self.config.consul.acls;
         if acls.enabled {
             work.spawn(Reaper { kubernetes, consul, cluster, auth_method: acls.auth_method.clone() }.run(running_seen));

@@ -5,6 +5,7 @@
 
 mod catalog_watch;
 mod executor;
+mod imports;
 mod leader;
 mod lease;
 mod metrics;

@@ -1,7 +1,9 @@
 //! The controller's decisions: observations and results in, tasks out.
 
 mod book;
+mod exports;
 mod node;
+mod plain;
 mod pods;
 mod reconciler;
 mod timers;
@@ -10,22 +12,39 @@ use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
 use book::Book;
 pub use book::Survey;
+use exports::Exports;
 use moorline_cluster::Change;
 use moorline_model::{
     catalog::{ClusterId, Entry},
     config::Config,
     finding::{Finding, Verdict},
-    k8s::{Condition, Namespace, Node, Pod, Service, ServiceCidr},
+    k8s::{Condition, EndpointSlice, Meta, Namespace, Node, Pod, Service, ServiceCidr},
 };
 pub use node::{NodeContents, Sighting};
+use plain::PlainPods;
 use pods::Pods;
 use reconciler::{Owner, Reconciler};
 
+/// A namespace and a name.
+type Name = (String, String);
+
+fn name_of(service: &Service) -> Name {
+    (service.metadata.namespace.clone(), service.name().into())
+}
+
+/// An object of the core group.
 #[derive(Clone, Debug, PartialEq)]
-pub struct PodRef {
+pub struct Subject {
+    pub kind: &'static str,
     pub namespace: String,
     pub name: String,
     pub uid: String,
+}
+
+impl Subject {
+    fn of(kind: &'static str, meta: &Meta) -> Self {
+        Self { kind, namespace: meta.namespace.clone(), name: meta.name.clone(), uid: meta.uid.clone() }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -36,13 +55,18 @@ pub enum Task {
     },
     /// With a version, only onto that version of the pod.
     SetConditions {
-        pod: PodRef,
+        pod: Subject,
         version: Option<String>,
         conditions: Vec<Condition>,
     },
+    /// That of a plain pod.
+    OpenGate {
+        pod: Subject,
+        gate: Condition,
+    },
     /// An Event. Best effort, with no result.
     Report {
-        pod: PodRef,
+        subject: Subject,
         finding: Finding,
     },
     ReadNode {
@@ -79,10 +103,12 @@ pub enum Input {
     Node(Box<Change<Node>>),
     Namespace(Box<Change<Namespace>>),
     ServiceRange(Box<Change<ServiceCidr>>),
+    Slice(Box<Change<EndpointSlice>>),
     Saw(Sighting),
     Surveyed(Survey),
     ServicesListed { namespace: String, services: Option<Vec<Service>> },
     ConditionsSet { uid: String, stored: bool },
+    GateOpened { uid: String, stored: bool },
     NodeRead { node: String, contents: Option<NodeContents> },
     Written { node: String, write: Write, outcome: WriteOutcome },
 }
@@ -97,6 +123,8 @@ pub struct Census {
 
 pub struct Planner {
     pods: Pods,
+    plain: PlainPods,
+    exports: Exports,
     book: Book,
     catalog: Reconciler,
 }
@@ -106,6 +134,8 @@ impl Planner {
         Self {
             book: Book::new(&config, cluster.clone()),
             pods: Pods::new(config, cluster),
+            plain: PlainPods::default(),
+            exports: Exports::default(),
             catalog: Reconciler::default(),
         }
     }
@@ -115,14 +145,24 @@ impl Planner {
             Input::Pod(change) => {
                 let change = change.map(Arc::new);
                 self.book.pod_changed(&change);
+                self.plain.pod_changed(&change, &self.pods.config);
                 self.pods.pod_changed(change);
             }
-            Input::Service(change) => self.book.services_changed(&self.pods.service_changed(*change)),
+            Input::Service(change) => {
+                let touched = self.pods.service_changed(*change);
+                self.book.services_changed(&touched);
+                self.exports.services_changed(&touched);
+            }
             Input::Node(change) => {
-                if !self.pods.node_changed(*change, &mut self.catalog).is_empty() {
+                let touched = self.pods.node_changed(*change, &mut self.catalog);
+                if !touched.is_empty() && self.is_complete() {
                     self.book.nodes_changed();
+                    self.plain.nodes_changed(&touched);
+                    self.exports.nodes_changed(&self.pods.view.services);
                 }
             }
+            Input::Slice(change) => self.exports.slice_changed(*change),
+            Input::GateOpened { uid, stored } => self.plain.gate_opened(&uid, stored, now),
             Input::ServiceRange(change) => self.book.service_range_changed(*change),
             Input::Surveyed(survey) => self.book.surveyed(survey),
             Input::Namespace(change) => self.pods.namespace_changed(*change),
@@ -142,7 +182,8 @@ impl Planner {
     fn revisit(&mut self, owner: Owner) {
         match owner {
             Owner::MeshedPod(uid) => self.pods.revisit(uid),
-            Owner::Book(_) => {}
+            Owner::PlainPod(uid) => self.plain.revisit(uid),
+            Owner::Book(_) | Owner::Export(_) => {}
         }
     }
 
@@ -151,7 +192,10 @@ impl Planner {
         let mut tasks = Vec::new();
         if self.is_complete() {
             self.pods.plan(&mut self.catalog, now, &mut tasks);
-            self.book.plan(&self.pods.view.services, &self.pods.nodes, &mut self.catalog);
+            let Pods { config, cluster, view, nodes, .. } = &self.pods;
+            tasks.extend(self.plain.plan((config, cluster), nodes, &mut self.catalog, now));
+            tasks.extend(self.exports.plan((config, cluster), &view.services, nodes, &mut self.catalog));
+            self.book.plan(&view.services, nodes, &mut self.catalog);
             self.catalog.plan(now, &mut tasks);
         }
         tasks
@@ -159,7 +203,11 @@ impl Planner {
 
     /// When to plan again if no input comes.
     pub fn next_deadline(&self) -> Option<Instant> {
-        self.pods.next_deadline().into_iter().chain(self.catalog.next_deadline()).min().filter(|_| self.is_complete())
+        [self.pods.next_deadline(), self.plain.next_deadline(), self.catalog.next_deadline()]
+            .into_iter()
+            .flatten()
+            .min()
+            .filter(|_| self.is_complete())
     }
 
     pub fn is_complete(&self) -> bool {

@@ -1,6 +1,5 @@
 {{- /* caBundle is left out: the server publishes it, and an upgrade then has nothing to reset. */}}
 {{- $inject := .Values.connectInject }}
-{{- if $inject.enabled }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata: {{- include "moorline.globalMetadata" (list . "") | nindent 2 }}
@@ -35,11 +34,17 @@ webhooks:
         expression: >-
           object.metadata.?annotations[?'consul.hashicorp.com/connect-inject-status'].orValue('') == ''
           || object.metadata.?labels[?'consul.hashicorp.com/connect-inject-managed-by'].orValue('') == 'moorline'
-      - name: wants-injection
+      - name: wants-moorline
         expression: >-
-          !(object.metadata.?annotations[?'consul.hashicorp.com/connect-inject']
+          object.metadata.?annotations[?'moorline.dev/depends-on'].hasValue()
+          {{- if .Values.plainPods.enabled }}
+          || object.metadata.?annotations[?'katalog-sync.wish.com/service-names'].hasValue()
+          {{- end }}
+          {{- if $inject.enabled }}
+          || !(object.metadata.?annotations[?'consul.hashicorp.com/connect-inject']
           .orValue({{ ternary "object.spec.?hostNetwork.orValue(false) ? 'false' : 'true'" "'false'" $inject.default }})
           in ['0', 'f', 'F', 'false', 'False', 'FALSE'])
+          {{- end }}
 {{- if $inject.warnOnApply }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
@@ -70,5 +75,4 @@ webhooks:
         expression: >-
           request.namespace != {{ quote .Release.Namespace }}
           || object.metadata.?labels[?'app.kubernetes.io/name'].orValue('') != 'moorline'
-{{- end }}
 {{- end }}

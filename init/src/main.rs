@@ -1,5 +1,7 @@
-//! connect-init: holds a pod back until Consul lists exactly one service for it.
+//! connect-init: holds a pod back until Consul lists exactly one service for it. `connect-init wait` holds it back
+//! for its dependencies.
 
+mod dependencies;
 mod netlink;
 mod rules;
 mod wait;
@@ -21,14 +23,15 @@ const MAX_TERMINATION_MESSAGE: usize = 4096;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    if let Some(argument) = std::env::args_os().nth(1) {
+    let argument = std::env::args_os().nth(1);
+    if let Some(argument) = argument.as_ref().filter(|argument| *argument != "wait") {
         println!(
             "connect-init {}: takes its settings from the variables that Moorline's webhook sets",
             env!("CARGO_PKG_VERSION")
         );
         return ExitCode::from(if argument == "--version" || argument == "--help" { 0 } else { 2 });
     }
-    let message = match run().await {
+    let message = match if argument.is_some() { dependencies::run().await } else { run().await } {
         Ok(None) => return ExitCode::SUCCESS,
         Ok(Some(message)) => message,
         Err(error) => {

@@ -181,14 +181,6 @@ pub(crate) fn no_service_of_account(candidate: &Candidate<'_>, counting: &[&Serv
     mismatch(candidate.pod, likeliest, &format!("\n{}", selected_by(candidate.pod, counting))).at(selectors(counting))
 }
 
-pub(crate) fn name_tied(pod: &Pod, name: &str, namespaces: &[String]) -> Finding {
-    let own = &pod.metadata.namespace;
-    let message =
-        format!("the Consul name {} is tied to [{}], and this pod is in {own}", quoted(name), namespaces.join(", "));
-    let fix = format!("choose another name, or add {own} to the chart value consul.serviceNamespaces.{name}");
-    Finding::new(Code::NameNotAllowed, message, fix)
-}
-
 pub(crate) fn unusable_name(pod: &Pod, name: &str, expected: &str) -> Finding {
     let message = format!("{} would be {} in Consul: expected {expected}", pod.metadata.path(), quoted(name));
     Finding::new(Code::InvalidPod, message, format!("choose another name {}", name_outright(pod)))

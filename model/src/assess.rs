@@ -6,10 +6,11 @@ use crate::{
     advice,
     config::Config,
     decision::{self, Decision, Skip},
+    extras::Extras,
     finding::{Finding, Verdict},
     identity::{Candidate, Identity},
     k8s::{Meta, Pod, Service},
-    lint, settings,
+    lint, plain, settings,
     workload::Workload,
 };
 
@@ -50,6 +51,15 @@ pub fn workload<'a>(
             }
             Err((verdict, findings)) => (all.verdict, all.identity, all.findings) = (verdict, Vec::new(), findings),
         }
+    }
+    let (pod, extras) = (&workload.template, Extras::read(&workload.template, namespace, config));
+    if !extras.problems.is_empty() {
+        (all.verdict, all.identity) = (Verdict::Invalid, Vec::new());
+    }
+    let problems: Vec<Finding> = extras.problems.into_iter().filter(|new| !all.findings.contains(new)).collect();
+    all.findings.extend(problems);
+    if let Some((plain, _)) = &extras.plain {
+        all.findings.extend(plain.names(pod, config).filter_map(Result::err).chain(plain::leftovers(pod)));
     }
     all.findings.extend(lint::keys::on_workload(workload, all.verdict != Verdict::NotInjected));
     all

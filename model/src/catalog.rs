@@ -24,6 +24,7 @@ pub mod meta {
     pub const CLUSTER: &str = "moorline-cluster";
     /// How many services the pod has, where that is more than one.
     pub const ROLES: &str = "moorline-services";
+    pub const DEPENDS_ON: &str = "moorline-depends-on";
     pub const VERDICT: &str = "verdict";
     pub const SERVICES: &str = "services";
     /// The stem of the numbered keys that together hold a finding's JSON.

@@ -12,11 +12,11 @@ use crate::{selector::Selector, value::Quantity};
 const PROVIDER_NAMESPACES: [&str; 4] = ["local-path-storage", "openebs", "gmp-system", "gke-managed-cim"];
 
 macro_rules! values {
-    ($($(#[$doc:meta])* $name:ident { $($field:ident: $kind:ty = $default:expr,)+ })+) => {$(
+    ($($(#[$doc:meta])* $name:ident { $($(#[$key:meta])* $field:ident: $kind:ty = $default:expr,)+ })+) => {$(
         $(#[$doc])*
         #[derive(Clone, Debug, Deserialize, PartialEq)]
         #[serde(default, rename_all = "camelCase")]
-        pub struct $name { $(pub $field: $kind,)+ }
+        pub struct $name { $($(#[$key])* pub $field: $kind,)+ }
 
         impl Default for $name {
             fn default() -> Self { Self { $($field: $default,)+ } }
@@ -33,6 +33,8 @@ values! {
         consul: Consul = Consul::default(),
         connect_inject: ConnectInject = ConnectInject::default(),
         dns: Dns = Dns::default(),
+        sync_catalog: SyncCatalog = SyncCatalog::default(),
+        plain_pods: PlainPods = PlainPods::default(),
     }
     Image {
         repository: String = "moorline".into(),
@@ -66,6 +68,7 @@ values! {
     Acls {
         enabled: bool = false,
         auth_method: String = "moorline".into(),
+        allow_any_name: bool = false,
     }
     ConnectInject {
         enabled: bool = true,
@@ -88,6 +91,29 @@ values! {
         default_overwrite_probes: bool = true,
         mesh_destinations_only: bool = false,
         cluster_ranges: Vec<IpNet> = Vec::new(),
+    }
+    PlainPods {
+        enabled: bool = true,
+    }
+    SyncCatalog {
+        enabled: bool = false,
+        default: bool = true,
+        to_consul: bool = true,
+        #[serde(rename = "toK8S")]
+        to_kubernetes: bool = true,
+        k8s_allow_namespaces: Vec<String> = vec!["*".into()],
+        k8s_deny_namespaces: Vec<String> = vec!["kube-system".into(), "kube-public".into()],
+        k8s_source_namespace: String = String::new(),
+        #[serde(rename = "addK8SNamespaceSuffix")]
+        add_namespace_suffix: bool = true,
+        node_port_sync_type: NodeAddress = NodeAddress::ExternalFirst,
+        consul_prefix: String = String::new(),
+        k8s_prefix: String = String::new(),
+        k8s_tag: String = "k8s".into(),
+        consul_node_name: String = "k8s-sync".into(),
+        #[serde(rename = "syncClusterIPServices")]
+        sync_cluster_ip_services: bool = true,
+        sync_load_balancer_endpoints: bool = false,
     }
     Cni {
         enabled: bool = false,
@@ -118,6 +144,31 @@ pub enum IdentityMode {
     #[default]
     Strict,
     Auto,
+}
+
+/// Which of its addresses a node gives to a NodePort Service.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
+pub enum NodeAddress {
+    ExternalOnly,
+    InternalOnly,
+    ExternalFirst,
+}
+
+impl SyncCatalog {
+    pub fn exports(&self) -> bool {
+        self.enabled && self.to_consul
+    }
+
+    pub fn imports(&self) -> bool {
+        self.enabled && self.to_kubernetes
+    }
+}
+
+impl Consul {
+    /// The namespaces that alone may hold `name`, if it is tied to some.
+    pub fn owners_of(&self, name: &str) -> Option<&[String]> {
+        self.service_namespaces.iter().find(|(tied, _)| tied.eq_ignore_ascii_case(name)).map(|(_, owners)| &owners[..])
+    }
 }
 
 /// Where a sidecar gets its certificate.

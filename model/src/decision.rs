@@ -55,10 +55,13 @@ impl fmt::Display for Skip {
 
 /// Why no pod of `namespace` is in the mesh, if so.
 pub fn excluded_namespace(namespace: &str, config: &Config) -> Option<Skip> {
+    if config.connect_inject.enabled { unserved_namespace(namespace, config) } else { Some(Skip::Disabled) }
+}
+
+/// Why Moorline does nothing at all for the pods of `namespace`, if so.
+pub fn unserved_namespace(namespace: &str, config: &Config) -> Option<Skip> {
     let inject = &config.connect_inject;
-    if !inject.enabled {
-        Some(Skip::Disabled)
-    } else if SYSTEM_NAMESPACES.contains(&namespace) {
+    if SYSTEM_NAMESPACES.contains(&namespace) {
         Some(Skip::SystemNamespace)
     } else if inject.k8s_deny_namespaces.iter().any(|denied| denied == namespace) {
         Some(Skip::DeniedNamespace)

@@ -48,6 +48,8 @@ codes! {
     NotRegistered = "not-registered" Error,
     ConsulUnreachable = "consul-unreachable" Error,
     LoginRefused = "login-refused" Error,
+    DependencyCycle = "dependency-cycle" Error,
+    DependencyMissing = "dependency-missing" Error,
     SuccessorsWillFail = "successors-will-fail" Warning,
     SurplusServices = "surplus-services" Warning,
     NamespaceExcluded = "namespace-excluded" Warning,
@@ -62,6 +64,8 @@ codes! {
     NetworkPolicy = "network-policy" Warning,
     PodSecurity = "pod-security" Warning,
     PeerIntention = "peer-intention" Warning,
+    UnknownDependency = "unknown-dependency" Warning,
+    KatalogLeftover = "katalog-leftover" Warning,
     NeedsDataplane = "needs-dataplane" Warning,
 }
 

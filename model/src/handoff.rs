@@ -3,16 +3,19 @@
 
 pub const INIT_CONTAINER: &str = "consul-connect-inject-init";
 pub const SIDECAR_CONTAINER: &str = "moorline-sidecar";
+pub const WAIT_CONTAINER: &str = "moorline-wait";
 pub const INJECTED: &str = "injected";
 pub const SIDECAR_UID: i64 = 5995;
 pub const INIT_UID: i64 = 5996;
+/// Not exempt from redirection, so the wait reaches the mesh as the app will.
+pub const WAIT_UID: i64 = 5997;
 
 pub const DATA_VOLUME: &str = "consul-connect-inject-data";
 pub const DATA_DIRECTORY: &str = "/consul/connect-inject";
 pub const TOKEN_VOLUME: &str = "moorline-token";
 pub const CLIENT_CERT_VOLUME: &str = "moorline-client-cert";
-pub const RESERVED_NAMES: [&str; 5] =
-    [INIT_CONTAINER, SIDECAR_CONTAINER, DATA_VOLUME, TOKEN_VOLUME, CLIENT_CERT_VOLUME];
+pub const RESERVED_NAMES: [&str; 6] =
+    [INIT_CONTAINER, WAIT_CONTAINER, SIDECAR_CONTAINER, DATA_VOLUME, TOKEN_VOLUME, CLIENT_CERT_VOLUME];
 
 pub const PROXY_ID_FILE: &str = "proxyid";
 /// The pod's proxy registrations, so that a restarted sidecar needs no catalog entry.
@@ -45,6 +48,8 @@ pub mod env {
     pub const METRICS: &str = "MOORLINE_METRICS";
     pub const REDIRECT: &str = "MOORLINE_REDIRECT";
     pub const PROBES: &str = "MOORLINE_PROBES";
+    pub const DEPENDENCIES: &str = "MOORLINE_DEPENDENCIES";
+    pub const BEHIND_SIDECAR: &str = "MOORLINE_BEHIND_SIDECAR";
     pub const LOG_LEVEL: &str = "MOORLINE_LOG_LEVEL";
     pub const LOG_JSON: &str = "MOORLINE_LOG_JSON";
 

@@ -8,7 +8,7 @@ use crate::{
     finding::Finding,
     k8s::{Condition, Pod, Service},
     keys,
-    name::ServiceName,
+    name::{self, ServiceName},
     settings::Settings,
 };
 
@@ -118,10 +118,7 @@ impl<'a> Candidate<'a> {
         if consul.acls.enabled && (name != self.pod.account() || name == "default") {
             return Err(advice::account_mismatch(self.pod, name));
         }
-        let owners = consul.service_namespaces.iter().find(|(tied, _)| tied.eq_ignore_ascii_case(name));
-        if let Some((_, namespaces)) = owners.filter(|(_, owners)| !owners.contains(&self.pod.metadata.namespace)) {
-            return Err(advice::name_tied(self.pod, name, namespaces));
-        }
+        name::check_tie(name, &self.pod.metadata.namespace, consul)?;
         ServiceName::claim(name).map_err(|expected| advice::unusable_name(self.pod, name, &expected))
     }
 

@@ -7,6 +7,7 @@ macro_rules! keys {
 }
 
 pub const CONSUL_PREFIX: &str = "consul.hashicorp.com/";
+pub const KATALOG_PREFIX: &str = "katalog-sync.wish.com/";
 pub const OWN_PREFIX: &str = "moorline.dev/";
 
 keys! { "consul.hashicorp.com/":
@@ -19,6 +20,10 @@ keys! { "consul.hashicorp.com/":
     TAGS = "service-tags",
     META_PREFIX = "service-meta-",
     SERVICE_IGNORE = "service-ignore",
+    SYNC = "service-sync",
+    SYNC_NAME = "service-name",
+    SYNC_PORT = "service-port",
+    SYNC_WEIGHT = "service-weight",
     CPU_REQUEST = "sidecar-proxy-cpu-request",
     CPU_LIMIT = "sidecar-proxy-cpu-limit",
     MEMORY_REQUEST = "sidecar-proxy-memory-request",
@@ -50,9 +55,34 @@ keys! { "moorline.dev/":
     MUTUAL_TLS = "mutual-tls",
     MESH_DESTINATIONS_ONLY = "mesh-destinations-only",
     OPEN_PORTS = "open-ports",
+    DEPENDS_ON = "depends-on",
+    DEPENDS_TIMEOUT = "depends-on-timeout-seconds",
+    DEPENDS_ACTION = "depends-on-timeout-action",
     CLUSTER = "cluster",
     REGISTERED = "registered",
 }
+
+pub mod katalog {
+    keys! { "katalog-sync.wish.com/":
+        NAMES = "service-names",
+        PORT = "service-port",
+        TAGS = "service-tags",
+        META = "service-meta",
+        HEALTH = "service-health",
+        SIDECAR = "sidecar",
+        EXCLUDE = "container-exclude",
+        INTERVAL = "sync-interval",
+        TTL = "service-check-ttl",
+        GATE = "synced",
+    }
+
+    /// Each may also be set for one name, as `KEY-NAME`.
+    pub const PER_NAME: [&str; 4] = [PORT, TAGS, META, HEALTH];
+    pub const OTHERS: [&str; 5] = [NAMES, SIDECAR, EXCLUDE, INTERVAL, TTL];
+}
+
+/// The keys that Moorline reads only on a Service.
+pub const ON_SERVICES: &[&str] = &[SERVICE_IGNORE, SYNC, SYNC_NAME, SYNC_PORT, SYNC_WEIGHT];
 
 /// The keys that Moorline reads on a pod, or writes there.
 pub const ON_PODS: &[&str] = &[
@@ -91,6 +121,9 @@ pub const ON_PODS: &[&str] = &[
     MANAGED_BY,
     IDENTITY,
     READINESS_GATE,
+    DEPENDS_ON,
+    DEPENDS_TIMEOUT,
+    DEPENDS_ACTION,
     CLUSTER,
 ];
 
@@ -119,10 +152,6 @@ pub const UNSUPPORTED: &[&str] = &[
     "prometheus-cert-file",
     "prometheus-key-file",
     "proxy-config-map",
-    "service-name",
-    "service-port",
-    "service-sync",
-    "service-weight",
     "sidecar-initial-probe-check-delay-seconds",
     "sidecar-probe-check-timeout-seconds",
     "sidecar-probe-failure-threshold",
@@ -139,7 +168,13 @@ pub const UNSUPPORTED: &[&str] = &[
 ];
 
 pub fn is_read_on_pods(key: &str) -> bool {
-    ON_PODS.contains(&key) || key.starts_with(META_PREFIX)
+    ON_PODS.contains(&key)
+        || key.starts_with(META_PREFIX)
+        || katalog::OTHERS.contains(&key)
+        || katalog::PER_NAME
+            .iter()
+            .filter_map(|stem| key.strip_prefix(stem))
+            .any(|rest| rest.is_empty() || rest.starts_with('-'))
 }
 
 pub fn is_unsupported(key: &str) -> bool {
@@ -148,5 +183,5 @@ pub fn is_unsupported(key: &str) -> bool {
 
 /// Whether `key` can matter to any rule, so that caches may drop the others.
 pub fn is_relevant(key: &str) -> bool {
-    key.starts_with(CONSUL_PREFIX) || key.starts_with(OWN_PREFIX)
+    [CONSUL_PREFIX, OWN_PREFIX, KATALOG_PREFIX].iter().any(|prefix| key.starts_with(prefix))
 }

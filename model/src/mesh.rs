@@ -7,6 +7,7 @@ use crate::{
         self, Check, ClusterId, Entry, Instance, Locality, MAX_META_VALUE, PROXY_KIND, Proxy, TaggedAddress, meta,
         tagged,
     },
+    depends,
     finding::{Finding, Verdict},
     handoff::PUBLIC_PORT,
     identity::{Candidate, Identity, Role},
@@ -33,11 +34,12 @@ pub fn blames_only_the_node(check: &Check) -> bool {
 }
 
 /// Why `pod` should get no traffic, if so. The text has no time in it, so that it changes only with the pod.
-pub fn unhealthy(pod: &Pod, node: Option<&Node>) -> Option<String> {
-    let mut foreign_gates = pod.spec.readiness_gates.iter().filter(|gate| gate.condition_type != keys::REGISTERED);
+pub(crate) fn unhealthy(pod: &Pod, containers_are_ready: bool, node: Option<&Node>) -> Option<String> {
+    let gates = pod.spec.readiness_gates.iter().map(|gate| gate.condition_type.as_str());
+    let mut foreign_gates = gates.filter(|gate| ![keys::REGISTERED, keys::katalog::GATE].contains(gate));
     let state = if pod.metadata.deletion_timestamp.is_some() {
         "is terminating"
-    } else if !pod.holds("ContainersReady") || !foreign_gates.all(|gate| pod.holds(&gate.condition_type)) {
+    } else if !containers_are_ready || !foreign_gates.all(|gate| pod.holds(gate)) {
         "is not ready"
     } else if !node.is_some_and(Node::is_ready) {
         NODE_NOT_READY
@@ -59,7 +61,7 @@ pub fn entries(candidate: &Candidate<'_>, identity: &Identity, site: Site<'_>) -
                 Some(format!("Pod \"{}\" started without a port", pod.metadata.path()))
             }
             Some((name, None)) => Some(format!("Service \"{name}\" no longer selects Pod \"{}\"", pod.metadata.path())),
-            _ => unhealthy(pod, site.node),
+            _ => unhealthy(pod, pod.holds("ContainersReady"), site.node),
         };
         let service = service_instance(candidate, identity, role, site);
         let upstreams = candidate.settings.upstreams.iter().filter(|_| public_port == PUBLIC_PORT);
@@ -96,7 +98,9 @@ fn service_instance(candidate: &Candidate<'_>, identity: &Identity, role: &Role,
         Some((tagged::CLUSTER_IP.into(), TaggedAddress { address: own.cluster_ips().next()?.to_string(), port }))
     });
     let roles = (identity.0.len() > 1).then(|| identity.0.len().to_string());
-    for (key, text) in [(meta::SERVICE, service.map(String::from)), (meta::ROLES, roles)] {
+    for (key, text) in
+        [(meta::SERVICE, service.map(String::from)), (meta::ROLES, roles), (meta::DEPENDS_ON, depends::published(pod))]
+    {
         meta.remove(key);
         meta.extend(text.map(|text| (key.into(), text)));
     }
@@ -151,7 +155,7 @@ fn pod_meta(pod: &Pod, cluster: &ClusterId) -> BTreeMap<String, String> {
     pairs.into_iter().map(|(key, text)| (key.into(), text.clone())).chain(cluster.mark()).collect()
 }
 
-fn entry(pod: &Pod, cluster: &ClusterId, instance: Instance, fault: Option<String>) -> Entry {
+pub(crate) fn entry(pod: &Pod, cluster: &ClusterId, instance: Instance, fault: Option<String>) -> Entry {
     let check = Check::readiness(&pod.metadata.namespace, &instance, fault);
     let node_address = if pod.status.host_ip.is_empty() { "127.0.0.1" } else { &pod.status.host_ip };
     Entry { node: cluster.node_name(&pod.spec.node_name), node_address: node_address.into(), instance, check }

@@ -37,14 +37,20 @@ pub struct Settings {
     pub upstreams: Vec<Declared>,
     pub tags: Vec<String>,
     pub meta: BTreeMap<String, String>,
-    pub readiness_gate: bool,
+    pub rollout: Rollout,
     pub sidecar_size: Size,
-    /// How long a serving container runs on after its pod is deleted.
-    pub shutdown_delay_seconds: u16,
     pub scrape: Option<Scrape>,
     /// `None` without transparent proxy.
     pub redirect: Option<Redirect>,
     pub rewrites_probes: bool,
+}
+
+/// What keeps a rollout in step with Consul.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Rollout {
+    pub readiness_gate: bool,
+    /// How long a serving container runs on after its pod is deleted.
+    pub shutdown_delay_seconds: u16,
 }
 
 pub fn bad_annotation(key: &str, text: &str, expected: &str) -> Finding {
@@ -81,12 +87,9 @@ pub fn read(pod: &Pod, namespace: Option<&Meta>, config: &Config) -> (Settings, 
         identity_mode: reader.inherited(keys::IDENTITY, identity_mode).unwrap_or(defaults.identity),
         upstreams: reader.annotation(keys::UPSTREAMS, |text| upstream::parse(text, pod)).unwrap_or_default(),
         tags: pod.metadata.annotation(keys::TAGS).map(value::tags).unwrap_or_default(),
-        meta: reader.meta(),
-        readiness_gate: reader.inherited(keys::READINESS_GATE, value::boolean).unwrap_or(defaults.readiness_gate),
+        meta: user_meta(&pod.metadata, |key, text, expected| reader.problems.push(bad_annotation(key, text, expected))),
+        rollout: reader.rollout(config),
         sidecar_size: reader.sidecar_size(&defaults.sidecar_proxy.resources),
-        shutdown_delay_seconds: reader
-            .inherited(keys::SHUTDOWN_DELAY, seconds)
-            .unwrap_or(defaults.shutdown_delay_seconds),
         scrape: reader.scrape(&defaults.metrics, &ports),
         redirect: reader.redirect(config, names.len()),
         rewrites_probes: reader
@@ -100,14 +103,38 @@ pub fn read(pod: &Pod, namespace: Option<&Meta>, config: &Config) -> (Settings, 
     (settings, reader.problems)
 }
 
-struct Reader<'a> {
-    pod: &'a Pod,
-    namespace: Option<&'a Meta>,
-    problems: Vec<Finding>,
+/// The `service-meta-*` annotations of a pod or a Service. `report` takes a bad one's key, value and what was expected.
+pub(crate) fn user_meta(object: &Meta, mut report: impl FnMut(&str, &str, &str)) -> BTreeMap<String, String> {
+    let mut meta = BTreeMap::new();
+    for (annotation, text) in &object.annotations {
+        let Some(key) = annotation.strip_prefix(keys::META_PREFIX).filter(|key| !key.is_empty()) else { continue };
+        add_meta(&mut meta, key, text).unwrap_or_else(|expected| report(annotation, text, &expected));
+    }
+    meta
+}
+
+pub(crate) fn add_meta(meta: &mut BTreeMap<String, String>, key: &str, text: &str) -> Result<(), String> {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_');
+    if key.is_empty() || key.len() > MAX_META_KEY || !key.chars().all(allowed) || key.starts_with("consul-") {
+        Err("a meta key of letters, digits, '-' and '_' that does not start with \"consul-\"".into())
+    } else if text.len() > MAX_META_VALUE {
+        Err(format!("at most {MAX_META_VALUE} bytes"))
+    } else if meta.len() == MAX_USER_META {
+        Err(format!("at most {MAX_USER_META} pairs of meta"))
+    } else {
+        meta.insert(key.into(), text.into());
+        Ok(())
+    }
+}
+
+pub(crate) struct Reader<'a> {
+    pub pod: &'a Pod,
+    pub namespace: Option<&'a Meta>,
+    pub problems: Vec<Finding>,
 }
 
 impl Reader<'_> {
-    fn annotation<T>(&mut self, key: &str, parse: impl FnOnce(&str) -> Result<T, String>) -> Option<T> {
+    pub fn annotation<T>(&mut self, key: &str, parse: impl FnOnce(&str) -> Result<T, String>) -> Option<T> {
         let text = self.pod.metadata.annotation(key)?;
         parse(text).map_err(|expected| self.problems.push(bad_annotation(key, text, &expected))).ok()
     }
@@ -125,6 +152,16 @@ impl Reader<'_> {
             self.problems.push(finding.at([Place::object("Namespace", namespace, "/metadata")]));
         };
         parse(text).map_err(report).ok()
+    }
+
+    pub fn rollout(&mut self, config: &Config) -> Rollout {
+        let defaults = &config.connect_inject;
+        Rollout {
+            readiness_gate: self.inherited(keys::READINESS_GATE, value::boolean).unwrap_or(defaults.readiness_gate),
+            shutdown_delay_seconds: self
+                .inherited(keys::SHUTDOWN_DELAY, seconds)
+                .unwrap_or(defaults.shutdown_delay_seconds),
+        }
     }
 
     fn ports(&mut self, names: usize) -> Vec<u16> {
@@ -148,26 +185,6 @@ impl Reader<'_> {
         chosen.filter(|_| names < 2).map_or(ports, |port| vec![port])
     }
 
-    fn meta(&mut self) -> BTreeMap<String, String> {
-        let mut meta = BTreeMap::new();
-        for (annotation, text) in &self.pod.metadata.annotations {
-            let Some(key) = annotation.strip_prefix(keys::META_PREFIX).filter(|key| !key.is_empty()) else { continue };
-            let allowed = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_');
-            let expected = if key.len() > MAX_META_KEY || !key.chars().all(allowed) || key.starts_with("consul-") {
-                "a meta key of letters, digits, '-' and '_' that does not start with \"consul-\"".into()
-            } else if text.len() > MAX_META_VALUE {
-                format!("at most {MAX_META_VALUE} bytes")
-            } else if meta.len() == MAX_USER_META {
-                format!("at most {MAX_USER_META} meta annotations on a pod")
-            } else {
-                meta.insert(key.into(), text.clone());
-                continue;
-            };
-            self.problems.push(bad_annotation(annotation, text, &expected));
-        }
-        meta
-    }
-
     fn check_names(&mut self) {
         let spec = &self.pod.spec;
         let containers =
@@ -183,13 +200,18 @@ impl Reader<'_> {
     }
 }
 
-fn names(text: &str, config: &Config) -> Result<Vec<ServiceName>, String> {
+pub(crate) fn distinct_names(text: &str) -> Result<Vec<ServiceName>, String> {
     let names = value::list(text).take(MAX_NAMES + 1).map(ServiceName::claim).collect::<Result<Vec<_>, _>>()?;
     let repeats =
         |(index, name): (usize, &ServiceName)| names[..index].iter().any(|old| old.eq_ignore_ascii_case(name));
     if names.len() > MAX_NAMES || names.iter().enumerate().any(repeats) {
         return Err(format!("at most {MAX_NAMES} names, each once"));
     }
+    Ok(names)
+}
+
+fn names(text: &str, config: &Config) -> Result<Vec<ServiceName>, String> {
+    let names = distinct_names(text)?;
     if names.len() > 1 && config.consul.acls.enabled {
         return Err(
             "one name, as under Consul ACLs a pod can only be the service its ServiceAccount is named after".into()
@@ -206,7 +228,7 @@ fn kubernetes_service(text: &str, names: &[ServiceName]) -> Result<Option<String
     }
 }
 
-fn seconds(text: &str) -> Result<u16, String> {
+pub(crate) fn seconds(text: &str) -> Result<u16, String> {
     text.trim().parse().map_err(|_| "a whole number of seconds".into())
 }
 

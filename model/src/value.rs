@@ -35,7 +35,7 @@ pub fn port(text: &str, pod: &Pod) -> Result<u16, String> {
 }
 
 /// Radix prefixes count as in consul-k8s, so that a port never changes on the way over: `010` is 8.
-fn port_number(text: &str) -> Option<u16> {
+pub(crate) fn port_number(text: &str) -> Option<u16> {
     let lower = text.to_ascii_lowercase();
     let (digits, radix) = [("0x", 16), ("0o", 8), ("0b", 2), ("0", 8)]
         .into_iter()

@@ -1,6 +1,8 @@
 //! The chart on a real node, with real pods.
 
 mod conflict;
+mod dependencies;
+mod discovery;
 mod lifecycle;
 mod neighbours;
 mod traffic;
@@ -40,6 +42,7 @@ impl Stage {
             // Small requests, so that the two cores of a small machine have room for every test's pods.
             let small = json!({"resources": {"requests": {"cpu": "1m"}}});
             cluster.install(&json!({"consul": {"address": "http://consul.default.svc:8500"},
+                "syncCatalog": {"enabled": true, "default": false},
                 "connectInject": {"initContainer": small, "sidecarProxy": small}}));
             cluster
         });

@@ -9,4 +9,5 @@ mod modern_consul;
 mod rig;
 mod sidecar;
 mod stories;
+mod sync;
 mod webhook;

@@ -155,3 +155,20 @@ fn etcd_forms_its_quorum_once_it_has_the_intention_that_check_names() {
     namespace.assert_etcd_serves("voter", "raft");
     site.cluster.shell("kubectl delete namespace quorum --wait=false");
 }
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn a_wait_tells_hidden_from_unready_and_no_annotation_borrows_the_controllers_token() {
+    let site = site();
+    let namespace = site.namespace("tenant");
+    let waits = |app: App| app.outside_the_mesh().annotated("moorline.dev/depends-on", "honest>=2");
+    let honest = app("honest").outside_the_mesh().annotated("katalog-sync.wish.com/service-names", "honest, payments");
+    let pods = [honest.pod("honest"), waits(app("honest")).pod("sighted"), waits(App::new("blind")).pod("blind")];
+    namespace.apply(&[account("honest")]);
+    assert_has(&namespace.apply(&pods), &["Warning: [name-not-allowed]"]);
+    soon("one sees it", || namespace.log("sighted", "moorline-wait").contains("not ready: 1 of 1 instances passing"));
+    soon("the other may not", || namespace.log("blind", "moorline-wait").contains("not allowed to see it"));
+    assert_has(&namespace.await_event("NameNotAllowed"), &["payments"]);
+    assert!(site.servers.admin().instances("payments").is_empty());
+    site.cluster.shell("kubectl delete namespace tenant --wait=false");
+}

@@ -35,6 +35,16 @@ impl Consul {
     }
 
     pub fn send(&self, method: &str, path: &str, body: &Value) -> anyhow::Result<Value> {
+        self.exchange(method, path, body).map(|(answer, _)| answer)
+    }
+
+    /// What a blocking query on `path` waits to see move.
+    #[track_caller]
+    pub fn index(&self, path: &str) -> u64 {
+        self.exchange("GET", path, &Value::Null).expect("Consul answers").1.expect("an index")
+    }
+
+    fn exchange(&self, method: &str, path: &str, body: &Value) -> anyhow::Result<(Value, Option<u64>)> {
         let settings = ureq::Agent::config_builder()
             .http_status_as_error(false)
             .proxy(None)
@@ -47,7 +57,8 @@ impl Consul {
         let mut response = settings.build().new_agent().run(request.body(body)?)?;
         let answer = response.body_mut().read_to_string()?;
         anyhow::ensure!(response.status().is_success(), "{method} {path}: {} {answer}", response.status());
-        Ok(serde_json::from_str(&answer).unwrap_or_default())
+        let index = response.headers().get("x-consul-index").and_then(|index| index.to_str().ok()?.parse().ok());
+        Ok((serde_json::from_str(&answer).unwrap_or_default(), index))
     }
 
     #[track_caller]

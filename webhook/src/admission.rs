@@ -5,6 +5,7 @@ use std::time::Duration;
 use moorline_cluster::Cache;
 use moorline_model::{
     decision::{self, Decision},
+    extras::Extras,
     finding::{Code, Finding},
     k8s::Pod,
     workload,
@@ -43,7 +44,9 @@ impl Admission {
         if !request.namespace.is_empty() {
             pod.metadata.namespace.clone_from(&request.namespace);
         }
-        if let Decision::Skip(reason) = decision::decide(&pod, None, &self.injector.config) {
+        if let Decision::Skip(reason) = decision::decide(&pod, None, &self.injector.config)
+            && !Extras::are_asked_for(&pod, &self.injector.config)
+        {
             tracing::debug!(pod = pod.metadata.path(), %reason, "not injected");
             return Answer::default();
         }

@@ -2,6 +2,7 @@
 
 use moorline_model::{
     config::Config,
+    depends::Dependencies,
     handoff::{self, env},
     keys,
     probe::Probe,
@@ -11,6 +12,7 @@ use serde_json::{Value, json};
 
 const TOKEN_DIRECTORY: &str = "/consul/token";
 const CLIENT_CERT_DIRECTORY: &str = "/consul/client-cert";
+const INIT_BINARY: &str = "/bin/connect-init";
 const SIDECAR_BINARY: &str = "/bin/moorline-sidecar";
 
 /// The kubelet expands `$(NAME)` in a value, so `$` is doubled to stay text.
@@ -44,7 +46,7 @@ pub(crate) fn init(config: &Config, settings: &Settings) -> Value {
     let sets_rules = settings.needs_net_admin(config);
     variables.extend(sets_rules.then(|| variable(env::REDIRECT, json!(settings.redirect))));
     let mut container = container(config, handoff::INIT_CONTAINER, handoff::INIT_UID, variables);
-    container["command"] = json!(["/bin/connect-init"]);
+    container["command"] = json!([INIT_BINARY]);
     container["resources"] = json!(Size::new(&own.resources));
     if sets_rules {
         // A capability that is added takes effect only for root.
@@ -73,6 +75,18 @@ pub(crate) fn sidecar(config: &Config, settings: &Settings, probes: &[Probe]) ->
     container["restartPolicy"] = json!("Always");
     // The kubelet starts the next container when this hook returns. A start-up probe would add a second of polling.
     container["lifecycle"] = json!({"postStart": {"exec": {"command": [SIDECAR_BINARY, "await"]}}});
+    container
+}
+
+pub(crate) fn wait(config: &Config, dependencies: &Dependencies, is_meshed: bool) -> Value {
+    let variables = [variable(env::DEPENDENCIES, json!(dependencies)), variable(env::BEHIND_SIDECAR, is_meshed)];
+    let mut container = container(config, handoff::WAIT_CONTAINER, handoff::WAIT_UID, variables);
+    container["command"] = json!([INIT_BINARY, "wait"]);
+    container["resources"] = json!(Size::new(&config.connect_inject.init_container.resources));
+    container["volumeMounts"]
+        .as_array_mut()
+        .into_iter()
+        .for_each(|mounts| mounts.retain(|mount| mount["name"] != handoff::DATA_VOLUME));
     container
 }
 

@@ -4,14 +4,15 @@ use json_patch::Patch;
 use moorline_model::{
     catalog::ClusterId,
     config::Config,
-    decision::{self, Decision},
+    decision::{self, Decision, Skip},
+    extras::Extras,
     finding::Finding,
     handoff,
-    k8s::{Meta, Pod},
+    k8s::{Container, Meta, Pod},
     keys,
     probe::{self, Probe},
     redirect::Span,
-    settings::{self, Settings},
+    settings::{self, Rollout, Settings},
 };
 use serde_json::{Value, json};
 
@@ -36,29 +37,57 @@ pub enum Outcome {
 impl Injector {
     /// `pod` is `raw` as the model reads it, in the namespace where it will be.
     pub fn inject(&self, raw: &Value, pod: &Pod, namespace: Option<&Meta>) -> Outcome {
-        let mut patch = Additions::to(raw);
-        let decision = decision::decide(pod, namespace, &self.config);
-        if let Decision::Skip(_) = decision {
-            return Outcome::Patch(patch.finish());
-        }
-        if decision != Decision::Injected {
-            let (mut settings, mut problems) = settings::read(pod, namespace, &self.config);
-            if let Decision::Refuse(finding) = decision {
-                problems.insert(0, finding);
+        let (mut patch, decision) = (Additions::to(raw), decision::decide(pod, namespace, &self.config));
+        let extras = match decision {
+            Decision::Skip(Skip::Marked | Skip::UnselectedNamespace | Skip::Infrastructure) => Extras::default(),
+            _ => Extras::read(pod, namespace, &self.config),
+        };
+        let (mut settings, mut problems) = match decision {
+            Decision::Skip(_) | Decision::Injected => (None, Vec::new()),
+            Decision::Inject | Decision::Refuse(_) => {
+                let (settings, problems) = settings::read(pod, namespace, &self.config);
+                (Some(settings), problems)
             }
-            if !problems.is_empty() {
-                return Outcome::Refused(problems);
-            }
-            add_marks(&mut patch, pod, &settings);
-            add_shutdown_delay(&mut patch, pod, &settings);
-            add_upstream_variables(&mut patch, pod, &settings);
-            let probes = self.add_redirection(&mut patch, raw, pod, &mut settings);
-            self.add_containers(&mut patch, pod, &settings, &probes);
+        };
+        let is_meshed = !matches!(decision, Decision::Skip(_));
+        if let Decision::Refuse(finding) = decision {
+            problems.insert(0, finding);
         }
-        if let Some(cluster) = &self.cluster {
+        let more: Vec<Finding> = extras.problems.into_iter().filter(|new| !problems.contains(new)).collect();
+        problems.extend(more);
+        if !problems.is_empty() {
+            return Outcome::Refused(problems);
+        }
+
+        let mesh = settings.as_ref().map(|settings| (keys::REGISTERED, settings.rollout, !settings.ports.is_empty()));
+        let plain = extras.plain.as_ref().map(|(_, rollout)| (keys::katalog::GATE, *rollout, true));
+        if let Some((_, rollout, has_port)) = plain.or(mesh) {
+            add_shutdown_delay(&mut patch, pod, rollout, has_port);
+        }
+        for (gate, ..) in
+            mesh.into_iter().chain(plain).filter(|(gate, rollout, _)| rollout.readiness_gate && !pod.has_gate(gate))
+        {
+            patch.push("/spec/readinessGates", json!({"conditionType": gate}));
+        }
+        let mut added =
+            settings.as_mut().map(|settings| self.join_mesh(&mut patch, raw, pod, settings)).unwrap_or_default();
+        let inits = &pod.spec.init_containers;
+        let waits =
+            extras.dependencies.as_ref().filter(|_| inits.iter().all(|old| old.name != handoff::WAIT_CONTAINER));
+        added.extend(waits.map(|waits| containers::wait(&self.config, waits, is_meshed)));
+        self.add_containers(&mut patch, pod, added);
+        if let Some(cluster) = self.cluster.as_ref().filter(|_| is_meshed || extras.dependencies.is_some()) {
             patch.set(ANNOTATIONS, keys::CLUSTER, cluster.to_string());
         }
         Outcome::Patch(patch.finish())
+    }
+
+    /// Gives the containers to add.
+    fn join_mesh(&self, patch: &mut Additions<'_>, raw: &Value, pod: &Pod, settings: &mut Settings) -> Vec<Value> {
+        add_marks(patch, pod, settings);
+        add_upstream_variables(patch, pod, settings);
+        let probes = self.add_redirection(patch, raw, pod, settings);
+        vec![containers::init(&self.config, settings), containers::sidecar(&self.config, settings, &probes)]
     }
 
     /// Moves the probes, and completes the excluded inbound ports of `settings` with the sidecar's own.
@@ -96,25 +125,31 @@ impl Injector {
         probes
     }
 
-    fn add_containers(&self, patch: &mut Additions<'_>, pod: &Pod, settings: &Settings, probes: &[Probe]) {
+    /// After those of ours that the pod has, and before its own, with the volumes that they mount.
+    fn add_containers(&self, patch: &mut Additions<'_>, pod: &Pod, added: Vec<Value>) {
+        let mounts = added.iter().filter_map(|container| container["volumeMounts"].as_array()).flatten();
         for (volume, _) in containers::volumes(&self.config) {
-            patch.push("/spec/volumes", volume);
+            let is_named = |name: &Value| *name == volume["name"];
+            if mounts.clone().any(|mount| is_named(&mount["name"]))
+                && pod.spec.volumes.iter().all(|old| volume["name"] != *old.name)
+            {
+                patch.push("/spec/volumes", volume);
+            }
         }
-        patch.insert("/spec/initContainers", 0, containers::init(&self.config, settings));
-        patch.insert("/spec/initContainers", 1, containers::sidecar(&self.config, settings, probes));
-        if settings.readiness_gate && !pod.has_gate(keys::REGISTERED) {
-            patch.push("/spec/readinessGates", json!({"conditionType": keys::REGISTERED}));
+        let first = pod.spec.init_containers.iter().rposition(Container::is_ours).map_or(0, |last| last + 1);
+        for (index, container) in (first..).zip(added) {
+            patch.insert("/spec/initContainers", index, container);
         }
     }
 }
 
 /// Nothing else in Kubernetes delays an app's SIGTERM until its callers have seen it turn critical.
-fn add_shutdown_delay(patch: &mut Additions<'_>, pod: &Pod, settings: &Settings) {
+fn add_shutdown_delay(patch: &mut Additions<'_>, pod: &Pod, rollout: Rollout, has_port: bool) {
     // The delay comes out of the grace period, and the app keeps at least half of that.
     let grace = patch.get("/spec/terminationGracePeriodSeconds").and_then(Value::as_u64).unwrap_or(30);
-    let seconds = u64::from(settings.shutdown_delay_seconds).min(grace / 2);
+    let seconds = u64::from(rollout.shutdown_delay_seconds).min(grace / 2);
     let containers = &pod.spec.containers;
-    let any_may_serve = !settings.ports.is_empty() && containers.iter().all(|container| container.ports.is_empty());
+    let any_may_serve = has_port && containers.iter().all(|container| container.ports.is_empty());
     for (index, container) in containers.iter().enumerate() {
         let hooks = format!("/spec/containers/{index}/lifecycle");
         if seconds > 0

@@ -48,7 +48,7 @@ impl Warner {
     }
 
     pub async fn about(&self, request: &Request, cache: &Cache, config: &Config) -> Vec<String> {
-        if decision::excluded_namespace(&request.namespace, config).is_some() {
+        if decision::unserved_namespace(&request.namespace, config).is_some() {
             return Vec::new();
         }
         let kind = Kind::of(&format!("{}/", request.kind.group), &request.kind.kind);
@@ -71,7 +71,7 @@ impl Warner {
     }
 
     async fn about_service(&self, service: &Service, cache: &Cache, config: &Config) -> Vec<String> {
-        let mut warnings: Vec<String> = lint::keys::on_service(service).iter().map(Finding::one_line).collect();
+        let mut warnings: Vec<String> = lint::keys::on_service(service, config).iter().map(Finding::one_line).collect();
         if service.is_ignored() || service.selector().is_none() {
             return warnings;
         }

@@ -1,19 +1,22 @@
 //! Puts the model's rules to an inventory, and finds the lines of what they say.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use moorline_cluster::ServiceIndex;
 use moorline_model::{
-    assess::{self, Assessment},
+    assess::Assessment,
     config::Config,
     finding::{Finding, Place, Verdict},
+    graph::Graph,
     k8s::{Service, ServiceSpec},
     lint::{self, network_policy::NetworkPolicy},
     workload::Workload,
 };
 
-use super::inventory::{Inventory, Origin, key};
-use crate::input::Source;
+use crate::{
+    input::Source,
+    inventory::{Inventory, Origin, key},
+};
 
 /// With more idle Services than this in a namespace, a workload is compared only with the one of its own name.
 const MAX_NEAR_MISS_CANDIDATES: usize = 100;
@@ -46,19 +49,23 @@ impl<'a> Results<'a> {
 /// With `files_only`, the cluster's own workloads are reported only where the files bear on them.
 pub fn all<'a>(inventory: &'a Inventory<'a>, config: &Config, files_only: bool) -> Results<'a> {
     let mut busy = HashSet::new();
-    let mut first_pass = Vec::new();
-    for (workload, origin) in &inventory.workloads {
-        let namespace = inventory.namespaces.get(&workload.metadata.namespace);
-        let mut assessment = assess::workload(workload, namespace, |pod| inventory.services.selecting(pod), config);
-        let selecting = workload.pods().flat_map(|pod| inventory.services.selecting(&pod.metadata));
-        let selecting: BTreeMap<&str, &Service> = selecting.map(|service| (service.name(), service)).collect();
-        assessment.findings.extend(selecting.values().flat_map(|service| lint::keys::on_service(service)));
-        busy.extend(selecting.values().map(|service| service.metadata.path()));
+    let (mut first_pass, mut members) = (Vec::new(), Vec::new());
+    for ((workload, origin), (mut assessment, selecting, member)) in
+        inventory.workloads.iter().zip(inventory.assess(config))
+    {
+        members.push(member);
+        assessment.findings.extend(selecting.iter().flat_map(|service| lint::keys::on_service(service, config)));
+        busy.extend(selecting.iter().map(|service| service.metadata.path()));
         let is_touched = || {
-            selecting.values().any(|service| inventory.is_from_file(service))
+            selecting.iter().any(|service| inventory.is_from_file(service))
                 || workload.pods().any(|pod| !inventory.replaced.selecting(&pod.metadata).is_empty())
         };
         first_pass.push((workload, origin, !files_only || origin.is_some() || is_touched(), assessment));
+    }
+
+    let graph = Graph::new(members, inventory.services.iter(), config);
+    for (index, (.., assessment)) in first_pass.iter_mut().enumerate() {
+        assessment.findings.extend(graph.findings(index));
     }
 
     let mut idle: Vec<&Service> =
@@ -83,7 +90,7 @@ pub fn all<'a>(inventory: &'a Inventory<'a>, config: &Config, files_only: bool) 
     let loose = idle
         .iter()
         .filter(|service| !files_only || inventory.is_from_file(service))
-        .flat_map(|service| lint::keys::on_service(service));
+        .flat_map(|service| lint::keys::on_service(service, config));
     Results { workloads: workloads.collect(), loose: loose.map(|finding| inventory.locate(finding, None)).collect() }
 }
 
@@ -130,6 +137,7 @@ impl<'a> Surroundings<'a> {
                 this.labelled_policies.insert(Service {
                     metadata: policy.metadata.clone(),
                     spec: ServiceSpec { selector, ..ServiceSpec::default() },
+                    ..Service::default()
                 });
                 this.policies.insert(policy.metadata.path(), policy);
             }

@@ -9,7 +9,7 @@ use moorline_model::{
     config::Config,
     decision::{self, Decision, Skip},
     finding::Finding,
-    handoff::{INIT_CONTAINER, SIDECAR_CONTAINER},
+    handoff::{INIT_CONTAINER, SIDECAR_CONTAINER, WAIT_CONTAINER},
     k8s::{Meta, Namespace, Pod, Service},
     keys, lint, settings,
     value::shell_word,
@@ -17,8 +17,8 @@ use moorline_model::{
 };
 use serde_json::Value;
 
-use super::{parse, routes, tunnel};
-use crate::{Report, live::Cluster, printable};
+use super::{parse, routes};
+use crate::{Report, live::Cluster, printable, tunnel};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum State {
@@ -178,7 +178,7 @@ impl<'a> Chain<'a> {
                 _ => "counts".into(),
             };
             let _ = write!(text, "\n{} ({}) {standing}", service.name(), service.type_name());
-            assessment.findings.extend(lint::keys::on_service(service));
+            assessment.findings.extend(lint::keys::on_service(service, &self.config));
         }
         if selecting.is_empty() {
             text.push_str("\nno Service selects it");
@@ -283,8 +283,12 @@ impl<'a> Chain<'a> {
             return self.judged(false, "connect-init", &format!("it has not finished{}", last_words(INIT_CONTAINER)));
         }
         self.judged(true, "connect-init", "it found exactly this pod's service, and ended");
-        status(SIDECAR_CONTAINER)["started"] == true
-            || self.judged(false, "sidecar", &format!("it is not up{}", last_words(SIDECAR_CONTAINER)))
+        if status(SIDECAR_CONTAINER)["started"] != true {
+            return self.judged(false, "sidecar", &format!("it is not up{}", last_words(SIDECAR_CONTAINER)));
+        }
+        status(WAIT_CONTAINER).is_null()
+            || status(WAIT_CONTAINER)["state"]["terminated"]["exitCode"] == 0
+            || self.judged(false, "dependencies", &format!("it still waits for them{}", last_words(WAIT_CONTAINER)))
     }
 
     fn gate(&mut self, pod: &Pod) -> bool {

@@ -1,6 +1,7 @@
 //! The command line, on files.
 
 mod check;
+mod graph;
 mod inject;
 mod input;
 mod manual;

@@ -15,7 +15,10 @@ use moorline_model::{
     k8s::{Node, Pod, Service, ServiceCidr},
 };
 
-use super::reconciler::{Owner, Reconciler};
+use super::{
+    Name, name_of,
+    reconciler::{Owner, Reconciler},
+};
 
 /// Where Consul allocates its virtual IPs.
 const VIRTUAL_RANGE: &str = "240.0.0.0/4";
@@ -26,9 +29,6 @@ pub struct Survey {
     pub neighbours: Vec<Neighbour>,
     pub virtual_ips: BTreeMap<IpAddr, String>,
 }
-
-/// A namespace and a name.
-type Name = (String, String);
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 enum Holder {
@@ -63,10 +63,6 @@ struct State {
     /// `None` when they may have changed.
     ranges: Option<Ranges>,
     is_published: bool,
-}
-
-fn name_of(service: &Service) -> Name {
-    (service.metadata.namespace.clone(), service.name().into())
 }
 
 impl Book {

@@ -19,14 +19,14 @@ use moorline_model::{
 };
 
 use super::{
-    Census, PodRef, Task,
+    Census, Subject, Task,
     reconciler::{Owner, Reconciler},
     timers::{AFTER_OUTAGE, Retry, Timers},
 };
 
 pub(super) struct Pods {
-    config: Config,
-    cluster: ClusterId,
+    pub config: Config,
+    pub cluster: ClusterId,
     pub view: View,
     pub nodes: BTreeMap<String, Node>,
     /// By UID, and only those that concern us.
@@ -202,10 +202,10 @@ impl Pods {
         }
 
         let meta = &pod.metadata;
-        let reference = || PodRef { namespace: meta.namespace.clone(), name: meta.name.clone(), uid: uid.into() };
+        let reference = || Subject::of("Pod", meta);
         let code = finding.as_ref().map(|finding| finding.code);
         tasks.extend(
-            finding.filter(|_| code != tracked.reported).map(|finding| Task::Report { pod: reference(), finding }),
+            finding.filter(|_| code != tracked.reported).map(|finding| Task::Report { subject: reference(), finding }),
         );
         (tracked.verdict, tracked.reported) = (verdict, code);
 

@@ -24,6 +24,9 @@ const WHOLE_NODE: &str = "";
 pub(super) enum Owner {
     /// By UID.
     MeshedPod(String),
+    PlainPod(String),
+    /// By Consul name, in lower case.
+    Export(String),
     Book(book::Part),
 }
 
@@ -36,6 +39,8 @@ pub(super) struct Reconciler {
     kept: BTreeSet<String>,
     /// Nodes that are left alone, because their source has not seen all that it needs.
     held: BTreeSet<String>,
+    /// The names, in lower case, that a pod has taken or given up.
+    changed_pod_names: BTreeSet<String>,
     dirty: BTreeSet<String>,
     timers: Timers,
 }
@@ -66,13 +71,22 @@ struct NodeState {
 impl Reconciler {
     /// Replaces all that `owner` wants.
     pub fn want(&mut self, owner: &Owner, entries: Vec<Entry>) {
-        let places: Vec<_> = entries.iter().map(|entry| (entry.node.clone(), entry.instance.id.clone())).collect();
-        for (node, id) in self.owners.remove(owner).into_iter().flatten().filter(|place| !places.contains(place)) {
-            self.nodes.get_mut(&node).map(|state| state.wanted.remove(&id));
+        let mut places: Vec<_> = entries.iter().map(|entry| (entry.node.clone(), entry.instance.id.clone())).collect();
+        places.sort_unstable();
+        let is_pod = matches!(owner, Owner::MeshedPod(_) | Owner::PlainPod(_));
+        let mut note =
+            |entry: &Entry| self.changed_pod_names.extend(is_pod.then(|| entry.instance.service.to_ascii_lowercase()));
+        for (node, id) in
+            self.owners.remove(owner).into_iter().flatten().filter(|place| places.binary_search(place).is_err())
+        {
+            self.nodes.get_mut(&node).and_then(|state| state.wanted.remove(&id)).inspect(|old| note(&old.entry));
             self.dirty.insert(node);
         }
         for entry in entries {
             let (state, id) = (self.nodes.entry(entry.node.clone()).or_default(), entry.instance.id.clone());
+            if !state.wanted.contains_key(&id) {
+                note(&entry);
+            }
             if state.wanted.get(&id).is_none_or(|old| *old.entry != entry) {
                 self.dirty.insert(entry.node.clone());
                 state.rejected.remove(&id);
@@ -82,6 +96,21 @@ impl Reconciler {
         if !places.is_empty() {
             self.owners.insert(owner.clone(), places);
         }
+    }
+
+    pub fn take_changed_pod_names(&mut self) -> BTreeSet<String> {
+        std::mem::take(&mut self.changed_pod_names)
+    }
+
+    /// Whether the pod wants an entry of its own under `name`.
+    pub fn lists_pod(&self, uid: &str, name: &str) -> bool {
+        let owners = [Owner::MeshedPod(uid.into()), Owner::PlainPod(uid.into())];
+        let mut wanted = owners
+            .iter()
+            .filter_map(|owner| self.owners.get(owner))
+            .flatten()
+            .filter_map(|(node, id)| self.nodes.get(node)?.wanted.get(id));
+        wanted.any(|wanted| wanted.entry.instance.service.eq_ignore_ascii_case(name))
     }
 
     pub fn keep_node(&mut self, node: String, is_kept: bool) {

@@ -1,9 +1,11 @@
 //! Keys that are misspelt, misplaced or not acted on.
 
 use crate::{
+    config::Config,
     finding::{Code, Finding, Place, pointer},
     k8s::{Meta, Service},
     keys::{self, CONSUL_PREFIX},
+    sync,
     value::{self, quoted},
     workload::{Kind, Workload},
 };
@@ -14,14 +16,17 @@ const THEIR_MARKS: [&str; 4] = ["connect-k8s-version", "consul-k8s-version", "or
 fn is_known(key: &str) -> bool {
     keys::is_read_on_pods(key)
         || keys::is_unsupported(key)
-        || key == keys::SERVICE_IGNORE
+        || keys::ON_SERVICES.contains(&key)
         || key.strip_prefix(CONSUL_PREFIX).is_some_and(|name| THEIR_MARKS.contains(&name))
 }
 
 /// A key under one of our prefixes that means nothing, or a known name under a prefix that is nearly right.
 fn misspelt(key: &str, place: impl FnOnce() -> Place) -> Option<Finding> {
     let lower = key.to_ascii_lowercase();
-    if !["consul", "hashi", "moorline"].iter().any(|word| lower.contains(word)) || is_known(key) || key.len() > 320 {
+    if !["consul", "hashi", "moorline", "katalog"].iter().any(|word| lower.contains(word))
+        || is_known(key)
+        || key.len() > 320
+    {
         return None;
     }
     let name = |key: &str| key.rsplit('/').next().unwrap_or_default().to_owned();
@@ -29,7 +34,10 @@ fn misspelt(key: &str, place: impl FnOnce() -> Place) -> Option<Finding> {
         let whole = strsim::damerau_levenshtein(&lower, known);
         if keys::is_relevant(key) { whole.min(strsim::damerau_levenshtein(&name(&lower), &name(known))) } else { whole }
     };
-    let ours = keys::ON_PODS.iter().chain(&[keys::SERVICE_IGNORE]).map(|key| (*key).to_owned());
+    let ours = [keys::ON_PODS, keys::ON_SERVICES, &keys::katalog::PER_NAME, &keys::katalog::OTHERS]
+        .into_iter()
+        .flatten()
+        .map(|key| (*key).to_owned());
     let known = ours.chain(keys::UNSUPPORTED.iter().map(|name| format!("{CONSUL_PREFIX}{name}")));
     let (distance, nearest) = known.map(|known| (distance(&known), known)).min_by_key(|(distance, _)| *distance)?;
     let fix = match distance {
@@ -75,6 +83,12 @@ pub fn on_workload(workload: &Workload, is_injected: bool) -> Vec<Finding> {
                 keys::KUBERNETES_SERVICE
             );
             misplaced(format!("{key} is on a pod, but is read only on Services"), fix, place())
+        } else if keys::ON_SERVICES.contains(&key) {
+            misplaced(
+                format!("{key} is on a pod, but is read only on Services"),
+                "put it on the Service".into(),
+                place(),
+            )
         } else if is_label && is_missing(key) {
             misplaced(
                 format!("{key} is a label here, but is read only as an annotation"),
@@ -95,7 +109,7 @@ pub fn on_workload(workload: &Workload, is_injected: bool) -> Vec<Finding> {
     on_pod.chain(around).collect()
 }
 
-pub fn on_service(service: &Service) -> Vec<Finding> {
+pub fn on_service(service: &Service, config: &Config) -> Vec<Finding> {
     let findings = marks(&service.metadata).filter_map(|(key, text, pointer, _)| {
         let place = || Place::object("Service", &service.metadata, &pointer());
         let name = service.name();
@@ -116,5 +130,5 @@ pub fn on_service(service: &Service) -> Vec<Finding> {
             _ => misspelt(key, place),
         }
     });
-    findings.collect()
+    findings.chain(sync::read(service, config).1).collect()
 }

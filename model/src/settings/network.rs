@@ -8,7 +8,7 @@ use super::{Reader, Settings, bad_annotation};
 use crate::{
     config::Config,
     finding::{Code, Finding, Place},
-    handoff::{self, INIT_UID, LIFECYCLE_PORT, OUTBOUND_PORT, PUBLIC_PORT, SIDECAR_UID},
+    handoff::{INIT_UID, LIFECYCLE_PORT, OUTBOUND_PORT, PUBLIC_PORT, SIDECAR_UID},
     k8s::{Pod, Protocol},
     keys, probe,
     redirect::{Redirect, Span},
@@ -94,7 +94,7 @@ impl Reader<'_> {
             for (index, container) in containers.iter().enumerate() {
                 let (own, shared) = (&container.security_context, &spec.security_context);
                 let taken = match (own.run_as_user.or(shared.run_as_user), own.run_as_group.or(shared.run_as_group)) {
-                    _ if handoff::RESERVED_NAMES.contains(&container.name.as_str()) => continue,
+                    _ if container.is_ours() => continue,
                     (Some(user @ (SIDECAR_UID | INIT_UID)), _) => format!("user {user}"),
                     (_, Some(group @ INIT_UID)) => format!("group {group}"),
                     _ => continue,

@@ -2,6 +2,7 @@
 
 mod book;
 mod compatibility;
+mod discovery;
 mod identity;
 mod network;
 mod robustness;

@@ -1,10 +1,13 @@
-//! The objects that a check looks at. Of two with one name the later counts, as with `kubectl apply`.
+//! The objects that `check` and `graph` look at. Of two with one name the later counts, as with `kubectl apply`.
 
 use std::{collections::HashMap, sync::Arc};
 
 use moorline_cluster::ServiceIndex;
 use moorline_model::{
+    assess::{self, Assessment},
+    config::Config,
     finding::Finding,
+    graph::Member,
     k8s::{Meta, Service},
     lint::{layer_seven, network_policy::NetworkPolicy},
     workload::{self, Kind, Workload},
@@ -66,7 +69,8 @@ impl<'a> Inventory<'a> {
         match (workload::group(&object.api_version), object.kind.as_str()) {
             ("", "Namespace") => drop(self.namespaces.insert(meta.name.clone(), meta)),
             ("", "Service") => {
-                let old = self.services.insert(Service { metadata: meta, spec: object.read("/spec")? });
+                let old =
+                    self.services.insert(Service { metadata: meta, spec: object.read("/spec")?, ..Service::default() });
                 old.map(|old| self.replaced.insert(old));
             }
             ("networking.k8s.io", "NetworkPolicy") => {
@@ -99,6 +103,20 @@ impl<'a> Inventory<'a> {
             Some(old) => *old = (workload, origin),
             None => self.workloads.push((workload, origin)),
         }
+    }
+
+    /// Each workload's verdict, and its place in the graph.
+    pub fn assess(&self, config: &Config) -> impl Iterator<Item = (Assessment, Vec<&Service>, Member<'_>)> {
+        self.workloads.iter().map(move |(workload, _)| {
+            let namespace = self.namespaces.get(&workload.metadata.namespace);
+            let assessment = assess::workload(workload, namespace, |pod| self.services.selecting(pod), config);
+            let mut selecting: Vec<&Service> =
+                workload.pods().flat_map(|pod| self.services.selecting(&pod.metadata)).collect();
+            selecting.sort_by_key(|service| service.name());
+            selecting.dedup_by_key(|service| service.name());
+            let member = Member::new(workload, &assessment.identity, &selecting, config);
+            (assessment, selecting, member)
+        })
     }
 
     pub fn resolve_references(&mut self) {

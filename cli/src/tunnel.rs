@@ -54,7 +54,7 @@ async fn locate(cluster: &Cluster, server: &Uri) -> anyhow::Result<Option<Socket
         return Ok(None);
     };
     let Some(service) = cluster.get(("v1", "services"), Some(namespace), name).await? else { return Ok(None) };
-    let service: Service = super::parse(&service)?;
+    let service: Service = crate::live::parse(&service)?;
     let port = server.port_u16().unwrap_or(if server.scheme_str() == Some("https") { 443 } else { 80 });
     let port_name = service.spec.ports.iter().find(|known| known.port == port).map(|known| known.name.as_str());
 

@@ -1,0 +1,63 @@
+//! What `check` and `graph` look at: files, a cluster, or both.
+
+use std::path::PathBuf;
+
+use anyhow::ensure;
+use moorline_model::config::Config;
+
+use crate::{
+    input,
+    inventory::Inventory,
+    live::{Cluster, Target},
+    values,
+};
+
+#[derive(clap::Args)]
+pub struct Scope {
+    /// Manifests; - is standard input
+    #[arg(value_name = "FILE|DIR|-", required_unless_present = "live")]
+    pub paths: Vec<PathBuf>,
+    /// Read the running cluster, with any files applied to it
+    #[arg(long)]
+    live: bool,
+    /// The chart's values, to judge as the installed webhook would [with --live: those installed]
+    #[arg(long, value_name = "FILE")]
+    values: Vec<PathBuf>,
+    #[command(flatten)]
+    target: Target,
+}
+
+impl Scope {
+    pub async fn look<T>(
+        &self,
+        look: impl AsyncFnOnce(&Inventory<'_>, &Config, Option<&Cluster>) -> T,
+    ) -> anyhow::Result<T> {
+        let mut config = values::load(&self.values)?;
+        let (sources, nowhere) = (input::gather(&self.paths)?, input::Source::decode("the cluster".into(), b"")?);
+        let mut inventory = Inventory::default();
+        let cluster = if self.live { Some(Cluster::connect(&self.target).await?) } else { None };
+        if let Some(cluster) = &cluster {
+            if self.values.is_empty() {
+                config = cluster.installed_config_or_default().await;
+            }
+            for (api_version, kind, value) in cluster.inventory(self.target.namespace.as_deref()).await? {
+                let (api_version, kind, lines, at) =
+                    (api_version.into(), kind.into(), Default::default(), String::new());
+                inventory.add(&input::Object { source: &nowhere, lines, at, api_version, kind, value }, "", false)?;
+            }
+        }
+        let namespace = cluster.as_ref().map(|cluster| &cluster.namespace).or(self.target.namespace.as_ref());
+        let mut objects = 0;
+        for source in &sources {
+            for document in source.documents() {
+                for object in input::objects(source, &document?)? {
+                    inventory.add(&object, namespace.map_or("default", String::as_str), true)?;
+                    objects += 1;
+                }
+            }
+        }
+        ensure!(objects > 0 || self.paths.is_empty(), "the input holds no Kubernetes object");
+        inventory.resolve_references();
+        Ok(look(&inventory, &config, cluster.as_ref()).await)
+    }
+}

@@ -1,0 +1,132 @@
+//! Registers the pods that have katalog-sync's annotations, and opens their gate.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Instant,
+};
+
+use moorline_cluster::Change;
+use moorline_model::{
+    catalog::ClusterId,
+    config::Config,
+    extras::Extras,
+    finding::Finding,
+    identity::Identity,
+    k8s::{Node, Pod},
+    keys::katalog,
+    mesh::Site,
+    plain,
+};
+
+use super::{
+    Subject, Task,
+    reconciler::{Owner, Reconciler},
+    timers::{AFTER_OUTAGE, Retry, Timers},
+};
+
+#[derive(Default)]
+pub(super) struct PlainPods {
+    /// By UID.
+    pods: BTreeMap<String, Tracked>,
+    dirty: BTreeSet<String>,
+    timers: Timers,
+}
+
+#[derive(Default)]
+struct Tracked {
+    pod: Arc<Pod>,
+    /// Whether we have opened the gate, or are about to, whatever our watch shows.
+    is_opening: bool,
+    retry: Retry,
+    reported: Vec<Finding>,
+}
+
+impl PlainPods {
+    pub fn pod_changed(&mut self, change: &Change<Arc<Pod>>, config: &Config) {
+        match change {
+            Change::Put(pod)
+                if !pod.has_ended()
+                    && pod.metadata.annotation(katalog::NAMES).is_some()
+                    && Extras::are_asked_for(pod, config) =>
+            {
+                self.pods.entry(pod.metadata.uid.clone()).or_default().pod = pod.clone();
+                self.dirty.insert(pod.metadata.uid.clone());
+            }
+            Change::Put(pod) | Change::Gone(pod) => {
+                self.dirty.extend(self.pods.remove_entry(&pod.metadata.uid).map(|(uid, _)| uid))
+            }
+            Change::Listed(uids) => {
+                self.dirty.extend(self.pods.extract_if(.., |uid, _| !uids.contains(uid)).map(|(uid, _)| uid))
+            }
+        }
+    }
+
+    pub fn nodes_changed(&mut self, names: &[String]) {
+        let affected = self.pods.iter().filter(|(_, tracked)| names.contains(&tracked.pod.spec.node_name));
+        self.dirty.extend(affected.map(|(uid, _)| uid.clone()));
+    }
+
+    pub fn revisit(&mut self, uid: String) {
+        self.dirty.insert(uid);
+    }
+
+    pub fn gate_opened(&mut self, uid: &str, stored: bool, now: Instant) {
+        if let Some(tracked) = self.pods.get_mut(uid).filter(|_| !stored) {
+            tracked.is_opening = false;
+            self.timers.set(uid, tracked.retry.failed(uid, AFTER_OUTAGE, now));
+        }
+    }
+
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.timers.next()
+    }
+
+    pub fn plan(
+        &mut self,
+        (config, cluster): (&Config, &ClusterId),
+        nodes: &BTreeMap<String, Node>,
+        catalog: &mut Reconciler,
+        now: Instant,
+    ) -> Vec<Task> {
+        let mut tasks = Vec::new();
+        self.dirty.extend(self.timers.due(now));
+        for uid in std::mem::take(&mut self.dirty) {
+            let owner = Owner::PlainPod(uid.clone());
+            let Some(tracked) = self.pods.get_mut(&uid).filter(|tracked| tracked.pod.address().is_some()) else {
+                catalog.want(&owner, Vec::new());
+                continue;
+            };
+            let pod = &*tracked.pod;
+            let site = Site { cluster, node: nodes.get(&pod.spec.node_name) };
+            let Extras { plain, problems: mut findings, .. } = Extras::read(pod, None, config);
+            let (mut entries, mut may_open) = (Vec::new(), false);
+            if let Some((plain, _)) = plain {
+                let (allowed, refused): (Vec<_>, Vec<_>) = plain.names(pod, config).partition(Result::is_ok);
+                let meshed = Identity::recorded(pod).map(|identity| identity.names()).unwrap_or_default();
+                let is_wanted = |name: &str| {
+                    allowed.contains(&Ok(name)) && !meshed.iter().any(|own| own.eq_ignore_ascii_case(name))
+                };
+                entries = plain.entries(pod, site, is_wanted);
+                may_open = refused.is_empty() && plain.fault(pod, site).is_none();
+                findings.extend(refused.into_iter().filter_map(Result::err));
+            }
+            catalog.want(&owner, entries);
+
+            let news = findings.iter().filter(|finding| !tracked.reported.contains(finding));
+            tasks.extend(
+                news.map(|finding| Task::Report {
+                    subject: Subject::of("Pod", &pod.metadata),
+                    finding: finding.clone(),
+                }),
+            );
+            tracked.reported = findings;
+            let is_closed = pod.has_gate(katalog::GATE) && !pod.holds(katalog::GATE) && !tracked.is_opening;
+            if may_open && is_closed && !tracked.retry.is_waiting(now) && catalog.is_settled(&owner) {
+                tracked.is_opening = true;
+                tasks.push(Task::OpenGate { pod: Subject::of("Pod", &pod.metadata), gate: plain::open_gate() });
+            }
+        }
+        tasks
+    }
+}

@@ -1,0 +1,39 @@
+//! What a pod can ask for without the mesh: plain registration, and a wait for its dependencies.
+
+use crate::{
+    config::Config,
+    decision,
+    depends::Dependencies,
+    finding::Finding,
+    k8s::{Meta, Pod},
+    keys,
+    plain::Plain,
+    settings::{Reader, Rollout},
+};
+
+#[derive(Debug, Default)]
+pub struct Extras {
+    pub plain: Option<(Plain, Rollout)>,
+    pub dependencies: Option<Dependencies>,
+    /// Annotations that cannot work.
+    pub problems: Vec<Finding>,
+}
+
+impl Extras {
+    pub fn are_asked_for(pod: &Pod, config: &Config) -> bool {
+        let meta = &pod.metadata;
+        let has = |key| meta.annotations.contains_key(key);
+        (has(keys::DEPENDS_ON) || config.plain_pods.enabled && has(keys::katalog::NAMES))
+            && decision::unserved_namespace(&meta.namespace, config).is_none()
+    }
+
+    pub fn read(pod: &Pod, namespace: Option<&Meta>, config: &Config) -> Self {
+        if !Self::are_asked_for(pod, config) {
+            return Self::default();
+        }
+        let mut reader = Reader { pod, namespace, problems: Vec::new() };
+        let plain =
+            config.plain_pods.enabled.then(|| reader.plain()).flatten().map(|plain| (plain, reader.rollout(config)));
+        Self { plain, dependencies: reader.dependencies(), problems: reader.problems }
+    }
+}
