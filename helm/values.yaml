@@ -67,6 +67,17 @@ connectInject:
   default: false
   # strict never guesses among several Services; auto does.
   identity: strict
+  # moorline, the layer-4 sidecar, or dataplane, which is Envoy.
+  sidecar: moorline
+  # Its version must suit your Consul servers'.
+  imageConsulDataplane: hashicorp/consul-dataplane:2.0.3
+  envoyExtraArgs: null
+  # consul-dataplane's start-up probe.
+  dataplaneAsSidecarInitContainer:
+    initialProbeCheckDelaySeconds: 1
+    probeCheckPeriodSeconds: 1
+    probeCheckFailureThreshold: 10
+    probeCheckTimeoutSeconds: 5
   # Keep a pod unready until Consul lists it as passing.
   readinessGate: true
   # Both lists also bound plain pods and dependencies, even with the mesh off.
@@ -89,6 +100,7 @@ connectInject:
   metrics:
     defaultEnabled: false
     defaultEnableMerging: false
+    defaultMergedMetricsPort: 20100
     defaultPrometheusScrapePort: 20200
     defaultPrometheusScrapePath: /metrics
   transparentProxy:
@@ -107,6 +119,7 @@ connectInject:
     dualStack: false
 
   # Whatever is left out of the two resources below is: requests 10m and 16Mi, limits 1 and 128Mi.
+  # For consul-dataplane: requests 50m and 100Mi, limits 2 and 512Mi.
   initContainer:
     # How long connect-init waits for Consul, a Service or its registration, in each of its runs.
     timeoutSeconds: 120
@@ -115,6 +128,18 @@ connectInject:
     resources: {}
   sidecarProxy:
     resources: {}
+    # The defaults of the annotations with like names; docs/annotations.md says which sidecar reads which.
+    concurrency: 2
+    defaultStartupFailureSeconds: 0
+    defaultLivenessFailureSeconds: 0
+    lifecycle:
+      defaultEnabled: true
+      defaultEnableShutdownDrainListeners: true
+      defaultShutdownGracePeriodSeconds: 30
+      defaultStartupGracePeriodSeconds: 0
+      defaultGracefulPort: 20600
+      defaultGracefulShutdownPath: /graceful_shutdown
+      defaultGracefulStartupPath: /graceful_startup
 
   # Moorline's own pods.
   replicas: 2
@@ -129,6 +154,18 @@ connectInject:
   nodeSelector: {}
   tolerations: []
   affinity: {}
+
+webhook:
+  # Where its serving certificate comes from. With neither, the replicas keep a CA of their own.
+  tls:
+    # A Secret with tls.crt and tls.key for RELEASE.NAMESPACE.svc. Its ca.crt, if it has one, becomes the caBundle.
+    secretName: ""
+    certManager:
+      # Such as {kind: ClusterIssuer, name: internal}. It must fill ca.crt.
+      issuerRef: {}
+
+# Have helm uninstall remove all that this cluster wrote to Consul. Under ACLs that takes one of the two tokens above.
+purgeOnUninstall: false
 
 plainPods:
   # Register pods by katalog-sync's annotations.

@@ -30,6 +30,7 @@ use tokio::time::Instant;
 
 use crate::{
     Serving,
+    provided::Provided,
     rotation::{Authorities, Situation},
 };
 
@@ -42,6 +43,8 @@ const RECHECK_WHILE_NEW: Duration = Duration::from_secs(2);
 pub struct Names {
     pub namespace: String,
     pub secret: String,
+    /// Whether someone else keeps the serving certificate in that Secret. Otherwise it holds our CA.
+    pub is_provided: bool,
     /// Of both webhook configurations.
     pub configuration: String,
     pub hosts: Vec<String>,
@@ -72,7 +75,7 @@ impl Keeper {
             let pause = match self.reconcile().await {
                 Ok(()) => {
                     outage = None;
-                    if self.published_for() < RECHECK { RECHECK_WHILE_NEW } else { RECHECK }
+                    if !self.names.is_provided && self.published_for() < RECHECK { RECHECK_WHILE_NEW } else { RECHECK }
                 }
                 Err(error) => {
                     let lost_a_race =
@@ -106,20 +109,42 @@ impl Keeper {
     }
 
     async fn reconcile(&mut self) -> anyhow::Result<()> {
-        let authorities = self.settle_secret().await.with_context(|| format!("Secret {}", self.names.secret))?;
+        let secret = || format!("Secret {}", self.names.secret);
+        if self.names.is_provided {
+            let provided = self.read_provided().await.with_context(secret)?;
+            // Without a CA there, caBundle is someone else's to keep.
+            if let Some(bundle) = &provided.bundle {
+                self.publish_to_both(bundle).await?;
+            }
+            self.serving.adopt(provided);
+            return Ok(());
+        }
+        let authorities = self.settle_secret().await.with_context(secret)?;
         let bundle = authorities.bundle();
         self.known = Some(authorities);
         let published = self.published.take().filter(|(old, _)| *old == bundle);
-        let mutating = self.publish(&bundle, |configuration: &MutatingWebhookConfiguration| {
+        let has_changed = self.publish_to_both(&bundle).await?;
+        self.published = published.filter(|_| !has_changed).or_else(|| Some((bundle, Instant::now())));
+        self.renew();
+        Ok(())
+    }
+
+    async fn read_provided(&self) -> anyhow::Result<Provided> {
+        let secret =
+            calls::kubernetes(self.secrets().get_opt(&self.names.secret)).await?.context("it does not exist")?;
+        Provided::read(&secret.data.unwrap_or_default(), &self.names.hosts)
+    }
+
+    /// Says whether anything had to change.
+    async fn publish_to_both(&self, bundle: &str) -> anyhow::Result<bool> {
+        let mutating = self.publish(bundle, |configuration: &MutatingWebhookConfiguration| {
             configuration.webhooks.iter().flatten().map(|hook| (&hook.name, &hook.client_config)).collect()
         });
-        let validating = self.publish(&bundle, |configuration: &ValidatingWebhookConfiguration| {
+        let validating = self.publish(bundle, |configuration: &ValidatingWebhookConfiguration| {
             configuration.webhooks.iter().flatten().map(|hook| (&hook.name, &hook.client_config)).collect()
         });
         let (mutating, validating) = tokio::try_join!(mutating, validating).context("publishing caBundle")?;
-        self.published = published.filter(|_| !mutating && !validating).or_else(|| Some((bundle, Instant::now())));
-        self.renew();
-        Ok(())
+        Ok(mutating || validating)
     }
 
     async fn settle_secret(&self) -> anyhow::Result<Authorities> {
@@ -150,7 +175,6 @@ impl Keeper {
         Ok(wanted)
     }
 
-    /// Says whether anything had to change.
     async fn publish<K>(
         &self,
         bundle: &str,

@@ -10,7 +10,10 @@ use rustls::{
 };
 use time::OffsetDateTime;
 
-use crate::authority::{Authority, LEAF_LIFETIME};
+use crate::{
+    authority::{Authority, LEAF_LIFETIME},
+    provided::Provided,
+};
 
 #[derive(Debug, Default)]
 pub struct Serving(RwLock<Option<Issued>>);
@@ -38,6 +41,17 @@ impl Serving {
         self.issued().map(|issued| issued.expires.unix_timestamp())
     }
 
+    pub(crate) fn adopt(&self, Provided { key, expires, .. }: Provided) {
+        if self.issued().is_none_or(|old| old.key.cert != key.cert) {
+            self.serve(Issued { key: key.into(), issuer: String::new(), at: OffsetDateTime::now_utc(), expires });
+        }
+    }
+
+    fn serve(&self, issued: Issued) {
+        tracing::info!(expires = %issued.expires, "serving a new certificate");
+        *self.0.write().unwrap_or_else(PoisonError::into_inner) = Some(issued);
+    }
+
     /// Goes by the wall clock, so a renewal that fell into a pause of the process is made up for.
     pub(crate) fn renew(
         &self,
@@ -50,8 +64,7 @@ impl Serving {
         if !self.issued().is_some_and(is_good) {
             let (key, issuer) = (Arc::new(authority.issue(host_names, now)?), authority.certificate.clone());
             let expires = authority.expires.min(now + LEAF_LIFETIME);
-            *self.0.write().unwrap_or_else(PoisonError::into_inner) = Some(Issued { key, issuer, at: now, expires });
-            tracing::info!(%expires, "serving a new certificate");
+            self.serve(Issued { key, issuer, at: now, expires });
         }
         Ok(())
     }

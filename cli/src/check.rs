@@ -1,6 +1,7 @@
 //! `moorline check`
 
 mod judge;
+mod preflight;
 mod render;
 
 use crate::{Report, scope::Scope};
@@ -31,8 +32,12 @@ enum Format {
 }
 
 pub fn run(args: &Args) -> anyhow::Result<Report> {
-    crate::block_on(args.scope.look(async |inventory, config, _| {
-        let results = judge::all(inventory, config, !args.scope.paths.is_empty());
+    crate::block_on(args.scope.look(async |inventory, config, cluster| {
+        let mut results = judge::all(inventory, config, !args.scope.paths.is_empty());
+        if let Some(cluster) = cluster.filter(|_| args.scope.paths.is_empty()) {
+            let found = preflight::findings(cluster, inventory, config).await;
+            results.loose.extend(found.into_iter().map(|finding| judge::Located { finding, spots: Vec::new() }));
+        }
         let text = match args.output {
             Format::Text => render::text(&results, crate::wants_colour()),
             Format::Json => render::json(&results),

@@ -29,7 +29,7 @@ pub struct Args {
 pub fn run(args: &Args) -> anyhow::Result<Report> {
     let mut config = values::load(&args.values)?;
     if config.consul.address.contains("https://") && config.consul.tls.ca_pem.is_empty() {
-        crate::serve::consul_settings(&mut config)?;
+        values::consul_settings(&mut config)?;
         anyhow::ensure!(
             !config.consul.tls.ca_pem.is_empty(),
             "injected pods carry Consul's CA, and these values do not have it: set consul.tls.caPem, or CONSUL_CACERT \

@@ -6,10 +6,9 @@ use moorline_cluster::ServiceIndex;
 use moorline_model::{
     assess::{self, Assessment},
     config::Config,
-    finding::Finding,
     graph::Member,
     k8s::{Meta, Service},
-    lint::{layer_seven, network_policy::NetworkPolicy},
+    lint::{layer_seven::Demand, network_policy::NetworkPolicy},
     workload::{self, Kind, Workload},
 };
 
@@ -48,8 +47,7 @@ pub struct Inventory<'a> {
     pub replaced: ServiceIndex,
     pub namespaces: HashMap<String, Meta>,
     pub policies: HashMap<Key, NetworkPolicy>,
-    /// With the Consul service that each is about.
-    pub demands: HashMap<Key, (String, Finding)>,
+    pub demands: HashMap<Key, Demand>,
     pub origins: HashMap<Key, Origin<'a>>,
 }
 
@@ -79,7 +77,7 @@ impl<'a> Inventory<'a> {
             ("consul.hashicorp.com", kind) => {
                 self.demands.remove(&key);
                 self.demands
-                    .extend(layer_seven::demand(kind, &meta, &object.value).map(|demand| (key.clone(), demand)));
+                    .extend(Demand::of_resource(kind, &meta, &object.value).map(|demand| (key.clone(), demand)));
             }
             _ => return Ok(()),
         }
@@ -107,16 +105,18 @@ impl<'a> Inventory<'a> {
 
     /// Each workload's verdict, and its place in the graph.
     pub fn assess(&self, config: &Config) -> impl Iterator<Item = (Assessment, Vec<&Service>, Member<'_>)> {
-        self.workloads.iter().map(move |(workload, _)| {
-            let namespace = self.namespaces.get(&workload.metadata.namespace);
-            let assessment = assess::workload(workload, namespace, |pod| self.services.selecting(pod), config);
-            let mut selecting: Vec<&Service> =
-                workload.pods().flat_map(|pod| self.services.selecting(&pod.metadata)).collect();
-            selecting.sort_by_key(|service| service.name());
-            selecting.dedup_by_key(|service| service.name());
-            let member = Member::new(workload, &assessment.identity, &selecting, config);
-            (assessment, selecting, member)
-        })
+        self.workloads.iter().map(move |(workload, _)| self.assess_one(workload, config))
+    }
+
+    pub fn assess_one<'b>(&self, workload: &'b Workload, config: &Config) -> (Assessment, Vec<&Service>, Member<'b>) {
+        let namespace = self.namespaces.get(&workload.metadata.namespace);
+        let assessment = assess::workload(workload, namespace, |pod| self.services.selecting(pod), config);
+        let mut selecting: Vec<&Service> =
+            workload.pods().flat_map(|pod| self.services.selecting(&pod.metadata)).collect();
+        selecting.sort_by_key(|service| service.name());
+        selecting.dedup_by_key(|service| service.name());
+        let member = Member::new(workload, &assessment.identity, &selecting, config);
+        (assessment, selecting, member)
     }
 
     pub fn resolve_references(&mut self) {

@@ -166,7 +166,7 @@ impl Cluster {
             (("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies"), false),
         ];
         let custom =
-            layer_seven::KINDS.map(|(kind, resource)| (("consul.hashicorp.com/v1alpha1", kind, resource), false));
+            layer_seven::KINDS.map(|(kind, resource, _)| (("consul.hashicorp.com/v1alpha1", kind, resource), false));
         let do_without = |error: anyhow::Error| {
             crate::note(&format!("note: the check is incomplete, as {error:#}"));
             Vec::new()

@@ -8,6 +8,7 @@ mod inject;
 mod input;
 mod inventory;
 mod live;
+mod purge;
 mod scope;
 mod serve;
 mod tunnel;
@@ -49,6 +50,8 @@ enum Command {
     Serve(serve::Args),
     /// Create the policy, auth method and binding rules in Consul (the chart does this)
     AclSetup(acl::Args),
+    /// Remove all that this cluster wrote to Consul, once the chart is uninstalled
+    Purge(purge::Args),
     /// Print a completion script for a shell
     #[command(after_help = "Example:\n  source <(moorline completions bash)")]
     Completions { shell: clap_complete::Shell },
@@ -86,6 +89,7 @@ fn run(command: Command) -> anyhow::Result<Report> {
         Command::Graph(args) => graph::run(&args),
         Command::Inject(args) => inject::run(&args),
         Command::Explain(args) => block_on(explain::run(args)),
+        Command::Purge(args) => block_on(purge::run(args)),
         Command::AclSetup(args) => block_on(acl::run(args)).map(|()| Report::default()),
         Command::Serve(args) => {
             // One thread keeps admission quick while the other plans. More would only cost memory on a large node.

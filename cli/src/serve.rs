@@ -14,9 +14,9 @@ use axum::{
 };
 use moorline_certs::{Keeper, Names, Serving};
 use moorline_cluster::Cache;
-use moorline_consul::{Credentials, Settings};
+use moorline_consul::Credentials;
 use moorline_controller::{Controller, Lease};
-use moorline_model::{catalog::ClusterId, config::Config, k8s::Namespace};
+use moorline_model::{catalog::ClusterId, config::Config, dataplane::ClusterDns};
 use moorline_process::{Backoff, calls, env};
 use moorline_webhook::{Admission, Injector};
 use prometheus_client::{metrics::gauge::Gauge, registry::Registry};
@@ -55,12 +55,13 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let mut termination = Box::pin(moorline_process::termination()?);
     let mut config = values::load(args.values.as_slice())?;
     moorline_process::start_logging(&config.log_level, config.log_json)?;
+    config.dns.of_cluster = std::fs::read_to_string("/etc/resolv.conf").ok().and_then(|text| ClusterDns::read(&text));
     let kubernetes = kube::Client::try_default().await.context("cannot find the API server")?;
     let cluster = tokio::select! {
         cluster = cluster_id(&kubernetes, &config) => cluster?,
         () = &mut termination => return Ok(()),
     };
-    let mut settings = consul_settings(&mut config)?;
+    let mut settings = values::consul_settings(&mut config)?;
     if let Credentials::Login { meta, .. } = &mut settings.credentials {
         meta.insert(moorline_model::catalog::meta::CLUSTER.into(), cluster.to_string());
     }
@@ -83,7 +84,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let status_listener = listen(args.status_port).await?;
     background.spawn(async { drop(axum::serve(status_listener, status).await) });
     background.spawn(cache.follow(config.clone()));
-    background.spawn(Keeper::new(kubernetes.clone(), args.certificate_names(), serving).run());
+    background.spawn(Keeper::new(kubernetes.clone(), args.certificate_names(&config), serving).run());
 
     let controller =
         Controller { kubernetes, consul: consul.clone(), config, cluster, namespace: args.namespace.clone(), metrics };
@@ -105,46 +106,24 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 }
 
 impl Args {
-    fn certificate_names(&self) -> Names {
+    fn certificate_names(&self, config: &Config) -> Names {
         let Self { name, namespace, .. } = self;
         let hosts = [format!("{name}.{namespace}.svc")].into_iter().chain(self.host.clone()).collect();
+        let provided = &config.webhook.tls.secret_name;
         Names {
+            is_provided: !provided.is_empty(),
             namespace: namespace.clone(),
-            secret: format!("{name}-ca"),
+            secret: if provided.is_empty() { format!("{name}-ca") } else { provided.clone() },
             configuration: format!("{name}-{namespace}"),
             hosts,
         }
     }
 }
 
-/// The variables, else the values. Also gives `config` the CA that injected pods need.
-pub fn consul_settings(config: &mut Config) -> anyhow::Result<Settings> {
-    let (mut settings, tls) = (Settings::from_env()?, &mut config.consul.tls);
-    if env::optional(moorline_model::handoff::env::CONSUL_ADDRESS).is_none() {
-        settings.set_address(&config.consul.address)?;
-    }
-    if settings.tls.ca_pem.is_empty() {
-        settings.tls.ca_pem.clone_from(&tls.ca_pem);
-    }
-    settings.tls.server_name =
-        settings.tls.server_name.or(Some(tls.server_name.clone()).filter(|name| !name.is_empty()));
-    // This goes into every pod's spec, so a key that shares the file must stay behind.
-    tls.ca_pem = settings.tls.certificates_only();
-    Ok(settings)
-}
-
-async fn known_cluster_id(kubernetes: &kube::Client, config: &Config) -> anyhow::Result<ClusterId> {
-    if !config.cluster_id.is_empty() {
-        return ClusterId::parse(&config.cluster_id).map_err(anyhow::Error::msg);
-    }
-    let system = moorline_cluster::get::<Namespace>(kubernetes, None, "kube-system").await?;
-    ClusterId::from_uid(&system.context("there is no namespace kube-system")?.metadata.uid).map_err(anyhow::Error::msg)
-}
-
 async fn cluster_id(kubernetes: &kube::Client, config: &Config) -> anyhow::Result<ClusterId> {
     let mut backoff = Backoff::default();
     loop {
-        match known_cluster_id(kubernetes, config).await {
+        match values::cluster_id(kubernetes, config).await {
             Err(error) if config.cluster_id.is_empty() => {
                 tracing::warn!(error = format!("{error:#}"), "cannot read the cluster's id; retrying")
             }

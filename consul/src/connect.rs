@@ -6,6 +6,7 @@ use moorline_model::{
     catalog::or_default,
     chain::Chain,
     intentions::{Intention, Policy},
+    lint::layer_seven::Demand,
     spiffe::SpiffeId,
 };
 use serde::Deserialize;
@@ -64,6 +65,16 @@ impl CompiledChain {
     pub fn request(service: &str, datacenter: &str) -> Request {
         Request::get("discovery-chain").segment(service).query("compile-dc", datacenter)
     }
+}
+
+pub fn config_entries(kind: &str) -> Request {
+    Request::get("config").segment(kind)
+}
+
+/// Those among config entries, of the resource `kind`, that need Envoy.
+pub fn demands(kind: &str, reply: &Reply) -> Result<Vec<Demand>, Error> {
+    let entries: Vec<serde_json::Value> = crate::catalog::list(reply)?;
+    Ok(entries.iter().filter_map(|entry| Demand::of(kind, entry["Name"].as_str()?, entry)).collect())
 }
 
 fn matching(service: &str) -> Request {

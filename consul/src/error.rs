@@ -51,6 +51,11 @@ impl Error {
         matches!(self, Self::Status { status: StatusCode::FORBIDDEN, .. })
     }
 
+    /// An old server lacks some kinds of config entry.
+    pub fn is_unknown_kind(&self) -> bool {
+        self.says("invalid config entry kind")
+    }
+
     pub(crate) fn says(&self, text: &str) -> bool {
         matches!(self, Self::Status { body, .. } if body.contains(text))
     }

@@ -8,7 +8,7 @@ use std::{
 
 use futures::StreamExt;
 use moorline_cluster::{Change, Object, changes, is_served};
-use moorline_model::{catalog::ClusterId, config::Config, k8s::ServiceCidr};
+use moorline_model::{catalog::ClusterId, config::Config, k8s::ServiceCidr, lint::layer_seven};
 use tokio::{
     sync::{mpsc, watch},
     task::JoinSet,
@@ -71,6 +71,9 @@ impl Controller {
         work.spawn(self.forward(Input::Namespace, &sender));
         work.spawn(self.forward_service_ranges(&sender));
         work.spawn(survey::run(self.consul.clone(), sender.clone()));
+        for kind in layer_seven::KINDS {
+            work.spawn(survey::demands(self.consul.clone(), kind, sender.clone()));
+        }
         work.spawn(CatalogWatch::run(self.consul.clone(), self.cluster.clone(), sender.clone()));
         let (kubernetes, consul, cluster) = (self.kubernetes.clone(), self.consul.clone(), self.cluster.clone());
         let executor = Arc::new(Executor::new(kubernetes.clone(), consul.clone(), cluster.clone()));

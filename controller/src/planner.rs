@@ -19,6 +19,7 @@ use moorline_model::{
     config::Config,
     finding::{Finding, Verdict},
     k8s::{Condition, EndpointSlice, Meta, Namespace, Node, Pod, Service, ServiceCidr},
+    lint::layer_seven::Demand,
 };
 pub use node::{NodeContents, Sighting};
 use plain::PlainPods;
@@ -106,6 +107,7 @@ pub enum Input {
     Slice(Box<Change<EndpointSlice>>),
     Saw(Sighting),
     Surveyed(Survey),
+    Demands { kind: &'static str, demands: Vec<Demand> },
     ServicesListed { namespace: String, services: Option<Vec<Service>> },
     ConditionsSet { uid: String, stored: bool },
     GateOpened { uid: String, stored: bool },
@@ -164,6 +166,7 @@ impl Planner {
             Input::Slice(change) => self.exports.slice_changed(*change),
             Input::GateOpened { uid, stored } => self.plain.gate_opened(&uid, stored, now),
             Input::ServiceRange(change) => self.book.service_range_changed(*change),
+            Input::Demands { kind, demands } => self.pods.demands_changed(kind, demands),
             Input::Surveyed(survey) => self.book.surveyed(survey),
             Input::Namespace(change) => self.pods.namespace_changed(*change),
             Input::ServicesListed { namespace, services } => self.pods.services_listed(&namespace, services, now),

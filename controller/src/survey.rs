@@ -1,4 +1,4 @@
-//! Reads what consul-k8s and Consul itself have put into the catalog, for the address book.
+//! Reads what others have put into Consul: entries for the address book, and traffic rules that need Envoy.
 
 use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
@@ -6,6 +6,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use moorline_consul::{
     Client, Error,
     catalog::{self, Health, Names, Node, NodeServices},
+    connect,
 };
 use moorline_model::{
     book::Neighbour,
@@ -20,6 +21,7 @@ use crate::planner::{Input, Survey};
 const PERIOD: Duration = Duration::from_secs(5);
 const PACE: Duration = Duration::from_millis(500);
 const PACE_PER_PROXY: Duration = Duration::from_millis(1);
+const UNTIL_UPGRADED: Duration = Duration::from_secs(600);
 const CONCURRENCY: usize = 8;
 
 pub(crate) async fn run(consul: Client, inputs: mpsc::Sender<Input>) {
@@ -45,6 +47,23 @@ pub(crate) async fn run(consul: Client, inputs: mpsc::Sender<Input>) {
         }
         let proxies = told.as_ref().map_or(0, |survey| survey.neighbours.len());
         sleep(PACE.max(PACE_PER_PROXY * proxies as u32)).await;
+    }
+}
+
+/// `kind` is that of the custom resource.
+pub(crate) async fn demands(consul: Client, (kind, _, entry): (&'static str, &str, &str), inputs: mpsc::Sender<Input>) {
+    let (mut watch, mut told) = (consul.watch(connect::config_entries(entry)), Vec::new());
+    loop {
+        match watch.next().await.and_then(|reply| connect::demands(kind, &reply)) {
+            Ok(demands) if demands != told => {
+                told.clone_from(&demands);
+                let _ = inputs.send(Input::Demands { kind, demands }).await;
+            }
+            Err(error) if error.is_unknown_kind() => sleep(UNTIL_UPGRADED).await,
+            // The other watches log an outage.
+            _ => {}
+        }
+        sleep(PACE).await;
     }
 }
 

@@ -37,8 +37,14 @@ labels: {{- include "moorline.labels" (first .) | nindent 2 }}
 {{- if kindIs "string" (last .) }}{{ tpl (last .) (first .) | trim }}{{ else }}{{ toYaml (last .) }}{{ end -}}
 {{- end }}
 
+{{/* The Secret with a serving certificate that is not our own; empty if there is none. */}}
+{{- define "moorline.providedSecret" -}}
+{{- with .Values.webhook.tls }}{{ .secretName | default (ternary (printf "%s-tls" (include "moorline.name" $)) "" (not (empty .certManager.issuerRef))) }}{{ end -}}
+{{- end }}
+
 {{- define "moorline.valuesJson" -}}
 {{- $values := deepCopy .Values -}}
+{{- $_ := set $values.webhook.tls "secretName" (include "moorline.providedSecret" .) -}}
 {{- $_ := set $values.consul.tls.caCert "namespace" .Release.Namespace -}}
 {{- with .Values.connectInject.namespaceSelector -}}
 {{- $_ := set $values.connectInject "namespaceSelector" (include "moorline.yaml" (list $ .) | fromYaml) -}}
@@ -48,7 +54,7 @@ labels: {{- include "moorline.labels" (first .) | nindent 2 }}
 {{- toPrettyJson $values -}}
 {{- end }}
 
-{{/* What the server's pods and the ACL Job's pod share. */}}
+{{/* What the server's pods and the Jobs' share. */}}
 {{- define "moorline.pod" -}}
 securityContext:
   runAsNonRoot: true
@@ -94,9 +100,8 @@ volumeMounts:
 {{- end }}
 {{- end }}
 
-{{/* The sources of the volume at /etc/moorline. */}}
+{{/* The sources of the volume at /etc/moorline, beside its ConfigMap. */}}
 {{- define "moorline.sources" -}}
-- configMap: {name: {{ include "moorline.name" . }}}
 {{- with .Values.consul.tls.caCert }}{{ if .secretName }}
 - secret: {name: {{ quote .secretName }}, items: [{key: {{ .secretKey | default "tls.crt" | quote }}, path: consul-ca.crt}]}
 {{- end }}{{ end }}

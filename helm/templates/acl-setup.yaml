@@ -61,6 +61,7 @@ spec:
         - name: settings
           projected:
             sources:
+              - configMap: {name: {{ $name }}}
               {{- include "moorline.sources" . | nindent 14 }}
               - secret:
                   name: {{ quote $acls.bootstrapToken.secretName }}

@@ -36,9 +36,13 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {{- include "moorline.metadata" (list . "") | nindent 2 }}
 rules:
+  {{- with include "moorline.providedSecret" . }}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [{{ quote . }}], verbs: [get, list, watch]}
+  {{- else }}
   # Kubernetes cannot limit `create` to a name.
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
   - {apiGroups: [""], resources: [secrets], resourceNames: [{{ $name }}-ca], verbs: [get, list, watch, update]}
+  {{- end }}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ $name }}], verbs: [get, update]}
   {{- if and .Values.syncCatalog.enabled .Values.syncCatalog.toK8S }}

@@ -3,6 +3,11 @@
 {{- if and (contains "https://" .Values.consul.address) (not .Values.consul.tls.caPem) (not .Values.consul.tls.caCert.secretName) }}
 {{- fail "consul.address is https, and the image has no CA certificates: set consul.tls.caCert.secretName or consul.tls.caPem" }}
 {{- end }}
+{{- range $key := list "acls" "adminPartitions" "consulAPITimeout" "datacenter" "dualStack" "enableConsulNamespaces" "imageConsulDataplane" "imageK8S" "logJSON" "metrics" "openshift" "tls" }}
+{{- if hasKey ($.Values.global | default dict) $key }}
+{{- fail (printf "global.%s is a value of consul-k8s that this chart does not read; docs/migrating.md has what stands for it" $key) }}
+{{- end }}
+{{- end }}
 apiVersion: v1
 kind: ConfigMap
 metadata: {{- include "moorline.metadata" (list . "") | nindent 2 }}
@@ -76,6 +81,7 @@ spec:
         - name: settings
           projected:
             sources:
+              - configMap: {name: {{ $name }}}
               {{- include "moorline.sources" . | nindent 14 }}
               {{- with $acls.token.secretName }}
               - secret: {name: {{ quote . }}, items: [{key: {{ $acls.token.secretKey | default "token" | quote }}, path: token}]}

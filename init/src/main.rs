@@ -99,6 +99,7 @@ fn hand_over(proxies: &[Instance]) -> anyhow::Result<()> {
             write(&format!("{}-{}", handoff::PROXY_ID_FILE, service.replace('/', "_")), &proxy.id)?;
         }
     }
+    env::optional(names::CONSUL_CA_PEM).map(|pem| write(handoff::CA_FILE, &pem)).transpose()?;
     write(handoff::PROXIES_FILE, &serde_json::to_string(proxies)?)
 }
 

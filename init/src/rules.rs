@@ -1,6 +1,9 @@
 //! The pod's redirect rules, as one nftables table.
 
-use std::{io::ErrorKind, net::IpAddr};
+use std::{
+    io::ErrorKind,
+    net::{IpAddr, Ipv4Addr},
+};
 
 use ipnet::IpNet;
 use moorline_model::{
@@ -78,9 +81,15 @@ fn outbound(redirect: &Redirect, name_server: Option<IpAddr>) -> Vec<Rule> {
         .chain(redirect.users.iter().map(|users| from_users(*users)))
         .chain(redirect.outbound_networks.iter().map(|network| to_network(*network)))
         .chain(redirect.outbound_ports.iter().map(|ports| to_ports(TCP, *ports)));
-    let dns = name_server.filter(|_| redirect.dns_domain.is_some());
-    let dns = dns.map(|server| send_to([to_network(server.into()), to_ports(UDP, 53.into())].concat(), DNS_PORT));
-    excluded.map(leave_alone).chain(dns).chain([send_to(meta_is(Meta::Protocol, &[TCP]), OUTBOUND_PORT)]).collect()
+    let dns = |server: IpAddr, protocol| {
+        send_to([to_network(server.into()), to_ports(protocol, 53.into())].concat(), DNS_PORT)
+    };
+    let on_loopback = [UDP, TCP].into_iter().filter(|_| redirect.dns_on_loopback);
+    (on_loopback.map(|protocol| dns(Ipv4Addr::LOCALHOST.into(), protocol)))
+        .chain(excluded.map(leave_alone))
+        .chain(name_server.filter(|_| redirect.dns_domain.is_some()).map(|server| dns(server, UDP)))
+        .chain([send_to(meta_is(Meta::Protocol, &[TCP]), OUTBOUND_PORT)])
+        .collect()
 }
 
 fn expression(name: &str, attributes: &[Attribute]) -> Attribute {

@@ -21,6 +21,7 @@ pub struct Assessment {
     pub services: BTreeSet<String>,
     /// The names in Consul.
     pub identity: Vec<String>,
+    pub has_envoy: bool,
     pub findings: Vec<Finding>,
 }
 
@@ -31,8 +32,13 @@ pub fn workload<'a>(
     selecting: impl Fn(&Meta) -> Vec<&'a Service>,
     config: &Config,
 ) -> Assessment {
-    let mut all =
-        Assessment { verdict: Verdict::Ok, services: BTreeSet::new(), identity: Vec::new(), findings: Vec::new() };
+    let mut all = Assessment {
+        verdict: Verdict::Ok,
+        services: BTreeSet::new(),
+        identity: Vec::new(),
+        has_envoy: false,
+        findings: Vec::new(),
+    };
     for pod in workload.pods() {
         let selecting = selecting(&pod.metadata);
         all.services
@@ -41,7 +47,8 @@ pub fn workload<'a>(
             continue;
         }
         match judge(workload, &pod, namespace, &selecting, config) {
-            Ok((identity, warnings)) => {
+            Ok((identity, has_envoy, warnings)) => {
+                all.has_envoy = has_envoy;
                 let names: Vec<String> =
                     identity.names().into_iter().filter(|name| !all.identity.contains(name)).collect();
                 let is_new = |new: &Finding| all.findings.iter().all(|old| old.code != new.code);
@@ -65,7 +72,8 @@ pub fn workload<'a>(
     all
 }
 
-type Judgement = Result<(Identity, Vec<Finding>), (Verdict, Vec<Finding>)>;
+/// With whether the pod's sidecar is Envoy.
+type Judgement = Result<(Identity, bool, Vec<Finding>), (Verdict, Vec<Finding>)>;
 
 fn judge(
     workload: &Workload,
@@ -107,7 +115,7 @@ fn judge(
         Ok(identity) => {
             warnings.extend(advice::surplus_services(&candidate, &identity));
             warnings.extend(lint::pod::with_identity(workload, &candidate, &identity));
-            Ok((identity, warnings))
+            Ok((identity, settings.dataplane.is_some(), warnings))
         }
         Err(finding) => Err((Verdict::stopped_by(finding.code), [finding].into_iter().chain(warnings).collect())),
     }

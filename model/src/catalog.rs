@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, fmt};
 use serde::{Deserialize, Deserializer, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use crate::{upstream::Upstream, value::truncate};
+use crate::{dataplane::Expose, upstream::Upstream, value::truncate};
 
 pub const MAX_META_PAIRS: usize = 64;
 pub const MAX_META_KEY: usize = 128;
@@ -62,6 +62,10 @@ pub fn or_default<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(dese
     Option::deserialize(deserializer).map(Option::unwrap_or_default)
 }
 
+pub fn node_name(kubernetes_node: &str, cluster: &str) -> String {
+    format!("{kubernetes_node}-moorline-{cluster}")
+}
+
 /// Tells this cluster's nodes, entries and tokens from those of any other on the same Consul.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ClusterId(String);
@@ -82,7 +86,7 @@ impl ClusterId {
 
     /// The synthetic Consul node for a Kubernetes node.
     pub fn node_name(&self, kubernetes_node: &str) -> String {
-        format!("{kubernetes_node}-moorline-{self}")
+        node_name(kubernetes_node, &self.0)
     }
 
     /// The meta that marks a node or an entry as ours.
@@ -209,6 +213,8 @@ pub struct Proxy {
     pub upstreams: Vec<Upstream>,
     #[serde(deserialize_with = "or_default", skip_serializing_if = "is_default")]
     pub config: BTreeMap<String, Value>,
+    #[serde(deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    pub expose: Expose,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]

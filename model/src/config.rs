@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{selector::Selector, value::Quantity};
+use crate::{dataplane::ClusterDns, handoff, selector::Selector, value::Quantity};
 
 /// Where storage drivers and cloud providers run pods that a cluster needs before it can run ours.
 const PROVIDER_NAMESPACES: [&str; 4] = ["local-path-storage", "openebs", "gmp-system", "gke-managed-cim"];
@@ -33,6 +33,7 @@ values! {
         consul: Consul = Consul::default(),
         connect_inject: ConnectInject = ConnectInject::default(),
         dns: Dns = Dns::default(),
+        webhook: Webhook = Webhook::default(),
         sync_catalog: SyncCatalog = SyncCatalog::default(),
         plain_pods: PlainPods = PlainPods::default(),
     }
@@ -74,6 +75,10 @@ values! {
         enabled: bool = true,
         default: bool = false,
         identity: IdentityMode = IdentityMode::Strict,
+        sidecar: SidecarKind = SidecarKind::Moorline,
+        image_consul_dataplane: String = "hashicorp/consul-dataplane:2.0.3".into(),
+        envoy_extra_args: String = String::new(),
+        dataplane_as_sidecar_init_container: StartupProbe = StartupProbe::default(),
         readiness_gate: bool = true,
         warn_on_apply: bool = true,
         shutdown_delay_seconds: u16 = 3,
@@ -121,10 +126,14 @@ values! {
     }
     Dns {
         enable_redirection: bool = true,
+        /// Not a value of the chart: the webhook takes it from its own pod.
+        #[serde(skip)]
+        of_cluster: Option<ClusterDns> = None,
     }
     Metrics {
         default_enabled: bool = false,
         default_enable_merging: bool = false,
+        default_merged_metrics_port: u16 = 20100,
         default_prometheus_scrape_port: u16 = 20200,
         default_prometheus_scrape_path: String = "/metrics".into(),
     }
@@ -135,6 +144,31 @@ values! {
     }
     SidecarProxy {
         resources: Resources = Resources::default(),
+        concurrency: u16 = 2,
+        default_startup_failure_seconds: u16 = 0,
+        default_liveness_failure_seconds: u16 = 0,
+        lifecycle: Lifecycle = Lifecycle::default(),
+    }
+    Lifecycle {
+        default_enabled: bool = true,
+        default_enable_shutdown_drain_listeners: bool = true,
+        default_shutdown_grace_period_seconds: u16 = 30,
+        default_startup_grace_period_seconds: u16 = 0,
+        default_graceful_port: u16 = handoff::LIFECYCLE_PORT,
+        default_graceful_shutdown_path: String = handoff::SHUTDOWN_PATH.into(),
+        default_graceful_startup_path: String = handoff::STARTUP_PATH.into(),
+    }
+    StartupProbe {
+        initial_probe_check_delay_seconds: u16 = 1,
+        probe_check_period_seconds: u16 = 1,
+        probe_check_failure_threshold: u16 = 10,
+        probe_check_timeout_seconds: u16 = 5,
+    }
+    Webhook {
+        tls: WebhookTls = WebhookTls::default(),
+    }
+    WebhookTls {
+        secret_name: String = String::new(),
     }
 }
 
@@ -144,6 +178,13 @@ pub enum IdentityMode {
     #[default]
     Strict,
     Auto,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
+#[serde(rename_all = "lowercase")]
+pub enum SidecarKind {
+    Moorline,
+    Dataplane,
 }
 
 /// Which of its addresses a node gives to a NodePort Service.

@@ -50,6 +50,8 @@ codes! {
     LoginRefused = "login-refused" Error,
     DependencyCycle = "dependency-cycle" Error,
     DependencyMissing = "dependency-missing" Error,
+    InjectorOverlap = "injector-overlap" Error,
+    SyncOverlap = "sync-overlap" Error,
     SuccessorsWillFail = "successors-will-fail" Warning,
     SurplusServices = "surplus-services" Warning,
     NamespaceExcluded = "namespace-excluded" Warning,
@@ -66,6 +68,7 @@ codes! {
     PeerIntention = "peer-intention" Warning,
     UnknownDependency = "unknown-dependency" Warning,
     KatalogLeftover = "katalog-leftover" Warning,
+    CatalogChange = "catalog-change" Warning,
     NeedsDataplane = "needs-dataplane" Warning,
 }
 

@@ -41,8 +41,7 @@ impl<'a> Member<'a> {
         let plain = extras.plain.iter().flat_map(|(plain, _)| plain.names(pod, config).flatten()).map(String::from);
         let synced = selecting.iter().filter_map(|service| Some(sync::read(service, config).0?.name.to_string()));
         let names = identity.iter().cloned().chain(plain).chain(synced).map(|name| name.to_ascii_lowercase()).collect();
-        let listed = pod.metadata.annotation(keys::UPSTREAMS).filter(|_| !identity.is_empty());
-        let upstreams = listed.and_then(|text| upstream::parse(text, pod).ok()).into_iter().flatten();
+        let upstreams = upstream::of(pod).into_iter().filter(|_| !identity.is_empty());
         let upstreams =
             upstreams.filter_map(|declared| Some((true, declared.upstream.destination_name.try_into().ok()?)));
         let waits = extras.dependencies.into_iter().flat_map(|waits| waits.all).map(|target| (false, target));

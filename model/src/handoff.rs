@@ -3,6 +3,8 @@
 
 pub const INIT_CONTAINER: &str = "consul-connect-inject-init";
 pub const SIDECAR_CONTAINER: &str = "moorline-sidecar";
+/// Also the stem of the names of a multi-port pod's.
+pub const DATAPLANE_CONTAINER: &str = "consul-dataplane";
 pub const WAIT_CONTAINER: &str = "moorline-wait";
 pub const INJECTED: &str = "injected";
 pub const SIDECAR_UID: i64 = 5995;
@@ -14,9 +16,17 @@ pub const DATA_VOLUME: &str = "consul-connect-inject-data";
 pub const DATA_DIRECTORY: &str = "/consul/connect-inject";
 pub const TOKEN_VOLUME: &str = "moorline-token";
 pub const CLIENT_CERT_VOLUME: &str = "moorline-client-cert";
-pub const RESERVED_NAMES: [&str; 6] =
-    [INIT_CONTAINER, WAIT_CONTAINER, SIDECAR_CONTAINER, DATA_VOLUME, TOKEN_VOLUME, CLIENT_CERT_VOLUME];
+pub const RESERVED_NAMES: [&str; 7] = [
+    INIT_CONTAINER,
+    DATAPLANE_CONTAINER,
+    WAIT_CONTAINER,
+    SIDECAR_CONTAINER,
+    DATA_VOLUME,
+    TOKEN_VOLUME,
+    CLIENT_CERT_VOLUME,
+];
 
+pub const CA_FILE: &str = "consul-ca.pem";
 pub const PROXY_ID_FILE: &str = "proxyid";
 /// The pod's proxy registrations, so that a restarted sidecar needs no catalog entry.
 pub const PROXIES_FILE: &str = "proxies.json";
@@ -27,6 +37,14 @@ pub const PUBLIC_PORT: u16 = 20000;
 pub const OUTBOUND_PORT: u16 = 15001;
 pub const DNS_PORT: u16 = 8600;
 pub const LIFECYCLE_PORT: u16 = 20600;
+pub const STARTUP_PATH: &str = "/graceful_startup";
+pub const SHUTDOWN_PATH: &str = "/graceful_shutdown";
+/// The app has ended when a native sidecar is told to stop, so only its last bytes are under way.
+pub const DRAIN_SECONDS: u16 = 5;
+
+/// Envoy's. Each further service of a pod takes the next port.
+pub const ENVOY_ADMIN_PORT: u16 = 19000;
+pub const ENVOY_READY_PORT: u16 = 21000;
 
 /// Environment variables.
 pub mod env {
@@ -43,6 +61,9 @@ pub mod env {
     pub const TIMEOUT: &str = "MOORLINE_TIMEOUT_SECONDS";
     pub const CONFLICT_GRACE: &str = "MOORLINE_CONFLICT_GRACE_SECONDS";
     pub const LIFECYCLE_PORT: &str = "MOORLINE_LIFECYCLE_PORT";
+    pub const STARTUP_PATH: &str = "MOORLINE_STARTUP_PATH";
+    pub const SHUTDOWN_PATH: &str = "MOORLINE_SHUTDOWN_PATH";
+    pub const DRAIN: &str = "MOORLINE_DRAIN_SECONDS";
     pub const BIND_ADDRESS: &str = "MOORLINE_BIND_ADDRESS";
     pub const LEAF_SOURCE: &str = "MOORLINE_LEAF_SOURCE";
     pub const METRICS: &str = "MOORLINE_METRICS";

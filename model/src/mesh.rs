@@ -7,6 +7,7 @@ use crate::{
         self, Check, ClusterId, Entry, Instance, Locality, MAX_META_VALUE, PROXY_KIND, Proxy, TaggedAddress, meta,
         tagged,
     },
+    dataplane::Expose,
     depends,
     finding::{Finding, Verdict},
     handoff::PUBLIC_PORT,
@@ -77,7 +78,8 @@ pub fn entries(candidate: &Candidate<'_>, identity: &Identity, site: Site<'_>) -
                 local_service_port: role.port,
                 // Said outright, so that a `proxy-defaults` entry cannot claim a redirection that is not there.
                 mode: if pod.is_redirected() { "transparent" } else { "direct" }.into(),
-                config: [Reach::of(pod, candidate.selecting).to_config()].into(),
+                config: proxy_config(candidate),
+                expose: candidate.settings.dataplane.as_ref().map(|_| Expose::of_pod(pod)).unwrap_or_default(),
                 upstreams: upstreams.map(|declared| declared.upstream.clone()).collect(),
             },
             ..service.clone()
@@ -85,6 +87,17 @@ pub fn entries(candidate: &Candidate<'_>, identity: &Identity, site: Site<'_>) -
         entries.extend([service, proxy].map(|instance| entry(pod, site.cluster, instance, fault.clone())));
     }
     Ok(entries)
+}
+
+fn proxy_config(candidate: &Candidate<'_>) -> BTreeMap<String, serde_json::Value> {
+    let Candidate { pod, settings, selecting, .. } = *candidate;
+    let mut config = settings.dataplane.as_ref().map(|envoy| envoy.proxy_config.clone()).unwrap_or_default();
+    let scrape = settings.scrape.iter().filter(|_| settings.dataplane.is_some());
+    config.extend(
+        scrape.map(|scrape| ("envoy_prometheus_bind_addr".into(), format!("0.0.0.0:{}", scrape.own.port).into())),
+    );
+    config.extend([Reach::of(pod, selecting).to_config()]);
+    config
 }
 
 fn service_instance(candidate: &Candidate<'_>, identity: &Identity, role: &Role, site: Site<'_>) -> Instance {

@@ -41,7 +41,7 @@ impl OtherPorts {
     pub fn of(pod: &Pod) -> Self {
         let listed = pod.metadata.annotation(keys::OPEN_PORTS).unwrap_or_default();
         Self {
-            carried: pod.is_injected_by_us() && pod.is_redirected(),
+            carried: pod.has_layer_four_sidecar() && pod.is_redirected(),
             open: value::list(listed).filter_map(Span::parse).collect(),
         }
     }

@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::handoff::{INIT_UID, OUTBOUND_PORT, PUBLIC_PORT, SIDECAR_UID};
+use crate::handoff::{DNS_PORT, INIT_UID, OUTBOUND_PORT, PUBLIC_PORT, SIDECAR_UID};
 
 /// Ports or user ids, both ends included.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -65,6 +65,8 @@ pub struct Redirect {
     pub users: Vec<Span>,
     /// The domain whose names the sidecar answers.
     pub dns_domain: Option<String>,
+    /// Whether the pod asks 127.0.0.1 first, as it does with consul-dataplane.
+    pub dns_on_loopback: bool,
     /// Whether callers without a certificate are let in.
     pub is_permissive: bool,
     pub mesh_destinations_only: bool,
@@ -76,7 +78,7 @@ impl Redirect {
         let list = |items: Vec<String>| if items.is_empty() { Value::Null } else { items.into() };
         let spans = |spans: &[Span]| list(spans.iter().map(Span::to_string).collect());
         let users = self.users.iter().map(|span| span.to_string().replace(':', "-"));
-        json!({
+        let mut config = json!({
             "ProxyUserID": SIDECAR_UID.to_string(),
             "ProxyInboundPort": PUBLIC_PORT,
             "ProxyOutboundPort": OUTBOUND_PORT,
@@ -84,6 +86,10 @@ impl Redirect {
             "ExcludeOutboundPorts": spans(&self.outbound_ports),
             "ExcludeOutboundCIDRs": list(self.outbound_networks.iter().map(IpNet::to_string).collect()),
             "ExcludeUIDs": list([INIT_UID.to_string()].into_iter().chain(users).collect()),
-        })
+        });
+        if self.dns_on_loopback {
+            (config["ConsulDNSIP"], config["ConsulDNSPort"]) = ("127.0.0.1".into(), DNS_PORT.into());
+        }
+        config
     }
 }

@@ -2,16 +2,19 @@
 
 mod network;
 mod scrape;
+mod sidecar;
 mod size;
 
 use std::collections::BTreeMap;
 
 pub use scrape::{Location, Scrape};
+pub use sidecar::{Lifecycle, Volumes};
 pub use size::Size;
 
 use crate::{
     catalog::{MAX_META_KEY, MAX_META_PAIRS, MAX_META_VALUE},
-    config::{Config, IdentityMode},
+    config::{Config, IdentityMode, SidecarKind},
+    dataplane::Dataplane,
     finding::{Code, Finding, Place},
     handoff,
     k8s::{Meta, Pod, Protocol},
@@ -43,6 +46,10 @@ pub struct Settings {
     /// `None` without transparent proxy.
     pub redirect: Option<Redirect>,
     pub rewrites_probes: bool,
+    pub lifecycle: Lifecycle,
+    pub volumes: Volumes,
+    /// `None` with the layer-4 sidecar.
+    pub dataplane: Option<Dataplane>,
 }
 
 /// What keeps a rollout in step with Consul.
@@ -61,8 +68,7 @@ pub fn bad_annotation(key: &str, text: &str, expected: &str) -> Finding {
 
 /// The `connect-service-port` of a pod that sets none: the TCP ports of its first container.
 pub fn default_port_annotation(pod: &Pod) -> Option<String> {
-    let upstreams =
-        upstream::parse(pod.metadata.annotation(keys::UPSTREAMS).unwrap_or_default(), pod).unwrap_or_default();
+    let upstreams = upstream::of(pod);
     let is_for_upstream =
         |port: u16| upstreams.iter().any(|one| one.names_its_port && one.upstream.local_bind_port == port);
     let ports = pod.spec.containers.first()?.ports.iter();
@@ -80,7 +86,11 @@ pub fn read(pod: &Pod, namespace: Option<&Meta>, config: &Config) -> (Settings, 
     let defaults = &config.connect_inject;
     let names = reader.annotation(keys::SERVICE, |text| names(text, config)).unwrap_or_default();
     let ports = reader.ports(names.len());
+    let kind = reader.sidecar_kind(config);
     let mut settings = Settings {
+        lifecycle: reader.lifecycle(config, kind),
+        volumes: reader.volumes(),
+        dataplane: (kind == SidecarKind::Dataplane).then(|| reader.dataplane(config)),
         kubernetes_service: reader
             .annotation(keys::KUBERNETES_SERVICE, |text| kubernetes_service(text, &names))
             .flatten(),
@@ -89,9 +99,9 @@ pub fn read(pod: &Pod, namespace: Option<&Meta>, config: &Config) -> (Settings, 
         tags: pod.metadata.annotation(keys::TAGS).map(value::tags).unwrap_or_default(),
         meta: user_meta(&pod.metadata, |key, text, expected| reader.problems.push(bad_annotation(key, text, expected))),
         rollout: reader.rollout(config),
-        sidecar_size: reader.sidecar_size(&defaults.sidecar_proxy.resources),
+        sidecar_size: reader.sidecar_size(&defaults.sidecar_proxy.resources, kind),
         scrape: reader.scrape(&defaults.metrics, &ports),
-        redirect: reader.redirect(config, names.len()),
+        redirect: reader.redirect(config, names.len(), kind),
         rewrites_probes: reader
             .annotation(keys::OVERWRITE_PROBES, value::boolean)
             .unwrap_or(defaults.transparent_proxy.default_overwrite_probes),

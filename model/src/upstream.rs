@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{catalog::is_default, k8s::Pod, name::ServiceName, value};
+use crate::{catalog::is_default, k8s::Pod, keys, name::ServiceName, value};
 
 /// Each upstream holds blocking queries open, and Consul allows one client 200 connections.
 pub const MAX_UPSTREAMS: usize = 64;
@@ -120,6 +120,11 @@ pub fn parse(text: &str, pod: &Pod) -> Result<Vec<Declared>, String> {
         }
     }
     if problems.is_empty() { Ok(declared) } else { Err(problems.join(", and ")) }
+}
+
+/// None, if the annotation is bad.
+pub fn of(pod: &Pod) -> Vec<Declared> {
+    pod.metadata.annotation(keys::UPSTREAMS).and_then(|text| parse(text, pod).ok()).unwrap_or_default()
 }
 
 fn collide(left: &Upstream, right: &Upstream) -> bool {

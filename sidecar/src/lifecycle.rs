@@ -15,14 +15,15 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{connections, endpoint, proxy::Tasks};
 
-const STARTUP_PATH: &str = "/graceful_startup";
-/// Jobs that were written for consul-dataplane call this when they are done.
-const SHUTDOWN_PATH: &str = "/graceful_shutdown";
 /// The kubelet does nothing else for the pod while the hook runs, not even delete it.
 const STARTUP_TIMEOUT: Duration = Duration::from_secs(30);
 
 fn port() -> anyhow::Result<u16> {
     Ok(env::parsed(handoff::env::LIFECYCLE_PORT)?.unwrap_or(handoff::LIFECYCLE_PORT))
+}
+
+fn startup_path() -> String {
+    env::optional(handoff::env::STARTUP_PATH).unwrap_or_else(|| handoff::STARTUP_PATH.into())
 }
 
 /// Gives the token to cancel once every listener is up.
@@ -33,12 +34,13 @@ pub fn start(tasks: &mut Tasks) -> anyhow::Result<CancellationToken> {
     Ok(started)
 }
 
+/// Jobs that were written for consul-dataplane call the shutdown path when they are done. It does nothing: the kubelet
+/// ends a native sidecar after the app, and would only restart one that left sooner.
 async fn answer(path: String, started: CancellationToken) -> (StatusCode, String) {
-    match path.as_str() {
-        STARTUP_PATH => started.cancelled().await,
-        // The kubelet ends a native sidecar after the app, and would only restart one that left sooner.
-        SHUTDOWN_PATH => {}
-        _ => return endpoint::NOT_FOUND,
+    if path == startup_path() {
+        started.cancelled().await;
+    } else if path != env::optional(handoff::env::SHUTDOWN_PATH).as_deref().unwrap_or(handoff::SHUTDOWN_PATH) {
+        return endpoint::NOT_FOUND;
     }
     (StatusCode::OK, String::new())
 }
@@ -48,7 +50,7 @@ pub async fn await_start() -> anyhow::Result<()> {
     let port = port()?;
     let ask = async || {
         let mut stream = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await?;
-        stream.write_all(format!("GET {STARTUP_PATH} HTTP/1.1\r\nhost: sidecar\r\n\r\n").as_bytes()).await?;
+        stream.write_all(format!("GET {} HTTP/1.1\r\nhost: sidecar\r\n\r\n", startup_path()).as_bytes()).await?;
         let mut status = [0; 12];
         stream.read_exact(&mut status).await.map(|_| status.ends_with(b" 200"))
     };

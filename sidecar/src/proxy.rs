@@ -26,9 +26,6 @@ use crate::{
     upstream,
 };
 
-/// The app has ended when a native sidecar is told to stop, so only its last bytes are under way.
-const DRAIN: Duration = Duration::from_secs(5);
-
 /// The tasks that must run as long as the proxy does.
 pub type Tasks = JoinSet<()>;
 
@@ -42,6 +39,7 @@ pub async fn run() -> anyhow::Result<()> {
         serde_json::from_slice(&text).with_context(|| format!("cannot understand {}", path.display()))?;
     let consul = Client::new(Settings::from_env()?)?;
     let (connections, mut tasks) = (Connections::new(), Tasks::new());
+    let drain = env::parsed(names::DRAIN)?.unwrap_or(handoff::DRAIN_SECONDS);
     let started = lifecycle::start(&mut tasks)?;
     scrape::start(&mut tasks)?;
     probes::start(&mut tasks)?;
@@ -62,7 +60,7 @@ pub async fn run() -> anyhow::Result<()> {
         () = termination => Ok(()),
     };
     tasks.shutdown().await;
-    tokio::join!(consul.log_out(), connections.drain(DRAIN));
+    tokio::join!(consul.log_out(), connections.drain(Duration::from_secs(drain.into())));
     outcome
 }
 

@@ -46,3 +46,32 @@ fn replicas_share_one_ca_and_repair_what_is_reset() {
     rig.namespace.remove("secrets/moorline-ca");
     soon("the same CA is stored again", || stored(&rig) == ca);
 }
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn a_provided_certificate_is_served_published_and_followed() {
+    let (consul, cluster) = (Consul::start(), Cluster::lab());
+    let provide = |host: &str| {
+        let made = rcgen::generate_simple_self_signed([host.into()]).unwrap();
+        let data =
+            json!({"tls.crt": made.cert.pem(), "ca.crt": made.cert.pem(), "tls.key": made.signing_key.serialize_pem()});
+        cluster
+            .namespace("provided")
+            .apply(&[json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "own"}, "stringData": data})]);
+    };
+    provide("127.0.0.1");
+    let rig = Rig::in_cluster(&cluster, "provided", &consul.url, json!({"webhook": {"tls": {"secretName": "own"}}}));
+    assert!(rig.namespace.get("secrets/moorline-ca").is_null());
+    provide("example.com");
+    rig.server().process.await_log("tls.crt is not for moorline.provided.svc");
+    rig.namespace.admit(&App::new("a").pod("a")).unwrap();
+
+    provide("127.0.0.1");
+    let path = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/moorline-provided";
+    let bundle = || cluster.send("GET", path, &Value::Null).unwrap()["webhooks"][0]["clientConfig"]["caBundle"].take();
+    soon("the new CA is published", || bundle() == rig.namespace.get("secrets/own")["data"]["ca.crt"]);
+    soon("the new certificate is served", || {
+        rig.server().process.log().matches("serving a new certificate").count() == 2
+    });
+    soon("the API server trusts it", || rig.namespace.admit(&App::new("a").pod("a")).is_ok());
+}

@@ -3,11 +3,14 @@
 mod certificates;
 mod command_line;
 mod controller;
+mod dataplane;
 mod init;
 mod mesh;
+mod migration;
 mod modern_consul;
 mod rig;
 mod sidecar;
 mod stories;
 mod sync;
+mod traffic_rules;
 mod webhook;

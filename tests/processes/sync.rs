@@ -19,29 +19,29 @@ fn slice(service: &str, name: &str, endpoints: Value) -> Value {
 #[ignore = "needs the lab: make test"]
 fn a_service_with_2500_endpoints_is_complete_and_a_restart_writes_nothing() {
     let consul = Consul::start();
-    let mut rig = rig("crowd", &consul, json!({}));
-    rig.namespace.create(&service("crowd", "crowd"));
+    let mut rig = rig("throng", &consul, json!({}));
+    rig.namespace.create(&service("throng", "throng"));
     for part in 0..25 {
         let endpoints = (0..100).map(|last| json!({"addresses": [format!("10.9.{part}.{last}")]}));
-        rig.namespace.create(&slice("crowd", &format!("crowd-{part}"), endpoints.collect()));
+        rig.namespace.create(&slice("throng", &format!("throng-{part}"), endpoints.collect()));
     }
     rig.deploy(&App::new("tagged").annotated("katalog-sync.wish.com/service-names", "also-tagged"));
     consul.await_health("also-tagged", &["passing"]);
-    soon("all are listed", || consul.instances("crowd-crowd").len() == 2500);
+    soon("all are listed", || consul.instances("throng-throng").len() == 2500);
     rig.server().await_metric("moorline_pending_writes 0");
 
-    let before = consul.index("health/service/crowd-crowd");
+    let before = consul.index("health/service/throng-throng");
     rig.server = None;
     rig.start();
     // A new entry on the same node shows that the new leader has compared all of it.
     let mut last = service("last", "last");
     last["spec"]["externalIPs"] = json!(["192.0.2.1"]);
     rig.namespace.create(&last);
-    consul.await_health("last-crowd", &["critical"]);
+    consul.await_health("last-throng", &["critical"]);
     rig.server().await_metric("moorline_pending_writes 0");
     let log = rig.server().process.log();
     assert_eq!(log.lines().filter(|line| line.contains("registered")).count(), 1, "{log:.2000}");
-    assert_eq!(consul.index("health/service/crowd-crowd"), before);
+    assert_eq!(consul.index("health/service/throng-throng"), before);
 }
 
 #[test]

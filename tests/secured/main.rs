@@ -21,7 +21,7 @@ struct Site {
 }
 
 fn values() -> Value {
-    json!({"consul": Servers::values(), "logJson": true})
+    json!({"consul": Servers::values(), "logJson": true, "purgeOnUninstall": true})
 }
 
 fn site() -> MutexGuard<'static, Site> {

@@ -4,13 +4,29 @@ use crate::site;
 
 #[test]
 #[ignore = "needs the lab: make test"]
-fn helm_uninstall_leaves_no_webhook() {
+fn helm_uninstall_leaves_no_webhook_and_nothing_of_ours_in_consul() {
     let site = site();
     let webhooks =
         || site.cluster.shell("kubectl get mutatingwebhookconfigurations,validatingwebhookconfigurations -o name");
     assert_eq!(webhooks().lines().count(), 2);
+    let consul = site.servers.admin();
+    // The recipe for consul-k8s's auth method must be a selector that Consul takes.
+    let recipe =
+        site.cluster.shell("sed -n 's/.*aclBindingRuleSelector: //p' examples/migration/consul-k8s-values.yaml");
+    let rule = serde_json::json!({"AuthMethod": "moorline", "BindType": "role", "BindName": "none", "Selector": recipe.trim()});
+    consul.put("acl/binding-rule", &rule);
+    let ours = || {
+        [
+            consul.get("catalog/nodes?node-meta=managed-by:moorline"),
+            consul.get("acl/auth-methods"),
+            consul.get("acl/roles"),
+        ]
+    };
+    assert!(ours().iter().all(|listed| !items(listed).is_empty()));
     site.cluster.shell("helm uninstall moorline -n moorline --wait");
     assert_eq!(webhooks(), "");
+    assert!(ours().iter().all(|listed| items(listed).is_empty()), "{:#?}", ours());
+    assert_eq!(items(&consul.get("catalog/nodes")).len(), 3);
     let namespace = site.cluster.namespace("default");
     soon("pods are admitted as they are", || {
         namespace.admit(&App::new("a").pod("a")).is_ok_and(|pod| pod["spec"]["initContainers"].is_null())

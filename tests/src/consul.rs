@@ -19,13 +19,33 @@ impl Consul {
 
     /// A server of the test's own, in memory and on loopback.
     pub fn start() -> Self {
+        Self::start_with(&["-serf-wan-port=-1".into()])
+    }
+
+    /// `dc1`, and `west` in its mesh.
+    pub fn federation() -> [Self; 2] {
+        let (first, second) = (free_port(), free_port());
+        let start = |datacenter: &str, port: u16| {
+            let primary = "-hcl=primary_datacenter = \"dc1\"".into();
+            Self::start_with(&[
+                format!("-datacenter={datacenter}"),
+                format!("-serf-wan-port={port}"),
+                format!("-retry-join-wan=127.0.0.1:{first}"),
+                primary,
+            ])
+        };
+        [start("dc1", first), start("west", second)]
+    }
+
+    fn start_with(arguments: &[String]) -> Self {
         let (http, lan, server) = (free_port(), free_port(), free_port());
-        let ports = format!(
-            "ports {{ http = {http}, serf_lan = {lan}, server = {server}, serf_wan = -1, dns = -1, grpc = -1 }}"
-        );
+        let ports = format!("ports {{ http = {http}, serf_lan = {lan}, server = {server}, dns = -1, grpc = -1 }}");
         let settings = ["-hcl", &ports, "-hcl", "connect { enabled = true }", "-hcl", "disable_update_check = true"];
         let server = Process::start(
-            Command::new("consul").args(["agent", "-dev", "-node=consul", "-log-level=warn"]).args(settings),
+            Command::new("consul")
+                .args(["agent", "-dev", "-node=consul", "-log-level=warn"])
+                .args(settings)
+                .args(arguments),
         );
         let consul = Self { _server: Some(server), ..Self::at(&format!("http://127.0.0.1:{http}"), "") };
         soon("Consul has a CA", || {

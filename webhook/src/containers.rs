@@ -10,14 +10,18 @@ use moorline_model::{
 };
 use serde_json::{Value, json};
 
-const TOKEN_DIRECTORY: &str = "/consul/token";
-const CLIENT_CERT_DIRECTORY: &str = "/consul/client-cert";
+pub(crate) const TOKEN_DIRECTORY: &str = "/consul/token";
+pub(crate) const CLIENT_CERT_DIRECTORY: &str = "/consul/client-cert";
 const INIT_BINARY: &str = "/bin/connect-init";
 const SIDECAR_BINARY: &str = "/bin/moorline-sidecar";
 
-/// The kubelet expands `$(NAME)` in a value, so `$` is doubled to stay text.
+/// The kubelet expands `$(NAME)` in a variable or an argument, so `$` is doubled to stay text.
+pub(crate) fn literal(text: impl ToString) -> String {
+    text.to_string().replace('$', "$$")
+}
+
 pub(crate) fn variable(name: &str, value: impl ToString) -> Value {
-    json!({"name": name, "value": value.to_string().replace('$', "$$")})
+    json!({"name": name, "value": literal(value)})
 }
 
 /// Each volume, with where our containers mount it.
@@ -66,16 +70,32 @@ pub(crate) fn sidecar(config: &Config, settings: &Settings, probes: &[Probe]) ->
     variables.extend(settings.scrape.iter().map(|scrape| variable(env::METRICS, json!(scrape))));
     variables.extend(settings.redirect.iter().map(|redirect| variable(env::REDIRECT, json!(redirect))));
     variables.extend((!probes.is_empty()).then(|| variable(env::PROBES, json!(probes))));
+    let lifecycle = &settings.lifecycle;
+    variables.extend([
+        variable(env::LIFECYCLE_PORT, lifecycle.port),
+        variable(env::STARTUP_PATH, &lifecycle.startup_path),
+        variable(env::SHUTDOWN_PATH, &lifecycle.shutdown_path),
+        variable(env::DRAIN, if lifecycle.is_enabled { lifecycle.shutdown_grace_seconds } else { 0 }),
+    ]);
     let mut container = container(config, handoff::SIDECAR_CONTAINER, handoff::SIDECAR_UID, variables);
-    if let Some(scrape) = &settings.scrape {
-        container["ports"] = json!([{"name": "prometheus", "containerPort": scrape.own.port}]);
-    }
+    make_sidecar(&mut container, settings);
     container["command"] = json!([SIDECAR_BINARY]);
-    container["resources"] = json!(settings.sidecar_size);
-    container["restartPolicy"] = json!("Always");
     // The kubelet starts the next container when this hook returns. A start-up probe would add a second of polling.
     container["lifecycle"] = json!({"postStart": {"exec": {"command": [SIDECAR_BINARY, "await"]}}});
     container
+}
+
+/// What both kinds of sidecar have.
+pub(crate) fn make_sidecar(container: &mut Value, settings: &Settings) {
+    if let Some(scrape) = &settings.scrape {
+        container["ports"] = json!([{"name": "prometheus", "containerPort": scrape.own.port}]);
+    }
+    container["resources"] = json!(settings.sidecar_size);
+    container["restartPolicy"] = json!("Always");
+    container["volumeMounts"]
+        .as_array_mut()
+        .into_iter()
+        .for_each(|mounts| mounts.extend(settings.volumes.mounts.clone()));
 }
 
 pub(crate) fn wait(config: &Config, dependencies: &Dependencies, is_meshed: bool) -> Value {
@@ -90,9 +110,9 @@ pub(crate) fn wait(config: &Config, dependencies: &Dependencies, is_meshed: bool
     container
 }
 
-fn container(config: &Config, name: &str, user: i64, own: impl IntoIterator<Item = Value>) -> Value {
+pub(crate) fn container(config: &Config, name: &str, user: i64, own: impl IntoIterator<Item = Value>) -> Value {
     let mount = |(volume, path): (Value, &str)| {
-        let is_written = path == handoff::DATA_DIRECTORY && name == handoff::INIT_CONTAINER;
+        let is_written = path == handoff::DATA_DIRECTORY && name != handoff::SIDECAR_CONTAINER;
         json!({"name": volume["name"], "mountPath": path, "readOnly": !is_written})
     };
     json!({
@@ -114,7 +134,7 @@ fn container(config: &Config, name: &str, user: i64, own: impl IntoIterator<Item
     })
 }
 
-fn pod_variables() -> impl Iterator<Item = Value> {
+pub(crate) fn pod_variables() -> impl Iterator<Item = Value> {
     let fields = [
         (env::POD_NAME, "metadata.name".into()),
         (env::POD_NAMESPACE, "metadata.namespace".into()),

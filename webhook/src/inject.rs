@@ -4,6 +4,7 @@ use json_patch::Patch;
 use moorline_model::{
     catalog::ClusterId,
     config::Config,
+    dataplane::Expose,
     decision::{self, Decision, Skip},
     extras::Extras,
     finding::Finding,
@@ -16,7 +17,7 @@ use moorline_model::{
 };
 use serde_json::{Value, json};
 
-use crate::{containers, patch::Additions};
+use crate::{containers, dataplane, patch::Additions};
 
 const ANNOTATIONS: &str = "/metadata/annotations";
 const LABELS: &str = "/metadata/labels";
@@ -87,7 +88,12 @@ impl Injector {
         add_marks(patch, pod, settings);
         add_upstream_variables(patch, pod, settings);
         let probes = self.add_redirection(patch, raw, pod, settings);
-        vec![containers::init(&self.config, settings), containers::sidecar(&self.config, settings, &probes)]
+        add_volumes(patch, pod, settings);
+        let sidecars = match &settings.dataplane {
+            Some(envoy) => dataplane::sidecars(&self.config, settings, envoy),
+            None => vec![containers::sidecar(&self.config, settings, &probes)],
+        };
+        [containers::init(&self.config, settings)].into_iter().chain(sidecars).collect()
     }
 
     /// Moves the probes, and completes the excluded inbound ports of `settings` with the sidecar's own.
@@ -110,11 +116,27 @@ impl Injector {
             return Vec::new();
         };
         let mut probes = Vec::new();
-        for rewrite in probe::rewrites(pod, raw, false).into_iter().filter(|_| settings.rewrites_probes) {
+        for rewrite in
+            probe::rewrites(pod, raw, settings.dataplane.is_some()).into_iter().filter(|_| settings.rewrites_probes)
+        {
             patch.set(&rewrite.container, rewrite.field, rewrite.replacement);
             probes.push(rewrite.probe);
         }
-        let own = settings.scrape.iter().map(|scrape| scrape.own.port).chain(probes.iter().map(|probe| probe.listener));
+        if settings.dataplane.is_some() {
+            patch.set(ANNOTATIONS, keys::EXPOSED_PATHS, json!(Expose::of_probes(&probes)).to_string());
+        }
+        if let Some(dns) = self.config.dns.of_cluster.as_ref().filter(|_| redirect.dns_on_loopback) {
+            patch.set("/spec", "dnsPolicy", "None");
+            patch.set("/spec", "dnsConfig", dns.behind_dataplane(&pod.metadata.namespace));
+        }
+        let ready =
+            settings.dataplane.iter().filter(|envoy| envoy.uses_health_check).map(|_| handoff::ENVOY_READY_PORT);
+        let own = settings
+            .scrape
+            .iter()
+            .map(|scrape| scrape.own.port)
+            .chain(ready)
+            .chain(probes.iter().map(|probe| probe.listener));
         redirect.inbound_ports.splice(..0, own.map(Span::from));
         patch.set(ANNOTATIONS, keys::REDIRECT_STATUS, "enabled");
         let cni = &self.config.connect_inject.cni;
@@ -158,6 +180,16 @@ fn add_shutdown_delay(patch: &mut Additions<'_>, pod: &Pod, rollout: Rollout, ha
         {
             patch.set(&hooks, "preStop", json!({"sleep": {"seconds": seconds}}));
         }
+    }
+}
+
+fn add_volumes(patch: &mut Additions<'_>, pod: &Pod, settings: &Settings) {
+    settings.volumes.volumes.iter().for_each(|volume| patch.push("/spec/volumes", volume.clone()));
+    for (index, _) in
+        pod.spec.containers.iter().enumerate().filter(|(_, one)| settings.volumes.shared_with.contains(&one.name))
+    {
+        let mount = json!({"name": handoff::DATA_VOLUME, "mountPath": handoff::DATA_DIRECTORY});
+        patch.push(&format!("/spec/containers/{index}/volumeMounts"), mount);
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod admission;
 mod containers;
+mod dataplane;
 mod inject;
 mod metrics;
 mod patch;

@@ -9,7 +9,7 @@ use moorline_model::{
     finding::{Finding, Place, Verdict},
     graph::Graph,
     k8s::{Service, ServiceSpec},
-    lint::{self, network_policy::NetworkPolicy},
+    lint::{self, layer_seven::Demand, network_policy::NetworkPolicy},
     workload::Workload,
 };
 
@@ -36,7 +36,7 @@ pub struct Judged<'a> {
 
 pub struct Results<'a> {
     pub workloads: Vec<Judged<'a>>,
-    /// About Services that select none of the workloads.
+    /// About the cluster, and Services that select none of the workloads.
     pub loose: Vec<Located<'a>>,
 }
 
@@ -100,7 +100,7 @@ struct Surroundings<'a> {
     /// By namespace, sorted by name.
     idle_services: HashMap<&'a str, Vec<&'a Service>>,
     namespaces_by_name: HashMap<String, BTreeSet<&'a str>>,
-    demands: HashMap<&'a str, Vec<&'a Finding>>,
+    demands: Vec<&'a Demand>,
     /// The policies with `matchLabels`, each standing in the index as a Service with that selector.
     labelled_policies: ServiceIndex,
     other_policies: HashMap<&'a str, Vec<&'a NetworkPolicy>>,
@@ -125,10 +125,7 @@ impl<'a> Surroundings<'a> {
                     .insert(&workload.metadata.namespace);
             }
         }
-        for (service, finding) in inventory.demands.values() {
-            this.demands.entry(service).or_default().push(finding);
-        }
-        this.demands.values_mut().for_each(|findings| findings.sort_by_key(|finding| &finding.message));
+        this.demands = inventory.demands.values().collect();
         for policy in inventory.policies.values() {
             let selector = policy.spec.pod_selector.match_labels.clone();
             if selector.is_empty() {
@@ -166,7 +163,9 @@ impl<'a> Surroundings<'a> {
             let users = self.namespaces_by_name.get(&name.to_ascii_lowercase()).into_iter().flatten();
             let others: Vec<&str> = users.copied().filter(|other| *other != namespace).take(5).collect();
             findings.extend((!others.is_empty()).then(|| lint::reach::shared_name(workload, name, &others)));
-            findings.extend(self.demands.get(name.as_str()).into_iter().flatten().map(|finding| (*finding).clone()));
+        }
+        if !assessment.has_envoy {
+            findings.extend(lint::layer_seven::on_pod(pod, &assessment.identity, self.demands.iter().copied()));
         }
 
         let labelled = self

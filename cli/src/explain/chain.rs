@@ -9,7 +9,7 @@ use moorline_model::{
     config::Config,
     decision::{self, Decision, Skip},
     finding::Finding,
-    handoff::{INIT_CONTAINER, SIDECAR_CONTAINER, WAIT_CONTAINER},
+    handoff::{DATAPLANE_CONTAINER, INIT_CONTAINER, SIDECAR_CONTAINER, WAIT_CONTAINER},
     k8s::{Meta, Namespace, Pod, Service},
     keys, lint, settings,
     value::shell_word,
@@ -25,6 +25,11 @@ pub enum State {
     Holds,
     Unknown,
     Broken,
+}
+
+fn sidecar_of(pod: &Pod) -> &str {
+    let mut names = pod.spec.init_containers.iter().map(|container| container.name.as_str());
+    names.find(|name| name.starts_with(DATAPLANE_CONTAINER)).unwrap_or(SIDECAR_CONTAINER)
 }
 
 pub struct Chain<'a> {
@@ -107,7 +112,7 @@ impl<'a> Chain<'a> {
         if !self.injection(&workload, namespace.as_ref()) {
             return Ok(());
         }
-        let (may_start, findings) = self.services(&workload, namespace.as_ref()).await?;
+        let (may_start, mut findings) = self.services(&workload, namespace.as_ref()).await?;
         if may_start && self.placement(&pod) {
             let consul = self.consul(&pod).await;
             if !self.report.has_errors
@@ -117,10 +122,14 @@ impl<'a> Chain<'a> {
             {
                 let (settings, _) = settings::read(&pod, namespace.as_ref(), &self.config);
                 for declared in &settings.upstreams {
-                    let (state, text) = routes::of_upstream(&consul, &declared.upstream).await;
+                    let (state, text) =
+                        routes::of_upstream(&consul, &declared.upstream, settings.dataplane.is_some()).await;
                     self.link(state, "upstream", &text);
                 }
-                if let Some(redirect) = &settings.redirect {
+                if pod.has_layer_four_sidecar() {
+                    findings.extend(routes::beyond_layer_four(&consul, &pod).await);
+                }
+                if let Some(redirect) = settings.redirect.as_ref().filter(|_| pod.has_layer_four_sidecar()) {
                     self.judged(true, "redirect", &routes::exclusions(redirect));
                     let read = routes::of_services(self.cluster, &consul, &pod).await;
                     for (state, text) in
@@ -138,7 +147,7 @@ impl<'a> Chain<'a> {
     fn injection(&mut self, workload: &Workload, namespace: Option<&Meta>) -> bool {
         let pod = &workload.template;
         if pod.is_injected_by_us() {
-            return self.judged(true, "injection", &format!("it has {INIT_CONTAINER} and {SIDECAR_CONTAINER}"));
+            return self.judged(true, "injection", &format!("it has {INIT_CONTAINER} and {}", sidecar_of(pod)));
         }
         let (reason, mut findings) = match decision::decide(pod, namespace, &self.config) {
             Decision::Skip(Skip::NotAsked) => {
@@ -283,8 +292,8 @@ impl<'a> Chain<'a> {
             return self.judged(false, "connect-init", &format!("it has not finished{}", last_words(INIT_CONTAINER)));
         }
         self.judged(true, "connect-init", "it found exactly this pod's service, and ended");
-        if status(SIDECAR_CONTAINER)["started"] != true {
-            return self.judged(false, "sidecar", &format!("it is not up{}", last_words(SIDECAR_CONTAINER)));
+        if status(sidecar_of(pod))["started"] != true {
+            return self.judged(false, "sidecar", &format!("it is not up{}", last_words(sidecar_of(pod))));
         }
         status(WAIT_CONTAINER).is_null()
             || status(WAIT_CONTAINER)["state"]["terminated"]["exitCode"] == 0

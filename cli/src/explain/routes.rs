@@ -5,14 +5,17 @@ use std::fmt::Write;
 use moorline_consul::{
     Client, Error,
     catalog::{self, Health, QueryAnswer},
-    connect::CompiledChain,
+    connect::{self, CompiledChain},
 };
 use moorline_model::{
     book::{self, Listing, Page, Part},
     catalog::{ClusterId, Status},
     chain::Target,
+    finding::Finding,
+    identity::Identity,
     k8s::{Pod, Service},
     keys,
+    lint::layer_seven,
     redirect::Redirect,
     upstream::{DestinationType, Upstream},
 };
@@ -83,9 +86,17 @@ fn describe(Target { service, datacenter, subset }: &Target) -> String {
     format!("{service}{}{}", with("in", datacenter), with("where", &subset.filter))
 }
 
-pub async fn of_upstream(consul: &Client, upstream: &Upstream) -> (State, String) {
+pub async fn of_upstream(consul: &Client, upstream: &Upstream, has_envoy: bool) -> (State, String) {
     let name = &upstream.destination_name;
     let outcome = match (upstream.beyond_layer_four(), upstream.destination_type) {
+        (Some(feature), _) if has_envoy => Ok((true, format!(" through {feature}, which is not followed here"))),
+        (None, DestinationType::Service) if has_envoy => {
+            let listed = consul
+                .send(&Health::of_proxies(name, &upstream.datacenter))
+                .await
+                .and_then(|reply| catalog::list(&reply));
+            listed.map(|listed| (true, format!(" {}, before Envoy's traffic rules", tally(&listed).1)))
+        }
         (Some(feature), _) => Ok((false, format!(" [needs-dataplane] it needs {feature}"))),
         (None, DestinationType::Service) => by_rules(consul, name, &upstream.datacenter).await,
         (None, DestinationType::PreparedQuery) => {
@@ -98,6 +109,23 @@ pub async fn of_upstream(consul: &Client, upstream: &Upstream) -> (State, String
         Err(error) => (State::Unknown, format!(" {error}")),
     };
     (state, format!("{name} on {}:{text}", upstream.listen_address()))
+}
+
+/// What Consul's config entries ask of this pod that its sidecar cannot do.
+pub async fn beyond_layer_four(consul: &Client, pod: &Pod) -> Vec<Finding> {
+    let mut demands = Vec::new();
+    for (kind, _, entry) in layer_seven::KINDS {
+        match consul.send(&connect::config_entries(entry)).await.and_then(|reply| connect::demands(kind, &reply)) {
+            Ok(more) => demands.extend(more),
+            Err(error) if error.is_unknown_kind() => {}
+            Err(error) => crate::note(&format!("note: Consul's {entry} entries are left out, as {error}")),
+        }
+    }
+    layer_seven::on_pod(
+        pod,
+        &Identity::recorded(pod).map(|identity| identity.names()).unwrap_or_default(),
+        demands.iter(),
+    )
 }
 
 /// The Services of the pod's namespace. It may never call them, so none counts as broken.

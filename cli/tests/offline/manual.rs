@@ -15,7 +15,7 @@ fn troubleshooting_has_exactly_the_finding_codes() {
 #[test]
 fn annotations_lists_every_key_on_the_right_side() {
     let (working, unsupported) = include_str!("../../../docs/annotations.md").split_once("## Not supported").unwrap();
-    for key in keys::ON_PODS {
+    for key in [keys::ON_PODS, keys::FOR_DATAPLANE].concat() {
         assert!(working.contains(&format!("`{}`", key.trim_start_matches(keys::CONSUL_PREFIX))), "{key}");
     }
     let listed =
@@ -27,4 +27,23 @@ fn annotations_lists_every_key_on_the_right_side() {
 fn the_charts_defaults_are_those_of_the_rules() {
     let values = serde_saphyr::from_str(include_str!("../../../helm/values.yaml")).unwrap();
     assert_eq!(Config::from_values(values).unwrap(), Config::default());
+}
+
+#[test]
+fn the_envoy_table_has_exactly_the_keys_that_need_envoy() {
+    let section = include_str!("../../../docs/annotations.md")
+        .split("## ")
+        .find(|part| part.starts_with("Only with Envoy"))
+        .unwrap();
+    let first_cells = section.lines().filter_map(|line| line.strip_prefix('|')?.split('|').next());
+    let listed: BTreeSet<&str> = first_cells.flat_map(|cell| cell.split('`').skip(1).step_by(2)).collect();
+    assert_eq!(listed, keys::FOR_DATAPLANE.iter().map(|key| key.trim_start_matches(keys::CONSUL_PREFIX)).collect());
+}
+
+#[test]
+fn the_policy_to_paste_is_the_one_that_acl_setup_writes() {
+    assert_eq!(
+        include_str!("../../../examples/migration/controller-policy.hcl"),
+        moorline_model::acl::CONTROLLER_POLICY
+    );
 }

@@ -80,7 +80,7 @@ impl Book {
         match change {
             Change::Put(pod) if !pod.has_ended() => {
                 let uid = pod.metadata.uid.clone();
-                if pod.is_injected_by_us() && pod.is_redirected() {
+                if pod.has_layer_four_sidecar() && pod.is_redirected() {
                     state.redirected.insert(uid.clone());
                 }
                 state.pods.entry(uid.clone()).or_default().0 = pod.clone();

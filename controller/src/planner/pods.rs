@@ -14,6 +14,7 @@ use moorline_model::{
     identity::Identity,
     k8s::{Condition, Namespace, Node, Pod, Service},
     keys,
+    lint::layer_seven::{self, Demand},
     mesh::Site,
     standing::{self, Standing},
 };
@@ -21,7 +22,7 @@ use moorline_model::{
 use super::{
     Census, Subject, Task,
     reconciler::{Owner, Reconciler},
-    timers::{AFTER_OUTAGE, Retry, Timers},
+    timers::{AFTER_OUTAGE, Retry, Timers, digest},
 };
 
 pub(super) struct Pods {
@@ -35,6 +36,8 @@ pub(super) struct Pods {
     has_nodes: bool,
     /// By namespace: the pods whose addresses were known when the read under way began, and those for the next.
     reads: BTreeMap<String, (BTreeSet<String>, BTreeSet<String>)>,
+    /// By kind.
+    demands: BTreeMap<&'static str, Vec<Demand>>,
     dirty: BTreeSet<String>,
     timers: Timers,
 }
@@ -52,12 +55,14 @@ struct Tracked {
     retry: Retry,
     verdict: Option<Verdict>,
     reported: Option<Code>,
+    /// The digests of what was reported as needing Envoy.
+    reported_demands: Vec<u64>,
 }
 
 impl Pods {
     pub fn new(config: Config, cluster: ClusterId) -> Self {
-        let (view, nodes, pods, reads, dirty, timers) = Default::default();
-        Self { config, cluster, view, nodes, pods, has_pods: false, has_nodes: false, reads, dirty, timers }
+        let (view, nodes, pods, reads, demands, dirty, timers) = Default::default();
+        Self { config, cluster, view, nodes, pods, has_pods: false, has_nodes: false, reads, demands, dirty, timers }
     }
 
     pub fn is_complete(&self) -> bool {
@@ -102,6 +107,11 @@ impl Pods {
         let touched = self.view.apply_service(change);
         self.revisit_where(|pod| touched.iter().any(|service| service.selects(&pod.metadata)));
         touched
+    }
+
+    pub fn demands_changed(&mut self, kind: &'static str, demands: Vec<Demand>) {
+        self.demands.insert(kind, demands);
+        self.revisit_where(Pod::has_layer_four_sidecar);
     }
 
     pub fn namespace_changed(&mut self, change: Change<Namespace>) {
@@ -208,6 +218,19 @@ impl Pods {
             finding.filter(|_| code != tracked.reported).map(|finding| Task::Report { subject: reference(), finding }),
         );
         (tracked.verdict, tracked.reported) = (verdict, code);
+        if let Some(identity) = tracked.identity.as_ref().filter(|_| pod.has_layer_four_sidecar()) {
+            let unmet = [
+                layer_seven::on_upstreams(pod),
+                layer_seven::on_pod(pod, &identity.names(), self.demands.values().flatten()),
+            ]
+            .concat();
+            let before = std::mem::replace(
+                &mut tracked.reported_demands,
+                unmet.iter().map(|one| digest(&one.message)).collect(),
+            );
+            let news = unmet.into_iter().filter(|one| !before.contains(&digest(&one.message)));
+            tasks.extend(news.map(|finding| Task::Report { subject: reference(), finding }));
+        }
 
         let stored = tracked.gate.as_ref().or(pod.condition(keys::REGISTERED));
         let gate = if is_passing && catalog.is_settled(&owner) { Some(standing::open_gate()) } else { gate };

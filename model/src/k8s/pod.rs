@@ -21,6 +21,8 @@ pub struct PodSpec {
     /// The old spelling of `serviceAccountName`, which the API server still honours.
     pub service_account: String,
     pub host_network: bool,
+    pub dns_policy: String,
+    pub dns_config: Option<Present>,
     pub containers: Vec<Container>,
     pub init_containers: Vec<Container>,
     pub readiness_gates: Vec<ReadinessGate>,
@@ -122,9 +124,13 @@ impl Condition {
     }
 }
 
+/// An object of which only its presence matters.
+#[derive(Clone, Debug, Deserialize, PartialEq)]
+pub struct Present {}
+
 impl Container {
     pub fn is_ours(&self) -> bool {
-        handoff::RESERVED_NAMES.contains(&self.name.as_str())
+        handoff::RESERVED_NAMES.contains(&self.name.as_str()) || self.name.starts_with(handoff::DATAPLANE_CONTAINER)
     }
 }
 
@@ -162,12 +168,22 @@ impl Pod {
 
     pub fn is_injected_by_us(&self) -> bool {
         let has = |name| self.spec.init_containers.iter().any(|container| container.name == name);
-        has(handoff::INIT_CONTAINER) && has(handoff::SIDECAR_CONTAINER)
+        // consul-k8s's containers can have the same names.
+        has(handoff::INIT_CONTAINER)
+            && (has(handoff::SIDECAR_CONTAINER) || self.metadata.label(keys::MANAGED_BY) == Some("moorline"))
+    }
+
+    pub fn has_layer_four_sidecar(&self) -> bool {
+        self.spec.init_containers.iter().any(|container| container.name == handoff::SIDECAR_CONTAINER)
     }
 
     /// Whether it was injected with redirection. consul-k8s's CNI plugin moves the mark on as it works.
     pub fn is_redirected(&self) -> bool {
         matches!(self.metadata.annotation(keys::REDIRECT_STATUS), Some("enabled" | "waiting" | "complete"))
+    }
+
+    pub fn has_usual_dns(&self) -> bool {
+        matches!(self.spec.dns_policy.as_str(), "" | "ClusterFirst") && self.spec.dns_config.is_none()
     }
 
     pub fn ports(&self) -> impl Iterator<Item = &ContainerPort> {

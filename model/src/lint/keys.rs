@@ -34,10 +34,11 @@ fn misspelt(key: &str, place: impl FnOnce() -> Place) -> Option<Finding> {
         let whole = strsim::damerau_levenshtein(&lower, known);
         if keys::is_relevant(key) { whole.min(strsim::damerau_levenshtein(&name(&lower), &name(known))) } else { whole }
     };
-    let ours = [keys::ON_PODS, keys::ON_SERVICES, &keys::katalog::PER_NAME, &keys::katalog::OTHERS]
-        .into_iter()
-        .flatten()
-        .map(|key| (*key).to_owned());
+    let ours =
+        [keys::ON_PODS, keys::FOR_DATAPLANE, keys::ON_SERVICES, &keys::katalog::PER_NAME, &keys::katalog::OTHERS]
+            .into_iter()
+            .flatten()
+            .map(|key| (*key).to_owned());
     let known = ours.chain(keys::UNSUPPORTED.iter().map(|name| format!("{CONSUL_PREFIX}{name}")));
     let (distance, nearest) = known.map(|known| (distance(&known), known)).min_by_key(|(distance, _)| *distance)?;
     let fix = match distance {
@@ -131,4 +132,13 @@ pub fn on_service(service: &Service, config: &Config) -> Vec<Finding> {
         }
     });
     findings.chain(sync::read(service, config).1).collect()
+}
+
+/// For a pod with the layer-4 sidecar.
+pub(crate) fn for_dataplane_only(pod: &Meta) -> impl Iterator<Item = Finding> {
+    keys::FOR_DATAPLANE.iter().filter(|key| pod.annotations.contains_key(**key)).map(|key| {
+        let fix = format!("remove it, or use Envoy:\n  {}: dataplane", keys::SIDECAR);
+        Finding::new(Code::UnsupportedKey, format!("{key} has no effect on the layer-4 sidecar"), fix)
+            .at([Place::annotation(key)])
+    })
 }

@@ -1,11 +1,12 @@
 //! Warnings about one pod and the Services that select it.
 
+use super::layer_seven;
 use crate::{
     finding::{Code, Finding, Place},
     identity::{Candidate, Identity},
     k8s::Meta,
     keys,
-    value::{quoted, shell_word},
+    value::shell_word,
     workload::{Kind, Workload},
 };
 
@@ -45,21 +46,13 @@ pub(crate) fn with_identity(workload: &Workload, candidate: &Candidate<'_>, iden
             let fix = format!("declare a containerPort, or set the annotation:\n  {}: \"8080\"", keys::PORT);
             Finding::new(Code::NoPort, message, fix).at([Place::Pod("/spec/containers".into())])
         });
-    let upstreams = candidate.settings.upstreams.iter().filter_map(|declared| {
-        let upstream = &declared.upstream;
-        let message = format!(
-            "the upstream {} needs {}, which the layer-4 sidecar lacks, so its connections are refused",
-            quoted(&upstream.destination_name),
-            upstream.beyond_layer_four()?
-        );
-        let finding = Finding::new(
-            Code::NeedsDataplane,
-            message,
-            "call it directly, or leave this workload with consul-k8s and Envoy",
-        );
-        Some(finding.at([Place::annotation(keys::UPSTREAMS)]))
-    });
-    portless.chain(upstreams).chain(peer_intention(workload, candidate, identity)).collect()
+    let pod = candidate.pod;
+    let beyond = candidate
+        .settings
+        .dataplane
+        .is_none()
+        .then(|| layer_seven::on_upstreams(pod).into_iter().chain(super::keys::for_dataplane_only(&pod.metadata)));
+    portless.chain(beyond.into_iter().flatten()).chain(peer_intention(workload, candidate, identity)).collect()
 }
 
 /// Under default deny a service may not even call itself, and that is how a StatefulSet's members find each other.

@@ -6,9 +6,9 @@ use ipnet::IpNet;
 
 use super::{Reader, Settings, bad_annotation};
 use crate::{
-    config::Config,
+    config::{Config, SidecarKind},
     finding::{Code, Finding, Place},
-    handoff::{INIT_UID, LIFECYCLE_PORT, OUTBOUND_PORT, PUBLIC_PORT, SIDECAR_UID},
+    handoff::{ENVOY_ADMIN_PORT, ENVOY_READY_PORT, INIT_UID, OUTBOUND_PORT, PUBLIC_PORT, SIDECAR_UID},
     k8s::{Pod, Protocol},
     keys, probe,
     redirect::{Redirect, Span},
@@ -45,10 +45,11 @@ fn is_permissive(text: &str) -> Result<bool, String> {
 }
 
 impl Reader<'_> {
-    pub(super) fn redirect(&mut self, config: &Config, names: usize) -> Option<Redirect> {
+    pub(super) fn redirect(&mut self, config: &Config, names: usize, kind: SidecarKind) -> Option<Redirect> {
         let (pod, inject) = (self.pod, &config.connect_inject);
         let asked = self.inherited(keys::TRANSPARENT_PROXY, value::boolean);
         let wants_dns = self.inherited(keys::CONSUL_DNS, value::boolean).unwrap_or(config.dns.enable_redirection);
+        let is_envoy = kind == SidecarKind::Dataplane;
         let redirect = Redirect {
             inbound_ports: self.annotation(keys::EXCLUDE_INBOUND_PORTS, |text| ports(text, pod)).unwrap_or_default(),
             outbound_ports: self.annotation(keys::EXCLUDE_OUTBOUND_PORTS, |text| ports(text, pod)).unwrap_or_default(),
@@ -56,7 +57,8 @@ impl Reader<'_> {
             users: self
                 .annotation(keys::EXCLUDE_UIDS, |text| exclusions(text, Span::parse, "user ids, or ranges of them"))
                 .unwrap_or_default(),
-            dns_domain: (wants_dns && !inject.cni.enabled).then(|| config.consul.domain.clone()),
+            dns_domain: (wants_dns && !is_envoy && !inject.cni.enabled).then(|| config.consul.domain.clone()),
+            dns_on_loopback: wants_dns && is_envoy && config.dns.of_cluster.is_some() && pod.has_usual_dns(),
             is_permissive: self.inherited(keys::MUTUAL_TLS, is_permissive).unwrap_or(false),
             mesh_destinations_only: self
                 .inherited(keys::MESH_DESTINATIONS_ONLY, value::boolean)
@@ -64,6 +66,18 @@ impl Reader<'_> {
         };
         if pod.is_injected_by_us() {
             return pod.is_redirected().then_some(redirect);
+        }
+        // Envoy takes both from Consul's own settings, and would ignore ours.
+        let beyond = [
+            (keys::MUTUAL_TLS, redirect.is_permissive, "permissive"),
+            (keys::MESH_DESTINATIONS_ONLY, redirect.mesh_destinations_only, "true"),
+        ];
+        for (key, _, text) in beyond.into_iter().filter(|(_, is_set, _)| *is_set && is_envoy) {
+            self.problems.push(bad_annotation(
+                key,
+                text,
+                "it to be off with consul-dataplane, for which Consul's ServiceDefaults and Mesh set this",
+            ));
         }
         if pod.spec.host_network && asked != Some(false) {
             let message =
@@ -114,12 +128,19 @@ impl Reader<'_> {
     /// pass the connection on under this pod's identity.
     pub(super) fn check_ports(&mut self, settings: &mut Settings) {
         let (pod, names, redirects) = (self.pod, settings.names.len().max(1), settings.redirect.is_some());
+        let (lifecycle, envoy) = (settings.lifecycle.port, settings.dataplane.as_ref());
+        let (has_envoy, merge_port) = (envoy.is_some(), envoy.map(|envoy| envoy.merge_port));
         let is_sidecars = |port: u16| {
-            port == LIFECYCLE_PORT
-                || port.checked_sub(PUBLIC_PORT).is_some_and(|index| usize::from(index) < names)
+            let is_from = |first: u16| port.checked_sub(first).is_some_and(|index| usize::from(index) < names);
+            port == lifecycle
+                || is_from(PUBLIC_PORT)
                 || redirects && (port == OUTBOUND_PORT || probe::may_listen_on(port, pod))
+                || has_envoy && [lifecycle, ENVOY_ADMIN_PORT, ENVOY_READY_PORT].into_iter().any(is_from)
+                || merge_port == Some(port)
         };
-        let tcp = pod.ports().filter(|port| port.protocol == Protocol::Tcp);
+        let theirs =
+            pod.spec.containers.iter().chain(&pod.spec.init_containers).filter(|container| !container.is_ours());
+        let tcp = theirs.flat_map(|container| &container.ports).filter(|port| port.protocol == Protocol::Tcp);
         for port in tcp.map(|port| port.container_port).filter(|&port| is_sidecars(port)) {
             let message = format!("a container declares port {port}, on which the sidecar listens");
             let finding = Finding::new(Code::InvalidPod, message, "move the app to another port");
@@ -129,6 +150,10 @@ impl Reader<'_> {
         let mut app_ports = settings.ports.clone();
         app_ports.extend(settings.scrape.as_ref().and_then(|scrape| Some(scrape.app.as_ref()?.port)));
         let is_taken = |port: u16| port < 1024 || is_sidecars(port) || app_ports.contains(&port);
+        if has_envoy && names > 1 && settings.scrape.take().is_some() {
+            let expected = "\"false\", as the several Envoys of a multi-port pod cannot share one port for metrics";
+            self.problems.push(bad_annotation(keys::METRICS, "true", expected));
+        }
         if let Some(scrape) = settings.scrape.take_if(|scrape| is_taken(scrape.own.port)) {
             let expected = "a port from 1024 on that neither the app nor the sidecar uses";
             self.problems.push(bad_annotation(keys::SCRAPE_PORT, &scrape.own.port.to_string(), expected));

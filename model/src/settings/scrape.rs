@@ -19,7 +19,7 @@ pub struct Location {
     pub path: String,
 }
 
-fn path(text: &str) -> Result<String, String> {
+pub(super) fn path(text: &str) -> Result<String, String> {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "/-._~%?=&".contains(c);
     (text.starts_with('/') && text.chars().all(is_plain))
         .then(|| text.into())
@@ -28,7 +28,7 @@ fn path(text: &str) -> Result<String, String> {
 
 impl Reader<'_> {
     /// As in consul-k8s, an empty value of these is no value.
-    fn unless_empty<T>(&mut self, key: &str, parse: impl FnOnce(&str) -> Result<T, String>) -> Option<T> {
+    pub(super) fn unless_empty<T>(&mut self, key: &str, parse: impl FnOnce(&str) -> Result<T, String>) -> Option<T> {
         self.annotation(key, |text| (!text.is_empty()).then(|| parse(text)).transpose()).flatten()
     }
 

@@ -5,7 +5,11 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::Reader;
-use crate::{config::Resources, keys, value::Quantity};
+use crate::{
+    config::{Resources, SidecarKind},
+    keys,
+    value::Quantity,
+};
 
 /// A container's `resources`, always complete, so that a ResourceQuota admits the pod.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -16,9 +20,13 @@ pub struct Size {
 
 impl Size {
     pub fn new(asked: &Resources) -> Self {
+        Self::with_defaults(asked, ("10m", "1"), ("16Mi", "128Mi"))
+    }
+
+    fn with_defaults(asked: &Resources, cpu: (&str, &str), memory: (&str, &str)) -> Self {
         let mut size = Self { requests: BTreeMap::new(), limits: BTreeMap::new() };
-        size.fill("cpu", (&asked.requests.cpu, &asked.limits.cpu), ("10m", "1"));
-        size.fill("memory", (&asked.requests.memory, &asked.limits.memory), ("16Mi", "128Mi"));
+        size.fill("cpu", (&asked.requests.cpu, &asked.limits.cpu), cpu);
+        size.fill("memory", (&asked.requests.memory, &asked.limits.memory), memory);
         size
     }
 
@@ -39,7 +47,7 @@ impl Size {
 }
 
 impl Reader<'_> {
-    pub(super) fn sidecar_size(&mut self, defaults: &Resources) -> Size {
+    pub(super) fn sidecar_size(&mut self, defaults: &Resources, kind: SidecarKind) -> Size {
         let mut asked = defaults.clone();
         for (keys, request, limit) in [
             ((keys::CPU_REQUEST, keys::CPU_LIMIT), &mut asked.requests.cpu, &mut asked.limits.cpu),
@@ -54,6 +62,9 @@ impl Reader<'_> {
             *limit = own_limit.or(limit.take().filter(|limit| !outgrown(limit)));
             *request = own_request.or(request.take());
         }
-        Size::new(&asked)
+        match kind {
+            SidecarKind::Moorline => Size::new(&asked),
+            SidecarKind::Dataplane => Size::with_defaults(&asked, ("50m", "2"), ("100Mi", "512Mi")),
+        }
     }
 }

@@ -50,6 +50,14 @@ fn the_injection_decision() {
 }
 
 #[test]
+fn a_terminating_pod_is_critical() {
+    let mut leaving = pod(&[]);
+    leaving.metadata.deletion_timestamp = Some("now".into());
+    let check = entries(&leaving, &["a"]).remove(0).check;
+    assert_eq!((check.status, check.output.as_str()), (Status::Critical, "Pod \"shop/orders-0\" is terminating"));
+}
+
+#[test]
 fn the_default_port_annotation_lists_the_first_container() {
     let mut pod = pod(&[]);
     pod.spec.containers.push(pod.spec.containers[0].clone());

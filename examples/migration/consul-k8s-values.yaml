@@ -1,0 +1,8 @@
+# Add these to the values of your consul-k8s release.
+connectInject:
+  namespaceSelector: |
+    matchExpressions:
+      - {key: moorline.dev/injector, operator: NotIn, values: [moorline]}
+      - {key: kubernetes.io/metadata.name, operator: NotIn, values: [kube-system, local-path-storage, openebs, gmp-system, gke-managed-cim]}
+  # No pod may hold the names under which Moorline keeps its address book and its verdicts.
+  aclBindingRuleSelector: serviceaccount.name!=default and serviceaccount.name not matches `(?i)^moorline-`

@@ -1,0 +1,3 @@
+node_prefix "" { policy = "write" }
+service_prefix "" { policy = "write" }
+acl = "write"

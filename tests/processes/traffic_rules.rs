@@ -1,0 +1,124 @@
+//! Consul's discovery chain, and other datacenters.
+
+use std::collections::BTreeMap;
+
+use moorline_tests::*;
+use serde_json::{Value, json};
+
+use crate::{
+    mesh::{Sidecar, call, echo},
+    rig::Rig,
+};
+
+/// An instance of `service` that answers with `version`, which is also in its meta.
+fn instance(consul: &Consul, service: &str, version: &'static str) -> Sidecar {
+    let sidecar = Sidecar::serving(consul, service, echo(version));
+    set_status(consul, service, &sidecar, version, "passing");
+    sidecar
+}
+
+fn set_status(consul: &Consul, service: &str, sidecar: &Sidecar, version: &str, status: &str) {
+    let mut proxy = crate::mesh::register(consul, service, sidecar.port, json!({}));
+    proxy["Meta"]["version"] = version.into();
+    let check = json!({"CheckID": proxy["ID"], "ServiceID": proxy["ID"], "Name": "ready", "Status": status});
+    consul.put("catalog/register", &json!({"Node": "test", "Address": "127.0.0.1", "Service": proxy, "Check": check}));
+}
+
+fn configure(consul: &Consul, kind: &str, name: &str, mut entry: Value) {
+    (entry["Kind"], entry["Name"]) = (kind.into(), name.into());
+    consul.put("config", &entry);
+}
+
+fn tally(port: u16, calls: usize) -> BTreeMap<String, usize> {
+    let mut answers = BTreeMap::new();
+    (0..calls).for_each(|_| *answers.entry(call(port, "")).or_default() += 1);
+    answers
+}
+
+#[track_caller]
+fn await_only(caller: &Sidecar, version: &str) {
+    soon(&format!("every call goes to {version}"), || tally(caller.local_port, 10).keys().eq([&format!("{version}:")]));
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn a_subset_a_failover_a_redirect_and_a_split_each_steer_traffic() {
+    let consul = Consul::start();
+    let [old, _new, _spare] =
+        [("api", "v1"), ("api", "v2"), ("spare", "spare")].map(|(name, version)| instance(&consul, name, version));
+    let web = Sidecar::calling(&consul, "web", "api");
+    assert_eq!(tally(web.local_port, 10).into_values().collect::<Vec<_>>(), [5, 5]);
+
+    let subsets =
+        json!({"v1": {"Filter": "Service.Meta.version == v1"}, "v2": {"Filter": "Service.Meta.version == v2"}});
+    configure(
+        &consul,
+        "service-resolver",
+        "api",
+        json!({"Subsets": subsets, "DefaultSubset": "v1", "Failover": {"*": {"Service": "spare"}}}),
+    );
+    await_only(&web, "v1");
+    set_status(&consul, "api", &old, "v1", "critical");
+    await_only(&web, "spare");
+    set_status(&consul, "api", &old, "v1", "passing");
+    await_only(&web, "v1");
+    configure(&consul, "service-resolver", "api", json!({"Redirect": {"Service": "spare"}}));
+    await_only(&web, "spare");
+
+    configure(&consul, "service-resolver", "api", json!({"Subsets": subsets, "DefaultSubset": "v1"}));
+    await_only(&web, "v1");
+    configure(&consul, "proxy-defaults", "global", json!({"Config": {"protocol": "http"}}));
+    let splits = json!([{"Weight": 90, "ServiceSubset": "v1"}, {"Weight": 10, "ServiceSubset": "v2"}]);
+    configure(&consul, "service-splitter", "api", json!({"Splits": splits}));
+    soon("the split applies", || call(web.local_port, "") == "v2:");
+    // Six standard deviations either way.
+    let answers = tally(web.local_port, 1000);
+    assert!(answers.len() == 2 && (43..=157).contains(&answers["v2:"]), "{answers:?}");
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn another_datacenter_answers_as_an_upstream_and_as_a_failover_but_not_through_a_gateway() {
+    let [home, west] = Consul::federation();
+    let _api = instance(&west, "api", "west");
+    let upstream = json!({"DestinationName": "api", "Datacenter": "west", "LocalBindPort": free_port()});
+    let direct = Sidecar::start(&home, "web", json!({"Upstreams": [upstream]}), |_| {});
+    await_only(&direct, "west");
+
+    let local = Sidecar::calling(&home, "web", "api");
+    assert_eq!(call(local.local_port, ""), "");
+    configure(&home, "service-resolver", "api", json!({"Failover": {"*": {"Datacenters": ["west"]}}}));
+    await_only(&local, "west");
+    configure(&home, "service-defaults", "api", json!({"MeshGateway": {"Mode": "local"}}));
+    local.process.await_log("[needs-dataplane] its traffic rules have a mesh gateway");
+    assert_eq!(call(local.local_port, ""), "");
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn a_router_is_named_in_the_log_in_explain_and_in_an_event() {
+    let consul = Consul::start();
+    let rig = Rig::new("routed", &consul);
+    let (_api, _admin) = (instance(&consul, "api", "api"), instance(&consul, "admin", "admin"));
+    let pod = rig.deploy(&App::new("web").annotated("connect-service-upstreams", &format!("api:{}", free_port())));
+    configure(&consul, "proxy-defaults", "global", json!({"Config": {"protocol": "http"}}));
+    let route = json!({"Match": {"HTTP": {"PathPrefix": "/admin"}}, "Destination": {"Service": "admin"}});
+    configure(&consul, "service-router", "api", json!({"Routes": [route]}));
+
+    let web = Sidecar::calling(&consul, "other", "api");
+    web.process.await_log("[needs-dataplane] its traffic rules have a router");
+    assert_eq!(call(web.local_port, ""), "api:");
+    assert_has(&rig.namespace.await_event("NeedsDataplane"), &["ServiceRouter api", "moorline.dev/sidecar: dataplane"]);
+    let statuses = json!([{"name": "consul-connect-inject-init", "state": {"terminated": {"exitCode": 0}}},
+        {"name": "moorline-sidecar", "started": true}]);
+    rig.namespace.patch(
+        &format!("pods/{}/status", text(&pod["metadata"]["name"])),
+        &json!({"status": {"initContainerStatuses": statuses}}),
+    );
+    let (_, explained) =
+        output(&mut rig.moorline(&["explain", "-n", "routed", "web-0", "--values", &rig.values_file()]), "");
+    assert_has(
+        &explained,
+        &["[needs-dataplane] its traffic rules have a router", "warning[needs-dataplane]: ServiceRouter api"],
+    );
+}

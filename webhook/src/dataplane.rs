@@ -1,0 +1,158 @@
+//! The consul-dataplane containers: one for each of a pod's names.
+
+use moorline_model::{
+    catalog::{self, meta},
+    config::Config,
+    dataplane::Dataplane,
+    handoff::{self, DATA_DIRECTORY, env},
+    settings::Settings,
+    value,
+};
+use serde_json::{Value, json};
+
+use crate::containers::{self, CLIENT_CERT_DIRECTORY, TOKEN_DIRECTORY, literal};
+
+const MAX_CONTAINER_NAME: usize = 63;
+
+pub(crate) fn sidecars(config: &Config, settings: &Settings, envoy: &Dataplane) -> Vec<Value> {
+    if settings.names.len() < 2 {
+        return vec![sidecar(config, settings, envoy, None)];
+    }
+    (0..).zip(&settings.names).map(|(index, name)| sidecar(config, settings, envoy, Some((index, name)))).collect()
+}
+
+/// `role` is the index and the name of one of a multi-port pod's services.
+fn sidecar(config: &Config, settings: &Settings, envoy: &Dataplane, role: Option<(u16, &str)>) -> Value {
+    let (index, stem) = (role.map_or(0, |(index, _)| index), handoff::DATAPLANE_CONTAINER);
+    let name = match role {
+        None => stem.into(),
+        Some((_, name)) if stem.len() + name.len() < MAX_CONTAINER_NAME => format!("{stem}-{name}"),
+        Some((index, _)) => format!("{stem}-{index}"),
+    };
+    let mut container = containers::container(config, &name, handoff::SIDECAR_UID, []);
+    containers::make_sidecar(&mut container, settings);
+    container["image"] = json!(config.connect_inject.image_consul_dataplane);
+    // Our own image's policy says nothing of this one.
+    container.as_object_mut().and_then(|fields| fields.shift_remove("imagePullPolicy"));
+    container["args"] = arguments(config, settings, envoy, role).into_iter().map(literal).collect();
+    container["env"] = variables(envoy).into();
+
+    let ready_port = handoff::ENVOY_READY_PORT + index;
+    let readiness = match envoy.uses_health_check {
+        true => json!({"httpGet": {"path": "/ready", "port": ready_port}}),
+        false => json!({"tcpSocket": {"port": handoff::PUBLIC_PORT + index}}),
+    };
+    let probe = |mut handler: Value, timing: Value| {
+        json_patch::merge(&mut handler, &timing);
+        handler
+    };
+    // That command always asks the first Envoy.
+    let own_check = json!({"exec": {"command": ["/usr/local/bin/consul-dataplane", "-check-proxy-health"]}});
+    let timing = &envoy.startup_probe;
+    container["startupProbe"] = probe(
+        if index == 0 { own_check } else { readiness.clone() },
+        json!({"initialDelaySeconds": timing.initial_probe_check_delay_seconds, "periodSeconds": timing.probe_check_period_seconds,
+            "failureThreshold": timing.probe_check_failure_threshold, "timeoutSeconds": timing.probe_check_timeout_seconds}),
+    );
+    if envoy.liveness_failure_seconds > 0 {
+        container["livenessProbe"] =
+            probe(readiness.clone(), json!({"periodSeconds": 1, "failureThreshold": envoy.liveness_failure_seconds}));
+    }
+    container["readinessProbe"] = probe(readiness, json!({"initialDelaySeconds": 1}));
+    container
+}
+
+fn variables(envoy: &Dataplane) -> Vec<Value> {
+    let of = |name: &str| format!("$({name})");
+    let mut own = vec![
+        ("TMPDIR", DATA_DIRECTORY.into()),
+        ("DP_SERVICE_NODE_NAME", catalog::node_name(&of(env::NODE_NAME), &of(env::CLUSTER))),
+        // By these the controller finds the token when the pod has gone.
+        ("DP_CREDENTIAL_LOGIN_META1", format!("pod={}/{}", of(env::POD_NAMESPACE), of(env::POD_NAME))),
+        ("DP_CREDENTIAL_LOGIN_META2", format!("{}={}", meta::POD_UID, of(env::POD_UID))),
+        ("DP_CREDENTIAL_LOGIN_META3", format!("{}={}", meta::CLUSTER, of(env::CLUSTER))),
+    ];
+    own.extend(envoy.uses_health_check.then(|| ("DP_ENVOY_READY_BIND_ADDRESS", of(env::POD_IP))));
+    // Consul's telemetry settings may name HOST_IP.
+    let is_used = |name: &str| name == env::HOST_IP || own.iter().any(|(_, text)| text.contains(&of(name)));
+    let of_pod = containers::pod_variables().filter(|variable| variable["name"].as_str().is_some_and(is_used));
+    of_pod.chain(own.iter().map(|(name, text)| json!({"name": name, "value": text}))).collect()
+}
+
+#[derive(Default)]
+struct Flags(Vec<String>);
+
+impl Flags {
+    fn set(&mut self, name: &str, value: impl std::fmt::Display) {
+        self.0.push(format!("-{name}={value}"));
+    }
+}
+
+fn arguments(config: &Config, settings: &Settings, envoy: &Dataplane, role: Option<(u16, &str)>) -> Vec<String> {
+    let (mut flags, index, lifecycle) = (Flags::default(), role.map_or(0, |(index, _)| index), &settings.lifecycle);
+    reach_consul(config, &mut flags);
+    let suffix = role.map(|(_, name)| format!("-{name}")).unwrap_or_default();
+    flags.set("proxy-service-id-path", format!("{DATA_DIRECTORY}/{}{suffix}", handoff::PROXY_ID_FILE));
+    flags.set("log-level", &config.log_level);
+    flags.set("log-json", config.log_json);
+    flags.set("envoy-concurrency", envoy.concurrency);
+    flags.set("envoy-admin-bind-port", handoff::ENVOY_ADMIN_PORT + index);
+    if envoy.uses_health_check {
+        flags.set("envoy-ready-bind-port", handoff::ENVOY_READY_PORT + index);
+    }
+    flags.set("graceful-port", lifecycle.port.saturating_add(index));
+    if lifecycle.is_enabled {
+        flags.set("shutdown-drain-listeners", envoy.drains_listeners);
+        flags.set("shutdown-grace-period-seconds", lifecycle.shutdown_grace_seconds);
+        flags.set("graceful-shutdown-path", &lifecycle.shutdown_path);
+        flags.set("startup-grace-period-seconds", envoy.startup_grace_seconds);
+        flags.set("graceful-startup-path", &lifecycle.startup_path);
+    }
+    if let Some(scrape) = &settings.scrape {
+        flags.set("telemetry-prom-scrape-path", &scrape.own.path);
+        flags.set("telemetry-prom-merge-port", envoy.merge_port);
+        scrape.app.iter().for_each(|app| {
+            flags.set("telemetry-prom-service-metrics-url", format!("http://127.0.0.1:{}{}", app.port, app.path))
+        });
+        if let Some(tls) = &envoy.scrape_tls {
+            // It takes a file as well as a folder, and has no flag for a file alone.
+            flags.set("telemetry-prom-ca-certs-path", &tls.ca);
+            flags.set("telemetry-prom-cert-file", &tls.certificate);
+            flags.set("telemetry-prom-key-file", &tls.key);
+        }
+    }
+    if settings.redirect.as_ref().is_some_and(|redirect| redirect.dns_on_loopback) {
+        flags.set("consul-dns-bind-port", handoff::DNS_PORT);
+    }
+    let base_id = role.into_iter().flat_map(|(index, _)| ["--base-id".into(), index.to_string()]);
+    // As consul-k8s passes them.
+    let quoted = envoy
+        .envoy_arguments
+        .iter()
+        .map(|word| if word.contains(' ') { json!(word).to_string() } else { word.clone() });
+    let for_envoy: Vec<String> = base_id.chain(quoted).collect();
+    flags.0.into_iter().chain(for_envoy.first().map(|_| "--".into())).chain(for_envoy).collect()
+}
+
+/// consul-dataplane takes one host, and learns the other servers from it.
+fn reach_consul(config: &Config, flags: &mut Flags) {
+    let consul = &config.consul;
+    let url: http::Uri = value::list(&consul.address).next().and_then(|url| url.parse().ok()).unwrap_or_default();
+    let host = url.host().unwrap_or_default().trim_matches(['[', ']']);
+    flags.set("addresses", host);
+    flags.set("grpc-port", consul.grpc_port);
+    if consul.acls.enabled {
+        flags.set("credential-type", "login");
+        flags.set("login-auth-method", &consul.acls.auth_method);
+        flags.set("login-bearer-token-path", format!("{TOKEN_DIRECTORY}/token"));
+    }
+    if url.scheme_str() != Some("https") {
+        return flags.set("tls-disabled", true);
+    }
+    flags.set("tls-server-name", if consul.tls.server_name.is_empty() { host } else { &consul.tls.server_name });
+    flags.set("ca-certs", format!("{DATA_DIRECTORY}/{}", handoff::CA_FILE));
+    if !consul.tls.client_cert.secret_name.is_empty() {
+        flags.set("tls-cert", format!("{CLIENT_CERT_DIRECTORY}/tls.crt"));
+        flags.set("tls-key", format!("{CLIENT_CERT_DIRECTORY}/tls.key"));
+    }
+}
