@@ -18,8 +18,9 @@ demo: image
 test: image
 	@FILTER='$(FILTER)' tests/run $(SUITES)
 
+# PARTS picks from: admission startup scale sidecar ready image check.
 bench: image
-	@scripts/bench-check
+	@tests/bench/run $(PARTS)
 
 image:
 	@scripts/toolchain

@@ -80,7 +80,7 @@ connectInject:
     probeCheckTimeoutSeconds: 5
   # Keep a pod unready until Consul lists it as passing.
   readinessGate: true
-  # Both lists also bound plain pods and dependencies, even with the mesh off.
+  # These lists and the selector also bound plain pods and dependencies, even with the mesh off.
   k8sAllowNamespaces: ["*"]
   k8sDenyNamespaces: []
   # Applied by the API server, before the lists above. YAML, or a string of it.

@@ -34,6 +34,8 @@ pub struct Target {
 /// An `apiVersion` and a resource.
 pub type Resource<'a> = (&'a str, &'a str);
 
+pub const WEBHOOKS: Resource<'static> = ("admissionregistration.k8s.io/v1", "mutatingwebhookconfigurations");
+
 pub struct Cluster {
     pub client: kube::Client,
     pub namespace: String,
@@ -132,11 +134,14 @@ impl Cluster {
         Ok(items)
     }
 
+    pub async fn installed_webhooks(&self) -> anyhow::Result<Vec<Value>> {
+        self.list(WEBHOOKS, None, "app.kubernetes.io/name=moorline").await
+    }
+
     /// The values of the installed chart. They are found through the webhook configuration, which unlike a
     /// ConfigMap no tenant can plant.
     pub async fn installed_config(&self) -> anyhow::Result<Config> {
-        let webhooks = ("admissionregistration.k8s.io/v1", "mutatingwebhookconfigurations");
-        let installed = self.list(webhooks, None, "app.kubernetes.io/name=moorline").await?;
+        let installed = self.installed_webhooks().await?;
         let service =
             installed.first().and_then(|configuration| configuration.pointer("/webhooks/0/clientConfig/service"));
         let service = service.context("Moorline's chart is not installed in this cluster")?;

@@ -61,11 +61,14 @@ pub async fn run(args: Args) -> anyhow::Result<Report> {
         Some(id) => ClusterId::parse(id).map_err(anyhow::Error::msg)?,
         None => {
             let live = Cluster::connect(&args.target).await?;
-            let is_installed = live.installed_config().await.is_ok();
-            ensure!(
-                !args.yes || !is_installed,
-                "Moorline is installed, and would put all back: run helm uninstall first"
-            );
+            if args.yes {
+                let installed =
+                    live.installed_webhooks().await.context("cannot tell whether Moorline is still installed")?;
+                ensure!(
+                    installed.is_empty(),
+                    "Moorline is installed, and would put all back: run helm uninstall first"
+                );
+            }
             values::cluster_id(&live.client, &config)
                 .await
                 .context("cannot read the cluster's id; --cluster-id gives it")?

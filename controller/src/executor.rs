@@ -50,6 +50,11 @@ impl Executor {
             &self.kubernetes_room
         };
         let _permit = room.acquire().await;
+        // On the heap only now, so that thousands of waiting tasks stay small.
+        Box::pin(self.carry_out(task)).await
+    }
+
+    async fn carry_out(&self, task: Task) -> Option<Input> {
         Some(match task {
             Task::ListServices { namespace } => {
                 let listed = moorline_cluster::list(&self.kubernetes, Some(&namespace)).await;

@@ -3,6 +3,7 @@
 mod book;
 mod exports;
 mod node;
+mod node_state;
 mod plain;
 mod pods;
 mod reconciler;
@@ -145,7 +146,10 @@ impl Planner {
     pub fn take(&mut self, input: Input, now: Instant) {
         match input {
             Input::Pod(change) => {
-                let change = change.map(Arc::new);
+                let change = change.map(|mut pod| {
+                    pod.slim();
+                    Arc::new(pod)
+                });
                 self.book.pod_changed(&change);
                 self.plain.pod_changed(&change, &self.pods.config);
                 self.pods.pod_changed(change);
@@ -159,7 +163,7 @@ impl Planner {
                 let touched = self.pods.node_changed(*change, &mut self.catalog);
                 if !touched.is_empty() && self.is_complete() {
                     self.book.nodes_changed();
-                    self.plain.nodes_changed(&touched);
+                    self.plain.revisit_where(|pod| touched.contains(&pod.spec.node_name));
                     self.exports.nodes_changed(&self.pods.view.services);
                 }
             }
@@ -168,7 +172,12 @@ impl Planner {
             Input::ServiceRange(change) => self.book.service_range_changed(*change),
             Input::Demands { kind, demands } => self.pods.demands_changed(kind, demands),
             Input::Surveyed(survey) => self.book.surveyed(survey),
-            Input::Namespace(change) => self.pods.namespace_changed(*change),
+            Input::Namespace(change) => {
+                if let Change::Put(namespace) = &*change {
+                    self.plain.revisit_where(|pod| pod.metadata.namespace == namespace.metadata.name);
+                }
+                self.pods.namespace_changed(*change);
+            }
             Input::ServicesListed { namespace, services } => self.pods.services_listed(&namespace, services, now),
             Input::ConditionsSet { uid, stored } => self.pods.conditions_set(&uid, stored, now),
             Input::Saw(sighting) => self.catalog.saw(sighting, now),
@@ -184,8 +193,8 @@ impl Planner {
     /// For an owner whose entries may now be in Consul, which opens a pod's gate.
     fn revisit(&mut self, owner: Owner) {
         match owner {
-            Owner::MeshedPod(uid) => self.pods.revisit(uid),
-            Owner::PlainPod(uid) => self.plain.revisit(uid),
+            Owner::MeshedPod(uid) => self.pods.revisit(&uid),
+            Owner::PlainPod(uid) => self.plain.revisit(uid.to_string()),
             Owner::Book(_) | Owner::Export(_) => {}
         }
     }
@@ -194,12 +203,15 @@ impl Planner {
     pub fn plan(&mut self, now: Instant) -> Vec<Task> {
         let mut tasks = Vec::new();
         if self.is_complete() {
+            if self.book.is_complete() {
+                self.pods.book_is_kept();
+            }
             self.pods.plan(&mut self.catalog, now, &mut tasks);
             let Pods { config, cluster, view, nodes, .. } = &self.pods;
-            tasks.extend(self.plain.plan((config, cluster), nodes, &mut self.catalog, now));
+            tasks.extend(self.plain.plan((config, cluster), view, nodes, &mut self.catalog, now));
             tasks.extend(self.exports.plan((config, cluster), &view.services, nodes, &mut self.catalog));
             self.book.plan(&view.services, nodes, &mut self.catalog);
-            self.catalog.plan(now, &mut tasks);
+            self.catalog.plan(now, &|owner| self.pods.entries_of(owner), &mut tasks);
         }
         tasks
     }

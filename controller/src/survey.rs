@@ -13,7 +13,10 @@ use moorline_model::{
     catalog::{PROXY_KIND, meta, tagged},
     name::PROXY_SUFFIX,
 };
-use tokio::{sync::mpsc, time::sleep};
+use tokio::{
+    sync::mpsc,
+    time::{Instant, sleep},
+};
 
 use crate::planner::{Input, Survey};
 
@@ -22,14 +25,20 @@ const PERIOD: Duration = Duration::from_secs(5);
 const PACE: Duration = Duration::from_millis(500);
 const PACE_PER_PROXY: Duration = Duration::from_millis(1);
 const UNTIL_UPGRADED: Duration = Duration::from_secs(600);
+/// A service that went and came back between two surveys may have another. Sidecars refuse the old one meanwhile.
+const VIRTUAL_IPS_LAST: Duration = Duration::from_secs(300);
 const CONCURRENCY: usize = 8;
 
 pub(crate) async fn run(consul: Client, inputs: mpsc::Sender<Input>) {
     let mut watch = consul.watch(catalog::names());
     watch.set_wait(PERIOD);
     let (mut virtual_ips, mut told, mut was_failing) = (BTreeMap::new(), None, false);
+    let mut read_at = Instant::now();
     loop {
         let names: Names = watch.next_good("the names of services", |reply| reply.whole()?.json()).await;
+        if read_at.elapsed() > VIRTUAL_IPS_LAST {
+            (virtual_ips, read_at) = (BTreeMap::new(), Instant::now());
+        }
         let survey = async {
             refresh(&consul, &names, &mut virtual_ips).await?;
             let by_address = virtual_ips.iter().filter_map(|(name, address)| Some(((*address)?, name.clone())));
@@ -67,15 +76,19 @@ pub(crate) async fn demands(consul: Client, (kind, _, entry): (&'static str, &st
     }
 }
 
-/// A service keeps its virtual IP, so each is read once.
+/// A service keeps its virtual IP while it has instances, so each is read once.
 async fn refresh(consul: &Client, names: &Names, known: &mut BTreeMap<String, Option<IpAddr>>) -> Result<(), Error> {
     known.retain(|name, _| names.contains_key(&format!("{name}{PROXY_SUFFIX}")));
-    for name in names.keys().filter_map(|name| name.strip_suffix(PROXY_SUFFIX)) {
-        if !known.contains_key(name) {
-            let proxies: Vec<Health> = catalog::list(consul.send(&Health::of_proxies(name, "")).await?.whole()?)?;
-            let address = proxies.iter().find_map(|proxy| proxy.service.tagged_address(tagged::VIRTUAL_IP));
-            known.extend((!proxies.is_empty()).then(|| (name.to_owned(), address.map(|address| address.ip()))));
-        }
+    let meshed = names.keys().filter_map(|name| name.strip_suffix(PROXY_SUFFIX));
+    let new: Vec<String> = meshed.filter(|name| !known.contains_key(*name)).map(String::from).collect();
+    let read = |name: String| async move {
+        let proxies: Vec<Health> = catalog::list(consul.send(&Health::of_proxies(&name, "")).await?.whole()?)?;
+        let address = proxies.iter().find_map(|proxy| proxy.service.tagged_address(tagged::VIRTUAL_IP));
+        Ok::<_, Error>((!proxies.is_empty()).then(|| (name, address.map(|address| address.ip()))))
+    };
+    let mut found = stream::iter(new).map(read).buffer_unordered(CONCURRENCY);
+    while let Some(found) = found.try_next().await? {
+        known.extend(found);
     }
     Ok(())
 }

@@ -5,4 +5,6 @@ connectInject:
       - {key: moorline.dev/injector, operator: NotIn, values: [moorline]}
       - {key: kubernetes.io/metadata.name, operator: NotIn, values: [kube-system, local-path-storage, openebs, gmp-system, gke-managed-cim]}
   # No pod may hold the names under which Moorline keeps its address book and its verdicts.
-  aclBindingRuleSelector: serviceaccount.name!=default and serviceaccount.name not matches `(?i)^moorline-`
+  # consul-k8s pastes this into a shell script, so the quotes are part of it.
+  aclBindingRuleSelector: >-
+    'serviceaccount.name!=default and serviceaccount.name not matches `(?i)^moorline-`'

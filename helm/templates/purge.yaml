@@ -23,6 +23,7 @@ metadata: {{- include "moorline.globalMetadata" (list . "-purge") | nindent 2 }}
   {{- include "moorline.afterUninstall" 0 | nindent 2 }}
 rules:
   - {apiGroups: [""], resources: [namespaces], resourceNames: [kube-system], verbs: [get]}
+  - {apiGroups: [admissionregistration.k8s.io], resources: [mutatingwebhookconfigurations], verbs: [list]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

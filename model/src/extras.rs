@@ -28,7 +28,8 @@ impl Extras {
     }
 
     pub fn read(pod: &Pod, namespace: Option<&Meta>, config: &Config) -> Self {
-        if !Self::are_asked_for(pod, config) {
+        let selector = &config.connect_inject.namespace_selector;
+        if !Self::are_asked_for(pod, config) || selector.rules_out_namespace(&pod.metadata.namespace, namespace) {
             return Self::default();
         }
         let mut reader = Reader { pod, namespace, problems: Vec::new() };

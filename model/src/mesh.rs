@@ -13,7 +13,6 @@ use crate::{
     handoff::PUBLIC_PORT,
     identity::{Candidate, Identity, Role},
     k8s::{Node, Pod, Service},
-    keys,
     name::{BLOCKED_SERVICE, PROXY_SUFFIX},
     reach::Reach,
     value::truncate,
@@ -36,11 +35,9 @@ pub fn blames_only_the_node(check: &Check) -> bool {
 
 /// Why `pod` should get no traffic, if so. The text has no time in it, so that it changes only with the pod.
 pub(crate) fn unhealthy(pod: &Pod, containers_are_ready: bool, node: Option<&Node>) -> Option<String> {
-    let gates = pod.spec.readiness_gates.iter().map(|gate| gate.condition_type.as_str());
-    let mut foreign_gates = gates.filter(|gate| ![keys::REGISTERED, keys::katalog::GATE].contains(gate));
     let state = if pod.metadata.deletion_timestamp.is_some() {
         "is terminating"
-    } else if !containers_are_ready || !foreign_gates.all(|gate| pod.holds(gate)) {
+    } else if !containers_are_ready || !pod.others_gates_are_open() {
         "is not ready"
     } else if !node.is_some_and(Node::is_ready) {
         NODE_NOT_READY

@@ -43,7 +43,7 @@ pub struct Rewrite {
 }
 
 pub(crate) fn may_listen_on(port: u16, pod: &Pod) -> bool {
-    let containers = pod.spec.containers.len() + pod.spec.init_containers.len();
+    let containers = pod.spec.containers.iter().chain(&pod.spec.init_containers).filter(|one| !one.is_ours()).count();
     let is_in = |first: u16| port.checked_sub(first).is_some_and(|i| i < MAX_CONTAINERS && usize::from(i) < containers);
     KINDS.iter().any(|(_, first)| is_in(*first))
 }

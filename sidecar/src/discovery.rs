@@ -12,7 +12,7 @@ use moorline_consul::{
     connect::CompiledChain,
 };
 use moorline_model::{
-    catalog::{Check, ClusterId, Status},
+    catalog::{Check, ClusterId, Status, tagged},
     chain::{Plan, Target},
     mesh,
     reach::{Listener, Reach},
@@ -31,6 +31,7 @@ pub struct Endpoint {
     pub listener: Listener,
     /// Lower is better; `None` is not ready. Critical is an instance whose node has gone silent.
     pub rank: Option<Status>,
+    pub virtual_ip: Option<IpAddr>,
     /// Only for this cluster's pods.
     pub reach: Option<Reach>,
 }
@@ -133,6 +134,7 @@ impl Discovery {
         };
         let endpoint = |health: &Health| Endpoint {
             host: health.host().parse().map_or_else(|_| Host::Name(health.host().into()), Host::Address),
+            virtual_ip: health.service.tagged_address(tagged::VIRTUAL_IP).map(|address| address.ip()),
             listener: Listener::of(&health.service),
             rank: health.checks.iter().all(is_bearable).then(|| health.status()),
             reach: self.cluster.as_ref().and_then(|cluster| Reach::read(&health.service, cluster)),

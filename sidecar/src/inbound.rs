@@ -87,14 +87,15 @@ impl Inbound {
             denial.is_some()
         };
         tokio::select! {
-            // The intentions come first, both before the first byte and whenever they change.
+            // The intentions come first, both before the first byte and whenever they change. They stop changing when
+            // the proxy drains.
             biased;
-            _ = async { policy.wait_for(is_denied).await.map(drop) } => {}
+            Ok(()) = async { policy.wait_for(is_denied).await.map(drop) } => {}
             () = deliver => {}
         }
         if let Some(denial) = denial {
             METRICS.failed(Peer::Caller(source), Failure::Denied);
-            app.iter().chain([stream.get_ref().0]).for_each(relay::reset);
+            app.iter().chain([stream.socket()]).for_each(relay::reset);
             tracing::warn!(source, destination, "denied a connection: {}", denial.reason());
         }
     }

@@ -19,6 +19,7 @@ mod scrape;
 mod transparent;
 mod upstream;
 mod watches;
+mod wire;
 
 use std::process::ExitCode;
 

@@ -11,7 +11,6 @@ use tokio::{
     net::{TcpListener, TcpStream},
     time::{Instant, timeout},
 };
-use tokio_rustls::TlsStream;
 
 use crate::{
     connections::{self, Connections, HANDSHAKE_TIMEOUT},
@@ -20,6 +19,7 @@ use crate::{
     metrics::{Failure, METRICS, Peer},
     relay,
     watches::LOOKUP,
+    wire::Secured,
 };
 
 const MAX_ATTEMPTS: usize = 3;
@@ -27,7 +27,7 @@ const MAX_ATTEMPTS: usize = 3;
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
 
 pub enum Link {
-    Mesh(Box<TlsStream<TcpStream>>),
+    Mesh(Box<Secured>),
     Plain(TcpStream),
 }
 

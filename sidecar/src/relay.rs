@@ -17,9 +17,8 @@ use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::TcpStream,
 };
-use tokio_rustls::TlsStream;
 
-use crate::metrics::Meter;
+use crate::{metrics::Meter, wire::Secured};
 
 thread_local! {
     /// Four TLS records, which is what rustls takes in one write.
@@ -42,9 +41,9 @@ impl Remote for TcpStream {
     }
 }
 
-impl Remote for TlsStream<TcpStream> {
+impl Remote for Secured {
     fn socket(&self) -> &TcpStream {
-        self.get_ref().0
+        &self.get_ref().0.socket
     }
 }
 

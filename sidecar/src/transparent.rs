@@ -90,7 +90,7 @@ impl Transparent {
     async fn dial(&self, listing: &Listing, destination: SocketAddr) -> (String, anyhow::Result<Link>) {
         match listing {
             Listing::Plain => (String::new(), self.pass_through(destination).await),
-            Listing::Virtual(name) => (name.clone(), self.outbound.by_rules(name, "", &AnyInstance).await),
+            Listing::Virtual(name) => (name.clone(), self.dial_virtual(name, destination.ip()).await),
             Listing::Service(listing) => self.dial_service(listing, destination.port()).await,
             Listing::Pod { .. } | Listing::Closed => match listing.pod_door(destination.port()) {
                 Some((service, door)) => {
@@ -100,6 +100,15 @@ impl Transparent {
                 None => (String::new(), Err(anyhow!("this pod's proxy carries only its registered port"))),
             },
         }
+    }
+
+    /// Consul hands a freed address to another service, which the book may not know yet.
+    async fn dial_virtual(&self, name: &str, address: IpAddr) -> anyhow::Result<Link> {
+        let has_it = |all: &Arc<Instances>| all.endpoints.iter().any(|one| one.virtual_ip == Some(address));
+        let instances =
+            self.outbound.discovery.instances(&Target::whole(name)).until(Instant::now() + LOOKUP, has_it).await;
+        ensure!(instances.as_ref().is_some_and(has_it), "it is no longer this service's virtual IP");
+        self.outbound.by_rules(name, "", &AnyInstance).await
     }
 
     async fn dial_service(&self, listing: &ServiceListing, port: u16) -> (String, anyhow::Result<Link>) {

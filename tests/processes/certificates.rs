@@ -1,8 +1,6 @@
 use moorline_tests::*;
 use serde_json::{Value, json};
 
-use crate::rig::Rig;
-
 #[test]
 #[ignore = "needs the lab: make test"]
 fn replicas_share_one_ca_and_repair_what_is_reset() {

@@ -1,8 +1,6 @@
 use moorline_tests::*;
 use serde_json::{Value, json};
 
-use crate::rig::Rig;
-
 fn verdicts(report: &str) -> Vec<(String, String)> {
     let report: Value = serde_json::Deserializer::from_str(report).into_iter().next().unwrap().unwrap();
     let mut all: Vec<_> = items(&report["workloads"])

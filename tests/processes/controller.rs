@@ -1,8 +1,6 @@
 use moorline_tests::*;
 use serde_json::{Value, json};
 
-use crate::rig::Rig;
-
 const PASSING: [&str; 2] = ["passing"; 2];
 const CRITICAL: [&str; 2] = ["critical"; 2];
 

@@ -3,8 +3,6 @@
 use moorline_tests::*;
 use serde_json::{Value, json};
 
-use crate::rig::Rig;
-
 /// Of those that hashicorp/consul-dataplane defines in `cmd/consul-dataplane`.
 const FLAGS: &str = "addresses ca-certs consul-dns-bind-addr consul-dns-bind-port credential-type \
     envoy-admin-bind-address envoy-admin-bind-port envoy-concurrency envoy-ready-bind-address \

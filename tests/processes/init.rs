@@ -1,8 +1,6 @@
 use moorline_tests::*;
 use serde_json::json;
 
-use crate::rig::Rig;
-
 #[test]
 #[ignore = "needs the lab: make test"]
 fn each_way_of_not_starting_has_its_own_message() {

@@ -8,7 +8,6 @@ mod init;
 mod mesh;
 mod migration;
 mod modern_consul;
-mod rig;
 mod sidecar;
 mod stories;
 mod sync;

@@ -1,4 +1,4 @@
-//! Sidecars and apps, without Kubernetes.
+//! Apps, and calls to them.
 
 use std::{
     io::{Read, Write},
@@ -8,8 +8,6 @@ use std::{
 };
 
 use moorline_tests::*;
-use serde_json::{Value, json};
-use tempfile::TempDir;
 
 /// An app that reads to the end, and only then answers with its name and what it read. Gives its port.
 pub fn echo(name: &'static str) -> u16 {
@@ -44,61 +42,6 @@ pub fn finish(mut stream: TcpStream, message: &str) -> String {
     let _ = stream.write_all(message.as_bytes()).and_then(|()| stream.shutdown(Shutdown::Write));
     let _ = stream.read_to_string(&mut answer);
     answer
-}
-
-/// A passing proxy of `service` on that port. Gives the instance.
-pub fn register(consul: &Consul, service: &str, port: u16, mut proxy: Value) -> Value {
-    proxy["DestinationServiceName"] = service.into();
-    let name = format!("{service}-sidecar-proxy");
-    let instance = json!({"Kind": "connect-proxy", "ID": format!("{name}-{port}"), "Service": name,
-        "Address": "127.0.0.1", "Port": port, "Proxy": proxy});
-    consul.put("catalog/register", &json!({"Node": "test", "Address": "127.0.0.1", "Service": instance}));
-    instance
-}
-
-pub struct Sidecar {
-    pub process: Process,
-    /// The public one.
-    pub port: u16,
-    /// Of its upstream.
-    pub local_port: u16,
-    _directory: TempDir,
-}
-
-impl Sidecar {
-    pub fn serving(consul: &Consul, service: &str, app_port: u16) -> Self {
-        Self::start(consul, service, json!({"LocalServicePort": app_port}), |_| {})
-    }
-
-    pub fn calling(consul: &Consul, service: &str, upstream: &str) -> Self {
-        Self::start(
-            consul,
-            service,
-            json!({"Upstreams": [{"DestinationName": upstream, "LocalBindPort": free_port()}]}),
-            |_| {},
-        )
-    }
-
-    pub fn start(consul: &Consul, service: &str, proxy: Value, adjust: impl Fn(&mut Command)) -> Self {
-        let this = Self::spawn(consul, service, proxy, adjust);
-        this.process.await_log("listeners are up");
-        this
-    }
-
-    pub fn spawn(consul: &Consul, service: &str, proxy: Value, adjust: impl Fn(&mut Command)) -> Self {
-        let (directory, port) = (TempDir::new().unwrap(), free_port());
-        let local_port = proxy["Upstreams"][0]["LocalBindPort"].as_u64().unwrap_or(0) as u16;
-        std::fs::write(
-            directory.path().join("proxies.json"),
-            json!([register(consul, service, port, proxy)]).to_string(),
-        )
-        .unwrap();
-        let mut command = binary("moorline-sidecar");
-        command.env("CONSUL_HTTP_ADDR", &consul.url).env("MOORLINE_DATA_DIR", directory.path());
-        command.env("MOORLINE_LIFECYCLE_PORT", free_port().to_string()).env("MOORLINE_BIND_ADDRESS", "127.0.0.1");
-        adjust(&mut command);
-        Self { process: Process::start(&mut command), port, local_port, _directory: directory }
-    }
 }
 
 /// `lab-app serve`, with its port.

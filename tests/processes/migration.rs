@@ -3,8 +3,6 @@
 use moorline_tests::*;
 use serde_json::{Value, json};
 
-use crate::rig::Rig;
-
 fn example(name: &str) -> Value {
     serde_saphyr::from_str(&std::fs::read_to_string(repository().join("examples/migration").join(name)).unwrap())
         .unwrap()
@@ -44,6 +42,8 @@ fn a_sweep_and_a_purge_leave_what_is_not_ours() {
     });
     assert_eq!(foreign(), before);
 
+    let (code, refusal) = output(&mut rig.moorline(&["purge", "--yes", "--values", &rig.values_file()]), "");
+    assert!(code == 2 && refusal.contains("Moorline is installed"), "{refusal}");
     rig.server = None;
     let purge =
         |more: &[&str]| run(rig.moorline(&["purge", "--cluster-id=purged", "--values", &rig.values_file()]).args(more));

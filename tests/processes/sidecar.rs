@@ -3,7 +3,7 @@ use std::{collections::BTreeSet, io::Read, process::Command};
 use moorline_tests::*;
 use serde_json::json;
 
-use crate::mesh::{self, Sidecar, call, echo};
+use crate::mesh::{self, call, echo};
 
 fn builtin_proxy(consul: &Consul, arguments: &str) -> Process {
     Process::start(
@@ -19,7 +19,7 @@ fn builtin_proxy(consul: &Consul, arguments: &str) -> Process {
 fn consuls_own_proxy_talks_to_ours_in_both_directions() {
     let (consul, (_app, app_port)) = (Consul::start(), mesh::web_server());
     let (theirs, their_upstream) = (free_port(), free_port());
-    mesh::register(&consul, "theirs", theirs, json!({}));
+    register_proxy(&consul, "theirs", theirs, json!({}));
     let _server = builtin_proxy(
         &consul,
         &format!("-service theirs -service-addr 127.0.0.1:{app_port} -listen 127.0.0.1:{theirs}"),
@@ -54,13 +54,13 @@ fn plaintext_a_foreign_ca_and_a_wrong_identity_are_refused() {
     let leaf = foreign.get("agent/connect/ca/leaf/web");
     assert_eq!(curl(text(&leaf["CertPEM"]), text(&leaf["PrivateKeyPEM"])), "");
 
-    mesh::register(&consul, "vault", api.port, json!({}));
+    register_proxy(&consul, "vault", api.port, json!({}));
     let web = Sidecar::calling(&consul, "web", "vault");
     assert_eq!(mesh::get(web.local_port), None);
     web.process.await_log("the server has the wrong identity");
 
     let impostor = Sidecar::serving(&foreign, "bank", app_port);
-    mesh::register(&consul, "bank", impostor.port, json!({}));
+    register_proxy(&consul, "bank", impostor.port, json!({}));
     let web = Sidecar::calling(&consul, "web", "bank");
     assert_eq!(mesh::get(web.local_port), None);
     web.process.await_log("invalid peer certificate");
@@ -74,7 +74,7 @@ fn calls_are_spread_over_passing_instances_and_tried_on_another() {
     let sick = json!({"CheckID": "sick", "Name": "sick", "Status": "critical",
         "ServiceID": format!("api-sidecar-proxy-{}", servers[2].port)});
     consul.put("catalog/register", &json!({"Node": "test", "Address": "127.0.0.1", "Check": sick}));
-    mesh::register(&consul, "api", free_port(), json!({}));
+    register_proxy(&consul, "api", free_port(), json!({}));
     let web = Sidecar::calling(&consul, "web", "api");
     assert_eq!(
         (0..12).map(|_| call(web.local_port, "")).collect::<BTreeSet<_>>(),
@@ -153,7 +153,7 @@ fn the_default_holds_again_when_a_wildcard_is_removed() {
 #[ignore = "needs the lab: make test"]
 fn a_pod_on_a_silent_node_is_the_last_resort_and_an_unready_one_is_none() {
     let consul = Consul::start();
-    let rig = crate::rig::Rig::new("silent", &consul);
+    let rig = Rig::new("silent", &consul);
     let _api =
         crate::stories::start_pod(&rig, &App::new("api").annotated("connect-service-port", &echo("api").to_string()));
     rig.set_node_ready(false);
@@ -194,4 +194,21 @@ fn stalled_handshakes_and_a_want_of_descriptors_do_not_shut_out_other_callers() 
     api.process.await_log("cannot accept a connection");
     drop(flood);
     soon("it serves again", || call(web.local_port, "") == "api:");
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn a_stopping_sidecar_finishes_its_connections_and_then_leaves() {
+    let (consul, metrics) = (Consul::start(), free_port());
+    let mut api = Sidecar::start(&consul, "api", json!({"LocalServicePort": echo("api")}), |command| {
+        let scrape = json!({"own": {"port": metrics, "path": "/"}});
+        command.env("MOORLINE_DRAIN_SECONDS", "600").env("MOORLINE_METRICS", scrape.to_string());
+    });
+    let web = Sidecar::calling(&consul, "web", "api");
+    let open = mesh::connect(web.local_port).unwrap();
+    soon("it is carried", || mesh::get(metrics).is_some_and(|text| text.contains(r#"peer="web"} 1"#)));
+    api.process.signal("TERM");
+    soon("it takes no more", || mesh::connect(api.port).is_err());
+    assert_eq!(mesh::finish(open, "late"), "api:late");
+    assert_eq!(api.process.await_exit(), 0);
 }

@@ -3,7 +3,7 @@
 use moorline_tests::*;
 use serde_json::Value;
 
-use crate::{mesh, rig::Rig};
+use crate::mesh;
 
 pub fn start_pod(rig: &Rig, app: &App) -> (Value, Process) {
     rig.namespace.create(&app.service());

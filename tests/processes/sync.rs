@@ -3,8 +3,6 @@
 use moorline_tests::*;
 use serde_json::{Value, json};
 
-use crate::rig::Rig;
-
 fn rig(name: &str, consul: &Consul, mut sync: Value) -> Rig {
     (sync["enabled"], sync["k8sSourceNamespace"]) = (true.into(), name.into());
     Rig::in_cluster(&Cluster::lab(), name, &consul.url, json!({"syncCatalog": sync}))

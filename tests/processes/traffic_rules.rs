@@ -5,10 +5,7 @@ use std::collections::BTreeMap;
 use moorline_tests::*;
 use serde_json::{Value, json};
 
-use crate::{
-    mesh::{Sidecar, call, echo},
-    rig::Rig,
-};
+use crate::mesh::{call, echo};
 
 /// An instance of `service` that answers with `version`, which is also in its meta.
 fn instance(consul: &Consul, service: &str, version: &'static str) -> Sidecar {
@@ -18,7 +15,7 @@ fn instance(consul: &Consul, service: &str, version: &'static str) -> Sidecar {
 }
 
 fn set_status(consul: &Consul, service: &str, sidecar: &Sidecar, version: &str, status: &str) {
-    let mut proxy = crate::mesh::register(consul, service, sidecar.port, json!({}));
+    let mut proxy = register_proxy(consul, service, sidecar.port, json!({}));
     proxy["Meta"]["version"] = version.into();
     let check = json!({"CheckID": proxy["ID"], "ServiceID": proxy["ID"], "Name": "ready", "Status": status});
     consul.put("catalog/register", &json!({"Node": "test", "Address": "127.0.0.1", "Service": proxy, "Check": check}));

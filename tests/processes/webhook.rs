@@ -6,7 +6,7 @@ use std::{
 use moorline_tests::*;
 use serde_json::{Value, json};
 
-use crate::{mesh, rig::Rig};
+use crate::mesh;
 
 /// Admission must not need Consul.
 const NO_CONSUL: &str = "http://127.0.0.1:1";

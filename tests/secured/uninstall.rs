@@ -11,8 +11,8 @@ fn helm_uninstall_leaves_no_webhook_and_nothing_of_ours_in_consul() {
     assert_eq!(webhooks().lines().count(), 2);
     let consul = site.servers.admin();
     // The recipe for consul-k8s's auth method must be a selector that Consul takes.
-    let recipe =
-        site.cluster.shell("sed -n 's/.*aclBindingRuleSelector: //p' examples/migration/consul-k8s-values.yaml");
+    let recipe = site.cluster.shell(r#"eval "printf %s $(tail -n 1 examples/migration/consul-k8s-values.yaml)""#);
+    assert!(recipe.ends_with("^moorline-`"), "{recipe}");
     let rule = serde_json::json!({"AuthMethod": "moorline", "BindType": "role", "BindName": "none", "Selector": recipe.trim()});
     consul.put("acl/binding-rule", &rule);
     let ours = || {

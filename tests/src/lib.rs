@@ -1,15 +1,21 @@
 //! The harness of the end-to-end tests. It panics where a test cannot go on.
 
+#![allow(clippy::unwrap_used)]
+
 mod app;
 mod consul;
 mod kube;
 mod process;
+mod rig;
+mod sidecar;
 mod wait;
 
 pub use app::{App, service};
 pub use consul::{Consul, their_proxy};
 pub use kube::{Cluster, Namespace, condition, variables_of};
 pub use process::{Process, binary, free_port, lab, output, repository, run};
+pub use rig::{Rig, Server};
+pub use sidecar::{Sidecar, register_proxy};
 pub use wait::{soon, until, within};
 
 /// An annotation or label of consul-k8s.

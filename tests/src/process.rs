@@ -74,6 +74,11 @@ impl Process {
         String::from_utf8_lossy(&std::fs::read(self.log.path()).expect("the log is readable")).into()
     }
 
+    /// For reading a long log piece by piece.
+    pub fn follow_log(&self) -> std::fs::File {
+        self.log.reopen().expect("the log is readable")
+    }
+
     #[track_caller]
     pub fn await_log(&self, text: &str) {
         soon(&format!("{text:?} in the log of {}", self.name), || self.log().contains(text));

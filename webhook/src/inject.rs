@@ -40,7 +40,7 @@ impl Injector {
     pub fn inject(&self, raw: &Value, pod: &Pod, namespace: Option<&Meta>) -> Outcome {
         let (mut patch, decision) = (Additions::to(raw), decision::decide(pod, namespace, &self.config));
         let extras = match decision {
-            Decision::Skip(Skip::Marked | Skip::UnselectedNamespace | Skip::Infrastructure) => Extras::default(),
+            Decision::Skip(Skip::Marked | Skip::Infrastructure) => Extras::default(),
             _ => Extras::read(pod, namespace, &self.config),
         };
         let (mut settings, mut problems) = match decision {
@@ -143,6 +143,8 @@ impl Injector {
         if cni.enabled {
             patch.set(ANNOTATIONS, keys::REDIRECT_CONFIG, redirect.for_cni_plugin().to_string());
             patch.set(ANNOTATIONS, keys::DUAL_STACK, cni.dual_stack.to_string());
+        } else if pod.metadata.annotation(keys::REDIRECT_CONFIG).is_some() {
+            patch.set(ANNOTATIONS, keys::REDIRECT_CONFIG, "");
         }
         probes
     }

@@ -13,7 +13,11 @@ use moorline_model::{
     workload::Workload,
 };
 
-use crate::{inventory::Inventory, live::Cluster, tunnel};
+use crate::{
+    inventory::Inventory,
+    live::{Cluster, WEBHOOKS},
+    tunnel,
+};
 
 pub async fn findings(cluster: &Cluster, inventory: &Inventory<'_>, config: &Config) -> Vec<Finding> {
     let mut findings = Vec::new();
@@ -29,7 +33,7 @@ async fn look(
     config: &Config,
     findings: &mut Vec<Finding>,
 ) -> anyhow::Result<()> {
-    let webhooks = cluster.list(("admissionregistration.k8s.io/v1", "mutatingwebhookconfigurations"), None, "").await?;
+    let webhooks = cluster.list(WEBHOOKS, None, "").await?;
     let selectors: Vec<Selector> = webhooks.iter().flat_map(preflight::their_selectors).collect();
     let deployments = cluster.list(("apps/v1", "deployments"), None, "").await?;
     let component = |subcommand| deployments.iter().find_map(|deployment| Component::read(deployment, subcommand));

@@ -186,7 +186,7 @@ fn layer_seven_resources_are_not_passed_over() {
     let intentions = |source: &str| {
         resource("ServiceIntentions", &format!("{{destination: {{name: a}}, sources: [{{name: b, {source}}}]}}"))
     };
-    assert_finds(&[&base, &intentions("permissions: [{action: allow}]")], "needs-dataplane", "denied");
+    assert_finds(&[&base, &intentions("permissions: [{action: allow}]")], "needs-dataplane", "denies the callers");
     assert_eq!(report(base + &intentions("action: allow"))["workloads"][0]["findings"], json!([]));
 }
 

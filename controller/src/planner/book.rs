@@ -143,9 +143,13 @@ impl Book {
         (state.survey, state.ranges) = (Some(survey), None);
     }
 
+    pub fn is_complete(&self) -> bool {
+        self.state.survey.is_some() && self.state.has_service_ranges
+    }
+
     pub fn plan(&mut self, services: &ServiceIndex, nodes: &BTreeMap<String, Node>, catalog: &mut Reconciler) {
+        let is_complete = self.is_complete();
         let (state, cluster) = (&mut self.state, &self.cluster);
-        let is_complete = state.survey.is_some() && state.has_service_ranges;
         catalog.hold_node(&book::node_name(cluster), !is_complete);
         if !is_complete {
             return;
@@ -203,10 +207,12 @@ impl State {
         }
     }
 
-    fn resident<'a>(&'a self, pod: &'a Pod) -> Resident<'a> {
+    fn resident<'a>(&'a self, pod: &'a Pod, selecting: &[Name], services: &ServiceIndex) -> Resident<'a> {
+        let counting =
+            selecting.iter().filter_map(|name| services.get(&name.0, &name.1)).filter(|one| !one.is_ignored());
         let name = || (pod.metadata.namespace.clone(), pod.metadata.name.clone());
         let neighbours = Some(&self.neighbours_by_pod).filter(|all| !all.is_empty()).and_then(|all| all.get(&name()));
-        Resident { pod, neighbours: neighbours.map_or(&[], Vec::as_slice) }
+        Resident { pod, has_one_service: counting.count() == 1, neighbours: neighbours.map_or(&[], Vec::as_slice) }
     }
 
     fn listings_of(&mut self, holder: &Holder, services: &ServiceIndex) -> Vec<(IpAddr, bool, Listing)> {
@@ -222,13 +228,14 @@ impl State {
                     self.dirty.insert(Holder::Service(name));
                 }
                 let (listing, is_leaving) =
-                    (Listing::of_pod(self.resident(&pod)), pod.metadata.deletion_timestamp.is_some());
+                    (Listing::of_pod(self.resident(&pod, &[], services)), pod.metadata.deletion_timestamp.is_some());
                 pod.addresses().filter(|_| !pod.spec.host_network).map(|at| (at, is_leaving, listing.clone())).collect()
             }
             Holder::Service(name) => {
                 let Some(service) = services.get(&name.0, &name.1) else { return Vec::new() };
                 let members = self.members.get(name).into_iter().flatten().filter_map(|uid| self.pods.get(uid));
-                let selected: Vec<Resident<'_>> = members.map(|(pod, _)| self.resident(pod)).collect();
+                let selected: Vec<Resident<'_>> =
+                    members.map(|(pod, selecting)| self.resident(pod, selecting, services)).collect();
                 let neighbours = self.neighbours_by_service.get(name).map_or(&[][..], Vec::as_slice);
                 let listing = Listing::of_service(service, &selected, neighbours);
                 service.cluster_ips().map(|at| (at, false, listing.clone())).collect()

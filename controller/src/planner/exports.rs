@@ -106,7 +106,7 @@ impl Exports {
                     }
                 }
             }
-            catalog.want(&Owner::Export(consul_name), entries);
+            catalog.want(&Owner::Export(consul_name.into()), entries);
         }
         tasks
     }

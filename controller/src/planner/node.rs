@@ -11,13 +11,13 @@ use super::timers::digest;
 pub struct NodeContents {
     pub(super) record: Option<Record>,
     pub(super) instances: BTreeMap<String, Held>,
-    /// By the id of their service, then by their own.
-    checks: BTreeMap<(String, String), u64>,
+    /// By the digests of the id of their service, and of their own.
+    checks: BTreeMap<(u64, u64), u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Hash)]
 pub(super) struct Record {
-    pub address: String,
+    pub address: u64,
     pub is_ours: bool,
 }
 
@@ -28,11 +28,13 @@ pub(super) struct Held {
 }
 
 /// An entry's digests, worked out once.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) struct Print {
     full: u64,
     plain: u64,
     check: u64,
+    check_key: (u64, u64),
+    pub node_address: u64,
 }
 
 impl Print {
@@ -41,6 +43,8 @@ impl Print {
             full: digest(&entry.instance),
             plain: digest(&entry.instance.without_modern_fields()),
             check: digest(&entry.check),
+            check_key: check_key(&entry.check),
+            node_address: digest(&entry.node_address),
         }
     }
 }
@@ -72,8 +76,8 @@ impl Sighting {
     }
 }
 
-fn check_key(check: &Check) -> (String, String) {
-    (check.service_id.clone(), check.id.clone())
+fn check_key(check: &Check) -> (u64, u64) {
+    (digest(&check.service_id), digest(&check.id))
 }
 
 impl NodeContents {
@@ -88,7 +92,7 @@ impl NodeContents {
             record: services
                 .node
                 .as_ref()
-                .map(|node| Record { address: node.address.clone(), is_ours: cluster.owns(&node.meta) }),
+                .map(|node| Record { address: digest(&node.address), is_ours: cluster.owns(&node.meta) }),
             instances: instances.collect(),
             checks: checks.iter().map(|check| (check_key(check), digest(check))).collect(),
         }
@@ -102,25 +106,24 @@ impl NodeContents {
         self.checks.values().fold(0, |all, one| all ^ one)
     }
 
-    pub(super) fn holds(&self, entry: &Entry, print: Print) -> bool {
-        self.instances
-            .get(&entry.instance.id)
-            .is_some_and(|held| held.digest == print.full || held.digest == print.plain)
-            && self.checks.get(&check_key(&entry.check)) == Some(&print.check)
+    pub(super) fn holds(&self, id: &str, print: Print) -> bool {
+        self.instances.get(id).is_some_and(|held| held.digest == print.full || held.digest == print.plain)
+            && self.checks.get(&print.check_key) == Some(&print.check)
     }
 
     pub(super) fn registered(&mut self, entry: &Entry, plain: bool) {
         let print = Print::of(entry);
-        self.record = Some(Record { address: entry.node_address.clone(), is_ours: true });
+        self.record = Some(Record { address: print.node_address, is_ours: true });
         self.instances.insert(
             entry.instance.id.clone(),
             Held { digest: if plain { print.plain } else { print.full }, is_ours: true },
         );
-        self.checks.insert(check_key(&entry.check), print.check);
+        self.checks.insert(print.check_key, print.check);
     }
 
     pub(super) fn deregistered(&mut self, id: &str) {
         self.instances.remove(id);
-        self.checks.retain(|(service, _), _| service != id);
+        let service = digest(&id);
+        self.checks.extract_if((service, 0)..=(service, u64::MAX), |_, _| true).for_each(drop);
     }
 }

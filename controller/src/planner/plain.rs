@@ -6,7 +6,7 @@ use std::{
     time::Instant,
 };
 
-use moorline_cluster::Change;
+use moorline_cluster::{Change, View};
 use moorline_model::{
     catalog::ClusterId,
     config::Config,
@@ -62,8 +62,8 @@ impl PlainPods {
         }
     }
 
-    pub fn nodes_changed(&mut self, names: &[String]) {
-        let affected = self.pods.iter().filter(|(_, tracked)| names.contains(&tracked.pod.spec.node_name));
+    pub fn revisit_where(&mut self, is_affected: impl Fn(&Pod) -> bool) {
+        let affected = self.pods.iter().filter(|(_, tracked)| is_affected(&tracked.pod));
         self.dirty.extend(affected.map(|(uid, _)| uid.clone()));
     }
 
@@ -85,6 +85,7 @@ impl PlainPods {
     pub fn plan(
         &mut self,
         (config, cluster): (&Config, &ClusterId),
+        view: &View,
         nodes: &BTreeMap<String, Node>,
         catalog: &mut Reconciler,
         now: Instant,
@@ -92,14 +93,15 @@ impl PlainPods {
         let mut tasks = Vec::new();
         self.dirty.extend(self.timers.due(now));
         for uid in std::mem::take(&mut self.dirty) {
-            let owner = Owner::PlainPod(uid.clone());
+            let owner = Owner::PlainPod(uid.as_str().into());
             let Some(tracked) = self.pods.get_mut(&uid).filter(|tracked| tracked.pod.address().is_some()) else {
                 catalog.want(&owner, Vec::new());
                 continue;
             };
             let pod = &*tracked.pod;
             let site = Site { cluster, node: nodes.get(&pod.spec.node_name) };
-            let Extras { plain, problems: mut findings, .. } = Extras::read(pod, None, config);
+            let Extras { plain, problems: mut findings, .. } =
+                Extras::read(pod, view.namespaces.get(&pod.metadata.namespace), config);
             let (mut entries, mut may_open) = (Vec::new(), false);
             if let Some((plain, _)) = plain {
                 let (allowed, refused): (Vec<_>, Vec<_>) = plain.names(pod, config).partition(Result::is_ok);

@@ -8,7 +8,7 @@ use std::{
 
 use moorline_cluster::{Change, ServiceIndex, View};
 use moorline_model::{
-    catalog::ClusterId,
+    catalog::{ClusterId, Entry},
     config::Config,
     finding::{Code, Verdict},
     identity::Identity,
@@ -34,6 +34,8 @@ pub(super) struct Pods {
     pods: BTreeMap<String, Tracked>,
     has_pods: bool,
     has_nodes: bool,
+    /// Until then no redirected pod starts: callers could take its address for one outside the mesh.
+    has_book: bool,
     /// By namespace: the pods whose addresses were known when the read under way began, and those for the next.
     reads: BTreeMap<String, (BTreeSet<String>, BTreeSet<String>)>,
     /// By kind.
@@ -48,10 +50,10 @@ struct Tracked {
     /// Recorded in the pod, whether or not our watch shows that yet.
     identity: Option<Identity>,
     /// The gate as we last stored it, for the same reason.
-    gate: Option<Condition>,
+    gate: Option<Box<Condition>>,
     /// The namespace's Services as read for this pod. Used once.
     fresh: Option<Arc<ServiceIndex>>,
-    patching: Option<(Option<Identity>, Condition)>,
+    patching: Option<Box<(Option<Identity>, Condition)>>,
     retry: Retry,
     verdict: Option<Verdict>,
     reported: Option<Code>,
@@ -62,15 +64,42 @@ struct Tracked {
 impl Pods {
     pub fn new(config: Config, cluster: ClusterId) -> Self {
         let (view, nodes, pods, reads, demands, dirty, timers) = Default::default();
-        Self { config, cluster, view, nodes, pods, has_pods: false, has_nodes: false, reads, demands, dirty, timers }
+        Self {
+            config,
+            cluster,
+            view,
+            nodes,
+            pods,
+            has_pods: false,
+            has_nodes: false,
+            has_book: false,
+            reads,
+            demands,
+            dirty,
+            timers,
+        }
     }
 
     pub fn is_complete(&self) -> bool {
         self.has_pods && self.has_nodes && self.view.is_complete()
     }
 
-    pub fn revisit(&mut self, uid: String) {
-        self.dirty.insert(uid);
+    /// For a pod whose entries may now be in Consul, which matters only to a gate that is still closed.
+    pub fn revisit(&mut self, uid: &str) {
+        self.dirty
+            .extend(self.pods.get(uid).filter(|tracked| !tracked.pod.holds(keys::REGISTERED)).map(|_| uid.into()));
+    }
+
+    /// Those of a pod with an identity, as its last plan wanted them.
+    pub fn entries_of(&self, owner: &Owner) -> Vec<Entry> {
+        let tracked = if let Owner::MeshedPod(uid) = owner { self.pods.get(&**uid) } else { None };
+        tracked.map(|tracked| self.standing(tracked, &self.view.services).entries).unwrap_or_default()
+    }
+
+    fn standing(&self, Tracked { pod, identity, .. }: &Tracked, services: &ServiceIndex) -> Standing {
+        let site = Site { cluster: &self.cluster, node: self.nodes.get(&pod.spec.node_name) };
+        let namespace = self.view.namespaces.get(&pod.metadata.namespace);
+        Standing::of(pod, identity.as_ref(), namespace, &services.selecting(&pod.metadata), site, &self.config)
     }
 
     fn revisit_where(&mut self, is_affected: impl Fn(&Pod) -> bool) {
@@ -87,7 +116,7 @@ impl Pods {
                 self.dirty.insert(pod.metadata.uid.clone());
                 let tracked = self.pods.entry(pod.metadata.uid.clone()).or_default();
                 tracked.identity = Identity::recorded(&pod).or(tracked.identity.take());
-                if pod.condition(keys::REGISTERED) == tracked.gate.as_ref() {
+                if pod.condition(keys::REGISTERED) == tracked.gate.as_deref() {
                     tracked.gate = None;
                 }
                 tracked.pod = pod;
@@ -109,14 +138,23 @@ impl Pods {
         touched
     }
 
+    pub fn book_is_kept(&mut self) {
+        if !std::mem::replace(&mut self.has_book, true) {
+            self.revisit_where(|pod| Identity::recorded(pod).is_none());
+        }
+    }
+
     pub fn demands_changed(&mut self, kind: &'static str, demands: Vec<Demand>) {
         self.demands.insert(kind, demands);
         self.revisit_where(Pod::has_layer_four_sidecar);
     }
 
     pub fn namespace_changed(&mut self, change: Change<Namespace>) {
-        if let Change::Put(namespace) = &change {
-            self.revisit_where(|pod| pod.metadata.namespace == namespace.metadata.name);
+        match &change {
+            Change::Put(one) | Change::Gone(one) => {
+                self.revisit_where(|pod| pod.metadata.namespace == one.metadata.name)
+            }
+            Change::Listed(_) => self.revisit_where(|_| true),
         }
         self.view.apply_namespace(change);
     }
@@ -160,10 +198,10 @@ impl Pods {
 
     pub fn conditions_set(&mut self, uid: &str, stored: bool, now: Instant) {
         let Some(tracked) = self.pods.get_mut(uid) else { return };
-        match tracked.patching.take().filter(|_| stored) {
+        match tracked.patching.take().filter(|_| stored).map(|patch| *patch) {
             Some((identity, gate)) => {
                 tracked.identity = tracked.identity.take().or(identity);
-                (tracked.gate, tracked.retry) = (Some(gate), Retry::default());
+                (tracked.gate, tracked.retry) = (Some(gate.into()), Retry::default());
             }
             None => self.timers.set(uid, tracked.retry.failed(uid, AFTER_OUTAGE, now)),
         }
@@ -187,23 +225,27 @@ impl Pods {
     fn plan_pod(&mut self, uid: &str, catalog: &mut Reconciler, now: Instant, tasks: &mut Vec<Task>) {
         let owner = Owner::MeshedPod(uid.into());
         let Some(tracked) = self.pods.get_mut(uid) else { return catalog.want(&owner, Vec::new()) };
-        let (pod, fresh) = (&tracked.pod, tracked.fresh.take().filter(|_| tracked.identity.is_none()));
+        let fresh = tracked.fresh.take().filter(|_| tracked.identity.is_none());
         let is_held_up = tracked.patching.is_some() || tracked.retry.is_waiting(now);
         if is_held_up && tracked.identity.is_none() {
             return;
         }
-        let selecting = fresh.as_deref().unwrap_or(&self.view.services).selecting(&pod.metadata);
-        let site = Site { cluster: &self.cluster, node: self.nodes.get(&pod.spec.node_name) };
-        let namespace = self.view.namespaces.get(&pod.metadata.namespace);
         let Standing { verdict, choice, entries, finding, gate, is_passing } =
-            Standing::of(pod, tracked.identity.as_ref(), namespace, &selecting, site, &self.config);
+            self.standing(&self.pods[uid], fresh.as_deref().unwrap_or(&self.view.services));
+        let Some(tracked) = self.pods.get_mut(uid) else { return };
+        let pod = &tracked.pod;
+        if choice.is_some() && pod.is_redirected() && !self.has_book {
+            return;
+        }
         if choice.is_some() && fresh.is_none() {
             // Services come on another watch than pods, so a second one may exist that the cache lacks.
             let (served, waiting) = self.reads.entry(pod.metadata.namespace.clone()).or_default();
             waiting.extend((!served.contains(uid)).then(|| uid.into()));
             return;
         }
-        if choice.is_none() {
+        if tracked.identity.is_some() {
+            catalog.want_remade(&owner, entries);
+        } else if choice.is_none() {
             catalog.want(&owner, entries);
         }
         if choice.is_none() && fresh.is_some() {
@@ -232,7 +274,7 @@ impl Pods {
             tasks.extend(news.map(|finding| Task::Report { subject: reference(), finding }));
         }
 
-        let stored = tracked.gate.as_ref().or(pod.condition(keys::REGISTERED));
+        let stored = tracked.gate.as_deref().or(pod.condition(keys::REGISTERED));
         let gate = if is_passing && catalog.is_settled(&owner) { Some(standing::open_gate()) } else { gate };
         let is_due =
             |gate: &Condition| choice.is_some() || stored != Some(gate) && !stored.is_some_and(Condition::holds);
@@ -241,7 +283,7 @@ impl Pods {
             // Neither a second identity nor a closed gate may land on a pod that has moved on since we saw it.
             let version = (!gate.holds()).then(|| meta.resource_version.clone());
             tasks.push(Task::SetConditions { pod: reference(), version, conditions });
-            tracked.patching = Some((choice, gate));
+            tracked.patching = Some((choice, gate).into());
         }
     }
 

@@ -88,6 +88,8 @@ impl Neighbour {
 pub struct Resident<'a> {
     pub pod: &'a Pod,
     pub neighbours: &'a [Neighbour],
+    /// Whether just one Service with a cluster IP counts for it.
+    pub has_one_service: bool,
 }
 
 impl Resident<'_> {
@@ -106,7 +108,9 @@ impl Resident<'_> {
     }
 
     fn is_serving(&self) -> bool {
-        self.pod.holds("ContainersReady") && self.pod.metadata.deletion_timestamp.is_none()
+        self.pod.holds("ContainersReady")
+            && self.pod.others_gates_are_open()
+            && self.pod.metadata.deletion_timestamp.is_none()
     }
 }
 
@@ -136,7 +140,9 @@ impl Listing {
         let mut mains: Vec<(String, u16)> = Vec::new();
         for resident in selected {
             for role in resident.identity().into_iter().flat_map(|identity| identity.0) {
-                let is_own = role.service.as_deref().is_none_or(|own| own == service.name()) && !service.is_ignored();
+                let own = role.service.as_deref().unwrap_or(&role.name);
+                let is_own = (own == service.name() || role.service.is_none() && resident.has_one_service)
+                    && !service.is_ignored();
                 let ports = service.ports_toward(resident.pod, role.port).filter(|_| is_own);
                 mains.extend(ports.map(|port| (role.name.to_string(), port)));
                 listing.names.insert(role.name.to_string());

@@ -161,6 +161,12 @@ impl Pod {
         self.spec.readiness_gates.iter().any(|gate| gate.condition_type == kind)
     }
 
+    /// The readiness gates that we do not set.
+    pub fn others_gates_are_open(&self) -> bool {
+        let mut gates = self.spec.readiness_gates.iter().map(|gate| gate.condition_type.as_str());
+        gates.all(|gate| [keys::REGISTERED, keys::katalog::GATE].contains(&gate) || self.holds(gate))
+    }
+
     /// Whether every container has ended for good, which frees the pod's address for another pod.
     pub fn has_ended(&self) -> bool {
         matches!(self.status.phase.as_str(), "Succeeded" | "Failed")
@@ -180,6 +186,33 @@ impl Pod {
     /// Whether it was injected with redirection. consul-k8s's CNI plugin moves the mark on as it works.
     pub fn is_redirected(&self) -> bool {
         matches!(self.metadata.annotation(keys::REDIRECT_STATUS), Some("enabled" | "waiting" | "complete"))
+    }
+
+    /// Drops what only admission reads, and what no rule does, for a cache of every pod.
+    pub fn slim(&mut self) {
+        let Self { metadata, spec, status } = self;
+        let is_gate = |kind: &str| spec.readiness_gates.iter().any(|gate| gate.condition_type == kind);
+        status.conditions.retain_mut(|condition| {
+            if !condition.kind.starts_with(keys::OWN_PREFIX) {
+                (condition.reason, condition.message) = Default::default();
+            }
+            matches!(condition.kind.as_str(), "ContainersReady" | "Initialized")
+                || condition.kind.starts_with(keys::OWN_PREFIX)
+                || is_gate(&condition.kind)
+        });
+        if metadata.annotation(keys::katalog::NAMES).is_none() {
+            status.container_statuses = Vec::new();
+        }
+        if status.pod_ips.len() < 2 {
+            status.pod_ips = Vec::new();
+        }
+        (spec.volumes, spec.service_account, spec.dns_policy) = Default::default();
+        status.conditions.shrink_to_fit();
+        spec.readiness_gates.shrink_to_fit();
+        for containers in [&mut spec.containers, &mut spec.init_containers] {
+            containers.shrink_to_fit();
+            containers.iter_mut().for_each(|container| container.ports.shrink_to_fit());
+        }
     }
 
     pub fn has_usual_dns(&self) -> bool {

@@ -65,6 +65,7 @@ impl Reader<'_> {
                 .unwrap_or(inject.transparent_proxy.mesh_destinations_only),
         };
         if pod.is_injected_by_us() {
+            self.check_cni_plugin();
             return pod.is_redirected().then_some(redirect);
         }
         // Envoy takes both from Consul's own settings, and would ignore ours.
@@ -99,6 +100,21 @@ impl Reader<'_> {
             self.check_users();
             redirect
         })
+    }
+
+    /// The plugin has run by the time that a pod has its address.
+    fn check_cni_plugin(&mut self) {
+        let (pod, meta) = (self.pod, &self.pod.metadata);
+        let is_pending = pod.is_redirected() && meta.annotation(keys::REDIRECT_STATUS) != Some("complete");
+        if is_pending
+            && meta.annotation(keys::REDIRECT_CONFIG).is_some_and(|config| !config.is_empty())
+            && pod.address().is_some()
+        {
+            let message =
+                format!("consul-k8s's CNI plugin has not redirected this pod's traffic on node {}", pod.spec.node_name);
+            let fix = "install the plugin there, or set connectInject.cni.enabled=false; then recreate the pod";
+            self.problems.push(Finding::new(Code::InvalidPod, message, fix));
+        }
     }
 
     /// The rules know our own containers' traffic by these ids.

@@ -19,11 +19,16 @@ pub struct Location {
     pub path: String,
 }
 
-pub(super) fn path(text: &str) -> Result<String, String> {
+fn path(text: &str) -> Result<String, String> {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "/-._~%?=&".contains(c);
     (text.starts_with('/') && text.chars().all(is_plain))
         .then(|| text.into())
         .ok_or_else(|| "a path, such as /metrics".into())
+}
+
+/// One that a sidecar answers on.
+pub(super) fn served_path(text: &str) -> Result<String, String> {
+    path(text).ok().filter(|path| !path.contains('?')).ok_or_else(|| "a path without a query".into())
 }
 
 impl Reader<'_> {
@@ -37,15 +42,12 @@ impl Reader<'_> {
         let is_on = self.unless_empty(keys::METRICS, value::boolean).unwrap_or(defaults.default_enabled);
         let merges =
             self.unless_empty(keys::METRICS_MERGING, value::boolean).unwrap_or(defaults.default_enable_merging);
-        let own_path = |text: &str| {
-            path(text).ok().filter(|path| !path.contains('?')).ok_or_else(|| "a path without a query".into())
-        };
         let own = Location {
             port: self
                 .unless_empty(keys::SCRAPE_PORT, |text| value::port(text, pod))
                 .unwrap_or(defaults.default_prometheus_scrape_port),
             path: self
-                .unless_empty(keys::SCRAPE_PATH, own_path)
+                .unless_empty(keys::SCRAPE_PATH, served_path)
                 .unwrap_or_else(|| defaults.default_prometheus_scrape_path.clone()),
         };
         let app_port =

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::{Reader, bad_annotation, scrape::path, seconds};
+use super::{Reader, bad_annotation, scrape::served_path, seconds};
 use crate::{
     config::{Config, SidecarKind, StartupProbe},
     dataplane::{Dataplane, ScrapeTls},
@@ -77,10 +77,10 @@ impl Reader<'_> {
             shutdown_grace_seconds: self.unless_empty(keys::SHUTDOWN_GRACE, seconds).unwrap_or(usual_grace),
             port: self.unless_empty(keys::GRACEFUL_PORT, port).unwrap_or(defaults.default_graceful_port),
             startup_path: self
-                .unless_empty(keys::STARTUP_PATH, path)
+                .unless_empty(keys::STARTUP_PATH, served_path)
                 .unwrap_or_else(|| defaults.default_graceful_startup_path.clone()),
             shutdown_path: self
-                .unless_empty(keys::SHUTDOWN_PATH, path)
+                .unless_empty(keys::SHUTDOWN_PATH, served_path)
                 .unwrap_or_else(|| defaults.default_graceful_shutdown_path.clone()),
         }
     }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use moorline_model::{
     book::{self, Listing, Page, Ranges, Resident, Scope, ServiceListing},
     catalog::{ClusterId, MAX_META_PAIRS},
-    k8s::{Condition, Pod},
+    k8s::{Condition, Pod, ReadinessGate},
     name::ServiceName,
 };
 
@@ -23,13 +23,19 @@ fn a_service_that_is_moving_into_the_mesh_is_plain_only_while_no_meshed_pod_serv
         pod
     };
     let is_plain = |pods: &[Pod]| {
-        let selected = Vec::from_iter(pods.iter().map(|pod| Resident { pod, neighbours: &[] }));
+        let selected = Vec::from_iter(pods.iter().map(|pod| Resident { pod, neighbours: &[], has_one_service: true }));
         Listing::of_service(&service("orders"), &selected, &[]) == Listing::Plain
     };
     assert!(is_plain(&[member(false, true), member(true, false)]));
     assert!(!is_plain(&[member(false, true), member(true, true)]));
+    let mut gated = member(true, true);
+    gated.spec.readiness_gates.push(ReadinessGate { condition_type: "example.com/balancer".into() });
+    assert!(is_plain(&[member(false, true), gated]));
     assert!(!is_plain(&[member(false, false), member(true, false)]));
-    assert_eq!(Listing::of_pod(Resident { pod: &member(true, false), neighbours: &[] }), Listing::Closed);
+    assert_eq!(
+        Listing::of_pod(Resident { pod: &member(true, false), neighbours: &[], has_one_service: true }),
+        Listing::Closed
+    );
 }
 
 #[test]
@@ -60,4 +66,24 @@ fn the_largest_book_fits_consuls_meta_and_loses_nothing_to_plaintext() {
     assert!(entry.instance.meta.len() <= MAX_META_PAIRS && read.len() == 32);
     assert!(read.values().all(|listing| [&long, &Listing::Closed].contains(&listing)));
     assert!(ServiceName::claim(&entry.instance.service.to_uppercase()).is_err());
+}
+
+#[test]
+fn only_a_pods_own_service_stands_for_its_whole_name() {
+    let mut pod = pod(&[]);
+    pod.spec.init_containers =
+        serde_json::from_str(r#"[{"name": "consul-connect-inject-init"}, {"name": "moorline-sidecar"}]"#).unwrap();
+    pod.status.conditions.push(Condition::new(
+        "moorline.dev/identity",
+        true,
+        "",
+        r#"[{"name": "db", "port": 7000}]"#.into(),
+    ));
+    let is_whole = |name, has_one_service| {
+        let listing =
+            Listing::of_service(&service(name), &[Resident { pod: &pod, neighbours: &[], has_one_service }], &[]);
+        matches!(listing, Listing::Service(ServiceListing { main: Some(_), .. }))
+    };
+    assert!(is_whole("db", false) && is_whole("other", true));
+    assert!(!is_whole("db-primary", false) && !is_whole("db-ignored", true));
 }

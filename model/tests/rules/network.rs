@@ -47,3 +47,16 @@ fn an_upstream_takes_no_port_that_the_sidecar_listens_on_or_calls() {
         assert!(message.contains(&format!("other than {port}, on which the {holder} listens")), "{message}");
     }
 }
+
+#[test]
+fn a_pod_that_the_cni_plugin_has_passed_over_does_not_start() {
+    for (status, is_refused) in [("enabled", true), ("waiting", true), ("complete", false)] {
+        let mut pod = pod(&[("redirect-traffic-config", "{}"), ("transparent-proxy-status", status)]);
+        pod.spec.init_containers =
+            serde_json::from_str(r#"[{"name": "consul-connect-inject-init"}, {"name": "moorline-sidecar"}]"#).unwrap();
+        // Our own containers have no probes, so this port is the app's.
+        pod.spec.containers[0].ports[1].container_port = 20402;
+        assert_eq!(refusal(&pod).contains("CNI plugin has not redirected"), is_refused);
+        assert_eq!(refusal(&pod).is_empty(), !is_refused);
+    }
+}

@@ -16,9 +16,12 @@ use rustls::{
     server::{ParsedCertificate, WebPkiClientVerifier},
 };
 use tokio::net::TcpStream;
-use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
+use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-use crate::certificate::Facts;
+use crate::{
+    certificate::Facts,
+    wire::{Secured, Wire},
+};
 
 /// Made anew when the roots or the certificate change, which also drops every resumable session.
 pub struct Identity {
@@ -55,8 +58,8 @@ impl Identity {
     }
 
     /// Gives the stream with its caller.
-    pub async fn accept(&self, stream: TcpStream) -> anyhow::Result<(TlsStream<TcpStream>, SpiffeId)> {
-        let stream = self.acceptor.accept(stream).await?;
+    pub async fn accept(&self, stream: TcpStream) -> anyhow::Result<(Secured, SpiffeId)> {
+        let stream = self.acceptor.accept(Wire::from(stream)).await?;
         let caller = self.peer(stream.get_ref().1)?;
         Ok((stream.into(), caller))
     }
@@ -67,9 +70,9 @@ impl Identity {
         stream: TcpStream,
         address: SocketAddr,
         expected: &SpiffeId,
-    ) -> anyhow::Result<TlsStream<TcpStream>> {
+    ) -> anyhow::Result<Secured> {
         let name = ServerName::try_from(expected.server_name()).unwrap_or_else(|_| address.ip().into());
-        let stream = self.connector.connect(name, stream).await?;
+        let stream = self.connector.connect(name, Wire::from(stream)).await?;
         let server = self.peer(stream.get_ref().1)?;
         ensure!(server == *expected, "the server has the wrong identity: it is {server}, not {expected}");
         Ok(stream.into())

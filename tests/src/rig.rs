@@ -5,7 +5,7 @@ use std::{
     sync::atomic::{AtomicU32, Ordering::Relaxed},
 };
 
-use moorline_tests::*;
+use crate::*;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 

@@ -1,0 +1,260 @@
+//! One Consul node: what is wanted there, what it is known to hold, and the writes between the two.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use moorline_model::catalog::Entry;
+
+use super::{
+    NodeContents, Task, Write, WriteOutcome,
+    node::Print,
+    reconciler::Owner,
+    timers::{AFTER_OUTAGE, AFTER_REJECTION, Retry, Timers},
+};
+
+/// Time for a watch to catch up with our own writes, before what it saw counts as someone else's doing.
+const CATCH_UP: Duration = Duration::from_millis(300);
+/// Stands for the node itself among the ids of its services, none of which is empty.
+const WHOLE_NODE: &str = "";
+
+pub(super) struct Wanted {
+    pub owner: Owner,
+    pub service: Box<str>,
+    pub print: Print,
+    /// `None` where the owner makes it again when it is to be written, as that of most pods is far larger than the pod.
+    pub entry: Option<Arc<Entry>>,
+}
+
+/// What the writes under way leave room for, and where an entry that is not kept comes from.
+pub(super) struct Supply<'a> {
+    pub room: usize,
+    pub remake: &'a dyn Fn(&Owner) -> Vec<Entry>,
+}
+
+#[derive(Default)]
+pub(super) struct NodeState {
+    pub wanted: BTreeMap<Arc<str>, Box<Wanted>>,
+    /// From a read and our writes since. `None` until the next read.
+    pub known: Option<NodeContents>,
+    pub seen_services: Option<u64>,
+    pub seen_checks: Option<u64>,
+    /// How many writes are due, and since when there have been any.
+    pub pending: Option<(usize, Instant)>,
+    is_freshly_read: bool,
+    is_reading: bool,
+    writing: BTreeSet<String>,
+    outage: Retry,
+    rejected: BTreeMap<String, Retry>,
+    compare_at: Option<Instant>,
+}
+
+/// A write, before its entry is made.
+#[derive(Clone, Copy, PartialEq)]
+enum Due<'a> {
+    Register(&'a str),
+    Deregister(&'a str),
+    RemoveNode,
+}
+
+impl<'a> Due<'a> {
+    fn id(self) -> &'a str {
+        match self {
+            Self::Register(id) | Self::Deregister(id) => id,
+            Self::RemoveNode => WHOLE_NODE,
+        }
+    }
+}
+
+fn id_of(write: &Write) -> &str {
+    match write {
+        Write::Register(entry) => &entry.instance.id,
+        Write::Deregister { id } => id,
+        Write::RemoveNode => WHOLE_NODE,
+    }
+}
+
+impl NodeState {
+    /// Says whether that changes anything.
+    pub fn want(&mut self, id: Arc<str>, wanted: Wanted) -> bool {
+        let is_news = self.wanted.get(&id).is_none_or(|old| old.print != wanted.print);
+        if is_news {
+            self.rejected.remove(&*id);
+        }
+        self.wanted.insert(id, wanted.into());
+        is_news
+    }
+
+    /// Whether it is known to hold that entry, with no write under way that could change that.
+    pub fn holds(&self, id: &str) -> bool {
+        let held =
+            self.known.as_ref().zip(self.wanted.get(id)).is_some_and(|(known, wanted)| known.holds(id, wanted.print));
+        held && !self.writing.contains(id)
+    }
+
+    /// For a node that a watch has seen to exist.
+    pub fn exists(&mut self) {
+        if self.writing.is_empty() {
+            self.known.take_if(|known| known.record.is_none());
+        }
+    }
+
+    pub fn can_be_forgotten(&self) -> bool {
+        let is_absent = self.known.as_ref().is_some_and(|known| known.record.is_none());
+        is_absent && self.wanted.is_empty() && self.is_idle() && self.compare_at.is_none()
+    }
+
+    pub fn read(&mut self, name: &str, contents: Option<NodeContents>, timers: &mut Timers, now: Instant) {
+        (self.is_reading, self.is_freshly_read, self.known) = (false, true, contents);
+        if self.known.is_none() {
+            timers.set(name, self.outage.failed(name, AFTER_OUTAGE, now));
+        }
+    }
+
+    /// Gives the owner of what was written.
+    pub fn written(
+        &mut self,
+        name: &str,
+        write: &Write,
+        outcome: &WriteOutcome,
+        timers: &mut Timers,
+        now: Instant,
+    ) -> Option<Owner> {
+        let id = id_of(write);
+        self.writing.remove(id);
+        match outcome {
+            WriteOutcome::Done { plain } => {
+                self.rejected.remove(id);
+                self.outage = Retry::default();
+                match (write, &mut self.known) {
+                    (Write::Register(entry), Some(known)) => known.registered(entry, *plain),
+                    (Write::Deregister { id }, Some(known)) => known.deregistered(id),
+                    (Write::RemoveNode, Some(known)) => *known = NodeContents::default(),
+                    (_, None) => {}
+                }
+            }
+            WriteOutcome::Rejected => {
+                timers.set(name, self.rejected.entry(id.into()).or_default().failed(id, AFTER_REJECTION, now))
+            }
+            WriteOutcome::Unknown => {
+                self.known = None;
+                timers.set(name, self.outage.failed(name, AFTER_OUTAGE, now));
+            }
+        }
+        self.wanted.get(id).map(|wanted| wanted.owner.clone())
+    }
+
+    fn is_idle(&self) -> bool {
+        !self.is_reading && self.writing.is_empty()
+    }
+
+    fn agrees_with_watches(&self) -> bool {
+        self.known.as_ref().is_some_and(|known| {
+            self.seen_services.is_none_or(|seen| seen == known.services_digest())
+                && self.seen_checks.is_none_or(|seen| seen == known.checks_digest())
+        })
+    }
+
+    pub fn doubt(&mut self, name: &str, timers: &mut Timers, now: Instant) {
+        if self.is_idle() && self.agrees_with_watches() {
+            (self.seen_services, self.seen_checks, self.compare_at) = (None, None, None);
+        } else if self.compare_at.is_none() {
+            timers.set(name, *self.compare_at.insert(now + CATCH_UP));
+        }
+    }
+
+    /// A difference that has outlasted the catch-up time calls for a read.
+    fn compare(&mut self, now: Instant) {
+        if self.compare_at.is_some_and(|at| at <= now) && self.is_idle() {
+            if !self.agrees_with_watches() {
+                self.known = None;
+            }
+            (self.seen_services, self.seen_checks, self.compare_at) = (None, None, None);
+        }
+    }
+
+    /// Says whether it has writes left for which there was no room.
+    pub fn plan(
+        &mut self,
+        name: &str,
+        is_kept: bool,
+        now: Instant,
+        supply: &mut Supply<'_>,
+        tasks: &mut Vec<Task>,
+    ) -> bool {
+        self.compare(now);
+        let is_freshly_read = std::mem::take(&mut self.is_freshly_read);
+        let due = self.known.as_ref().map(|known| difference(&self.wanted, known, is_kept));
+        let count = due.as_ref().map_or_else(|| self.pending.map_or(1, |(count, _)| count), Vec::len);
+        self.pending = (count > 0).then(|| (count, self.pending.map_or(now, |(_, since)| since)));
+        // Holding new writes back lets a busy node fall idle for its comparison.
+        let awaits_comparison = self.compare_at.is_some_and(|at| at <= now);
+        if self.is_reading || self.writing.contains(WHOLE_NODE) || self.outage.is_waiting(now) || awaits_comparison {
+            return false;
+        }
+        let is_waiting = |id: &str| self.rejected.get(id).is_some_and(|retry| retry.is_waiting(now));
+        // Removing a node takes all on it along, so it must just have been seen empty.
+        let is_unsafe =
+            |due: &Vec<Due<'_>>| due[..] == [Due::RemoveNode] && !is_freshly_read && !is_waiting(WHOLE_NODE);
+        let Some(due) = due.filter(|due| !is_unsafe(due)) else {
+            if self.writing.is_empty() {
+                self.is_reading = true;
+                tasks.push(Task::ReadNode { node: name.into() });
+            }
+            return false;
+        };
+        let (mut is_starved, mut made) = (false, Vec::<Entry>::new());
+        for step in due.iter().filter(|step| !is_waiting(step.id())) {
+            if self.writing.contains(step.id()) {
+                continue;
+            }
+            // Waiting would make the read stale.
+            is_starved = supply.room == 0 && *step != Due::RemoveNode;
+            if is_starved {
+                break;
+            }
+            let write = match *step {
+                Due::Register(id) => {
+                    self.wanted.get(id).and_then(|wanted| entry_of(wanted, id, &mut made, supply)).map(Write::Register)
+                }
+                Due::Deregister(id) => Some(Write::Deregister { id: id.into() }),
+                Due::RemoveNode => Some(Write::RemoveNode),
+            };
+            if let Some(write) = write {
+                supply.room = supply.room.saturating_sub(1);
+                self.writing.insert(step.id().into());
+                tasks.push(Task::Write { node: name.into(), write });
+            }
+        }
+        self.rejected.retain(|id, _| due.iter().any(|step| step.id() == id));
+        is_starved
+    }
+}
+
+/// `made` keeps an owner's other entries for the next call.
+fn entry_of(wanted: &Wanted, id: &str, made: &mut Vec<Entry>, supply: &Supply<'_>) -> Option<Arc<Entry>> {
+    wanted.entry.clone().or_else(|| {
+        if made.iter().all(|entry| entry.instance.id != id) {
+            *made = (supply.remake)(&wanted.owner);
+        }
+        Some(made.swap_remove(made.iter().position(|entry| entry.instance.id == id)?).into())
+    })
+}
+
+fn difference<'a>(wanted: &'a BTreeMap<Arc<str>, Box<Wanted>>, known: &'a NodeContents, is_kept: bool) -> Vec<Due<'a>> {
+    let missing = wanted.iter().filter(|(id, wanted)| !known.holds(id, wanted.print));
+    let stale = known.instances.iter().filter(|(id, held)| held.is_ours && !wanted.contains_key(id.as_str()));
+    let mut due: Vec<Due<'_>> =
+        missing.map(|(id, _)| Due::Register(id)).chain(stale.map(|(id, _)| Due::Deregister(id))).collect();
+    let Some(record) = known.record.as_ref().filter(|_| due.is_empty()) else { return due };
+    if !record.is_ours || wanted.values().all(|wanted| wanted.print.node_address != record.address) {
+        // Any registration rewrites the node.
+        due.extend(wanted.keys().next().map(|id| Due::Register(id)));
+    }
+    if record.is_ours && !is_kept && wanted.is_empty() && known.instances.is_empty() {
+        due.push(Due::RemoveNode);
+    }
+    due
+}

@@ -1,0 +1,100 @@
+//! One kept-alive HTTP/1.1 connection, with so little of its own that what it times is the server.
+
+use std::{
+    io::{BufRead, BufReader, Read, Write},
+    net::TcpStream,
+    path::PathBuf,
+    sync::Arc,
+};
+
+use tokio_rustls::rustls::{
+    self, ClientConfig, ClientConnection, RootCertStore, StreamOwned,
+    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+};
+
+trait Stream: Read + Write + Send {}
+impl<T: Read + Write + Send> Stream for T {}
+
+pub struct Connection(BufReader<Box<dyn Stream>>);
+
+fn lab_file(name: &str) -> PathBuf {
+    PathBuf::from(std::env::var_os("LAB_DIR").unwrap()).join(name)
+}
+
+fn connect(port: u16) -> TcpStream {
+    let stream = TcpStream::connect(("127.0.0.1", port)).unwrap();
+    stream.set_nodelay(true).unwrap();
+    stream
+}
+
+pub fn port_of(url: &str) -> u16 {
+    url.rsplit(':').next().unwrap().parse().unwrap()
+}
+
+pub fn request(method: &str, path: &str, body: &str) -> Vec<u8> {
+    let kind = if method == "PATCH" { "application/strategic-merge-patch+json" } else { "application/json" };
+    format!(
+        "{method} {path} HTTP/1.1\r\nhost: lab\r\ncontent-type: {kind}\r\ncontent-length: {}\r\n\r\n{body}",
+        body.len()
+    )
+    .into()
+}
+
+impl Connection {
+    pub fn plain(port: u16) -> Self {
+        Self(BufReader::with_capacity(64 << 10, Box::new(connect(port))))
+    }
+
+    /// With the lab's client certificate, for a server that asks.
+    pub fn secure(port: u16, ca_pem: &[u8]) -> Self {
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(CertificateDer::pem_slice_iter(ca_pem).flatten());
+        let (chain, key) =
+            (CertificateDer::from_pem_file(lab_file("admin.crt")), PrivateKeyDer::from_pem_file(lab_file("admin.key")));
+        let settings = ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
+        let settings = settings.with_safe_default_protocol_versions().unwrap().with_root_certificates(roots);
+        let settings = Arc::new(settings.with_client_auth_cert(vec![chain.unwrap()], key.unwrap()).unwrap());
+        let session = ClientConnection::new(settings, "127.0.0.1".try_into().unwrap()).unwrap();
+        Self(BufReader::with_capacity(64 << 10, Box::new(StreamOwned::new(session, connect(port)))))
+    }
+
+    pub fn to_api_server() -> Self {
+        let settings = std::fs::read_to_string(lab_file("kubeconfig")).unwrap();
+        let url = settings.split('"').find(|part| part.starts_with("https://")).unwrap();
+        Self::secure(port_of(url), &std::fs::read(lab_file("ca.crt")).unwrap())
+    }
+
+    pub fn send(&mut self, request: &[u8]) {
+        self.0.get_mut().write_all(request).and_then(|()| self.0.get_mut().flush()).unwrap();
+    }
+
+    pub fn line(&mut self) -> String {
+        let mut line = String::new();
+        assert!(self.0.read_line(&mut line).unwrap() > 0, "the server closed the connection");
+        line
+    }
+
+    /// The status and the body.
+    pub fn answer(&mut self) -> (u16, Vec<u8>) {
+        let (status, mut length) = (self.line()[9..12].parse().unwrap(), None);
+        while let Some((name, value)) = self.line().split_once(':') {
+            length = length.or(name.eq_ignore_ascii_case("content-length").then(|| value.trim().parse().unwrap()));
+        }
+        let mut body = Vec::new();
+        loop {
+            let size = length.unwrap_or_else(|| u64::from_str_radix(self.line().trim(), 16).unwrap());
+            self.0.by_ref().take(size).read_to_end(&mut body).unwrap();
+            if length.is_some() || self.line().trim().is_empty() && size == 0 {
+                return (status, body);
+            }
+        }
+    }
+
+    /// The body of an answer that must be a success.
+    pub fn exchange(&mut self, request: &[u8]) -> Vec<u8> {
+        self.send(request);
+        let (status, body) = self.answer();
+        assert!(status < 300, "{status}: {}", String::from_utf8_lossy(&body));
+        body
+    }
+}
