@@ -9,18 +9,21 @@ export RUSTFLAGS := -C target-feature=+crt-static
 export MOORLINE_BIN := $(CURDIR)/target/image/root/bin
 BUILT := $(or $(CARGO_TARGET_DIR),target)/$(TARGET)/$(patsubst dev,debug,$(PROFILE))
 
-.PHONY: demo test bench image lint
+.PHONY: demo test bench dist image lint
 
-demo: image
+demo: dist
 	@tests/demo
 
-# SUITES picks from: unit processes pods secured. FILTER picks tests by name.
+# SUITES picks from: unit processes pods secured dist. FILTER picks tests by name.
 test: image
-	@FILTER='$(FILTER)' tests/run $(SUITES)
+	@PROFILE=$(PROFILE) FILTER='$(FILTER)' tests/run $(SUITES)
 
 # PARTS picks from: admission startup scale sidecar ready image check.
 bench: image
 	@tests/bench/run $(PARTS)
+
+dist: image
+	scripts/dist
 
 image:
 	@scripts/toolchain

@@ -18,6 +18,10 @@ logJson: false
 consul:
   # The HTTP API of Consul's servers, as pods reach it. Several URLs, with commas between them, fail over.
   address: http://consul-server.consul.svc:8500
+  # For a first try: one Consul server of the chart's own, in place of the address. It keeps nothing, and lets anyone in.
+  throwaway:
+    enabled: false
+    image: hashicorp/consul:1.22
   # Pods in this namespace with the label app=consul are never injected.
   namespace: consul
   # Its DNS domain.

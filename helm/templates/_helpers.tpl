@@ -42,8 +42,13 @@ labels: {{- include "moorline.labels" (first .) | nindent 2 }}
 {{- with .Values.webhook.tls }}{{ .secretName | default (ternary (printf "%s-tls" (include "moorline.name" $)) "" (not (empty .certManager.issuerRef))) }}{{ end -}}
 {{- end }}
 
+{{- define "moorline.consulAddress" -}}
+{{ ternary (printf "http://%s-consul.%s.svc:8500" (include "moorline.name" .) .Release.Namespace) .Values.consul.address .Values.consul.throwaway.enabled }}
+{{- end }}
+
 {{- define "moorline.valuesJson" -}}
 {{- $values := deepCopy .Values -}}
+{{- $_ := set $values.consul "address" (include "moorline.consulAddress" .) -}}
 {{- $_ := set $values.webhook.tls "secretName" (include "moorline.providedSecret" .) -}}
 {{- $_ := set $values.consul.tls.caCert "namespace" .Release.Namespace -}}
 {{- with .Values.connectInject.namespaceSelector -}}

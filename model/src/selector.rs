@@ -34,19 +34,25 @@ impl Selector {
     pub(crate) fn rules_out_namespace(&self, name: &str, known: Option<&Meta>) -> bool {
         let mut keys =
             self.match_labels.keys().chain(self.match_expressions.iter().map(|requirement| &requirement.key));
-        let mut labels = known.map(|namespace| namespace.labels.clone()).unwrap_or_default();
-        labels.insert(NAMESPACE_NAME.into(), name.into());
-        (known.is_some() || keys.all(|key| key == NAMESPACE_NAME)) && !self.matches(&labels)
+        let label = |key: &str| if key == NAMESPACE_NAME { Some(name) } else { known?.label(key) };
+        (known.is_some() || keys.all(|key| key == NAMESPACE_NAME)) && !self.admits(label)
     }
 
     pub(crate) fn matches(&self, labels: &Labels) -> bool {
-        let holds = |Requirement { key, operator, values }: &Requirement| match operator.as_str() {
-            "In" => labels.get(key).is_some_and(|value| values.contains(value)),
-            "NotIn" => labels.get(key).is_none_or(|value| !values.contains(value)),
-            "Exists" => labels.contains_key(key),
-            _ => !labels.contains_key(key),
+        self.admits(|key| labels.get(key).map(String::as_str))
+    }
+
+    fn admits<'a>(&self, label: impl Fn(&str) -> Option<&'a str>) -> bool {
+        let holds = |Requirement { key, operator, values }: &Requirement| {
+            let is_listed = || label(key).is_some_and(|value| values.iter().any(|listed| listed == value));
+            match operator.as_str() {
+                "In" => is_listed(),
+                "NotIn" => !is_listed(),
+                "Exists" => label(key).is_some(),
+                _ => label(key).is_none(),
+            }
         };
-        self.match_labels.iter().all(|(key, value)| labels.get(key) == Some(value))
+        self.match_labels.iter().all(|(key, value)| label(key) == Some(value))
             && self.match_expressions.iter().all(holds)
     }
 }

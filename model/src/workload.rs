@@ -86,7 +86,8 @@ pub struct Malformed {
 /// Reads the part of `object` at `pointer`. An absent part is the default.
 pub fn read<T: DeserializeOwned + Default>(object: &Value, pointer: &str) -> Result<T, Malformed> {
     let Some(part) = object.pointer(pointer).filter(|part| !part.is_null()) else { return Ok(T::default()) };
-    serde_path_to_error::deserialize(part).map_err(|error| {
+    // Keeping track of the path is slow, and only an error needs it.
+    T::deserialize(part).or_else(|_| serde_path_to_error::deserialize(part)).map_err(|error| {
         let step = |path: String, segment: &serde_path_to_error::Segment| match segment {
             serde_path_to_error::Segment::Seq { index } => format!("{path}/{index}"),
             serde_path_to_error::Segment::Map { key } => crate::finding::pointer(&path, key),

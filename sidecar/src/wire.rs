@@ -2,55 +2,58 @@
 //! until rustls has taken it.
 
 use std::{
-    cell::RefCell,
+    cell::Cell,
     io::{self, IoSlice},
+    ops::Range,
     pin::Pin,
-    task::{Context, Poll, ready},
+    task::{Context, Poll},
 };
 
-use bytes::{Buf, Bytes};
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::TcpStream,
 };
 
+/// A little over four TLS records.
+const READ_AHEAD: usize = 65 << 10;
+
 thread_local! {
-    /// A little over four TLS records.
-    static SCRATCH: RefCell<Vec<u8>> = RefCell::new(vec![0; 65 << 10]);
+    /// The buffer that no connection holds, if there is one.
+    static SPARE: Cell<Option<Box<[u8]>>> = const { Cell::new(None) };
 }
 
 pub type Secured = tokio_rustls::TlsStream<Wire>;
 
 pub struct Wire {
     pub socket: TcpStream,
-    unread: Bytes,
+    /// A buffer, and its part that rustls has yet to take.
+    ahead: Option<(Box<[u8]>, Range<usize>)>,
 }
 
 impl From<TcpStream> for Wire {
     fn from(socket: TcpStream) -> Self {
-        Self { socket, unread: Bytes::new() }
+        Self { socket, ahead: None }
     }
 }
 
 impl AsyncRead for Wire {
     fn poll_read(mut self: Pin<&mut Self>, context: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        if self.unread.is_empty() {
-            return SCRATCH.with_borrow_mut(|scratch| {
-                let mut read = ReadBuf::new(scratch);
-                ready!(Pin::new(&mut self.socket).poll_read(context, &mut read))?;
-                let (now, later) = read.filled().split_at(read.filled().len().min(into.remaining()));
-                into.put_slice(now);
-                self.unread = Bytes::copy_from_slice(later);
-                Poll::Ready(Ok(()))
-            });
+        let (mut buffer, mut unread) =
+            self.ahead.take().unwrap_or_else(|| (SPARE.take().unwrap_or_else(|| vec![0; READ_AHEAD].into()), 0..0));
+        let mut outcome = Poll::Ready(Ok(()));
+        if unread.is_empty() {
+            let mut read = ReadBuf::new(&mut buffer);
+            outcome = Pin::new(&mut self.socket).poll_read(context, &mut read);
+            unread = 0..read.filled().len();
         }
-        let length = self.unread.len().min(into.remaining());
-        into.put_slice(&self.unread[..length]);
-        self.unread.advance(length);
-        if self.unread.is_empty() {
-            self.unread = Bytes::new();
+        let end = unread.end.min(unread.start + into.remaining());
+        into.put_slice(&buffer[unread.start..end]);
+        if end < unread.end {
+            self.ahead = Some((buffer, end..unread.end));
+        } else {
+            SPARE.set(Some(buffer));
         }
-        Poll::Ready(Ok(()))
+        outcome
     }
 }
 

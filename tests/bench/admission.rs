@@ -68,15 +68,14 @@ pub fn measure() {
         ["/mutate", "/nowhere"].map(|path| Vec::from_iter(reviews.iter().map(|review| request("POST", path, review))));
     assert_has(&String::from_utf8_lossy(&webhook().exchange(&mutate[0])), &["JSONPatch"]);
 
+    cluster.shell("kubectl delete validatingwebhookconfiguration moorline-reviews");
     for (services, label) in [(0..10, "10"), (10..10_000, "10,000")] {
         in_parallel(services, 8, Connection::to_api_server, |api, index| {
             let name = format!("app-{index}");
-            api.exchange(&request("POST", "/api/v1/namespaces/reviews/services", &service(&name, &name).to_string()));
-        });
-        soon("the controller is at rest", || {
-            let before = consul.index("catalog/services");
-            std::thread::sleep(Duration::from_secs(3));
-            consul.index("catalog/services") == before
+            // Headless, as allocating the addresses would take minutes.
+            let mut service = service(&name, &name);
+            service["spec"]["clusterIP"] = "None".into();
+            api.exchange(&request("POST", "/api/v1/namespaces/reviews/services", &service.to_string()));
         });
         let (mut ours, mut api) = (webhook(), Connection::to_api_server());
         let (ours, theirs): (Vec<_>, Vec<_>) =

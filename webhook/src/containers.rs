@@ -1,5 +1,7 @@
 //! The containers and volumes that injection adds.
 
+use std::borrow::Cow;
+
 use moorline_model::{
     config::Config,
     depends::Dependencies,
@@ -8,134 +10,126 @@ use moorline_model::{
     probe::Probe,
     settings::{Settings, Size},
 };
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
+
+use crate::shapes::{Container, Mount, SecurityContext, Variable};
 
 pub(crate) const TOKEN_DIRECTORY: &str = "/consul/token";
 pub(crate) const CLIENT_CERT_DIRECTORY: &str = "/consul/client-cert";
 const INIT_BINARY: &str = "/bin/connect-init";
 const SIDECAR_BINARY: &str = "/bin/moorline-sidecar";
 
-/// The kubelet expands `$(NAME)` in a variable or an argument, so `$` is doubled to stay text.
-pub(crate) fn literal(text: impl ToString) -> String {
-    text.to_string().replace('$', "$$")
+/// The name of each volume that the chart's values call for, and where our containers mount it.
+pub(crate) fn volumes(config: &Config) -> impl Iterator<Item = (&'static str, &'static str)> {
+    let all = [
+        (true, handoff::DATA_VOLUME, handoff::DATA_DIRECTORY),
+        (config.consul.acls.enabled, handoff::TOKEN_VOLUME, TOKEN_DIRECTORY),
+        (!config.consul.tls.client_cert.secret_name.is_empty(), handoff::CLIENT_CERT_VOLUME, CLIENT_CERT_DIRECTORY),
+    ];
+    all.into_iter().filter(|(is_needed, ..)| *is_needed).map(|(_, name, path)| (name, path))
 }
 
-pub(crate) fn variable(name: &str, value: impl ToString) -> Value {
-    json!({"name": name, "value": literal(value)})
-}
-
-/// Each volume, with where our containers mount it.
-pub(crate) fn volumes(config: &Config) -> Vec<(Value, &'static str)> {
-    let mut volumes =
-        vec![(json!({"name": handoff::DATA_VOLUME, "emptyDir": {"medium": "Memory"}}), handoff::DATA_DIRECTORY)];
-    if config.consul.acls.enabled {
+pub(crate) fn volume(name: &str, config: &Config) -> Value {
+    match name {
         // Our own token, so that `automountServiceAccountToken: false` holds for the user's containers.
-        let sources = json!([{"serviceAccountToken": {"path": "token", "expirationSeconds": 3600}}]);
-        volumes.push((json!({"name": handoff::TOKEN_VOLUME, "projected": {"sources": sources}}), TOKEN_DIRECTORY));
+        handoff::TOKEN_VOLUME => {
+            json!({"name": name, "projected": {"sources": [{"serviceAccountToken": {"path": "token", "expirationSeconds": 3600}}]}})
+        }
+        handoff::CLIENT_CERT_VOLUME => {
+            json!({"name": name, "secret": {"secretName": config.consul.tls.client_cert.secret_name}})
+        }
+        _ => json!({"name": name, "emptyDir": {"medium": "Memory"}}),
     }
-    let secret = &config.consul.tls.client_cert.secret_name;
-    if !secret.is_empty() {
-        volumes.push((
-            json!({"name": handoff::CLIENT_CERT_VOLUME, "secret": {"secretName": secret}}),
-            CLIENT_CERT_DIRECTORY,
-        ));
-    }
-    volumes
 }
 
-pub(crate) fn init(config: &Config, settings: &Settings) -> Value {
+pub(crate) fn init<'a>(config: &'a Config, settings: &Settings) -> Container<'a> {
     let own = &config.connect_inject.init_container;
-    let mut variables =
-        vec![variable(env::TIMEOUT, own.timeout_seconds), variable(env::CONFLICT_GRACE, own.conflict_grace_seconds)];
-    let sets_rules = settings.needs_net_admin(config);
-    variables.extend(sets_rules.then(|| variable(env::REDIRECT, json!(settings.redirect))));
-    let mut container = container(config, handoff::INIT_CONTAINER, handoff::INIT_UID, variables);
-    container["command"] = json!([INIT_BINARY]);
-    container["resources"] = json!(Size::new(&own.resources));
-    if sets_rules {
-        // A capability that is added takes effect only for root.
-        let context = &mut container["securityContext"];
-        (context["runAsUser"], context["runAsNonRoot"]) = (json!(0), json!(false));
-        context["capabilities"]["add"] = json!(["NET_ADMIN"]);
+    let mut container =
+        container(config, handoff::INIT_CONTAINER, handoff::INIT_UID, Cow::Owned(Size::new(&own.resources)));
+    container.command = &[INIT_BINARY];
+    container.env.extend([
+        Variable::text(env::TIMEOUT, own.timeout_seconds),
+        Variable::text(env::CONFLICT_GRACE, own.conflict_grace_seconds),
+    ]);
+    if settings.needs_net_admin(config) {
+        container.env.push(Variable::json(env::REDIRECT, &settings.redirect));
+        container.security_context.allow_net_admin();
     }
     container
 }
 
-pub(crate) fn sidecar(config: &Config, settings: &Settings, probes: &[Probe]) -> Value {
-    let leaf_source = json!(config.consul.leaf_source);
-    let mut variables = vec![
-        variable(env::LEAF_SOURCE, leaf_source.as_str().unwrap_or_default()),
-        variable(env::CONSUL_GRPC_PORT, config.consul.grpc_port),
-    ];
-    variables.extend(settings.scrape.iter().map(|scrape| variable(env::METRICS, json!(scrape))));
-    variables.extend(settings.redirect.iter().map(|redirect| variable(env::REDIRECT, json!(redirect))));
-    variables.extend((!probes.is_empty()).then(|| variable(env::PROBES, json!(probes))));
-    let lifecycle = &settings.lifecycle;
-    variables.extend([
-        variable(env::LIFECYCLE_PORT, lifecycle.port),
-        variable(env::STARTUP_PATH, &lifecycle.startup_path),
-        variable(env::SHUTDOWN_PATH, &lifecycle.shutdown_path),
-        variable(env::DRAIN, if lifecycle.is_enabled { lifecycle.shutdown_grace_seconds } else { 0 }),
+pub(crate) fn sidecar<'a>(config: &'a Config, settings: &'a Settings, probes: &[Probe]) -> Container<'a> {
+    let (mut container, lifecycle) = (any_sidecar(config, handoff::SIDECAR_CONTAINER, settings), &settings.lifecycle);
+    container.command = &[SIDECAR_BINARY];
+    container.env.extend([
+        Variable::text(env::LEAF_SOURCE, json!(config.consul.leaf_source).as_str().unwrap_or_default()),
+        Variable::text(env::CONSUL_GRPC_PORT, config.consul.grpc_port),
+        Variable::text(env::LIFECYCLE_PORT, lifecycle.port),
+        Variable::text(env::STARTUP_PATH, &lifecycle.startup_path),
+        Variable::text(env::SHUTDOWN_PATH, &lifecycle.shutdown_path),
+        Variable::text(env::DRAIN, if lifecycle.is_enabled { lifecycle.shutdown_grace_seconds } else { 0 }),
     ]);
-    let mut container = container(config, handoff::SIDECAR_CONTAINER, handoff::SIDECAR_UID, variables);
-    make_sidecar(&mut container, settings);
-    container["command"] = json!([SIDECAR_BINARY]);
+    container.env.extend(settings.scrape.iter().map(|scrape| Variable::json(env::METRICS, scrape)));
+    container.env.extend(settings.redirect.iter().map(|redirect| Variable::json(env::REDIRECT, redirect)));
+    container.env.extend((!probes.is_empty()).then(|| Variable::json(env::PROBES, &probes)));
     // The kubelet starts the next container when this hook returns. A start-up probe would add a second of polling.
-    container["lifecycle"] = json!({"postStart": {"exec": {"command": [SIDECAR_BINARY, "await"]}}});
+    container.set("lifecycle", json!({"postStart": {"exec": {"command": [SIDECAR_BINARY, "await"]}}}));
     container
 }
 
 /// What both kinds of sidecar have.
-pub(crate) fn make_sidecar(container: &mut Value, settings: &Settings) {
+pub(crate) fn any_sidecar<'a>(
+    config: &'a Config,
+    name: impl Into<Cow<'a, str>>,
+    settings: &'a Settings,
+) -> Container<'a> {
+    let mut container = container(config, name, handoff::SIDECAR_UID, Cow::Borrowed(&settings.sidecar_size));
+    container.volume_mounts.extend(settings.volumes.mounts.iter().map(Mount::Users));
+    container.set("restartPolicy", "Always");
     if let Some(scrape) = &settings.scrape {
-        container["ports"] = json!([{"name": "prometheus", "containerPort": scrape.own.port}]);
+        container.set("ports", json!([{"name": "prometheus", "containerPort": scrape.own.port}]));
     }
-    container["resources"] = json!(settings.sidecar_size);
-    container["restartPolicy"] = json!("Always");
-    container["volumeMounts"]
-        .as_array_mut()
-        .into_iter()
-        .for_each(|mounts| mounts.extend(settings.volumes.mounts.clone()));
-}
-
-pub(crate) fn wait(config: &Config, dependencies: &Dependencies, is_meshed: bool) -> Value {
-    let variables = [variable(env::DEPENDENCIES, json!(dependencies)), variable(env::BEHIND_SIDECAR, is_meshed)];
-    let mut container = container(config, handoff::WAIT_CONTAINER, handoff::WAIT_UID, variables);
-    container["command"] = json!([INIT_BINARY, "wait"]);
-    container["resources"] = json!(Size::new(&config.connect_inject.init_container.resources));
-    container["volumeMounts"]
-        .as_array_mut()
-        .into_iter()
-        .for_each(|mounts| mounts.retain(|mount| mount["name"] != handoff::DATA_VOLUME));
     container
 }
 
-pub(crate) fn container(config: &Config, name: &str, user: i64, own: impl IntoIterator<Item = Value>) -> Value {
-    let mount = |(volume, path): (Value, &str)| {
-        let is_written = path == handoff::DATA_DIRECTORY && name != handoff::SIDECAR_CONTAINER;
-        json!({"name": volume["name"], "mountPath": path, "readOnly": !is_written})
-    };
-    json!({
-        "name": name,
-        "image": config.image.reference(),
-        "imagePullPolicy": config.image.pull_policy,
-        "env": pod_variables().chain(consul_variables(config)).chain(own).collect::<Vec<_>>(),
-        "volumeMounts": volumes(config).into_iter().map(mount).collect::<Vec<_>>(),
-        "terminationMessagePolicy": "FallbackToLogsOnError",
-        "securityContext": {
-            "runAsUser": user,
-            "runAsGroup": user,
-            "runAsNonRoot": true,
-            "allowPrivilegeEscalation": false,
-            "readOnlyRootFilesystem": true,
-            "capabilities": {"drop": ["ALL"]},
-            "seccompProfile": {"type": "RuntimeDefault"},
-        },
-    })
+pub(crate) fn wait<'a>(config: &'a Config, dependencies: &Dependencies, is_meshed: bool) -> Container<'a> {
+    let size = Size::new(&config.connect_inject.init_container.resources);
+    let mut container = container(config, handoff::WAIT_CONTAINER, handoff::WAIT_UID, Cow::Owned(size));
+    container.command = &[INIT_BINARY, "wait"];
+    container
+        .env
+        .extend([Variable::json(env::DEPENDENCIES, dependencies), Variable::text(env::BEHIND_SIDECAR, is_meshed)]);
+    container.volume_mounts.retain(|mount| !mount.is_of(handoff::DATA_VOLUME));
+    container
 }
 
-pub(crate) fn pod_variables() -> impl Iterator<Item = Value> {
-    let fields = [
+fn container<'a>(
+    config: &'a Config,
+    name: impl Into<Cow<'a, str>>,
+    user: i64,
+    resources: Cow<'a, Size>,
+) -> Container<'a> {
+    let name = name.into();
+    let mount = |(volume, mount_path)| {
+        let is_written = volume == handoff::DATA_VOLUME && name != handoff::SIDECAR_CONTAINER;
+        Mount::Ours { name: volume, mount_path, read_only: !is_written }
+    };
+    Container {
+        image: config.image.reference(),
+        image_pull_policy: Some(&config.image.pull_policy),
+        command: &[],
+        env: pod_variables().chain(consul_variables(config)).collect(),
+        volume_mounts: volumes(config).map(mount).collect(),
+        resources,
+        termination_message_policy: "FallbackToLogsOnError",
+        security_context: SecurityContext::restricted(user),
+        more: Map::new(),
+        name,
+    }
+}
+
+pub(crate) fn pod_variables() -> impl Iterator<Item = Variable<'static>> {
+    let fields: [(_, Cow<'static, str>); 8] = [
         (env::POD_NAME, "metadata.name".into()),
         (env::POD_NAMESPACE, "metadata.namespace".into()),
         (env::POD_UID, "metadata.uid".into()),
@@ -143,12 +137,12 @@ pub(crate) fn pod_variables() -> impl Iterator<Item = Value> {
         (env::HOST_IP, "status.hostIP".into()),
         (env::NODE_NAME, "spec.nodeName".into()),
         (env::SERVICE_ACCOUNT, "spec.serviceAccountName".into()),
-        (env::CLUSTER, format!("metadata.annotations['{}']", keys::CLUSTER)),
+        (env::CLUSTER, format!("metadata.annotations['{}']", keys::CLUSTER).into()),
     ];
-    fields.into_iter().map(|(name, path)| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}))
+    fields.into_iter().map(|(name, path)| Variable::of_pod(name, path))
 }
 
-fn consul_variables(config: &Config) -> impl Iterator<Item = Value> {
+fn consul_variables(config: &Config) -> impl Iterator<Item = Variable<'static>> {
     let consul = &config.consul;
     let when = |holds: bool, text: String| if holds { text } else { String::new() };
     let has_client_cert = !consul.tls.client_cert.secret_name.is_empty();
@@ -163,5 +157,5 @@ fn consul_variables(config: &Config) -> impl Iterator<Item = Value> {
         (env::LOG_LEVEL, config.log_level.clone()),
         (env::LOG_JSON, when(config.log_json, "true".into())),
     ];
-    variables.into_iter().filter(|(_, text)| !text.is_empty()).map(|(name, text)| variable(name, text))
+    variables.into_iter().filter(|(_, text)| !text.is_empty()).map(|(name, text)| Variable::text(name, text))
 }

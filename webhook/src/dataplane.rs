@@ -10,11 +10,14 @@ use moorline_model::{
 };
 use serde_json::{Value, json};
 
-use crate::containers::{self, CLIENT_CERT_DIRECTORY, TOKEN_DIRECTORY, literal};
+use crate::{
+    containers::{self, CLIENT_CERT_DIRECTORY, TOKEN_DIRECTORY},
+    shapes::{Container, Variable, literal},
+};
 
 const MAX_CONTAINER_NAME: usize = 63;
 
-pub(crate) fn sidecars(config: &Config, settings: &Settings, envoy: &Dataplane) -> Vec<Value> {
+pub(crate) fn sidecars<'a>(config: &'a Config, settings: &'a Settings, envoy: &Dataplane) -> Vec<Container<'a>> {
     if settings.names.len() < 2 {
         return vec![sidecar(config, settings, envoy, None)];
     }
@@ -22,20 +25,23 @@ pub(crate) fn sidecars(config: &Config, settings: &Settings, envoy: &Dataplane) 
 }
 
 /// `role` is the index and the name of one of a multi-port pod's services.
-fn sidecar(config: &Config, settings: &Settings, envoy: &Dataplane, role: Option<(u16, &str)>) -> Value {
+fn sidecar<'a>(
+    config: &'a Config,
+    settings: &'a Settings,
+    envoy: &Dataplane,
+    role: Option<(u16, &str)>,
+) -> Container<'a> {
     let (index, stem) = (role.map_or(0, |(index, _)| index), handoff::DATAPLANE_CONTAINER);
     let name = match role {
         None => stem.into(),
         Some((_, name)) if stem.len() + name.len() < MAX_CONTAINER_NAME => format!("{stem}-{name}"),
         Some((index, _)) => format!("{stem}-{index}"),
     };
-    let mut container = containers::container(config, &name, handoff::SIDECAR_UID, []);
-    containers::make_sidecar(&mut container, settings);
-    container["image"] = json!(config.connect_inject.image_consul_dataplane);
+    let mut container = containers::any_sidecar(config, name, settings);
     // Our own image's policy says nothing of this one.
-    container.as_object_mut().and_then(|fields| fields.shift_remove("imagePullPolicy"));
-    container["args"] = arguments(config, settings, envoy, role).into_iter().map(literal).collect();
-    container["env"] = variables(envoy).into();
+    (container.image, container.image_pull_policy) = (config.connect_inject.image_consul_dataplane.clone(), None);
+    container.env = variables(envoy);
+    container.set("args", Value::from_iter(arguments(config, settings, envoy, role).into_iter().map(literal)));
 
     let ready_port = handoff::ENVOY_READY_PORT + index;
     let readiness = match envoy.uses_health_check {
@@ -49,20 +55,22 @@ fn sidecar(config: &Config, settings: &Settings, envoy: &Dataplane, role: Option
     // That command always asks the first Envoy.
     let own_check = json!({"exec": {"command": ["/usr/local/bin/consul-dataplane", "-check-proxy-health"]}});
     let timing = &envoy.startup_probe;
-    container["startupProbe"] = probe(
+    container.set("startupProbe", probe(
         if index == 0 { own_check } else { readiness.clone() },
         json!({"initialDelaySeconds": timing.initial_probe_check_delay_seconds, "periodSeconds": timing.probe_check_period_seconds,
             "failureThreshold": timing.probe_check_failure_threshold, "timeoutSeconds": timing.probe_check_timeout_seconds}),
-    );
+    ));
     if envoy.liveness_failure_seconds > 0 {
-        container["livenessProbe"] =
-            probe(readiness.clone(), json!({"periodSeconds": 1, "failureThreshold": envoy.liveness_failure_seconds}));
+        container.set(
+            "livenessProbe",
+            probe(readiness.clone(), json!({"periodSeconds": 1, "failureThreshold": envoy.liveness_failure_seconds})),
+        );
     }
-    container["readinessProbe"] = probe(readiness, json!({"initialDelaySeconds": 1}));
+    container.set("readinessProbe", probe(readiness, json!({"initialDelaySeconds": 1})));
     container
 }
 
-fn variables(envoy: &Dataplane) -> Vec<Value> {
+fn variables(envoy: &Dataplane) -> Vec<Variable<'static>> {
     let of = |name: &str| format!("$({name})");
     let mut own = vec![
         ("TMPDIR", DATA_DIRECTORY.into()),
@@ -75,8 +83,8 @@ fn variables(envoy: &Dataplane) -> Vec<Value> {
     own.extend(envoy.uses_health_check.then(|| ("DP_ENVOY_READY_BIND_ADDRESS", of(env::POD_IP))));
     // Consul's telemetry settings may name HOST_IP.
     let is_used = |name: &str| name == env::HOST_IP || own.iter().any(|(_, text)| text.contains(&of(name)));
-    let of_pod = containers::pod_variables().filter(|variable| variable["name"].as_str().is_some_and(is_used));
-    of_pod.chain(own.iter().map(|(name, text)| json!({"name": name, "value": text}))).collect()
+    let of_pod = containers::pod_variables().filter(|variable| is_used(variable.name));
+    of_pod.chain(own.iter().map(|(name, text)| Variable::expanded(name, text.clone()))).collect()
 }
 
 #[derive(Default)]

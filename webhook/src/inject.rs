@@ -1,6 +1,5 @@
 //! A pod in, its patch out.
 
-use json_patch::Patch;
 use moorline_model::{
     catalog::ClusterId,
     config::Config,
@@ -17,7 +16,11 @@ use moorline_model::{
 };
 use serde_json::{Value, json};
 
-use crate::{containers, dataplane, patch::Additions};
+use crate::{
+    containers, dataplane,
+    patch::{Additions, Patch},
+    shapes::{self, Variable},
+};
 
 const ANNOTATIONS: &str = "/metadata/annotations";
 const LABELS: &str = "/metadata/labels";
@@ -84,7 +87,13 @@ impl Injector {
     }
 
     /// Gives the containers to add.
-    fn join_mesh(&self, patch: &mut Additions<'_>, raw: &Value, pod: &Pod, settings: &mut Settings) -> Vec<Value> {
+    fn join_mesh<'a>(
+        &'a self,
+        patch: &mut Additions<'_>,
+        raw: &Value,
+        pod: &Pod,
+        settings: &'a mut Settings,
+    ) -> Vec<shapes::Container<'a>> {
         add_marks(patch, pod, settings);
         add_upstream_variables(patch, pod, settings);
         let probes = self.add_redirection(patch, raw, pod, settings);
@@ -150,14 +159,11 @@ impl Injector {
     }
 
     /// After those of ours that the pod has, and before its own, with the volumes that they mount.
-    fn add_containers(&self, patch: &mut Additions<'_>, pod: &Pod, added: Vec<Value>) {
-        let mounts = added.iter().filter_map(|container| container["volumeMounts"].as_array()).flatten();
-        for (volume, _) in containers::volumes(&self.config) {
-            let is_named = |name: &Value| *name == volume["name"];
-            if mounts.clone().any(|mount| is_named(&mount["name"]))
-                && pod.spec.volumes.iter().all(|old| volume["name"] != *old.name)
-            {
-                patch.push("/spec/volumes", volume);
+    fn add_containers(&self, patch: &mut Additions<'_>, pod: &Pod, added: Vec<shapes::Container<'_>>) {
+        let mounts = || added.iter().flat_map(|container| &container.volume_mounts);
+        for (name, _) in containers::volumes(&self.config) {
+            if mounts().any(|mount| mount.is_of(name)) && pod.spec.volumes.iter().all(|old| old.name != name) {
+                patch.push("/spec/volumes", containers::volume(name, &self.config));
             }
         }
         let first = pod.spec.init_containers.iter().rposition(Container::is_ours).map_or(0, |last| last + 1);
@@ -186,7 +192,7 @@ fn add_shutdown_delay(patch: &mut Additions<'_>, pod: &Pod, rollout: Rollout, ha
 }
 
 fn add_volumes(patch: &mut Additions<'_>, pod: &Pod, settings: &Settings) {
-    settings.volumes.volumes.iter().for_each(|volume| patch.push("/spec/volumes", volume.clone()));
+    settings.volumes.volumes.iter().for_each(|volume| patch.push("/spec/volumes", volume));
     for (index, _) in
         pod.spec.containers.iter().enumerate().filter(|(_, one)| settings.volumes.shared_with.contains(&one.name))
     {
@@ -224,7 +230,7 @@ fn add_upstream_variables(patch: &mut Additions<'_>, pod: &Pod, settings: &Setti
             let env = format!("/spec/{list}/{index}/env");
             let present = patch.get(&env).and_then(Value::as_array).map(Vec::as_slice).unwrap_or_default();
             for (name, value) in variables.iter().filter(|(name, _)| present.iter().all(|old| old["name"] != **name)) {
-                patch.push(&env, containers::variable(name, value));
+                patch.push(&env, Variable::text(name, value));
             }
         }
     }

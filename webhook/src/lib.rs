@@ -8,9 +8,11 @@ mod metrics;
 mod patch;
 mod review;
 mod server;
+mod shapes;
 mod warn;
 
 pub use admission::Admission;
 pub use inject::{Injector, Outcome};
 pub use metrics::Metrics;
+pub use patch::Patch;
 pub use server::serve;

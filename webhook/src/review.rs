@@ -1,10 +1,11 @@
 //! AdmissionReview on the wire.
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use json_patch::Patch;
 use moorline_model::{finding::Finding, value::truncate};
 use serde::Deserialize;
 use serde_json::{Value, json};
+
+use crate::Patch;
 
 const API_VERSION: &str = "admission.k8s.io/v1";
 /// Past this total, the API server cuts each warning to 256 characters.
@@ -75,10 +76,6 @@ impl Request {
         if let Some((code, message)) = &answer.refusal {
             response["status"] = json!({"code": code, "message": message});
         }
-        if !answer.patch.is_empty() {
-            response["patchType"] = json!("JSONPatch");
-            response["patch"] = json!(BASE64_STANDARD.encode(answer.patch.to_string()));
-        }
         let mut budget = WARNING_BUDGET;
         let warnings =
             answer.warnings.iter().map(|warning| truncate(warning, WARNING_BUDGET / 2)).take_while(|warning| {
@@ -88,6 +85,15 @@ impl Request {
         if !answer.warnings.is_empty() {
             response["warnings"] = warnings.collect();
         }
-        json!({"apiVersion": API_VERSION, "kind": "AdmissionReview", "response": response}).to_string()
+        let mut reply = format!(r#"{{"apiVersion":"{API_VERSION}","kind":"AdmissionReview","response":{response}"#);
+        if !answer.patch.is_empty() {
+            // Base64 needs no escapes, so it goes straight in, before the response's closing brace.
+            reply.pop();
+            reply.reserve(answer.patch.json().len() * 3 / 2);
+            reply.push_str(r#","patchType":"JSONPatch","patch":""#);
+            BASE64_STANDARD.encode_string(answer.patch.json(), &mut reply);
+            reply.push_str("\"}");
+        }
+        reply + "}"
     }
 }

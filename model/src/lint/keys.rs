@@ -22,11 +22,8 @@ fn is_known(key: &str) -> bool {
 
 /// A key under one of our prefixes that means nothing, or a known name under a prefix that is nearly right.
 fn misspelt(key: &str, place: impl FnOnce() -> Place) -> Option<Finding> {
-    let lower = key.to_ascii_lowercase();
-    if !["consul", "hashi", "moorline", "katalog"].iter().any(|word| lower.contains(word))
-        || is_known(key)
-        || key.len() > 320
-    {
+    let lower = Some(key).filter(|key| !is_known(key) && key.len() <= 320)?.to_ascii_lowercase();
+    if !["consul", "hashi", "moorline", "katalog"].iter().any(|word| lower.contains(word)) {
         return None;
     }
     let name = |key: &str| key.rsplit('/').next().unwrap_or_default().to_owned();

@@ -44,10 +44,12 @@ impl Identity {
 
         // No ALPN: Consul's own proxy offers only h2, even for plain TCP, and would be refused.
         let callers = WebPkiClientVerifier::builder_with_provider(store.clone(), provider.clone()).build()?;
-        let server = ServerConfig::builder_with_provider(provider.clone())
+        let mut server = ServerConfig::builder_with_provider(provider.clone())
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(callers)
             .with_single_cert(chain.clone(), key.clone_key())?;
+        // A resumption uses up one ticket, so a second would only be made and stored.
+        server.send_tls13_tickets = 1;
         let servers = ChainVerifier { roots: Some(store), algorithms: provider.signature_verification_algorithms };
         let client = ClientConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()?
