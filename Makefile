@@ -9,14 +9,14 @@ export RUSTFLAGS := -C target-feature=+crt-static
 export MOORLINE_BIN := $(CURDIR)/target/image/root/bin
 BUILT := $(or $(CARGO_TARGET_DIR),target)/$(TARGET)/$(patsubst dev,debug,$(PROFILE))
 
-.PHONY: demo test bench dist image lint
+.PHONY: demo test bench dist binaries image lint
 
 demo: dist
 	@tests/demo
 
 # SUITES picks from: unit processes pods secured dist. FILTER picks tests by name.
-test: image
-	@PROFILE=$(PROFILE) FILTER='$(FILTER)' tests/run $(SUITES)
+test:
+	@FILTER='$(FILTER)' tests/run $(SUITES)
 
 # PARTS picks from: admission startup scale sidecar ready image check.
 bench: image
@@ -25,9 +25,11 @@ bench: image
 dist: image
 	scripts/dist
 
-image:
+binaries:
 	@scripts/toolchain
 	cargo build --locked --profile $(PROFILE) --workspace --bins
+
+image: binaries
 	@install -d -m 755 target/image/root $(MOORLINE_BIN)
 	@install -s $(addprefix $(BUILT)/,$(BINARIES)) $(MOORLINE_BIN)
 	@install -s $(BUILT)/lab-app target/image

@@ -20,6 +20,8 @@ use crate::settings::{Settings, Tls};
 
 pub(crate) type Pool = Client<HttpsConnector<HttpConnector>, Full<Bytes>>;
 
+/// A burst opens more connections than it uses, and idle ones count toward Consul's limit too.
+const MAX_IDLE: usize = 24;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// A blocking query is silent for minutes, so only probes can show that its server has vanished.
 const PROBE_AFTER: Duration = Duration::from_secs(10);
@@ -46,6 +48,7 @@ pub(crate) fn pools(settings: &Settings) -> anyhow::Result<(Pool, Pool)> {
     builder.timer(TokioTimer::new()).pool_timer(TokioTimer::new());
     let api = builder
         .clone()
+        .pool_max_idle_per_host(MAX_IDLE)
         .http2_keep_alive_interval(PROBE_AFTER)
         .http2_keep_alive_timeout(PROBE_AFTER)
         .build(connector.clone());

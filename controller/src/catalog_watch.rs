@@ -15,7 +15,7 @@ use moorline_consul::{
 };
 use moorline_model::catalog::ClusterId;
 use tokio::{
-    sync::{Semaphore, mpsc},
+    sync::{Semaphore, mpsc, watch},
     time::{Instant, sleep, sleep_until},
 };
 use tokio_util::task::AbortOnDropHandle;
@@ -30,7 +30,18 @@ const PACE: Duration = Duration::from_millis(200);
 const PACE_PER_CHECK: Duration = Duration::from_micros(150);
 const PACE_PER_SERVICE: Duration = Duration::from_micros(500);
 
+/// Whether writes wait for room. Watches then pause, as they would only see those writes, and slow them down.
+#[derive(Clone)]
+pub(crate) struct Rush(pub watch::Receiver<bool>);
+
+impl Rush {
+    pub async fn over(&self) {
+        let _ = self.0.clone().wait_for(|is_on| !is_on).await;
+    }
+}
+
 pub(crate) struct CatalogWatch {
+    rush: Rush,
     consul: Client,
     cluster: ClusterId,
     inputs: mpsc::Sender<Input>,
@@ -39,9 +50,15 @@ pub(crate) struct CatalogWatch {
 }
 
 impl CatalogWatch {
-    pub async fn run(consul: Client, cluster: ClusterId, inputs: mpsc::Sender<Input>) {
-        let this =
-            Arc::new(Self { consul, cluster, inputs, turns: Semaphore::new(NODE_WATCHES), is_crowded: false.into() });
+    pub async fn run(consul: Client, cluster: ClusterId, inputs: mpsc::Sender<Input>, rush: Rush) {
+        let this = Arc::new(Self {
+            rush,
+            consul,
+            cluster,
+            inputs,
+            turns: Semaphore::new(NODE_WATCHES),
+            is_crowded: false.into(),
+        });
         tokio::join!(this.checks(), this.clone().nodes());
     }
 
@@ -58,6 +75,7 @@ impl CatalogWatch {
             drop(checks);
             self.tell(sighting).await;
             sleep(pause).await;
+            self.rush.over().await;
         }
     }
 
@@ -79,6 +97,7 @@ impl CatalogWatch {
                 self.tell(Sighting::of_services(&node, &NodeServices::default(), &self.cluster)).await;
             }
             sleep(PACE).await;
+            self.rush.over().await;
         }
     }
 
@@ -86,6 +105,7 @@ impl CatalogWatch {
         let mut watch = self.consul.watch(NodeServices::request(&node));
         loop {
             let _turn = self.turns.acquire().await;
+            self.rush.over().await;
             let (started, is_crowded) = (Instant::now(), self.is_crowded.load(Relaxed));
             watch.set_wait(if is_crowded { TURN } else { 5 * TURN });
             // The other two watches log an outage.

@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     Lease, Metrics,
-    catalog_watch::CatalogWatch,
+    catalog_watch::{CatalogWatch, Rush},
     executor::Executor,
     imports::Importer,
     planner::{Input, Planner},
@@ -63,6 +63,7 @@ impl Controller {
     async fn lead(&self) {
         let (sender, mut inputs) = mpsc::channel(BATCH);
         let (running, running_seen) = watch::channel(HashSet::new());
+        let (is_saturated, rush) = watch::channel(false);
         // Dropping this ends every watch and every write under way.
         let mut work = JoinSet::new();
         work.spawn(self.forward(Input::Pod, &sender));
@@ -70,11 +71,11 @@ impl Controller {
         work.spawn(self.forward(Input::Node, &sender));
         work.spawn(self.forward(Input::Namespace, &sender));
         work.spawn(self.forward_service_ranges(&sender));
-        work.spawn(survey::run(self.consul.clone(), sender.clone()));
+        work.spawn(survey::run(self.consul.clone(), sender.clone(), Rush(rush.clone())));
         for kind in layer_seven::KINDS {
             work.spawn(survey::demands(self.consul.clone(), kind, sender.clone()));
         }
-        work.spawn(CatalogWatch::run(self.consul.clone(), self.cluster.clone(), sender.clone()));
+        work.spawn(CatalogWatch::run(self.consul.clone(), self.cluster.clone(), sender.clone(), Rush(rush)));
         let (kubernetes, consul, cluster) = (self.kubernetes.clone(), self.consul.clone(), self.cluster.clone());
         let executor = Arc::new(Executor::new(kubernetes.clone(), consul.clone(), cluster.clone()));
         if self.config.sync_catalog.exports() {
@@ -131,6 +132,7 @@ impl Controller {
                     }
                 });
             }
+            is_saturated.send_if_modified(|was| std::mem::replace(was, planner.is_saturated()) != *was);
         }
     }
 

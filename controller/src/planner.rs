@@ -229,6 +229,11 @@ impl Planner {
         self.pods.is_complete()
     }
 
+    /// Whether writes wait for room.
+    pub fn is_saturated(&self) -> bool {
+        self.catalog.is_saturated()
+    }
+
     pub fn running_pods(&self) -> impl Iterator<Item = &str> {
         self.pods.running()
     }

@@ -18,7 +18,10 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use crate::planner::{Input, Survey};
+use crate::{
+    catalog_watch::Rush,
+    planner::{Input, Survey},
+};
 
 /// The list of names does not wake for every change of an instance.
 const PERIOD: Duration = Duration::from_secs(5);
@@ -29,7 +32,7 @@ const UNTIL_UPGRADED: Duration = Duration::from_secs(600);
 const VIRTUAL_IPS_LAST: Duration = Duration::from_secs(300);
 const CONCURRENCY: usize = 8;
 
-pub(crate) async fn run(consul: Client, inputs: mpsc::Sender<Input>) {
+pub(crate) async fn run(consul: Client, inputs: mpsc::Sender<Input>, rush: Rush) {
     let mut watch = consul.watch(catalog::names());
     watch.set_wait(PERIOD);
     let (mut virtual_ips, mut told, mut was_failing) = (BTreeMap::new(), None, false);
@@ -56,6 +59,10 @@ pub(crate) async fn run(consul: Client, inputs: mpsc::Sender<Input>) {
         }
         let proxies = told.as_ref().map_or(0, |survey| survey.neighbours.len());
         sleep(PACE.max(PACE_PER_PROXY * proxies as u32)).await;
+        // The address book waits for the first survey.
+        if told.is_some() {
+            rush.over().await;
+        }
     }
 }
 

@@ -145,6 +145,7 @@ pub fn measure() {
     });
 
     let idle = webs.each_ref().map(|pair| vec![pair.memory()]);
+    println!("    of our idle memory, {:.2} MiB is the process's own", memory(&webs[0].processes[1], "RssAnon"));
     let loaded = webs.each_ref().map(|pair| {
         let mut open: Vec<Connection> = Vec::new();
         for _ in 0..1000 {

@@ -214,3 +214,29 @@ fn two_clusters_with_the_same_names_leave_each_other_alone() {
     assert_eq!(consul.instances("api"), seconds);
     assert!(!second.server().process.log().contains("deregistered"));
 }
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn a_pods_change_costs_the_same_few_writes_however_many_pods_there_are() {
+    let (consul, port) = (Consul::start(), free_port());
+    let front = crate::modern_consul::Front::start(&consul, port, false);
+    let rig = Rig::in_cluster(&Cluster::lab(), "thrifty", &format!("http://127.0.0.1:{port}"), json!({}));
+    let (app, mut costs) = (App::new("counted"), Vec::new());
+    rig.deploy(&app);
+    for pods in [1, 30] {
+        for index in 1..pods {
+            rig.schedule(&app, &format!("counted-{index}"));
+            rig.set_ready(&format!("counted-{index}"), true);
+        }
+        consul.await_health("counted", &vec!["passing"; 2 * pods]);
+        let before = front.count("register");
+        for (is_ready, critical) in [(false, 2), (true, 0)] {
+            rig.set_ready("counted-0", is_ready);
+            soon("Consul follows", || {
+                consul.health("counted").iter().filter(|status| *status == "critical").count() == critical
+            });
+        }
+        costs.push(front.count("register") - before);
+    }
+    assert_eq!(costs, [4, 4]);
+}

@@ -52,6 +52,11 @@ impl Front {
         this
     }
 
+    /// How many requests so far had a path with `part` in it.
+    pub fn count(&self, part: &str) -> usize {
+        self.paths.lock().unwrap().iter().filter(|path| path.contains(part)).count()
+    }
+
     fn sign_on(&self, port: u16, issuer: Issuer<'static, KeyPair>) {
         let issuer = Arc::new(issuer);
         let service = service_fn(move |request| sign(request, issuer.clone()));

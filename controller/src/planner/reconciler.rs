@@ -198,6 +198,10 @@ impl Reconciler {
         }
     }
 
+    pub fn is_saturated(&self) -> bool {
+        !self.starved.0.is_empty()
+    }
+
     pub fn next_deadline(&self) -> Option<Instant> {
         self.timers.next()
     }

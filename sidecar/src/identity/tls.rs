@@ -97,10 +97,11 @@ pub fn unchecked_connector() -> anyhow::Result<TlsConnector> {
     Ok(Arc::new(client.dangerous().with_custom_certificate_verifier(Arc::new(anyone)).with_no_client_auth()).into())
 }
 
-/// As Envoy chooses: X25519 and AES-128-GCM first.
+/// As Envoy chooses: X25519 or P-256, and AES-128-GCM first.
 fn provider() -> CryptoProvider {
     let mut provider = aws_lc_rs::default_provider();
-    provider.kx_groups.sort_by_key(|group| group.name() != rustls::NamedGroup::X25519);
+    // A rustls server insists on the strongest group that both ends have, at the price of a second round trip.
+    provider.kx_groups = vec![aws_lc_rs::kx_group::X25519, aws_lc_rs::kx_group::SECP256R1];
     provider.cipher_suites.sort_by_key(|suite| suite.suite() != rustls::CipherSuite::TLS13_AES_128_GCM_SHA256);
     provider
 }
@@ -149,5 +150,42 @@ impl ServerCertVerifier for ChainVerifier {
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
         self.algorithms.supported_schemes()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rcgen::{BasicConstraints, CertificateParams, IsCa, Issuer, KeyPair, SanType};
+    use rustls::HandshakeKind;
+    use tokio::{
+        io::{AsyncReadExt, AsyncWriteExt},
+        net::TcpListener,
+    };
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_handshake_takes_one_round_trip_and_the_next_resumes() -> anyhow::Result<()> {
+        let (mut authority, mut leaf) = (CertificateParams::default(), CertificateParams::default());
+        let (authority_key, key) = (KeyPair::generate()?, KeyPair::generate()?);
+        authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        leaf.subject_alt_names = vec![SanType::URI("spiffe://x.consul/ns/default/dc/dc1/svc/api".try_into()?)];
+        let roots = serde_json::json!({"ActiveRootID": "", "TrustDomain": "x.consul",
+            "Roots": [{"RootCert": authority.self_signed(&authority_key)?.pem()}]});
+        let chain_pem = leaf.signed_by(&key, &Issuer::new(authority, authority_key))?.pem();
+        let identity =
+            Identity::new(&serde_json::from_value(roots)?, &Leaf { chain_pem, key_pem: key.serialize_pem() })?;
+        let listener = TcpListener::bind("127.0.0.1:0").await?;
+        let address = listener.local_addr()?;
+        for kind in [HandshakeKind::Full, HandshakeKind::Resumed] {
+            let (near, (far, _)) = tokio::try_join!(TcpStream::connect(address), listener.accept())?;
+            let (mut client, (mut server, _)) =
+                tokio::try_join!(identity.connect(near, address, &identity.id), identity.accept(far))?;
+            // The ticket comes with the first bytes.
+            server.write_u8(0).await?;
+            client.read_u8().await?;
+            assert_eq!(client.get_ref().1.handshake_kind(), Some(kind));
+        }
+        Ok(())
     }
 }
