@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use crate::{
     http::{Connection, port_of, request},
     in_parallel, memory,
-    report::{Target, record},
+    report::{Target, quantile, record},
 };
 
 const ROUNDS: usize = 3;
@@ -155,7 +155,14 @@ pub fn measure() {
     );
     record("Of which the API server's list of the pods, s", &large.listing, straight, &large.floor, Target::None);
     record("First sync when 9,000 have none yet, s", &[large.unseen], straight, &large.floor, Target::AtMost(1.25));
-    record("Connections to Consul meanwhile", &large.connections, "Consul's limit", &[200.0], Target::AtMost(1.0));
+    let most = quantile(&large.connections, 1.0);
+    record(
+        "The most connections to Consul in any of those runs",
+        &[most],
+        "Consul's limit",
+        &[200.0],
+        Target::AtMost(1.0),
+    );
     record("That sync's growth, s", &large.known, "Itself with 1,000 pods", &small.known, Target::AtMost(10.0));
     record("The controller then, MiB", &large.memory, "The budget", &[64.0], Target::AtMost(1.0));
     record("Its growth, MiB", &large.memory, "Itself with 1,000 pods", &small.memory, Target::AtMost(10.0));
