@@ -36,7 +36,8 @@ fn a_sweep_and_a_purge_leave_what_is_not_ours() {
     assert!(before.iter().all(|listed| listed.len() == 1));
     let values = json!({"connectInject": {"transparentProxy": {"defaultEnabled": true}}, "syncCatalog": {"enabled": true, "toK8S": false}});
     let mut rig = Rig::in_cluster(&Cluster::lab(), "purged", &consul.url, values);
-    rig.deploy(&App::new("api"));
+    // A redirected pod would have every other test's controller keep an address book too.
+    rig.deploy(&App::new("api").annotated("transparent-proxy", "false"));
     soon("the sweep is done", || {
         consul.instances("stale").is_empty() && consul.instances("moorline-addresses").len() == 1
     });
@@ -67,7 +68,8 @@ fn the_preflight_finds_the_overlaps_and_one_label_moves_a_namespace_there_and_ba
     let rig = Rig::in_cluster(&cluster, "moving", &consul.url, values);
 
     // Nothing listens there, so a pod that is sent to it is refused.
-    let hook = json!({"name": "consul-connect-injector.consul.hashicorp.com", "admissionReviewVersions": ["v1"], "sideEffects": "None",
+    let hook = json!({"name": "consul-connect-injector.consul.hashicorp.com", "admissionReviewVersions": ["v1"],
+        "sideEffects": "None", "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "moving"}},
         "clientConfig": {"url": "https://127.0.0.1:1"}, "objectSelector": {"matchLabels": {"app": "mover"}},
         "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"], "operations": ["CREATE"]}]});
     let path = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations";
