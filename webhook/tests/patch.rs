@@ -193,3 +193,25 @@ fn with_the_cni_plugin_the_rules_go_into_its_annotation_and_nothing_is_privilege
     });
     assert!(!init.to_string().contains("MOORLINE_REDIRECT"));
 }
+
+#[test]
+fn a_pod_with_envoy_asks_it_first_for_names_unless_it_has_dns_settings_of_its_own() {
+    let values = json!({"connectInject": {"default": true, "sidecar": "dataplane", "cni": {"enabled": true}}});
+    let mut config = Config::from_values(values).unwrap();
+    let own = "search moorline.svc.example svc.example example\nnameserver 10.96.0.10\noptions ndots:5\n";
+    config.dns.of_cluster = moorline_model::dataplane::ClusterDns::read(own);
+    let injector = Injector { config, cluster: None };
+    for (policy, asks_envoy) in [("ClusterFirst", true), ("Default", false)] {
+        let spec = json!({"dnsPolicy": policy, "containers": [{"name": "a"}]});
+        let mut pod = json!({"metadata": {"namespace": "shop"}, "spec": spec});
+        let operations = patch(&injector, &pod);
+        json_patch::patch(&mut pod, &operations).unwrap();
+        let dns = json!({"nameservers": ["127.0.0.1", "10.96.0.10"], "options": [{"name": "ndots", "value": "5"}],
+            "searches": ["shop.svc.example", "svc.example", "example"]});
+        let expected = if asks_envoy { json!(["None", dns]) } else { json!([policy, null]) };
+        assert_eq!(json!([pod["spec"]["dnsPolicy"], pod["spec"]["dnsConfig"]]), expected);
+        let rules = pod["metadata"]["annotations"]["consul.hashicorp.com/redirect-traffic-config"].as_str().unwrap();
+        assert_eq!(rules.contains(r#""ConsulDNSIP":"127.0.0.1","ConsulDNSPort":8600"#), asks_envoy);
+        assert_eq!(pod["spec"]["initContainers"][1]["args"].to_string().contains("dns-bind-port=8600"), asks_envoy);
+    }
+}
