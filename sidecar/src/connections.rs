@@ -20,11 +20,17 @@ const FAIR_SHARE: usize = 32;
 /// Callers that have not proved an identity yet. One more pushes out the oldest from the address that has most.
 const MAX_HANDSHAKES: usize = 256;
 pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
+/// So that a connection to a peer which has vanished is not held for ever.
+const PROBES: TcpKeepalive =
+    TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10));
 
 pub fn listen(address: SocketAddr) -> anyhow::Result<TcpListener> {
     let bind = || {
         let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
         socket.set_reuse_address(true)?;
+        // Each accepted socket inherits these two, which saves it four system calls.
+        socket.set_tcp_nodelay(true)?;
+        socket.set_tcp_keepalive(&PROBES)?;
         if address.is_ipv6() {
             socket.set_only_v6(false)?;
         }
@@ -71,10 +77,7 @@ pub async fn accept(listener: &TcpListener) -> (TcpStream, IpAddr) {
     let mut was_failing = false;
     loop {
         match listener.accept().await {
-            Ok((stream, peer)) => {
-                let _ = stream.set_nodelay(true);
-                return (stream, peer.ip().to_canonical());
-            }
+            Ok((stream, peer)) => return (stream, peer.ip().to_canonical()),
             Err(error) if !std::mem::replace(&mut was_failing, true) => {
                 tracing::warn!(%error, "cannot accept a connection")
             }
@@ -83,10 +86,8 @@ pub async fn accept(listener: &TcpListener) -> (TcpStream, IpAddr) {
     }
 }
 
-/// So that a connection to a peer which has vanished is not held for ever.
 pub fn keep_alive(stream: &TcpStream) {
-    let probes = TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10));
-    let _ = SockRef::from(stream).set_tcp_keepalive(&probes);
+    let _ = SockRef::from(stream).set_tcp_keepalive(&PROBES);
 }
 
 #[derive(Default)]
@@ -194,6 +195,17 @@ impl Drop for Slot {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test]
+    async fn an_accepted_socket_has_the_listeners_options() -> anyhow::Result<()> {
+        let listener = listen((Ipv4Addr::LOCALHOST, 0).into())?;
+        let _caller = TcpStream::connect(listener.local_addr()?).await?;
+        let (stream, _) = accept(&listener).await;
+        let socket = SockRef::from(&stream);
+        assert!(socket.tcp_nodelay()? && socket.keepalive()?);
+        assert_eq!(socket.tcp_keepalive_time()?, Duration::from_secs(60));
+        Ok(())
+    }
 
     #[test]
     fn a_flood_of_handshakes_pushes_out_only_its_own() {

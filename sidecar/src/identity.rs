@@ -1,7 +1,7 @@
 //! This service's certificate and the mesh's roots, kept current as one pair of TLS configurations.
 
 mod leaf;
-mod tls;
+pub(crate) mod tls;
 
 use std::sync::Arc;
 

@@ -46,7 +46,6 @@ impl Inbound {
         let port = dialled.map(|to| to.port()).filter(|port| *port != self.registration.port);
         let identity = self.identity.borrow().clone();
         let (slot, pushed_out) = self.connections.begin_handshake(from);
-        connections::keep_alive(&stream);
         if let Some(port) = port.filter(|_| self.redirect.as_ref().is_some_and(|redirect| redirect.is_permissive)) {
             // Sidecars reach the registered port through the public one.
             let is_mesh = port != self.registration.proxy.local_service_port

@@ -19,7 +19,7 @@ use crate::{
     metrics::{Failure, METRICS, Peer},
     relay,
     watches::LOOKUP,
-    wire::Secured,
+    wire::Dialled,
 };
 
 const MAX_ATTEMPTS: usize = 3;
@@ -27,7 +27,7 @@ const MAX_ATTEMPTS: usize = 3;
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
 
 pub enum Link {
-    Mesh(Box<Secured>),
+    Mesh(Box<Dialled>),
     Plain(TcpStream),
 }
 
@@ -62,16 +62,20 @@ pub struct Outbound {
     pub discovery: Discovery,
 }
 
-/// Hands each connection of `listener` to `carry`, within the limit.
-pub async fn serve<F>(listener: TcpListener, connections: Arc<Connections>, carry: impl Fn(TcpStream) -> F)
-where
+/// Hands each connection of `listener` to `carry`, within the limit. `upstream` is empty where it serves all.
+pub async fn serve<F>(
+    listener: TcpListener,
+    upstream: String,
+    connections: Arc<Connections>,
+    carry: impl Fn(TcpStream) -> F,
+) where
     F: Future<Output = ()> + Send + 'static,
 {
     loop {
         let (app, _) = connections::accept(&listener).await;
         let Some(slot) = connections.admit_outbound() else {
-            tracing::warn!("refused one of the app's connections: too many are open");
-            METRICS.failed(Peer::Upstream(""), Failure::Limit);
+            tracing::warn!(upstream, "refused one of the app's connections: too many are open");
+            METRICS.failed(Peer::Upstream(&upstream), Failure::Limit);
             relay::reset(&app);
             continue;
         };
@@ -99,18 +103,22 @@ pub async fn carry(mut app: TcpStream, upstream: &str, link: anyhow::Result<Link
 
 /// The best instances that `choice` admits, from the one whose turn it is, with their rank.
 fn candidates<'a>(sets: &'a [(&Target, Arc<Instances>)], choice: &impl Choice) -> (Option<Status>, Vec<Candidate<'a>>) {
-    let admitted = || {
-        sets.iter().flat_map(move |(target, instances)| {
-            instances.endpoints.iter().filter_map(move |endpoint| {
-                let rank = endpoint.rank.or(choice.includes_unready().then_some(Status::Passing))?;
-                let (service, datacenter, door) =
-                    (&instances.service, &instances.datacenter, choice.door(target, endpoint)?);
-                Some((rank, Candidate { service, datacenter, host: &endpoint.host, door }))
-            })
+    let admitted = sets.iter().flat_map(|(target, instances)| {
+        instances.endpoints.iter().filter_map(move |endpoint| {
+            let rank = endpoint.rank.or(choice.includes_unready().then_some(Status::Passing))?;
+            let (service, datacenter, door) =
+                (&instances.service, &instances.datacenter, choice.door(target, endpoint)?);
+            Some((rank, Candidate { service, datacenter, host: &endpoint.host, door }))
         })
-    };
-    let best = admitted().map(|(rank, _)| rank).min();
-    let mut candidates: Vec<_> = admitted().filter(|(rank, _)| Some(*rank) == best).map(|(_, one)| one).collect();
+    });
+    let (mut best, mut candidates) = (None, Vec::new());
+    for (rank, candidate) in admitted {
+        if best.is_none_or(|best| rank < best) {
+            best = Some(rank);
+            candidates.clear();
+        }
+        candidates.extend((best == Some(rank)).then_some(candidate));
+    }
     let turn = sets.first().map_or(0, |(_, instances)| instances.turn.fetch_add(1, Relaxed));
     let first = turn % candidates.len().max(1);
     candidates.rotate_left(first);
@@ -122,11 +130,11 @@ impl Outbound {
     pub async fn by_rules(&self, service: &str, datacenter: &str, choice: &impl Choice) -> anyhow::Result<Link> {
         let plan = self.discovery.plan(service, datacenter).until(Instant::now() + LOOKUP, |_| true).await;
         let plan = plan.context("Consul has not given its traffic rules yet")?;
-        let (mut failure, mut last_resort) = (anyhow!("Consul lists no passing instance"), None);
+        let (mut failure, mut last_resort) = (None, None);
         for target in plan.branch(fastrand::f64()) {
             let Some(instances) = self.discovery.instances(target).until(Instant::now() + LOOKUP, |_| true).await
             else {
-                failure = anyhow!("Consul has not listed its instances yet");
+                failure = Some(anyhow!("Consul has not listed its instances yet"));
                 continue;
             };
             let set = [(target, instances)];
@@ -135,11 +143,12 @@ impl Outbound {
                 (Some(Status::Critical), _) => drop(last_resort.get_or_insert(set.clone())),
                 (_, candidates) => match self.dial_any(&candidates).await {
                     Ok(link) => return Ok(link),
-                    Err(error) => failure = error,
+                    Err(error) => failure = Some(error),
                 },
             }
         }
-        self.among(&last_resort.ok_or(failure)?, choice).await
+        let failure = || failure.unwrap_or_else(|| anyhow!("Consul lists no passing instance"));
+        self.among(&last_resort.ok_or_else(failure)?, choice).await
     }
 
     pub async fn among(&self, sets: &[(&Target, Arc<Instances>)], choice: &impl Choice) -> anyhow::Result<Link> {

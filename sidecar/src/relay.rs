@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use prometheus_client::metrics::counter::Counter;
 use socket2::SockRef;
 use tokio::{
@@ -18,11 +18,13 @@ use tokio::{
     net::TcpStream,
 };
 
-use crate::{metrics::Meter, wire::Secured};
+use crate::{
+    metrics::Meter,
+    wire::{self, Secured, Side},
+};
 
 thread_local! {
-    /// Four TLS records, which is what rustls takes in one write.
-    static SCRATCH: RefCell<Vec<u8>> = RefCell::new(vec![0; 64 << 10]);
+    static SCRATCH: RefCell<Vec<u8>> = RefCell::new(vec![0; wire::BATCH]);
 }
 
 /// Makes the close of `stream` a reset, so that its other end cannot mistake a failure for a complete answer.
@@ -41,9 +43,9 @@ impl Remote for TcpStream {
     }
 }
 
-impl Remote for Secured {
+impl<S: Side> Remote for Secured<S> {
     fn socket(&self) -> &TcpStream {
-        &self.get_ref().0.socket
+        &self.socket
     }
 }
 
@@ -65,6 +67,8 @@ pub async fn both_ways(app: &mut TcpStream, peer: &mut impl Remote, meter: Meter
 struct Direction {
     bytes: Counter,
     unwritten: Bytes,
+    /// Whether the writer may still hold the last batch. The next is not read until it has gone.
+    has_written: bool,
     state: State,
 }
 
@@ -77,7 +81,7 @@ enum State {
 
 impl Direction {
     fn counting(bytes: &Counter) -> Self {
-        Self { bytes: bytes.clone(), unwritten: Bytes::new(), state: State::Copying }
+        Self { bytes: bytes.clone(), unwritten: Bytes::new(), has_written: false, state: State::Copying }
     }
 
     fn poll(
@@ -108,13 +112,11 @@ impl Direction {
     ) -> Poll<io::Result<Option<io::Error>>> {
         SCRATCH.with_borrow_mut(|scratch| {
             loop {
-                while !self.unwritten.is_empty() {
-                    match ready!(to.as_mut().poll_write(context, &self.unwritten))? {
-                        0 => return Poll::Ready(Err(ErrorKind::WriteZero.into())),
-                        written => self.unwritten.advance(written),
-                    }
+                ready!(wire::drain(context, to.as_mut(), &mut self.unwritten))?;
+                if self.has_written {
+                    ready!(to.as_mut().poll_flush(context))?;
+                    self.has_written = false;
                 }
-                self.unwritten = Bytes::new();
                 let mut buffer = ReadBuf::new(scratch);
                 match from.as_mut().poll_read(context, &mut buffer) {
                     Poll::Pending => {
@@ -133,7 +135,7 @@ impl Direction {
                 } else {
                     0
                 };
-                self.unwritten = Bytes::copy_from_slice(&buffer.filled()[written..]);
+                (self.unwritten, self.has_written) = (Bytes::copy_from_slice(&buffer.filled()[written..]), true);
             }
         })
     }

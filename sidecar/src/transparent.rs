@@ -68,7 +68,9 @@ impl Transparent {
         let this = Arc::new(self);
         for listener in connections::on_loopback(OUTBOUND_PORT, connections::listen)? {
             let this = this.clone();
-            tasks.spawn(outbound::serve(listener, connections.clone(), move |app| this.clone().carry(app)));
+            tasks.spawn(outbound::serve(listener, String::new(), connections.clone(), move |app| {
+                this.clone().carry(app)
+            }));
         }
         Ok(())
     }
@@ -145,8 +147,7 @@ impl Transparent {
 
     /// DNS over TCP, and Consul, which the wait for dependencies reads.
     async fn is_infrastructure(&self, destination: SocketAddr) -> bool {
-        let name_server: Option<IpAddr> = moorline_process::env::name_server();
-        if destination.port() == 53 && name_server == Some(destination.ip()) {
+        if destination.port() == 53 && moorline_process::env::name_server() == Some(destination.ip()) {
             return true;
         }
         for server in self.consul.servers().filter(|(_, port)| *port == destination.port()).collect::<Vec<_>>() {

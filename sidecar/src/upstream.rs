@@ -39,7 +39,7 @@ pub fn start(
     let query = (upstream.destination_type == DestinationType::PreparedQuery).then(|| outbound.discovery.query(name));
     let listed = Arc::new(Listed { upstream: upstream.clone(), outbound: outbound.clone(), query });
     let discovered = listed.clone().discovered();
-    tasks.spawn(outbound::serve(listener, connections.clone(), move |app| listed.clone().carry(app)));
+    tasks.spawn(outbound::serve(listener, name.clone(), connections.clone(), move |app| listed.clone().carry(app)));
     Ok(discovered)
 }
 

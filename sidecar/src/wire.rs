@@ -1,84 +1,294 @@
-//! The socket under a TLS connection. rustls asks for 4 KiB at a time, so this reads ahead, and holds a buffer only
-//! until rustls has taken it.
+//! A TLS stream that holds no buffer at rest. rustls's buffered connection keeps 4 KiB for each, reads only that much at
+//! a time and copies each byte twice more, so this drives its unbuffered one over a buffer that all streams share.
 
 use std::{
-    cell::Cell,
-    io::{self, IoSlice},
-    ops::Range,
+    cell::RefCell,
+    future::poll_fn,
+    io::{self, ErrorKind},
     pin::Pin,
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
 };
 
+use bytes::{Buf, Bytes};
+use rustls::{
+    CommonState,
+    client::{ClientConnectionData, UnbufferedClientConnection},
+    server::{ServerConnectionData, UnbufferedServerConnection},
+    unbuffered::{ConnectionState, EncodeError, EncodeTlsData, UnbufferedStatus},
+};
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::TcpStream,
 };
 
-/// A little over four TLS records.
-const READ_AHEAD: usize = 65 << 10;
+/// The most that one read or write carries: eight records.
+pub const BATCH: usize = 128 << 10;
+/// A handshake's last flight of up to this size leaves together with the first data.
+const FLIGHT: usize = 4 << 10;
+/// For the records' headers and tags, and a key update.
+const OVERHEAD: usize = 1 << 10;
+/// The longest handshake message that rustls takes. A peer cannot make us hold more.
+const MAX_INCOMPLETE: usize = 64 << 10;
 
 thread_local! {
-    /// The buffer that no connection holds, if there is one.
-    static SPARE: Cell<Option<Box<[u8]>>> = const { Cell::new(None) };
+    static CIPHERTEXT: RefCell<Vec<u8>> = RefCell::new(vec![0; FLIGHT + BATCH + OVERHEAD]);
 }
 
-pub type Secured = tokio_rustls::TlsStream<Wire>;
+/// The caller's or the server's end of a session, which rustls gives no common type.
+pub trait Side: Unpin {
+    type Data;
 
-pub struct Wire {
+    fn process<'c, 'i>(&'c mut self, records: &'i mut [u8]) -> UnbufferedStatus<'c, 'i, Self::Data>;
+    fn state(&self) -> &CommonState;
+}
+
+macro_rules! sides {
+    ($($side:ty = $data:ty),+) => {$(
+        impl Side for $side {
+            type Data = $data;
+
+            fn process<'c, 'i>(&'c mut self, records: &'i mut [u8]) -> UnbufferedStatus<'c, 'i, $data> {
+                self.process_tls_records(records)
+            }
+
+            fn state(&self) -> &CommonState {
+                self
+            }
+        }
+    )+};
+}
+
+sides!(UnbufferedClientConnection = ClientConnectionData, UnbufferedServerConnection = ServerConnectionData);
+
+pub type Dialled = Secured<UnbufferedClientConnection>;
+pub type Accepted = Secured<UnbufferedServerConnection>;
+
+pub struct Secured<S> {
     pub socket: TcpStream,
-    /// A buffer, and its part that rustls has yet to take.
-    ahead: Option<(Box<[u8]>, Range<usize>)>,
+    session: S,
+    /// The start of a record or a handshake message. rustls must be shown these very bytes again.
+    incomplete: Vec<u8>,
+    /// Plaintext for which the reader had no room.
+    unread: Vec<u8>,
+    unsent: Bytes,
+    health: Health,
+    has_said_farewell: bool,
 }
 
-impl From<TcpStream> for Wire {
-    fn from(socket: TcpStream) -> Self {
-        Self { socket, ahead: None }
+enum Health {
+    Open,
+    /// The peer has sent all that it will. It may still listen.
+    PeerClosed,
+    Broken(rustls::Error),
+}
+
+/// What to encrypt, and the buffer to put it in.
+enum Message<'a> {
+    Data(&'a [u8], &'a mut [u8]),
+    Farewell(&'a mut [u8]),
+}
+
+fn broken(error: &rustls::Error) -> io::Error {
+    io::Error::new(ErrorKind::InvalidData, error.clone())
+}
+
+impl<S: Side> Secured<S> {
+    /// The last flight is left for the first write or flush.
+    pub async fn handshake(socket: TcpStream, session: S) -> io::Result<Self> {
+        let (incomplete, unread, unsent) = Default::default();
+        let mut this =
+            Self { socket, session, incomplete, unread, unsent, health: Health::Open, has_said_farewell: false };
+        this.decrypt(&mut [], &mut ReadBuf::new(&mut []));
+        poll_fn(|context| {
+            loop {
+                match &this.health {
+                    Health::Broken(error) => return Poll::Ready(Err(broken(error))),
+                    _ if !this.state().is_handshaking() => return Poll::Ready(Ok(())),
+                    Health::PeerClosed => return Poll::Ready(Err(ErrorKind::UnexpectedEof.into())),
+                    Health::Open => {}
+                }
+                ready!(this.send_unsent(context))?;
+                ready!(this.receive(context, &mut ReadBuf::new(&mut [])))?;
+            }
+        })
+        .await?;
+        Ok(this)
+    }
+
+    pub fn state(&self) -> &CommonState {
+        self.session.state()
+    }
+
+    /// One read from the socket.
+    fn receive(&mut self, context: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        CIPHERTEXT.with_borrow_mut(|buffer| {
+            let held = self.incomplete.len();
+            let mut read = ReadBuf::new(&mut buffer[held..BATCH]);
+            ready!(Pin::new(&mut self.socket).poll_read(context, &mut read))?;
+            let end = held + read.filled().len();
+            if end == held {
+                let cut = || io::Error::new(ErrorKind::InvalidData, "the peer closed in the middle of a record");
+                return Poll::Ready(Err(if held == 0 { ErrorKind::UnexpectedEof.into() } else { cut() }));
+            }
+            buffer[..held].copy_from_slice(&self.incomplete);
+            self.decrypt(&mut buffer[..end], into);
+            if matches!(self.health, Health::Broken(_)) {
+                // The alert that says why, if the socket takes it.
+                let _ = self.send_unsent(context);
+            }
+            Poll::Ready(Ok(()))
+        })
+    }
+
+    /// Takes every complete record, and keeps the rest.
+    fn decrypt(&mut self, mut records: &mut [u8], into: &mut ReadBuf<'_>) {
+        let failure = loop {
+            let UnbufferedStatus { mut discard, state } = self.session.process(records);
+            let outcome = match state {
+                Ok(ConnectionState::ReadTraffic(mut traffic)) => {
+                    let record = traffic.next_record().transpose();
+                    record.map(|record| {
+                        let plaintext = record.inspect(|record| discard += record.discard).map(|one| one.payload);
+                        let plaintext = plaintext.unwrap_or_default();
+                        let (fitting, rest) = plaintext.split_at(plaintext.len().min(into.remaining()));
+                        into.put_slice(fitting);
+                        self.unread.extend_from_slice(rest);
+                        true
+                    })
+                }
+                Ok(ConnectionState::EncodeTlsData(data)) => append(data, &mut self.unsent).map(|()| true),
+                Ok(ConnectionState::TransmitTlsData(queued)) => {
+                    queued.done();
+                    Ok(true)
+                }
+                Ok(ConnectionState::PeerClosed) => {
+                    self.health = Health::PeerClosed;
+                    Ok(true)
+                }
+                other => other.map(|_| false),
+            };
+            records = &mut records[discard..];
+            match outcome {
+                Ok(true) => {}
+                Ok(false) if matches!(self.health, Health::PeerClosed) => return self.incomplete = Vec::new(),
+                Ok(false) if records.len() <= MAX_INCOMPLETE => return self.incomplete = records.to_vec(),
+                Ok(false) => break rustls::InvalidMessage::HandshakePayloadTooLarge.into(),
+                Err(error) => break error,
+            }
+        };
+        while self.session.state().wants_write()
+            && let Ok(ConnectionState::EncodeTlsData(alert)) = self.session.process(records).state
+        {
+            let _ = append(alert, &mut self.unsent);
+        }
+        self.health = Health::Broken(failure);
+    }
+
+    /// Gives the length of the records.
+    fn encrypt(&mut self, message: Message<'_>) -> io::Result<usize> {
+        if let Health::Broken(error) = &self.health {
+            return Err(broken(error));
+        }
+        // `decrypt` has left nothing else for the session to do.
+        match (self.session.process(&mut self.incomplete).state, message) {
+            (Ok(ConnectionState::WriteTraffic(mut traffic)), Message::Data(data, into)) => traffic.encrypt(data, into),
+            (Ok(ConnectionState::WriteTraffic(mut traffic)), Message::Farewell(into)) => {
+                traffic.queue_close_notify(into)
+            }
+            _ => return Err(ErrorKind::BrokenPipe.into()),
+        }
+        .map_err(io::Error::other)
+    }
+
+    /// Sends `data`, or else the farewell, after what is unsent. What the socket does not take is kept.
+    fn send(&mut self, context: &mut Context<'_>, data: Option<&[u8]>) -> Poll<io::Result<()>> {
+        if self.unsent.len() > FLIGHT {
+            ready!(self.send_unsent(context))?;
+        }
+        CIPHERTEXT.with_borrow_mut(|buffer| {
+            let (before, into) = buffer.split_at_mut(self.unsent.len());
+            before.copy_from_slice(&self.unsent);
+            let message = match data {
+                Some(data) => Message::Data(data, into),
+                None => Message::Farewell(into),
+            };
+            let end = before.len() + self.encrypt(message)?;
+            let sent = match Pin::new(&mut self.socket).poll_write(context, &buffer[..end])? {
+                Poll::Ready(sent) => sent,
+                Poll::Pending => 0,
+            };
+            self.unsent = Bytes::copy_from_slice(&buffer[sent..end]);
+            Poll::Ready(Ok(()))
+        })
+    }
+
+    fn send_unsent(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        drain(context, Pin::new(&mut self.socket), &mut self.unsent)
     }
 }
 
-impl AsyncRead for Wire {
+/// Writes all of `bytes`, and frees their buffer.
+pub fn drain(context: &mut Context<'_>, mut to: Pin<&mut impl AsyncWrite>, bytes: &mut Bytes) -> Poll<io::Result<()>> {
+    while !bytes.is_empty() {
+        match ready!(to.as_mut().poll_write(context, bytes))? {
+            0 => return Poll::Ready(Err(ErrorKind::WriteZero.into())),
+            written => bytes.advance(written),
+        }
+    }
+    *bytes = Bytes::new();
+    Poll::Ready(Ok(()))
+}
+
+fn append<Data>(mut data: EncodeTlsData<'_, Data>, unsent: &mut Bytes) -> Result<(), rustls::Error> {
+    let mut all = Vec::from(std::mem::take(unsent));
+    let start = all.len();
+    if let Err(EncodeError::InsufficientSize(needed)) = data.encode(&mut []) {
+        all.resize(start + needed.required_size, 0);
+        data.encode(&mut all[start..]).map_err(|error| rustls::Error::General(error.to_string()))?;
+    }
+    *unsent = all.into();
+    Ok(())
+}
+
+impl<S: Side> AsyncRead for Secured<S> {
     fn poll_read(mut self: Pin<&mut Self>, context: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        let (mut buffer, mut unread) =
-            self.ahead.take().unwrap_or_else(|| (SPARE.take().unwrap_or_else(|| vec![0; READ_AHEAD].into()), 0..0));
-        let mut outcome = Poll::Ready(Ok(()));
-        if unread.is_empty() {
-            let mut read = ReadBuf::new(&mut buffer);
-            outcome = Pin::new(&mut self.socket).poll_read(context, &mut read);
-            unread = 0..read.filled().len();
+        let room = into.remaining();
+        if !self.unread.is_empty() {
+            let fitting = room.min(self.unread.len());
+            let rest = self.unread.split_off(fitting);
+            into.put_slice(&std::mem::replace(&mut self.unread, rest));
         }
-        let end = unread.end.min(unread.start + into.remaining());
-        into.put_slice(&buffer[unread.start..end]);
-        if end < unread.end {
-            self.ahead = Some((buffer, end..unread.end));
-        } else {
-            SPARE.set(Some(buffer));
+        // What came before a failure is passed on first.
+        while room > 0 && into.remaining() == room {
+            match &self.health {
+                Health::Open => ready!(self.receive(context, into))?,
+                Health::PeerClosed => break,
+                Health::Broken(error) => return Poll::Ready(Err(broken(error))),
+            }
         }
-        outcome
+        Poll::Ready(Ok(()))
     }
 }
 
-impl AsyncWrite for Wire {
-    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.socket).poll_write(context, bytes)
+impl<S: Side> AsyncWrite for Secured<S> {
+    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
+        let data = &data[..data.len().min(BATCH)];
+        self.send(context, Some(data)).map_ok(|()| data.len())
     }
 
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        parts: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.socket).poll_write_vectored(context, parts)
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        true
-    }
-
-    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.send_unsent(context)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if !self.has_said_farewell {
+            ready!(self.send(context, None))?;
+            self.has_said_farewell = true;
+        }
+        ready!(self.send_unsent(context))?;
         Pin::new(&mut self.socket).poll_shutdown(context)
     }
 }
+
+#[cfg(test)]
+mod tests;

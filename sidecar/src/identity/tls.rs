@@ -7,28 +7,30 @@ use moorline_consul::connect::{Leaf, Roots};
 use moorline_model::spiffe::SpiffeId;
 use rustls::{
     ClientConfig, CommonState, DigitallySignedStruct, Error, RootCertStore, ServerConfig, SignatureScheme,
+    SupportedCipherSuite,
     client::{
+        UnbufferedClientConnection,
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
         verify_server_cert_signed_by_trust_anchor,
     },
     crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms, aws_lc_rs},
     pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
-    server::{ParsedCertificate, WebPkiClientVerifier},
+    server::{ParsedCertificate, UnbufferedServerConnection, WebPkiClientVerifier},
 };
 use tokio::net::TcpStream;
-use tokio_rustls::{TlsAcceptor, TlsConnector};
+use tokio_rustls::TlsConnector;
 
 use crate::{
     certificate::Facts,
-    wire::{Secured, Wire},
+    wire::{Accepted, Dialled, Secured},
 };
 
 /// Made anew when the roots or the certificate change, which also drops every resumable session.
 pub struct Identity {
     pub id: SpiffeId,
     pub expires: SystemTime,
-    acceptor: TlsAcceptor,
-    connector: TlsConnector,
+    server: Arc<ServerConfig>,
+    client: Arc<ClientConfig>,
 }
 
 impl Identity {
@@ -56,14 +58,14 @@ impl Identity {
             .dangerous()
             .with_custom_certificate_verifier(Arc::new(servers))
             .with_client_auth_cert(chain, key)?;
-        Ok(Self { id, expires, acceptor: Arc::new(server).into(), connector: Arc::new(client).into() })
+        Ok(Self { id, expires, server: server.into(), client: client.into() })
     }
 
     /// Gives the stream with its caller.
-    pub async fn accept(&self, stream: TcpStream) -> anyhow::Result<(Secured, SpiffeId)> {
-        let stream = self.acceptor.accept(Wire::from(stream)).await?;
-        let caller = self.peer(stream.get_ref().1)?;
-        Ok((stream.into(), caller))
+    pub async fn accept(&self, stream: TcpStream) -> anyhow::Result<(Accepted, SpiffeId)> {
+        let stream = Secured::handshake(stream, UnbufferedServerConnection::new(self.server.clone())?).await?;
+        let caller = self.peer(stream.state())?;
+        Ok((stream, caller))
     }
 
     /// Gives the stream only if its other end is `expected`.
@@ -72,12 +74,12 @@ impl Identity {
         stream: TcpStream,
         address: SocketAddr,
         expected: &SpiffeId,
-    ) -> anyhow::Result<Secured> {
+    ) -> anyhow::Result<Dialled> {
         let name = ServerName::try_from(expected.server_name()).unwrap_or_else(|_| address.ip().into());
-        let stream = self.connector.connect(name, Wire::from(stream)).await?;
-        let server = self.peer(stream.get_ref().1)?;
+        let stream = Secured::handshake(stream, UnbufferedClientConnection::new(self.client.clone(), name)?).await?;
+        let server = self.peer(stream.state())?;
         ensure!(server == *expected, "the server has the wrong identity: it is {server}, not {expected}");
-        Ok(stream.into())
+        Ok(stream)
     }
 
     /// Checked after the handshake, because a resumed one skips the verifiers.
@@ -98,12 +100,23 @@ pub fn unchecked_connector() -> anyhow::Result<TlsConnector> {
 }
 
 /// As Envoy chooses: X25519 or P-256, and AES-128-GCM first.
-fn provider() -> CryptoProvider {
+pub(crate) fn provider() -> CryptoProvider {
     let mut provider = aws_lc_rs::default_provider();
     // A rustls server insists on the strongest group that both ends have, at the price of a second round trip.
     provider.kx_groups = vec![aws_lc_rs::kx_group::X25519, aws_lc_rs::kx_group::SECP256R1];
-    provider.cipher_suites.sort_by_key(|suite| suite.suite() != rustls::CipherSuite::TLS13_AES_128_GCM_SHA256);
+    let first = fastest_aes_128_gcm();
+    provider.cipher_suites.retain(|suite| suite.suite() != first.suite());
+    provider.cipher_suites.insert(0, first);
     provider
+}
+
+/// AWS-LC uses vector AES only together with AVX-512. ring uses it without, as on AMD's Zen 3.
+fn fastest_aes_128_gcm() -> SupportedCipherSuite {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("vaes") && !is_x86_feature_detected!("avx512f") {
+        return crypto::ring::cipher_suite::TLS13_AES_128_GCM_SHA256;
+    }
+    aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256
 }
 
 /// Consul's certificates have no DNS name. This checks the chain, and [`Identity::connect`] the identity.
@@ -179,12 +192,16 @@ mod tests {
         let address = listener.local_addr()?;
         for kind in [HandshakeKind::Full, HandshakeKind::Resumed] {
             let (near, (far, _)) = tokio::try_join!(TcpStream::connect(address), listener.accept())?;
-            let (mut client, (mut server, _)) =
-                tokio::try_join!(identity.connect(near, address, &identity.id), identity.accept(far))?;
+            let call = async {
+                let mut client = identity.connect(near, address, &identity.id).await?;
+                client.flush().await?;
+                Ok(client)
+            };
+            let (mut client, (mut server, _)) = tokio::try_join!(call, identity.accept(far))?;
             // The ticket comes with the first bytes.
             server.write_u8(0).await?;
             client.read_u8().await?;
-            assert_eq!(client.get_ref().1.handshake_kind(), Some(kind));
+            assert_eq!(client.state().handshake_kind(), Some(kind));
         }
         Ok(())
     }
