@@ -21,6 +21,10 @@ use std::{
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
+/// A review makes some thousand small allocations, and glibc keeps what a list of pods has freed.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 const EXAMPLES: &str = "\
 Examples:
   moorline check manifests/                    find mistakes before they are deployed

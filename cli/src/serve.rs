@@ -25,6 +25,9 @@ use tokio_util::sync::CancellationToken;
 
 use crate::values;
 
+/// Consul drops a client's connections past 200, and still counts one for a moment after we have closed it.
+const MAX_CONSUL_CONNECTIONS: usize = 160;
+
 #[derive(clap::Args)]
 #[command(
     after_help = "Consul is set by CONSUL_HTTP_ADDR and the other CONSUL_* variables, else by consul.address in the \
@@ -65,6 +68,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     if let Credentials::Login { meta, .. } = &mut settings.credentials {
         meta.insert(moorline_model::catalog::meta::CLUSTER.into(), cluster.to_string());
     }
+    settings.max_connections = Some(MAX_CONSUL_CONNECTIONS);
     let consul = moorline_consul::Client::new(settings)?;
     tracing::info!(version = env!("CARGO_PKG_VERSION"), %cluster, consul = consul.address(), "starting");
 

@@ -110,7 +110,7 @@ mod tests {
                     prop_assert_eq!(index.remove(&service.metadata), all.remove(&key));
                 }
             }
-            let pod = Meta { namespace: "a".into(), labels, ..Meta::default() };
+            let pod = Meta { namespace: "a".into(), labels: labels.into(), ..Meta::default() };
             prop_assert_eq!(index.selecting(&pod), all.values().filter(|service| service.selects(&pod)).collect::<Vec<_>>());
         }
     }

@@ -3,9 +3,11 @@
 mod cache;
 mod index;
 mod object;
+mod protobuf;
 mod watch;
 
 pub use cache::{Cache, View};
 pub use index::ServiceIndex;
 pub use object::{Object, Trimmed, api, get, is_name, list};
+pub use protobuf::pod_client;
 pub use watch::{Change, changes, changes_in, is_served};

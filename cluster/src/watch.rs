@@ -37,7 +37,8 @@ pub fn changes_in<T: Object>(
     client: &Client,
     namespace: Option<&str>,
 ) -> impl Stream<Item = Change<T>> + Send + use<T> {
-    let events = watcher::watcher(api::<T>(client, namespace), watcher::Config::default()).boxed();
+    let client = if T::Full::plural(&()) == "pods" { crate::pod_client(client) } else { client.clone() };
+    let events = watcher::watcher(api::<T>(&client, namespace), watcher::Config::default()).boxed();
     stream::unfold((events, HashSet::new()), |(mut events, mut listed)| async move {
         let mut outage: Option<Backoff> = None;
         let change = loop {

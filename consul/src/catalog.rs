@@ -7,7 +7,7 @@ use moorline_model::{
     catalog::{Check, ClusterId, Entry, Instance, Status, meta, or_default},
     chain::Target,
 };
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::{Client, Error, Reply, Request};
@@ -126,11 +126,6 @@ pub fn names_of(cluster: &ClusterId) -> Request {
     on_nodes_of(names(), cluster)
 }
 
-/// Of every cluster, and of consul-k8s too.
-pub fn synthetic_nodes() -> Request {
-    Request::get("catalog/nodes").query("node-meta", format!("{}:true", meta::SYNTHETIC))
-}
-
 fn on_nodes_of(request: Request, cluster: &ClusterId) -> Request {
     request.query("node-meta", format!("{}:{cluster}", meta::CLUSTER))
 }
@@ -141,6 +136,16 @@ pub fn nodes_of(cluster: &ClusterId) -> Request {
 
 pub fn checks_of(cluster: &ClusterId) -> Request {
     on_nodes_of(Request::get("health/state/any"), cluster)
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct Registration<'a> {
+    node: &'a str,
+    address: &'a str,
+    node_meta: BTreeMap<String, String>,
+    service: &'a Instance,
+    check: &'a Check,
 }
 
 impl Client {
@@ -154,29 +159,36 @@ impl Client {
         Ok((services, checks))
     }
 
-    /// Writes the entry, and its node with it. Gives the instance as Consul now holds it.
-    pub async fn register(&self, entry: &Entry, cluster: &ClusterId) -> Result<Instance, Error> {
-        let write = async |instance: Instance| {
-            let (node, address, check) = (&entry.node, &entry.node_address, &entry.check);
-            let body = json!({"Node": node, "Address": address, "NodeMeta": cluster.mark(), "Service": instance,
-                "Check": check});
-            self.send(&Request::put("catalog/register", &body)).await.map(|_| instance)
+    /// The nodes that consul-k8s has made.
+    pub async fn others_synthetic_nodes(&self) -> Result<Vec<Node>, Error> {
+        let request = Request::get("catalog/nodes").query("node-meta", format!("{}:true", meta::SYNTHETIC));
+        let mut nodes: Vec<Node> = list(self.send(&request).await?.whole()?)?;
+        nodes.retain(|node| !node.meta.contains_key(meta::CLUSTER));
+        Ok(nodes)
+    }
+
+    /// Writes the entry, and its node with it. Says whether that left out the fields that an old server refuses.
+    pub async fn register(&self, entry: &Entry, cluster: &ClusterId) -> Result<bool, Error> {
+        let write = async |service: &Instance| {
+            let Entry { node, node_address: address, check, .. } = entry;
+            let body = Registration { node, address, node_meta: cluster.mark(), service, check };
+            self.send(&Request::put("catalog/register", &body)).await.map(drop)
         };
-        let plain = entry.instance.without_modern_fields();
-        if plain == entry.instance || self.0.refuses_modern_fields.load(Relaxed) {
-            return write(plain).await;
-        }
-        match write(entry.instance.clone()).await {
-            Err(error) if error.says("unknown field") => {
-                // Remembered only once it has helped: another field may have been the unknown one.
-                let written = write(plain).await?;
-                if !self.0.refuses_modern_fields.swap(true, Relaxed) {
-                    tracing::info!("this Consul does not know Proxy.Mode or Locality; registering without them");
-                }
-                Ok(written)
+        let Some(plain) = entry.instance.without_modern_fields() else {
+            return write(&entry.instance).await.map(|()| false);
+        };
+        if !self.0.refuses_modern_fields.load(Relaxed) {
+            match write(&entry.instance).await {
+                Err(error) if error.says("unknown field") => {}
+                outcome => return outcome.map(|()| false),
             }
-            outcome => outcome,
         }
+        write(&plain).await?;
+        // Remembered only once it has helped: another field may have been the unknown one.
+        if !self.0.refuses_modern_fields.swap(true, Relaxed) {
+            tracing::info!("this Consul does not know Proxy.Mode or Locality; registering without them");
+        }
+        Ok(true)
     }
 
     pub async fn deregister_service(&self, node: &str, id: &str) -> Result<(), Error> {

@@ -13,11 +13,10 @@ use http::{HeaderMap, HeaderValue, Uri, response::Parts};
 use http_body_util::{BodyExt, Full, Limited};
 use moorline_model::value::truncate;
 use moorline_process::{calls, describe};
-use serde::de::DeserializeOwned;
 use tokio::{sync::Mutex, time::Instant};
 
 use crate::{
-    Credentials, Error, Request, Settings,
+    Credentials, Error, Reply, Request, Settings,
     acl::Session,
     transport::{self, Pool},
 };
@@ -35,36 +34,6 @@ pub(crate) struct Shared {
     pub session: Mutex<Option<Session>>,
     /// Set once a server has refused a field that only later versions know.
     pub refuses_modern_fields: AtomicBool,
-}
-
-pub struct Reply {
-    pub(crate) headers: HeaderMap,
-    pub(crate) server: usize,
-    body: Bytes,
-}
-
-impl Reply {
-    pub fn json<T: DeserializeOwned>(&self) -> Result<T, Error> {
-        // serde's own text may quote a value, and some answers hold keys.
-        let place = |error: serde_json::Error| {
-            format!("{:?} error at byte {}; is this Consul's HTTP API?", error.classify(), error.column())
-        };
-        serde_json::from_slice(&self.body).map_err(|error| Error::Decode(place(error)))
-    }
-
-    /// For a reader that draws conclusions from what is absent.
-    pub fn whole(&self) -> Result<&Self, Error> {
-        if self.headers.contains_key("x-consul-results-filtered-by-acls") { Err(Error::Partial) } else { Ok(self) }
-    }
-
-    pub(crate) fn index(&self) -> Option<u64> {
-        self.headers.get("x-consul-index")?.to_str().ok()?.parse().ok()
-    }
-
-    /// Servers send this header from 1.9 on, and a service's token may not ask for the version.
-    pub fn is_from_modern_server(&self) -> bool {
-        self.headers.contains_key("x-consul-default-acl-policy")
-    }
 }
 
 /// Turns a request into a blocking query. An index means something only to the server that gave it.
@@ -204,9 +173,15 @@ pub(crate) async fn round_trip(
     let request = head.body(Full::new(body)).map_err(|error| Error::Local(error.to_string()))?;
     let exchange = async {
         let (head, body) = pool.request(request).await.map_err(|error| describe(&error))?.into_parts();
-        let body = Limited::new(body, MAX_REPLY).collect().await.map_err(|error| describe(&*error))?;
-        let trailers = body.trailers().cloned().unwrap_or_default();
-        Ok((head, body.to_bytes(), trailers))
+        let (mut frames, mut body, mut trailers) = (Limited::new(body, MAX_REPLY), Vec::new(), HeaderMap::new());
+        // Frame by frame, as collecting them first would hold a large answer twice.
+        while let Some(frame) = frames.frame().await {
+            match frame.map_err(|error| describe(&*error))?.into_data() {
+                Ok(data) => body.extend_from_slice(&data),
+                Err(other) => trailers.extend(other.into_trailers().unwrap_or_default()),
+            }
+        }
+        Ok((head, body.into(), trailers))
     };
     let outcome = tokio::time::timeout(patience, exchange).await;
     outcome

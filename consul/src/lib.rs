@@ -6,13 +6,16 @@ mod client;
 pub mod connect;
 mod error;
 pub mod grpc;
+mod limit;
+mod reply;
 mod request;
 mod settings;
 mod transport;
 mod watch;
 
-pub use client::{Client, Reply};
+pub use client::Client;
 pub use error::Error;
+pub use reply::Reply;
 pub use request::Request;
 pub use settings::{Credentials, Settings, Tls};
 pub use watch::Watch;

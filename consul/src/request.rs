@@ -1,7 +1,7 @@
 use bytes::Bytes;
 use http::Method;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use serde_json::Value;
+use serde::Serialize;
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 
@@ -23,11 +23,12 @@ impl Request {
         Self::new(Method::GET, path)
     }
 
-    pub fn put(path: &'static str, body: &Value) -> Self {
-        Self { body: body.to_string().into(), ..Self::new(Method::PUT, path) }
+    pub fn put(path: &'static str, body: &impl Serialize) -> Self {
+        // Writing to memory cannot fail. If it did, Consul would refuse the empty body.
+        Self { body: serde_json::to_vec(body).unwrap_or_default().into(), ..Self::new(Method::PUT, path) }
     }
 
-    pub fn post(path: &'static str, body: &Value) -> Self {
+    pub fn post(path: &'static str, body: &impl Serialize) -> Self {
         Self { method: Method::POST, ..Self::put(path, body) }
     }
 

@@ -14,6 +14,8 @@ pub struct Settings {
     pub grpc_port: u16,
     pub tls: Tls,
     pub credentials: Credentials,
+    /// To each server. Past it, a request waits for a connection.
+    pub max_connections: Option<usize>,
 }
 
 #[derive(Clone, Default)]
@@ -68,6 +70,7 @@ impl Settings {
             grpc_port: env::parsed(names::CONSUL_GRPC_PORT)?.unwrap_or(8502),
             tls: Tls { ca_pem: authorities()?, server_name: env::optional(names::CONSUL_SERVER_NAME), client },
             credentials: credentials()?,
+            max_connections: None,
         })
     }
 

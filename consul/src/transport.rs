@@ -16,12 +16,15 @@ use rustls::{
     pki_types::{CertificateDer, PrivateKeyDer, ServerName, pem::PemObject},
 };
 
-use crate::settings::{Settings, Tls};
+use crate::{
+    limit::Limited,
+    settings::{Settings, Tls},
+};
 
-pub(crate) type Pool = Client<HttpsConnector<HttpConnector>, Full<Bytes>>;
+pub(crate) type Pool = Client<HttpsConnector<Limited>, Full<Bytes>>;
 
 /// A burst opens more connections than it uses, and idle ones count toward Consul's limit too.
-const MAX_IDLE: usize = 24;
+const MAX_IDLE: usize = 48;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// A blocking query is silent for minutes, so only probes can show that its server has vanished.
 const PROBE_AFTER: Duration = Duration::from_secs(10);
@@ -42,7 +45,8 @@ pub(crate) fn pools(settings: &Settings) -> anyhow::Result<(Pool, Pool)> {
         let name = ServerName::try_from(name.clone()).with_context(|| format!("{name:?} is no TLS server name"))?;
         https = https.with_server_name_resolver(FixedServerNameResolver::new(name));
     }
-    let connector = https.enable_all_versions().wrap_connector(tcp);
+    let connector =
+        https.enable_all_versions().wrap_connector(Limited::new(tcp, &settings.servers, settings.max_connections));
 
     let mut builder = Client::builder(TokioExecutor::new());
     builder.timer(TokioTimer::new()).pool_timer(TokioTimer::new());

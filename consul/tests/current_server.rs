@@ -40,7 +40,8 @@ async fn mode_and_locality_go_to_a_server_that_takes_them() {
     let modern = json!({"ID": "a", "Proxy": {"Mode": "direct"}, "Locality": {"Region": "eu", "Zone": "eu-1"}});
     let instance: Instance = serde_json::from_value(modern.clone()).unwrap();
     let entry = Entry { node: "n".into(), node_address: "::1".into(), instance, check: Check::default() };
-    assert_eq!(consul.register(&entry, &ClusterId::parse("c").unwrap()).await.unwrap(), entry.instance);
+    let is_plain = consul.register(&entry, &ClusterId::parse("c").unwrap()).await.unwrap();
+    assert!(!is_plain);
     let sent = &requests.recv().unwrap().1["Service"];
     assert_eq!([&sent["Proxy"]["Mode"], &sent["Locality"]], [&modern["Proxy"]["Mode"], &modern["Locality"]]);
 }
@@ -61,4 +62,25 @@ async fn intentions_are_watched_by_their_match_where_that_has_an_index() {
     }
     let (target, _) = requests.try_iter().last().unwrap();
     assert_eq!(target, "/v1/connect/intentions/match?by=destination&name=api&index=7&wait=300000ms");
+}
+
+#[tokio::test]
+async fn a_burst_of_requests_shares_the_connections_that_are_allowed() {
+    let listener = TcpListener::bind("[::1]:0").await.unwrap();
+    let mut settings = Settings { max_connections: Some(3), ..Settings::default() };
+    settings.set_address(&listener.local_addr().unwrap().to_string()).unwrap();
+    let (consul, (accepted, connections)) = (Client::new(settings).unwrap(), mpsc::channel());
+    tokio::spawn(async move {
+        while let Ok((stream, _)) = listener.accept().await {
+            accepted.send(()).unwrap();
+            let answer = service_fn(async |_| Ok::<_, Infallible>(Response::new(Full::new(Bytes::from("true")))));
+            tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), answer));
+        }
+    });
+    let mut burst = tokio::task::JoinSet::new();
+    for consul in std::iter::repeat_n(consul, 50) {
+        burst.spawn(async move { consul.deregister_node("n").await });
+    }
+    assert!(burst.join_all().await.iter().all(Result::is_ok));
+    assert_eq!(connections.try_iter().count(), 3);
 }

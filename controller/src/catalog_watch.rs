@@ -10,8 +10,8 @@ use std::{
 };
 
 use moorline_consul::{
-    Client,
-    catalog::{self, Node, NodeCheck, NodeServices},
+    Client, Reply,
+    catalog::{self, Node, NodeServices},
 };
 use moorline_model::catalog::ClusterId;
 use tokio::{
@@ -20,7 +20,7 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::planner::{Input, Sighting};
+use crate::planner::{CheckTally, Input, Sighting};
 
 /// Each holds a connection. With more nodes than this, they take turns.
 const NODE_WATCHES: usize = 64;
@@ -69,11 +69,13 @@ impl CatalogWatch {
     async fn checks(&self) {
         let mut watch = self.consul.watch(catalog::checks_of(&self.cluster));
         loop {
-            let checks: Vec<NodeCheck> = watch.next_good("health checks", |reply| catalog::list(reply.whole()?)).await;
-            let pause = PACE.max(PACE_PER_CHECK * checks.len() as u32);
-            let sighting = Sighting::of_checks(&checks);
-            drop(checks);
-            self.tell(sighting).await;
+            let read = |reply: &Reply| {
+                let mut tally = CheckTally::default();
+                reply.whole()?.each(|check| tally.add(check)).map(|()| tally)
+            };
+            let tally = watch.next_good("health checks", read).await;
+            let pause = PACE.max(PACE_PER_CHECK * tally.count);
+            self.tell(tally.into()).await;
             sleep(pause).await;
             self.rush.over().await;
         }

@@ -94,10 +94,9 @@ impl Executor {
 
     async fn write(&self, node: &str, write: &Write) -> WriteOutcome {
         let written = match write {
-            Write::Register(entry) => self.consul.register(entry, &self.cluster).await.map(|stored| {
-                let (service, pod) = (&stored.service, stored.meta(meta::POD_NAME));
+            Write::Register(entry) => self.consul.register(entry, &self.cluster).await.inspect(|_| {
+                let (service, pod) = (&entry.instance.service, entry.instance.meta(meta::POD_NAME));
                 tracing::info!(service, pod, status = ?entry.check.status, "registered");
-                stored != entry.instance
             }),
             Write::Deregister { id } => self
                 .consul

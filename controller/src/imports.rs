@@ -54,11 +54,16 @@ impl Importer {
         let mut watch = self.consul.watch(catalog::names());
         loop {
             watch.next_good("the names of services", |reply| reply.whole().map(drop)).await;
+            let mut was_failing = false;
             let wanted = loop {
                 match self.read_wanted().await {
                     Ok(wanted) => break Some(wanted),
-                    Err(_) => sleep(AFTER_FAILURE).await,
+                    Err(error) if !std::mem::replace(&mut was_failing, true) => {
+                        tracing::warn!(%error, "cannot read which services to bring into Kubernetes; retrying");
+                    }
+                    Err(_) => {}
                 }
+                sleep(AFTER_FAILURE).await;
             };
             sender.send_if_modified(|seen| std::mem::replace(&mut seen.wanted, wanted) != seen.wanted);
             sleep(PACE).await;

@@ -19,10 +19,10 @@ use moorline_model::{
     catalog::{ClusterId, Entry},
     config::Config,
     finding::{Finding, Verdict},
-    k8s::{Condition, EndpointSlice, Meta, Namespace, Node, Pod, Service, ServiceCidr},
+    k8s::{Condition, EndpointSlice, Meta, Namespace, Node, Pod, PodParts, Service, ServiceCidr},
     lint::layer_seven::Demand,
 };
-pub use node::{NodeContents, Sighting};
+pub use node::{CheckTally, NodeContents, Sighting};
 use plain::PlainPods;
 use pods::Pods;
 use reconciler::{Owner, Reconciler};
@@ -125,6 +125,7 @@ pub struct Census {
 }
 
 pub struct Planner {
+    pod_parts: PodParts,
     pods: Pods,
     plain: PlainPods,
     exports: Exports,
@@ -136,6 +137,7 @@ impl Planner {
     pub fn new(config: Config, cluster: ClusterId) -> Self {
         Self {
             book: Book::new(&config, cluster.clone()),
+            pod_parts: PodParts::default(),
             pods: Pods::new(config, cluster),
             plain: PlainPods::default(),
             exports: Exports::default(),
@@ -146,10 +148,7 @@ impl Planner {
     pub fn take(&mut self, input: Input, now: Instant) {
         match input {
             Input::Pod(change) => {
-                let change = change.map(|mut pod| {
-                    pod.slim();
-                    Arc::new(pod)
-                });
+                let change = change.map(|pod| self.pod_parts.keep(pod));
                 self.book.pod_changed(&change);
                 self.plain.pod_changed(&change, &self.pods.config);
                 self.pods.pod_changed(change);

@@ -10,7 +10,7 @@ use moorline_consul::{
 };
 use moorline_model::{
     book::Neighbour,
-    catalog::{PROXY_KIND, meta, tagged},
+    catalog::{PROXY_KIND, tagged},
     name::PROXY_SUFFIX,
 };
 use tokio::{
@@ -35,7 +35,7 @@ const CONCURRENCY: usize = 8;
 pub(crate) async fn run(consul: Client, inputs: mpsc::Sender<Input>, rush: Rush) {
     let mut watch = consul.watch(catalog::names());
     watch.set_wait(PERIOD);
-    let (mut virtual_ips, mut told, mut was_failing) = (BTreeMap::new(), None, false);
+    let (mut virtual_ips, mut told, mut is_failing) = (BTreeMap::new(), None, false);
     let mut read_at = Instant::now();
     loop {
         let names: Names = watch.next_good("the names of services", |reply| reply.whole()?.json()).await;
@@ -47,12 +47,13 @@ pub(crate) async fn run(consul: Client, inputs: mpsc::Sender<Input>, rush: Rush)
             let by_address = virtual_ips.iter().filter_map(|(name, address)| Some(((*address)?, name.clone())));
             Ok::<_, Error>(Survey { neighbours: neighbours(&consul).await?, virtual_ips: by_address.collect() })
         };
-        match survey.await {
+        let survey = survey.await;
+        let was_failing = std::mem::replace(&mut is_failing, survey.is_err());
+        match survey {
             Ok(survey) if told.as_ref() != Some(&survey) => {
                 let _ = inputs.send(Input::Surveyed(told.insert(survey).clone())).await;
-                was_failing = false;
             }
-            Err(error) if !std::mem::replace(&mut was_failing, true) => {
+            Err(error) if !was_failing => {
                 tracing::warn!(%error, "cannot read other tools' entries from Consul; retrying");
             }
             _ => {}
@@ -101,8 +102,7 @@ async fn refresh(consul: &Client, names: &Names, known: &mut BTreeMap<String, Op
 }
 
 async fn neighbours(consul: &Client) -> Result<Vec<Neighbour>, Error> {
-    let nodes: Vec<Node> = catalog::list(consul.send(&catalog::synthetic_nodes()).await?.whole()?)?;
-    let theirs = nodes.into_iter().filter(|node| !node.meta.contains_key(meta::CLUSTER));
+    let theirs = consul.others_synthetic_nodes().await?;
     let read = |node: Node| async move {
         let request = NodeServices::request(&node.name).query("filter", format!("Kind == \"{PROXY_KIND}\""));
         let held = NodeServices::read(consul.send(&request).await?.whole()?)?;

@@ -174,13 +174,13 @@ impl Instance {
         written
     }
 
-    /// This instance as a server stores it that is too old for some of its fields.
-    #[must_use]
-    pub fn without_modern_fields(&self) -> Self {
-        let mut old = self.clone();
-        old.locality = Locality::default();
-        old.proxy.mode.clear();
-        old
+    /// This instance as a server stores it that is too old for some of its fields. `None` if it has none of those.
+    pub fn without_modern_fields(&self) -> Option<Self> {
+        (!is_default(&self.locality) || !self.proxy.mode.is_empty()).then(|| {
+            let mut old = self.clone();
+            (old.locality, old.proxy.mode) = Default::default();
+            old
+        })
     }
 }
 

@@ -37,4 +37,10 @@ impl Extras {
             config.plain_pods.enabled.then(|| reader.plain()).flatten().map(|plain| (plain, reader.rollout(config)));
         Self { plain, dependencies: reader.dependencies(), problems: reader.problems }
     }
+
+    /// The mesh reads some of the same annotations, so `found` may have their problems already.
+    pub fn add_problems_to(&self, found: &mut Vec<Finding>) {
+        let new: Vec<Finding> = self.problems.iter().filter(|new| !found.contains(new)).cloned().collect();
+        found.extend(new);
+    }
 }

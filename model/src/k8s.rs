@@ -3,6 +3,7 @@
 mod node;
 mod pod;
 mod service;
+mod shared;
 
 use std::collections::BTreeMap;
 
@@ -10,6 +11,7 @@ pub use node::*;
 pub use pod::*;
 use serde::Deserialize;
 pub use service::*;
+pub use shared::{PodParts, Shared};
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -21,8 +23,8 @@ pub struct Meta {
     pub namespace: String,
     pub uid: String,
     pub resource_version: String,
-    pub labels: Labels,
-    pub annotations: Labels,
+    pub labels: Shared<Labels>,
+    pub annotations: Shared<Labels>,
     pub deletion_timestamp: Option<String>,
 }
 

@@ -5,6 +5,7 @@ mod command_line;
 mod controller;
 mod dataplane;
 mod init;
+mod listing;
 mod mesh;
 mod migration;
 mod modern_consul;

@@ -55,6 +55,10 @@ impl Cluster {
         Self { kubeconfig, client: client.expect("a client") }
     }
 
+    pub fn with_client<T>(&self, work: impl AsyncFnOnce(&kube::Client) -> T) -> T {
+        RUNTIME.block_on(work(&self.client))
+    }
+
     pub fn send(&self, method: &str, path: &str, body: &Value) -> Result<Value, String> {
         let kind = if method == "PATCH" { "application/strategic-merge-patch+json" } else { "application/json" };
         let body = if body.is_null() { Vec::new() } else { body.to_string().into_bytes() };

@@ -57,8 +57,7 @@ impl Injector {
         if let Decision::Refuse(finding) = decision {
             problems.insert(0, finding);
         }
-        let more: Vec<Finding> = extras.problems.into_iter().filter(|new| !problems.contains(new)).collect();
-        problems.extend(more);
+        extras.add_problems_to(&mut problems);
         if !problems.is_empty() {
             return Outcome::Refused(problems);
         }

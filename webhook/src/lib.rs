@@ -10,6 +10,7 @@ mod review;
 mod server;
 mod shapes;
 mod warn;
+mod without;
 
 pub use admission::Admission;
 pub use inject::{Injector, Outcome};

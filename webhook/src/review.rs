@@ -1,11 +1,13 @@
 //! AdmissionReview on the wire.
 
-use base64::{Engine, prelude::BASE64_STANDARD};
+use std::sync::LazyLock;
+
+use base64::{Engine, engine::general_purpose::PAD};
 use moorline_model::{finding::Finding, value::truncate};
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer, de::DeserializeSeed};
 use serde_json::{Value, json};
 
-use crate::Patch;
+use crate::{Patch, without::Without};
 
 const API_VERSION: &str = "admission.k8s.io/v1";
 /// Past this total, the API server cuts each warning to 256 characters.
@@ -32,9 +34,20 @@ pub(crate) struct Request {
     pub operation: String,
     #[serde(default)]
     pub dry_run: Option<bool>,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "without_managed_fields")]
     pub object: Value,
 }
+
+/// They can be half of an object, and no rule reads them.
+fn without_managed_fields<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Value, D::Error> {
+    Without(&["metadata", "managedFields"]).deserialize(deserializer)
+}
+
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+static BASE64: LazyLock<base64::engine::Simd> = LazyLock::new(|| base64::engine::Simd::standard(PAD));
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+static BASE64: LazyLock<base64::engine::GeneralPurpose> =
+    LazyLock::new(|| base64::engine::GeneralPurpose::new(&base64::alphabet::STANDARD, PAD));
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -91,7 +104,7 @@ impl Request {
             reply.pop();
             reply.reserve(answer.patch.json().len() * 3 / 2);
             reply.push_str(r#","patchType":"JSONPatch","patch":""#);
-            BASE64_STANDARD.encode_string(answer.patch.json(), &mut reply);
+            BASE64.encode_string(answer.patch.json(), &mut reply);
             reply.push_str("\"}");
         }
         reply + "}"

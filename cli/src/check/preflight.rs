@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use moorline_consul::catalog::{self, Names, Node, NodeServices};
+use moorline_consul::catalog::{self, Names, NodeServices};
 use moorline_model::{
     catalog::meta,
     config::Config,
@@ -45,8 +45,8 @@ async fn look(
     }
 
     let consul = tunnel::reach_consul(cluster, Some(config)).await?;
-    let synthetic: Vec<Node> = catalog::list(consul.send(&catalog::synthetic_nodes()).await?.whole()?)?;
-    let nodes = synthetic.iter().filter(|node| !node.meta.contains_key(meta::CLUSTER)).map(|node| node.name.as_str());
+    let synthetic = consul.others_synthetic_nodes().await?;
+    let nodes = synthetic.iter().map(|node| node.name.as_str());
     let mut theirs = BTreeSet::new();
     for node in nodes.chain(sync.as_ref().map(Component::sync_node)) {
         for instance in NodeServices::read(consul.send(&NodeServices::request(node)).await?.whole()?)?.services {

@@ -39,9 +39,10 @@ pub(super) struct Print {
 
 impl Print {
     pub fn of(entry: &Entry) -> Self {
+        let full = digest(&entry.instance);
         Self {
-            full: digest(&entry.instance),
-            plain: digest(&entry.instance.without_modern_fields()),
+            full,
+            plain: entry.instance.without_modern_fields().map_or(full, |plain| digest(&plain)),
             check: digest(&entry.check),
             check_key: check_key(&entry.check),
             node_address: digest(&entry.node_address),
@@ -66,13 +67,25 @@ impl Sighting {
     pub fn of_services(node: &str, services: &NodeServices, cluster: &ClusterId) -> Self {
         Self::Services { node: node.into(), digest: NodeContents::new(services, &[], cluster).services_digest() }
     }
+}
 
-    pub fn of_checks(checks: &[NodeCheck]) -> Self {
-        let mut digests = BTreeMap::<String, u64>::new();
-        for NodeCheck { node, check } in checks {
-            *digests.entry(node.clone()).or_default() ^= digest(check);
-        }
-        Self::Checks(digests)
+/// The checks that a watch has read so far.
+#[derive(Default)]
+pub struct CheckTally {
+    pub count: u32,
+    digests: BTreeMap<String, u64>,
+}
+
+impl CheckTally {
+    pub fn add(&mut self, NodeCheck { node, check }: NodeCheck) {
+        self.count += 1;
+        *self.digests.entry(node).or_default() ^= digest(&check);
+    }
+}
+
+impl From<CheckTally> for Sighting {
+    fn from(tally: CheckTally) -> Self {
+        Self::Checks(tally.digests)
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use moorline_cluster::Change;
 use moorline_consul::catalog::{self, NodeCheck, NodeServices};
-use moorline_controller::planner::{Input, NodeContents, Sighting, Write};
+use moorline_controller::planner::{CheckTally, Input, NodeContents, Sighting, Write};
 use moorline_model::{
     catalog::{Check, ClusterId, Instance, Status},
     handoff,
@@ -186,10 +186,11 @@ impl Consul {
         match watch {
             0 => Sighting::Nodes(self.nodes.keys().cloned().collect()),
             1 => {
-                let checks = self.nodes.keys().flat_map(|node| {
-                    self.checks(node).into_iter().map(|check| NodeCheck { node: node.clone(), check })
-                });
-                Sighting::of_checks(&checks.collect::<Vec<_>>())
+                let mut tally = CheckTally::default();
+                for node in self.nodes.keys() {
+                    self.checks(node).into_iter().for_each(|check| tally.add(NodeCheck { node: node.clone(), check }));
+                }
+                tally.into()
             }
             _ => {
                 let name = cluster.node_name(NODES[watch - 2]);

@@ -2,9 +2,10 @@ use std::net::IpAddr;
 
 use serde::Deserialize;
 
-use super::Meta;
+use super::{Meta, Shared};
 use crate::{handoff, keys};
 
+/// A field that is added here, at any depth, also needs its number in `cluster/src/protobuf.rs`.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
 #[serde(default)]
 pub struct Pod {
@@ -23,9 +24,9 @@ pub struct PodSpec {
     pub host_network: bool,
     pub dns_policy: String,
     pub dns_config: Option<Present>,
-    pub containers: Vec<Container>,
-    pub init_containers: Vec<Container>,
-    pub readiness_gates: Vec<ReadinessGate>,
+    pub containers: Shared<Vec<Container>>,
+    pub init_containers: Shared<Vec<Container>>,
+    pub readiness_gates: Shared<Vec<ReadinessGate>>,
     pub security_context: SecurityContext,
     pub volumes: Vec<Named>,
 }
@@ -36,7 +37,7 @@ pub struct Named {
     pub name: String,
 }
 
-#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq, Hash)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Container {
     pub name: String,
@@ -44,14 +45,14 @@ pub struct Container {
     pub security_context: SecurityContext,
 }
 
-#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq, Hash)]
 #[serde(default, rename_all = "camelCase")]
 pub struct SecurityContext {
     pub run_as_user: Option<i64>,
     pub run_as_group: Option<i64>,
 }
 
-#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq, Hash)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ContainerPort {
     pub name: String,
@@ -59,7 +60,7 @@ pub struct ContainerPort {
     pub protocol: Protocol,
 }
 
-#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq, Hash)]
 #[serde(rename_all = "UPPERCASE")]
 pub enum Protocol {
     #[default]
@@ -69,7 +70,7 @@ pub enum Protocol {
     Sctp,
 }
 
-#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq, Hash)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ReadinessGate {
     pub condition_type: String,
@@ -85,7 +86,7 @@ pub struct PodStatus {
     pub pod_ips: Vec<Address>,
     #[serde(rename = "hostIP")]
     pub host_ip: String,
-    pub conditions: Vec<Condition>,
+    pub conditions: Shared<Vec<Condition>>,
     #[serde(rename = "containerStatuses")]
     pub container_statuses: Vec<ContainerStatus>,
 }
@@ -103,7 +104,7 @@ pub struct Address {
     pub ip: String,
 }
 
-#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq, Hash)]
 #[serde(default)]
 pub struct Condition {
     #[serde(rename = "type")]
@@ -189,7 +190,7 @@ impl Pod {
     }
 
     /// Drops what only admission reads, and what no rule does, for a cache of every pod.
-    pub fn slim(&mut self) {
+    pub(super) fn slim(&mut self) {
         let Self { metadata, spec, status } = self;
         let is_gate = |kind: &str| spec.readiness_gates.iter().any(|gate| gate.condition_type == kind);
         status.conditions.retain_mut(|condition| {

@@ -1,6 +1,8 @@
 //! What asks for more than the layer-4 sidecar does: Consul's config entries, the custom resources that stand for
 //! them, and upstreams.
 
+use std::cell::LazyCell;
+
 use serde_json::Value;
 
 use crate::{
@@ -95,7 +97,7 @@ impl Demand {
 
 /// For a pod with the layer-4 sidecar, whose names in Consul are `identity`.
 pub fn on_pod<'a>(pod: &Pod, identity: &[String], demands: impl Iterator<Item = &'a Demand>) -> Vec<Finding> {
-    let listed = upstream::of(pod);
+    let listed = LazyCell::new(|| upstream::of(pod));
     let upstreams = || listed.iter().map(|declared| &declared.upstream);
     let concerned = demands.filter(|demand| {
         let names = |name: &str| demand.service.as_deref().is_none_or(|service| service == name || service == "*");

@@ -60,7 +60,7 @@ fn a_terminating_pod_is_critical() {
 #[test]
 fn the_default_port_annotation_lists_the_first_container() {
     let mut pod = pod(&[]);
-    pod.spec.containers.push(pod.spec.containers[0].clone());
+    pod.spec.containers.extend_from_within(..);
     assert_eq!(settings::default_port_annotation(&pod).unwrap(), "api,7001,to-ledger");
 }
 
@@ -142,7 +142,7 @@ fn the_registration_of_an_unready_pod() {
             "Meta": meta})
     );
     assert_eq!(
-        json!(proxy.instance.without_modern_fields()),
+        json!(proxy.instance.without_modern_fields().unwrap()),
         json!({
             "Kind": "connect-proxy", "ID": "orders-0-orders-u-1-sidecar-proxy", "Service": "orders-sidecar-proxy",
             "Address": "10.4.0.7", "Port": 20000, "Tags": tags, "Meta": meta,

@@ -28,8 +28,12 @@ fn synced(mut sync: Value, annotations: Value, spec: Value, is_ready: bool) -> (
         from_value(json!({"metadata": {"namespace": "shop", "name": "orders"}, "spec": spec, "status": status}))
             .expect("a Service");
     let prefixed = |(key, text): (String, String)| (format!("consul.hashicorp.com/{key}"), text);
-    service.metadata.annotations =
-        from_value::<BTreeMap<_, _>>(annotations).expect("annotations").into_iter().map(prefixed).collect();
+    service.metadata.annotations = from_value::<BTreeMap<_, _>>(annotations)
+        .expect("annotations")
+        .into_iter()
+        .map(prefixed)
+        .collect::<BTreeMap<_, _>>()
+        .into();
     service.spec.ports =
         from_value(json!([{"name": "api", "port": 80, "nodePort": 30080}, {"name": "tls", "port": 443}]))
             .expect("ports");

@@ -1,0 +1,71 @@
+//! An answer of the HTTP API.
+
+use std::{fmt, marker::PhantomData};
+
+use bytes::Bytes;
+use http::HeaderMap;
+use serde::{
+    Deserializer,
+    de::{DeserializeOwned, SeqAccess, Visitor},
+};
+
+use crate::Error;
+
+pub struct Reply {
+    pub(crate) headers: HeaderMap,
+    pub(crate) server: usize,
+    pub(crate) body: Bytes,
+}
+
+impl Reply {
+    pub fn json<T: DeserializeOwned>(&self) -> Result<T, Error> {
+        serde_json::from_slice(&self.body).map_err(undecodable)
+    }
+
+    /// Hands over the items of a list one by one, so that a long one is never held whole.
+    pub fn each<T: DeserializeOwned>(&self, take: impl FnMut(T)) -> Result<(), Error> {
+        let mut json = serde_json::Deserializer::from_slice(&self.body);
+        json.deserialize_any(Each(take, PhantomData)).and_then(|()| json.end()).map_err(undecodable)
+    }
+
+    /// For a reader that draws conclusions from what is absent.
+    pub fn whole(&self) -> Result<&Self, Error> {
+        if self.headers.contains_key("x-consul-results-filtered-by-acls") { Err(Error::Partial) } else { Ok(self) }
+    }
+
+    pub(crate) fn index(&self) -> Option<u64> {
+        self.headers.get("x-consul-index")?.to_str().ok()?.parse().ok()
+    }
+
+    /// Servers send this header from 1.9 on, and a service's token may not ask for the version.
+    pub fn is_from_modern_server(&self) -> bool {
+        self.headers.contains_key("x-consul-default-acl-policy")
+    }
+}
+
+/// serde's own text may quote a value, and some answers hold keys.
+fn undecodable(error: serde_json::Error) -> Error {
+    Error::Decode(format!("{:?} error at byte {}; is this Consul's HTTP API?", error.classify(), error.column()))
+}
+
+struct Each<T, F>(F, PhantomData<T>);
+
+impl<'de, T: DeserializeOwned, F: FnMut(T)> Visitor<'de> for Each<T, F> {
+    type Value = ();
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("a list")
+    }
+
+    /// Consul writes an empty list as null.
+    fn visit_unit<E>(self) -> Result<(), E> {
+        Ok(())
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<(), A::Error> {
+        while let Some(item) = items.next_element()? {
+            self.0(item);
+        }
+        Ok(())
+    }
+}
