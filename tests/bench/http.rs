@@ -32,9 +32,13 @@ pub fn port_of(url: &str) -> u16 {
 }
 
 pub fn request(method: &str, path: &str, body: &str) -> Vec<u8> {
+    request_for("*/*", method, path, body)
+}
+
+pub fn request_for(accept: &str, method: &str, path: &str, body: &str) -> Vec<u8> {
     let kind = if method == "PATCH" { "application/strategic-merge-patch+json" } else { "application/json" };
     format!(
-        "{method} {path} HTTP/1.1\r\nhost: lab\r\ncontent-type: {kind}\r\ncontent-length: {}\r\n\r\n{body}",
+        "{method} {path} HTTP/1.1\r\nhost: lab\r\naccept: {accept}\r\ncontent-type: {kind}\r\ncontent-length: {}\r\n\r\n{body}",
         body.len()
     )
     .into()

@@ -9,12 +9,13 @@ use moorline_tests::*;
 use serde_json::{Value, json};
 
 use crate::{
-    http::{Connection, port_of, request},
+    http::{Connection, port_of, request, request_for},
     in_parallel, memory,
     report::{Target, quantile, record},
 };
 
 const ROUNDS: usize = 3;
+const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
 
 #[derive(Default)]
 struct Runs {
@@ -113,7 +114,20 @@ fn replay(consul: Consul) -> f64 {
 /// The API server's time to list the pods, to a client that only reads.
 fn list() -> f64 {
     let (mut api, started) = (Connection::to_api_server(), Instant::now());
-    api.exchange(&request("GET", "/api/v1/pods", ""));
+    api.exchange(&request_for(PROTOBUF, "GET", "/api/v1/pods", ""));
+    started.elapsed().as_secs_f64()
+}
+
+/// The API server's time for two writes to the status of each pod, as its identity and its gate are, 32 at once.
+fn write_twice(pods: std::ops::Range<usize>) -> f64 {
+    let started = Instant::now();
+    in_parallel(pods, 32, Connection::to_api_server, |api, index| {
+        for status in ["False", "True"] {
+            let patch = json!({"status": {"conditions": [{"type": "example.com/floor", "status": status}]}});
+            let path = format!("/api/v1/namespaces/scale/pods/pod-{index}/status");
+            api.exchange(&request_for(PROTOBUF, "PATCH", &path, &patch.to_string()));
+        }
+    });
     started.elapsed().as_secs_f64()
 }
 
@@ -155,6 +169,14 @@ pub fn measure() {
     );
     record("Of which the API server's list of the pods, s", &large.listing, straight, &large.floor, Target::None);
     record("First sync when 9,000 have none yet, s", &[large.unseen], straight, &large.floor, Target::AtMost(1.25));
+    let writes = "Two bare writes to each of those pods";
+    record(
+        "The same, beside the API server's part, s",
+        &[large.unseen],
+        writes,
+        &[write_twice(1000..10_000)],
+        Target::None,
+    );
     let most = quantile(&large.connections, 1.0);
     record(
         "The most connections to Consul in any of those runs",
