@@ -53,6 +53,8 @@ consul:
     bootstrapToken:
       secretName: ""
       secretKey: token
+    # Create the account with which Consul checks logins. An auth method of consul-k8s has its own.
+    reviewer: true
     # This cluster's API server, as Consul's servers reach it.
     kubernetesHost: https://kubernetes.default.svc
     # A Secret with a token for the controller, in place of a login.

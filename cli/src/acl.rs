@@ -79,17 +79,24 @@ async fn set_up(consul: &Client, config: &Config, args: &Args, reviewer: &Value)
              consul.acls.authMethod"
         );
     }
+    let name = acl::controller_role(method);
+    let old_policy = named(all(Request::get("acl/policies")).await?, &name);
+    let old_role = named(all(Request::get("acl/roles")).await?, &name);
+    for (what, old) in [("policy", &old_policy), ("role", &old_role)] {
+        ensure!(
+            old.is_null() || old["Description"] == acl::DESCRIPTION,
+            "the {what} {name:?} is someone else's; rename it, or choose another name with consul.acls.authMethod"
+        );
+    }
+
     let body = json!({"Name": method, "Type": "kubernetes", "Description": acl::DESCRIPTION, "Config": reviewer});
     put("acl/auth-method", old["Name"].as_str(), body).await?;
 
-    let name = acl::controller_role(method);
-    let old = named(all(Request::get("acl/policies")).await?, &name);
     let body = json!({"Name": name, "Description": acl::DESCRIPTION, "Rules": acl::CONTROLLER_POLICY});
-    let policy = put("acl/policy", old["ID"].as_str(), body).await?;
-    let old = named(all(Request::get("acl/roles")).await?, &name);
+    let policy = put("acl/policy", old_policy["ID"].as_str(), body).await?;
     put(
         "acl/role",
-        old["ID"].as_str(),
+        old_role["ID"].as_str(),
         json!({"Name": name, "Description": acl::DESCRIPTION, "Policies": [{"ID": policy["ID"]}]}),
     )
     .await?;

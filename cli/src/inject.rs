@@ -53,6 +53,8 @@ pub fn run(args: &Args) -> anyhow::Result<Report> {
         }
     }
 
+    anyhow::ensure!(!documents.is_empty(), input::EMPTY);
+
     let (mut printed, mut has_errors) = (Vec::new(), false);
     for (source, mut document, objects) in documents {
         for object in objects {

@@ -8,13 +8,14 @@ use moorline_consul::{
     Client, Request,
     catalog::{self, Node, NodeServices},
 };
-use moorline_model::{acl, catalog::ClusterId, config::Config};
+use moorline_model::{acl, catalog::ClusterId, config::Config, handoff::env::CONSUL_ADDRESS};
+use moorline_process::env;
 use serde_json::Value;
 
 use crate::{
     Report,
     live::{Cluster, Target},
-    values,
+    tunnel, values,
 };
 
 /// A controller that still runs puts its entries back within this.
@@ -57,8 +58,8 @@ enum Removal {
 
 pub async fn run(args: Args) -> anyhow::Result<Report> {
     let mut config = values::load(&args.values)?;
-    let cluster = match &args.cluster_id {
-        Some(id) => ClusterId::parse(id).map_err(anyhow::Error::msg)?,
+    let (cluster, live) = match &args.cluster_id {
+        Some(id) => (ClusterId::parse(id).map_err(anyhow::Error::msg)?, None),
         None => {
             let live = Cluster::connect(&args.target).await?;
             if args.yes {
@@ -69,12 +70,15 @@ pub async fn run(args: Args) -> anyhow::Result<Report> {
                     "Moorline is installed, and would put all back: run helm uninstall first"
                 );
             }
-            values::cluster_id(&live.client, &config)
-                .await
-                .context("cannot read the cluster's id; --cluster-id gives it")?
+            let id = values::cluster_id(&live.client, &config).await;
+            (id.context("cannot read the cluster's id; --cluster-id gives it")?, Some(live))
         }
     };
-    let consul = Client::new(values::consul_settings(&mut config)?)?;
+    let is_in_reach = [CONSUL_ADDRESS, "KUBERNETES_SERVICE_HOST"].into_iter().any(|name| env::optional(name).is_some());
+    let consul = match live.filter(|_| !is_in_reach) {
+        Some(live) => tunnel::reach_consul(&live, Some(&config)).await?,
+        None => Client::new(values::consul_settings(&mut config)?)?,
+    };
     let mut report = Report::default();
     for pass in 0..MAX_PASSES {
         let mut removals = entries(&consul, &cluster).await?;

@@ -56,7 +56,7 @@ impl Scope {
                 }
             }
         }
-        ensure!(objects > 0 || self.paths.is_empty(), "the input holds no Kubernetes object");
+        ensure!(objects > 0 || self.paths.is_empty(), input::EMPTY);
         inventory.resolve_references();
         Ok(look(&inventory, &config, cluster.as_ref()).await)
     }

@@ -38,6 +38,11 @@ async fn authority(cluster: &Cluster, consul: &moorline_model::config::Consul) -
     if !consul.tls.ca_pem.is_empty() || reference.secret_name.is_empty() {
         return Ok(consul.tls.ca_pem.clone());
     }
+    anyhow::ensure!(
+        !reference.namespace.is_empty(),
+        "values do not tell in which namespace the Secret {} is; set CONSUL_CACERT to a file with Consul's CA",
+        reference.secret_name
+    );
     let secret = cluster
         .get(("v1", "secrets"), Some(&reference.namespace), &reference.secret_name)
         .await

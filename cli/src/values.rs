@@ -1,5 +1,7 @@
 //! Reads the chart's values, and fills in what they leave to the surroundings.
 
+mod schema;
+
 use std::path::PathBuf;
 
 use anyhow::{Context, anyhow};
@@ -10,6 +12,10 @@ use serde_json::{Value, json};
 
 use crate::input::Source;
 
+const SELECTOR: &str = "/connectInject/namespaceSelector";
+/// The chart names this Service after the release, which values do not tell.
+const THROWAWAY_ADDRESS: &str = "http://moorline-consul.moorline.svc:8500";
+
 /// Later files win, as in Helm.
 pub fn load(files: &[PathBuf]) -> anyhow::Result<Config> {
     let (mut values, mut config) = (json!({}), Config::default());
@@ -18,17 +24,33 @@ pub fn load(files: &[PathBuf]) -> anyhow::Result<Config> {
         for document in source.documents() {
             match document?.value {
                 Value::Null => {}
-                more => json_patch::merge(&mut values, &more),
+                mut more => {
+                    // Helm then removes the chart's own selector, which leaves every namespace in.
+                    if let Some(selector) = more.pointer_mut(SELECTOR).filter(|selector| selector.is_null()) {
+                        *selector = "".into();
+                    }
+                    for key in schema::unknown_keys(&more) {
+                        crate::note(&format!(
+                            "note: {}: the chart has no value {key}, so Helm refuses this file",
+                            source.name
+                        ));
+                    }
+                    json_patch::merge(&mut values, &more);
+                }
             }
         }
         // consul-k8s's chart takes this one as a string of YAML.
-        if let Some(selector) = values.pointer_mut("/connectInject/namespaceSelector")
+        if let Some(selector) = values.pointer_mut(SELECTOR)
             && let Some(text) = selector.as_str()
         {
             let inner = Source::decode(format!("namespaceSelector in {}", source.name), text.as_bytes())?;
             *selector = inner.documents().next().transpose()?.map_or_else(|| json!({}), |document| document.value);
         }
         config = Config::from_values(values.clone()).map_err(|cause| anyhow!("{}: {cause}", source.name))?;
+    }
+    if values["consul"]["throwaway"]["enabled"] == true && values["consul"]["address"].is_null() {
+        crate::note(&format!("note: taking Consul to be {THROWAWAY_ADDRESS}; for another release, set consul.address"));
+        config.consul.address = THROWAWAY_ADDRESS.into();
     }
     Ok(config)
 }

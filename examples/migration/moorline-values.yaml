@@ -8,6 +8,7 @@ consul:
     enabled: true
     # Pods log in through consul-k8s's auth method, and the controller has a token of its own.
     authMethod: consul-k8s-auth-method
+    reviewer: false
     token: {secretName: moorline-controller-token}
 connectInject:
   namespaceSelector:

@@ -117,6 +117,8 @@ volumeMounts:
 
 {{/* CEL: whether the request's namespace is in the mesh. */}}
 {{- define "moorline.namespaceCondition" -}}
-!(request.namespace in {{ concat (list "kube-system" "kube-public") .Values.connectInject.k8sDenyNamespaces | toJson }})
-{{- if not (has "*" .Values.connectInject.k8sAllowNamespaces) }} && request.namespace in {{ toJson .Values.connectInject.k8sAllowNamespaces }}{{ end }}
+{{- $allowed := .Values.connectInject.k8sAllowNamespaces }}
+{{- if kindIs "invalid" $allowed }}{{ $allowed = list "*" }}{{ end -}}
+!(request.namespace in {{ concat (list "kube-system" "kube-public") (.Values.connectInject.k8sDenyNamespaces | default list) | toJson }})
+{{- if not (has "*" $allowed) }} && request.namespace in {{ toJson $allowed }}{{ end }}
 {{- end }}

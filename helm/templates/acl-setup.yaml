@@ -1,8 +1,12 @@
 {{- $acls := .Values.consul.acls }}
+{{- $hasReviewer := dig "reviewer" true $acls }}
 {{- if and $acls.bootstrapToken.secretName (not $acls.enabled) }}
 {{- fail "consul.acls.bootstrapToken is set, but consul.acls.enabled is false" }}
 {{- end }}
-{{- if $acls.enabled }}
+{{- if and $acls.bootstrapToken.secretName (not $hasReviewer) }}
+{{- fail "consul.acls.bootstrapToken sets up an auth method, which needs consul.acls.reviewer" }}
+{{- end }}
+{{- if and $acls.enabled $hasReviewer }}
 {{- $name := include "moorline.name" . }}
 # The account with which Consul's servers check the tokens of pods that log in.
 apiVersion: v1

@@ -3,7 +3,7 @@
 {{- if and (contains "https://" .Values.consul.address) (not .Values.consul.tls.caPem) (not .Values.consul.tls.caCert.secretName) }}
 {{- fail "consul.address is https, and the image has no CA certificates: set consul.tls.caCert.secretName or consul.tls.caPem" }}
 {{- end }}
-{{- range $key := list "acls" "adminPartitions" "consulAPITimeout" "datacenter" "dualStack" "enableConsulNamespaces" "imageConsulDataplane" "imageK8S" "logJSON" "metrics" "openshift" "tls" }}
+{{- range $key := list "acls" "adminPartitions" "consulAPITimeout" "datacenter" "domain" "dualStack" "enableConsulNamespaces" "imageConsulDataplane" "imageK8S" "logJSON" "logLevel" "metrics" "openshift" "tls" }}
 {{- if hasKey ($.Values.global | default dict) $key }}
 {{- fail (printf "global.%s is a value of consul-k8s that this chart does not read; docs/migrating.md has what stands for it" $key) }}
 {{- end }}

@@ -57,8 +57,8 @@ async fn run() -> anyhow::Result<Option<String>> {
         consul: Client::new(Settings::from_env()?)?,
         pod: env::whoami()?,
         node,
-        timeout_seconds: env::parsed(names::TIMEOUT)?.unwrap_or(120),
-        grace_seconds: env::parsed(names::CONFLICT_GRACE)?.unwrap_or(10),
+        timeout_seconds: env::parsed(names::TIMEOUT)?.unwrap_or(handoff::WAIT_SECONDS),
+        grace_seconds: env::parsed(names::CONFLICT_GRACE)?.unwrap_or(handoff::CONFLICT_GRACE_SECONDS),
         logs_json,
     };
     let outcome = tokio::select! {

@@ -10,7 +10,8 @@ use crate::{
     finding::{Finding, Verdict},
     identity::{Candidate, Identity},
     k8s::{Meta, Pod, Service},
-    lint, plain, settings,
+    lint, plain,
+    settings::{self, Settings},
     workload::Workload,
 };
 
@@ -22,6 +23,7 @@ pub struct Assessment {
     /// The names in Consul.
     pub identity: Vec<String>,
     pub has_envoy: bool,
+    pub is_redirected: bool,
     pub findings: Vec<Finding>,
 }
 
@@ -37,6 +39,7 @@ pub fn workload<'a>(
         services: BTreeSet::new(),
         identity: Vec::new(),
         has_envoy: false,
+        is_redirected: false,
         findings: Vec::new(),
     };
     for pod in workload.pods() {
@@ -47,8 +50,8 @@ pub fn workload<'a>(
             continue;
         }
         match judge(workload, &pod, namespace, &selecting, config) {
-            Ok((identity, has_envoy, warnings)) => {
-                all.has_envoy = has_envoy;
+            Ok((identity, settings, warnings)) => {
+                (all.has_envoy, all.is_redirected) = (settings.dataplane.is_some(), settings.redirect.is_some());
                 let names: Vec<String> =
                     identity.names().into_iter().filter(|name| !all.identity.contains(name)).collect();
                 let is_new = |new: &Finding| all.findings.iter().all(|old| old.code != new.code);
@@ -63,8 +66,7 @@ pub fn workload<'a>(
     if !extras.problems.is_empty() {
         (all.verdict, all.identity) = (Verdict::Invalid, Vec::new());
     }
-    let problems: Vec<Finding> = extras.problems.into_iter().filter(|new| !all.findings.contains(new)).collect();
-    all.findings.extend(problems);
+    extras.add_problems_to(&mut all.findings);
     if let Some((plain, _)) = &extras.plain {
         all.findings.extend(plain.names(pod, config).filter_map(Result::err).chain(plain::leftovers(pod)));
     }
@@ -72,8 +74,7 @@ pub fn workload<'a>(
     all
 }
 
-/// With whether the pod's sidecar is Envoy.
-type Judgement = Result<(Identity, bool, Vec<Finding>), (Verdict, Vec<Finding>)>;
+type Judgement = Result<(Identity, Settings, Vec<Finding>), (Verdict, Vec<Finding>)>;
 
 fn judge(
     workload: &Workload,
@@ -115,7 +116,7 @@ fn judge(
         Ok(identity) => {
             warnings.extend(advice::surplus_services(&candidate, &identity));
             warnings.extend(lint::pod::with_identity(workload, &candidate, &identity));
-            Ok((identity, settings.dataplane.is_some(), warnings))
+            Ok((identity, settings, warnings))
         }
         Err(finding) => Err((Verdict::stopped_by(finding.code), [finding].into_iter().chain(warnings).collect())),
     }

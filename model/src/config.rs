@@ -138,8 +138,8 @@ values! {
         default_prometheus_scrape_path: String = "/metrics".into(),
     }
     InitContainer {
-        timeout_seconds: u32 = 120,
-        conflict_grace_seconds: u32 = 10,
+        timeout_seconds: u32 = handoff::WAIT_SECONDS,
+        conflict_grace_seconds: u32 = handoff::CONFLICT_GRACE_SECONDS,
         resources: Resources = Resources::default(),
     }
     SidecarProxy {

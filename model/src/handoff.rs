@@ -39,6 +39,9 @@ pub const DNS_PORT: u16 = 8600;
 pub const LIFECYCLE_PORT: u16 = 20600;
 pub const STARTUP_PATH: &str = "/graceful_startup";
 pub const SHUTDOWN_PATH: &str = "/graceful_shutdown";
+/// How long connect-init waits, and for how long once it has found a conflict.
+pub const WAIT_SECONDS: u32 = 120;
+pub const CONFLICT_GRACE_SECONDS: u32 = 10;
 /// The app has ended when a native sidecar is told to stop, so only its last bytes are under way.
 pub const DRAIN_SECONDS: u16 = 5;
 

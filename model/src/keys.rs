@@ -112,6 +112,18 @@ pub mod katalog {
 /// The keys that Moorline reads only on a Service.
 pub const ON_SERVICES: &[&str] = &[SERVICE_IGNORE, SYNC, SYNC_NAME, SYNC_PORT, SYNC_WEIGHT];
 
+/// The keys that a pod inherits from its Namespace.
+pub const ON_NAMESPACES: &[&str] = &[
+    SIDECAR,
+    TRANSPARENT_PROXY,
+    CONSUL_DNS,
+    MUTUAL_TLS,
+    MESH_DESTINATIONS_ONLY,
+    IDENTITY,
+    READINESS_GATE,
+    SHUTDOWN_DELAY,
+];
+
 /// The keys that Moorline reads on a pod, or writes there.
 pub const ON_PODS: &[&str] = &[
     INJECT,

@@ -75,7 +75,7 @@ pub(crate) fn check_request(
     if !consul.acls.enabled || consul.acls.allow_any_name || is_own || consul.owners_of(name).is_some() {
         return Ok(());
     }
-    let message = format!("{key} asks for {}, which under Consul ACLs needs the operator's leave", quoted(name));
+    let message = format!("{key} asks for {}, which under Consul ACLs needs the operator's permission", quoted(name));
     let mut fix = format!(
         "set the chart value consul.serviceNamespaces.{name}={{{namespace}}}, or consul.acls.allowAnyName=true"
     );

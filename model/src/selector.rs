@@ -32,10 +32,12 @@ impl Selector {
 
     /// Whether it is certain to leave a namespace out. Without `known`, only its name can tell.
     pub(crate) fn rules_out_namespace(&self, name: &str, known: Option<&Meta>) -> bool {
-        let mut keys =
-            self.match_labels.keys().chain(self.match_expressions.iter().map(|requirement| &requirement.key));
         let label = |key: &str| if key == NAMESPACE_NAME { Some(name) } else { known?.label(key) };
-        (known.is_some() || keys.all(|key| key == NAMESPACE_NAME)) && !self.admits(label)
+        (known.is_some() || self.keys().all(|key| key == NAMESPACE_NAME)) && !self.admits(label)
+    }
+
+    pub(crate) fn keys(&self) -> impl Iterator<Item = &String> {
+        self.match_labels.keys().chain(self.match_expressions.iter().map(|requirement| &requirement.key))
     }
 
     pub(crate) fn matches(&self, labels: &Labels) -> bool {

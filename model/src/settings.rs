@@ -151,6 +151,7 @@ impl Reader<'_> {
 
     /// From the pod's annotation, else from its namespace's label or annotation.
     fn inherited<T>(&mut self, key: &str, parse: impl FnOnce(&str) -> Result<T, String>) -> Option<T> {
+        debug_assert!(keys::ON_NAMESPACES.contains(&key));
         if self.pod.metadata.annotations.contains_key(key) {
             return self.annotation(key, parse);
         }

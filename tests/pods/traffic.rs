@@ -93,4 +93,7 @@ fn explain_finds_the_chart_and_reaches_a_consul_in_the_cluster() {
         .1
     };
     soon("Consul is read through a port-forward", || through_door().contains("ok     Consul       curious at 10.244."));
+    let (_, listed) =
+        output(binary("moorline").args(["purge", "--values", "-"]), "consul: {address: 'http://door.tunnel.svc'}");
+    assert_has(&listed, &["would remove the node"]);
 }

@@ -135,7 +135,12 @@ fn the_chart_takes_the_recipe_and_refuses_what_it_would_not_act_on() {
         &["kind: Certificate", r#"resourceNames: ["moorline-tls"], verbs: [get, list, watch]"#, "post-delete"],
     );
     assert!(!rendered.contains("resources: [secrets], verbs: [create]") && !rendered.contains("endpointslices"));
+    assert!(!rendered.contains("reviewer, namespace"));
+    let (code, rendered) =
+        render(&["--set=connectInject.k8sAllowNamespaces=null,connectInject.k8sDenyNamespaces=null"]);
+    assert!(code == 0 && rendered.contains("kube-public") && !rendered.contains("in null"), "{rendered}");
     for value in [
+        "global.domain=mesh",
         "global.tls.enabled=true",
         "syncCatalog.ingress.enabled=true",
         "syncCatalog.consulWriteInterval=5s",

@@ -172,3 +172,23 @@ fn a_wait_tells_hidden_from_unready_and_no_annotation_borrows_the_controllers_to
     assert!(site.servers.admin().instances("payments").is_empty());
     site.cluster.shell("kubectl delete namespace tenant --wait=false");
 }
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn the_setup_leaves_a_policy_of_its_name_that_it_did_not_make() {
+    let site = site();
+    let consul = site.servers.admin();
+    let theirs = consul.put("acl/policy", &json!({"Name": "taken-controller", "Rules": "operator = \"read\""}));
+    let reviewer = tempfile::tempdir().unwrap();
+    for name in ["token", "ca.crt"] {
+        std::fs::write(reviewer.path().join(name), "unused").unwrap();
+    }
+    let mut setup = binary("moorline");
+    setup.args(["acl-setup", "--values=-", "--namespace=n", "--kubernetes-host=https://127.0.0.1:1", "--reviewer"]);
+    setup.arg(reviewer.path()).env("CONSUL_HTTP_ADDR", &consul.url).env("CONSUL_HTTP_TOKEN", &consul.token);
+    let (code, refusal) = output(&mut setup, "consul: {acls: {authMethod: taken}}");
+    assert!(code != 0 && refusal.contains(r#"the policy "taken-controller" is someone else's"#), "{refusal}");
+    let path = format!("acl/policy/{}", text(&theirs["ID"]));
+    assert_eq!(consul.get(&path), theirs);
+    consul.delete(&path);
+}

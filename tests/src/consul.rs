@@ -8,7 +8,7 @@ use crate::{Process, free_port, items, soon, text};
 
 pub struct Consul {
     pub url: String,
-    token: String,
+    pub token: String,
     _server: Option<Process>,
 }
 

@@ -36,7 +36,7 @@ pub struct Judged<'a> {
 
 pub struct Results<'a> {
     pub workloads: Vec<Judged<'a>>,
-    /// About the cluster, and Services that select none of the workloads.
+    /// About the cluster, Namespaces, and Services that select none of the workloads.
     pub loose: Vec<Located<'a>>,
 }
 
@@ -91,6 +91,10 @@ pub fn all<'a>(inventory: &'a Inventory<'a>, config: &Config, files_only: bool) 
         .iter()
         .filter(|service| !files_only || inventory.is_from_file(service))
         .flat_map(|service| lint::keys::on_service(service, config));
+    let mut namespaces: Vec<_> = inventory.namespaces.values().collect();
+    namespaces.retain(|meta| !files_only || inventory.origins.contains_key(&key("Namespace", "", &meta.name)));
+    namespaces.sort_by_key(|meta| &meta.name);
+    let loose = loose.chain(namespaces.into_iter().flat_map(|meta| lint::keys::on_namespace(meta, config)));
     Results { workloads: workloads.collect(), loose: loose.map(|finding| inventory.locate(finding, None)).collect() }
 }
 
@@ -176,7 +180,7 @@ impl<'a> Surroundings<'a> {
         let mut policies: Vec<&NetworkPolicy> =
             labelled.chain(self.other_policies.get(namespace).into_iter().flatten()).copied().collect();
         policies.sort_by_key(|policy| &policy.metadata.name);
-        findings.extend(lint::network_policy::shut_out(pod, assessment.identity.len(), &policies, config));
+        findings.extend(lint::network_policy::shut_out(pod, assessment, &policies, config));
         findings
     }
 }

@@ -63,6 +63,18 @@ fn values_change_the_verdict() {
     );
     assert!(with("connectInject: {k8sDenyNamespaces: [books]}").out.contains("warning[namespace-excluded]"));
     assert!(with("connectInject: {namespaceSelector: 'matchLabels: {mesh: enabled}'}").out.contains("not-injected"));
+    let everywhere = std::fs::write(&values, "connectInject: {namespaceSelector: null}").map(|()| {
+        moorline(&["check", "--values", values.path().to_str().unwrap(), "-"], TWO_SERVICES.replace("books", "openebs"))
+    });
+    assert!(everywhere.unwrap().out.contains("error[multiple-services]"));
+    let noted = with("{conect: 1, consul: {tls: {caCert: {secretname: a}}}, global: {any: 1}}").err;
+    assert!(
+        noted.lines().count() == 2
+            && noted.contains("no value conect,")
+            && noted.contains("consul.tls.caCert.secretname"),
+        "{noted}"
+    );
+    assert_eq!(with(include_str!("../../../helm/values.yaml")).err, "");
     let bad = with("connectInject: {default: maybe}");
     assert!(bad.code == 2 && bad.err.contains("connectInject.default"), "{}", bad.err);
 }
@@ -127,6 +139,19 @@ fn keys_that_have_no_effect() {
         |mark: &str| own.replace("{name: a}", &format!("{{name: a, labels: {{consul.hashicorp.com/{mark}}}}}"));
     assert_finds(&[&deployment("a", ""), &marked("service-ignore: 'yes'")], "ineffective-ignore", "therefore counts");
     assert_finds(&[&deployment("a", ""), &marked("service-ignored: 'true'")], "unknown-key", "service-ignore\"");
+    assert_finds(&[&deployment("a", ""), &marked("service-sync: 'false'")], "misplaced-key", "only as an annotation");
+    assert_finds(&[&deployment("a", ""), &marked("transparent-proxy: 'false'")], "misplaced-key", "only on pods");
+}
+
+#[test]
+fn keys_that_a_namespace_does_not_pass_on() {
+    let found = |label: &str| {
+        let namespace = format!("{{apiVersion: v1, kind: Namespace, metadata: {{name: shop, labels: {{{label}}}}}}}");
+        moorline(&["check", "-"], namespace).out
+    };
+    assert!(found("consul.hashicorp.com/connect-inject: 'true'").contains("warning[misplaced-key]"));
+    assert!(found("moorline.dev/identiy: auto").contains("warning[unknown-key]"));
+    assert!(!found("moorline.dev/identity: auto, moorline.dev/injector: moorline").contains("warning["));
 }
 
 #[test]
@@ -165,6 +190,11 @@ fn network_policies_add_up() {
         "network-policy",
         "- port: 8500",
     );
+    let out = |ports: &str| policy("out", &format!("policyTypes: [Egress], egress: [{{ports: [{ports}]}}]"));
+    let needed = "{port: 53}, {port: 8500}, {port: 8502}";
+    assert_finds(&[&base, &out("{port: 8500}")], "network-policy", "Consul, TCP port 8502");
+    assert_finds(&[&base, &out(&format!("{needed}, {{port: 80}}"))], "network-policy", "sidecars, TCP port 20000");
+    assert_eq!(report(base.clone() + &out(needed))["workloads"][0]["findings"], json!([]));
     let wide = policy(
         "wide",
         "podSelector: {matchExpressions: [{key: app, operator: Exists}]}, ingress: [{ports: [{port: 19000, endPort: \

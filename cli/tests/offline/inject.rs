@@ -35,3 +35,17 @@ fn values_that_only_point_to_the_ca_are_refused() {
     let ran = moorline(&["inject", "--values", "../examples/secured-values.yaml", "-"], WEB_AND_API);
     assert!(ran.code == 2 && ran.err.contains("CONSUL_CACERT"), "{}", ran.err);
 }
+
+#[test]
+fn a_failed_step_before_the_pipe_does_not_pass() {
+    let ran = moorline(&["inject", "-"], "");
+    assert!(ran.code == 2 && ran.err.contains("no Kubernetes object"), "{}", ran.err);
+}
+
+#[test]
+fn pods_are_sent_to_the_throwaway_consul() {
+    let values = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&values, "consul: {throwaway: {enabled: true}}").unwrap();
+    let ran = moorline(&["inject", "--values", values.path().to_str().unwrap(), "-"], WEB_AND_API);
+    assert!(ran.out.contains("http://moorline-consul.moorline.svc:8500") && !ran.out.contains("consul-server"));
+}

@@ -107,8 +107,29 @@ pub fn on_workload(workload: &Workload, is_injected: bool) -> Vec<Finding> {
     on_pod.chain(around).collect()
 }
 
+fn only_on_pods(key: &str, holder: &str, place: Place) -> Finding {
+    let message = format!("{key} is on {holder}, but is read only on pods");
+    Finding::new(Code::MisplacedKey, message, "put it into the pod template's annotations").at([place])
+}
+
+pub fn on_namespace(namespace: &Meta, config: &Config) -> Vec<Finding> {
+    let is_selected_by = |key: &str| config.connect_inject.namespace_selector.keys().any(|read| read == key);
+    let idle = marks(namespace).filter(|(key, ..)| !keys::ON_NAMESPACES.contains(key) && !is_selected_by(key));
+    let findings = idle.filter_map(|(key, _, pointer, _)| {
+        let place = || Place::object("Namespace", namespace, &pointer());
+        if keys::is_read_on_pods(key) {
+            Some(only_on_pods(key, &format!("Namespace {}", namespace.name), place()))
+        } else {
+            // Any label that is not nearly one of ours may be there for some injector's selector.
+            let is_near = |known: &&str| strsim::damerau_levenshtein(key, known) <= 2;
+            keys::ON_NAMESPACES.iter().any(is_near).then(|| misspelt(key, place)).flatten()
+        }
+    });
+    findings.collect()
+}
+
 pub fn on_service(service: &Service, config: &Config) -> Vec<Finding> {
-    let findings = marks(&service.metadata).filter_map(|(key, text, pointer, _)| {
+    let findings = marks(&service.metadata).filter_map(|(key, text, pointer, is_label)| {
         let place = || Place::object("Service", &service.metadata, &pointer());
         let name = service.name();
         match key {
@@ -117,13 +138,15 @@ pub fn on_service(service: &Service, config: &Config) -> Vec<Finding> {
                     format!("{key} is {} on Service {name}, which therefore counts: expected {expected}", quoted(text));
                 Finding::new(Code::IneffectiveIgnore, message, format!("write:\n  {key}: \"true\"")).at([place()])
             }),
-            keys::INJECT | keys::SERVICE | keys::UPSTREAMS | keys::KUBERNETES_SERVICE => {
-                let message = format!("{key} is on Service {name}, but is read only on pods");
-                Some(
-                    Finding::new(Code::MisplacedKey, message, "put it into the pod template's annotations")
-                        .at([place()]),
-                )
+            keys::CLUSTER => None,
+            _ if keys::ON_SERVICES.contains(&key) || key == keys::TAGS || key.starts_with(keys::META_PREFIX) => {
+                (is_label && service.metadata.annotation(key).is_none()).then(|| {
+                    let message = format!("{key} is a label on Service {name}, but is read only as an annotation");
+                    let fix = format!("put it under metadata.annotations:\n  {key}: {}", quoted(text));
+                    Finding::new(Code::MisplacedKey, message, fix).at([place()])
+                })
             }
+            _ if keys::is_read_on_pods(key) => Some(only_on_pods(key, &format!("Service {name}"), place())),
             _ if keys::is_unsupported(key) => Some(unsupported(key, place())),
             _ => misspelt(key, place),
         }

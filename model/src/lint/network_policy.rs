@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, de::IgnoredAny};
 
 use crate::{
-    config::Config,
+    assess::Assessment,
+    config::{Config, LeafSource},
     finding::{Code, Finding, Place},
     handoff::PUBLIC_PORT,
     k8s::{Meta, Pod, PortRef, Protocol},
@@ -13,6 +14,8 @@ use crate::{
     selector::Selector,
     value,
 };
+
+const DNS: u16 = 53;
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
@@ -62,6 +65,15 @@ impl Rule {
         self.ports.is_empty() || self.ports.iter().any(|range| range.protocol == Protocol::Tcp && covers(range))
     }
 
+    /// Whether it is there to let the pod call other pods, on a TCP port that is not among `own`.
+    fn is_for_calls(&self, own: &BTreeSet<u16>) -> bool {
+        let is_other = |range: &PortRange| {
+            range.protocol == Protocol::Tcp
+                && !matches!(range.port, Some(PortRef::Number(port)) if port == DNS || own.contains(&port))
+        };
+        self.ports.iter().any(is_other) && (self.to.is_empty() || self.to.iter().any(|peer| peer.ip_block.is_none()))
+    }
+
     fn leaves_namespace(&self) -> bool {
         self.to.is_empty() || self.to.iter().any(|peer| peer.namespace_selector.is_some() || peer.ip_block.is_some())
     }
@@ -81,31 +93,30 @@ impl Spec {
     }
 }
 
-fn consul_ports(config: &Config) -> BTreeSet<u16> {
+fn consul_ports(config: &Config, has_envoy: bool) -> BTreeSet<u16> {
     let port = |url: &str| {
         let written = url.trim_end_matches('/').rsplit_once(':').and_then(|(_, port)| port.parse().ok());
         written.unwrap_or(if url.starts_with("https") { 443 } else { 80 })
     };
-    value::list(&config.consul.address).map(port).collect()
+    let grpc = (has_envoy || config.consul.leaf_source != LeafSource::Http).then_some(config.consul.grpc_port);
+    value::list(&config.consul.address).map(port).chain(grpc).collect()
 }
 
 /// Policies add up, so a port is shut only when none of those that select the pod opens it.
-pub fn shut_out(pod: &Pod, names: usize, candidates: &[&NetworkPolicy], config: &Config) -> Vec<Finding> {
+pub fn shut_out(pod: &Pod, assessment: &Assessment, candidates: &[&NetworkPolicy], config: &Config) -> Vec<Finding> {
     let selects = |policy: &&&NetworkPolicy| {
         policy.metadata.namespace == pod.metadata.namespace && policy.spec.pod_selector.matches(&pod.metadata.labels)
     };
-    let check = |direction: &str, ports: Vec<u16>, is_remote: bool, what: &str, also: Option<u16>| {
-        let restricting =
-            || candidates.iter().filter(selects).filter_map(|policy| Some((policy, policy.spec.rules(direction)?)));
-        let (policy, _) = restricting().next()?;
-        let is_open = |port: &u16| {
-            restricting()
-                .flat_map(|(_, rules)| rules)
-                .any(|rule| rule.opens(*port) && (!is_remote || rule.leaves_namespace()))
-        };
-        let shut: Vec<u16> = ports.into_iter().filter(|port| !is_open(port)).collect();
+    let restricting = |direction: &'static str| {
+        candidates.iter().filter(selects).filter_map(move |policy| Some((policy, policy.spec.rules(direction)?)))
+    };
+    let rules = |direction| restricting(direction).flat_map(|(_, rules)| rules);
+    let check = |direction, ports: &BTreeSet<u16>, is_remote: bool, what: &str| {
+        let (policy, _) = restricting(direction).next()?;
+        let is_open = |port| rules(direction).any(|rule| rule.opens(port) && (!is_remote || rule.leaves_namespace()));
+        let shut: Vec<u16> = ports.iter().copied().filter(|port| !is_open(*port)).collect();
         let message = format!("NetworkPolicy {} shuts out {what}, TCP port {}", policy.metadata.name, shut.first()?);
-        let rule: String = shut.iter().chain(&also).map(|port| format!("\n      - port: {port}")).collect();
+        let rule: String = shut.iter().map(|port| format!("\n      - port: {port}")).collect();
         let field = direction.to_ascii_lowercase();
         let place = Place::object("NetworkPolicy", &policy.metadata, &format!("/spec/{field}"));
         Some(
@@ -113,20 +124,24 @@ pub fn shut_out(pod: &Pod, names: usize, candidates: &[&NetworkPolicy], config: 
                 .at([place]),
         )
     };
+    if candidates.is_empty() {
+        return Vec::new();
+    }
     let serves = pod.ports().next().is_some() || pod.metadata.annotation(keys::PORT).is_some();
-    let own_ports = (PUBLIC_PORT..).take(if serves { names.max(1) } else { 0 }).collect();
-    let upstream_ports = pod.metadata.annotation(keys::UPSTREAMS).map(|_| PUBLIC_PORT).into_iter().collect();
+    let own_ports = (PUBLIC_PORT..).take(if serves { assessment.identity.len().max(1) } else { 0 }).collect();
+    let consul_ports = consul_ports(config, assessment.has_envoy);
+    let calls = pod.metadata.annotation(keys::UPSTREAMS).is_some()
+        || assessment.is_redirected && rules("Egress").any(|rule| rule.is_for_calls(&consul_ports));
     let consul_is_remote = pod.metadata.namespace != config.consul.namespace;
     let findings = [
-        check("Ingress", own_ports, false, "the sidecar's callers", None),
+        check("Ingress", &own_ports, false, "the sidecar's callers"),
+        check("Egress", &consul_ports, consul_is_remote, "the way to Consul"),
         check(
             "Egress",
-            consul_ports(config).into_iter().collect(),
-            consul_is_remote,
-            "the way to Consul",
-            Some(config.consul.grpc_port),
+            &calls.then_some(PUBLIC_PORT).into_iter().collect(),
+            false,
+            "the way to the upstreams' sidecars",
         ),
-        check("Egress", upstream_ports, false, "the way to the upstreams' sidecars", None),
     ];
     findings.into_iter().flatten().collect()
 }

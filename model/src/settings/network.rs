@@ -8,7 +8,7 @@ use super::{Reader, Settings, bad_annotation};
 use crate::{
     config::{Config, SidecarKind},
     finding::{Code, Finding, Place},
-    handoff::{ENVOY_ADMIN_PORT, ENVOY_READY_PORT, INIT_UID, OUTBOUND_PORT, PUBLIC_PORT, SIDECAR_UID},
+    handoff::{DNS_PORT, ENVOY_ADMIN_PORT, ENVOY_READY_PORT, INIT_UID, OUTBOUND_PORT, PUBLIC_PORT, SIDECAR_UID},
     k8s::{Pod, Protocol},
     keys, probe,
     redirect::{Redirect, Span},
@@ -68,18 +68,6 @@ impl Reader<'_> {
             self.check_cni_plugin();
             return pod.is_redirected().then_some(redirect);
         }
-        // Envoy takes both from Consul's own settings, and would ignore ours.
-        let beyond = [
-            (keys::MUTUAL_TLS, redirect.is_permissive, "permissive"),
-            (keys::MESH_DESTINATIONS_ONLY, redirect.mesh_destinations_only, "true"),
-        ];
-        for (key, _, text) in beyond.into_iter().filter(|(_, is_set, _)| *is_set && is_envoy) {
-            self.problems.push(bad_annotation(
-                key,
-                text,
-                "it to be off with consul-dataplane, for which Consul's ServiceDefaults and Mesh set this",
-            ));
-        }
         if pod.spec.host_network && asked != Some(false) {
             let message =
                 "a hostNetwork pod shares the node's network, so a transparent proxy would redirect the node's traffic";
@@ -98,8 +86,26 @@ impl Reader<'_> {
         // A multi-port pod cannot be redirected, so the chart's default is not meant for it.
         asked.unwrap_or(inject.transparent_proxy.default_enabled && names < 2).then(|| {
             self.check_users();
+            if is_envoy {
+                self.check_for_envoy(&redirect);
+            }
             redirect
         })
+    }
+
+    /// Envoy takes both from Consul's own settings, and would ignore ours.
+    fn check_for_envoy(&mut self, redirect: &Redirect) {
+        let beyond = [
+            (keys::MUTUAL_TLS, redirect.is_permissive, "permissive", "strict"),
+            (keys::MESH_DESTINATIONS_ONLY, redirect.mesh_destinations_only, "true", "false"),
+        ];
+        for (key, _, on, off) in beyond.into_iter().filter(|(_, is_set, ..)| *is_set) {
+            let message = format!("{key} is \"{on}\" for this pod, which consul-dataplane would ignore");
+            let fix = format!(
+                "set that in Consul's ServiceDefaults or Mesh, and give the pod the annotation:\n  {key}: \"{off}\""
+            );
+            self.problems.push(Finding::new(Code::InvalidAnnotation, message, fix).at([Place::annotation(key)]));
+        }
     }
 
     /// The plugin has run by the time that a pod has its address.
@@ -146,6 +152,9 @@ impl Reader<'_> {
         let (pod, names, redirects) = (self.pod, settings.names.len().max(1), settings.redirect.is_some());
         let (lifecycle, envoy) = (settings.lifecycle.port, settings.dataplane.as_ref());
         let (has_envoy, merge_port) = (envoy.is_some(), envoy.map(|envoy| envoy.merge_port));
+        let redirect = settings.redirect.as_ref();
+        let dns_over_tcp = redirect.is_some_and(|redirect| redirect.dns_on_loopback);
+        let dns_over_udp = dns_over_tcp || redirect.is_some_and(|redirect| redirect.dns_domain.is_some());
         let is_sidecars = |port: u16| {
             let is_from = |first: u16| port.checked_sub(first).is_some_and(|index| usize::from(index) < names);
             port == lifecycle
@@ -153,11 +162,16 @@ impl Reader<'_> {
                 || redirects && (port == OUTBOUND_PORT || probe::may_listen_on(port, pod))
                 || has_envoy && [lifecycle, ENVOY_ADMIN_PORT, ENVOY_READY_PORT].into_iter().any(is_from)
                 || merge_port == Some(port)
+                || dns_over_tcp && port == DNS_PORT
         };
         let theirs =
             pod.spec.containers.iter().chain(&pod.spec.init_containers).filter(|container| !container.is_ours());
-        let tcp = theirs.flat_map(|container| &container.ports).filter(|port| port.protocol == Protocol::Tcp);
-        for port in tcp.map(|port| port.container_port).filter(|&port| is_sidecars(port)) {
+        let clashing = theirs.flat_map(|container| &container.ports).filter(|port| match port.protocol {
+            Protocol::Tcp => is_sidecars(port.container_port),
+            Protocol::Udp => dns_over_udp && port.container_port == DNS_PORT,
+            Protocol::Sctp => false,
+        });
+        for port in clashing.map(|port| port.container_port) {
             let message = format!("a container declares port {port}, on which the sidecar listens");
             let finding = Finding::new(Code::InvalidPod, message, "move the app to another port");
             self.problems.push(finding.at([Place::Pod("/spec/containers".into())]));

@@ -1,8 +1,12 @@
 //! Settings that would break or bypass the proxy.
 
-use moorline_model::{config::Config, finding::Verdict, k8s::Pod};
+use moorline_model::{
+    config::Config,
+    finding::Verdict,
+    k8s::{Pod, Protocol},
+};
 
-use crate::{judge, pod};
+use crate::{config, judge, pod};
 
 fn refusal(pod: &Pod) -> String {
     let assessment = judge(pod, &["orders"], &Config::default());
@@ -59,4 +63,26 @@ fn a_pod_that_the_cni_plugin_has_passed_over_does_not_start() {
         assert_eq!(refusal(&pod).contains("CNI plugin has not redirected"), is_refused);
         assert_eq!(refusal(&pod).is_empty(), !is_refused);
     }
+}
+
+#[test]
+fn an_app_may_not_take_the_dns_port_while_the_sidecar_answers_there() {
+    for (protocol, dns, is_refused) in
+        [(Protocol::Udp, "true", true), (Protocol::Udp, "false", false), (Protocol::Tcp, "true", false)]
+    {
+        let mut pod = pod(&[("consul-dns", dns)]);
+        let port = &mut pod.spec.containers[0].ports[1];
+        (port.container_port, port.protocol) = (8600, protocol);
+        assert_eq!(refusal(&pod).contains("port 8600"), is_refused, "{protocol:?} {dns}");
+    }
+}
+
+#[test]
+fn envoy_is_refused_a_limit_that_it_would_ignore_until_the_printed_fix_is_made() {
+    let values = serde_json::json!({"sidecar": "dataplane", "transparentProxy": {"meshDestinationsOnly": true}});
+    let config = config(serde_json::json!({"connectInject": values}));
+    let judged = |annotations| judge(&pod(annotations), &["orders"], &config);
+    assert!(judged(&[]).findings[0].fix.ends_with("moorline.dev/mesh-destinations-only: \"false\""));
+    assert_eq!(judged(&[("moorline.dev/mesh-destinations-only", "false")]).verdict, Verdict::Ok);
+    assert_eq!(judged(&[("transparent-proxy", "false")]).verdict, Verdict::Ok);
 }
