@@ -58,7 +58,7 @@ fn sync(rig: &mut Rig, pods: usize, runs: &mut Runs) -> (f64, Consul) {
     let mut server = rig.replica(free_port());
     server.process.await_log("leading");
     let (started, mut log, mut written, mut connections) = (Instant::now(), server.process.follow_log(), 0, 0);
-    let peer = format!(":{:04X} 01", port_of(&consul.url));
+    let peer = format!(":{:04X} 01 ", port_of(&consul.url));
     for tick in 0.. {
         let mut more = String::new();
         log.read_to_string(&mut more).unwrap();
