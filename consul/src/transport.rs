@@ -25,6 +25,8 @@ pub(crate) type Pool = Client<HttpsConnector<Limited>, Full<Bytes>>;
 
 /// A burst opens more connections than it uses, and idle ones count toward Consul's limit too.
 const MAX_IDLE: usize = 48;
+/// A connection keeps the buffer that its largest answer needed, which would be 400 KiB.
+const MAX_BUFFER: usize = 32 << 10;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// A blocking query is silent for minutes, so only probes can show that its server has vanished.
 const PROBE_AFTER: Duration = Duration::from_secs(10);
@@ -53,6 +55,7 @@ pub(crate) fn pools(settings: &Settings) -> anyhow::Result<(Pool, Pool)> {
     let api = builder
         .clone()
         .pool_max_idle_per_host(MAX_IDLE)
+        .http1_max_buf_size(MAX_BUFFER)
         .http2_keep_alive_interval(PROBE_AFTER)
         .http2_keep_alive_timeout(PROBE_AFTER)
         .build(connector.clone());

@@ -112,7 +112,8 @@ impl CatalogWatch {
             watch.set_wait(if is_crowded { TURN } else { 5 * TURN });
             // The other two watches log an outage.
             let mut pace = PACE;
-            if let Ok(services) = watch.next().await.and_then(|reply| NodeServices::read(reply.whole()?)) {
+            // On the heap only now, so that the thousands that wait for their turn stay small.
+            if let Ok(services) = Box::pin(watch.next()).await.and_then(|reply| NodeServices::read(reply.whole()?)) {
                 pace = PACE.max(PACE_PER_SERVICE * services.services.len() as u32);
                 self.tell(Sighting::of_services(&node, &services, &self.cluster)).await;
             }

@@ -31,7 +31,10 @@ pub struct Role {
 impl Identity {
     pub fn recorded(pod: &Pod) -> Option<Self> {
         let condition = pod.condition(keys::IDENTITY).filter(|condition| condition.holds())?;
-        serde_json::from_str::<Self>(&condition.message).ok().filter(|identity| !identity.0.is_empty())
+        let Self(mut roles) = serde_json::from_str(&condition.message).ok()?;
+        // The controller keeps one for each pod.
+        roles.shrink_to_fit();
+        (!roles.is_empty()).then_some(Self(roles))
     }
 
     pub fn to_condition(&self) -> Condition {

@@ -24,6 +24,7 @@ struct Runs {
     floor: Vec<f64>,
     listing: Vec<f64>,
     memory: Vec<f64>,
+    peak: Vec<f64>,
     connections: Vec<f64>,
 }
 
@@ -81,6 +82,7 @@ fn sync(rig: &mut Rig, pods: usize, runs: &mut Runs) -> (f64, Consul) {
     std::thread::sleep(Duration::from_secs(5));
     assert_eq!(server.process.log().len(), at_rest, "it wrote at rest");
     runs.memory.push(memory(&server.process, "VmRSS"));
+    runs.peak.push(memory(&server.process, "VmHWM"));
     runs.connections.push(connections as f64);
     server.process.signal("TERM");
     server.process.await_exit();
@@ -187,5 +189,6 @@ pub fn measure() {
     );
     record("That sync's growth, s", &large.known, "Itself with 1,000 pods", &small.known, Target::AtMost(10.0));
     record("The controller then, MiB", &large.memory, "The budget", &[64.0], Target::AtMost(1.0));
+    record("Its peak, MiB", &large.peak, "The budget", &[64.0], Target::None);
     record("Its growth, MiB", &large.memory, "Itself with 1,000 pods", &small.memory, Target::AtMost(10.0));
 }

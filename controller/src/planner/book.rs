@@ -30,11 +30,20 @@ pub struct Survey {
     pub virtual_ips: BTreeMap<IpAddr, String>,
 }
 
+/// One copy serves all the maps that hold a pod.
+type Uid = Arc<str>;
+
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 enum Holder {
-    Pod { uid: String },
-    Service(Name),
+    Pod { uid: Uid },
+    Service(Box<Name>),
     Virtual,
+}
+
+impl Holder {
+    fn service(name: Name) -> Self {
+        Self::Service(name.into())
+    }
 }
 
 pub(super) struct Book {
@@ -47,9 +56,9 @@ pub(super) struct Book {
 #[derive(Default)]
 struct State {
     /// By UID, each with the names of the Services that select it.
-    pods: HashMap<String, (Arc<Pod>, Vec<Name>)>,
-    members: HashMap<Name, BTreeSet<String>>,
-    redirected: HashSet<String>,
+    pods: HashMap<Uid, (Arc<Pod>, Vec<Name>)>,
+    members: HashMap<Name, BTreeSet<Uid>>,
+    redirected: HashSet<Uid>,
     service_ranges: BTreeMap<String, Vec<IpNet>>,
     has_service_ranges: bool,
     survey: Option<Survey>,
@@ -79,7 +88,8 @@ impl Book {
         let state = &mut self.state;
         match change {
             Change::Put(pod) if !pod.has_ended() => {
-                let uid = pod.metadata.uid.clone();
+                let uid = pod.metadata.uid.as_str();
+                let uid = state.pods.get_key_value(uid).map_or_else(|| uid.into(), |(known, _)| known.clone());
                 if pod.has_layer_four_sidecar() && pod.is_redirected() {
                     state.redirected.insert(uid.clone());
                 }
@@ -88,7 +98,7 @@ impl Book {
             }
             Change::Put(pod) | Change::Gone(pod) => state.forget(&pod.metadata.uid),
             Change::Listed(uids) => {
-                let gone: Vec<String> = state.pods.keys().filter(|uid| !uids.contains(*uid)).cloned().collect();
+                let gone: Vec<Uid> = state.pods.keys().filter(|uid| !uids.contains(&***uid)).cloned().collect();
                 gone.iter().for_each(|uid| state.forget(uid));
             }
         }
@@ -97,7 +107,7 @@ impl Book {
     /// `touched` are Services as they were and as they are.
     pub fn services_changed(&mut self, touched: &[Service]) {
         let state = &mut self.state;
-        state.dirty.extend(touched.iter().map(name_of).map(Holder::Service));
+        state.dirty.extend(touched.iter().map(name_of).map(Holder::service));
         // Until then every pod is dirty anyway.
         if !state.held.is_empty() {
             state.revisit_pods(|pod| touched.iter().any(|service| service.selects(&pod.metadata)));
@@ -138,7 +148,7 @@ impl Book {
         });
         state.dirty.extend(changed.map(|(uid, _)| Holder::Pod { uid: uid.clone() }));
         let before = std::mem::replace(&mut state.neighbours_by_service, group(|one| &one.service));
-        state.dirty.extend(before.into_keys().chain(state.neighbours_by_service.keys().cloned()).map(Holder::Service));
+        state.dirty.extend(before.into_keys().chain(state.neighbours_by_service.keys().cloned()).map(Holder::service));
         state.dirty.insert(Holder::Virtual);
         (state.survey, state.ranges) = (Some(survey), None);
     }
@@ -203,7 +213,7 @@ impl State {
             if self.members.get_mut(&name).is_some_and(|members| members.remove(uid) && members.is_empty()) {
                 self.members.remove(&name);
             }
-            self.dirty.insert(Holder::Service(name));
+            self.dirty.insert(Holder::service(name));
         }
     }
 
@@ -225,7 +235,7 @@ impl State {
                 self.leave(uid, before);
                 for name in now {
                     self.members.entry(name.clone()).or_default().insert(uid.clone());
-                    self.dirty.insert(Holder::Service(name));
+                    self.dirty.insert(Holder::service(name));
                 }
                 let (listing, is_leaving) =
                     (Listing::of_pod(self.resident(&pod, &[], services)), pod.metadata.deletion_timestamp.is_some());
@@ -233,10 +243,10 @@ impl State {
             }
             Holder::Service(name) => {
                 let Some(service) = services.get(&name.0, &name.1) else { return Vec::new() };
-                let members = self.members.get(name).into_iter().flatten().filter_map(|uid| self.pods.get(uid));
+                let members = self.members.get(&**name).into_iter().flatten().filter_map(|uid| self.pods.get(uid));
                 let selected: Vec<Resident<'_>> =
                     members.map(|(pod, selecting)| self.resident(pod, selecting, services)).collect();
-                let neighbours = self.neighbours_by_service.get(name).map_or(&[][..], Vec::as_slice);
+                let neighbours = self.neighbours_by_service.get(&**name).map_or(&[][..], Vec::as_slice);
                 let listing = Listing::of_service(service, &selected, neighbours);
                 service.cluster_ips().map(|at| (at, false, listing.clone())).collect()
             }

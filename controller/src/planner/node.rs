@@ -1,6 +1,6 @@
 //! What one Consul node holds, reduced to digests.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use moorline_consul::catalog::{NodeCheck, NodeServices};
 use moorline_model::catalog::{Check, ClusterId, Entry};
@@ -10,7 +10,7 @@ use super::timers::digest;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct NodeContents {
     pub(super) record: Option<Record>,
-    pub(super) instances: BTreeMap<String, Held>,
+    pub(super) instances: BTreeMap<Arc<str>, Held>,
     /// By the digests of the id of their service, and of their own.
     checks: BTreeMap<(u64, u64), u64>,
 }
@@ -97,7 +97,7 @@ impl NodeContents {
     pub fn new(services: &NodeServices, checks: &[Check], cluster: &ClusterId) -> Self {
         let instances = services.services.iter().map(|instance| {
             (
-                instance.id.clone(),
+                instance.id.as_str().into(),
                 Held { digest: digest(&instance.as_written()), is_ours: cluster.owns(&instance.meta) },
             )
         });
@@ -124,13 +124,10 @@ impl NodeContents {
             && self.checks.get(&print.check_key) == Some(&print.check)
     }
 
-    pub(super) fn registered(&mut self, entry: &Entry, plain: bool) {
+    pub(super) fn registered(&mut self, id: Arc<str>, entry: &Entry, plain: bool) {
         let print = Print::of(entry);
         self.record = Some(Record { address: print.node_address, is_ours: true });
-        self.instances.insert(
-            entry.instance.id.clone(),
-            Held { digest: if plain { print.plain } else { print.full }, is_ours: true },
-        );
+        self.instances.insert(id, Held { digest: if plain { print.plain } else { print.full }, is_ours: true });
         self.checks.insert(print.check_key, print.check);
     }
 

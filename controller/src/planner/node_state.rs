@@ -108,7 +108,9 @@ impl NodeState {
 
     pub fn read(&mut self, name: &str, contents: Option<NodeContents>, timers: &mut Timers, now: Instant) {
         (self.is_reading, self.is_freshly_read, self.known) = (false, true, contents);
-        if self.known.is_none() {
+        if let Some(known) = &mut self.known {
+            known.instances = known.instances.iter().map(|(id, held)| (shared(&self.wanted, id), *held)).collect();
+        } else {
             timers.set(name, self.outage.failed(name, AFTER_OUTAGE, now));
         }
     }
@@ -129,7 +131,7 @@ impl NodeState {
                 self.rejected.remove(id);
                 self.outage = Retry::default();
                 match (write, &mut self.known) {
-                    (Write::Register(entry), Some(known)) => known.registered(entry, *plain),
+                    (Write::Register(entry), Some(known)) => known.registered(shared(&self.wanted, id), entry, *plain),
                     (Write::Deregister { id }, Some(known)) => known.deregistered(id),
                     (Write::RemoveNode, Some(known)) => *known = NodeContents::default(),
                     (_, None) => {}
@@ -233,6 +235,11 @@ impl NodeState {
     }
 }
 
+/// The copy of `id` that is already held, if there is one.
+fn shared(wanted: &BTreeMap<Arc<str>, Box<Wanted>>, id: &str) -> Arc<str> {
+    wanted.get_key_value(id).map_or_else(|| id.into(), |(held, _)| held.clone())
+}
+
 /// `made` keeps an owner's other entries for the next call.
 fn entry_of(wanted: &Wanted, id: &str, made: &mut Vec<Entry>, supply: &Supply<'_>) -> Option<Arc<Entry>> {
     wanted.entry.clone().or_else(|| {
@@ -245,7 +252,7 @@ fn entry_of(wanted: &Wanted, id: &str, made: &mut Vec<Entry>, supply: &Supply<'_
 
 fn difference<'a>(wanted: &'a BTreeMap<Arc<str>, Box<Wanted>>, known: &'a NodeContents, is_kept: bool) -> Vec<Due<'a>> {
     let missing = wanted.iter().filter(|(id, wanted)| !known.holds(id, wanted.print));
-    let stale = known.instances.iter().filter(|(id, held)| held.is_ours && !wanted.contains_key(id.as_str()));
+    let stale = known.instances.iter().filter(|(id, held)| held.is_ours && !wanted.contains_key(*id));
     let mut due: Vec<Due<'_>> =
         missing.map(|(id, _)| Due::Register(id)).chain(stale.map(|(id, _)| Due::Deregister(id))).collect();
     let Some(record) = known.record.as_ref().filter(|_| due.is_empty()) else { return due };

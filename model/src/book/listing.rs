@@ -27,7 +27,7 @@ pub enum Listing {
         names: Vec<(String, Listener)>,
         others: OtherPorts,
     },
-    Service(ServiceListing),
+    Service(Box<ServiceListing>),
     /// Consul's virtual IP of this service.
     Virtual(String),
 }
@@ -164,7 +164,7 @@ impl Listing {
         // While a rollout brings a Service into the mesh, its old pods serve until a new one does.
         let serves = |is_meshed| selected.iter().any(|one| one.is_meshed() == is_meshed && one.is_serving());
         let is_meshed = selected.iter().any(Resident::is_meshed) && (serves(true) || !serves(false));
-        if is_meshed || has_neighbours_elsewhere { Self::Service(listing) } else { Self::Plain }
+        if is_meshed || has_neighbours_elsewhere { Self::Service(listing.into()) } else { Self::Plain }
     }
 
     /// For a pod's listing: the name that answers on `port`, and how to get there.

@@ -59,7 +59,7 @@ fn the_largest_book_fits_consuls_meta_and_loses_nothing_to_plaintext() {
         entry.instance.meta.len() <= MAX_META_PAIRS && scattered.clone().all(|one| read.scope(one) != Scope::Outside)
     );
 
-    let long = Listing::Service(ServiceListing { path: "x".repeat(2000), ..ServiceListing::default() });
+    let long = Listing::Service(ServiceListing { path: "x".repeat(2000), ..ServiceListing::default() }.into());
     let page: Page = (0..32).map(|last| (IpAddr::from([10, 0, 0, last]), long.clone())).collect();
     let entry = book::page_entry(book::page_of(at("10.0.0.0")), page, &cluster);
     let read: Page = book::read(&entry.instance).unwrap();
@@ -82,7 +82,7 @@ fn only_a_pods_own_service_stands_for_its_whole_name() {
     let is_whole = |name, has_one_service| {
         let listing =
             Listing::of_service(&service(name), &[Resident { pod: &pod, neighbours: &[], has_one_service }], &[]);
-        matches!(listing, Listing::Service(ServiceListing { main: Some(_), .. }))
+        matches!(listing, Listing::Service(service) if service.main.is_some())
     };
     assert!(is_whole("db", false) && is_whole("other", true));
     assert!(!is_whole("db-primary", false) && !is_whole("db-ignored", true));
