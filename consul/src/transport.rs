@@ -26,7 +26,7 @@ pub(crate) type Pool = Client<HttpsConnector<Limited>, Full<Bytes>>;
 /// A burst opens more connections than it uses, and idle ones count toward Consul's limit too.
 const MAX_IDLE: usize = 48;
 /// A connection keeps the buffer that its largest answer needed, which would be 400 KiB.
-const MAX_BUFFER: usize = 32 << 10;
+const MAX_BUFFER: usize = 16 << 10;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// A blocking query is silent for minutes, so only probes can show that its server has vanished.
 const PROBE_AFTER: Duration = Duration::from_secs(10);

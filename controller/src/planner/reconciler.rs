@@ -30,7 +30,7 @@ pub(super) enum Owner {
 }
 
 /// A node, and an id on it.
-type Place = (Box<str>, Arc<str>);
+type Place = (Arc<str>, Arc<str>);
 
 #[derive(Default)]
 pub(super) struct Reconciler {
@@ -73,7 +73,8 @@ impl Reconciler {
                     entry.instance.id.as_str().into()
                 }
             };
-            places.push((node.as_str().into(), id.clone()));
+            let known = places.last().map(|(last, _)| last).filter(|last| ***last == *node);
+            places.push((known.map_or_else(|| node.as_str().into(), Arc::clone), id.clone()));
             let (service, print) = (entry.instance.service.as_str().into(), Print::of(&entry));
             let wanted = Wanted { owner: owner.clone(), service, print, entry: keeps_entries.then(|| entry.into()) };
             self.dirty.extend(state.want(id, wanted).then_some(node));
@@ -83,7 +84,7 @@ impl Reconciler {
             self.owners.remove(owner).into_iter().flatten().filter(|place| places.binary_search(place).is_err())
         {
             self.nodes.get_mut(&*node).and_then(|state| state.wanted.remove(&id)).inspect(|old| note(&old.service));
-            self.dirty.insert(node.into());
+            self.dirty.insert(node.to_string());
         }
         if !places.is_empty() {
             self.owners.insert(owner.clone(), places.into());
