@@ -34,16 +34,23 @@ pub fn reset(stream: &TcpStream) {
 
 /// The other end of one of the app's connections.
 pub trait Remote: AsyncRead + AsyncWrite + Unpin {
+    /// Whether a read of nothing means that the sender said it was done, and not only that the socket is.
+    const ENDS_WITH_FAREWELL: bool;
+
     fn socket(&self) -> &TcpStream;
 }
 
 impl Remote for TcpStream {
+    const ENDS_WITH_FAREWELL: bool = false;
+
     fn socket(&self) -> &TcpStream {
         self
     }
 }
 
 impl<S: Side> Remote for Secured<S> {
+    const ENDS_WITH_FAREWELL: bool = true;
+
     fn socket(&self) -> &TcpStream {
         &self.socket
     }
@@ -53,9 +60,9 @@ impl<S: Side> Remote for Secured<S> {
 pub async fn both_ways(app: &mut TcpStream, peer: &mut impl Remote, meter: Meter) {
     let (mut outward, mut inward) = (Direction::counting(&meter.sent), Direction::counting(&meter.received));
     let outcome = poll_fn(|context| {
-        let outward = outward.poll(context, Pin::new(&mut *app), Pin::new(&mut *peer))?;
-        let inward = inward.poll(context, Pin::new(&mut *peer), Pin::new(&mut *app))?;
-        if outward.is_ready() && inward.is_ready() { Poll::Ready(io::Result::Ok(())) } else { Poll::Pending }
+        let sent = outward.poll(context, Pin::new(&mut *app), Pin::new(&mut *peer), inward.has_met_reset)?;
+        let received = inward.poll(context, Pin::new(&mut *peer), Pin::new(&mut *app), outward.has_met_reset)?;
+        if sent.is_ready() && received.is_ready() { Poll::Ready(io::Result::Ok(())) } else { Poll::Pending }
     });
     if let Err(error) = outcome.await {
         tracing::debug!(%error, "a connection broke");
@@ -64,11 +71,17 @@ pub async fn both_ways(app: &mut TcpStream, peer: &mut impl Remote, meter: Meter
     }
 }
 
+fn is_reset<T>(outcome: &io::Result<T>) -> bool {
+    outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::ConnectionReset)
+}
+
 struct Direction {
     bytes: Counter,
     unwritten: Bytes,
     /// Whether the writer may still hold the last batch. The next is not read until it has gone.
     has_written: bool,
+    /// Linux reports a reset once. If a write here took it, the other direction reads what looks like an orderly end.
+    has_met_reset: bool,
     state: State,
 }
 
@@ -81,21 +94,31 @@ enum State {
 
 impl Direction {
     fn counting(bytes: &Counter) -> Self {
-        Self { bytes: bytes.clone(), unwritten: Bytes::new(), has_written: false, state: State::Copying }
+        Self {
+            bytes: bytes.clone(),
+            unwritten: Bytes::new(),
+            has_written: false,
+            has_met_reset: false,
+            state: State::Copying,
+        }
     }
 
     fn poll(
         &mut self,
         context: &mut Context<'_>,
-        from: Pin<&mut impl AsyncRead>,
+        from: Pin<&mut impl Remote>,
         mut to: Pin<&mut impl AsyncWrite>,
+        is_reader_reset: bool,
     ) -> Poll<io::Result<()>> {
         // A writer that fails has closed, but its last answer may still be on its way in the other direction.
         if let State::Copying = self.state {
-            self.state = ready!(self.copy(context, from, to.as_mut())).map_or(State::Done, State::Finishing);
+            let copied = ready!(self.copy(context, from, to.as_mut(), is_reader_reset));
+            self.has_met_reset = is_reset(&copied);
+            self.state = copied.map_or(State::Done, State::Finishing);
         }
         if let State::Finishing(error) = &mut self.state {
-            let _ = ready!(if error.is_some() { to.poll_flush(context) } else { to.poll_shutdown(context) });
+            let finished = ready!(if error.is_some() { to.poll_flush(context) } else { to.poll_shutdown(context) });
+            self.has_met_reset = is_reset(&finished);
             let outcome = error.take().map_or(Ok(()), Err);
             self.state = State::Done;
             return Poll::Ready(outcome);
@@ -104,12 +127,14 @@ impl Direction {
     }
 
     /// `Ok` when the reader has ended, with its error if any; `Err` when the writer has failed.
-    fn copy(
+    fn copy<R: Remote>(
         &mut self,
         context: &mut Context<'_>,
-        mut from: Pin<&mut impl AsyncRead>,
+        mut from: Pin<&mut R>,
         mut to: Pin<&mut impl AsyncWrite>,
+        is_reader_reset: bool,
     ) -> Poll<io::Result<Option<io::Error>>> {
+        let bare_end = || is_reader_reset.then(|| ErrorKind::ConnectionReset.into());
         SCRATCH.with_borrow_mut(|scratch| {
             loop {
                 ready!(wire::drain(context, to.as_mut(), &mut self.unwritten))?;
@@ -124,10 +149,13 @@ impl Direction {
                         return Poll::Pending;
                     }
                     // Envoy and others may close without TLS's farewell.
-                    Poll::Ready(Err(error)) => {
-                        return Poll::Ready(Ok((error.kind() != ErrorKind::UnexpectedEof).then_some(error)));
+                    Poll::Ready(Err(error)) if error.kind() == ErrorKind::UnexpectedEof => {
+                        return Poll::Ready(Ok(bare_end()));
                     }
-                    Poll::Ready(Ok(())) if buffer.filled().is_empty() => return Poll::Ready(Ok(None)),
+                    Poll::Ready(Err(error)) => return Poll::Ready(Ok(Some(error))),
+                    Poll::Ready(Ok(())) if buffer.filled().is_empty() => {
+                        return Poll::Ready(Ok(bare_end().filter(|_| !R::ENDS_WITH_FAREWELL)));
+                    }
                     Poll::Ready(Ok(())) => _ = self.bytes.inc_by(buffer.filled().len() as u64),
                 }
                 let written = if let Poll::Ready(written) = to.as_mut().poll_write(context, buffer.filled())? {
@@ -138,5 +166,30 @@ impl Direction {
                 (self.unwritten, self.has_written) = (Bytes::copy_from_slice(&buffer.filled()[written..]), true);
             }
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
+
+    use super::*;
+    use crate::{
+        metrics::{METRICS, Peer},
+        wire::tests::sockets,
+    };
+
+    #[tokio::test]
+    async fn a_reset_that_a_write_meets_first_still_reaches_the_app() -> anyhow::Result<()> {
+        let ((mut app, mut near), (mut far, mut peer)) = (sockets().await?, sockets().await?);
+        app.write_all(b"more").await?;
+        peer.write_all(b"half").await?;
+        reset(&peer);
+        drop(peer);
+        tokio::try_join!(near.readable(), far.ready(Interest::ERROR))?;
+        both_ways(&mut near, &mut far, METRICS.opened(Peer::STRANGER)).await;
+        drop(near);
+        assert!(is_reset(&app.read_to_end(&mut Vec::new()).await));
+        Ok(())
     }
 }

@@ -93,7 +93,7 @@ fn broken(error: &rustls::Error) -> io::Error {
 }
 
 impl<S: Side> Secured<S> {
-    /// The last flight is left for the first write or flush.
+    /// With TLS 1.3 the last flight is left for the first write or flush. With 1.2 the peer is waiting for it.
     pub async fn handshake(socket: TcpStream, session: S) -> io::Result<Self> {
         let (incomplete, unread, unsent) = Default::default();
         let mut this =
@@ -112,6 +112,9 @@ impl<S: Side> Secured<S> {
             }
         })
         .await?;
+        if this.state().protocol_version() != Some(rustls::ProtocolVersion::TLSv1_3) {
+            poll_fn(|context| this.send_unsent(context)).await?;
+        }
         Ok(this)
     }
 
@@ -291,4 +294,4 @@ impl<S: Side> AsyncWrite for Secured<S> {
 }
 
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;

@@ -38,7 +38,7 @@ fn configs(
     Ok((client.into(), server.into()))
 }
 
-async fn sockets() -> Result<(TcpStream, TcpStream)> {
+pub async fn sockets() -> Result<(TcpStream, TcpStream)> {
     let listener = TcpListener::bind("127.0.0.1:0").await?;
     let (near, (far, _)) = tokio::try_join!(TcpStream::connect(listener.local_addr()?), listener.accept())?;
     near.set_nodelay(true)?;
@@ -55,7 +55,10 @@ async fn link(step: usize) -> Result<(TcpStream, TcpStream)> {
 
 async fn flushed<S: Side>(socket: TcpStream, session: S) -> io::Result<Secured<S>> {
     let mut ours = Secured::handshake(socket, session).await?;
-    ours.flush().await.map(|()| ours)
+    if ours.state().protocol_version() == Some(TLS13.version) {
+        ours.flush().await?;
+    }
+    Ok(ours)
 }
 
 async fn accepted(
