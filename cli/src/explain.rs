@@ -8,7 +8,9 @@ use std::path::PathBuf;
 use anyhow::{Context, bail};
 use chain::Chain;
 use moorline_model::{
+    catalog::ClusterId,
     k8s::Pod,
+    keys,
     workload::{Kind, Workload},
 };
 use serde_json::Value;
@@ -96,4 +98,8 @@ pub async fn run(args: Args) -> anyhow::Result<Report> {
         None => chain.follow_template(&workload).await?,
     }
     Ok(chain.report)
+}
+
+fn cluster_of(pod: &Pod) -> anyhow::Result<ClusterId> {
+    ClusterId::parse(pod.metadata.annotation(keys::CLUSTER).unwrap_or_default()).map_err(anyhow::Error::msg)
 }

@@ -48,7 +48,7 @@ pub fn load(files: &[PathBuf]) -> anyhow::Result<Config> {
         }
         config = Config::from_values(values.clone()).map_err(|cause| anyhow!("{}: {cause}", source.name))?;
     }
-    if values["consul"]["throwaway"]["enabled"] == true && values["consul"]["address"].is_null() {
+    if values["consul"]["throwaway"]["enabled"] == true && config.consul.address == Config::default().consul.address {
         crate::note(&format!("note: taking Consul to be {THROWAWAY_ADDRESS}; for another release, set consul.address"));
         config.consul.address = THROWAWAY_ADDRESS.into();
     }

@@ -4,7 +4,8 @@
 {{- fail "consul.address is https, and the image has no CA certificates: set consul.tls.caCert.secretName or consul.tls.caPem" }}
 {{- end }}
 {{- range $key := list "acls" "adminPartitions" "consulAPITimeout" "datacenter" "domain" "dualStack" "enableConsulNamespaces" "imageConsulDataplane" "imageK8S" "logJSON" "logLevel" "metrics" "openshift" "tls" }}
-{{- if hasKey ($.Values.global | default dict) $key }}
+{{- /* A subchart is handed the globals of its parent, which are not meant for it. */}}
+{{- if and (hasKey ($.Values.global | default dict) $key) (not (contains "/charts/" $.Template.Name)) }}
 {{- fail (printf "global.%s is a value of consul-k8s that this chart does not read; docs/migrating.md has what stands for it" $key) }}
 {{- end }}
 {{- end }}

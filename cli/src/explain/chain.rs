@@ -5,7 +5,7 @@ use std::fmt::Write;
 use moorline_consul::Client;
 use moorline_model::{
     advice, assess,
-    catalog::{ClusterId, Status, meta},
+    catalog::{Status, meta},
     config::Config,
     decision::{self, Decision, Skip},
     finding::Finding,
@@ -212,8 +212,7 @@ impl<'a> Chain<'a> {
     /// Gives the client, if Consul can be read.
     async fn consul(&mut self, pod: &Pod) -> Option<Client> {
         let read = async {
-            let cluster = ClusterId::parse(pod.metadata.annotation(keys::CLUSTER).unwrap_or_default())
-                .map_err(anyhow::Error::msg)?;
+            let cluster = super::cluster_of(pod)?;
             let consul =
                 tunnel::reach_consul(self.cluster, self.config_error.is_none().then_some(&self.config)).await?;
             let node = cluster.node_name(&pod.spec.node_name);

@@ -9,12 +9,11 @@ use moorline_consul::{
 };
 use moorline_model::{
     book::{self, Listing, Page, Part},
-    catalog::{ClusterId, Status},
+    catalog::Status,
     chain::Target,
     finding::Finding,
     identity::Identity,
     k8s::{Pod, Service},
-    keys,
     lint::layer_seven,
     redirect::Redirect,
     upstream::{DestinationType, Upstream},
@@ -130,8 +129,7 @@ pub async fn beyond_layer_four(consul: &Client, pod: &Pod) -> Vec<Finding> {
 
 /// The Services of the pod's namespace. It may never call them, so none counts as broken.
 pub async fn of_services(cluster: &Cluster, consul: &Client, pod: &Pod) -> anyhow::Result<Vec<(State, String)>> {
-    let id =
-        ClusterId::parse(pod.metadata.annotation(keys::CLUSTER).unwrap_or_default()).map_err(anyhow::Error::msg)?;
+    let id = super::cluster_of(pod)?;
     let services = cluster.list(("v1", "services"), Some(&pod.metadata.namespace), "").await?;
     let mut routes = Vec::new();
     for service in services.iter().take(MAX_ROUTES) {

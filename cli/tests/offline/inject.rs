@@ -45,7 +45,8 @@ fn a_failed_step_before_the_pipe_does_not_pass() {
 #[test]
 fn pods_are_sent_to_the_throwaway_consul() {
     let values = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&values, "consul: {throwaway: {enabled: true}}").unwrap();
+    std::fs::write(&values, "consul: {address: 'http://consul-server.consul.svc:8500', throwaway: {enabled: true}}")
+        .unwrap();
     let ran = moorline(&["inject", "--values", values.path().to_str().unwrap(), "-"], WEB_AND_API);
     assert!(ran.out.contains("http://moorline-consul.moorline.svc:8500") && !ran.out.contains("consul-server"));
 }

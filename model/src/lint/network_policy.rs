@@ -15,7 +15,10 @@ use crate::{
     value,
 };
 
-const DNS: u16 = 53;
+/// DNS, and Consul's usual ports.
+const INFRASTRUCTURE: [u16; 9] = [53, 8300, 8301, 8302, 8500, 8501, 8502, 8503, 8600];
+/// Toward anywhere, these are for the internet or the API server.
+const HTTPS: [u16; 2] = [443, 6443];
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
@@ -67,9 +70,10 @@ impl Rule {
 
     /// Whether it is there to let the pod call other pods, on a TCP port that is not among `own`.
     fn is_for_calls(&self, own: &BTreeSet<u16>) -> bool {
+        let is_no_call =
+            |port| own.contains(&port) || INFRASTRUCTURE.contains(&port) || self.to.is_empty() && HTTPS.contains(&port);
         let is_other = |range: &PortRange| {
-            range.protocol == Protocol::Tcp
-                && !matches!(range.port, Some(PortRef::Number(port)) if port == DNS || own.contains(&port))
+            range.protocol == Protocol::Tcp && !matches!(range.port, Some(PortRef::Number(port)) if is_no_call(port))
         };
         self.ports.iter().any(is_other) && (self.to.is_empty() || self.to.iter().any(|peer| peer.ip_block.is_none()))
     }

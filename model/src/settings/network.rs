@@ -173,7 +173,12 @@ impl Reader<'_> {
         });
         for port in clashing.map(|port| port.container_port) {
             let message = format!("a container declares port {port}, on which the sidecar listens");
-            let finding = Finding::new(Code::InvalidPod, message, "move the app to another port");
+            let mut fix = String::from("move the app to another port");
+            if port == DNS_PORT {
+                fix +=
+                    &format!(", or do without .consul names, with the annotation:\n  {}: \"false\"", keys::CONSUL_DNS);
+            }
+            let finding = Finding::new(Code::InvalidPod, message, fix);
             self.problems.push(finding.at([Place::Pod("/spec/containers".into())]));
         }
 
