@@ -123,7 +123,7 @@ fn gigabits(port: u16, server: u16) -> f64 {
 /// Requests a second, and their p99 in ms.
 fn wrk(port: u16, options: &[&str]) -> [f64; 2] {
     let printed =
-        run(Command::new("wrk").args(["-t1", "-d2s", "--latency", &format!("http://127.0.0.1:{port}/")]).args(options));
+        run(Command::new("wrk").args(["-t1", "--latency", &format!("http://127.0.0.1:{port}/")]).args(options));
     let after = |label| printed.lines().find_map(|line| line.trim().strip_prefix(label)).unwrap().trim();
     let mut units = [("us", 1e-3), ("ms", 1.0), ("s", 1e3)].into_iter();
     let p99 = units.find_map(|(unit, scale)| Some(after("99%").strip_suffix(unit)?.parse::<f64>().ok()? * scale));
@@ -157,8 +157,11 @@ pub fn measure() {
     let mut figures: [[Vec<f64>; 4]; 4] = Default::default();
     for _ in 0..ROUNDS {
         for index in 0..NAMES.len() {
-            let ([rate, p99], [fresh, _]) =
-                (wrk(webs[index].port, &["-c32"]), wrk(webs[index].port, &["-c8", "-H", "Connection: close"]));
+            // wrk counts the opening handshakes as a stall, so the round must dwarf them for a p99 to be of requests.
+            let ([rate, p99], [fresh, _]) = (
+                wrk(webs[index].port, &["-c32", "-d10s"]),
+                wrk(webs[index].port, &["-c8", "-d2s", "-H", "Connection: close"]),
+            );
             let all = [gigabits(bulks[index].port, bulk), rate, p99, fresh];
             figures.iter_mut().zip(all).for_each(|(by_proxy, figure)| by_proxy[index].push(figure));
         }
