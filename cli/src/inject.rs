@@ -28,7 +28,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> anyhow::Result<Report> {
     let mut config = values::load(&args.values)?;
-    if config.consul.address.contains("https://") && config.consul.tls.ca_pem.is_empty() {
+    if config.consul.uses_tls() && config.consul.tls.ca_pem.is_empty() {
         values::consul_settings(&mut config)?;
         anyhow::ensure!(
             !config.consul.tls.ca_pem.is_empty(),

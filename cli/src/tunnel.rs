@@ -20,7 +20,7 @@ pub async fn reach_consul(cluster: &Cluster, config: Option<&Config>) -> anyhow:
     }
     let consul = &config.context("its address is in the chart's values; set CONSUL_HTTP_ADDR or pass --values")?.consul;
     settings.set_address(&consul.address)?;
-    if settings.tls.ca_pem.is_empty() && consul.address.contains("https://") {
+    if settings.tls.ca_pem.is_empty() && consul.uses_tls() {
         settings.tls.ca_pem = authority(cluster, consul).await?;
     }
     let server = settings.servers[0].clone();

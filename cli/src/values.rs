@@ -24,19 +24,7 @@ pub fn load(files: &[PathBuf]) -> anyhow::Result<Config> {
         for document in source.documents() {
             match document?.value {
                 Value::Null => {}
-                mut more => {
-                    // Helm then removes the chart's own selector, which leaves every namespace in.
-                    if let Some(selector) = more.pointer_mut(SELECTOR).filter(|selector| selector.is_null()) {
-                        *selector = "".into();
-                    }
-                    for key in schema::unknown_keys(&more) {
-                        crate::note(&format!(
-                            "note: {}: the chart has no value {key}, so Helm refuses this file",
-                            source.name
-                        ));
-                    }
-                    json_patch::merge(&mut values, &more);
-                }
+                more => merge(&mut values, more, &source.name),
             }
         }
         // consul-k8s's chart takes this one as a string of YAML.
@@ -53,6 +41,17 @@ pub fn load(files: &[PathBuf]) -> anyhow::Result<Config> {
         config.consul.address = THROWAWAY_ADDRESS.into();
     }
     Ok(config)
+}
+
+fn merge(values: &mut Value, mut more: Value, file: &str) {
+    // Helm then removes the chart's own selector, which leaves every namespace in.
+    if let Some(selector) = more.pointer_mut(SELECTOR).filter(|selector| selector.is_null()) {
+        *selector = "".into();
+    }
+    for key in schema::unknown_keys(&more) {
+        crate::note(&format!("note: {file}: the chart has no value {key}, so Helm refuses this file"));
+    }
+    json_patch::merge(values, &more);
 }
 
 /// The variables, else the values. Also gives `config` the CA that injected pods need.

@@ -206,6 +206,10 @@ impl SyncCatalog {
 }
 
 impl Consul {
+    pub fn uses_tls(&self) -> bool {
+        self.address.contains("https://")
+    }
+
     /// The namespaces that alone may hold `name`, if it is tied to some.
     pub fn owners_of(&self, name: &str) -> Option<&[String]> {
         self.service_namespaces.iter().find(|(tied, _)| tied.eq_ignore_ascii_case(name)).map(|(_, owners)| &owners[..])

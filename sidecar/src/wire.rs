@@ -82,12 +82,6 @@ enum Health {
     Broken(rustls::Error),
 }
 
-/// What to encrypt, and the buffer to put it in.
-enum Message<'a> {
-    Data(&'a [u8], &'a mut [u8]),
-    Farewell(&'a mut [u8]),
-}
-
 fn broken(error: &rustls::Error) -> io::Error {
     io::Error::new(ErrorKind::InvalidData, error.clone())
 }
@@ -187,18 +181,18 @@ impl<S: Side> Secured<S> {
         self.health = Health::Broken(failure);
     }
 
-    /// Gives the length of the records.
-    fn encrypt(&mut self, message: Message<'_>) -> io::Result<usize> {
+    /// Encrypts `data`, or else the farewell. Gives the length of the records.
+    fn encrypt(&mut self, data: Option<&[u8]>, into: &mut [u8]) -> io::Result<usize> {
         if let Health::Broken(error) = &self.health {
             return Err(broken(error));
         }
         // `decrypt` has left nothing else for the session to do.
-        match (self.session.process(&mut self.incomplete).state, message) {
-            (Ok(ConnectionState::WriteTraffic(mut traffic)), Message::Data(data, into)) => traffic.encrypt(data, into),
-            (Ok(ConnectionState::WriteTraffic(mut traffic)), Message::Farewell(into)) => {
-                traffic.queue_close_notify(into)
-            }
-            _ => return Err(ErrorKind::BrokenPipe.into()),
+        let Ok(ConnectionState::WriteTraffic(mut traffic)) = self.session.process(&mut self.incomplete).state else {
+            return Err(ErrorKind::BrokenPipe.into());
+        };
+        match data {
+            Some(data) => traffic.encrypt(data, into),
+            None => traffic.queue_close_notify(into),
         }
         .map_err(io::Error::other)
     }
@@ -211,11 +205,7 @@ impl<S: Side> Secured<S> {
         CIPHERTEXT.with_borrow_mut(|buffer| {
             let (before, into) = buffer.split_at_mut(self.unsent.len());
             before.copy_from_slice(&self.unsent);
-            let message = match data {
-                Some(data) => Message::Data(data, into),
-                None => Message::Farewell(into),
-            };
-            let end = before.len() + self.encrypt(message)?;
+            let end = before.len() + self.encrypt(data, into)?;
             let sent = match Pin::new(&mut self.socket).poll_write(context, &buffer[..end])? {
                 Poll::Ready(sent) => sent,
                 Poll::Pending => 0,

@@ -108,6 +108,9 @@ fn consul_ports(config: &Config, has_envoy: bool) -> BTreeSet<u16> {
 
 /// Policies add up, so a port is shut only when none of those that select the pod opens it.
 pub fn shut_out(pod: &Pod, assessment: &Assessment, candidates: &[&NetworkPolicy], config: &Config) -> Vec<Finding> {
+    if candidates.is_empty() {
+        return Vec::new();
+    }
     let selects = |policy: &&&NetworkPolicy| {
         policy.metadata.namespace == pod.metadata.namespace && policy.spec.pod_selector.matches(&pod.metadata.labels)
     };
@@ -128,9 +131,6 @@ pub fn shut_out(pod: &Pod, assessment: &Assessment, candidates: &[&NetworkPolicy
                 .at([place]),
         )
     };
-    if candidates.is_empty() {
-        return Vec::new();
-    }
     let serves = pod.ports().next().is_some() || pod.metadata.annotation(keys::PORT).is_some();
     let own_ports = (PUBLIC_PORT..).take(if serves { assessment.identity.len().max(1) } else { 0 }).collect();
     let consul_ports = consul_ports(config, assessment.has_envoy);
