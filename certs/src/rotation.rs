@@ -104,6 +104,16 @@ mod tests {
     }
 
     #[test]
+    fn the_first_releases_secret_is_read_whole_and_still_signs() {
+        let frozen = include_str!("../../tests/released/0ab53bc/kubernetes/ca-secret.json");
+        let data = serde_json::from_str::<k8s_openapi::api::core::v1::Secret>(frozen).unwrap().data.unwrap();
+        let authorities = Authorities::from_data(&data).unwrap();
+        assert_eq!(authorities.to_data(), data);
+        assert_eq!(authorities.bundle().matches("BEGIN CERTIFICATE").count(), 3);
+        authorities.signing.issue(&["moorline.moorline.svc".into()], OffsetDateTime::now_utc()).unwrap();
+    }
+
+    #[test]
     fn a_key_that_does_not_fit_is_no_ca() {
         let new = || Authorities::first(OffsetDateTime::now_utc()).unwrap().to_data();
         let mut data = new();

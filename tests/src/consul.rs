@@ -1,10 +1,20 @@
 //! A real Consul, seen through a client that shares no code with ours.
 
-use std::{process::Command, time::Duration};
+use std::{process::Command, sync::LazyLock, time::Duration};
 
 use serde_json::{Value, json};
 
 use crate::{Process, free_port, items, soon, text};
+
+/// Whether the lab's Consul, which `LAB_CONSUL` may have chosen, has this version or a later one.
+pub fn consul_is_at_least(major: u32, minor: u32) -> bool {
+    static VERSION: LazyLock<(u32, u32)> = LazyLock::new(|| {
+        let printed = crate::run(Command::new("consul").arg("version"));
+        let mut numbers = printed.trim_start_matches("Consul v").split('.').map(|number| number.parse().unwrap());
+        (numbers.next().unwrap(), numbers.next().unwrap())
+    });
+    *VERSION >= (major, minor)
+}
 
 pub struct Consul {
     pub url: String,

@@ -8,19 +8,32 @@ mod kube;
 mod process;
 mod rig;
 mod sidecar;
+mod stub;
 mod wait;
 
 pub use app::{App, service};
-pub use consul::{Consul, their_proxy};
+pub use consul::{Consul, consul_is_at_least, their_proxy};
 pub use kube::{Cluster, Namespace, condition, variables_of};
 pub use process::{Process, binary, free_port, lab, output, repository, run};
 pub use rig::{Rig, Server};
 pub use sidecar::{Sidecar, register_proxy};
+pub use stub::{Asked, Stub};
 pub use wait::{soon, until, within};
 
 /// An annotation or label of consul-k8s.
 pub fn key(name: &str) -> String {
     format!("consul.hashicorp.com/{name}")
+}
+
+/// A file of those that were frozen at the first release.
+pub fn released_file(name: &str) -> std::path::PathBuf {
+    repository().join("tests/released/0ab53bc").join(name)
+}
+
+/// The body of a successful answer.
+pub fn http_get(url: &str) -> Option<String> {
+    let agent = ureq::Agent::config_builder().timeout_global(Some(std::time::Duration::from_secs(10))).build();
+    agent.new_agent().get(url).call().ok()?.body_mut().read_to_string().ok()
 }
 
 /// The items of a JSON list; none for anything else.

@@ -1,10 +1,12 @@
 //! The command line, on files.
 
 mod check;
+mod findings;
 mod graph;
 mod inject;
 mod input;
 mod manual;
+mod released;
 
 use std::{
     io::Write,

@@ -1,0 +1,171 @@
+//! The wording of every finding, as a snapshot. `INSTA_UPDATE=always` rewrites the snapshots for review.
+
+use std::collections::BTreeSet;
+
+use moorline_model::{
+    advice,
+    config::Config,
+    depends::{self, Dependency, Lack},
+    finding::{Code, Finding},
+    identity::Identity,
+    k8s::{Meta, Pod},
+    preflight::{self, Component},
+    selector::Selector,
+    startup::{self, Whoami},
+};
+use serde_json::{Value, json};
+
+use crate::{TWO_SERVICES, deployment, moorline, service};
+
+const ACLS: &str = "consul: {acls: {enabled: true}}";
+
+/// What `moorline check` prints for these manifests, with the chart's defaults.
+fn checked(manifests: &[&str]) -> String {
+    checked_with("", manifests)
+}
+
+fn checked_with(values: &str, manifests: &[&str]) -> String {
+    let file = tempfile::NamedTempFile::new().expect("a file");
+    std::fs::write(&file, values).expect("it is writable");
+    let ran = moorline(&["check", "--values", file.path().to_str().expect("UTF-8"), "-"], manifests.concat());
+    assert_eq!(ran.err, "");
+    ran.out
+}
+
+/// The Deployment `api` with these annotations, and its Service.
+fn api(annotations: &str) -> String {
+    deployment("api", annotations) + &service("api", "app: api")
+}
+
+fn typed<T: serde::de::DeserializeOwned>(value: Value) -> T {
+    serde_json::from_value(value).expect("a valid object")
+}
+
+fn pod() -> Pod {
+    typed(json!({"metadata": {"namespace": "shop", "name": "api-0"}}))
+}
+
+fn whoami() -> Whoami {
+    Whoami { namespace: "shop".into(), name: "api-0".into(), account: "api".into(), ..Whoami::default() }
+}
+
+fn shown(finding: Option<Finding>) -> String {
+    finding.expect("the example draws a finding").to_string()
+}
+
+fn their_deployment(command: &str, subcommand: &str) -> Component {
+    let template = json!({"spec": {"containers": [{"command": ["/bin/sh", "-ec", command]}]}});
+    let object = json!({"metadata": {"namespace": "consul", "name": subcommand}, "spec": {"template": template}});
+    Component::read(&object, subcommand).expect("one of consul-k8s's")
+}
+
+fn injector_overlap() -> String {
+    let injector = their_deployment("inject-connect -allow-k8s-namespace='*'", "inject-connect");
+    let namespaces: [Meta; 1] = [typed(json!({"name": "shop"}))];
+    shown(preflight::injector_overlap(&[Selector::default()], &injector, namespaces.iter(), &Config::default()))
+}
+
+fn sync_overlap() -> String {
+    let config = Config::from_values(json!({"syncCatalog": {"enabled": true}})).expect("values");
+    shown(preflight::sync_overlap(&their_deployment("sync-catalog", "sync-catalog"), &config))
+}
+
+fn catalog_change() -> String {
+    let names = |names: &[&str]| names.iter().map(ToString::to_string).collect::<BTreeSet<_>>();
+    let theirs = names(&["api", "api-peers"]);
+    shown(preflight::catalog_change(&theirs, &names(&["api", "worker"]), &theirs))
+}
+
+fn dependency_missing() -> String {
+    let dependency = Dependency::Service { name: typed(json!("db")), instances: 2 };
+    depends::still_missing(&[(&dependency, Lack::Instances { passing: 1, registered: 3 })], 300).to_string()
+}
+
+fn peer_intention() -> String {
+    let set = deployment("api", "")
+        .replace("Deployment", "StatefulSet")
+        .replace("spec:\n  template", "spec:\n  replicas: 2\n  template")
+        .replace("spec: {containers", "spec: {serviceAccountName: api, containers");
+    checked_with(ACLS, &[&set, &service("api", "app: api"), "  clusterIP: None\n"])
+}
+
+/// The match is exhaustive, so a new code cannot be added without its example.
+fn example(code: Code) -> String {
+    match code {
+        Code::MultipleServices => checked(&[TWO_SERVICES]),
+        Code::NoService => checked(&[&deployment("api", "")]),
+        Code::AccountMismatch => checked_with(ACLS, &[&api("")]),
+        Code::NameNotAllowed => checked_with("consul: {serviceNamespaces: {api: [shop]}}", &[&api("")]),
+        Code::InvalidAnnotation => checked(&[&api("consul.hashicorp.com/connect-service-upstreams: db")]),
+        Code::InvalidPod => checked(&[&api("").replace("containerPort: 80", "containerPort: 20000")]),
+        Code::HostNetwork => checked(&[&api("").replace("spec: {containers", "spec: {hostNetwork: true, containers")]),
+        Code::ServiceIgnored => {
+            let service = typed(json!({"metadata": {"namespace": "shop", "name": "api"}}));
+            advice::service_ignored(&pod(), &service).to_string()
+        }
+        Code::NotInjected => advice::not_injected(&pod()).to_string(),
+        Code::NotRegistered => whoami().not_registered("node-moorline-east", 120).to_string(),
+        Code::ConsulUnreachable => startup::consul_unreachable("http://consul:8500", "connection refused").to_string(),
+        Code::LoginRefused => whoami().login_refused("Consul answered 403: Permission denied").to_string(),
+        Code::DependencyCycle => checked(&[
+            &api("moorline.dev/depends-on: db"),
+            &deployment("db", "moorline.dev/depends-on: api"),
+            &service("db", "app: db"),
+        ]),
+        Code::DependencyMissing => dependency_missing(),
+        Code::InjectorOverlap => injector_overlap(),
+        Code::SyncOverlap => sync_overlap(),
+        Code::SuccessorsWillFail => {
+            let identity: Identity = typed(json!([{"name": "api", "service": "api", "port": 80}]));
+            let cause = Finding::new(Code::NoService, "no Service selects shop/api-0", "create one");
+            advice::successors_will_fail(&identity, &cause).to_string()
+        }
+        Code::SurplusServices => {
+            checked(&[&api("consul.hashicorp.com/connect-service: api"), &service("admin", "app: api")])
+        }
+        Code::NamespaceExcluded => checked_with("connectInject: {k8sDenyNamespaces: [default]}", &[&api("")]),
+        Code::MisplacedKey => checked(&[&api("consul.hashicorp.com/service-ignore: 'true'")]),
+        Code::UnknownKey => checked(&[&api("consul.hashicorp.com/connect-servce: api")]),
+        Code::UnsupportedKey => checked(&[&api("consul.hashicorp.com/consul-namespace: shop")]),
+        Code::IneffectiveIgnore => {
+            let marked = "{name: api, labels: {consul.hashicorp.com/service-ignore: 'yes'}}";
+            checked(&[&deployment("api", ""), &service("api", "app: api").replace("{name: api}", marked)])
+        }
+        Code::SelectorNearMiss => checked(&[&deployment("gallery", ""), &service("gallery", "app: galery")]),
+        Code::JobSelected => checked(&[&api("").replace("apps/v1\nkind: Deployment", "batch/v1\nkind: Job")]),
+        Code::NoPort => checked(&[&api("").replace(", ports: [{containerPort: 80}]", "")]),
+        Code::SharedName => checked(&[&api(""), &api("").replace("metadata: {name", "metadata: {namespace: b, name")]),
+        Code::NetworkPolicy => checked(&[
+            &api(""),
+            "---\napiVersion: networking.k8s.io/v1\nkind: NetworkPolicy\nmetadata: {name: narrow}\n\
+             spec: {podSelector: {}, ingress: [{ports: [{port: 80}]}]}\n",
+        ]),
+        Code::PodSecurity => checked(&[
+            &api(""),
+            "---\napiVersion: v1\nkind: Namespace\n\
+             metadata: {name: default, labels: {pod-security.kubernetes.io/enforce: baseline}}\n",
+        ]),
+        Code::PeerIntention => peer_intention(),
+        Code::UnknownDependency => checked(&[&api("moorline.dev/depends-on: db")]),
+        Code::KatalogLeftover => {
+            checked(&[&api("katalog-sync.wish.com/service-names: cache, katalog-sync.wish.com/sync-interval: 2s")])
+        }
+        Code::CatalogChange => catalog_change(),
+        Code::NeedsDataplane => checked(&[
+            &api(""),
+            "---\napiVersion: consul.hashicorp.com/v1alpha1\nkind: ServiceRouter\nmetadata: {name: api}\n\
+             spec: {routes: [{}]}\n",
+        ]),
+    }
+}
+
+#[test]
+fn every_finding_reads_as_its_snapshot() {
+    for &code in Code::ALL {
+        let text = example(code);
+        assert!(text.contains(&format!("{}[{}]", code.severity(), code.as_str())), "{code:?} is not in:\n{text}");
+        insta::with_settings!({omit_expression => true, prepend_module_to_snapshot => false}, {
+            insta::assert_snapshot!(code.as_str(), text);
+        });
+    }
+}

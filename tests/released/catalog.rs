@@ -1,0 +1,170 @@
+//! What the first release wrote to Consul.
+
+use std::{collections::BTreeMap, net::IpAddr, time::Instant};
+
+use moorline_cluster::{Change, Object};
+use moorline_consul::catalog::NodeServices;
+use moorline_controller::planner::{Input, NodeContents, Planner, Survey, Task};
+use moorline_model::{
+    book::{self, Listing, Page, Part, Ranges, Scope},
+    catalog::{Check, Instance, tagged},
+    finding::Code,
+    k8s::Service,
+    mesh,
+    reach::{Door, Listener, Reach},
+    startup::{Progress, Whoami},
+};
+
+use crate::{cluster, config, frozen, pod};
+
+const NODE: &str = "node-moorline-first";
+
+fn services_on(node: &str) -> NodeServices {
+    frozen(&format!("consul/{node}.services.json"))
+}
+
+fn checks_on(node: &str) -> Vec<Check> {
+    frozen(&format!("consul/{node}.checks.json"))
+}
+
+fn instance_of(service: &str) -> Instance {
+    services_on(NODE).services.into_iter().find(|instance| instance.service == service).expect("an instance")
+}
+
+fn progress_of(stem: &str) -> Progress {
+    let pod = pod(stem);
+    let whoami = Whoami { uid: pod.metadata.uid, address: Some(pod.status.pod_ip), ..Whoami::default() };
+    whoami.progress(&services_on(NODE).services)
+}
+
+/// Gives the planner all objects of one kind, as a watch's first list does.
+fn list<T: Object>(planner: &mut Planner, plural: &str, input: fn(Box<Change<T>>) -> Input) {
+    let objects: Vec<T> = frozen(&format!("kubernetes/{plural}.json"));
+    let uids = objects.iter().map(|object| object.meta().uid.clone()).collect();
+    for object in objects {
+        planner.take(input(Change::Put(object).into()), Instant::now());
+    }
+    planner.take(input(Change::Listed(uids).into()), Instant::now());
+}
+
+fn virtual_ips() -> BTreeMap<IpAddr, String> {
+    let mut names = BTreeMap::new();
+    for node in [NODE, "silent-moorline-first"] {
+        for proxy in services_on(node).services {
+            if let Some(address) = proxy.tagged_address(tagged::VIRTUAL_IP) {
+                names.insert(address.ip(), proxy.proxy.destination_service_name);
+            }
+        }
+    }
+    names
+}
+
+#[test]
+fn a_new_leader_finds_every_entry_and_condition_as_it_would_write_them() {
+    let mut planner = Planner::new(config(), cluster());
+    list(&mut planner, "pods", Input::Pod);
+    list(&mut planner, "services", Input::Service);
+    list(&mut planner, "nodes", Input::Node);
+    list(&mut planner, "namespaces", Input::Namespace);
+    list(&mut planner, "servicecidrs", Input::ServiceRange);
+    list(&mut planner, "endpointslices", Input::Slice);
+    planner.take(Input::Surveyed(Survey { neighbours: Vec::new(), virtual_ips: virtual_ips() }), Instant::now());
+
+    let mut nodes_read = Vec::new();
+    let mut tasks = planner.plan(Instant::now());
+    while let Some(task) = tasks.pop() {
+        match task {
+            Task::ReadNode { node } => {
+                let contents = NodeContents::new(&services_on(&node), &checks_on(&node), &cluster());
+                nodes_read.push(node.clone());
+                planner.take(Input::NodeRead { node, contents: Some(contents) }, Instant::now());
+            }
+            Task::Report { subject, finding } => {
+                assert_eq!((subject.name.as_str(), finding.code), ("ledger", Code::MultipleServices));
+            }
+            other => panic!("the planner wants to change what the first release stored: {other:#?}"),
+        }
+        tasks.extend(planner.plan(Instant::now()));
+    }
+
+    nodes_read.sort();
+    assert_eq!(nodes_read, ["k8s-addresses-moorline-first", "k8s-sync-moorline-first", NODE, "silent-moorline-first"]);
+    assert_eq!(planner.census().pending_writes, 0);
+}
+
+#[test]
+fn connect_init_finds_both_proxies_of_a_multi_port_pod() {
+    let Progress::Registered(proxies) = progress_of("gate") else { panic!("the pod is not registered") };
+    let names: Vec<&str> = proxies.iter().map(|proxy| proxy.proxy.destination_service_name.as_str()).collect();
+    assert_eq!(names, ["gate", "gate-admin"]);
+}
+
+#[test]
+fn connect_init_reads_the_finding_of_a_blocked_pod() {
+    let Progress::Blocked(finding) = progress_of("ledger") else { panic!("the pod is not blocked") };
+    assert_eq!(finding.code, Code::MultipleServices);
+    assert!(finding.fix.contains("kubectl -n kept label service ledger-peers"), "{finding}");
+}
+
+#[test]
+fn a_caller_reads_from_a_proxy_which_port_stands_behind_each_of_a_services() {
+    let proxy = instance_of("api-sidecar-proxy");
+    let reach = Reach::read(&proxy, &cluster()).expect("the proxy's moorline_reach is readable");
+    let door = |port| reach.door(Listener::of(&proxy), "kept/api", port);
+    assert_eq!([door(80), door(9000), door(81)], [Some(Door::Mesh(20000)), Some(Door::Redirected(9090)), None]);
+}
+
+#[test]
+fn a_sidecar_finds_pods_services_and_virtual_ips_in_the_address_book() {
+    let entries = services_on(&book::node_name(&cluster())).services;
+    let entry = |part: Part| {
+        let is_it = |entry: &&Instance| entry.id == part.id(&cluster()) && entry.service == part.service();
+        entries.iter().find(is_it).expect("the book has this part")
+    };
+    let listing = |address: IpAddr| {
+        let page: Page = book::read(entry(Part::Page(book::page_of(address)))).expect("a readable page");
+        page[&address].clone()
+    };
+    let address_of = |stem| pod(stem).address().expect("an address");
+
+    let ranges: Ranges = book::read(entry(Part::Ranges)).expect("readable ranges");
+    assert_eq!(ranges.scope(address_of("api")), Scope::Own);
+    assert_eq!(ranges.scope([192, 0, 2, 1].into()), Scope::Outside);
+
+    assert_eq!(listing(address_of("cache")), Listing::Plain);
+    assert_eq!(listing(address_of("ledger")), Listing::Closed);
+    assert_eq!(listing(address_of("api")).pod_door(9101), Some(("api", Door::Plain(9101))));
+
+    let services: Vec<Service> = frozen("kubernetes/services.json");
+    let api = services.iter().find(|service| service.name() == "api").expect("the Service");
+    let Listing::Service(of_api) = listing(api.cluster_ips().next().expect("a cluster IP")) else {
+        panic!("the Service is listed as something else")
+    };
+    assert_eq!(of_api.main.map(|main| main.name), Some("api".into()));
+
+    for (address, name) in virtual_ips() {
+        assert_eq!(listing(address), Listing::Virtual(name));
+    }
+}
+
+#[test]
+fn a_sidecar_tells_a_silent_node_from_an_unready_pod() {
+    assert!(checks_on("silent-moorline-first").iter().all(mesh::blames_only_the_node));
+    assert!(!checks_on(NODE).iter().any(mesh::blames_only_the_node));
+}
+
+#[test]
+fn the_controller_knows_whose_login_token_it_is() {
+    let stub = moorline_tests::Stub::answering(crate::frozen_text("consul/login-tokens.json"));
+    let mut settings = moorline_consul::Settings::default();
+    settings.set_address(&stub.url).expect("an address");
+    let runtime = tokio::runtime::Runtime::new().expect("a runtime");
+    let tokens = runtime.block_on(async {
+        let consul = moorline_consul::Client::new(settings).expect("a client");
+        consul.login_tokens("moorline").await.expect("the tokens are readable")
+    });
+
+    let [token] = &tokens[..] else { panic!("{tokens:?}") };
+    assert_eq!([&token.cluster, &token.namespace, &token.pod], ["first", "kept", "web"]);
+    assert_eq!(token.uid, pod("web").metadata.uid);
+}
