@@ -42,11 +42,15 @@ isolate_node() {
 cgroup_dirs() { findmnt -nlo TARGET -t cgroup,cgroup2 | sed "s|\$|/$cgroup|"; }
 
 start_containerd() {
-  local applet root=$dir/busybox
+  local applet root=$dir/busybox ranges="[{\"subnet\": \"$pod_cidr\"}]"
+  [[ ${LAB_IPV6:-} == false ]] || ranges+=', [{"subnet": "fd00:244::/64"}]'
+  # A test may install a further plugin, which must not outlive this lab.
+  mkdir "$dir/cni-bin"
+  ln -s "$tools"/lib/cni/* "$dir/cni-bin"
   install -D /dev/stdin "$dir/cni/lab.conflist" <<END
 {"cniVersion": "1.0.0", "name": "lab", "plugins": [{
   "type": "bridge", "bridge": "pods0", "isDefaultGateway": true, "hairpinMode": true,
-  "ipam": {"type": "host-local", "ranges": [[{"subnet": "$pod_cidr"}], [{"subnet": "fd00:244::/64"}]]}}]}
+  "ipam": {"type": "host-local", "ranges": [$ranges]}}]}
 END
   cat >"$dir/containerd.toml" <<END
 version = 2
@@ -60,7 +64,7 @@ sandbox_image = "pause:lab"
 # Lowering an OOM score takes CAP_SYS_RESOURCE, which root does not have everywhere.
 restrict_oom_score_adj = true
 disable_apparmor = true
-cni = { bin_dir = "$tools/lib/cni", conf_dir = "$dir/cni" }
+cni = { bin_dir = "$dir/cni-bin", conf_dir = "$dir/cni" }
 END
   start containerd --config "$dir/containerd.toml"
   await containerd ctr --connect-timeout=1s version
@@ -111,13 +115,13 @@ END
 apiVersion: v1
 kind: Service
 metadata: {name: consul}
-spec: {ports: [{name: http, port: 8500}]}
+spec: {ports: [{name: http, port: 8500}, {name: grpc, port: 8502}]}
 ---
 apiVersion: discovery.k8s.io/v1
 kind: EndpointSlice
 metadata: {name: consul, labels: {kubernetes.io/service-name: consul}}
 addressType: IPv4
-ports: [{name: http, port: 8500}]
+ports: [{name: http, port: 8500}, {name: grpc, port: 8502}]
 endpoints: [{addresses: [$address]}]
 END
   await kubelet kube get node node
