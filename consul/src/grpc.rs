@@ -19,11 +19,16 @@ pub fn unframe<T: Message + Default>(body: &[u8]) -> Result<T, prost::DecodeErro
     T::decode(body.get(FRAME_HEAD..).unwrap_or_default())
 }
 
-/// `SignRequest` and `SignResponse` are both one string, in field 1.
 #[derive(Clone, PartialEq, Message)]
-struct Pem {
+struct SignRequest {
     #[prost(string, tag = "1")]
-    text: String,
+    csr: String,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct SignResponse {
+    #[prost(string, tag = "2")]
+    cert_pem: String,
 }
 
 impl Client {
@@ -49,16 +54,22 @@ impl Client {
         let head = http::Request::post(format!("{origin}{SIGN}"))
             .header("content-type", "application/grpc")
             .header("te", "trailers");
-        let (head, body, trailers) =
-            round_trip(&self.0.grpc, &origin, head, token, frame(&Pem { text: request_pem.into() }), calls::TIMEOUT)
-                .await?;
+        let (head, body, trailers) = round_trip(
+            &self.0.grpc,
+            &origin,
+            head,
+            token,
+            frame(&SignRequest { csr: request_pem.into() }),
+            calls::TIMEOUT,
+        )
+        .await?;
 
         // An error that comes with no message body has its status in the headers.
         let field = |name| trailers.get(name).or(head.headers.get(name)).and_then(|value| value.to_str().ok());
         let status = match field("grpc-status") {
             Some("0") => {
-                let reply = unframe::<Pem>(&body);
-                return reply.map(|pem| pem.text).map_err(|error| Error::Decode(error.to_string()));
+                let reply = unframe::<SignResponse>(&body);
+                return reply.map(|reply| reply.cert_pem).map_err(|error| Error::Decode(error.to_string()));
             }
             Some("7" | "16") => StatusCode::FORBIDDEN,
             Some("8") => StatusCode::TOO_MANY_REQUESTS,

@@ -72,7 +72,7 @@ impl Front {
     }
 }
 
-/// Both messages are one string in field 1, whose length takes two bytes.
+/// The request is one string in field 1, and the answer one in field 2. Their lengths take two bytes.
 async fn sign(
     request: Request<Incoming>,
     issuer: Arc<Issuer<'static, KeyPair>>,
@@ -90,7 +90,7 @@ async fn sign(
     let mut request = CertificateSigningRequestParams::from_pem(std::str::from_utf8(&body[8..]).unwrap()).unwrap();
     request.params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth, ExtendedKeyUsagePurpose::ServerAuth];
     let pem = request.signed_by(&issuer).unwrap().pem();
-    let length = [0x0a, pem.len() as u8 | 0x80, (pem.len() >> 7) as u8];
+    let length = [0x12, pem.len() as u8 | 0x80, (pem.len() >> 7) as u8];
     let frame = [&[0][..], &(pem.len() as u32 + 3).to_be_bytes(), &length, pem.as_bytes()].concat();
     let trailers = HeaderMap::from_iter([("grpc-status".parse().unwrap(), "0".parse().unwrap())]);
     Ok(Response::new(Full::new(Bytes::from(frame)).with_trailers(async { Some(Ok(trailers)) })))
