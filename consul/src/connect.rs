@@ -34,8 +34,9 @@ pub struct Root {
 }
 
 impl Roots {
+    /// The agent's own endpoint would keep a blocking query open for three days for each token that asked it.
     pub fn request() -> Request {
-        Request::get("agent/connect/ca/roots")
+        Request::get("connect/ca/roots")
     }
 }
 
