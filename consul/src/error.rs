@@ -1,5 +1,37 @@
 use http::StatusCode;
 
+/// How Consul, its Raft library and Go's network code say that a server is away, busy or without a leader.
+/// Consul answers 500 to bad input too, so only this text tells the two apart.
+const OUTAGE_PHRASES: [&str; 27] = [
+    "No cluster leader",
+    "No known Consul servers",
+    "No path to datacenter",
+    "Remote DC has no server currently reachable",
+    "Not ready to serve consistent reads",
+    "Raft leader not found",
+    "node is not the leader",
+    "leadership lost",
+    "leadership transfer in progress",
+    "raft is already shutdown",
+    "snapshot restored while committing log",
+    "timed out enqueuing operation",
+    "rate limit exceeded",
+    "Rate limit reached",
+    "CA is uninitialized",
+    "rpc error getting client",
+    "rpc error: shutdown",
+    "lead thread didn't get connection",
+    "connection refused",
+    "connection reset by peer",
+    "connection is shut down",
+    "broken pipe",
+    "session shutdown",
+    "stream closed",
+    "i/o timeout",
+    "i/o deadline reached",
+    "context deadline exceeded",
+];
+
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
     #[error("{server}: {cause}")]
@@ -19,24 +51,12 @@ pub enum Error {
 impl Error {
     /// Whether the same request may succeed later, or on another server, with nothing changed.
     pub fn is_passing(&self) -> bool {
-        // Consul answers 500 to bad input too, so only the text tells.
-        const PASSING: [&str; 9] = [
-            "no cluster leader",
-            "leadership",
-            "not the leader",
-            "not ready",
-            "raft",
-            "connection",
-            "timeout",
-            "eof",
-            "rate limit",
-        ];
         match self {
             Self::Transport { .. } => true,
             Self::Login(cause) => cause.is_passing(),
-            Self::Status { status, body } if *status == StatusCode::INTERNAL_SERVER_ERROR => {
-                let body = body.to_ascii_lowercase();
-                PASSING.iter().any(|sign| body.contains(sign))
+            Self::Status { status: StatusCode::INTERNAL_SERVER_ERROR, body } => {
+                let lost_its_connection = body == "EOF" || body.ends_with(": EOF") || body.ends_with("unexpected EOF");
+                lost_its_connection || OUTAGE_PHRASES.iter().any(|phrase| self.says(phrase))
             }
             Self::Status { status, .. } => matches!(status.as_u16(), 429 | 502..=504),
             Self::Partial | Self::Decode(_) | Self::Local(_) => false,
@@ -56,8 +76,15 @@ impl Error {
         self.says("invalid config entry kind")
     }
 
-    pub(crate) fn says(&self, text: &str) -> bool {
-        matches!(self, Self::Status { body, .. } if body.contains(text))
+    /// Whether Consul's own words have `phrase` in them. What it quotes is a user's name, and does not count.
+    pub(crate) fn says(&self, phrase: &str) -> bool {
+        let Self::Status { body, .. } = self else { return false };
+        let mut outside_quotes = body.split('"').step_by(2);
+        outside_quotes.any(|words| words.contains(phrase))
+    }
+
+    pub(crate) fn is_not_found(&self) -> bool {
+        matches!(self, Self::Status { status: StatusCode::NOT_FOUND, .. })
     }
 
     pub(crate) fn is_unknown_token(&self) -> bool {
@@ -69,15 +96,43 @@ impl Error {
 mod tests {
     use super::*;
 
+    fn answer(status: u16, body: &str) -> Error {
+        Error::Status { status: StatusCode::from_u16(status).unwrap(), body: body.into() }
+    }
+
     #[test]
-    fn a_rejected_entry_is_told_from_an_outage() {
-        let passing = |(status, body): (u16, &str)| {
-            Error::Status { status: StatusCode::from_u16(status).unwrap(), body: body.into() }.is_passing()
-        };
-        let outages = [(500, "No cluster leader"), (500, "rpc error making call: EOF"), (429, ""), (503, "")];
-        assert_eq!(outages.map(passing), [true; 4]);
-        let rejections =
-            [(500, "Port must be set for a Connect proxy"), (400, "unknown field"), (403, "Permission denied")];
-        assert_eq!(rejections.map(passing), [false; 3]);
+    fn an_outage_is_worth_another_try() {
+        for (status, body) in [
+            (500, "No cluster leader"),
+            (500, "No known Consul servers"),
+            (500, "rpc error making call: No path to datacenter"),
+            (500, "Remote DC has no server currently reachable"),
+            (500, "rpc error making call: EOF"),
+            (500, "raft apply failed: leadership lost while committing log"),
+            (429, ""),
+            (503, ""),
+        ] {
+            assert!(answer(status, body).is_passing(), "{status} {body}");
+        }
+    }
+
+    #[test]
+    fn a_rejection_is_no_outage_whatever_name_it_has_in_it() {
+        for (status, body) in [
+            (500, "Port must be set for a Connect proxy"),
+            (500, "Unknown service ID 'drafts-thereof' for check ID 'timeout'"),
+            (500, "raft apply failed: failed inserting node: Node name connection is reserved"),
+            (500, r#"Couldn't load metadata pair ("No cluster leader", "x")"#),
+            (400, "unknown field"),
+            (403, "Permission denied"),
+        ] {
+            assert!(!answer(status, body).is_passing(), "{status} {body}");
+        }
+    }
+
+    #[test]
+    fn a_quoted_name_cannot_pass_for_a_lost_token() {
+        assert!(answer(403, "rpc error making call: ACL not found").is_unknown_token());
+        assert!(!answer(403, r#"Permission denied: lacks 'service:read' on "ACL not found""#).is_unknown_token());
     }
 }
