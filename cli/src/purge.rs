@@ -3,7 +3,6 @@
 use std::{fmt::Write, path::PathBuf, time::Duration};
 
 use anyhow::{Context, bail, ensure};
-use http::Method;
 use moorline_consul::{
     Client, Request,
     catalog::{self, Node, NodeServices},
@@ -162,7 +161,7 @@ impl Removal {
         match self {
             Self::Entry { node, id } => consul.deregister_service(node, id).await,
             Self::Node(node) => consul.deregister_node(node).await,
-            Self::Acl(_, path, id) => consul.send(&Request::new(Method::DELETE, path).segment(id)).await.map(drop),
+            Self::Acl(_, path, id) => consul.delete(path, id).await,
         }
     }
 }

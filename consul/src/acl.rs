@@ -117,6 +117,15 @@ impl Client {
     }
 
     pub async fn delete_token(&self, accessor: &str) -> Result<(), Error> {
-        self.send(&Request::new(Method::DELETE, "acl/token").segment(accessor)).await.map(drop)
+        self.delete("acl/token", accessor).await
+    }
+
+    /// Deletes the ACL object `id` under `path`. One that is gone already, for which Consul answers 404 from 1.15 on,
+    /// counts as deleted.
+    pub async fn delete(&self, path: &'static str, id: &str) -> Result<(), Error> {
+        match self.send(&Request::new(Method::DELETE, path).segment(id)).await {
+            Err(error) if error.is_not_found() => Ok(()),
+            outcome => outcome.map(drop),
+        }
     }
 }
