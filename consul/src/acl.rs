@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::json;
 use tokio::time::Instant;
 
-use crate::{Client, Credentials, Error, Request, client::read_secret};
+use crate::{Client, Credentials, Error, Request, catalog::list, client::read_secret};
 
 /// For this long after a login, "ACL not found" may only mean that a follower lags.
 const REPLICATION: Duration = Duration::from_secs(2);
@@ -111,9 +111,8 @@ impl Client {
     }
 
     pub async fn login_tokens(&self, method: &str) -> Result<Vec<LoginToken>, Error> {
-        let listed: Option<Vec<Listed>> =
-            self.send(&Request::get("acl/tokens").query("authmethod", method)).await?.json()?;
-        Ok(listed.into_iter().flatten().filter_map(Listed::into_login).collect())
+        let listed: Vec<Listed> = list(&self.send(&Request::get("acl/tokens").query("authmethod", method)).await?)?;
+        Ok(listed.into_iter().filter_map(Listed::into_login).collect())
     }
 
     pub async fn delete_token(&self, accessor: &str) -> Result<(), Error> {

@@ -8,9 +8,12 @@ use moorline_model::{
     chain::Target,
 };
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::{Client, Error, Reply, Request};
+use crate::{
+    Client, Error, Reply, Request,
+    item::{Item, readable_items},
+};
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
 #[serde(default, rename_all = "PascalCase")]
@@ -24,11 +27,36 @@ pub struct Node {
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "PascalCase")]
+#[serde(from = "ListedServices")]
 pub struct NodeServices {
     pub node: Option<Node>,
-    #[serde(deserialize_with = "or_default")]
+    /// An entry that cannot be read is here with only its names and its meta. It then differs from any entry that is
+    /// wanted, and its node does not look empty.
     pub services: Vec<Instance>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct ListedServices {
+    node: Option<Node>,
+    #[serde(deserialize_with = "or_default")]
+    services: Vec<Item<Instance>>,
+}
+
+impl From<ListedServices> for NodeServices {
+    fn from(listed: ListedServices) -> Self {
+        let instance = |item| match item {
+            Item::Readable(instance) => instance,
+            Item::Unreadable(json) => names_and_meta(&json),
+        };
+        Self { node: listed.node, services: listed.services.into_iter().map(instance).collect() }
+    }
+}
+
+fn names_and_meta(entry: &Value) -> Instance {
+    let text = |field: &str| entry[field].as_str().unwrap_or_default().to_owned();
+    let meta = serde_json::from_value(entry["Meta"].clone()).unwrap_or_default();
+    Instance { kind: text("Kind"), id: text("ID"), service: text("Service"), meta, ..Instance::default() }
 }
 
 impl NodeServices {
@@ -92,7 +120,7 @@ impl Health {
 pub struct QueryAnswer {
     pub service: String,
     pub datacenter: String,
-    #[serde(deserialize_with = "or_default")]
+    #[serde(deserialize_with = "readable_items")]
     pub nodes: Vec<Health>,
 }
 
@@ -103,16 +131,21 @@ impl QueryAnswer {
     }
 }
 
-/// Reads a JSON list that Consul may have written as null.
+/// The readable items of a JSON list, which Consul may have written as null.
 pub fn list<T: serde::de::DeserializeOwned>(reply: &Reply) -> Result<Vec<T>, Error> {
-    reply.json::<Option<Vec<T>>>().map(Option::unwrap_or_default)
+    let mut items = Vec::new();
+    reply.each(|item| items.push(item))?;
+    Ok(items)
 }
 
-/// `None` if the book has no such part.
+/// `None` if the book has no such part. A part that cannot be read is an error, so that it is not taken for deleted.
 pub fn book_part<T: serde::de::DeserializeOwned>(reply: &Reply) -> Result<Option<T>, Error> {
-    let read =
-        |health: &Health| book::read(&health.service).ok_or_else(|| Error::Decode("a damaged address book".into()));
-    list(reply.whole()?)?.first().map(read).transpose()
+    let listed: Option<Vec<Item<Health>>> = reply.whole()?.json()?;
+    let Some(first) = listed.into_iter().flatten().next() else { return Ok(None) };
+    match first.readable().and_then(|health| book::read(&health.service)) {
+        Some(part) => Ok(Some(part)),
+        None => Err(Error::Decode("a damaged address book".into())),
+    }
 }
 
 /// Every service's name, with its tags.

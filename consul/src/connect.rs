@@ -12,7 +12,7 @@ use moorline_model::{
 use serde::Deserialize;
 use serde_json::json;
 
-use crate::{Client, Error, Reply, Request};
+use crate::{Client, Error, Reply, Request, item::Item};
 
 /// After this many, the default counts as deny until the next refresh.
 const MAX_STALE_ANSWERS: usize = 4;
@@ -122,7 +122,12 @@ impl Client {
 }
 
 fn intentions(reply: &Reply) -> Result<Vec<Intention>, Error> {
-    let by_name: BTreeMap<String, Option<Vec<Intention>>> = reply.whole()?.json()?;
+    let by_name: BTreeMap<String, Option<Vec<Item<Intention>>>> = reply.whole()?.json()?;
     let only = by_name.into_values().next().ok_or_else(|| Error::Decode("no intentions for the name asked".into()))?;
-    Ok(only.unwrap_or_default())
+    let intention = |item| match item {
+        Item::Readable(intention) => intention,
+        // Skipping it could let in a caller that it denies.
+        Item::Unreadable(json) => Intention::denying(json["SourceName"].as_str().unwrap_or("*")),
+    };
+    Ok(only.into_iter().flatten().map(intention).collect())
 }

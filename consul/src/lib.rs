@@ -6,6 +6,7 @@ mod client;
 pub mod connect;
 mod error;
 pub mod grpc;
+mod item;
 mod limit;
 mod reply;
 mod request;

@@ -9,7 +9,7 @@ use serde::{
     de::{DeserializeOwned, SeqAccess, Visitor},
 };
 
-use crate::Error;
+use crate::{Error, item::Item};
 
 pub struct Reply {
     pub(crate) headers: HeaderMap,
@@ -22,7 +22,7 @@ impl Reply {
         serde_json::from_slice(&self.body).map_err(undecodable)
     }
 
-    /// Hands over the items of a list one by one, so that a long one is never held whole.
+    /// Hands over the readable items of a list one by one, so that a long one is never held whole.
     pub fn each<T: DeserializeOwned>(&self, take: impl FnMut(T)) -> Result<(), Error> {
         let mut json = serde_json::Deserializer::from_slice(&self.body);
         json.deserialize_any(Each(take, PhantomData)).and_then(|()| json.end()).map_err(undecodable)
@@ -63,8 +63,10 @@ impl<'de, T: DeserializeOwned, F: FnMut(T)> Visitor<'de> for Each<T, F> {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<(), A::Error> {
-        while let Some(item) = items.next_element()? {
-            self.0(item);
+        while let Some(item) = items.next_element::<Item<T>>()? {
+            if let Item::Readable(item) = item {
+                self.0(item);
+            }
         }
         Ok(())
     }

@@ -21,6 +21,10 @@ pub struct Intention {
 }
 
 impl Intention {
+    pub fn denying(source: &str) -> Self {
+        Self { source_name: source.into(), action: "deny".into(), ..Self::default() }
+    }
+
     pub fn covers(&self, source: &str) -> bool {
         let is_local = |scope: &str| matches!(scope, "" | "default" | "*");
         (self.source_name == "*" || self.source_name == source)
