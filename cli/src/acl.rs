@@ -5,7 +5,6 @@ use std::{path::PathBuf, time::Duration};
 use anyhow::{Context, ensure};
 use moorline_consul::{Client, Error, Request, catalog::list};
 use moorline_model::{acl, config::Config};
-use moorline_process::Backoff;
 use serde_json::{Value, json};
 
 use crate::values;
@@ -45,14 +44,15 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     };
     let reviewer =
         json!({"Host": args.kubernetes_host, "CACert": read("ca.crt")?, "ServiceAccountJWT": read("token")?.trim()});
-    let (mut backoff, started) = (Backoff::default(), std::time::Instant::now());
+    let (mut retry, started) = (consul.retry(), std::time::Instant::now());
     loop {
-        match set_up(&consul, &config, &args, &reviewer).await {
-            Err(error) if error.downcast_ref().is_some_and(Error::is_passing) && started.elapsed() < PATIENCE => {
+        let Err(error) = set_up(&consul, &config, &args, &reviewer).await else { return Ok(()) };
+        match error.downcast_ref::<Error>() {
+            Some(cause) if cause.is_passing() && started.elapsed() < PATIENCE => {
                 tracing::warn!(%error, "retrying");
-                backoff.wait().await;
+                retry.after(cause).await;
             }
-            outcome => return outcome,
+            _ => return Err(error),
         }
     }
 }

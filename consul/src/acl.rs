@@ -1,6 +1,6 @@
 //! Logging in through an auth method, and the tokens that logins leave.
 
-use std::{collections::BTreeMap, path::Path, time::Duration};
+use std::{collections::BTreeMap, path::Path, sync::atomic::Ordering::Relaxed, time::Duration};
 
 use http::Method;
 use moorline_model::{catalog::meta, startup::Whoami};
@@ -12,13 +12,15 @@ use crate::{Client, Credentials, Error, Request, catalog::list, client::read_sec
 
 /// For this long after a login, "ACL not found" may only mean that a follower lags.
 const REPLICATION: Duration = Duration::from_secs(2);
+/// The longest time between logins to a Consul that accepts them, and then never knows their tokens.
+const LONGEST_BETWEEN_LOGINS: Duration = Duration::from_secs(60);
 const POD: &str = "pod";
 
 pub(crate) struct Session {
     token: String,
     since: Instant,
-    /// Whether it replaced a token that Consul no longer knew.
-    is_renewal: bool,
+    /// How long the token is kept if Consul never accepts it. It doubles with each such login in a row.
+    trial: Duration,
     is_gone: bool,
 }
 
@@ -75,9 +77,13 @@ impl Client {
         let body = json!({"AuthMethod": method, "BearerToken": read_secret(bearer_file)?, "Meta": meta});
         let reply = self.send_as(&Request::post("acl/login", &body), None, None).await;
         let created: Created = reply.and_then(|reply| reply.json()).map_err(|error| Error::Login(error.into()))?;
-        let is_renewal = session.is_some();
-        tracing::info!(auth_method = method, again = is_renewal, "logged in to Consul");
-        *session = Some(Session { token: created.secret.clone(), since: Instant::now(), is_renewal, is_gone: false });
+        tracing::info!(auth_method = method, again = session.is_some(), "logged in to Consul");
+        let last_token_worked = self.0.token_has_worked.swap(false, Relaxed);
+        let trial = match &*session {
+            Some(last) if !last_token_worked => LONGEST_BETWEEN_LOGINS.min(2 * last.trial),
+            _ => REPLICATION,
+        };
+        *session = Some(Session { token: created.secret.clone(), since: Instant::now(), trial, is_gone: false });
         Ok(created.secret)
     }
 
@@ -85,16 +91,21 @@ impl Client {
     pub(crate) async fn replace_token(&self, used: Option<&str>) -> bool {
         let Credentials::Login { .. } = self.0.settings.credentials else { return false };
         let mut guard = self.0.session.lock().await;
-        let Some(session) = guard.as_mut().filter(|session| Some(session.token.as_str()) == used) else { return true };
-        if session.since.elapsed() < REPLICATION {
-            drop(guard);
-            tokio::time::sleep(Duration::from_millis(50)).await;
+        let Some(session) = guard.as_mut() else { return true };
+        let is_replaced = session.is_gone || used != Some(session.token.as_str());
+        let age = session.since.elapsed();
+        if is_replaced || age < REPLICATION {
             return true;
+        }
+        let has_worked = self.0.token_has_worked.load(Relaxed);
+        if !has_worked && age < session.trial {
+            return false;
         }
         // Another datacenter says the same of a token that is alive here; a new login would only leak one.
         let own = self.send_as(&Request::get("acl/token/self"), used, None).await;
         session.is_gone = own.is_err_and(|error| error.is_unknown_token());
-        session.is_gone && !(session.is_renewal && session.since.elapsed() < 2 * REPLICATION)
+        // After a token that never worked, the caller hears of the failure before the next login is tried.
+        session.is_gone && has_worked
     }
 
     /// Gives up the token of a login, if there was one. The controller removes what this misses.

@@ -16,8 +16,9 @@ use moorline_process::{calls, describe};
 use tokio::{sync::Mutex, time::Instant};
 
 use crate::{
-    Credentials, Error, Reply, Request, Settings,
+    Credentials, Error, Reply, Request, Retry, Settings,
     acl::Session,
+    retry::Budget,
     transport::{self, Pool},
 };
 
@@ -32,6 +33,9 @@ pub(crate) struct Shared {
     pub grpc: Pool,
     current: AtomicUsize,
     pub session: Mutex<Option<Session>>,
+    /// Whether any request has succeeded with the token of the present login.
+    pub token_has_worked: AtomicBool,
+    retries: Arc<Budget>,
     /// Set once a server has refused a field that only later versions know.
     pub refuses_modern_fields: AtomicBool,
 }
@@ -48,8 +52,31 @@ impl Client {
     pub fn new(settings: Settings) -> anyhow::Result<Self> {
         anyhow::ensure!(!settings.servers.is_empty(), "no address for Consul");
         let (api, grpc) = transport::pools(&settings)?;
-        let (current, session, refuses_modern_fields) = Default::default();
-        Ok(Self(Arc::new(Shared { settings, api, grpc, current, session, refuses_modern_fields })))
+        Ok(Self(Arc::new(Shared {
+            settings,
+            api,
+            grpc,
+            current: AtomicUsize::default(),
+            session: Mutex::default(),
+            token_has_worked: AtomicBool::default(),
+            retries: Arc::default(),
+            refuses_modern_fields: AtomicBool::default(),
+        })))
+    }
+
+    /// For a loop that tries something again until Consul takes it.
+    pub fn retry(&self) -> Retry {
+        Retry::within(self.0.retries.clone())
+    }
+
+    /// For a caller that keeps its own back-off: waits until this client may make one more retry.
+    pub async fn await_retry_budget(&self) {
+        self.0.retries.spend().await;
+    }
+
+    pub(crate) fn note_success(&self) {
+        self.0.token_has_worked.store(true, Relaxed);
+        self.0.retries.note_success();
     }
 
     pub fn address(&self) -> String {
@@ -69,12 +96,20 @@ impl Client {
     }
 
     pub(crate) async fn send_blocking(&self, request: &Request, block: Option<Block>) -> Result<Reply, Error> {
+        let mut retry = self.retry();
         loop {
             let token = self.token().await?;
-            match self.send_as(request, token.as_deref(), block).await {
-                Err(error) if error.is_unknown_token() && self.replace_token(token.as_deref()).await => {}
-                outcome => return outcome,
+            let error = match self.send_as(request, token.as_deref(), block).await {
+                Ok(reply) => {
+                    self.note_success();
+                    return Ok(reply);
+                }
+                Err(error) => error,
+            };
+            if !error.is_unknown_token() || !self.replace_token(token.as_deref()).await {
+                return Err(error);
             }
+            retry.after(&error).await;
         }
     }
 

@@ -83,6 +83,15 @@ impl Error {
         outside_quotes.any(|words| words.contains(phrase))
     }
 
+    /// Whether the connection was lost, or a proxy on the way gave up on it.
+    pub(crate) fn is_cut_connection(&self) -> bool {
+        match self {
+            Self::Transport { .. } => true,
+            Self::Status { status, .. } => matches!(*status, StatusCode::BAD_GATEWAY | StatusCode::GATEWAY_TIMEOUT),
+            _ => false,
+        }
+    }
+
     pub(crate) fn is_not_found(&self) -> bool {
         matches!(self, Self::Status { status: StatusCode::NOT_FOUND, .. })
     }

@@ -36,8 +36,10 @@ impl Client {
     pub async fn sign(&self, request_pem: &str) -> Result<String, Error> {
         let token = self.token().await?;
         let outcome = self.on_any_server(|server| self.sign_on(server, request_pem, token.as_deref())).await;
-        if outcome.as_ref().is_err_and(Error::is_unknown_token) {
-            self.replace_token(token.as_deref()).await;
+        match &outcome {
+            Ok(_) => self.note_success(),
+            Err(error) if error.is_unknown_token() => drop(self.replace_token(token.as_deref()).await),
+            Err(_) => {}
         }
         outcome.inspect_err(|_| calls::count_error(calls::CONSUL))
     }

@@ -10,13 +10,16 @@ mod item;
 mod limit;
 mod reply;
 mod request;
+mod retry;
 mod settings;
 mod transport;
+mod wait_limit;
 mod watch;
 
 pub use client::Client;
 pub use error::Error;
 pub use reply::Reply;
 pub use request::Request;
+pub use retry::Retry;
 pub use settings::{Credentials, Settings, Tls};
 pub use watch::Watch;

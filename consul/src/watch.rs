@@ -2,14 +2,10 @@
 
 use std::time::Duration;
 
-use moorline_process::Backoff;
 use tokio::time::Instant;
 
-use crate::{Client, Error, Reply, Request, client::Block};
+use crate::{Client, Error, Reply, Request, Retry, client::Block, wait_limit::WaitLimit};
 
-const LONG_WAIT: Duration = Duration::from_secs(300);
-/// Some servers, and most load balancers, cut a request after 30 s or more of silence.
-const SHORT_WAIT: Duration = Duration::from_secs(25);
 /// Keeps a query that returns at once, with nothing new, from spinning.
 const IDLE_PAUSE: Duration = Duration::from_millis(500);
 
@@ -17,23 +13,25 @@ const IDLE_PAUSE: Duration = Duration::from_millis(500);
 pub struct Watch {
     client: Client,
     request: Request,
+    /// The server that gave the last answer, and that answer's index.
     seen: Option<(usize, u64)>,
-    wait: Duration,
+    wanted_wait: Duration,
+    wait_limit: WaitLimit,
     not_before: Instant,
-    backoff: Backoff,
+    retry: Retry,
     is_failing: bool,
 }
 
 impl Client {
     pub fn watch(&self, request: Request) -> Watch {
-        let (client, not_before) = (self.clone(), Instant::now());
         Watch {
-            client,
+            client: self.clone(),
             request,
             seen: None,
-            wait: LONG_WAIT,
-            not_before,
-            backoff: Backoff::default(),
+            wanted_wait: Duration::MAX,
+            wait_limit: WaitLimit::default(),
+            not_before: Instant::now(),
+            retry: self.retry(),
             is_failing: false,
         }
     }
@@ -41,58 +39,73 @@ impl Client {
 
 impl Watch {
     pub fn set_wait(&mut self, wait: Duration) {
-        self.wait = wait;
+        self.wanted_wait = wait;
     }
 
     /// After an error the next call backs off, then reads afresh.
     pub async fn next(&mut self) -> Result<Reply, Error> {
+        let outcome = self.ask().await;
+        match &outcome {
+            Ok(_) => self.retry.note_success(),
+            Err(error) => self.start_afresh(error),
+        }
+        outcome
+    }
+
+    /// The next answer that `read` accepts. An outage is logged once, as a failure to read `what`.
+    pub async fn next_good<T>(&mut self, what: &str, read: impl Fn(&Reply) -> Result<T, Error>) -> T {
+        loop {
+            let outcome = self.ask().await.and_then(|reply| read(&reply));
+            let was_failing = std::mem::replace(&mut self.is_failing, outcome.is_err());
+            let error = match outcome {
+                Ok(value) => {
+                    if was_failing {
+                        tracing::info!("reading {what} from Consul again");
+                    }
+                    self.retry.note_success();
+                    return value;
+                }
+                Err(error) => error,
+            };
+            if was_failing {
+                tracing::debug!(%error, "still cannot read {what} from Consul");
+            } else {
+                tracing::warn!(%error, "cannot read {what} from Consul; retrying");
+            }
+            // A damaged answer changes only with its index, so the query goes on blocking, and wakes for the repair.
+            match error {
+                Error::Decode(_) => self.retry.note_success(),
+                _ => self.start_afresh(&error),
+            }
+        }
+    }
+
+    async fn ask(&mut self) -> Result<Reply, Error> {
         tokio::time::sleep_until(self.not_before).await;
+        self.retry.ready().await;
+
         let started = Instant::now();
-        let block = self.seen.map(|(server, index)| Block { server, index, wait: self.wait });
+        let wait = self.wanted_wait.min(self.wait_limit.longest_wait());
+        let block = self.seen.map(|(server, index)| Block { server, index, wait });
         let outcome = self.client.send_blocking(&self.request, block).await;
         match &outcome {
             Ok(reply) => {
+                self.wait_limit.note_answer(started.elapsed());
                 let now = reply.index().map(|index| (reply.server, index.max(1)));
                 if now.is_none() || now == self.seen {
                     self.not_before = started + IDLE_PAUSE;
                 }
                 // An index that fell is still the server's own latest, so it is safe to block on.
                 self.seen = now;
-                self.backoff.reset();
             }
-            Err(error) => {
-                if matches!(error, Error::Transport { .. }) && started.elapsed() > SHORT_WAIT {
-                    self.wait = self.wait.min(SHORT_WAIT);
-                }
-                self.restart();
-            }
+            Err(error) if error.is_cut_connection() => self.wait_limit.note_cut(started.elapsed()),
+            Err(_) => {}
         }
         outcome
     }
 
-    fn restart(&mut self) {
+    fn start_afresh(&mut self, error: &Error) {
         self.seen = None;
-        self.not_before = Instant::now() + self.backoff.delay();
-    }
-
-    /// The next answer that `read` accepts. An outage is logged once, as a failure to read `what`.
-    pub async fn next_good<T>(&mut self, what: &str, read: impl Fn(&Reply) -> Result<T, Error>) -> T {
-        loop {
-            let outcome = match self.next().await {
-                Ok(reply) => read(&reply).inspect_err(|_| self.not_before = Instant::now() + IDLE_PAUSE),
-                Err(error) => Err(error),
-            };
-            let was_failing = std::mem::replace(&mut self.is_failing, outcome.is_err());
-            match outcome {
-                Ok(value) if was_failing => {
-                    tracing::info!("reading {what} from Consul again");
-                    return value;
-                }
-                Ok(value) => return value,
-                Err(error) if was_failing => tracing::debug!(%error, "still cannot read {what} from Consul"),
-                Err(error) => tracing::warn!(%error, "cannot read {what} from Consul; retrying"),
-            }
-            self.seen = None;
-        }
+        self.retry.note_failure(error);
     }
 }

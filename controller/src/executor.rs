@@ -44,12 +44,13 @@ impl Executor {
     }
 
     pub async fn run(&self, task: Task) -> Option<Input> {
-        let room = if let Task::ReadNode { .. } | Task::Write { .. } = task {
-            &self.consul_room
-        } else {
-            &self.kubernetes_room
-        };
+        let is_for_consul = matches!(task, Task::ReadNode { .. } | Task::Write { .. });
+        let room = if is_for_consul { &self.consul_room } else { &self.kubernetes_room };
         let _permit = room.acquire().await;
+        // The planner backs off for each node alone, and there can be thousands.
+        if is_for_consul && self.consul_is_away.load(Relaxed) {
+            self.consul.await_retry_budget().await;
+        }
         // On the heap only now, so that thousands of waiting tasks stay small.
         Box::pin(self.carry_out(task)).await
     }

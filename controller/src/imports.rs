@@ -54,16 +54,16 @@ impl Importer {
         let mut watch = self.consul.watch(catalog::names());
         loop {
             watch.next_good("the names of services", |reply| reply.whole().map(drop)).await;
-            let mut was_failing = false;
+            let mut retry = self.consul.retry();
             let wanted = loop {
-                match self.read_wanted().await {
+                let error = match self.read_wanted().await {
                     Ok(wanted) => break Some(wanted),
-                    Err(error) if !std::mem::replace(&mut was_failing, true) => {
-                        tracing::warn!(%error, "cannot read which services to bring into Kubernetes; retrying");
-                    }
-                    Err(_) => {}
+                    Err(error) => error,
+                };
+                if !retry.is_failing() {
+                    tracing::warn!(%error, "cannot read which services to bring into Kubernetes; retrying");
                 }
-                sleep(AFTER_FAILURE).await;
+                retry.after(&error).await;
             };
             sender.send_if_modified(|seen| std::mem::replace(&mut seen.wanted, wanted) != seen.wanted);
             sleep(PACE).await;

@@ -35,7 +35,7 @@ const CONCURRENCY: usize = 8;
 pub(crate) async fn run(consul: Client, inputs: mpsc::Sender<Input>, rush: Rush) {
     let mut watch = consul.watch(catalog::names());
     watch.set_wait(PERIOD);
-    let (mut virtual_ips, mut told, mut is_failing) = (BTreeMap::new(), None, false);
+    let (mut virtual_ips, mut told, mut retry) = (BTreeMap::new(), None, consul.retry());
     let mut read_at = Instant::now();
     loop {
         let names: Names = watch.next_good("the names of services", |reply| reply.whole()?.json()).await;
@@ -47,16 +47,19 @@ pub(crate) async fn run(consul: Client, inputs: mpsc::Sender<Input>, rush: Rush)
             let by_address = virtual_ips.iter().filter_map(|(name, address)| Some(((*address)?, name.clone())));
             Ok::<_, Error>(Survey { neighbours: neighbours(&consul).await?, virtual_ips: by_address.collect() })
         };
-        let survey = survey.await;
-        let was_failing = std::mem::replace(&mut is_failing, survey.is_err());
-        match survey {
-            Ok(survey) if told.as_ref() != Some(&survey) => {
-                let _ = inputs.send(Input::Surveyed(told.insert(survey).clone())).await;
+        match survey.await {
+            Ok(survey) => {
+                retry.note_success();
+                if told.as_ref() != Some(&survey) {
+                    let _ = inputs.send(Input::Surveyed(told.insert(survey).clone())).await;
+                }
             }
-            Err(error) if !was_failing => {
-                tracing::warn!(%error, "cannot read other tools' entries from Consul; retrying");
+            Err(error) => {
+                if !retry.is_failing() {
+                    tracing::warn!(%error, "cannot read other tools' entries from Consul; retrying");
+                }
+                retry.after(&error).await;
             }
-            _ => {}
         }
         let proxies = told.as_ref().map_or(0, |survey| survey.neighbours.len());
         sleep(PACE.max(PACE_PER_PROXY * proxies as u32)).await;

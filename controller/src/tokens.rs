@@ -27,6 +27,9 @@ impl Reaper {
                 tracing::warn!(error = format!("{error:#}"), "cannot remove the tokens of ended pods; retrying");
             }
             was_failing = outcome.is_err();
+            if was_failing {
+                self.consul.await_retry_budget().await;
+            }
             pause = if was_failing { AFTER_FAILURE } else { PERIOD };
             // Tokens can only be listed whole, so a long list is read less often.
             tokio::time::sleep(Duration::from_millis(known.len() as u64)).await;

@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
-use moorline_consul::{Client, Error};
+use moorline_consul::{Client, Error, Retry};
 use moorline_model::{intentions::Policy, spiffe::SpiffeId};
-use moorline_process::Backoff;
 use tokio::sync::watch;
 
 use crate::proxy::Tasks;
@@ -17,13 +16,13 @@ pub async fn follow(consul: &Client, service: SpiffeId, tasks: &mut Tasks) -> an
     let (sender, mut policy) = watch::channel(Policy::default());
     let consul = consul.clone();
     tasks.spawn(async move {
-        let mut outage: Option<Backoff> = None;
+        let mut retry = consul.retry();
         loop {
-            let Err(error) = copy(&consul, &service, &sender, &mut outage).await;
-            if outage.is_none() {
+            let Err(error) = copy(&consul, &service, &sender, &mut retry).await;
+            if !retry.is_failing() {
                 tracing::warn!(%error, "cannot read intentions from Consul; retrying");
             }
-            outage.get_or_insert_default().wait().await;
+            retry.after(&error).await;
         }
     });
     policy.changed().await?;
@@ -34,13 +33,13 @@ async fn copy(
     consul: &Client,
     service: &SpiffeId,
     sender: &watch::Sender<Policy>,
-    outage: &mut Option<Backoff>,
+    retry: &mut Retry,
 ) -> Result<std::convert::Infallible, Error> {
     let mut changes = consul.watch(consul.intention_changes(&service.service).await?);
     changes.set_wait(REFRESH);
     loop {
         changes.next().await?;
         sender.send_replace(consul.policy(service).await?);
-        *outage = None;
+        retry.note_success();
     }
 }
