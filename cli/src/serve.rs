@@ -15,7 +15,7 @@ use axum::{
 use moorline_certs::{Keeper, Names, Serving};
 use moorline_cluster::Cache;
 use moorline_consul::Credentials;
-use moorline_controller::{Controller, Lease};
+use moorline_controller::{Controller, Lease, watch_suitability};
 use moorline_model::{catalog::ClusterId, config::Config, dataplane::ClusterDns};
 use moorline_process::{Backoff, calls, env};
 use moorline_webhook::{Admission, Injector};
@@ -88,6 +88,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let status_listener = listen(args.status_port).await?;
     background.spawn(async { drop(axum::serve(status_listener, status).await) });
     background.spawn(cache.follow(config.clone()));
+    background.spawn(watch_suitability(consul.clone(), config.clone(), cluster.clone()));
     background.spawn(Keeper::new(kubernetes.clone(), args.certificate_names(&config), serving).run());
 
     let controller =

@@ -60,6 +60,7 @@ pub fn consul_settings(config: &mut Config) -> anyhow::Result<Settings> {
     if env::optional(moorline_model::handoff::env::CONSUL_ADDRESS).is_none() {
         settings.set_address(&config.consul.address)?;
     }
+    settings.grpc_port = config.consul.grpc_port;
     if settings.tls.ca_pem.is_empty() {
         settings.tls.ca_pem.clone_from(&tls.ca_pem);
     }

@@ -1,11 +1,12 @@
 //! The catalog and its health checks.
 
-use std::{collections::BTreeMap, sync::atomic::Ordering::Relaxed};
+use std::collections::BTreeMap;
 
 use moorline_model::{
     book,
-    catalog::{Check, ClusterId, Entry, Instance, Status, meta, or_default},
+    catalog::{Check, ClusterId, Entry, Instance, NewerFields, Status, meta, or_default},
     chain::Target,
+    servers::Feature,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -200,28 +201,26 @@ impl Client {
         Ok(nodes)
     }
 
-    /// Writes the entry, and its node with it. Says whether that left out the fields that an old server refuses.
-    pub async fn register(&self, entry: &Entry, cluster: &ClusterId) -> Result<bool, Error> {
-        let write = async |service: &Instance| {
-            let Entry { node, node_address: address, check, .. } = entry;
+    /// Writes the entry, and its node with it. Says which of the newer fields Consul took.
+    pub async fn register(&self, entry: &Entry, cluster: &ClusterId) -> Result<NewerFields, Error> {
+        let Entry { node, node_address: address, check, .. } = entry;
+        let mut fields = NewerFields::of(&*self.servers().await?);
+        loop {
+            let service = &entry.instance.for_servers(fields);
             let body = Registration { node, address, node_meta: cluster.mark(), service, check };
-            self.send(&Request::put("catalog/register", &body)).await.map(drop)
-        };
-        let Some(plain) = entry.instance.without_modern_fields() else {
-            return write(&entry.instance).await.map(|()| false);
-        };
-        if !self.0.refuses_modern_fields.load(Relaxed) {
-            match write(&entry.instance).await {
-                Err(error) if error.says("unknown field") => {}
-                outcome => return outcome.map(|()| false),
+            let Err(error) = self.send(&Request::put("catalog/register", &body)).await else { return Ok(fields) };
+            match error.unknown_field() {
+                Some("Locality") if fields.locality => {
+                    fields.locality = false;
+                    self.note_refused(Feature::Locality).await;
+                }
+                Some("Mode") if fields.proxy_mode => {
+                    fields.proxy_mode = false;
+                    self.note_refused(Feature::ProxyMode).await;
+                }
+                _ => return Err(error),
             }
         }
-        write(&plain).await?;
-        // Remembered only once it has helped: another field may have been the unknown one.
-        if !self.0.refuses_modern_fields.swap(true, Relaxed) {
-            tracing::info!("this Consul does not know Proxy.Mode or Locality; registering without them");
-        }
-        Ok(true)
     }
 
     pub async fn deregister_service(&self, node: &str, id: &str) -> Result<(), Error> {

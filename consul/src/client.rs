@@ -19,6 +19,7 @@ use crate::{
     Credentials, Error, Reply, Request, Retry, Settings,
     acl::Session,
     retry::Budget,
+    servers::Learnt,
     transport::{self, Pool},
 };
 
@@ -36,8 +37,7 @@ pub(crate) struct Shared {
     /// Whether any request has succeeded with the token of the present login.
     pub token_has_worked: AtomicBool,
     retries: Arc<Budget>,
-    /// Set once a server has refused a field that only later versions know.
-    pub refuses_modern_fields: AtomicBool,
+    pub learnt: Mutex<Option<Learnt>>,
 }
 
 /// Turns a request into a blocking query. An index means something only to the server that gave it.
@@ -60,7 +60,7 @@ impl Client {
             session: Mutex::default(),
             token_has_worked: AtomicBool::default(),
             retries: Arc::default(),
-            refuses_modern_fields: AtomicBool::default(),
+            learnt: Mutex::default(),
         })))
     }
 
@@ -83,8 +83,8 @@ impl Client {
         self.0.settings.servers.iter().map(origin).collect::<Vec<_>>().join(", ")
     }
 
-    /// The host and the port of each.
-    pub fn servers(&self) -> impl Iterator<Item = (&str, u16)> {
+    /// The host and the port of each server.
+    pub fn hosts(&self) -> impl Iterator<Item = (&str, u16)> {
         self.0.settings.servers.iter().map(|uri| {
             let usual = if uri.scheme_str() == Some("https") { 443 } else { 80 };
             (uri.host().unwrap_or_default().trim_matches(['[', ']']), uri.port_u16().unwrap_or(usual))

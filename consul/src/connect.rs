@@ -7,6 +7,7 @@ use moorline_model::{
     chain::Chain,
     intentions::{Intention, Policy},
     lint::layer_seven::Demand,
+    servers::Feature,
     spiffe::SpiffeId,
 };
 use serde::Deserialize;
@@ -86,7 +87,7 @@ impl Client {
     /// The query that wakes when the intentions toward `service` change. Old servers give no index with a match,
     /// so there it is the list of all intentions.
     pub async fn intention_changes(&self, service: &str) -> Result<Request, Error> {
-        let has_index = self.send(&matching(service)).await?.index().is_some();
+        let has_index = self.servers().await?.have(Feature::WatchedIntentionMatch);
         Ok(if has_index { matching(service) } else { Request::get("connect/intentions") })
     }
 

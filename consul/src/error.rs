@@ -1,4 +1,5 @@
 use http::StatusCode;
+use moorline_model::mismatch;
 
 /// How Consul, its Raft library and Go's network code say that a server is away, busy or without a leader.
 /// Consul answers 500 to bad input too, so only this text tells the two apart.
@@ -71,6 +72,27 @@ impl Error {
         matches!(self, Self::Status { status: StatusCode::FORBIDDEN, .. })
     }
 
+    pub fn needs_mesh_write(&self) -> bool {
+        self.is_forbidden() && self.says(mismatch::MESH_WRITE)
+    }
+
+    /// Whether the servers have ACLs switched off, so that there is nothing to log in to.
+    pub(crate) fn is_without_acls(&self) -> bool {
+        matches!(self, Self::Login(cause) if cause.says("ACL support disabled"))
+    }
+
+    /// Whether nothing on the gRPC port signs certificates, as opposed to a server that would not sign this one.
+    pub fn is_without_grpc(&self) -> bool {
+        matches!(self, Self::Transport { .. } | Self::Status { status: StatusCode::NOT_IMPLEMENTED, .. })
+    }
+
+    /// The field of a registration that the agent does not know.
+    pub(crate) fn unknown_field(&self) -> Option<&str> {
+        let Self::Status { status: StatusCode::BAD_REQUEST, body } = self else { return None };
+        let (_, rest) = body.split_once("unknown field \"")?;
+        rest.split('"').next()
+    }
+
     /// An old server lacks some kinds of config entry.
     pub fn is_unknown_kind(&self) -> bool {
         self.says("invalid config entry kind")
@@ -96,7 +118,7 @@ impl Error {
         matches!(self, Self::Status { status: StatusCode::NOT_FOUND, .. })
     }
 
-    pub(crate) fn is_unknown_token(&self) -> bool {
+    pub fn is_unknown_token(&self) -> bool {
         self.says("ACL not found")
     }
 }

@@ -44,6 +44,17 @@ impl Client {
         outcome.inspect_err(|_| calls::count_error(calls::CONSUL))
     }
 
+    /// Whether a server that signs certificates answers on the gRPC port. It refuses an empty request before it looks
+    /// at the token or signs anything, so this costs it nothing.
+    pub(crate) async fn probe_grpc(&self) -> Result<(), Error> {
+        match self.on_any_server(|server| self.sign_on(server, "", None)).await {
+            Ok(_) | Err(Error::Status { status: StatusCode::BAD_REQUEST | StatusCode::TOO_MANY_REQUESTS, .. }) => {
+                Ok(())
+            }
+            Err(error) => Err(error),
+        }
+    }
+
     async fn sign_on(&self, server: usize, request_pem: &str, token: Option<&str>) -> Result<String, Error> {
         let settings = &self.0.settings;
         let uri = &settings.servers[server];
@@ -56,15 +67,8 @@ impl Client {
         let head = http::Request::post(format!("{origin}{SIGN}"))
             .header("content-type", "application/grpc")
             .header("te", "trailers");
-        let (head, body, trailers) = round_trip(
-            &self.0.grpc,
-            &origin,
-            head,
-            token,
-            frame(&SignRequest { csr: request_pem.into() }),
-            calls::TIMEOUT,
-        )
-        .await?;
+        let request = frame(&SignRequest { csr: request_pem.into() });
+        let (head, body, trailers) = round_trip(&self.0.grpc, &origin, head, token, request, calls::TIMEOUT).await?;
 
         // An error that comes with no message body has its status in the headers.
         let field = |name| trailers.get(name).or(head.headers.get(name)).and_then(|value| value.to_str().ok());
@@ -73,11 +77,13 @@ impl Client {
                 let reply = unframe::<SignResponse>(&body);
                 return reply.map(|reply| reply.cert_pem).map_err(|error| Error::Decode(error.to_string()));
             }
+            Some("3") => StatusCode::BAD_REQUEST,
             Some("7" | "16") => StatusCode::FORBIDDEN,
             Some("8") => StatusCode::TOO_MANY_REQUESTS,
-            Some("12") => StatusCode::NOT_IMPLEMENTED,
-            Some("14") => StatusCode::SERVICE_UNAVAILABLE,
-            _ => StatusCode::INTERNAL_SERVER_ERROR,
+            Some("12") | None => StatusCode::NOT_IMPLEMENTED,
+            // Consul says only "internal" while its CA starts, or its leader changes.
+            Some("13" | "14") => StatusCode::SERVICE_UNAVAILABLE,
+            Some(_) => StatusCode::INTERNAL_SERVER_ERROR,
         };
         let said = percent_encoding::percent_decode_str(field("grpc-message").unwrap_or("no gRPC answer"));
         Err(Error::Status { status, body: said.decode_utf8_lossy().into() })

@@ -37,9 +37,9 @@ impl Reply {
         self.headers.get("x-consul-index")?.to_str().ok()?.parse().ok()
     }
 
-    /// Servers send this header from 1.9 on, and a service's token may not ask for the version.
-    pub fn is_from_modern_server(&self) -> bool {
-        self.headers.contains_key("x-consul-default-acl-policy")
+    /// Servers send this header from 1.9 on.
+    pub(crate) fn default_acl_policy(&self) -> Option<&str> {
+        self.headers.get("x-consul-default-acl-policy")?.to_str().ok()
     }
 }
 

@@ -40,8 +40,7 @@ async fn mode_and_locality_go_to_a_server_that_takes_them() {
     let modern = json!({"ID": "a", "Proxy": {"Mode": "direct"}, "Locality": {"Region": "eu", "Zone": "eu-1"}});
     let instance: Instance = serde_json::from_value(modern.clone()).unwrap();
     let entry = Entry { node: "n".into(), node_address: "::1".into(), instance, check: Check::default() };
-    let is_plain = consul.register(&entry, &ClusterId::parse("c").unwrap()).await.unwrap();
-    assert!(!is_plain);
+    consul.register(&entry, &ClusterId::parse("c").unwrap()).await.unwrap();
     let sent = &requests.recv().unwrap().1["Service"];
     assert_eq!([&sent["Proxy"]["Mode"], &sent["Locality"]], [&modern["Proxy"]["Mode"], &modern["Locality"]]);
 }

@@ -12,7 +12,7 @@ use kube::{
 };
 use moorline_consul::Error;
 use moorline_model::{
-    catalog::{ClusterId, meta},
+    catalog::{ClusterId, NewerFields, meta},
     finding::Finding,
     k8s::{Condition, Pod},
     value::truncate,
@@ -76,9 +76,9 @@ impl Executor {
                 return None;
             }
             Task::ReadNode { node } => {
-                let read = self.consul.read_node(&node).await;
+                let read = self.read_node(&node).await;
                 self.note_consul(read.as_ref().err());
-                let contents = read.ok().map(|(services, checks)| NodeContents::new(&services, &checks, &self.cluster));
+                let contents = read.ok();
                 Input::NodeRead { node, contents }
             }
             Task::Write { node, write } => Input::Written { outcome: self.write(&node, &write).await, node, write },
@@ -93,35 +93,52 @@ impl Executor {
         }
     }
 
+    async fn read_node(&self, node: &str) -> Result<NodeContents, Error> {
+        let fields = NewerFields::of(&*self.consul.servers().await?);
+        let (services, checks) = self.consul.read_node(node).await?;
+        Ok(NodeContents::new(&services, &checks, &self.cluster, fields))
+    }
+
     async fn write(&self, node: &str, write: &Write) -> WriteOutcome {
-        let written = match write {
-            Write::Register(entry) => self.consul.register(entry, &self.cluster).await.inspect(|_| {
-                let (service, pod) = (&entry.instance.service, entry.instance.meta(meta::POD_NAME));
-                tracing::info!(service, pod, status = ?entry.check.status, "registered");
-            }),
-            Write::Deregister { id } => self
-                .consul
-                .deregister_service(node, id)
-                .await
-                .map(|()| tracing::info!(id, "deregistered"))
-                .map(|()| false),
-            Write::RemoveNode => {
-                self.consul.deregister_node(node).await.map(|()| tracing::info!(node, "removed a node")).map(|()| false)
-            }
-        };
-        match written {
-            Ok(plain) => {
+        match self.send(node, write).await {
+            Ok(outcome) => {
                 self.note_consul(None);
-                WriteOutcome::Done { plain }
+                outcome
             }
-            Err(error @ Error::Status { .. }) if !error.is_passing() => {
+            // A token that Consul has lost says nothing about this write.
+            Err(error @ Error::Status { .. }) if !error.is_passing() && !error.is_unknown_token() => {
                 let entry = if let Write::Register(entry) = write { Some(&entry.instance.id) } else { None };
                 tracing::warn!(%error, node, entry, "Consul rejected a write");
-                WriteOutcome::Rejected
+                // Without the right to write, every entry is rejected alike, and the planner retries each by itself.
+                if error.is_forbidden() && !error.needs_mesh_write() {
+                    self.consul.await_retry_budget().await;
+                }
+                WriteOutcome::Rejected(error.to_string())
             }
             Err(error) => {
                 self.note_consul(Some(&error));
                 WriteOutcome::Unknown
+            }
+        }
+    }
+
+    async fn send(&self, node: &str, write: &Write) -> Result<WriteOutcome, Error> {
+        match write {
+            Write::Register(entry) => {
+                let fields = self.consul.register(entry, &self.cluster).await?;
+                let (service, pod) = (&entry.instance.service, entry.instance.meta(meta::POD_NAME));
+                tracing::info!(service, pod, status = ?entry.check.status, "registered");
+                Ok(WriteOutcome::Registered(fields))
+            }
+            Write::Deregister { id } => {
+                self.consul.deregister_service(node, id).await?;
+                tracing::info!(id, "deregistered");
+                Ok(WriteOutcome::Removed)
+            }
+            Write::RemoveNode => {
+                self.consul.deregister_node(node).await?;
+                tracing::info!(node, "removed a node");
+                Ok(WriteOutcome::Removed)
             }
         }
     }

@@ -10,9 +10,11 @@ mod leader;
 mod lease;
 mod metrics;
 pub mod planner;
+mod suitability;
 mod survey;
 mod tokens;
 
 pub use leader::Controller;
 pub use lease::Lease;
 pub use metrics::Metrics;
+pub use suitability::watch_suitability;

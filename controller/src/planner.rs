@@ -16,7 +16,7 @@ pub use book::Survey;
 use exports::Exports;
 use moorline_cluster::Change;
 use moorline_model::{
-    catalog::{ClusterId, Entry},
+    catalog::{ClusterId, Entry, NewerFields},
     config::Config,
     finding::{Finding, Verdict},
     k8s::{Condition, EndpointSlice, Meta, Namespace, Node, Pod, PodParts, Service, ServiceCidr},
@@ -89,10 +89,11 @@ pub enum Write {
 
 #[derive(Clone, Debug)]
 pub enum WriteOutcome {
-    /// `plain`: without the fields that an old server refuses.
-    Done { plain: bool },
-    /// Consul refused this very write.
-    Rejected,
+    /// A registration, with those of the newer fields that Consul took.
+    Registered(NewerFields),
+    Removed,
+    /// Consul refused this very write, in these words.
+    Rejected(String),
     /// It may or may not have happened.
     Unknown,
 }

@@ -4,6 +4,7 @@
 mod dependencies;
 mod netlink;
 mod rules;
+mod suitability;
 mod wait;
 
 use std::{fs, net::IpAddr, os::unix::fs::PermissionsExt, path::Path, process::ExitCode};
@@ -14,6 +15,7 @@ use moorline_model::{
     catalog::Instance,
     handoff::{self, env as names},
     keys,
+    mismatch::Sidecar,
     value::truncate,
 };
 use moorline_process::env;
@@ -60,9 +62,12 @@ async fn run() -> anyhow::Result<Option<String>> {
         timeout_seconds: env::parsed(names::TIMEOUT)?.unwrap_or(handoff::WAIT_SECONDS),
         grace_seconds: env::parsed(names::CONFLICT_GRACE)?.unwrap_or(handoff::CONFLICT_GRACE_SECONDS),
         logs_json,
+        started: tokio::time::Instant::now(),
+        last_shown: None.into(),
     };
+    let sidecar: Option<Sidecar> = env::json(names::SIDECAR)?;
     let outcome = tokio::select! {
-        outcome = wait.for_registration() => outcome.map_err(|finding| wait.give_up(&finding)),
+        outcome = wait.until_ready(sidecar.as_ref()) => outcome.map_err(|finding| wait.give_up(&finding)),
         () = termination => {
             tracing::info!("stopped by a signal");
             Err("stopped by a signal while waiting for this pod's registration in Consul".into())

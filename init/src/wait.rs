@@ -1,14 +1,18 @@
 //! The wait for a pod's registration, by blocking query.
 
-use std::time::Duration;
+use std::{cell::RefCell, time::Duration};
 
-use moorline_consul::{Client, Error, catalog::NodeServices};
+use moorline_consul::{Client, Error, Unsuited, catalog::NodeServices};
 use moorline_model::{
     catalog::{Instance, meta},
     finding::{Code, Finding},
+    mismatch::Sidecar,
     startup::{self, Progress, Whoami},
 };
 use tokio::time::{Instant, timeout_at};
+
+/// How often a wait with no known cause says that it goes on.
+const REMINDER: Duration = Duration::from_secs(15);
 
 pub struct Wait {
     pub consul: Client,
@@ -18,10 +22,27 @@ pub struct Wait {
     /// How long a finding that needs a person is watched for a quick fix.
     pub grace_seconds: u32,
     pub logs_json: bool,
+    pub started: Instant,
+    pub last_shown: RefCell<Option<Finding>>,
 }
 
 impl Wait {
-    pub async fn for_registration(&self) -> Result<Vec<Instance>, Finding> {
+    /// Gives the pod's proxies, once they are registered and Consul suits their sidecar.
+    pub async fn until_ready(&self, sidecar: Option<&Sidecar>) -> Result<Vec<Instance>, Finding> {
+        let (proxies, ()) = tokio::try_join!(biased; self.for_registration(), self.for_suitable_consul(sidecar))?;
+        self.for_rights_to(&proxies).await?;
+        Ok(proxies)
+    }
+
+    pub fn deadline(&self) -> Instant {
+        self.started + Duration::from_secs(self.timeout_seconds.into())
+    }
+
+    pub fn grace(&self) -> Duration {
+        Duration::from_secs(self.grace_seconds.into())
+    }
+
+    async fn for_registration(&self) -> Result<Vec<Instance>, Finding> {
         let Whoami { namespace, name, uid, .. } = &self.pod;
         tracing::info!(
             pod = format!("{namespace}/{name}"),
@@ -34,8 +55,8 @@ impl Wait {
             request = request.query("filter", format!("Meta[\"{}\"] == \"{uid}\"", meta::POD_UID));
         }
         let mut watch = self.consul.watch(request);
-        let after = |seconds: u32| Instant::now() + Duration::from_secs(seconds.into());
-        let (timeout, mut grace) = (after(self.timeout_seconds), None);
+        watch.set_wait(REMINDER);
+        let (timeout, mut grace, mut reminded) = (self.deadline(), None, self.started);
         let mut obstacle = Some(startup::consul_unreachable(&self.consul.address(), "no answer yet"));
         let mut shown: Option<Finding> = None;
         while let Ok(answer) = timeout_at(grace.unwrap_or(timeout), watch.next()).await {
@@ -47,11 +68,18 @@ impl Wait {
                     Ok(Progress::Waiting) => None,
                     Err(error) => Some(self.explain(&error)),
                 };
+            if obstacle.is_none() && reminded.elapsed() >= REMINDER {
+                reminded = Instant::now();
+                tracing::info!(
+                    "still waiting, as Moorline's controller has not registered this pod; if it may not, this \
+                     pod's Events and the controller's log name the value to set"
+                );
+            }
             // A Service may be about to be created, and Consul may come back. The rest needs a person.
             let is_final = obstacle
                 .as_ref()
                 .is_some_and(|finding| !matches!(finding.code, Code::NoService | Code::ConsulUnreachable));
-            grace = is_final.then(|| grace.unwrap_or_else(|| after(self.grace_seconds)));
+            grace = is_final.then(|| grace.unwrap_or_else(|| Instant::now() + self.grace()));
             if let Some(finding) = obstacle.as_ref().filter(|finding| is_news(finding, shown.as_ref())) {
                 self.show(finding);
                 let left = grace.unwrap_or(timeout).saturating_duration_since(Instant::now());
@@ -67,6 +95,9 @@ impl Wait {
     }
 
     fn explain(&self, error: &Error) -> Finding {
+        if let Unsuited::Mismatch(finding) = error.clone().into() {
+            return finding;
+        }
         if error.is_refused_login() {
             return self.pod.login_refused(&error.to_string());
         }
@@ -80,7 +111,11 @@ impl Wait {
         format!("{finding}\n{hint}\n")
     }
 
-    fn show(&self, finding: &Finding) {
+    /// Both waits can come upon the same finding, and it is shown once.
+    pub fn show(&self, finding: &Finding) {
+        if self.last_shown.replace(Some(finding.clone())).as_ref() == Some(finding) {
+            return;
+        }
         if self.logs_json {
             tracing::error!(code = finding.code.as_str(), fix = finding.fix, "{}", finding.message);
         } else {

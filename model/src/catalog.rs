@@ -6,7 +6,12 @@ use std::{collections::BTreeMap, fmt};
 use serde::{Deserialize, Deserializer, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use crate::{dataplane::Expose, upstream::Upstream, value::truncate};
+use crate::{
+    dataplane::Expose,
+    servers::{Feature, Servers},
+    upstream::Upstream,
+    value::truncate,
+};
 
 pub const MAX_META_PAIRS: usize = 64;
 pub const MAX_META_KEY: usize = 128;
@@ -174,13 +179,33 @@ impl Instance {
         written
     }
 
-    /// This instance as a server stores it that is too old for some of its fields. `None` if it has none of those.
-    pub fn without_modern_fields(&self) -> Option<Self> {
-        (!is_default(&self.locality) || !self.proxy.mode.is_empty()).then(|| {
-            let mut old = self.clone();
-            (old.locality, old.proxy.mode) = Default::default();
-            old
-        })
+    /// This instance without the fields that these servers would refuse.
+    #[must_use]
+    pub fn for_servers(&self, fields: NewerFields) -> Self {
+        let mut instance = self.clone();
+        if !fields.proxy_mode {
+            instance.proxy.mode.clear();
+        }
+        if !fields.locality {
+            instance.locality = Locality::default();
+        }
+        instance
+    }
+}
+
+/// Which of the fields that came late to a registration the servers take.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct NewerFields {
+    pub proxy_mode: bool,
+    pub locality: bool,
+}
+
+impl NewerFields {
+    pub const ALL: Self = Self { proxy_mode: true, locality: true };
+    pub const NONE: Self = Self { proxy_mode: false, locality: false };
+
+    pub fn of(servers: &Servers) -> Self {
+        Self { proxy_mode: servers.have(Feature::ProxyMode), locality: servers.have(Feature::Locality) }
     }
 }
 

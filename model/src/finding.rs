@@ -47,6 +47,7 @@ codes! {
     NotInjected = "not-injected" Error,
     NotRegistered = "not-registered" Error,
     ConsulUnreachable = "consul-unreachable" Error,
+    ConsulMismatch = "consul-mismatch" Error,
     LoginRefused = "login-refused" Error,
     DependencyCycle = "dependency-cycle" Error,
     DependencyMissing = "dependency-missing" Error,
@@ -118,6 +119,11 @@ impl Finding {
     pub fn at(mut self, places: impl IntoIterator<Item = Place>) -> Self {
         self.places.extend(places);
         self
+    }
+
+    /// The first line of the message, which stands alone.
+    pub fn headline(&self) -> &str {
+        self.message.lines().next().unwrap_or_default()
     }
 
     pub fn is_error(&self) -> bool {

@@ -52,6 +52,12 @@ pub struct Settings {
     pub dataplane: Option<Dataplane>,
 }
 
+impl Settings {
+    pub fn sidecar_kind(&self) -> SidecarKind {
+        if self.dataplane.is_some() { SidecarKind::Dataplane } else { SidecarKind::Moorline }
+    }
+}
+
 /// What keeps a rollout in step with Consul.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Rollout {

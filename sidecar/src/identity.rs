@@ -6,7 +6,7 @@ pub(crate) mod tls;
 use std::sync::Arc;
 
 use moorline_consul::{Client, connect::Roots};
-use moorline_model::config::LeafSource;
+use moorline_model::{config::LeafSource, servers::Servers};
 pub use tls::{Identity, unchecked_connector};
 use tokio::sync::watch;
 
@@ -17,12 +17,12 @@ pub type Current = watch::Receiver<Arc<Identity>>;
 /// Returns once there is a certificate.
 pub async fn follow(consul: &Client, service: &str, source: LeafSource, tasks: &mut Tasks) -> anyhow::Result<Current> {
     let mut roots_watch = consul.watch(Roots::request());
-    let read = |reply: &moorline_consul::Reply| Ok((reply.json::<Roots>()?, reply.is_from_modern_server()));
-    let (first, is_modern) = roots_watch.next_good("the mesh's roots", read).await;
+    let read = |reply: &moorline_consul::Reply| reply.json::<Roots>();
+    let (first, servers) = tokio::join!(roots_watch.next_good("the mesh's roots", read), await_servers(consul));
     let (roots_sender, mut roots) = watch::channel(first);
     tasks.spawn(async move {
         loop {
-            let (new, _) = roots_watch.next_good("the mesh's roots", read).await;
+            let new = roots_watch.next_good("the mesh's roots", read).await;
             roots_sender.send_if_modified(|old| std::mem::replace(old, new) != *old);
         }
     });
@@ -30,7 +30,7 @@ pub async fn follow(consul: &Client, service: &str, source: LeafSource, tasks: &
     let (leaf_sender, mut leaf) = watch::channel(None);
     let (consul, service) = (consul.clone(), service.to_owned());
     // Never by falling back: a blocked gRPC port must not move the key to the server.
-    if source == LeafSource::Grpc || source == LeafSource::Auto && is_modern {
+    if source.signs_over_grpc(&servers) {
         tasks.spawn(leaf::sign_own_keys(consul, service, roots.clone(), leaf_sender));
     } else {
         tasks.spawn(leaf::fetch_from_server(consul, service, leaf_sender));
@@ -60,4 +60,15 @@ pub async fn follow(consul: &Client, service: &str, source: LeafSource, tasks: &
         }
     });
     Ok(current)
+}
+
+/// The watch on the roots logs an outage, so this is silent.
+async fn await_servers(consul: &Client) -> Arc<Servers> {
+    let mut retry = consul.retry();
+    loop {
+        match consul.servers().await {
+            Ok(servers) => return servers,
+            Err(error) => retry.after(&error).await,
+        }
+    }
 }

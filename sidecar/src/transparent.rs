@@ -150,7 +150,7 @@ impl Transparent {
         if destination.port() == 53 && moorline_process::env::name_server() == Some(destination.ip()) {
             return true;
         }
-        for server in self.consul.servers().filter(|(_, port)| *port == destination.port()).collect::<Vec<_>>() {
+        for server in self.consul.hosts().filter(|(_, port)| *port == destination.port()).collect::<Vec<_>>() {
             if tokio::net::lookup_host(server).await.is_ok_and(|mut found| found.any(|one| one == destination)) {
                 return true;
             }

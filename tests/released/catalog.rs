@@ -7,7 +7,7 @@ use moorline_consul::catalog::NodeServices;
 use moorline_controller::planner::{Input, NodeContents, Planner, Survey, Task};
 use moorline_model::{
     book::{self, Listing, Page, Part, Ranges, Scope},
-    catalog::{Check, Instance, tagged},
+    catalog::{Check, Instance, NewerFields, tagged},
     finding::Code,
     k8s::Service,
     mesh,
@@ -75,7 +75,7 @@ fn a_new_leader_finds_every_entry_and_condition_as_it_would_write_them() {
     while let Some(task) = tasks.pop() {
         match task {
             Task::ReadNode { node } => {
-                let contents = NodeContents::new(&services_on(&node), &checks_on(&node), &cluster());
+                let contents = NodeContents::new(&services_on(&node), &checks_on(&node), &cluster(), NewerFields::ALL);
                 nodes_read.push(node.clone());
                 planner.take(Input::NodeRead { node, contents: Some(contents) }, Instant::now());
             }

@@ -7,6 +7,7 @@ use moorline_model::{
     depends::Dependencies,
     handoff::{self, env},
     keys,
+    mismatch::Sidecar,
     probe::Probe,
     settings::{Settings, Size},
 };
@@ -50,6 +51,8 @@ pub(crate) fn init<'a>(config: &'a Config, settings: &Settings) -> Container<'a>
     container.env.extend([
         Variable::text(env::TIMEOUT, own.timeout_seconds),
         Variable::text(env::CONFLICT_GRACE, own.conflict_grace_seconds),
+        Variable::json(env::SIDECAR, &Sidecar::of_kind(settings.sidecar_kind(), config, settings.redirect.is_some())),
+        Variable::text(env::CONSUL_GRPC_PORT, config.consul.grpc_port),
     ]);
     if settings.needs_net_admin(config) {
         container.env.push(Variable::json(env::REDIRECT, &settings.redirect));

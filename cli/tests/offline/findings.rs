@@ -4,13 +4,15 @@ use std::collections::BTreeSet;
 
 use moorline_model::{
     advice,
-    config::Config,
+    config::{Config, LeafSource},
     depends::{self, Dependency, Lack},
     finding::{Code, Finding},
     identity::Identity,
     k8s::{Meta, Pod},
+    mismatch::{self, GrpcPort, Right, Sidecar, TokenSource},
     preflight::{self, Component},
     selector::Selector,
+    servers::Servers,
     startup::{self, Whoami},
 };
 use serde_json::{Value, json};
@@ -81,6 +83,38 @@ fn dependency_missing() -> String {
     depends::still_missing(&[(&dependency, Lack::Instances { passing: 1, registered: 3 })], 300).to_string()
 }
 
+fn consul_mismatches() -> String {
+    let servers = |meta: Value| {
+        let mut servers = Servers::default();
+        servers.add("dc1", &typed(meta));
+        servers
+    };
+    let stock = servers(json!({"version": "1.16.1", "grpc_tls_port": "8503"}));
+    let old = servers(json!({"version": "1.12.9"}));
+    let no_grpc = |port, uses_tls| mismatch::no_grpc(GrpcPort { port, uses_tls }, &stock, "connection refused");
+    let envoy =
+        |tag: &str| Sidecar::Dataplane { image: format!("hashicorp/consul-dataplane:{tag}"), is_redirected: true };
+    let login = TokenSource::Login { auth_method: "moorline" };
+    let rights = Right::of_controller("any", true);
+    let too_old = "the versions do not suit each other";
+    let findings = [
+        no_grpc(8502, true),
+        no_grpc(8503, true),
+        no_grpc(8502, false),
+        Sidecar::Moorline { leaf_source: LeafSource::Grpc }.check_versions(&old, None).expect_err(too_old),
+        envoy("1.2.8").check_versions(&old, None).expect_err(too_old),
+        envoy("1.2.0").check_versions(&stock, None).expect_err(too_old),
+        envoy("1.2.8").check_versions(&stock, "fd00::1".parse().ok()).expect_err(too_old),
+        mismatch::connect_is_off(),
+        mismatch::acls_are_off(),
+        mismatch::controller_lacks(&rights, TokenSource::None),
+        mismatch::controller_lacks(&rights, TokenSource::Secret),
+        mismatch::controller_is_refused(login, "Consul answered 403: Permission denied"),
+        mismatch::pod_lacks(&Right::to_be_service("api"), login),
+    ];
+    findings.map(|finding| finding.to_string()).join("\n\n")
+}
+
 fn peer_intention() -> String {
     let set = deployment("api", "")
         .replace("Deployment", "StatefulSet")
@@ -106,6 +140,7 @@ fn example(code: Code) -> String {
         Code::NotInjected => advice::not_injected(&pod()).to_string(),
         Code::NotRegistered => whoami().not_registered("node-moorline-east", 120).to_string(),
         Code::ConsulUnreachable => startup::consul_unreachable("http://consul:8500", "connection refused").to_string(),
+        Code::ConsulMismatch => consul_mismatches(),
         Code::LoginRefused => whoami().login_refused("Consul answered 403: Permission denied").to_string(),
         Code::DependencyCycle => checked(&[
             &api("moorline.dev/depends-on: db"),

@@ -1,9 +1,9 @@
 //! What one Consul node holds, reduced to digests.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, num::NonZeroU32, sync::Arc};
 
 use moorline_consul::catalog::{NodeCheck, NodeServices};
-use moorline_model::catalog::{Check, ClusterId, Entry};
+use moorline_model::catalog::{Check, ClusterId, Entry, Instance, Locality, NewerFields};
 
 use super::timers::digest;
 
@@ -13,6 +13,8 @@ pub struct NodeContents {
     pub(super) instances: BTreeMap<Arc<str>, Held>,
     /// By the digests of the id of their service, and of their own.
     checks: BTreeMap<(u64, u64), u64>,
+    /// An entry may lack a field that the servers do not take.
+    fields: NewerFields,
 }
 
 #[derive(Clone, Debug, PartialEq, Hash)]
@@ -23,15 +25,45 @@ pub(super) struct Record {
 
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
 pub(super) struct Held {
-    digest: u64,
+    digest: InstanceDigest,
     pub is_ours: bool,
+}
+
+/// The newer fields are kept apart, because each may be missing on an old server.
+#[derive(Clone, Copy, Debug, PartialEq, Hash)]
+struct InstanceDigest {
+    older_fields: u64,
+    proxy_mode: Option<NonZeroU32>,
+    locality: Option<NonZeroU32>,
+}
+
+impl InstanceDigest {
+    fn of(instance: &Instance) -> Self {
+        // Setting the lowest bit keeps zero free for a field that is absent.
+        let short = |digest: u64| NonZeroU32::new(digest as u32 | 1);
+        let Instance { proxy, locality, .. } = instance;
+        Self {
+            older_fields: digest(&instance.as_written().for_servers(NewerFields::NONE)),
+            proxy_mode: if proxy.mode.is_empty() { None } else { short(digest(&proxy.mode)) },
+            locality: if *locality == Locality::default() { None } else { short(digest(locality)) },
+        }
+    }
+
+    fn for_servers(mut self, fields: NewerFields) -> Self {
+        if !fields.proxy_mode {
+            self.proxy_mode = None;
+        }
+        if !fields.locality {
+            self.locality = None;
+        }
+        self
+    }
 }
 
 /// An entry's digests, worked out once.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Print {
-    full: u64,
-    plain: u64,
+    instance: InstanceDigest,
     check: u64,
     check_key: (u64, u64),
     pub node_address: u64,
@@ -39,10 +71,8 @@ pub(super) struct Print {
 
 impl Print {
     pub fn of(entry: &Entry) -> Self {
-        let full = digest(&entry.instance);
         Self {
-            full,
-            plain: entry.instance.without_modern_fields().map_or(full, |plain| digest(&plain)),
+            instance: InstanceDigest::of(&entry.instance),
             check: digest(&entry.check),
             check_key: check_key(&entry.check),
             node_address: digest(&entry.node_address),
@@ -65,7 +95,10 @@ pub enum Sighting {
 
 impl Sighting {
     pub fn of_services(node: &str, services: &NodeServices, cluster: &ClusterId) -> Self {
-        Self::Services { node: node.into(), digest: NodeContents::new(services, &[], cluster).services_digest() }
+        Self::Services {
+            node: node.into(),
+            digest: NodeContents::new(services, &[], cluster, NewerFields::ALL).services_digest(),
+        }
     }
 }
 
@@ -94,11 +127,11 @@ fn check_key(check: &Check) -> (u64, u64) {
 }
 
 impl NodeContents {
-    pub fn new(services: &NodeServices, checks: &[Check], cluster: &ClusterId) -> Self {
+    pub fn new(services: &NodeServices, checks: &[Check], cluster: &ClusterId, fields: NewerFields) -> Self {
         let instances = services.services.iter().map(|instance| {
             (
                 instance.id.as_str().into(),
-                Held { digest: digest(&instance.as_written()), is_ours: cluster.owns(&instance.meta) },
+                Held { digest: InstanceDigest::of(instance), is_ours: cluster.owns(&instance.meta) },
             )
         });
         Self {
@@ -108,6 +141,7 @@ impl NodeContents {
                 .map(|node| Record { address: digest(&node.address), is_ours: cluster.owns(&node.meta) }),
             instances: instances.collect(),
             checks: checks.iter().map(|check| (check_key(check), digest(check))).collect(),
+            fields,
         }
     }
 
@@ -120,14 +154,16 @@ impl NodeContents {
     }
 
     pub(super) fn holds(&self, id: &str, print: Print) -> bool {
-        self.instances.get(id).is_some_and(|held| held.digest == print.full || held.digest == print.plain)
-            && self.checks.get(&print.check_key) == Some(&print.check)
+        let wanted = print.instance.for_servers(self.fields);
+        let has_instance = self.instances.get(id).is_some_and(|held| held.digest.for_servers(self.fields) == wanted);
+        has_instance && self.checks.get(&print.check_key) == Some(&print.check)
     }
 
-    pub(super) fn registered(&mut self, id: Arc<str>, entry: &Entry, plain: bool) {
+    pub(super) fn registered(&mut self, id: Arc<str>, entry: &Entry, fields: NewerFields) {
         let print = Print::of(entry);
+        self.fields = fields;
         self.record = Some(Record { address: print.node_address, is_ours: true });
-        self.instances.insert(id, Held { digest: if plain { print.plain } else { print.full }, is_ours: true });
+        self.instances.insert(id, Held { digest: print.instance.for_servers(fields), is_ours: true });
         self.checks.insert(print.check_key, print.check);
     }
 

@@ -127,17 +127,21 @@ impl NodeState {
         let id = id_of(write);
         self.writing.remove(id);
         match outcome {
-            WriteOutcome::Done { plain } => {
-                self.rejected.remove(id);
-                self.outage = Retry::default();
+            WriteOutcome::Registered(fields) => {
+                self.note_success(id);
+                if let (Write::Register(entry), Some(known)) = (write, &mut self.known) {
+                    known.registered(shared(&self.wanted, id), entry, *fields);
+                }
+            }
+            WriteOutcome::Removed => {
+                self.note_success(id);
                 match (write, &mut self.known) {
-                    (Write::Register(entry), Some(known)) => known.registered(shared(&self.wanted, id), entry, *plain),
-                    (Write::Deregister { id }, Some(known)) => known.deregistered(id),
                     (Write::RemoveNode, Some(known)) => *known = NodeContents::default(),
+                    (_, Some(known)) => known.deregistered(id),
                     (_, None) => {}
                 }
             }
-            WriteOutcome::Rejected => {
+            WriteOutcome::Rejected(_) => {
                 timers.set(name, self.rejected.entry(id.into()).or_default().failed(id, AFTER_REJECTION, now))
             }
             WriteOutcome::Unknown => {
@@ -146,6 +150,11 @@ impl NodeState {
             }
         }
         self.wanted.get(id).map(|wanted| wanted.owner.clone())
+    }
+
+    fn note_success(&mut self, id: &str) {
+        self.rejected.remove(id);
+        self.outage = Retry::default();
     }
 
     fn is_idle(&self) -> bool {

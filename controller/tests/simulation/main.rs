@@ -10,7 +10,7 @@ use std::{
 
 use moorline_controller::planner::{Input, Planner, Sighting, Task, Write, WriteOutcome};
 use moorline_model::{
-    catalog::{ClusterId, Entry},
+    catalog::{ClusterId, Entry, NewerFields},
     config::Config,
     identity::Identity,
     k8s::Service,
@@ -164,14 +164,18 @@ impl History {
             }
             Task::Write { node, write } => {
                 self.writes += 1;
-                let mut outcome = if fails { WriteOutcome::Unknown } else { WriteOutcome::Done { plain: false } };
+                let mut outcome = match write {
+                    _ if fails => WriteOutcome::Unknown,
+                    Write::Register(_) => WriteOutcome::Registered(NewerFields::ALL),
+                    Write::Deregister { .. } | Write::RemoveNode => WriteOutcome::Removed,
+                };
                 if lands {
                     self.change_consul(|consul, _, cluster| consul.apply(&node, &write, cluster));
                     self.run_connect_init();
                 } else if self.random.bool() {
                     self.strays.push((node.clone(), write.clone()));
                 } else {
-                    outcome = WriteOutcome::Rejected;
+                    outcome = WriteOutcome::Rejected("no".into());
                 }
                 Input::Written { node, write, outcome }
             }

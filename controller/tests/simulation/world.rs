@@ -6,7 +6,7 @@ use moorline_cluster::Change;
 use moorline_consul::catalog::{self, NodeCheck, NodeServices};
 use moorline_controller::planner::{CheckTally, Input, NodeContents, Sighting, Write};
 use moorline_model::{
-    catalog::{Check, ClusterId, Instance, Status},
+    catalog::{Check, ClusterId, Instance, NewerFields, Status},
     handoff,
     k8s::{Condition, Node, Pod, Service},
 };
@@ -178,7 +178,7 @@ impl Consul {
     }
 
     pub fn read(&self, name: &str, cluster: &ClusterId) -> NodeContents {
-        NodeContents::new(&self.services(name), &self.checks(name), cluster)
+        NodeContents::new(&self.services(name), &self.checks(name), cluster, NewerFields::ALL)
     }
 
     /// What the watch of nodes, of checks, or of one node's services sees now.

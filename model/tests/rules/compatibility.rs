@@ -142,7 +142,7 @@ fn the_registration_of_an_unready_pod() {
             "Meta": meta})
     );
     assert_eq!(
-        json!(proxy.instance.without_modern_fields().unwrap()),
+        json!(proxy.instance.for_servers(moorline_model::catalog::NewerFields::NONE)),
         json!({
             "Kind": "connect-proxy", "ID": "orders-0-orders-u-1-sidecar-proxy", "Service": "orders-sidecar-proxy",
             "Address": "10.4.0.7", "Port": 20000, "Tags": tags, "Meta": meta,

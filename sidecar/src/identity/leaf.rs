@@ -2,14 +2,12 @@
 
 use std::time::{Duration, SystemTime};
 
-use anyhow::Context;
 use moorline_consul::{
-    Client, Request,
+    Client, Error, Request,
     catalog::{self, Node},
     connect::{Leaf, Roots},
 };
 use moorline_model::spiffe::SpiffeId;
-use moorline_process::Backoff;
 use rcgen::{CertificateParams, DistinguishedName, KeyPair, SanType};
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 use tokio::{sync::watch, time::sleep};
@@ -54,23 +52,24 @@ pub async fn sign_own_keys(
     mut roots: watch::Receiver<Roots>,
     sender: watch::Sender<Option<Leaf>>,
 ) {
-    let mut backoff = Backoff::up_to(Duration::from_secs(4));
+    let (mut retry, mut reported) = (consul.retry(), None);
     loop {
         let under = roots.borrow_and_update().clone();
         let (leaf, renew_at) = match sign(&consul, &service, &under.trust_domain).await {
             Ok(signed) => signed,
             Err(error) => {
-                let hint = "see the chart values consul.grpcPort and consul.leafSource";
-                tracing::warn!(
-                    error = format!("{error:#}"),
-                    hint,
-                    "Consul did not sign this service's certificate over gRPC; retrying"
-                );
-                backoff.wait().await;
+                let error = error.downcast().unwrap_or_else(|other| Error::Local(format!("{other:#}")));
+                let cause = explain(&consul, &error).await;
+                if reported.as_ref() != Some(&cause) {
+                    tracing::warn!(cause, "Consul did not sign this service's certificate over gRPC; retrying");
+                    reported = Some(cause);
+                }
+                retry.after(&error).await;
                 continue;
             }
         };
-        backoff.reset();
+        retry.note_success();
+        reported = None;
         sender.send_replace(Some(leaf));
         let rotation = async {
             let is_still_trusted = |roots: &Roots| roots.roots.iter().any(|root| under.roots.contains(root));
@@ -85,12 +84,29 @@ pub async fn sign_own_keys(
     }
 }
 
+async fn explain(consul: &Client, error: &Error) -> String {
+    match consul.servers().await {
+        Ok(servers) if error.is_without_grpc() => consul.no_grpc(&servers, error).one_line(),
+        _ => error.to_string(),
+    }
+}
+
+async fn own_datacenter(consul: &Client, service: &str) -> anyhow::Result<String> {
+    if let Some(datacenter) = &consul.servers().await?.datacenter {
+        return Ok(datacenter.clone());
+    }
+    // A narrow token may not see the servers, but it sees its own entries or some node.
+    for request in [Request::get("catalog/service").segment(service), Request::get("catalog/nodes")] {
+        let nodes: Vec<Node> = catalog::list(&consul.send(&request).await?)?;
+        if let Some(node) = nodes.into_iter().next() {
+            return Ok(node.datacenter);
+        }
+    }
+    anyhow::bail!("Consul lists no node to tell the datacenter by")
+}
+
 async fn sign(consul: &Client, service: &str, trust_domain: &str) -> anyhow::Result<(Leaf, SystemTime)> {
-    // A service's token may not read the agent's settings, but it may read its own entries.
-    let nodes: Vec<Node> = catalog::list(&consul.send(&Request::get("catalog/service").segment(service)).await?)?;
-    let nodes =
-        if nodes.is_empty() { catalog::list(&consul.send(&Request::get("catalog/nodes")).await?)? } else { nodes };
-    let datacenter = nodes.into_iter().next().context("Consul lists no node to tell the datacenter by")?.datacenter;
+    let datacenter = own_datacenter(consul, service).await?;
     let id = SpiffeId { trust_domain: trust_domain.into(), datacenter, service: service.into() };
 
     let key = KeyPair::generate()?;

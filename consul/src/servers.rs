@@ -1,0 +1,81 @@
+//! The one place where a client learns what its servers can do.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use moorline_model::{
+    catalog::or_default,
+    servers::{Feature, Servers},
+    version::Version,
+};
+use serde::Deserialize;
+use tokio::time::Instant;
+
+use crate::{Client, Error, Request, catalog};
+
+/// After an upgrade of Consul, its new features are in use within this time.
+const RELEARN_AFTER: Duration = Duration::from_secs(10 * 60);
+/// Stands for servers whose version is hidden from us, but which lack the header that came in 1.9.
+const OLDEST_KNOWN: Version = Version::new(1, 7, 0);
+
+pub(crate) struct Learnt {
+    servers: Arc<Servers>,
+    at: Instant,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Listed {
+    datacenter: String,
+    #[serde(default, deserialize_with = "or_default")]
+    service_meta: BTreeMap<String, String>,
+}
+
+impl Client {
+    /// Costs a request only the first time, and once what is known has grown old.
+    pub async fn servers(&self) -> Result<Arc<Servers>, Error> {
+        // Held across the request, so that many callers make one.
+        let mut learnt = self.0.learnt.lock().await;
+        if let Some(known) = &mut *learnt {
+            if known.at.elapsed() >= RELEARN_AFTER {
+                known.at = Instant::now();
+                // While Consul is away, what was known stands.
+                if let Ok(servers) = self.read_servers().await {
+                    known.servers = servers;
+                }
+            }
+            return Ok(known.servers.clone());
+        }
+        let servers = self.read_servers().await?;
+        *learnt = Some(Learnt { servers: servers.clone(), at: Instant::now() });
+        Ok(servers)
+    }
+
+    /// For a check that waits for someone to change the servers.
+    pub(crate) async fn forget_servers(&self) {
+        *self.0.learnt.lock().await = None;
+    }
+
+    /// Remembers that Consul has refused what its version should have.
+    pub(crate) async fn note_refused(&self, feature: Feature) {
+        if let Some(known) = &mut *self.0.learnt.lock().await
+            && Arc::make_mut(&mut known.servers).refused.insert(feature)
+        {
+            tracing::info!(?feature, "the agent at Consul's address is older than its servers; doing without");
+        }
+    }
+
+    /// A service's token may not ask an agent for its version, but it may read the service `consul`.
+    async fn read_servers(&self) -> Result<Arc<Servers>, Error> {
+        let reply = self.send(&Request::get("catalog/service/consul")).await?;
+        let mut servers = Servers::default();
+        for server in catalog::list::<Listed>(&reply)? {
+            servers.add(&server.datacenter, &server.service_meta);
+        }
+        match reply.default_acl_policy() {
+            Some(policy) => servers.deny_by_default = policy == "deny",
+            None if servers.versions.is_empty() => drop(servers.versions.insert(OLDEST_KNOWN)),
+            None => {}
+        }
+        Ok(Arc::new(servers))
+    }
+}
