@@ -64,6 +64,9 @@ consul:
     # Let service-name on a Service, and katalog-sync's service-names on a pod, register any name that is not tied to
     # other namespaces. Otherwise they need a tie to their own, or a ServiceAccount of that name.
     allowAnyName: false
+    # Give the controller mesh = "write". It then stores cluster IPs in Consul, so that Envoys fail over from a Service
+    # without pods. On Consul 2 it also lets every pod's author give Envoy raw settings through proxy-config-map.
+    meshWrite: false
   # Ties Consul names to the namespaces that may hold them, such as {payments: [billing]}.
   serviceNamespaces: {}
 

@@ -92,7 +92,8 @@ async fn set_up(consul: &Client, config: &Config, args: &Args, reviewer: &Value)
     let body = json!({"Name": method, "Type": "kubernetes", "Description": acl::DESCRIPTION, "Config": reviewer});
     put("acl/auth-method", old["Name"].as_str(), body).await?;
 
-    let body = json!({"Name": name, "Description": acl::DESCRIPTION, "Rules": acl::CONTROLLER_POLICY});
+    let policy_rules = acl::controller_policy(&config.consul.acls);
+    let body = json!({"Name": name, "Description": acl::DESCRIPTION, "Rules": policy_rules});
     let policy = put("acl/policy", old_policy["ID"].as_str(), body).await?;
     put(
         "acl/role",

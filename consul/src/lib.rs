@@ -15,6 +15,7 @@ mod servers;
 mod settings;
 mod suitability;
 mod transport;
+pub mod virtual_ips;
 mod wait_limit;
 mod watch;
 

@@ -24,6 +24,7 @@ use crate::{
     planner::{Input, Planner},
     survey,
     tokens::Reaper,
+    virtual_ips::VirtualIps,
 };
 
 /// Inputs that arrive together are planned for together.
@@ -78,6 +79,8 @@ impl Controller {
         work.spawn(CatalogWatch::run(self.consul.clone(), self.cluster.clone(), sender.clone(), Rush(rush)));
         let (kubernetes, consul, cluster) = (self.kubernetes.clone(), self.consul.clone(), self.cluster.clone());
         let executor = Arc::new(Executor::new(kubernetes.clone(), consul.clone(), cluster.clone()));
+        let (virtual_ip_changes, changes_to_make) = mpsc::unbounded_channel();
+        work.spawn(VirtualIps::new(consul.clone()).run(changes_to_make));
         if self.config.sync_catalog.exports() {
             work.spawn(self.forward(Input::Slice, &sender));
         }
@@ -131,6 +134,9 @@ impl Controller {
                         let _ = sender.send(result).await;
                     }
                 });
+            }
+            for change in planner.take_virtual_ip_changes() {
+                let _ = virtual_ip_changes.send(change);
             }
             is_saturated.send_if_modified(|was| std::mem::replace(was, planner.is_saturated()) != *was);
         }

@@ -13,6 +13,7 @@ pub mod planner;
 mod suitability;
 mod survey;
 mod tokens;
+mod virtual_ips;
 
 pub use leader::Controller;
 pub use lease::Lease;

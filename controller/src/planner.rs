@@ -1,5 +1,6 @@
 //! The controller's decisions: observations and results in, tasks out.
 
+mod assignments;
 mod book;
 mod exports;
 mod node;
@@ -7,10 +8,12 @@ mod node_state;
 mod plain;
 mod pods;
 mod reconciler;
+mod tags;
 mod timers;
 
 use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
+pub use assignments::VirtualIpChange;
 use book::Book;
 pub use book::Survey;
 use exports::Exports;
@@ -171,7 +174,10 @@ impl Planner {
             Input::GateOpened { uid, stored } => self.plain.gate_opened(&uid, stored, now),
             Input::ServiceRange(change) => self.book.service_range_changed(*change),
             Input::Demands { kind, demands } => self.pods.demands_changed(kind, demands),
-            Input::Surveyed(survey) => self.book.surveyed(survey),
+            Input::Surveyed(survey) => {
+                self.pods.neighbours_changed(&survey.neighbours);
+                self.book.surveyed(survey);
+            }
             Input::Namespace(change) => {
                 if let Change::Put(namespace) = &*change {
                     self.plain.revisit_where(|pod| pod.metadata.namespace == namespace.metadata.name);
@@ -214,6 +220,11 @@ impl Planner {
             self.catalog.plan(now, &|owner| self.pods.entries_of(owner), &mut tasks);
         }
         tasks
+    }
+
+    /// What the plans so far want changed in Consul's table of virtual IPs.
+    pub fn take_virtual_ip_changes(&mut self) -> Vec<VirtualIpChange> {
+        self.book.take_virtual_ip_changes()
     }
 
     /// When to plan again if no input comes.

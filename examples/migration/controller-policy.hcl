@@ -1,3 +1,4 @@
 node_prefix "" { policy = "write" }
 service_prefix "" { policy = "write" }
 acl = "write"
+mesh = "write"

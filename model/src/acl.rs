@@ -1,7 +1,7 @@
 //! The ACL objects that Moorline asks Consul for.
 
 use crate::{
-    config::Config,
+    config::{Acls, Config},
     name::{BLOCKED_SERVICE, BOOK_SERVICE, PROXY_SUFFIX, ServiceName},
 };
 
@@ -9,10 +9,18 @@ use crate::{
 pub const DESCRIPTION: &str = "Managed by Moorline";
 
 /// `acl` is for removing the tokens of pods that are gone.
-pub const CONTROLLER_POLICY: &str = r#"node_prefix "" { policy = "write" }
+const CONTROLLER_POLICY: &str = r#"node_prefix "" { policy = "write" }
 service_prefix "" { policy = "write" }
 acl = "write"
 "#;
+
+pub fn controller_policy(acls: &Acls) -> String {
+    let mut rules = String::from(CONTROLLER_POLICY);
+    if acls.mesh_write {
+        rules.push_str("mesh = \"write\"\n");
+    }
+    rules
+}
 
 #[derive(Debug, PartialEq)]
 pub struct BindingRule {

@@ -70,6 +70,7 @@ values! {
         enabled: bool = false,
         auth_method: String = "moorline".into(),
         allow_any_name: bool = false,
+        mesh_write: bool = false,
     }
     ConnectInject {
         enabled: bool = true,

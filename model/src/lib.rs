@@ -9,6 +9,7 @@ pub mod assess;
 pub mod book;
 pub mod catalog;
 pub mod chain;
+pub mod cluster_ip;
 pub mod config;
 pub mod dataplane;
 pub mod decision;

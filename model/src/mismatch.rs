@@ -187,6 +187,11 @@ impl Right {
         Self::to("write", "service", name)
     }
 
+    /// What storing a cluster IP in the table of virtual IPs needs.
+    pub fn to_write_the_mesh() -> Self {
+        Self::to("write", "mesh", "")
+    }
+
     fn rule(&self) -> String {
         if self.segment.is_empty() {
             format!("{} = \"{}\"", self.resource, self.access)

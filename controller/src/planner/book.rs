@@ -11,12 +11,15 @@ use moorline_cluster::{Change, ServiceIndex};
 use moorline_model::{
     book::{self, Listing, Neighbour, Page, Part, Ranges, Resident, Scope},
     catalog::ClusterId,
+    cluster_ip::Assignment,
     config::Config,
     k8s::{Node, Pod, Service, ServiceCidr},
 };
 
 use super::{
-    Name, name_of,
+    Name,
+    assignments::{Assignments, VirtualIpChange},
+    name_of,
     reconciler::{Owner, Reconciler},
 };
 
@@ -72,6 +75,7 @@ struct State {
     /// `None` when they may have changed.
     ranges: Option<Ranges>,
     is_published: bool,
+    assignments: Assignments,
 }
 
 impl Book {
@@ -151,6 +155,10 @@ impl Book {
         state.dirty.extend(before.into_keys().chain(state.neighbours_by_service.keys().cloned()).map(Holder::service));
         state.dirty.insert(Holder::Virtual);
         (state.survey, state.ranges) = (Some(survey), None);
+    }
+
+    pub fn take_virtual_ip_changes(&mut self) -> Vec<VirtualIpChange> {
+        self.state.assignments.take_changes()
     }
 
     pub fn is_complete(&self) -> bool {
@@ -242,12 +250,22 @@ impl State {
                 pod.addresses().filter(|_| !pod.spec.host_network).map(|at| (at, is_leaving, listing.clone())).collect()
             }
             Holder::Service(name) => {
-                let Some(service) = services.get(&name.0, &name.1) else { return Vec::new() };
+                let service = services.get(&name.0, &name.1);
+                for &former in self.held.get(holder).into_iter().flatten() {
+                    if !service.is_some_and(|service| service.cluster_ips().any(|own| own == former)) {
+                        self.assignments.release(former, &name.1);
+                    }
+                }
+                let Some(service) = service else { return Vec::new() };
                 let members = self.members.get(&**name).into_iter().flatten().filter_map(|uid| self.pods.get(uid));
                 let selected: Vec<Resident<'_>> =
                     members.map(|(pod, selecting)| self.resident(pod, selecting, services)).collect();
                 let neighbours = self.neighbours_by_service.get(&**name).map_or(&[][..], Vec::as_slice);
                 let listing = Listing::of_service(service, &selected, neighbours);
+                let assignment = Assignment::of(&listing, &selected);
+                for address in service.cluster_ips() {
+                    self.assignments.set(address, &assignment);
+                }
                 service.cluster_ips().map(|at| (at, false, listing.clone())).collect()
             }
             Holder::Virtual => {

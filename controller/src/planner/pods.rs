@@ -8,7 +8,9 @@ use std::{
 
 use moorline_cluster::{Change, ServiceIndex, View};
 use moorline_model::{
+    book::Neighbour,
     catalog::{ClusterId, Entry},
+    cluster_ip,
     config::Config,
     finding::{Code, Verdict},
     identity::Identity,
@@ -22,6 +24,7 @@ use moorline_model::{
 use super::{
     Census, Subject, Task,
     reconciler::{Owner, Reconciler},
+    tags::{Tag, Tags},
     timers::{AFTER_OUTAGE, Retry, Timers, digest},
 };
 
@@ -40,6 +43,7 @@ pub(super) struct Pods {
     reads: BTreeMap<String, (BTreeSet<String>, BTreeSet<String>)>,
     /// By kind.
     demands: BTreeMap<&'static str, Vec<Demand>>,
+    tags: Tags,
     dirty: BTreeSet<String>,
     timers: Timers,
 }
@@ -59,6 +63,8 @@ struct Tracked {
     reported: Option<Code>,
     /// The digests of what was reported as needing Envoy.
     reported_demands: Vec<u64>,
+    /// As counted in `Pods::tags`.
+    tag: Option<Tag>,
 }
 
 impl Pods {
@@ -75,6 +81,7 @@ impl Pods {
             has_book: false,
             reads,
             demands,
+            tags: Tags::default(),
             dirty,
             timers,
         }
@@ -92,8 +99,44 @@ impl Pods {
 
     /// Those of a pod with an identity, as its last plan wanted them.
     pub fn entries_of(&self, owner: &Owner) -> Vec<Entry> {
-        let tracked = if let Owner::MeshedPod(uid) = owner { self.pods.get(&**uid) } else { None };
-        tracked.map(|tracked| self.standing(tracked, &self.view.services).entries).unwrap_or_default()
+        let Owner::MeshedPod(uid) = owner else { return Vec::new() };
+        let Some(tracked) = self.pods.get(&**uid) else { return Vec::new() };
+        let mut entries = self.standing(tracked, &self.view.services).entries;
+        self.remove_shared_tag(tracked, &mut entries);
+        entries
+    }
+
+    /// Counts the cluster IP with which the pod's entries are tagged.
+    fn count_tag(&mut self, uid: &str, entries: &[Entry]) {
+        let Some(tracked) = self.pods.get_mut(uid) else { return };
+        let wanted = cluster_ip::tag_of(entries);
+        if tracked.tag.as_ref().map(|tag| (tag.address, &*tag.name)) == wanted {
+            return;
+        }
+        if let Some(former) = tracked.tag.take() {
+            self.tags.remove(&former);
+        }
+        tracked.tag = wanted.map(|(address, name)| self.tags.add(address, name));
+    }
+
+    fn remove_shared_tag(&self, tracked: &Tracked, entries: &mut [Entry]) {
+        if let Some((address, name)) = cluster_ip::tag_of(entries)
+            && self.tags.is_shared(address, name, &tracked.pod.metadata.namespace)
+        {
+            cluster_ip::remove_tag(entries);
+        }
+    }
+
+    pub fn neighbours_changed(&mut self, neighbours: &[Neighbour]) {
+        self.tags.set_theirs(neighbours);
+    }
+
+    fn forget(&mut self, uid: &str) {
+        let Some(tracked) = self.pods.remove(uid) else { return };
+        if let Some(tag) = &tracked.tag {
+            self.tags.remove(tag);
+        }
+        self.dirty.insert(uid.into());
     }
 
     fn standing(&self, Tracked { pod, identity, .. }: &Tracked, services: &ServiceIndex) -> Standing {
@@ -121,12 +164,13 @@ impl Pods {
                 }
                 tracked.pod = pod;
             }
-            Change::Put(pod) | Change::Gone(pod) => {
-                self.dirty.extend(self.pods.remove(&pod.metadata.uid).map(|_| pod.metadata.uid.clone()))
-            }
+            Change::Put(pod) | Change::Gone(pod) => self.forget(&pod.metadata.uid),
             Change::Listed(uids) => {
                 self.has_pods = true;
-                self.dirty.extend(self.pods.extract_if(.., |uid, _| !uids.contains(uid)).map(|(uid, _)| uid));
+                let gone: Vec<String> = self.pods.keys().filter(|uid| !uids.contains(*uid)).cloned().collect();
+                for uid in gone {
+                    self.forget(&uid);
+                }
             }
         }
     }
@@ -213,6 +257,16 @@ impl Pods {
         for uid in std::mem::take(&mut self.dirty) {
             self.plan_pod(&uid, catalog, now, tasks);
         }
+        // A name that has joined or left a cluster IP decides the tag of every other pod behind that address.
+        let changed: BTreeSet<_> = self.tags.take_changed().into_iter().collect();
+        if !changed.is_empty() {
+            let is_affected =
+                |tracked: &Tracked| tracked.tag.as_ref().is_some_and(|tag| changed.contains(&tag.address));
+            let affected = self.pods.iter().filter(|(_, tracked)| is_affected(tracked));
+            for uid in affected.map(|(uid, _)| uid.clone()).collect::<Vec<_>>() {
+                self.plan_pod(&uid, catalog, now, tasks);
+            }
+        }
         self.reads.retain(|namespace, (served, waiting)| {
             if served.is_empty() && !waiting.is_empty() {
                 *served = std::mem::take(waiting);
@@ -230,8 +284,10 @@ impl Pods {
         if is_held_up && tracked.identity.is_none() {
             return;
         }
-        let Standing { verdict, choice, entries, finding, gate, is_passing } =
+        let Standing { verdict, choice, mut entries, finding, gate, is_passing } =
             self.standing(&self.pods[uid], fresh.as_deref().unwrap_or(&self.view.services));
+        self.count_tag(uid, &entries);
+        self.remove_shared_tag(&self.pods[uid], &mut entries);
         let Some(tracked) = self.pods.get_mut(uid) else { return };
         let pod = &tracked.pod;
         if choice.is_some() && pod.is_redirected() && !self.has_book {

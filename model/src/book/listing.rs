@@ -77,6 +77,11 @@ impl Neighbour {
         })
     }
 
+    /// The cluster IP with which it is tagged, and the name that it gives that address.
+    pub fn tag(&self) -> Option<(IpAddr, &str)> {
+        Some((self.cluster_ip?.ip(), &self.name))
+    }
+
     /// Another cluster on the same Consul can have the same names, so an address must agree too.
     fn is_of(&self, pod: &Pod) -> bool {
         self.pod == pod.metadata.name && pod.addresses().any(|address| address == self.address)

@@ -1,0 +1,83 @@
+//! Counts the names under which each cluster IP would be tagged, to find those that several names share.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    net::IpAddr,
+    sync::Arc,
+};
+
+use moorline_model::book::Neighbour;
+
+/// One pod's cluster IP, and its name in Consul.
+#[derive(Clone, PartialEq)]
+pub(super) struct Tag {
+    pub address: IpAddr,
+    pub name: Arc<str>,
+}
+
+#[derive(Default)]
+pub(super) struct Tags {
+    /// How many of our pods have each name.
+    ours: HashMap<IpAddr, BTreeMap<Arc<str>, usize>>,
+    /// The namespace and the name of consul-k8s's pods.
+    theirs: HashMap<IpAddr, Vec<(String, String)>>,
+    /// The addresses whose set of names has changed.
+    changed: Vec<IpAddr>,
+}
+
+impl Tags {
+    pub fn add(&mut self, address: IpAddr, name: &str) -> Tag {
+        let names = self.ours.entry(address).or_default();
+        let name = match names.get_key_value(name) {
+            Some((known, _)) => known.clone(),
+            None if names.is_empty() => name.into(),
+            None => {
+                self.changed.push(address);
+                name.into()
+            }
+        };
+        *names.entry(name.clone()).or_default() += 1;
+        Tag { address, name }
+    }
+
+    pub fn remove(&mut self, Tag { address, name }: &Tag) {
+        let Some(names) = self.ours.get_mut(address) else { return };
+        let Some(count) = names.get_mut(name) else { return };
+        *count -= 1;
+        if *count > 0 {
+            return;
+        }
+        names.remove(name);
+        if names.is_empty() {
+            self.ours.remove(address);
+        } else {
+            self.changed.push(*address);
+        }
+    }
+
+    pub fn set_theirs(&mut self, neighbours: &[Neighbour]) {
+        let mut theirs = HashMap::<IpAddr, Vec<(String, String)>>::new();
+        for neighbour in neighbours {
+            if let Some((address, name)) = neighbour.tag() {
+                theirs.entry(address).or_default().push((neighbour.namespace.clone(), name.into()));
+            }
+        }
+        for names in theirs.values_mut() {
+            names.sort();
+            names.dedup();
+        }
+        self.changed.extend(self.ours.keys().filter(|address| self.theirs.get(address) != theirs.get(address)));
+        self.theirs = theirs;
+    }
+
+    /// Whether any other name has this address. `namespace` tells our Service from another cluster's with that address.
+    pub fn is_shared(&self, address: IpAddr, name: &str, namespace: &str) -> bool {
+        let mut ours = self.ours.get(&address).into_iter().flat_map(BTreeMap::keys);
+        let mut theirs = self.theirs.get(&address).into_iter().flatten();
+        ours.any(|other| **other != *name) || theirs.any(|(theirs, other)| theirs == namespace && other != name)
+    }
+
+    pub fn take_changed(&mut self) -> Vec<IpAddr> {
+        std::mem::take(&mut self.changed)
+    }
+}
