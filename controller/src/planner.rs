@@ -191,6 +191,9 @@ impl Planner {
                 self.catalog.node_read(&node, contents, now).into_iter().for_each(|owner| self.revisit(owner));
             }
             Input::Written { node, write, outcome } => {
+                if let (Write::Register(entry), WriteOutcome::Rejected(answer)) = (&write, &outcome) {
+                    self.pods.entry_rejected(entry, answer);
+                }
                 self.catalog.written(&node, &write, &outcome, now).into_iter().for_each(|owner| self.revisit(owner));
             }
         }

@@ -131,10 +131,9 @@ fn service_instance(candidate: &Candidate<'_>, identity: &Identity, role: &Role,
 }
 
 /// The one critical entry of a pod that may not start. It carries the finding to connect-init.
-pub fn blocked(candidate: &Candidate<'_>, finding: &Finding, cluster: &ClusterId) -> Entry {
-    let pod = candidate.pod;
+pub fn blocked(pod: &Pod, counting: &[&Service], finding: &Finding, cluster: &ClusterId) -> Entry {
     let verdict = Verdict::stopped_by(finding.code).as_str();
-    let services: Vec<&str> = candidate.counting().into_iter().map(Service::name).collect();
+    let services: Vec<&str> = counting.iter().map(|service| service.name()).collect();
     let mut meta = pod_meta(pod, cluster);
     meta.insert(meta::VERDICT.into(), verdict.into());
     meta.insert(meta::SERVICES.into(), truncate(&services.join(","), MAX_META_VALUE).into());

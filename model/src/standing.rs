@@ -106,11 +106,19 @@ impl Standing {
         }
     }
 
+    /// Consul has rejected one of the entries. They stay wanted, and a pod that has yet to start is told why it waits.
+    pub fn add_rejection(&mut self, pod: &Pod, finding: &Finding, cluster: &ClusterId) {
+        if !pod.holds("Initialized") {
+            self.entries.push(mesh::blocked(pod, &[], finding, cluster));
+        }
+        self.finding = Some(finding.clone());
+    }
+
     fn stopped(candidate: &Candidate<'_>, finding: Finding, site: Site<'_>) -> Self {
         let message = truncate(&finding.one_line(), 2048).into();
         Self {
             verdict: Some(Verdict::stopped_by(finding.code)),
-            entries: vec![mesh::blocked(candidate, &finding, site.cluster)],
+            entries: vec![mesh::blocked(candidate.pod, &candidate.counting(), &finding, site.cluster)],
             gate: Some(Condition::new(keys::REGISTERED, false, finding.code.reason(), message)),
             finding: Some(finding),
             ..Self::default()

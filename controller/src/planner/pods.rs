@@ -9,15 +9,17 @@ use std::{
 use moorline_cluster::{Change, ServiceIndex, View};
 use moorline_model::{
     book::Neighbour,
-    catalog::{ClusterId, Entry},
+    catalog::{ClusterId, Entry, meta},
     cluster_ip,
     config::Config,
-    finding::{Code, Verdict},
+    finding::{Code, Finding, Verdict},
     identity::Identity,
     k8s::{Condition, Namespace, Node, Pod, Service},
     keys,
     lint::layer_seven::{self, Demand},
     mesh::Site,
+    mismatch,
+    name::BLOCKED_SERVICE,
     standing::{self, Standing},
 };
 
@@ -65,6 +67,13 @@ struct Tracked {
     reported_demands: Vec<u64>,
     /// As counted in `Pods::tags`.
     tag: Option<Tag>,
+    rejection: Option<Box<Rejection>>,
+}
+
+/// An entry of the pod's that Consul would not take.
+struct Rejection {
+    id: String,
+    finding: Finding,
 }
 
 impl Pods {
@@ -91,10 +100,33 @@ impl Pods {
         self.has_pods && self.has_nodes && self.view.is_complete()
     }
 
-    /// For a pod whose entries may now be in Consul, which matters only to a gate that is still closed.
+    /// For a pod whose entries may now be in Consul, which matters only to a closed gate or after a rejection.
     pub fn revisit(&mut self, uid: &str) {
-        self.dirty
-            .extend(self.pods.get(uid).filter(|tracked| !tracked.pod.holds(keys::REGISTERED)).map(|_| uid.into()));
+        let Some(tracked) = self.pods.get(uid) else { return };
+        if !tracked.pod.holds(keys::REGISTERED) || tracked.rejection.is_some() {
+            self.dirty.insert(uid.into());
+        }
+    }
+
+    pub fn entry_rejected(&mut self, entry: &Entry, answer: &str) {
+        let Some(uid) = entry.instance.meta(meta::POD_UID) else { return };
+        let Some(tracked) = self.pods.get_mut(uid) else { return };
+        if tracked.rejection.is_none() && entry.instance.service != BLOCKED_SERVICE {
+            let finding = mismatch::registration_rejected(answer);
+            tracked.rejection = Some(Rejection { id: entry.instance.id.clone(), finding }.into());
+            self.dirty.insert(uid.into());
+        }
+    }
+
+    /// Forgets a rejection once Consul has taken that entry, or the pod no longer wants it.
+    fn review_rejection(&mut self, uid: &str, catalog: &Reconciler) {
+        let Some(tracked) = self.pods.get(uid) else { return };
+        let Some(rejection) = &tracked.rejection else { return };
+        let entries = self.standing(tracked, &self.view.services).entries;
+        let still_stands = entries.iter().any(|entry| entry.instance.id == rejection.id && !catalog.holds(entry));
+        if !still_stands && let Some(tracked) = self.pods.get_mut(uid) {
+            tracked.rejection = None;
+        }
     }
 
     /// Those of a pod with an identity, as its last plan wanted them.
@@ -139,10 +171,17 @@ impl Pods {
         self.dirty.insert(uid.into());
     }
 
-    fn standing(&self, Tracked { pod, identity, .. }: &Tracked, services: &ServiceIndex) -> Standing {
+    fn standing(&self, Tracked { pod, identity, rejection, .. }: &Tracked, services: &ServiceIndex) -> Standing {
         let site = Site { cluster: &self.cluster, node: self.nodes.get(&pod.spec.node_name) };
         let namespace = self.view.namespaces.get(&pod.metadata.namespace);
-        Standing::of(pod, identity.as_ref(), namespace, &services.selecting(&pod.metadata), site, &self.config)
+        let selecting = services.selecting(&pod.metadata);
+        let mut standing = Standing::of(pod, identity.as_ref(), namespace, &selecting, site, &self.config);
+        if let Some(rejection) = rejection
+            && standing.entries.iter().any(|entry| entry.instance.id == rejection.id)
+        {
+            standing.add_rejection(pod, &rejection.finding, &self.cluster);
+        }
+        standing
     }
 
     fn revisit_where(&mut self, is_affected: impl Fn(&Pod) -> bool) {
@@ -278,6 +317,7 @@ impl Pods {
 
     fn plan_pod(&mut self, uid: &str, catalog: &mut Reconciler, now: Instant, tasks: &mut Vec<Task>) {
         let owner = Owner::MeshedPod(uid.into());
+        self.review_rejection(uid, catalog);
         let Some(tracked) = self.pods.get_mut(uid) else { return catalog.want(&owner, Vec::new()) };
         let fresh = tracked.fresh.take().filter(|_| tracked.identity.is_none());
         let is_held_up = tracked.patching.is_some() || tracked.retry.is_waiting(now);

@@ -130,6 +130,10 @@ impl Reconciler {
             .all(|(node, id)| self.nodes.get(&**node).is_some_and(|state| state.holds(id)))
     }
 
+    pub fn holds(&self, entry: &Entry) -> bool {
+        self.nodes.get(&entry.node).is_some_and(|state| state.holds(&entry.instance.id))
+    }
+
     pub fn saw(&mut self, sighting: Sighting, now: Instant) {
         match sighting {
             Sighting::Nodes(names) => {
