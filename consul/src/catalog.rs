@@ -91,7 +91,7 @@ pub struct Health {
 impl Health {
     /// The proxies, and the native instances, that accept connections for `service`.
     pub fn of_proxies(service: &str, datacenter: &str) -> Request {
-        Request::get("health/connect").segment(service).query("dc", datacenter)
+        Request::get("health/connect").segment(service).query("dc", datacenter).streamed()
     }
 
     pub fn of_target(target: &Target) -> Request {
@@ -99,7 +99,7 @@ impl Health {
     }
 
     pub fn of_service(service: &str, datacenter: &str) -> Request {
-        Request::get("health/service").segment(service).query("dc", datacenter)
+        Request::get("health/service").segment(service).query("dc", datacenter).streamed()
     }
 
     /// Its id holds only an address and the cluster's id, so it is safe in a filter.

@@ -24,6 +24,8 @@ use crate::{
 };
 
 const MAX_REPLY: usize = 256 << 20;
+/// Consul has no distances from a node that does not exist, so it leaves the order as it is.
+const NO_NODE: &str = "moorline";
 
 #[derive(Clone)]
 pub struct Client(pub(crate) Arc<Shared>);
@@ -167,6 +169,11 @@ impl Client {
         let mut patience = calls::TIMEOUT;
         if let Some(Block { index, wait, .. }) = block {
             request = request.query("index", index.to_string()).query("wait", format!("{}ms", wait.as_millis()));
+            // Consul keeps a token's stream for 20 minutes, and after a logout fills its log with attempts to reopen it.
+            // Sorting by distance makes it answer without a stream, and `stale` lets any server do so, as it would have.
+            if request.is_streamed && matches!(self.0.settings.credentials, Credentials::Login { .. }) {
+                request = request.query("near", NO_NODE).query("stale", "true");
+            }
             // Consul adds up to a sixteenth as jitter.
             patience += wait + wait / 16;
         }

@@ -12,11 +12,13 @@ pub struct Request {
     path: String,
     query: Vec<(&'static str, String)>,
     pub(crate) body: Bytes,
+    /// Whether Consul answers it from a stream when it blocks.
+    pub(crate) is_streamed: bool,
 }
 
 impl Request {
     pub fn new(method: Method, path: &'static str) -> Self {
-        Self { method, path: format!("/v1/{path}"), query: Vec::new(), body: Bytes::new() }
+        Self { method, path: format!("/v1/{path}"), query: Vec::new(), body: Bytes::new(), is_streamed: false }
     }
 
     pub fn get(path: &'static str) -> Self {
@@ -30,6 +32,11 @@ impl Request {
 
     pub fn post(path: &'static str, body: &impl Serialize) -> Self {
         Self { method: Method::POST, ..Self::put(path, body) }
+    }
+
+    #[must_use]
+    pub(crate) fn streamed(self) -> Self {
+        Self { is_streamed: true, ..self }
     }
 
     #[must_use]
