@@ -59,3 +59,11 @@ pub fn binding_rules(config: &Config, namespace: &str, account: &str) -> Result<
         BindingRule { kind: "service", name: "${serviceaccount.name}".into(), selector: conditions.join(" and ") },
     ])
 }
+
+/// Why another datacenter may seem to have no instances. Consul forwards a request there without its local token.
+pub fn anonymous_policy_hint(datacenter: &str) -> String {
+    format!(
+        "{datacenter} answers this pod as the anonymous token, whose policy there needs \
+         node_prefix \"\" {{ policy = \"read\" }} and service_prefix \"\" {{ policy = \"read\" }}"
+    )
+}

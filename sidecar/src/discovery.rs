@@ -15,6 +15,7 @@ use moorline_model::{
     catalog::{Check, ClusterId, Status, tagged},
     chain::{Plan, Target},
     mesh,
+    mismatch::TokenSource,
     reach::{Listener, Reach},
 };
 use tokio::time::sleep;
@@ -81,6 +82,12 @@ impl Discovery {
 
     pub fn instances(&self, target: &Target) -> Watched<Arc<Instances>> {
         self.targets.get(target, |sender| self.clone().follow_target(target.clone(), sender))
+    }
+
+    /// Whether ACLs may be why `instances` is empty.
+    pub fn may_be_hidden(&self, instances: &Instances) -> bool {
+        let is_elsewhere = !instances.datacenter.is_empty() && instances.datacenter != self.own_datacenter;
+        instances.endpoints.is_empty() && is_elsewhere && self.consul.token_source() != TokenSource::None
     }
 
     pub fn query(&self, name: &str) -> Watched<Arc<Instances>> {

@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, anyhow};
-use moorline_model::{catalog::Status, chain::Target, reach::Door, spiffe::SpiffeId};
+use moorline_model::{acl, catalog::Status, chain::Target, reach::Door, spiffe::SpiffeId};
 use tokio::{
     net::{TcpListener, TcpStream},
     time::{Instant, timeout},
@@ -137,6 +137,11 @@ impl Outbound {
                 failure = Some(anyhow!("Consul has not listed its instances yet"));
                 continue;
             };
+            if self.discovery.may_be_hidden(&instances) {
+                let hint = acl::anonymous_policy_hint(&instances.datacenter);
+                failure.get_or_insert_with(|| anyhow!("Consul lists no passing instance; {hint}"));
+                continue;
+            }
             let set = [(target, instances)];
             match candidates(&set, choice) {
                 (None, _) => {}
