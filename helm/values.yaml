@@ -144,7 +144,8 @@ connectInject:
     lifecycle:
       defaultEnabled: true
       defaultEnableShutdownDrainListeners: true
-      defaultShutdownGracePeriodSeconds: 30
+      # This starts when the app has ended, and Envoy always waits all of it.
+      defaultShutdownGracePeriodSeconds: 5
       defaultStartupGracePeriodSeconds: 0
       defaultGracefulPort: 20600
       defaultGracefulShutdownPath: /graceful_shutdown

@@ -153,7 +153,7 @@ values! {
     Lifecycle {
         default_enabled: bool = true,
         default_enable_shutdown_drain_listeners: bool = true,
-        default_shutdown_grace_period_seconds: u16 = 30,
+        default_shutdown_grace_period_seconds: u16 = handoff::DRAIN_SECONDS,
         default_startup_grace_period_seconds: u16 = 0,
         default_graceful_port: u16 = handoff::LIFECYCLE_PORT,
         default_graceful_shutdown_path: String = handoff::SHUTDOWN_PATH.into(),

@@ -1,19 +1,19 @@
-//! Pods with consul-dataplane, which the lab cannot run.
+//! Pods with consul-dataplane, as far as they can be tested without it. The `dataplane` suite runs the real one.
 
 use moorline_tests::*;
 use serde_json::{Value, json};
 
-/// Of those that hashicorp/consul-dataplane defines in `cmd/consul-dataplane`.
+/// Of those that consul-dataplane 1.2.8 defines. It refuses a flag that it does not know, and ignores such a variable.
 const FLAGS: &str = "addresses ca-certs consul-dns-bind-addr consul-dns-bind-port credential-type \
     envoy-admin-bind-address envoy-admin-bind-port envoy-concurrency envoy-ready-bind-address \
-    envoy-ready-bind-port graceful-addr graceful-port graceful-shutdown-path graceful-startup-path \
-    grpc-port log-json log-level login-auth-method login-bearer-token-path proxy-service-id-path \
-    server-watch-disabled shutdown-drain-listeners shutdown-grace-period-seconds \
-    startup-grace-period-seconds telemetry-prom-ca-certs-path telemetry-prom-cert-file \
-    telemetry-prom-key-file telemetry-prom-merge-port telemetry-prom-scrape-path \
-    telemetry-prom-service-metrics-url tls-cert tls-disabled tls-key tls-server-name xds-bind-addr";
+    envoy-ready-bind-port graceful-port graceful-shutdown-path grpc-port log-json log-level login-auth-method \
+    login-bearer-token-path proxy-service-id-path server-watch-disabled shutdown-drain-listeners \
+    shutdown-grace-period-seconds telemetry-prom-ca-certs-path telemetry-prom-cert-file telemetry-prom-key-file \
+    telemetry-prom-merge-port telemetry-prom-scrape-path telemetry-prom-service-metrics-url tls-cert tls-disabled \
+    tls-key tls-server-name xds-bind-addr";
 const VARIABLES: &str = "DP_SERVICE_NODE_NAME DP_ENVOY_READY_BIND_ADDRESS DP_CREDENTIAL_LOGIN_META1 \
-    DP_CREDENTIAL_LOGIN_META2 DP_CREDENTIAL_LOGIN_META3 TMPDIR HOST_IP";
+    DP_CREDENTIAL_LOGIN_META2 DP_CREDENTIAL_LOGIN_META3 DP_GRACEFUL_STARTUP_PATH DP_STARTUP_GRACE_PERIOD_SECONDS \
+    TMPDIR HOST_IP";
 
 fn envoy(name: &str) -> App {
     App::new(name).annotated("moorline.dev/sidecar", "dataplane")
@@ -99,7 +99,16 @@ fn its_registration_and_its_files_are_what_it_reads() {
     let pod = rig.deploy(
         &envoy("twin").annotated("connect-service", "twin,twin-admin").annotated("connect-service-port", "80,81"),
     );
-    run(&mut rig.container(&pod, 0));
+    if !consul_is_at_least(1, 14) {
+        let (code, log) = output(rig.container(&pod, 0).env("MOORLINE_CONFLICT_GRACE_SECONDS", "1"), "");
+        assert_eq!(code, 1);
+        assert_has(
+            &log,
+            &["error[consul-mismatch]: consul-dataplane needs Consul 1.14", "moorline.dev/sidecar: moorline"],
+        );
+    }
+    // Without this variable connect-init does not ask whether Consul suits the sidecar.
+    run(rig.container(&pod, 0).env_remove("MOORLINE_SIDECAR"));
     for (index, name) in [(1, "twin"), (2, "twin-admin")] {
         let (container, listed) =
             (&pod["spec"]["initContainers"][index], &consul.instances(&format!("{name}-sidecar-proxy"))[0]);

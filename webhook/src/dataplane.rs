@@ -40,7 +40,8 @@ fn sidecar<'a>(
     let mut container = containers::any_sidecar(config, name, settings);
     // Our own image's policy says nothing of this one.
     (container.image, container.image_pull_policy) = (config.connect_inject.image_consul_dataplane.clone(), None);
-    container.env = variables(envoy);
+    container.env = variables(settings, envoy);
+    container.security_context.allow_net_bind_service();
     container.set("args", Value::from_iter(arguments(config, settings, envoy, role).into_iter().map(literal)));
 
     let ready_port = handoff::ENVOY_READY_PORT + index;
@@ -52,11 +53,10 @@ fn sidecar<'a>(
         json_patch::merge(&mut handler, &timing);
         handler
     };
-    // That command always asks the first Envoy.
-    let own_check = json!({"exec": {"command": ["/usr/local/bin/consul-dataplane", "-check-proxy-health"]}});
+    // consul-dataplane has a check of its own only in its latest releases, so the start-up probe asks Envoy too.
     let timing = &envoy.startup_probe;
     container.set("startupProbe", probe(
-        if index == 0 { own_check } else { readiness.clone() },
+        readiness.clone(),
         json!({"initialDelaySeconds": timing.initial_probe_check_delay_seconds, "periodSeconds": timing.probe_check_period_seconds,
             "failureThreshold": timing.probe_check_failure_threshold, "timeoutSeconds": timing.probe_check_timeout_seconds}),
     ));
@@ -70,7 +70,7 @@ fn sidecar<'a>(
     container
 }
 
-fn variables(envoy: &Dataplane) -> Vec<Variable<'static>> {
+fn variables(settings: &Settings, envoy: &Dataplane) -> Vec<Variable<'static>> {
     let of = |name: &str| format!("$({name})");
     let mut own = vec![
         ("TMPDIR", DATA_DIRECTORY.into()),
@@ -84,7 +84,14 @@ fn variables(envoy: &Dataplane) -> Vec<Variable<'static>> {
     // Consul's telemetry settings may name HOST_IP.
     let is_used = |name: &str| name == env::HOST_IP || own.iter().any(|(_, text)| text.contains(&of(name)));
     let of_pod = containers::pod_variables().filter(|variable| is_used(variable.name));
-    of_pod.chain(own.iter().map(|(name, text)| Variable::expanded(name, text.clone()))).collect()
+    let mut variables: Vec<_> = of_pod.collect();
+    variables.extend(own.iter().map(|(name, text)| Variable::expanded(name, text.clone())));
+    // Before 1.3 consul-dataplane refuses these two as flags, and ignores them as variables.
+    if settings.lifecycle.is_enabled {
+        variables.push(Variable::text("DP_STARTUP_GRACE_PERIOD_SECONDS", envoy.startup_grace_seconds));
+        variables.push(Variable::text("DP_GRACEFUL_STARTUP_PATH", &settings.lifecycle.startup_path));
+    }
+    variables
 }
 
 #[derive(Default)]
@@ -113,8 +120,6 @@ fn arguments(config: &Config, settings: &Settings, envoy: &Dataplane, role: Opti
         flags.set("shutdown-drain-listeners", envoy.drains_listeners);
         flags.set("shutdown-grace-period-seconds", lifecycle.shutdown_grace_seconds);
         flags.set("graceful-shutdown-path", &lifecycle.shutdown_path);
-        flags.set("startup-grace-period-seconds", envoy.startup_grace_seconds);
-        flags.set("graceful-startup-path", &lifecycle.startup_path);
     }
     if let Some(scrape) = &settings.scrape {
         flags.set("telemetry-prom-scrape-path", &scrape.own.path);

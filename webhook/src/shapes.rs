@@ -128,6 +128,12 @@ impl SecurityContext {
         }
     }
 
+    /// Most consul-dataplane images give their programs this file capability, and the kernel refuses to run those
+    /// where it is dropped. Pod Security `restricted` allows it.
+    pub fn allow_net_bind_service(&mut self) {
+        self.capabilities.add = Some(["NET_BIND_SERVICE"]);
+    }
+
     /// A capability that is added takes effect only for root.
     pub fn allow_net_admin(&mut self) {
         (self.run_as_user, self.run_as_non_root, self.capabilities.add) = (0, false, Some(["NET_ADMIN"]));
