@@ -128,7 +128,7 @@ connectInject:
     dualStack: false
 
   # Whatever is left out of the two resources below is: requests 10m and 16Mi, limits 1 and 128Mi.
-  # For consul-dataplane: requests 50m and 100Mi, limits 2 and 512Mi.
+  # For consul-dataplane: requests 50m and 100Mi, limits 2 and 512Mi. A limit of 0 is none.
   initContainer:
     # How long connect-init waits for Consul, a Service or its registration, in each of its runs.
     timeoutSeconds: 120

@@ -147,6 +147,26 @@ fn injected(values: Value, mut pod: Value) -> Value {
 }
 
 #[test]
+fn a_limit_of_zero_is_no_limit_in_values_and_in_annotations() {
+    let sidecar_size = |limits: Value, annotations: Value| {
+        let values = json!({"connectInject": {"default": true, "sidecarProxy": {"resources": {"limits": limits}}}});
+        let pod = json!({"metadata": {"annotations": annotations}, "spec": {"containers": [{"name": "a"}]}});
+        injected(values, pod)["spec"]["initContainers"][1]["resources"].take()
+    };
+    let requests = json!({"cpu": "10m", "memory": "16Mi"});
+    assert_eq!(sidecar_size(json!({"cpu": 0, "memory": "0"}), json!({})), json!({"requests": requests}));
+    assert_eq!(sidecar_size(json!({"cpu": null}), json!({}))["limits"], json!({"cpu": "1", "memory": "128Mi"}));
+
+    let unlimited_cpu = json!({"consul.hashicorp.com/sidecar-proxy-cpu-limit": "0",
+        "consul.hashicorp.com/sidecar-proxy-cpu-request": "3"});
+    let size = sidecar_size(json!({"cpu": "500m"}), unlimited_cpu);
+    assert_eq!([&size["requests"]["cpu"], &size["limits"]], [&json!("3"), &json!({"memory": "128Mi"})]);
+
+    let limited_memory = json!({"consul.hashicorp.com/sidecar-proxy-memory-limit": "64Mi"});
+    assert_eq!(sidecar_size(json!({"cpu": 0, "memory": 0}), limited_memory)["limits"], json!({"memory": "64Mi"}));
+}
+
+#[test]
 fn probes_move_to_consul_k8ss_ports_and_keep_their_other_fields() {
     let containers = json!([
         {"name": "cache", "readinessProbe": {"tcpSocket": {"port": 6379}, "future": 1},

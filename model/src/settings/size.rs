@@ -11,10 +11,11 @@ use crate::{
     value::Quantity,
 };
 
-/// A container's `resources`, always complete, so that a ResourceQuota admits the pod.
+/// A container's `resources`, complete unless a limit of 0 was asked for, so that a ResourceQuota admits the pod.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Size {
     requests: BTreeMap<&'static str, Quantity>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     limits: BTreeMap<&'static str, Quantity>,
 }
 
@@ -35,6 +36,11 @@ impl Size {
         let given = |asked: &Option<Quantity>| asked.clone().filter(|amount| !amount.is_zero());
         let (asked_request, asked_limit) = (given(asked.0), given(asked.1));
         let Some(mut request) = asked_request.or(Quantity::parse(default.0).ok()) else { return };
+        // As in Kubernetes and consul-k8s, a limit of 0 is none.
+        if asked.1.as_ref().is_some_and(Quantity::is_zero) {
+            self.requests.insert(resource, request);
+            return;
+        }
         let Some(mut limit) = asked_limit.clone().or(Quantity::parse(default.1).ok()) else { return };
         if request.exceeds(&limit) && asked_limit.is_some() {
             request = limit.clone();
@@ -46,6 +52,10 @@ impl Size {
     }
 }
 
+fn breaks(request: &Quantity, limit: &Quantity) -> bool {
+    !limit.is_zero() && request.exceeds(limit)
+}
+
 impl Reader<'_> {
     pub(super) fn sidecar_size(&mut self, defaults: &Resources, kind: SidecarKind) -> Size {
         let mut asked = defaults.clone();
@@ -53,12 +63,12 @@ impl Reader<'_> {
             ((keys::CPU_REQUEST, keys::CPU_LIMIT), &mut asked.requests.cpu, &mut asked.limits.cpu),
             ((keys::MEMORY_REQUEST, keys::MEMORY_LIMIT), &mut asked.requests.memory, &mut asked.limits.memory),
         ] {
-            let own_limit = self.annotation(keys.1, Quantity::parse).filter(|limit| !limit.is_zero());
+            let own_limit = self.annotation(keys.1, Quantity::parse);
             let own_request = self.annotation(keys.0, |text| match (Quantity::parse(text)?, &own_limit) {
-                (request, Some(limit)) if request.exceeds(limit) => Err(format!("no more than the limit, {limit}")),
+                (request, Some(limit)) if breaks(&request, limit) => Err(format!("no more than the limit, {limit}")),
                 (request, _) => Ok(request),
             });
-            let outgrown = |limit: &Quantity| own_request.as_ref().is_some_and(|request| request.exceeds(limit));
+            let outgrown = |limit: &Quantity| own_request.as_ref().is_some_and(|request| breaks(request, limit));
             *limit = own_limit.or(limit.take().filter(|limit| !outgrown(limit)));
             *request = own_request.or(request.take());
         }
