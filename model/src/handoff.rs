@@ -7,6 +7,9 @@ pub const SIDECAR_CONTAINER: &str = "moorline-sidecar";
 pub const DATAPLANE_CONTAINER: &str = "consul-dataplane";
 pub const WAIT_CONTAINER: &str = "moorline-wait";
 pub const INJECTED: &str = "injected";
+/// consul-k8s's controller takes a pod with no version, or an earlier one, for one that an agent on its node serves,
+/// and sends its own token to that node.
+pub const CONSUL_K8S_VERSION: &str = "v1.0.0";
 pub const SIDECAR_UID: i64 = 5995;
 pub const INIT_UID: i64 = 5996;
 /// Not exempt from redirection, so the wait reaches the mesh as the app will.

@@ -72,6 +72,7 @@ keys! { "consul.hashicorp.com/":
     LIVENESS_FAILURE = "sidecar-proxy-liveness-failure-seconds",
     STATUS = "connect-inject-status",
     MANAGED_BY = "connect-inject-managed-by",
+    K8S_VERSION = "connect-k8s-version",
 }
 
 keys! { "moorline.dev/":
@@ -159,6 +160,7 @@ pub const ON_PODS: &[&str] = &[
     SHUTDOWN_DELAY,
     STATUS,
     MANAGED_BY,
+    K8S_VERSION,
     IDENTITY,
     READINESS_GATE,
     DEPENDS_ON,

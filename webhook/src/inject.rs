@@ -82,6 +82,9 @@ impl Injector {
         if let Some(cluster) = self.cluster.as_ref().filter(|_| is_meshed || extras.dependencies.is_some()) {
             patch.set(ANNOTATIONS, keys::CLUSTER, cluster.to_string());
         }
+        if is_meshed {
+            patch.set(ANNOTATIONS, keys::K8S_VERSION, handoff::CONSUL_K8S_VERSION);
+        }
         Outcome::Patch(patch.finish())
     }
 
