@@ -15,7 +15,7 @@ use moorline_model::{
     catalog::Instance,
     handoff::{self, env as names},
     keys,
-    mismatch::Sidecar,
+    mismatch::{self, Sidecar},
     value::truncate,
 };
 use moorline_process::env;
@@ -88,6 +88,10 @@ async fn run() -> anyhow::Result<Option<String>> {
         );
         rules::apply(&redirect, env::name_server())?;
         tracing::info!("redirected this pod's traffic to its sidecar");
+    }
+    let has_redirected_envoy = matches!(sidecar, Some(Sidecar::Dataplane { is_redirected: true, .. }));
+    if has_redirected_envoy && env::pod_addresses()?.iter().skip(1).any(IpAddr::is_ipv6) {
+        tracing::warn!("{}", mismatch::envoy_refuses_ipv6());
     }
     tracing::info!("connect initialization completed");
     Ok(None)

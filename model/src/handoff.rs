@@ -58,6 +58,7 @@ pub mod env {
     pub const POD_NAMESPACE: &str = "POD_NAMESPACE";
     pub const POD_UID: &str = "POD_UID";
     pub const POD_IP: &str = "POD_IP";
+    pub const POD_IPS: &str = "POD_IPS";
     pub const HOST_IP: &str = "HOST_IP";
     pub const NODE_NAME: &str = "NODE_NAME";
     pub const SERVICE_ACCOUNT: &str = "SERVICE_ACCOUNT";

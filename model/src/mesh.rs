@@ -13,6 +13,7 @@ use crate::{
     handoff::PUBLIC_PORT,
     identity::{Candidate, Identity, Role},
     k8s::{Node, Pod, Service},
+    keys,
     name::{BLOCKED_SERVICE, PROXY_SUFFIX},
     reach::Reach,
     value::truncate,
@@ -71,7 +72,7 @@ pub fn entries(candidate: &Candidate<'_>, identity: &Identity, site: Site<'_>) -
             proxy: Proxy {
                 destination_service_name: service.service.clone(),
                 destination_service_id: service.id.clone(),
-                local_service_address: if role.port == 0 { String::new() } else { "127.0.0.1".into() },
+                local_service_address: if role.port == 0 { String::new() } else { app_address(candidate).into() },
                 local_service_port: role.port,
                 // Said outright, so that a `proxy-defaults` entry cannot claim a redirection that is not there.
                 mode: if pod.is_redirected() { "transparent" } else { "direct" }.into(),
@@ -86,13 +87,26 @@ pub fn entries(candidate: &Candidate<'_>, identity: &Identity, site: Site<'_>) -
     Ok(entries)
 }
 
+fn has_envoy_on_ipv6(candidate: &Candidate<'_>) -> bool {
+    candidate.settings.dataplane.is_some() && candidate.pod.address().is_some_and(|address| address.is_ipv6())
+}
+
+/// Envoy tries only this address, so it follows the pod's family, as under consul-k8s. A pod without the version's
+/// annotation is from the first release, and its app may listen only on what it was given then.
+fn app_address(candidate: &Candidate<'_>) -> &'static str {
+    let is_from_first_release = candidate.pod.metadata.annotation(keys::K8S_VERSION).is_none();
+    if has_envoy_on_ipv6(candidate) && !is_from_first_release { "::1" } else { "127.0.0.1" }
+}
+
 fn proxy_config(candidate: &Candidate<'_>) -> BTreeMap<String, serde_json::Value> {
     let Candidate { pod, settings, selecting, .. } = *candidate;
     let mut config = settings.dataplane.as_ref().map(|envoy| envoy.proxy_config.clone()).unwrap_or_default();
-    let scrape = settings.scrape.iter().filter(|_| settings.dataplane.is_some());
-    config.extend(
-        scrape.map(|scrape| ("envoy_prometheus_bind_addr".into(), format!("0.0.0.0:{}", scrape.own.port).into())),
-    );
+    if let Some(scrape) = &settings.scrape
+        && settings.dataplane.is_some()
+    {
+        let everywhere = if has_envoy_on_ipv6(candidate) { "[::]" } else { "0.0.0.0" };
+        config.insert("envoy_prometheus_bind_addr".into(), format!("{everywhere}:{}", scrape.own.port).into());
+    }
     config.extend([Reach::of(pod, selecting).to_config()]);
     config
 }

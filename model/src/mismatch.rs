@@ -115,6 +115,16 @@ impl Sidecar {
     }
 }
 
+/// For a redirected Envoy pod whose second address is IPv6. It starts, as most apps then try IPv4.
+pub fn envoy_refuses_ipv6() -> String {
+    format!(
+        "Envoy listens in one family, so this pod's connections over IPv6 are refused; to let outgoing ones bypass the \
+         mesh, set {}: \"::/0\", or carry both families with {}: moorline",
+        keys::EXCLUDE_OUTBOUND_CIDRS,
+        keys::SIDECAR
+    )
+}
+
 fn check_dataplane_image(image: &str) -> Result<(), Finding> {
     // An image under another name may number its releases in its own way.
     let Some(version) = Version::of_image(image).filter(|_| image.contains("consul-dataplane")) else { return Ok(()) };

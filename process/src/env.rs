@@ -35,6 +35,13 @@ pub fn cluster() -> anyhow::Result<ClusterId> {
     ClusterId::parse(&text).map_err(anyhow::Error::msg)
 }
 
+/// One for each family. Empty in a container that is not given them.
+pub fn pod_addresses() -> anyhow::Result<Vec<IpAddr>> {
+    let text = optional(handoff::env::POD_IPS).unwrap_or_default();
+    let parse = |item: &str| item.parse().with_context(|| format!("{} has {item:?} in it", handoff::env::POD_IPS));
+    moorline_model::value::list(&text).map(parse).collect()
+}
+
 /// The pod's first name server.
 pub fn name_server() -> Option<IpAddr> {
     let settings = std::fs::read_to_string("/etc/resolv.conf").ok()?;

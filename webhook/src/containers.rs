@@ -54,6 +54,9 @@ pub(crate) fn init<'a>(config: &'a Config, settings: &Settings) -> Container<'a>
         Variable::json(env::SIDECAR, &Sidecar::of_kind(settings.sidecar_kind(), config, settings.redirect.is_some())),
         Variable::text(env::CONSUL_GRPC_PORT, config.consul.grpc_port),
     ]);
+    if settings.dataplane.is_some() {
+        container.env.push(Variable::of_pod(env::POD_IPS, "status.podIPs"));
+    }
     if settings.needs_net_admin(config) {
         container.env.push(Variable::json(env::REDIRECT, &settings.redirect));
         container.security_context.allow_net_admin();
