@@ -158,7 +158,7 @@ fn status_routes(mut registry: Registry, cache: Cache, serving: Arc<Serving>, le
         let _ = prometheus_client::encoding::text::encode(&mut text, &registry);
         ([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text)
     };
-    let readiness = async move || match (leaving.is_cancelled(), serving.expires(), cache.read().is_complete()) {
+    let readiness = async move || match (leaving.is_cancelled(), serving.expires(), cache.is_complete()) {
         (true, ..) => (StatusCode::SERVICE_UNAVAILABLE, "stopping"),
         (_, None, _) => (StatusCode::SERVICE_UNAVAILABLE, "no certificate yet"),
         (.., false) => (StatusCode::SERVICE_UNAVAILABLE, "Services and namespaces are not listed yet"),

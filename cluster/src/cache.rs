@@ -1,7 +1,8 @@
 //! The Services, namespaces and workloads of a cluster, kept current.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    borrow::Borrow,
+    collections::{BTreeMap, HashMap, HashSet},
     sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard},
 };
 
@@ -9,6 +10,7 @@ use futures::StreamExt;
 use k8s_openapi::api::{apps::v1 as apps, batch::v1 as batch};
 use kube::{Client, api::ListParams};
 use moorline_model::{
+    cni_plugin,
     config::Config,
     decision::{self, Decision},
     k8s::{Meta, Namespace, Pod, Service},
@@ -17,7 +19,7 @@ use moorline_model::{
 };
 use moorline_process::calls;
 
-use crate::{Change, ServiceIndex, changes, object::WorkloadOf};
+use crate::{Change, ServiceIndex, changes, object::WorkloadOf, watch::changes_labelled};
 
 #[derive(Debug, Default)]
 pub struct View {
@@ -27,6 +29,35 @@ pub struct View {
     workloads: HashMap<String, BTreeMap<(Kind, String), Workload>>,
     has_services: bool,
     has_namespaces: bool,
+    pub cni_installers: CniInstallers,
+}
+
+/// The pods that install consul-k8s's CNI plugin.
+#[derive(Debug, Default)]
+pub struct CniInstallers {
+    uids: HashSet<String>,
+    are_listed: bool,
+}
+
+impl CniInstallers {
+    pub fn apply<P: Borrow<Pod>>(&mut self, change: &Change<P>) {
+        match change {
+            Change::Put(pod) if cni_plugin::is_installer(&pod.borrow().metadata) => {
+                self.uids.insert(pod.borrow().metadata.uid.clone());
+            }
+            Change::Put(pod) | Change::Gone(pod) => {
+                self.uids.remove(&pod.borrow().metadata.uid);
+            }
+            Change::Listed(uids) => {
+                self.are_listed = true;
+                self.uids.retain(|uid| uids.contains(uid));
+            }
+        }
+    }
+
+    pub fn exist(&self) -> bool {
+        !self.uids.is_empty()
+    }
 }
 
 impl View {
@@ -108,6 +139,16 @@ impl Cache {
         self.view.write().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Whether consul-k8s's CNI plugin is installed; `None` until that is known.
+    pub fn has_cni_plugin(&self) -> Option<bool> {
+        let installers = &self.read().cni_installers;
+        installers.are_listed.then(|| installers.exist())
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.has_cni_plugin().is_some() && self.read().is_complete()
+    }
+
     pub async fn follow(self, config: Config) {
         let (cache, client) = (&self, &self.client);
         macro_rules! workloads {
@@ -130,6 +171,9 @@ impl Cache {
         tokio::join!(
             changes(client).map(|change| cache.write().apply_service(change)).count(),
             changes(client).map(|change| cache.write().apply_namespace(change)).count(),
+            changes_labelled::<Pod>(client, &cni_plugin::INSTALLER_LABELS)
+                .map(|change| cache.write().cni_installers.apply(&change))
+                .count(),
             workloads,
         );
     }

@@ -37,8 +37,25 @@ pub fn changes_in<T: Object>(
     client: &Client,
     namespace: Option<&str>,
 ) -> impl Stream<Item = Change<T>> + Send + use<T> {
+    changes_matching(client, namespace, watcher::Config::default())
+}
+
+/// Of the objects that have all these labels, in any namespace.
+pub(crate) fn changes_labelled<T: Object>(
+    client: &Client,
+    labels: &[(&str, &str)],
+) -> impl Stream<Item = Change<T>> + Send + use<T> {
+    let pairs: Vec<String> = labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
+    changes_matching(client, None, watcher::Config::default().labels(&pairs.join(",")))
+}
+
+fn changes_matching<T: Object>(
+    client: &Client,
+    namespace: Option<&str>,
+    selection: watcher::Config,
+) -> impl Stream<Item = Change<T>> + Send + use<T> {
     let client = if T::Full::plural(&()) == "pods" { crate::pod_client(client) } else { client.clone() };
-    let events = watcher::watcher(api::<T>(&client, namespace), watcher::Config::default()).boxed();
+    let events = watcher::watcher(api::<T>(&client, namespace), selection).boxed();
     stream::unfold((events, HashSet::new()), |(mut events, mut listed)| async move {
         let mut outage: Option<Backoff> = None;
         let change = loop {

@@ -1,6 +1,7 @@
 //! Carries out the planner's tasks.
 
 use std::{
+    collections::BTreeMap,
     hash::{DefaultHasher, Hash, Hasher},
     sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
@@ -13,12 +14,13 @@ use kube::{
 use moorline_consul::Error;
 use moorline_model::{
     catalog::{ClusterId, NewerFields, meta},
+    cni_plugin,
     finding::Finding,
     k8s::{Condition, Pod},
     value::truncate,
 };
 use moorline_process::calls;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 
 use crate::planner::{Input, NodeContents, Subject, Task, Write, WriteOutcome};
@@ -68,6 +70,10 @@ impl Executor {
             Task::OpenGate { pod, gate } => {
                 let stored = note("set a pod's conditions", self.set_conditions(&pod, None, &[gate]).await);
                 Input::GateOpened { uid: pod.uid, stored: stored == Some(true) }
+            }
+            Task::MarkForCniPlugin { pod } => {
+                let stored = note("annotate a pod for the CNI plugin", self.mark_for_cni_plugin(&pod).await);
+                Input::MarkedForCniPlugin { uid: pod.uid, stored: stored == Some(true) }
             }
             Task::Report { subject, finding } => {
                 let object = format!("{} {}/{}", subject.kind, subject.namespace, subject.name);
@@ -158,6 +164,16 @@ impl Executor {
         if let Some(version) = version {
             patch["metadata"]["resourceVersion"] = json!(version);
         }
+        self.patch_status(pod, patch).await
+    }
+
+    /// A pod's status takes its annotations too, so this needs no right to change the pod's spec.
+    async fn mark_for_cni_plugin(&self, pod: &Subject) -> anyhow::Result<bool> {
+        let annotations = BTreeMap::from(cni_plugin::HANDS_OFF);
+        self.patch_status(pod, json!({"metadata": {"uid": pod.uid, "annotations": annotations}})).await
+    }
+
+    async fn patch_status(&self, pod: &Subject, patch: Value) -> anyhow::Result<bool> {
         let pods = moorline_cluster::api::<Pod>(&self.kubernetes, Some(&pod.namespace));
         calls::kubernetes(async {
             tolerate(pods.patch_status(&pod.name, &PatchParams::default(), &Patch::Strategic(patch)).await)

@@ -69,6 +69,10 @@ pub enum Task {
         pod: Subject,
         gate: Condition,
     },
+    /// Gives a pod the annotations with which consul-k8s's CNI plugin lets it be.
+    MarkForCniPlugin {
+        pod: Subject,
+    },
     /// An Event. Best effort, with no result.
     Report {
         subject: Subject,
@@ -116,6 +120,7 @@ pub enum Input {
     ServicesListed { namespace: String, services: Option<Vec<Service>> },
     ConditionsSet { uid: String, stored: bool },
     GateOpened { uid: String, stored: bool },
+    MarkedForCniPlugin { uid: String, stored: bool },
     NodeRead { node: String, contents: Option<NodeContents> },
     Written { node: String, write: Write, outcome: WriteOutcome },
 }
@@ -186,6 +191,7 @@ impl Planner {
             }
             Input::ServicesListed { namespace, services } => self.pods.services_listed(&namespace, services, now),
             Input::ConditionsSet { uid, stored } => self.pods.conditions_set(&uid, stored, now),
+            Input::MarkedForCniPlugin { uid, stored } => self.pods.marked_for_cni_plugin(&uid, stored, now),
             Input::Saw(sighting) => self.catalog.saw(sighting, now),
             Input::NodeRead { node, contents } => {
                 self.catalog.node_read(&node, contents, now).into_iter().for_each(|owner| self.revisit(owner));

@@ -1,8 +1,9 @@
 //! connect-init: holds a pod back until Consul lists exactly one service for it. `connect-init wait` holds it back
-//! for its dependencies.
+//! for its dependencies, and `connect-init check-redirect` until the CNI plugin is shown to have redirected it.
 
 mod dependencies;
 mod netlink;
+mod redirect_check;
 mod rules;
 mod suitability;
 mod wait;
@@ -25,15 +26,19 @@ const MAX_TERMINATION_MESSAGE: usize = 4096;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    let argument = std::env::args_os().nth(1);
-    if let Some(argument) = argument.as_ref().filter(|argument| *argument != "wait") {
-        println!(
-            "connect-init {}: takes its settings from the variables that Moorline's webhook sets",
-            env!("CARGO_PKG_VERSION")
-        );
-        return ExitCode::from(if argument == "--version" || argument == "--help" { 0 } else { 2 });
-    }
-    let message = match if argument.is_some() { dependencies::run().await } else { run().await } {
+    let outcome = match std::env::args_os().nth(1) {
+        None => run().await,
+        Some(argument) if argument == "wait" => dependencies::run().await,
+        Some(argument) if argument == "check-redirect" => redirect_check::run().await,
+        Some(argument) => {
+            println!(
+                "connect-init {}: takes its settings from the variables that Moorline's webhook sets",
+                env!("CARGO_PKG_VERSION")
+            );
+            return ExitCode::from(if argument == "--version" || argument == "--help" { 0 } else { 2 });
+        }
+    };
+    let message = match outcome {
         Ok(None) => return ExitCode::SUCCESS,
         Ok(Some(message)) => message,
         Err(error) => {

@@ -6,6 +6,8 @@ pub const SIDECAR_CONTAINER: &str = "moorline-sidecar";
 /// Also the stem of the names of a multi-port pod's.
 pub const DATAPLANE_CONTAINER: &str = "consul-dataplane";
 pub const WAIT_CONTAINER: &str = "moorline-wait";
+/// Only where consul-k8s's CNI plugin writes the rules.
+pub const REDIRECT_CHECK_CONTAINER: &str = "moorline-check-redirect";
 pub const INJECTED: &str = "injected";
 /// consul-k8s's controller takes a pod with no version, or an earlier one, for one that an agent on its node serves,
 /// and sends its own token to that node.
@@ -19,10 +21,11 @@ pub const DATA_VOLUME: &str = "consul-connect-inject-data";
 pub const DATA_DIRECTORY: &str = "/consul/connect-inject";
 pub const TOKEN_VOLUME: &str = "moorline-token";
 pub const CLIENT_CERT_VOLUME: &str = "moorline-client-cert";
-pub const RESERVED_NAMES: [&str; 7] = [
+pub const RESERVED_NAMES: [&str; 8] = [
     INIT_CONTAINER,
     DATAPLANE_CONTAINER,
     WAIT_CONTAINER,
+    REDIRECT_CHECK_CONTAINER,
     SIDECAR_CONTAINER,
     DATA_VOLUME,
     TOKEN_VOLUME,
@@ -76,6 +79,7 @@ pub mod env {
     pub const SIDECAR: &str = "MOORLINE_SIDECAR";
     pub const METRICS: &str = "MOORLINE_METRICS";
     pub const REDIRECT: &str = "MOORLINE_REDIRECT";
+    pub const REDIRECT_STATUS: &str = "MOORLINE_REDIRECT_STATUS";
     pub const PROBES: &str = "MOORLINE_PROBES";
     pub const DEPENDENCIES: &str = "MOORLINE_DEPENDENCIES";
     pub const BEHIND_SIDECAR: &str = "MOORLINE_BEHIND_SIDECAR";

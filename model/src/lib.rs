@@ -10,6 +10,7 @@ pub mod book;
 pub mod catalog;
 pub mod chain;
 pub mod cluster_ip;
+pub mod cni_plugin;
 pub mod config;
 pub mod dataplane;
 pub mod decision;

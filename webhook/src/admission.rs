@@ -12,7 +12,7 @@ use moorline_model::{
 };
 
 use crate::{
-    Injector, Metrics, Outcome,
+    Injector, Metrics, Outcome, Surroundings,
     review::{Answer, Request},
     warn::Warner,
 };
@@ -58,7 +58,9 @@ impl Admission {
                 format!("Moorline cannot read namespace {name} from the API server; try again"),
             );
         };
-        match self.injector.inject(&request.object, &pod, namespace.as_ref()) {
+        let has_cni_plugin = self.cache.has_cni_plugin() == Some(true);
+        let surroundings = Surroundings { namespace: namespace.as_ref(), has_cni_plugin };
+        match self.injector.inject_among(&request.object, &pod, surroundings) {
             Outcome::Refused(findings) => {
                 tracing::info!(
                     pod = pod.metadata.path(),

@@ -9,6 +9,7 @@ use moorline_model::{
     keys,
     mismatch::Sidecar,
     probe::Probe,
+    redirect::Redirect,
     settings::{Settings, Size},
 };
 use serde_json::{Map, Value, json};
@@ -61,6 +62,22 @@ pub(crate) fn init<'a>(config: &'a Config, settings: &Settings) -> Container<'a>
         container.env.push(Variable::json(env::REDIRECT, &settings.redirect));
         container.security_context.allow_net_admin();
     }
+    container
+}
+
+/// connect-init cannot test the plugin's rules itself, as they must exempt it to let it reach Consul.
+pub(crate) fn redirect_check<'a>(config: &'a Config, redirect: &Redirect) -> Container<'a> {
+    let size = Size::new(&config.connect_inject.init_container.resources);
+    let user = redirect.user_to_test_as().unwrap_or(handoff::WAIT_UID);
+    let mut container = container(config, handoff::REDIRECT_CHECK_CONTAINER, user, Cow::Owned(size));
+    container.command = &[INIT_BINARY, "check-redirect"];
+    container.volume_mounts.clear();
+    container.env.retain(|variable| [env::NODE_NAME, env::LOG_LEVEL, env::LOG_JSON].contains(&variable.name));
+    container.env.extend([
+        Variable::of_pod(env::POD_IPS, "status.podIPs"),
+        Variable::of_pod(env::REDIRECT_STATUS, format!("metadata.annotations['{}']", keys::REDIRECT_STATUS)),
+        Variable::json(env::REDIRECT, redirect),
+    ]);
     container
 }
 

@@ -2,6 +2,7 @@
 
 use moorline_model::{
     catalog::ClusterId,
+    cni_plugin,
     config::Config,
     dataplane::Expose,
     decision::{self, Decision, Skip},
@@ -31,6 +32,14 @@ pub struct Injector {
     pub cluster: Option<ClusterId>,
 }
 
+/// What the cluster has to say about a pod's injection.
+#[derive(Clone, Copy)]
+pub struct Surroundings<'a> {
+    pub namespace: Option<&'a Meta>,
+    /// Whether consul-k8s's CNI plugin is installed, be it wanted for our pods or not.
+    pub has_cni_plugin: bool,
+}
+
 #[derive(Debug, PartialEq)]
 pub enum Outcome {
     /// Empty for a pod that is left alone.
@@ -41,6 +50,11 @@ pub enum Outcome {
 impl Injector {
     /// `pod` is `raw` as the model reads it, in the namespace where it will be.
     pub fn inject(&self, raw: &Value, pod: &Pod, namespace: Option<&Meta>) -> Outcome {
+        self.inject_among(raw, pod, Surroundings { namespace, has_cni_plugin: false })
+    }
+
+    pub fn inject_among(&self, raw: &Value, pod: &Pod, surroundings: Surroundings<'_>) -> Outcome {
+        let namespace = surroundings.namespace;
         let (mut patch, decision) = (Additions::to(raw), decision::decide(pod, namespace, &self.config));
         let extras = match decision {
             Decision::Skip(Skip::Marked | Skip::Infrastructure) => Extras::default(),
@@ -72,6 +86,10 @@ impl Injector {
         {
             patch.push("/spec/readinessGates", json!({"conditionType": gate}));
         }
+        let redirects_itself = match &settings {
+            Some(settings) => settings.needs_net_admin(&self.config),
+            None => is_meshed && cni_plugin::would_refuse(pod),
+        };
         let mut added =
             settings.as_mut().map(|settings| self.join_mesh(&mut patch, raw, pod, settings)).unwrap_or_default();
         let inits = &pod.spec.init_containers;
@@ -81,6 +99,11 @@ impl Injector {
         self.add_containers(&mut patch, pod, added);
         if let Some(cluster) = self.cluster.as_ref().filter(|_| is_meshed || extras.dependencies.is_some()) {
             patch.set(ANNOTATIONS, keys::CLUSTER, cluster.to_string());
+        }
+        if redirects_itself && surroundings.has_cni_plugin {
+            for (key, value) in cni_plugin::HANDS_OFF {
+                patch.set(ANNOTATIONS, key, value);
+            }
         }
         if is_meshed {
             patch.set(ANNOTATIONS, keys::K8S_VERSION, handoff::CONSUL_K8S_VERSION);
@@ -104,7 +127,14 @@ impl Injector {
             Some(envoy) => dataplane::sidecars(&self.config, settings, envoy),
             None => vec![containers::sidecar(&self.config, settings, &probes)],
         };
-        [containers::init(&self.config, settings)].into_iter().chain(sidecars).collect()
+        let mut added = vec![containers::init(&self.config, settings)];
+        if let Some(redirect) = &settings.redirect
+            && self.config.connect_inject.cni.enabled
+        {
+            added.push(containers::redirect_check(&self.config, redirect));
+        }
+        added.extend(sidecars);
+        added
     }
 
     /// Moves the probes, and completes the excluded inbound ports of `settings` with the sidecar's own.

@@ -13,7 +13,7 @@ mod warn;
 mod without;
 
 pub use admission::Admission;
-pub use inject::{Injector, Outcome};
+pub use inject::{Injector, Outcome, Surroundings};
 pub use metrics::Metrics;
 pub use patch::Patch;
 pub use server::serve;

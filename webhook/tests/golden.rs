@@ -1,7 +1,7 @@
 //! The patch for each kind of injection, as a snapshot. `INSTA_UPDATE=always` rewrites the snapshots for review.
 
 use moorline_model::{catalog::ClusterId, config::Config, dataplane::ClusterDns, k8s::Pod};
-use moorline_webhook::{Injector, Outcome};
+use moorline_webhook::{Injector, Outcome, Surroundings};
 use serde_json::{Value, json};
 
 const RESOLV_CONF: &str = "search moorline.svc.cluster.local svc.cluster.local cluster.local\nnameserver 10.96.0.10\n";
@@ -37,21 +37,29 @@ fn secured() -> Config {
     config(json!({"consul": {"address": "https://consul.example:8501", "tls": tls, "acls": {"enabled": true}}}))
 }
 
-fn patch(config: Config, cluster: Option<ClusterId>, raw: &Value) -> json_patch::Patch {
+fn patch(injector: &Injector, raw: &Value, has_cni_plugin: bool) -> json_patch::Patch {
     let pod: Pod = serde_json::from_value(raw.clone()).expect("a pod");
-    match (Injector { config, cluster }).inject(raw, &pod, None) {
+    match injector.inject_among(raw, &pod, Surroundings { namespace: None, has_cni_plugin }) {
         Outcome::Patch(patch) => patch.operations().expect("a patch"),
         Outcome::Refused(findings) => panic!("{findings:?}"),
     }
 }
 
+fn webhook(config: Config) -> Injector {
+    Injector { config, cluster: ClusterId::parse("east").ok() }
+}
+
 #[track_caller]
-fn assert_golden(name: &str, config: Config, pod: &Value) {
-    let patch = patch(config, ClusterId::parse("east").ok(), pod);
+fn assert_snapshot(name: &str, patch: &json_patch::Patch) {
     let yaml = serde_saphyr::to_string(&json!(patch)).expect("YAML");
     insta::with_settings!({omit_expression => true, prepend_module_to_snapshot => false}, {
         insta::assert_snapshot!(name, yaml);
     });
+}
+
+#[track_caller]
+fn assert_golden(name: &str, config: Config, pod: &Value) {
+    assert_snapshot(name, &patch(&webhook(config), pod, false));
 }
 
 #[test]
@@ -139,7 +147,20 @@ fn a_plain_pod() {
 #[test]
 fn a_pod_that_was_injected_offline() {
     let mut pod = pod(&[]);
-    let offline = patch(config(json!({})), None, &pod);
+    let offline = patch(&Injector { config: config(json!({})), cluster: None }, &pod, false);
     json_patch::patch(&mut pod, &offline).expect("the patch applies");
     assert_golden("injected-offline", config(json!({})), &pod);
+}
+
+#[test]
+fn beside_a_cni_plugin_that_is_not_wanted() {
+    assert_snapshot("beside-the-cni-plugin", &patch(&webhook(config(json!({}))), &pod(&[]), true));
+}
+
+#[test]
+fn injected_offline_and_created_beside_the_cni_plugin() {
+    let mut pod = pod(&[]);
+    let offline = patch(&Injector { config: config(json!({})), cluster: None }, &pod, false);
+    json_patch::patch(&mut pod, &offline).expect("the patch applies");
+    assert_snapshot("injected-offline-beside-the-cni-plugin", &patch(&webhook(config(json!({}))), &pod, true));
 }

@@ -207,7 +207,7 @@ fn with_the_cni_plugin_the_rules_go_into_its_annotation_and_nothing_is_privilege
     assert_eq!([mark("transparent-proxy-status"), mark("connect-inject-status")], ["enabled", "injected"]);
     let init = &pod["spec"]["initContainers"][0];
     assert_eq!(init["securityContext"], {
-        let mut same = pod["spec"]["initContainers"][1]["securityContext"].clone();
+        let mut same = pod["spec"]["initContainers"][2]["securityContext"].clone();
         (same["runAsUser"], same["runAsGroup"]) = (5996.into(), 5996.into());
         same
     });
@@ -232,6 +232,6 @@ fn a_pod_with_envoy_asks_it_first_for_names_unless_it_has_dns_settings_of_its_ow
         assert_eq!(json!([pod["spec"]["dnsPolicy"], pod["spec"]["dnsConfig"]]), expected);
         let rules = pod["metadata"]["annotations"]["consul.hashicorp.com/redirect-traffic-config"].as_str().unwrap();
         assert_eq!(rules.contains(r#""ConsulDNSIP":"127.0.0.1","ConsulDNSPort":8600"#), asks_envoy);
-        assert_eq!(pod["spec"]["initContainers"][1]["args"].to_string().contains("dns-bind-port=8600"), asks_envoy);
+        assert_eq!(pod["spec"]["initContainers"][2]["args"].to_string().contains("dns-bind-port=8600"), asks_envoy);
     }
 }

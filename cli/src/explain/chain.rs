@@ -9,7 +9,7 @@ use moorline_model::{
     config::Config,
     decision::{self, Decision, Skip},
     finding::Finding,
-    handoff::{DATAPLANE_CONTAINER, INIT_CONTAINER, SIDECAR_CONTAINER, WAIT_CONTAINER},
+    handoff::{DATAPLANE_CONTAINER, INIT_CONTAINER, REDIRECT_CHECK_CONTAINER, SIDECAR_CONTAINER, WAIT_CONTAINER},
     k8s::{Meta, Namespace, Pod, Service},
     keys, lint, settings,
     value::shell_word,
@@ -291,6 +291,11 @@ impl<'a> Chain<'a> {
             return self.judged(false, "connect-init", &format!("it has not finished{}", last_words(INIT_CONTAINER)));
         }
         self.judged(true, "connect-init", "it found exactly this pod's service, and ended");
+        let check = status(REDIRECT_CHECK_CONTAINER);
+        if !check.is_null() && check["state"]["terminated"]["exitCode"] != 0 {
+            let text = format!("the CNI plugin's rules are not shown to work{}", last_words(REDIRECT_CHECK_CONTAINER));
+            return self.judged(false, "redirect", &text);
+        }
         if status(sidecar_of(pod))["started"] != true {
             return self.judged(false, "sidecar", &format!("it is not up{}", last_words(sidecar_of(pod))));
         }

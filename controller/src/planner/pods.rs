@@ -10,7 +10,7 @@ use moorline_cluster::{Change, ServiceIndex, View};
 use moorline_model::{
     book::Neighbour,
     catalog::{ClusterId, Entry, meta},
-    cluster_ip,
+    cluster_ip, cni_plugin,
     config::Config,
     finding::{Code, Finding, Verdict},
     identity::Identity,
@@ -68,6 +68,8 @@ struct Tracked {
     /// As counted in `Pods::tags`.
     tag: Option<Tag>,
     rejection: Option<Box<Rejection>>,
+    /// Whether the annotations for the CNI plugin are on their way, or stored.
+    is_marked_for_cni_plugin: bool,
 }
 
 /// An entry of the pod's that Consul would not take.
@@ -192,7 +194,32 @@ impl Pods {
         }
     }
 
+    pub fn marked_for_cni_plugin(&mut self, uid: &str, stored: bool, now: Instant) {
+        let Some(tracked) = self.pods.get_mut(uid) else { return };
+        if !stored {
+            tracked.is_marked_for_cni_plugin = false;
+            self.timers.set(uid, tracked.retry.failed(uid, AFTER_OUTAGE, now));
+        }
+    }
+
+    /// The webhook marks a pod when it knows of the plugin. One that is older than the plugin needs the marks too, for
+    /// the day when its sandbox is made again.
+    fn mark_for_cni_plugin(&mut self, uid: &str, now: Instant, tasks: &mut Vec<Task>) {
+        let Some(tracked) = self.pods.get_mut(uid) else { return };
+        let has_plugin = self.view.cni_installers.exist() || cni_plugin::has_begun(&tracked.pod);
+        let is_due = has_plugin && cni_plugin::would_refuse(&tracked.pod);
+        if is_due && !tracked.is_marked_for_cni_plugin && !tracked.retry.is_waiting(now) {
+            tracked.is_marked_for_cni_plugin = true;
+            tasks.push(Task::MarkForCniPlugin { pod: Subject::of("Pod", &tracked.pod.metadata) });
+        }
+    }
+
     pub fn pod_changed(&mut self, change: Change<Arc<Pod>>) {
+        let had_cni_plugin = self.view.cni_installers.exist();
+        self.view.cni_installers.apply(&change);
+        if !had_cni_plugin && self.view.cni_installers.exist() {
+            self.revisit_where(cni_plugin::would_refuse);
+        }
         match change {
             Change::Put(pod) if standing::concerns_us(&pod, &self.config, &self.cluster) => {
                 self.dirty.insert(pod.metadata.uid.clone());
@@ -318,6 +345,7 @@ impl Pods {
     fn plan_pod(&mut self, uid: &str, catalog: &mut Reconciler, now: Instant, tasks: &mut Vec<Task>) {
         let owner = Owner::MeshedPod(uid.into());
         self.review_rejection(uid, catalog);
+        self.mark_for_cni_plugin(uid, now, tasks);
         let Some(tracked) = self.pods.get_mut(uid) else { return catalog.want(&owner, Vec::new()) };
         let fresh = tracked.fresh.take().filter(|_| tracked.identity.is_none());
         let is_held_up = tracked.patching.is_some() || tracked.retry.is_waiting(now);

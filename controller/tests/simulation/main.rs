@@ -140,7 +140,7 @@ impl History {
     fn carry_out(&mut self, task: Task, fails: bool) -> Option<Input> {
         let lands = !fails || self.random.bool();
         Some(match task {
-            Task::Report { .. } | Task::OpenGate { .. } => return None,
+            Task::Report { .. } | Task::OpenGate { .. } | Task::MarkForCniPlugin { .. } => return None,
             Task::ListServices { namespace } => Input::ServicesListed {
                 namespace,
                 services: (!fails).then(|| self.kubernetes.services.values().cloned().collect()),

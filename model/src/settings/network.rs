@@ -6,9 +6,13 @@ use ipnet::IpNet;
 
 use super::{Reader, Settings, bad_annotation};
 use crate::{
+    cni_plugin,
     config::{Config, SidecarKind},
     finding::{Code, Finding, Place},
-    handoff::{DNS_PORT, ENVOY_ADMIN_PORT, ENVOY_READY_PORT, INIT_UID, OUTBOUND_PORT, PUBLIC_PORT, SIDECAR_UID},
+    handoff::{
+        DNS_PORT, ENVOY_ADMIN_PORT, ENVOY_READY_PORT, INIT_UID, OUTBOUND_PORT, PUBLIC_PORT, REDIRECT_CHECK_CONTAINER,
+        SIDECAR_UID,
+    },
     k8s::{Pod, Protocol},
     keys, probe,
     redirect::{Redirect, Span},
@@ -108,18 +112,14 @@ impl Reader<'_> {
         }
     }
 
-    /// The plugin has run by the time that a pod has its address.
+    /// A pod of the first release cannot test its redirection, so there the plugin's mark has to do. The plugin has run
+    /// by the time that a pod has its address.
     fn check_cni_plugin(&mut self) {
-        let (pod, meta) = (self.pod, &self.pod.metadata);
-        let is_pending = pod.is_redirected() && meta.annotation(keys::REDIRECT_STATUS) != Some("complete");
-        if is_pending
-            && meta.annotation(keys::REDIRECT_CONFIG).is_some_and(|config| !config.is_empty())
-            && pod.address().is_some()
-        {
-            let message =
-                format!("consul-k8s's CNI plugin has not redirected this pod's traffic on node {}", pod.spec.node_name);
-            let fix = "install the plugin there, or set connectInject.cni.enabled=false; then recreate the pod";
-            self.problems.push(Finding::new(Code::InvalidPod, message, fix));
+        let pod = self.pod;
+        let tests_itself = pod.spec.init_containers.iter().any(|one| one.name == REDIRECT_CHECK_CONTAINER);
+        let is_marked = pod.metadata.annotation(keys::REDIRECT_STATUS) == Some("complete");
+        if cni_plugin::is_relied_on(pod) && !tests_itself && !is_marked && pod.address().is_some() {
+            self.problems.push(cni_plugin::not_redirected(&pod.spec.node_name));
         }
     }
 
