@@ -249,7 +249,22 @@ impl Config {
         if values.is_null() {
             return Ok(Self::default());
         }
+        resolve_dashes(&mut values);
         serde_path_to_error::deserialize(values).map_err(|error| error.to_string())
+    }
+}
+
+/// consul-k8s's chart writes "-" for a switch that follows another value.
+fn resolve_dashes(values: &mut Value) {
+    let redirects = values["connectInject"]["transparentProxy"]["defaultEnabled"] != false;
+    // The metrics follow `global.metrics.enabled`, which is off unless set, and which our chart refuses.
+    for (switch, followed) in [("/dns/enableRedirection", redirects), ("/connectInject/metrics/defaultEnabled", false)]
+    {
+        if let Some(value) = values.pointer_mut(switch)
+            && *value == "-"
+        {
+            *value = followed.into();
+        }
     }
 }
 

@@ -70,6 +70,7 @@ codes! {
     UnknownDependency = "unknown-dependency" Warning,
     KatalogLeftover = "katalog-leftover" Warning,
     CatalogChange = "catalog-change" Warning,
+    SettingsDiffer = "settings-differ" Warning,
     NeedsDataplane = "needs-dataplane" Warning,
 }
 

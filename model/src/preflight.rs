@@ -1,8 +1,11 @@
 //! What a consul-k8s in the same cluster would do to us, and what a move from it changes.
 
-use std::collections::BTreeSet;
+mod settings;
+
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
+pub use settings::settings_differ;
 
 use crate::{
     config::Config,
@@ -27,18 +30,49 @@ fn listed<'a>(names: impl ExactSizeIterator<Item = &'a String>) -> String {
 pub struct Component {
     path: String,
     words: Vec<String>,
+    variables: BTreeMap<String, String>,
+    ca_secret: Option<SecretKey>,
+}
+
+struct SecretKey {
+    name: String,
+    key: String,
+}
+
+fn items(list: &Value) -> &[Value] {
+    list.as_array().map_or(&[], Vec::as_slice)
+}
+
+/// The Secret from which their pods mount Consul's CA.
+fn ca_secret(pod_spec: &Value) -> Option<SecretKey> {
+    let volume = items(&pod_spec["volumes"]).iter().find(|volume| volume["name"] == "consul-ca-cert")?;
+    let secret = &volume["secret"];
+    let key = secret["items"][0]["key"].as_str().unwrap_or("tls.crt");
+    Some(SecretKey { name: secret["secretName"].as_str()?.into(), key: key.into() })
 }
 
 impl Component {
     /// `None` unless it runs that subcommand of consul-k8s, with a replica.
     pub fn read(deployment: &Value, subcommand: &str) -> Option<Self> {
-        let containers = deployment.pointer("/spec/template/spec/containers")?.as_array()?;
-        let parts =
-            containers.iter().flat_map(|one| [&one["command"], &one["args"]]).filter_map(Value::as_array).flatten();
-        let words =
-            parts.filter_map(Value::as_str).flat_map(str::split_whitespace).map(|word| word.replace(['"', '\''], ""));
-        let this = Self { path: workload::read::<Meta>(deployment, "/metadata").ok()?.path(), words: words.collect() };
-        (this.words.iter().any(|word| word == subcommand) && deployment["spec"]["replicas"] != 0).then_some(this)
+        let pod_spec = deployment.pointer("/spec/template/spec")?;
+        let path = workload::read::<Meta>(deployment, "/metadata").ok()?.path();
+        let mut this = Self { path, ca_secret: ca_secret(pod_spec), ..Self::default() };
+        for container in items(&pod_spec["containers"]) {
+            for part in items(&container["command"]).iter().chain(items(&container["args"])) {
+                this.words.extend(part.as_str().and_then(shlex::split).unwrap_or_default());
+            }
+            for variable in items(&container["env"]) {
+                if let (Some(name), Some(text)) = (variable["name"].as_str(), variable["value"].as_str()) {
+                    this.variables.insert(name.into(), text.into());
+                }
+            }
+        }
+        let runs_it = this.words.iter().any(|word| word == subcommand);
+        (runs_it && deployment["spec"]["replicas"] != 0).then_some(this)
+    }
+
+    fn variable(&self, name: &str) -> Option<&str> {
+        self.variables.get(name).map(String::as_str)
     }
 
     fn flag<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a str> {

@@ -37,7 +37,9 @@ async fn look(
     let selectors: Vec<Selector> = webhooks.iter().flat_map(preflight::their_selectors).collect();
     let deployments = cluster.list(("apps/v1", "deployments"), None, "").await?;
     let component = |subcommand| deployments.iter().find_map(|deployment| Component::read(deployment, subcommand));
-    let (injector, sync) = (component("inject-connect").unwrap_or_default(), component("sync-catalog"));
+    let (injector, sync) = (component("inject-connect"), component("sync-catalog"));
+    findings.extend(injector.as_ref().and_then(|injector| preflight::settings_differ(injector, config)));
+    let injector = injector.unwrap_or_default();
     findings.extend(preflight::injector_overlap(&selectors, &injector, inventory.namespaces.values(), config));
     findings.extend(sync.as_ref().and_then(|sync| preflight::sync_overlap(sync, config)));
     if selectors.is_empty() && sync.is_none() {

@@ -67,6 +67,11 @@ fn injector_overlap() -> String {
     shown(preflight::injector_overlap(&[Selector::default()], &injector, namespaces.iter(), &Config::default()))
 }
 
+fn settings_differ() -> String {
+    let command = "inject-connect -default-inject=true -allow-k8s-namespace='*' -enable-consul-dns=true";
+    shown(preflight::settings_differ(&their_deployment(command, "inject-connect"), &Config::default()))
+}
+
 fn sync_overlap() -> String {
     let config = Config::from_values(json!({"syncCatalog": {"enabled": true}})).expect("values");
     shown(preflight::sync_overlap(&their_deployment("sync-catalog", "sync-catalog"), &config))
@@ -186,6 +191,7 @@ fn example(code: Code) -> String {
             checked(&[&api("katalog-sync.wish.com/service-names: cache, katalog-sync.wish.com/sync-interval: 2s")])
         }
         Code::CatalogChange => catalog_change(),
+        Code::SettingsDiffer => settings_differ(),
         Code::NeedsDataplane => checked(&[
             &api(""),
             "---\napiVersion: consul.hashicorp.com/v1alpha1\nkind: ServiceRouter\nmetadata: {name: api}\n\

@@ -5,6 +5,7 @@ mod compatibility;
 mod discovery;
 mod identity;
 mod network;
+mod preflight;
 mod robustness;
 
 use moorline_model::{
