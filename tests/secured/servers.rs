@@ -6,7 +6,6 @@ use moorline_tests::*;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-const ROOT_TOKEN: &str = "lab-root-token";
 const ADDRESSES: [&str; 3] = ["10.10.0.11", "10.10.0.12", "10.10.0.13"];
 
 pub struct Servers {
@@ -42,6 +41,7 @@ impl Servers {
     pub fn values() -> Value {
         json!({
             "address": ADDRESSES.map(|address| format!("https://{address}:18501")).join(","),
+            "grpcPort": 8503,
             "tls": {"caCert": {"secretName": "consul-ca"}, "serverName": "server.dc1.consul", "clientCert": {"secretName": "consul-client"}},
             "acls": {"enabled": true, "bootstrapToken": {"secretName": "consul-root"}, "kubernetesHost": "https://10.10.0.1:6443"},
             "serviceNamespaces": {"payments": ["billing"]},
@@ -49,13 +49,7 @@ impl Servers {
     }
 
     fn spawn(&self, index: usize) -> Process {
-        // Consul renamed the first token in 1.11.
-        let first_token = if run(Command::new("consul").arg("version")).contains("Consul v1.7.") {
-            "master"
-        } else {
-            "initial_management"
-        };
-        let settings = json!({
+        let mut settings = json!({
             "server": true, "bootstrap_expect": 3, "node_name": format!("server-{index}"), "data_dir": format!("data-{index}"),
             "bind_addr": ADDRESSES[index], "retry_join": ADDRESSES, "retry_interval": "1s",
             // The plain port is the tests' own way in, on loopback, where no pod reaches it.
@@ -63,9 +57,13 @@ impl Servers {
             "ports": {"http": 18500, "https": 18501, "server": 18300, "serf_lan": 18301, "serf_wan": -1, "dns": -1},
             "ca_file": "consul-agent-ca.pem", "cert_file": "dc1-server-consul-0.pem", "key_file": "dc1-server-consul-0-key.pem",
             "verify_incoming": true, "verify_outgoing": true, "verify_server_hostname": true,
-            "acl": {"enabled": true, "default_policy": "deny", "tokens": {first_token: ROOT_TOKEN, "agent": ROOT_TOKEN}},
+            "acl": acl_settings(),
             "connect": {"enabled": true}, "performance": {"raft_multiplier": 1}, "disable_update_check": true, "log_level": "warn",
         });
+        // Such a server has gRPC with TLS on 8503, and none without. `addresses.https` does not move it.
+        if consul_is_at_least(1, 14) {
+            settings["addresses"]["grpc_tls"] = ADDRESSES[index].into();
+        }
         let file = format!("server-{index}.json");
         std::fs::write(self.directory.path().join(&file), settings.to_string()).unwrap();
         Process::start(Command::new("consul").args(["agent", "-config-file", &file]).current_dir(&self.directory))

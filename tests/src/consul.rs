@@ -16,15 +16,31 @@ pub fn consul_is_at_least(major: u32, minor: u32) -> bool {
     *VERSION >= (major, minor)
 }
 
+pub const ROOT_TOKEN: &str = "lab-root-token";
+
+/// The `acl` block of a server that denies by default, and knows [`ROOT_TOKEN`].
+pub fn acl_settings() -> Value {
+    // Consul renamed the first token in 1.11.
+    let first_token = if consul_is_at_least(1, 11) { "initial_management" } else { "master" };
+    let tokens = json!({first_token: ROOT_TOKEN, "agent": ROOT_TOKEN, "replication": ROOT_TOKEN});
+    json!({"enabled": true, "default_policy": "deny", "tokens": tokens})
+}
+
+/// The same as an argument. HCL reads JSON too.
+fn acl_setting() -> String {
+    format!("-hcl={}", json!({"acl": acl_settings()}))
+}
+
 pub struct Consul {
     pub url: String,
     pub token: String,
-    _server: Option<Process>,
+    pub grpc_port: u16,
+    server: Option<Process>,
 }
 
 impl Consul {
     pub fn at(url: &str, token: &str) -> Self {
-        Self { url: url.into(), token: token.into(), _server: None }
+        Self { url: url.into(), token: token.into(), grpc_port: 8502, server: None }
     }
 
     /// A server of the test's own, in memory and on loopback.
@@ -32,24 +48,55 @@ impl Consul {
         Self::start_with(&["-serf-wan-port=-1".into()])
     }
 
+    /// Likewise, with ACLs that deny by default. This client has the first token, which may do everything.
+    pub fn start_with_acls() -> Self {
+        let mut consul = Self::start_with(&["-serf-wan-port=-1".into(), acl_setting()]);
+        consul.token = ROOT_TOKEN.into();
+        soon("Consul takes the first token", || consul.send("GET", "acl/tokens", &Value::Null).is_ok());
+        consul
+    }
+
+    /// The secret of a new token with these rules.
+    pub fn token_with(&self, rules: &str) -> String {
+        let policy = self.put("acl/policy", &json!({"Name": format!("policy-{}", fastrand::u64(..)), "Rules": rules}));
+        text(&self.put("acl/token", &json!({"Policies": [{"ID": policy["ID"]}]}))["SecretID"]).into()
+    }
+
+    /// Of a server that the test started.
+    pub fn log(&self) -> String {
+        self.server.as_ref().expect("a server of the test's own").log()
+    }
+
     /// `dc1`, and `west` in its mesh.
     pub fn federation() -> [Self; 2] {
+        Self::federation_with(&[])
+    }
+
+    /// Likewise, with ACLs that deny by default in both.
+    pub fn federation_with_acls() -> [Self; 2] {
+        let replication = "-hcl=acl { enable_token_replication = true }".into();
+        Self::federation_with(&[acl_setting(), replication]).map(|consul| Self { token: ROOT_TOKEN.into(), ..consul })
+    }
+
+    fn federation_with(more: &[String]) -> [Self; 2] {
         let (first, second) = (free_port(), free_port());
         let start = |datacenter: &str, port: u16| {
-            let primary = "-hcl=primary_datacenter = \"dc1\"".into();
-            Self::start_with(&[
+            let own = [
                 format!("-datacenter={datacenter}"),
                 format!("-serf-wan-port={port}"),
                 format!("-retry-join-wan=127.0.0.1:{first}"),
-                primary,
-            ])
+                "-hcl=primary_datacenter = \"dc1\"".into(),
+            ];
+            Self::start_with(&[&own, more].concat())
         };
         [start("dc1", first), start("west", second)]
     }
 
-    fn start_with(arguments: &[String]) -> Self {
-        let (http, lan, server) = (free_port(), free_port(), free_port());
-        let ports = format!("ports {{ http = {http}, serf_lan = {lan}, server = {server}, dns = -1, grpc = -1 }}");
+    pub fn start_with(arguments: &[String]) -> Self {
+        let (http, grpc, lan, server) = (free_port(), free_port(), free_port(), free_port());
+        let tls = if consul_is_at_least(1, 14) { ", grpc_tls = -1" } else { "" };
+        let ports =
+            format!("ports {{ http = {http}, serf_lan = {lan}, server = {server}, dns = -1, grpc = {grpc}{tls} }}");
         let settings = ["-hcl", &ports, "-hcl", "connect { enabled = true }", "-hcl", "disable_update_check = true"];
         let server = Process::start(
             Command::new("consul")
@@ -57,7 +104,8 @@ impl Consul {
                 .args(settings)
                 .args(arguments),
         );
-        let consul = Self { _server: Some(server), ..Self::at(&format!("http://127.0.0.1:{http}"), "") };
+        let url = format!("http://127.0.0.1:{http}");
+        let consul = Self { url, token: String::new(), grpc_port: grpc, server: Some(server) };
         soon("Consul has a CA", || {
             consul.send("GET", "connect/ca/roots", &Value::Null).is_ok_and(|ca| !items(&ca["Roots"]).is_empty())
         });

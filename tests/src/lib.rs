@@ -12,7 +12,7 @@ mod stub;
 mod wait;
 
 pub use app::{App, service};
-pub use consul::{Consul, consul_is_at_least, their_proxy};
+pub use consul::{Consul, ROOT_TOKEN, acl_settings, consul_is_at_least, their_proxy};
 pub use kube::{Cluster, Namespace, condition, variables_of};
 pub use process::{Process, binary, free_port, lab, output, repository, run};
 pub use rig::{Rig, Server};

@@ -50,6 +50,12 @@ impl Rig {
             values["connectInject"]["transparentProxy"]["defaultEnabled"] = false.into();
         }
         values["consul"]["address"] = consul_url.into();
+        if values["consul"]["grpcPort"].is_null()
+            && let Ok(servers) = Consul::at(consul_url, ROOT_TOKEN).send("GET", "catalog/service/consul", &Value::Null)
+            && let Ok(port) = text(&servers[0]["ServiceMeta"]["grpc_port"]).parse::<u16>()
+        {
+            values["consul"]["grpcPort"] = port.into();
+        }
         values["connectInject"]["k8sAllowNamespaces"] = json!([name]);
         let (namespace, directory) = (cluster.namespace(name), TempDir::new().unwrap());
         let mut rig =

@@ -57,6 +57,7 @@ impl Sidecar {
         let mut command = binary("moorline-sidecar");
         command.env("CONSUL_HTTP_ADDR", &consul.url).env("MOORLINE_DATA_DIR", directory.path());
         command.env("MOORLINE_LIFECYCLE_PORT", free_port().to_string()).env("MOORLINE_BIND_ADDRESS", "127.0.0.1");
+        command.env("CONSUL_GRPC_PORT", consul.grpc_port.to_string());
         adjust(&mut command);
         Self { process: Process::start(&mut command), port, local_port, _directory: directory }
     }
