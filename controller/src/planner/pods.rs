@@ -400,8 +400,9 @@ impl Pods {
 
         let stored = tracked.gate.as_deref().or(pod.condition(keys::REGISTERED));
         let gate = if is_passing && catalog.is_settled(&owner) { Some(standing::open_gate()) } else { gate };
-        let is_due =
-            |gate: &Condition| choice.is_some() || stored != Some(gate) && !stored.is_some_and(Condition::holds);
+        // The pod's own word counts too: a write that opened the gate may have landed though it was reported as failed.
+        let is_open = pod.holds(keys::REGISTERED) || stored.is_some_and(Condition::holds);
+        let is_due = |gate: &Condition| choice.is_some() || stored != Some(gate) && !is_open;
         if let Some(gate) = gate.filter(|gate| !is_held_up && is_due(gate)) {
             let conditions = choice.iter().map(Identity::to_condition).chain([gate.clone()]).collect();
             // Neither a second identity nor a closed gate may land on a pod that has moved on since we saw it.
