@@ -6,7 +6,6 @@ mod controller;
 mod dataplane;
 mod init;
 mod listing;
-mod mesh;
 mod migration;
 mod modern_consul;
 mod sidecar;

@@ -19,8 +19,6 @@ use rcgen::{CertificateSigningRequestParams, ExtendedKeyUsagePurpose, Issuer, Ke
 use serde_json::json;
 use tokio::{net::TcpListener, runtime::Runtime};
 
-use crate::mesh::{call, echo};
-
 pub struct Front {
     paths: Arc<Mutex<Vec<String>>>,
     runtime: Runtime,

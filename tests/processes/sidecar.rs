@@ -3,8 +3,6 @@ use std::{collections::BTreeSet, io::Read, process::Command};
 use moorline_tests::*;
 use serde_json::json;
 
-use crate::mesh::{self, call, echo};
-
 fn builtin_proxy(consul: &Consul, arguments: &str) -> Process {
     Process::start(
         Command::new("consul")
@@ -14,10 +12,19 @@ fn builtin_proxy(consul: &Consul, arguments: &str) -> Process {
     )
 }
 
+/// `lab-app serve`, with its port.
+pub fn web_server() -> (Process, u16) {
+    let port = free_port();
+    let process =
+        Process::start(Command::new(env!("CARGO_BIN_EXE_lab-app")).args(["serve", &format!("127.0.0.1:{port}")]));
+    soon("the app listens", || get(port).is_some());
+    (process, port)
+}
+
 #[test]
 #[ignore = "needs the lab: make test"]
 fn consuls_own_proxy_talks_to_ours_in_both_directions() {
-    let (consul, (_app, app_port)) = (Consul::start(), mesh::web_server());
+    let (consul, (_app, app_port)) = (Consul::start(), web_server());
     let (theirs, their_upstream) = (free_port(), free_port());
     register_proxy(&consul, "theirs", theirs, json!({}));
     let _server = builtin_proxy(
@@ -25,19 +32,19 @@ fn consuls_own_proxy_talks_to_ours_in_both_directions() {
         &format!("-service theirs -service-addr 127.0.0.1:{app_port} -listen 127.0.0.1:{theirs}"),
     );
     let caller = Sidecar::calling(&consul, "our-caller", "theirs");
-    assert_has(&until("ours calls theirs", || mesh::get(caller.local_port)), &["hello from"]);
+    assert_has(&until("ours calls theirs", || get(caller.local_port)), &["hello from"]);
 
     let _ours = Sidecar::serving(&consul, "ours", app_port);
     let _client = builtin_proxy(&consul, &format!("-service their-caller -upstream ours:{their_upstream}"));
-    assert_has(&until("theirs calls ours", || mesh::get(their_upstream)), &["hello from"]);
+    assert_has(&until("theirs calls ours", || get(their_upstream)), &["hello from"]);
 }
 
 #[test]
 #[ignore = "needs the lab: make test"]
 fn plaintext_a_foreign_ca_and_a_wrong_identity_are_refused() {
-    let (consul, foreign, (_app, app_port)) = (Consul::start(), Consul::start(), mesh::web_server());
+    let (consul, foreign, (_app, app_port)) = (Consul::start(), Consul::start(), web_server());
     let api = Sidecar::serving(&consul, "api", app_port);
-    assert_eq!(mesh::get(api.port), None);
+    assert_eq!(get(api.port), None);
 
     let directory = tempfile::tempdir().unwrap();
     let curl = |certificate: &str, key: &str| {
@@ -56,13 +63,13 @@ fn plaintext_a_foreign_ca_and_a_wrong_identity_are_refused() {
 
     register_proxy(&consul, "vault", api.port, json!({}));
     let web = Sidecar::calling(&consul, "web", "vault");
-    assert_eq!(mesh::get(web.local_port), None);
+    assert_eq!(get(web.local_port), None);
     web.process.await_log("the server has the wrong identity");
 
     let impostor = Sidecar::serving(&foreign, "bank", app_port);
     register_proxy(&consul, "bank", impostor.port, json!({}));
     let web = Sidecar::calling(&consul, "web", "bank");
-    assert_eq!(mesh::get(web.local_port), None);
+    assert_eq!(get(web.local_port), None);
     web.process.await_log("invalid peer certificate");
 }
 
@@ -103,7 +110,7 @@ fn a_new_deny_closes_open_connections_and_the_last_state_outlasts_consul() {
     let consul = Consul::start();
     let api = Sidecar::serving(&consul, "api", echo("api"));
     let [web, other] = ["web", "other"].map(|name| Sidecar::calling(&consul, name, "api"));
-    let [mut denied, spared] = [&web, &other].map(|caller| mesh::connect(caller.local_port).unwrap());
+    let [mut denied, spared] = [&web, &other].map(|caller| connect(caller.local_port).unwrap());
     assert_eq!([call(web.local_port, ""), call(other.local_port, "")], ["api:"; 2]);
 
     consul.intend("web", "api", "deny");
@@ -113,7 +120,7 @@ fn a_new_deny_closes_open_connections_and_the_last_state_outlasts_consul() {
             .map_or_else(|error| error.kind() == std::io::ErrorKind::ConnectionReset, |read| read == 0)
     );
     api.process.await_log(r#"denied a connection: an intention denies it source="web" destination="api""#);
-    assert_eq!(mesh::finish(spared, "still here"), "api:still here");
+    assert_eq!(finish(spared, "still here"), "api:still here");
 
     drop(consul);
     api.process.await_log("cannot read intentions");
@@ -129,11 +136,11 @@ fn nothing_listens_and_the_hook_holds_until_consul_has_answered() {
     });
     let mut hook = Process::start(binary("moorline-sidecar").arg("await").env("MOORLINE_LIFECYCLE_PORT", &lifecycle));
     api.process.await_log("cannot read the mesh's roots");
-    assert!(hook.exit_code().is_none() && mesh::connect(api.port).is_err());
+    assert!(hook.exit_code().is_none() && connect(api.port).is_err());
 
     let _door = crate::modern_consul::Front::start(&consul, late, false);
     assert_eq!(hook.await_exit(), 0);
-    assert!(mesh::connect(api.port).is_ok());
+    assert!(connect(api.port).is_ok());
 }
 
 #[test]
@@ -170,7 +177,7 @@ fn an_answer_that_breaks_off_does_not_look_complete() {
     let (consul, app) = (Consul::start(), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
     let _api = Sidecar::serving(&consul, "api", app.local_addr().unwrap().port());
     let web = Sidecar::calling(&consul, "web", "api");
-    let mut caller = mesh::connect(web.local_port).unwrap();
+    let mut caller = connect(web.local_port).unwrap();
     std::io::Write::write_all(&mut caller, b"question").unwrap();
     // A close with unread input is a reset.
     app.accept().unwrap().0.peek(&mut [0]).unwrap();
@@ -183,7 +190,7 @@ fn stalled_handshakes_and_a_want_of_descriptors_do_not_shut_out_other_callers() 
     let consul = Consul::start();
     let (api, web) = (Sidecar::serving(&consul, "api", echo("api")), Sidecar::calling(&consul, "web", "api"));
     let descriptors = || std::fs::read_dir(format!("/proc/{}/fd", api.process.id())).unwrap().count();
-    let stall = |count| (0..count).map(|_| mesh::connect(api.port).unwrap()).collect::<Vec<_>>();
+    let stall = |count| (0..count).map(|_| connect(api.port).unwrap()).collect::<Vec<_>>();
     let mut flood = stall(400);
     assert_eq!(call(web.local_port, ""), "api:");
     assert!(descriptors() < 256 + 32, "{} descriptors", descriptors());
@@ -205,10 +212,10 @@ fn a_stopping_sidecar_finishes_its_connections_and_then_leaves() {
         command.env("MOORLINE_DRAIN_SECONDS", "600").env("MOORLINE_METRICS", scrape.to_string());
     });
     let web = Sidecar::calling(&consul, "web", "api");
-    let open = mesh::connect(web.local_port).unwrap();
-    soon("it is carried", || mesh::get(metrics).is_some_and(|text| text.contains(r#"peer="web"} 1"#)));
+    let open = connect(web.local_port).unwrap();
+    soon("it is carried", || get(metrics).is_some_and(|text| text.contains(r#"peer="web"} 1"#)));
     api.process.signal("TERM");
-    soon("it takes no more", || mesh::connect(api.port).is_err());
-    assert_eq!(mesh::finish(open, "late"), "api:late");
+    soon("it takes no more", || connect(api.port).is_err());
+    assert_eq!(finish(open, "late"), "api:late");
     assert_eq!(api.process.await_exit(), 0);
 }

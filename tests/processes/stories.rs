@@ -3,8 +3,6 @@
 use moorline_tests::*;
 use serde_json::Value;
 
-use crate::mesh;
-
 pub fn start_pod(rig: &Rig, app: &App) -> (Value, Process) {
     rig.namespace.create(&app.service());
     let pod = rig.schedule(app, &app.name);
@@ -20,19 +18,18 @@ pub fn start_pod(rig: &Rig, app: &App) -> (Value, Process) {
 fn one_web_calls_api_unless_an_intention_denies_it() {
     let consul = Consul::start();
     let (rig, local) = (Rig::new("shop", &consul), free_port());
-    let _api =
-        start_pod(&rig, &App::new("api").annotated("connect-service-port", &mesh::echo("hello from api").to_string()));
+    let _api = start_pod(&rig, &App::new("api").annotated("connect-service-port", &echo("hello from api").to_string()));
     let _web = start_pod(&rig, &App::new("web").annotated("connect-service-upstreams", &format!("api:{local}")));
     assert_eq!([consul.health("web"), consul.health("api")].concat(), ["passing"; 4]);
     soon("web and api are passing in Consul, and web gets an answer over mTLS", || {
-        mesh::call(local, "") == "hello from api:"
+        call(local, "") == "hello from api:"
     });
-    println!("web and api are passing in Consul, and web gets an answer over mTLS: {}", mesh::call(local, " hi"));
+    println!("web and api are passing in Consul, and web gets an answer over mTLS: {}", call(local, " hi"));
 
     let intention = consul.intend("web", "api", "deny");
-    within(1, "a deny intention stops new connections", || mesh::call(local, "").is_empty());
+    within(1, "a deny intention stops new connections", || call(local, "").is_empty());
     consul.delete(&intention);
-    within(1, "removing it lets them through", || !mesh::call(local, "").is_empty());
+    within(1, "removing it lets them through", || !call(local, "").is_empty());
 }
 
 #[test]

@@ -5,8 +5,6 @@ use std::collections::BTreeMap;
 use moorline_tests::*;
 use serde_json::{Value, json};
 
-use crate::mesh::{call, echo};
-
 /// An instance of `service` that answers with `version`, which is also in its meta.
 fn instance(consul: &Consul, service: &str, version: &'static str) -> Sidecar {
     let sidecar = Sidecar::serving(consul, service, echo(version));

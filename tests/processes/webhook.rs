@@ -6,8 +6,6 @@ use std::{
 use moorline_tests::*;
 use serde_json::{Value, json};
 
-use crate::mesh;
-
 /// Admission must not need Consul.
 const NO_CONSUL: &str = "http://127.0.0.1:1";
 
@@ -62,7 +60,7 @@ fn bad_requests_and_stalled_connections_are_refused() {
         &[r#""uid":"7","allowed":false"#, "/spec/containers"],
     );
 
-    let mut stalled = mesh::connect(port).unwrap();
+    let mut stalled = connect(port).unwrap();
     stalled.write_all(&[0x16, 3, 1]).unwrap();
     assert!(rig.namespace.admit(&App::new("meanwhile").pod("meanwhile")).is_ok());
     assert_eq!(stalled.read(&mut [0]).unwrap(), 0);

@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod app;
+mod calls;
 mod consul;
 mod kube;
 mod process;
@@ -12,6 +13,7 @@ mod stub;
 mod wait;
 
 pub use app::{App, service};
+pub use calls::{call, connect, echo, finish, get};
 pub use consul::{Consul, ROOT_TOKEN, acl_settings, consul_is_at_least, their_proxy};
 pub use kube::{Cluster, Namespace, condition, variables_of};
 pub use process::{Process, binary, free_port, lab, output, repository, run};

@@ -3,11 +3,10 @@
 use std::{
     io::{Read, Write},
     net::{Shutdown, TcpListener, TcpStream},
-    process::Command,
     time::Duration,
 };
 
-use moorline_tests::*;
+use crate::free_port;
 
 /// An app that reads to the end, and only then answers with its name and what it read. Gives its port.
 pub fn echo(name: &'static str) -> u16 {
@@ -42,15 +41,6 @@ pub fn finish(mut stream: TcpStream, message: &str) -> String {
     let _ = stream.write_all(message.as_bytes()).and_then(|()| stream.shutdown(Shutdown::Write));
     let _ = stream.read_to_string(&mut answer);
     answer
-}
-
-/// `lab-app serve`, with its port.
-pub fn web_server() -> (Process, u16) {
-    let port = free_port();
-    let process =
-        Process::start(Command::new(env!("CARGO_BIN_EXE_lab-app")).args(["serve", &format!("127.0.0.1:{port}")]));
-    soon("the app listens", || get(port).is_some());
-    (process, port)
 }
 
 /// HTTP with no half-close, which Consul's own proxy does not pass on.
