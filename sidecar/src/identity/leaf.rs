@@ -8,7 +8,7 @@ use moorline_consul::{
     connect::{Leaf, Roots},
 };
 use moorline_model::spiffe::SpiffeId;
-use rcgen::{CertificateParams, DistinguishedName, KeyPair, SanType};
+use rcgen::{CertificateParams, DistinguishedName, KeyPair, PKCS_ECDSA_P256_SHA256, SanType};
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 use tokio::{sync::watch, time::sleep};
 
@@ -68,6 +68,7 @@ pub async fn sign_own_keys(
                 continue;
             }
         };
+        tracing::info!("Consul has signed this sidecar's own key");
         retry.note_success();
         reported = None;
         sender.send_replace(Some(leaf));
@@ -109,7 +110,8 @@ async fn sign(consul: &Client, service: &str, trust_domain: &str) -> anyhow::Res
     let datacenter = own_datacenter(consul, service).await?;
     let id = SpiffeId { trust_domain: trust_domain.into(), datacenter, service: service.into() };
 
-    let key = KeyPair::generate()?;
+    // Envoy refuses a server whose key is on any other curve, such as rcgen's default.
+    let key = KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?;
     let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();
     params.subject_alt_names = vec![SanType::URI(id.to_string().try_into()?)];
