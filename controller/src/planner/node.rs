@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, num::NonZeroU32, sync::Arc};
 
 use moorline_consul::catalog::{NodeCheck, NodeServices};
-use moorline_model::catalog::{Check, ClusterId, Entry, Instance, Locality, NewerFields};
+use moorline_model::catalog::{Check, ClusterId, Entry, Instance, NewerFields};
 
 use super::timers::digest;
 
@@ -29,32 +29,26 @@ pub(super) struct Held {
     pub is_ours: bool,
 }
 
-/// The newer fields are kept apart, because each may be missing on an old server.
+/// `Locality` is left out. Consul acknowledges a registration that changes nothing else and then ignores it, so a
+/// difference there would be written again for ever.
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
 struct InstanceDigest {
     older_fields: u64,
+    /// Kept apart, because it may be missing on an old server.
     proxy_mode: Option<NonZeroU32>,
-    locality: Option<NonZeroU32>,
 }
 
 impl InstanceDigest {
     fn of(instance: &Instance) -> Self {
-        // Setting the lowest bit keeps zero free for a field that is absent.
-        let short = |digest: u64| NonZeroU32::new(digest as u32 | 1);
-        let Instance { proxy, locality, .. } = instance;
-        Self {
-            older_fields: digest(&instance.as_written().for_servers(NewerFields::NONE)),
-            proxy_mode: if proxy.mode.is_empty() { None } else { short(digest(&proxy.mode)) },
-            locality: if *locality == Locality::default() { None } else { short(digest(locality)) },
-        }
+        let mode = &instance.proxy.mode;
+        // Setting the lowest bit keeps zero free for a mode that is absent.
+        let proxy_mode = if mode.is_empty() { None } else { NonZeroU32::new(digest(mode) as u32 | 1) };
+        Self { older_fields: digest(&instance.as_written().for_servers(NewerFields::NONE)), proxy_mode }
     }
 
     fn for_servers(mut self, fields: NewerFields) -> Self {
         if !fields.proxy_mode {
             self.proxy_mode = None;
-        }
-        if !fields.locality {
-            self.locality = None;
         }
         self
     }
@@ -171,5 +165,23 @@ impl NodeContents {
         self.instances.remove(id);
         let service = digest(&id);
         self.checks.extract_if((service, 0)..=(service, u64::MAX), |_, _| true).for_each(drop);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use moorline_model::catalog::Locality;
+
+    use super::*;
+
+    #[test]
+    fn a_mode_that_differs_calls_for_a_write_and_a_locality_does_not() {
+        let held = Instance::default();
+        let mut placed = held.clone();
+        placed.locality = Locality { region: "eu".into(), zone: "eu-1".into() };
+        assert_eq!(InstanceDigest::of(&placed), InstanceDigest::of(&held));
+
+        placed.proxy.mode = "transparent".into();
+        assert_ne!(InstanceDigest::of(&placed), InstanceDigest::of(&held));
     }
 }
