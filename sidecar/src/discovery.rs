@@ -6,12 +6,14 @@ use std::{
     time::Duration,
 };
 
+use anyhow::anyhow;
 use moorline_consul::{
     Client,
     catalog::{self, Health, QueryAnswer},
     connect::CompiledChain,
 };
 use moorline_model::{
+    acl,
     catalog::{Check, ClusterId, Status, tagged},
     chain::{Plan, Target},
     mesh,
@@ -84,10 +86,15 @@ impl Discovery {
         self.targets.get(target, |sender| self.clone().follow_target(target.clone(), sender))
     }
 
-    /// Whether ACLs may be why `instances` is empty.
-    pub fn may_be_hidden(&self, instances: &Instances) -> bool {
-        let is_elsewhere = !instances.datacenter.is_empty() && instances.datacenter != self.own_datacenter;
-        instances.endpoints.is_empty() && is_elsewhere && self.consul.token_source() != TokenSource::None
+    /// Says why the instances of `target` are not listed, and names the policy where ACLs may be the cause. Another
+    /// datacenter refuses a token that may not read the service, and lists nothing to one that may not read nodes.
+    pub fn unlisted(&self, target: &Target, what_happened: &str) -> anyhow::Error {
+        let is_elsewhere = !target.datacenter.is_empty() && target.datacenter != self.own_datacenter;
+        if is_elsewhere && self.consul.token_source() != TokenSource::None {
+            anyhow!("{what_happened}; {}", acl::anonymous_policy_hint(&target.datacenter))
+        } else {
+            anyhow!("{what_happened}")
+        }
     }
 
     pub fn query(&self, name: &str) -> Watched<Arc<Instances>> {

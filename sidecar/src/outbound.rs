@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, anyhow};
-use moorline_model::{acl, catalog::Status, chain::Target, reach::Door, spiffe::SpiffeId};
+use moorline_model::{catalog::Status, chain::Target, reach::Door, spiffe::SpiffeId};
 use tokio::{
     net::{TcpListener, TcpStream},
     time::{Instant, timeout},
@@ -134,12 +134,11 @@ impl Outbound {
         for target in plan.branch(fastrand::f64()) {
             let Some(instances) = self.discovery.instances(target).until(Instant::now() + LOOKUP, |_| true).await
             else {
-                failure = Some(anyhow!("Consul has not listed its instances yet"));
+                failure = Some(self.discovery.unlisted(target, "Consul has not listed its instances yet"));
                 continue;
             };
-            if self.discovery.may_be_hidden(&instances) {
-                let hint = acl::anonymous_policy_hint(&instances.datacenter);
-                failure.get_or_insert_with(|| anyhow!("Consul lists no passing instance; {hint}"));
+            if instances.endpoints.is_empty() {
+                failure.get_or_insert_with(|| self.discovery.unlisted(target, "Consul lists no passing instance"));
                 continue;
             }
             let set = [(target, instances)];
