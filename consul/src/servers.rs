@@ -73,7 +73,11 @@ impl Client {
         }
         match reply.default_acl_policy() {
             Some(policy) => servers.deny_by_default = policy == "deny",
-            None if servers.versions.is_empty() => drop(servers.versions.insert(OLDEST_KNOWN)),
+            // Only ACLs hide the servers.
+            None if servers.versions.is_empty() => {
+                servers.versions.insert(OLDEST_KNOWN);
+                servers.deny_by_default = true;
+            }
             None => {}
         }
         Ok(Arc::new(servers))
