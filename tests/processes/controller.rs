@@ -219,7 +219,7 @@ fn two_clusters_with_the_same_names_leave_each_other_alone() {
 #[ignore = "needs the lab: make test"]
 fn a_pods_change_costs_the_same_few_writes_however_many_pods_there_are() {
     let (consul, port) = (Consul::start(), free_port());
-    let front = crate::modern_consul::Front::start(&consul, port, false);
+    let front = Front::start(&consul, port);
     let rig = Rig::in_cluster(&Cluster::lab(), "thrifty", &format!("http://127.0.0.1:{port}"), json!({}));
     let (app, mut costs) = (App::new("counted"), Vec::new());
     rig.deploy(&app);

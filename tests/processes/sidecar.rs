@@ -138,7 +138,7 @@ fn nothing_listens_and_the_hook_holds_until_consul_has_answered() {
     api.process.await_log("cannot read the mesh's roots");
     assert!(hook.exit_code().is_none() && connect(api.port).is_err());
 
-    let _door = crate::modern_consul::Front::start(&consul, late, false);
+    let _door = Front::start(&consul, late);
     assert_eq!(hook.await_exit(), 0);
     assert!(connect(api.port).is_ok());
 }

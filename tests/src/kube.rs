@@ -237,8 +237,14 @@ impl Namespace {
     /// Waits for connect-init's termination message.
     #[track_caller]
     pub fn await_last_words(&self, pod: &str) -> String {
-        until("connect-init gives up", || {
-            let status = &self.get(&format!("pods/{pod}"))["status"]["initContainerStatuses"][0];
+        self.await_last_words_of(pod, "consul-connect-inject-init")
+    }
+
+    #[track_caller]
+    pub fn await_last_words_of(&self, pod: &str, init_container: &str) -> String {
+        until(&format!("{init_container} gives up"), || {
+            let statuses = self.get(&format!("pods/{pod}"))["status"]["initContainerStatuses"].take();
+            let status = items(&statuses).iter().find(|status| status["name"] == init_container)?;
             ["state", "lastState"]
                 .iter()
                 .find_map(|state| status[state]["terminated"]["message"].as_str().map(String::from))

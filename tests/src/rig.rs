@@ -15,6 +15,8 @@ pub struct Rig {
     pub values: Value,
     pub server: Option<Server>,
     pub directory: TempDir,
+    /// For the replicas that are started from now on.
+    pub variables: Vec<(String, String)>,
     port: u16,
 }
 
@@ -58,8 +60,15 @@ impl Rig {
         }
         values["connectInject"]["k8sAllowNamespaces"] = json!([name]);
         let (namespace, directory) = (cluster.namespace(name), TempDir::new().unwrap());
-        let mut rig =
-            Self { namespace, consul_url: consul_url.into(), values, server: None, directory, port: free_port() };
+        let mut rig = Self {
+            namespace,
+            consul_url: consul_url.into(),
+            values,
+            server: None,
+            directory,
+            variables: Vec::new(),
+            port: free_port(),
+        };
         std::fs::write(rig.values_file(), rig.values.to_string()).unwrap();
         let chart = [
             "template",
@@ -103,7 +112,8 @@ impl Rig {
         ]);
         command
             .args([format!("--port={port}"), format!("--status-port={status_port}")])
-            .env("POD_UID", port.to_string());
+            .env("POD_UID", port.to_string())
+            .envs(self.variables.clone());
         Server { process: Process::start(&mut command), port, status_port }
     }
 

@@ -2,7 +2,7 @@
 //!
 //! - `serve PORT...` answers HTTP with its pod's name, and finishes its requests on SIGTERM. It answers 503 while
 //!   `/tmp/unready` exists. A port may be `HOST:PORT`, `tls:PORT`, or `grpc:PORT` for gRPC's health service.
-//! - `load HOST:PORT` calls on new connections until `/tmp/stop` exists, then prints its counts.
+//! - `load HOST:PORT` calls on new connections until `/tmp/stop` exists or it gets SIGTERM, then prints its counts.
 //! - `flood HOST:PORT COUNT` opens that many connections, and says nothing on them.
 
 mod serve;
@@ -33,7 +33,9 @@ async fn main() -> anyhow::Result<()> {
             Some((verb, ports)) if verb == "serve" => {
                 futures::future::try_join_all(ports.iter().map(|port| serve(port, &requests))).await?;
             }
-            Some((verb, [address])) if verb == "load" => load(address).await,
+            Some((verb, [address])) if verb == "load" => {
+                requests.spawn(load(address.clone(), requests.clone()));
+            }
             Some((verb, [address, count])) if verb == "flood" => flood(address, count.parse()?).await?,
             _ => bail!("usage: lab-app serve PORT... | load HOST:PORT | flood HOST:PORT COUNT"),
         }
@@ -58,15 +60,16 @@ async fn flood(address: &str, count: usize) -> anyhow::Result<()> {
     std::future::pending().await
 }
 
-async fn load(address: &str) {
+/// `requests` is closed on SIGTERM.
+async fn load(address: String, requests: TaskTracker) {
     let call = async || {
-        let (mut stream, mut answer) = (TcpStream::connect(address).await?, String::new());
+        let (mut stream, mut answer) = (TcpStream::connect(&address).await?, String::new());
         stream.write_all(b"GET / HTTP/1.1\r\nhost: app\r\n\r\n").await?;
         stream.read_to_string(&mut answer).await?;
         answer.contains("hello from").then_some(()).with_context(|| format!("answered {answer:?}"))
     };
     let (mut good, mut failed) = (0, 0);
-    while !Path::new("/tmp/stop").exists() {
+    while !Path::new("/tmp/stop").exists() && !requests.is_closed() {
         match timeout(Duration::from_secs(10), call()).await.unwrap_or_else(|elapsed| Err(elapsed.into())) {
             Ok(()) if good == 0 => {
                 good = 1;

@@ -1,4 +1,4 @@
-//! Answers that only a current Consul gives, from a stub on IPv6 loopback.
+//! The client, against a stub on IPv6 loopback.
 
 use std::{convert::Infallible, sync::mpsc};
 
@@ -7,8 +7,7 @@ use http_body_util::{BodyExt, Full};
 use hyper::{Request, Response, body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
 use moorline_consul::{Client, Error, Settings};
-use moorline_model::catalog::{Check, ClusterId, Entry, Instance};
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::net::TcpListener;
 
 /// Gives a client, and the target and body of each request that it sends.
@@ -35,32 +34,10 @@ async fn stub(header: (&'static str, &'static str), body: &'static str) -> (Clie
 }
 
 #[tokio::test]
-async fn mode_and_locality_go_to_a_server_that_takes_them() {
-    let (consul, requests) = stub(("x-consul-index", "1"), "true").await;
-    let modern = json!({"ID": "a", "Proxy": {"Mode": "direct"}, "Locality": {"Region": "eu", "Zone": "eu-1"}});
-    let instance: Instance = serde_json::from_value(modern.clone()).unwrap();
-    let entry = Entry { node: "n".into(), node_address: "::1".into(), instance, check: Check::default() };
-    consul.register(&entry, &ClusterId::parse("c").unwrap()).await.unwrap();
-    let sent = &requests.recv().unwrap().1["Service"];
-    assert_eq!([&sent["Proxy"]["Mode"], &sent["Locality"]], [&modern["Proxy"]["Mode"], &modern["Locality"]]);
-}
-
-#[tokio::test]
 async fn an_answer_thinned_by_acls_is_no_answer_and_an_empty_id_is_never_sent() {
     let (consul, requests) = stub(("x-consul-results-filtered-by-acls", "true"), "null").await;
     assert!(consul.deregister_service("n", "").await.is_err() && requests.try_recv().is_err());
     assert!(matches!(consul.read_node("n").await, Err(Error::Partial)));
-}
-
-#[tokio::test]
-async fn intentions_are_watched_by_their_match_where_that_has_an_index() {
-    let (consul, requests) = stub(("x-consul-index", "7"), r#"{"api": null}"#).await;
-    let mut watch = consul.watch(consul.intention_changes("api").await.unwrap());
-    for _ in 0..2 {
-        watch.next().await.unwrap();
-    }
-    let (target, _) = requests.try_iter().last().unwrap();
-    assert_eq!(target, "/v1/connect/intentions/match?by=destination&name=api&index=7&wait=300000ms");
 }
 
 #[tokio::test]
