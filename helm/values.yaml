@@ -26,10 +26,10 @@ consul:
   namespace: consul
   # Its DNS domain.
   domain: consul
-  # On the same hosts, with TLS when the address has it.
+  # On the same hosts, with TLS when the address has it. consul-k8s's servers have 8502; your own with TLS have 8503.
   grpcPort: 8502
   # grpc: a sidecar makes its own key and has it signed. http: the server makes the key.
-  # auto: grpc, except with a server older than 1.9.
+  # auto: grpc, except with servers older than 1.13, which cannot sign.
   leafSource: auto
   tls:
     # The CA of Consul's HTTPS: as PEM, or from a Secret in the release's namespace.
@@ -78,7 +78,7 @@ connectInject:
   identity: strict
   # moorline, the layer-4 sidecar, or dataplane, which is Envoy.
   sidecar: moorline
-  # Its version must suit your Consul servers'.
+  # Its version must suit your Consul servers'. The oldest that work are 1.0.4, 1.1.3 and 1.2.1.
   imageConsulDataplane: hashicorp/consul-dataplane:2.0.3
   envoyExtraArgs: null
   # consul-dataplane's start-up probe.
@@ -124,7 +124,7 @@ connectInject:
   cni:
     # Leave the redirect rules to consul-k8s's CNI plugin, which you install. connect-init then needs no privilege.
     enabled: false
-    # Have it write rules for IPv6 too.
+    # Have it write rules for IPv6 too, which it can from consul-k8s 1.9 on. Without them no pod with IPv6 starts.
     dualStack: false
 
   # Whatever is left out of the two resources below is: requests 10m and 16Mi, limits 1 and 128Mi.
