@@ -18,6 +18,8 @@ fn web_reaches_api_only_with_an_allow_intention() {
     });
     let intention = consul.intend("web", "api", "allow");
     until("api answers", call);
+    let has_its_own_key = shop.log("api", "moorline-sidecar").contains("signed this sidecar's own key");
+    assert_eq!(has_its_own_key, consul_is_at_least(1, 13));
 
     // connect-init has logged out, and each sidecar holds one token. Of no token is there a trace.
     assert_eq!(site.token_holders("shop").len(), 2);

@@ -1,0 +1,6 @@
+//! What only Consul 1.16 or later does, on the server that `LAB_CONSUL` names. Our binaries run as processes.
+
+mod acls;
+mod catalog;
+mod record;
+mod sidecar;
