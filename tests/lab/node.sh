@@ -42,15 +42,19 @@ isolate_node() {
 cgroup_dirs() { findmnt -nlo TARGET -t cgroup,cgroup2 | sed "s|\$|/$cgroup|"; }
 
 start_containerd() {
-  local applet root=$dir/busybox ranges="[{\"subnet\": \"$pod_cidr\"}]"
+  local applet more_plugins="" root=$dir/busybox ranges="[{\"subnet\": \"$pod_cidr\"}]"
   [[ ${LAB_IPV6:-} == false ]] || ranges+=', [{"subnet": "fd00:244::/64"}]'
   # A test may install a further plugin, which must not outlive this lab.
   mkdir "$dir/cni-bin"
   ln -s "$tools"/lib/cni/* "$dir/cni-bin"
+  if [[ ${LAB_CNI_STAND_IN:-} == true ]]; then
+    install "$here/cni-stand-in" "$dir/cni-bin"
+    more_plugins=', {"type": "cni-stand-in"}'
+  fi
   install -D /dev/stdin "$dir/cni/lab.conflist" <<END
 {"cniVersion": "1.0.0", "name": "lab", "plugins": [{
   "type": "bridge", "bridge": "pods0", "isDefaultGateway": true, "hairpinMode": true,
-  "ipam": {"type": "host-local", "ranges": [$ranges]}}]}
+  "ipam": {"type": "host-local", "ranges": [$ranges]}}$more_plugins]}
 END
   cat >"$dir/containerd.toml" <<END
 version = 2

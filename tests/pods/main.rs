@@ -1,5 +1,6 @@
 //! The chart on a real node, with real pods.
 
+mod cni_plugin;
 mod conflict;
 mod dependencies;
 mod discovery;

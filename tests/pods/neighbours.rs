@@ -25,7 +25,10 @@ fn our_pods_call_theirs_by_every_kind_of_address_and_are_called_back() {
     stage.consul.put("catalog/register", &entry);
     stage.start(&[&ours]);
 
-    for url in ["http://veteran-svc", "http://240.0.0.9", "http://veteran.virtual.consul:1234"] {
+    // From 1.11 Consul puts an address of its own choice in place of the one above.
+    let stored = stage.consul.instances("veteran-sidecar-proxy")[0]["Service"]["TaggedAddresses"].take();
+    let by_virtual_ip = format!("http://{}", text(&stored["consul-virtual"]["Address"]));
+    for url in ["http://veteran-svc", &by_virtual_ip, "http://veteran.virtual.consul:1234"] {
         assert_has(&stage.await_answer("newcomer", url), &[&format!("port {app}")]);
     }
     assert_eq!(stage.fetch("newcomer", "http://veteran-svc:81"), None);
