@@ -14,7 +14,8 @@ BUILT := $(or $(CARGO_TARGET_DIR),target)/$(TARGET)/$(patsubst dev,debug,$(PROFI
 demo: dist
 	@tests/demo
 
-# SUITES picks from: unit processes pods secured upgrade dist. FILTER picks tests by name.
+# SUITES picks from: unit processes pods secured upgrade current dataplane migration dist.
+# FILTER picks tests by name.
 test:
 	@FILTER='$(FILTER)' tests/run $(SUITES)
 
