@@ -215,3 +215,20 @@ fn a_redirected_pod_is_tagged_with_its_cluster_ip() {
         assert_eq!(instance.is_proxy(), instance.proxy.mode == "transparent");
     }
 }
+
+#[test]
+fn an_envoy_pod_is_registered_in_the_family_of_its_first_address() {
+    let registered_for = |address: &str, version: &[(&str, &str)]| {
+        let envoy = [DIRECT, ("moorline.dev/sidecar", "dataplane"), ("enable-metrics", "true")];
+        let mut pod = pod(&[&envoy[..], &[("connect-service-port", "api")], version].concat());
+        pod.status.pod_ip = address.into();
+        let proxy = entries(&pod, &["orders"]).remove(1).instance.proxy;
+        json!([proxy.local_service_address, proxy.config["envoy_prometheus_bind_addr"]])
+    };
+    let version = [("connect-k8s-version", "v1.0.0")];
+
+    assert_eq!(registered_for("10.4.0.7", &version), json!(["127.0.0.1", "0.0.0.0:20200"]));
+    assert_eq!(registered_for("fd00::7", &version), json!(["::1", "[::]:20200"]));
+    // The first release wrote no version, and its pods' apps may listen on 127.0.0.1 alone.
+    assert_eq!(registered_for("fd00::7", &[]), json!(["127.0.0.1", "[::]:20200"]));
+}

@@ -3,8 +3,11 @@
 use moorline_model::{
     config::Config,
     finding::Verdict,
+    handoff::WAIT_UID,
     k8s::{Pod, Protocol},
+    redirect::Redirect,
 };
+use serde_json::{Value, json};
 
 use crate::{config, judge, pod};
 
@@ -85,4 +88,26 @@ fn envoy_is_refused_a_limit_that_it_would_ignore_until_the_printed_fix_is_made()
     assert!(judged(&[]).findings[0].fix.ends_with("moorline.dev/mesh-destinations-only: \"false\""));
     assert_eq!(judged(&[("moorline.dev/mesh-destinations-only", "false")]).verdict, Verdict::Ok);
     assert_eq!(judged(&[("transparent-proxy", "false")]).verdict, Verdict::Ok);
+}
+
+#[test]
+fn the_plugins_rules_are_tested_with_a_user_an_address_and_a_port_that_the_pod_does_not_exclude() {
+    let excluding = |exclusions: Value| serde_json::from_value::<Redirect>(exclusions).unwrap();
+    let address_of = |redirect: &Redirect, pod_address: &str| {
+        redirect.address_to_test(pod_address.parse().unwrap()).map(|address| address.to_string())
+    };
+
+    let nothing = Redirect::default();
+    assert_eq!(nothing.user_to_test_as(), Some(WAIT_UID));
+    assert_eq!(address_of(&nothing, "10.4.0.7").unwrap(), "10.4.0.7:1");
+
+    let much = excluding(json!({"users": ["1:7000", "7001"], "outboundPorts": ["1:52"],
+        "outboundNetworks": ["10.0.0.0/8", "fd00::/8"]}));
+    assert_eq!(much.user_to_test_as(), Some(7002));
+    assert_eq!(address_of(&much, "10.4.0.7").unwrap(), "127.0.0.2:54");
+    assert_eq!(address_of(&much, "fd00::7"), None);
+
+    for everything in [json!({"users": ["0:4294967295"]}), json!({"outboundPorts": ["1:65535"]})] {
+        assert_eq!(address_of(&excluding(everything), "10.4.0.7"), None);
+    }
 }
