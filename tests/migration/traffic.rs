@@ -47,7 +47,7 @@ impl Traffic {
         for (namespace, name, target) in LOADS {
             // consul-k8s starts an app beside its sidecar, so the count begins with the first answer.
             let load = format!(
-                "until wget -qO /dev/null -T 1 http://{target}; do sleep 0.2; done; exec lab-app load {target}"
+                "until timeout 2 wget -qO /dev/null http://{target}; do sleep 0.2; done; exec lab-app load {target}"
             );
             let caller = App::new(name).with_spec("serviceAccountName", name.into()).running(&["sh", "-c", &load]);
             cluster.namespace(namespace).apply(&[account(name), caller.service(), caller.deployment(1)]);
@@ -71,7 +71,7 @@ impl Traffic {
         let shop = self.cluster.namespace("shop");
         let fetch = |app: &str, url: &str| {
             let pod = shop.await_ready(app, 1).remove(0);
-            output(&mut shop.kubectl(&["exec", &pod, "-c", app, "--", "wget", "-qO-", "-T", "5", url]), "").0 == 0
+            output(&mut shop.kubectl(&["exec", &pod, "-c", app, "--", "timeout", "5", "wget", "-qO-", url]), "").0 == 0
         };
         assert!(fetch("web", "http://api"));
         assert!(!fetch("clerk-out", "http://api"));
