@@ -54,7 +54,7 @@ fn the_wait_is_bounded_needs_no_mesh_and_is_not_fooled_by_the_sidecar() {
     assert_has(&stage.log("lax", "moorline-wait"), &["starting anyway", "never>=2"]);
     let missing =
         ["error[dependency-missing]", "never>=2  not ready: Consul lists no instance", "tcp://127.0.0.1:1  not ready"];
-    assert_has(&stage.await_last_words("strict"), &missing);
+    assert_has(&stage.await_last_words_of("strict", "moorline-wait"), &missing);
 
     let log = || stage.log("eager", "moorline-wait");
     soon("it waits", || log().contains("waiting for tcp://late:80") && log().contains("tcp://10.10.0.1:8500 is ready"));

@@ -16,7 +16,11 @@ fn a_caller_goes_on_following_a_service_that_has_an_unreadable_instance() {
     assert_eq!(call(web.local_port, ""), "first:");
     let _second = Sidecar::serving(&consul, "api", echo("second"));
     soon("the new instance is called", || call(web.local_port, "") == "second:");
-    assert_eq!(web.process.log().matches(r#"id="api-0-api-sidecar-proxy" field="Service.Port""#).count(), 1);
+    // A current Consul copies the port to the virtual IP's tag, so either field may be the one that is named.
+    let log = web.process.log();
+    let reports: Vec<&str> = log.lines().filter(|line| line.contains(r#"id="api-0-api-sidecar-proxy""#)).collect();
+    assert_eq!(reports.len(), 1, "{log}");
+    assert!(reports[0].ends_with(r#".Port""#), "{log}");
 }
 
 #[test]
