@@ -42,7 +42,7 @@ pub struct CniInstallers {
 impl CniInstallers {
     pub fn apply<P: Borrow<Pod>>(&mut self, change: &Change<P>) {
         match change {
-            Change::Put(pod) if cni_plugin::is_installer(&pod.borrow().metadata) => {
+            Change::Put(pod) if cni_plugin::is_installer(pod.borrow()) => {
                 self.uids.insert(pod.borrow().metadata.uid.clone());
             }
             Change::Put(pod) | Change::Gone(pod) => {

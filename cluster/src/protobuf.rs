@@ -127,6 +127,7 @@ messages! {
         [int64, optional, tag = 6] run_as_group: Option<i64>,
     }
     ContainerSecurity {
+        [bool, optional, tag = 2] privileged: Option<bool>,
         [int64, optional, tag = 4] run_as_user: Option<i64>,
         [int64, optional, tag = 8] run_as_group: Option<i64>,
     }

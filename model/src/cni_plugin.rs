@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use crate::{
     finding::{Code, Finding},
     handoff::{OUTBOUND_PORT, WAIT_UID},
-    k8s::{Meta, Pod},
+    k8s::Pod,
     keys,
     redirect::Redirect,
 };
@@ -24,8 +24,10 @@ const NO_RULES: &str = concat!(
 /// first release would take them to mean that the pod waits for the plugin.
 pub const HANDS_OFF: [(&str, &str); 2] = [(keys::REDIRECT_CONFIG, NO_RULES), (keys::DUAL_STACK, "false")];
 
-pub fn is_installer(pod: &Meta) -> bool {
-    INSTALLER_LABELS.iter().all(|(key, value)| pod.label(key) == Some(value))
+/// Anyone can set the labels, but only someone who could install a plugin can run a privileged container.
+pub fn is_installer(pod: &Pod) -> bool {
+    let has_the_labels = INSTALLER_LABELS.iter().all(|(key, value)| pod.metadata.label(key) == Some(value));
+    has_the_labels && pod.spec.containers.iter().any(|container| container.security_context.privileged == Some(true))
 }
 
 fn rules_of(pod: &Pod) -> Option<&str> {
@@ -88,5 +90,18 @@ pub fn ipv6_not_redirected(node: &str) -> Finding {
     );
     let fix = "set connectInject.cni.dualStack=true, which needs the plugin of consul-k8s 1.9 or later,\n\
         or set connectInject.cni.enabled=false; then recreate the pod";
+    Finding::new(Code::InvalidPod, message, fix)
+}
+
+pub fn excludes_every_test(pod_address: IpAddr) -> Finding {
+    let message = format!(
+        "this pod's exclusions leave no connection with which to test consul-k8s's CNI plugin\n\
+         the test calls the pod's own address, {pod_address}, and without it the app could be open to anyone"
+    );
+    let fix = format!(
+        "leave that address out of {}, and leave one port and one user redirected,\n\
+         or set connectInject.cni.enabled=false; then recreate the pod",
+        keys::EXCLUDE_OUTBOUND_CIDRS
+    );
     Finding::new(Code::InvalidPod, message, fix)
 }

@@ -57,6 +57,7 @@ fn a_plugin_that_is_not_wanted_lets_our_pods_be() {
     play_plugin(&stage, "1.2");
     let mut installer = App::new("installer").outside_the_mesh().pod("installer");
     installer["metadata"]["labels"] = json!({"chart": "consul-helm", "component": "cni"});
+    installer["spec"]["containers"][0]["securityContext"] = json!({"privileged": true});
     stage.create(&installer);
     soon("the pod that is older than the plugin is ready for it", || rules_of("earlier").is_string());
     // Either replica may answer, and each has its own watch.

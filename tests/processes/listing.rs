@@ -12,7 +12,7 @@ fn a_pod_reads_the_same_from_protobuf_as_from_json() {
     let namespace = Cluster::lab().namespace("listing");
     let container = |name: &str, id: u16| {
         json!([{"name": name, "image": "none", "ports": [{"name": name, "containerPort": id, "protocol": "UDP"}],
-            "securityContext": {"runAsUser": id, "runAsGroup": id + 1}}])
+            "securityContext": {"runAsUser": id, "runAsGroup": id + 1, "privileged": true}}])
     };
     let full = namespace.create(&json!({"apiVersion": "v1", "kind": "Pod",
         "metadata": {"generateName": "full-", "labels": {"a": "b"}, "annotations": {"moorline.dev/c": "é"}},

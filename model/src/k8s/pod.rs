@@ -27,8 +27,15 @@ pub struct PodSpec {
     pub containers: Shared<Vec<Container>>,
     pub init_containers: Shared<Vec<Container>>,
     pub readiness_gates: Shared<Vec<ReadinessGate>>,
-    pub security_context: SecurityContext,
+    pub security_context: PodSecurityContext,
     pub volumes: Vec<Named>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PodSecurityContext {
+    pub run_as_user: Option<i64>,
+    pub run_as_group: Option<i64>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
@@ -50,6 +57,7 @@ pub struct Container {
 pub struct SecurityContext {
     pub run_as_user: Option<i64>,
     pub run_as_group: Option<i64>,
+    pub privileged: Option<bool>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq, Hash)]

@@ -1,6 +1,7 @@
 //! Settings that would break or bypass the proxy.
 
 use moorline_model::{
+    cni_plugin,
     config::Config,
     finding::Verdict,
     handoff::WAIT_UID,
@@ -110,4 +111,14 @@ fn the_plugins_rules_are_tested_with_a_user_an_address_and_a_port_that_the_pod_d
     for everything in [json!({"users": ["0:4294967295"]}), json!({"outboundPorts": ["1:65535"]})] {
         assert_eq!(address_of(&excluding(everything), "10.4.0.7"), None);
     }
+}
+
+#[test]
+fn labels_alone_do_not_make_a_pod_the_plugins_installer() {
+    let mut pod = pod(&[]);
+    pod.metadata.labels.extend(cni_plugin::INSTALLER_LABELS.map(|(key, value)| (key.into(), value.into())));
+    assert!(!cni_plugin::is_installer(&pod));
+
+    pod.spec.containers[0].security_context.privileged = Some(true);
+    assert!(cni_plugin::is_installer(&pod));
 }
