@@ -3,7 +3,6 @@ consul:
   address: https://consul-server.consul.svc:8501
   tls:
     caCert: {secretName: consul-ca-cert}
-    serverName: server.dc1.consul
   acls:
     enabled: true
     # Pods log in through consul-k8s's auth method, and the controller has a token of its own.

@@ -117,14 +117,14 @@ impl Comparison<'_> {
             self.compare("consul.tls.caCert.secretName", tls.ca_cert.secret_name.as_str(), secret.name.as_str());
             self.compare("consul.tls.caCert.secretKey", tls.ca_cert.secret_key.as_str(), secret.key.as_str());
         }
-        if let Some(name) = injector.variable("CONSUL_TLS_SERVER_NAME") {
-            self.compare("consul.tls.serverName", tls.server_name.as_str(), name);
-        } else if let Some(datacenter) = injector.variable("CONSUL_DATACENTER")
-            && tls.server_name.starts_with("server.")
-        {
-            let theirs = format!("server.{datacenter}.{}", config.consul.domain);
-            self.compare("consul.tls.serverName", tls.server_name.as_str(), theirs);
+        let trusts_the_systems_roots =
+            injector.ca_secret.is_none() && injector.variable("CONSUL_CACERT_FILE").is_none();
+        if trusts_the_systems_roots {
+            self.compare("consul.tls.caCert.secretName", tls.ca_cert.secret_name.as_str(), "");
         }
+        // Without a name of its own, their injector checks the certificate against the host of its address.
+        let server_name = injector.variable("CONSUL_TLS_SERVER_NAME").unwrap_or_default();
+        self.compare("consul.tls.serverName", tls.server_name.as_str(), server_name);
     }
 
     fn compare_injection(&mut self, config: &Config) {
@@ -206,6 +206,21 @@ impl Comparison<'_> {
             "default-sidecar-proxy-liveness-failure-seconds",
             "connectInject.sidecarProxy.defaultLivenessFailureSeconds",
             proxy.default_liveness_failure_seconds,
+        );
+        self.compare_flag(
+            "default-enable-sidecar-proxy-lifecycle",
+            "connectInject.sidecarProxy.lifecycle.defaultEnabled",
+            lifecycle.default_enabled,
+        );
+        self.compare_flag(
+            "default-enable-sidecar-proxy-lifecycle-shutdown-drain-listeners",
+            "connectInject.sidecarProxy.lifecycle.defaultEnableShutdownDrainListeners",
+            lifecycle.default_enable_shutdown_drain_listeners,
+        );
+        self.compare_flag(
+            "default-sidecar-proxy-lifecycle-startup-grace-period-seconds",
+            "connectInject.sidecarProxy.lifecycle.defaultStartupGracePeriodSeconds",
+            lifecycle.default_startup_grace_period_seconds,
         );
         self.compare_flag(
             "default-sidecar-proxy-lifecycle-graceful-port",

@@ -20,6 +20,7 @@ fn injector() -> Component {
         -deny-k8s-namespace="legacy" \
         -default-sidecar-proxy-memory-limit=1Gi \
         -default-envoy-proxy-concurrency=4 \
+        -default-enable-sidecar-proxy-lifecycle=false \
     "#;
     let variables = [
         ("CONSUL_ADDRESSES", "consul-consul-server.consul.svc"),
@@ -57,13 +58,17 @@ fn the_printed_values_are_the_releases_and_settle_the_finding() {
                 "envoyExtraArgs": "--log-level debug",
                 "imageConsulDataplane": "registry.example/consul-dataplane:1.2.8",
                 "k8sDenyNamespaces": ["legacy"],
-                "sidecarProxy": {"concurrency": 4, "resources": {"limits": {"cpu": "0", "memory": "1Gi"}}},
+                "sidecarProxy": {
+                    "concurrency": 4,
+                    "lifecycle": {"defaultEnabled": false},
+                    "resources": {"limits": {"cpu": "0", "memory": "1Gi"}},
+                },
                 "transparentProxy": {"defaultEnabled": false},
             },
             "consul": {
                 "acls": {"authMethod": "consul-consul-k8s-auth-method"},
                 "address": "https://consul-consul-server.consul.svc:8501",
-                "tls": {"caCert": {"secretName": "consul-consul-ca-cert"}, "serverName": "server.east.consul"},
+                "tls": {"caCert": {"secretName": "consul-consul-ca-cert"}},
             },
             "dns": {"enableRedirection": false},
         })
@@ -71,6 +76,20 @@ fn the_printed_values_are_the_releases_and_settle_the_finding() {
 
     json_patch::merge(&mut values, &printed);
     assert_eq!(compare(&values), None);
+}
+
+#[test]
+fn a_server_name_and_a_secret_that_the_release_does_without_are_unset() {
+    let env = [("CONSUL_ADDRESSES", "consul.example"), ("CONSUL_HTTP_PORT", "443"), ("CONSUL_USE_TLS", "true")]
+        .map(|(name, value)| json!({"name": name, "value": value}));
+    let spec = json!({"containers": [{"command": ["consul-k8s-control-plane", "inject-connect"], "env": env}]});
+    let external = Component::read(&json!({"metadata": {}, "spec": {"template": {"spec": spec}}}), "inject-connect");
+    let tls = json!({"caCert": {"secretName": "consul-ca-cert"}, "serverName": "server.dc1.consul"});
+    let config = Config::from_values(json!({"consul": {"tls": tls}})).unwrap();
+
+    let finding = preflight::settings_differ(&external.unwrap(), &config).expect("the settings differ");
+    let printed = yaml(finding.fix.split_once('\n').unwrap().1);
+    assert_eq!(printed["consul"]["tls"], json!({"caCert": {"secretName": ""}, "serverName": ""}));
 }
 
 #[test]
