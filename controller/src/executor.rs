@@ -37,12 +37,15 @@ pub(crate) struct Executor {
     consul_room: Semaphore,
     /// So that an outage is one line in the log, not one for each entry.
     consul_is_away: AtomicBool,
+    /// The same for a token that may not write, which would bury the one line that names the value to set.
+    writes_are_forbidden: AtomicBool,
 }
 
 impl Executor {
     pub fn new(kubernetes: kube::Client, consul: moorline_consul::Client, cluster: ClusterId) -> Self {
         let (kubernetes_room, consul_room) = (Semaphore::new(CONCURRENCY), Semaphore::new(CONCURRENCY));
-        Self { kubernetes, consul, cluster, kubernetes_room, consul_room, consul_is_away: AtomicBool::new(false) }
+        let (consul_is_away, writes_are_forbidden) = (AtomicBool::new(false), AtomicBool::new(false));
+        Self { kubernetes, consul, cluster, kubernetes_room, consul_room, consul_is_away, writes_are_forbidden }
     }
 
     pub async fn run(&self, task: Task) -> Option<Input> {
@@ -109,14 +112,19 @@ impl Executor {
         match self.send(node, write).await {
             Ok(outcome) => {
                 self.note_consul(None);
+                self.writes_are_forbidden.store(false, Relaxed);
                 outcome
             }
             // A token that Consul has lost says nothing about this write.
             Err(error @ Error::Status { .. }) if !error.is_passing() && !error.is_unknown_token() => {
                 let entry = if let Write::Register(entry) = write { Some(&entry.instance.id) } else { None };
-                tracing::warn!(%error, node, entry, "Consul rejected a write");
                 // Without the right to write, every entry is rejected alike, and the planner retries each by itself.
-                if error.is_forbidden() && !error.needs_mesh_write() {
+                let is_forbidden = error.is_forbidden() && !error.needs_mesh_write();
+                let is_known = is_forbidden && self.writes_are_forbidden.swap(true, Relaxed);
+                if !is_known {
+                    tracing::warn!(%error, node, entry, "Consul rejected a write");
+                }
+                if is_forbidden {
                     self.consul.await_retry_budget().await;
                 }
                 WriteOutcome::Rejected(error.to_string())
