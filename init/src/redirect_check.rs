@@ -9,6 +9,7 @@ use std::{
 use anyhow::{Context, ensure};
 use moorline_model::{
     cni_plugin,
+    finding::Finding,
     handoff::{OUTBOUND_PORT, env as names},
     redirect::Redirect,
 };
@@ -26,31 +27,39 @@ pub async fn run() -> anyhow::Result<Option<String>> {
     moorline_process::start_logging_from_env()?;
     let redirect: Redirect = env::json(names::REDIRECT)?.with_context(|| format!("{} is not set", names::REDIRECT))?;
     let node = env::required(names::NODE_NAME)?;
-    let addresses = env::pod_addresses()?;
+    let mut addresses = env::pod_addresses()?;
     ensure!(!addresses.is_empty(), "{} is not set", names::POD_IPS);
+    // IPv4 comes first, as its failure means that the plugin has done nothing at all.
+    addresses.sort_by_key(IpAddr::is_ipv6);
 
-    let mut open = Vec::new();
-    for &address in &addresses {
-        let is_redirected = match redirect.address_to_test(address) {
-            Some(target) => arrives_at_the_sidecars_port(target).await?,
-            // The pod excludes all that could be tried, so the plugin's word has to do. That covers IPv4 alone.
-            None => address.is_ipv4() && env::optional(names::REDIRECT_STATUS).as_deref() == Some("complete"),
-        };
-        if !is_redirected {
-            open.push(address);
-        }
-    }
-    if open.is_empty() {
+    let Some(finding) = first_fault(&redirect, &addresses, &node).await? else {
         tracing::info!("the CNI plugin has redirected this pod's traffic to its sidecar");
         return Ok(None);
-    }
-    let finding = if open.iter().all(IpAddr::is_ipv6) {
-        cni_plugin::ipv6_not_redirected(&node)
-    } else {
-        cni_plugin::not_redirected(&node)
     };
     tracing::error!(code = finding.code.as_str(), "\n{finding}");
     Ok(Some(format!("{finding}\n")))
+}
+
+async fn first_fault(redirect: &Redirect, addresses: &[IpAddr], node: &str) -> anyhow::Result<Option<Finding>> {
+    for &address in addresses {
+        let Some(target) = redirect.address_to_test(address) else {
+            // The pod excludes all that could be tried, so the plugin's word has to do. That covers IPv4 alone.
+            let is_marked = env::optional(names::REDIRECT_STATUS).as_deref() == Some("complete");
+            if address.is_ipv4() && is_marked {
+                continue;
+            }
+            return Ok(Some(cni_plugin::excludes_every_test(address)));
+        };
+        if !arrives_at_the_sidecars_port(target).await? {
+            let finding = if address.is_ipv4() {
+                cni_plugin::not_redirected(node)
+            } else {
+                cni_plugin::ipv6_not_redirected(node)
+            };
+            return Ok(Some(finding));
+        }
+    }
+    Ok(None)
 }
 
 /// The sidecar starts after this container, so its port is free.
