@@ -78,7 +78,10 @@ impl Error {
 
     /// Whether the servers have ACLs switched off, so that there is nothing to log in to.
     pub(crate) fn is_without_acls(&self) -> bool {
-        matches!(self, Self::Login(cause) if cause.says("ACL support disabled"))
+        match self {
+            Self::Login(cause) => cause.is_without_acls(),
+            _ => self.says("ACL support disabled"),
+        }
     }
 
     /// Whether nothing on the gRPC port signs certificates, as opposed to a server that would not sign this one.

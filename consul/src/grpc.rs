@@ -47,12 +47,16 @@ impl Client {
     /// Whether a server that signs certificates answers on the gRPC port. It refuses an empty request before it looks
     /// at the token or signs anything, so this costs it nothing.
     pub(crate) async fn probe_grpc(&self) -> Result<(), Error> {
-        match self.on_any_server(|server| self.sign_on(server, "", None)).await {
+        let probe = async |server: usize| match self.sign_on(server, "", None).await {
             Ok(_) | Err(Error::Status { status: StatusCode::BAD_REQUEST | StatusCode::TOO_MANY_REQUESTS, .. }) => {
                 Ok(())
             }
             Err(error) => Err(error),
-        }
+        };
+        // All at once, as a port whose packets are dropped costs a whole timeout on each server.
+        let probes = (0..self.0.settings.servers.len()).map(|server| Box::pin(probe(server)));
+        futures::future::select_ok(probes).await?;
+        Ok(())
     }
 
     async fn sign_on(&self, server: usize, request_pem: &str, token: Option<&str>) -> Result<String, Error> {

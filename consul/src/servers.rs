@@ -10,7 +10,7 @@ use moorline_model::{
 use serde::Deserialize;
 use tokio::time::Instant;
 
-use crate::{Client, Error, Request, catalog};
+use crate::{Client, Error, Request, catalog, connect::Roots};
 
 /// After an upgrade of Consul, its new features are in use within this time.
 const RELEARN_AFTER: Duration = Duration::from_secs(10 * 60);
@@ -66,17 +66,28 @@ impl Client {
 
     /// A service's token may not ask an agent for its version, but it may read the service `consul`.
     async fn read_servers(&self) -> Result<Arc<Servers>, Error> {
-        let reply = self.send(&Request::get("catalog/service/consul")).await?;
         let mut servers = Servers::default();
-        for server in catalog::list::<Listed>(&reply)? {
-            servers.add(&server.datacenter, &server.service_meta);
+        let (reply, is_listed) = match self.send(&Request::get("catalog/service/consul")).await {
+            Ok(reply) => (reply, true),
+            // Consul itself hides the list and never refuses it, so this is a proxy that filters paths. The headers of
+            // any other answer still tell something.
+            Err(error) if (error.is_forbidden() || error.is_not_found()) && !error.is_unknown_token() => {
+                tracing::warn!(%error, "cannot read /v1/catalog/service/consul, so the servers' version is a guess");
+                (self.send(&Roots::request()).await?, false)
+            }
+            Err(error) => return Err(error),
+        };
+        if is_listed {
+            for server in catalog::list::<Listed>(&reply)? {
+                servers.add(&server.datacenter, &server.service_meta);
+            }
         }
         match reply.default_acl_policy() {
             Some(policy) => servers.deny_by_default = policy == "deny",
-            // Only ACLs hide the servers.
             None if servers.versions.is_empty() => {
                 servers.versions.insert(OLDEST_KNOWN);
-                servers.deny_by_default = true;
+                // Only ACLs leave the list empty.
+                servers.deny_by_default = is_listed;
             }
             None => {}
         }

@@ -9,7 +9,7 @@ use moorline_model::{
 };
 use serde::Deserialize;
 
-use crate::{Client, Credentials, Error, Request, catalog, connect::Roots};
+use crate::{Client, Credentials, Error, Reply, Request, catalog, connect::Roots};
 
 /// Why a check has not passed.
 #[derive(Debug)]
@@ -72,26 +72,53 @@ impl Client {
         mismatch::no_grpc(GrpcPort { port: settings.grpc_port, uses_tls }, servers, &error.to_string())
     }
 
+    /// Whether pods that are to log in through `auth_method` have something to log in to.
+    pub async fn check_auth_method(&self, auth_method: &str) -> Result<(), Finding> {
+        match self.send(&Request::get("acl/auth-method").segment(auth_method)).await {
+            Err(error) if error.is_not_found() => Err(mismatch::no_auth_method(auth_method)),
+            Err(error) if error.is_without_acls() => Err(mismatch::acls_are_off()),
+            // The other checks report an outage, and a token that may not read this.
+            Ok(_) | Err(_) => Ok(()),
+        }
+    }
+
+    /// Whether a pod that has no token could find its entries on `node`.
+    pub async fn check_anonymous(&self, node: &str) -> Result<(), Unsuited> {
+        if !self.servers().await?.deny_by_default {
+            return Ok(());
+        }
+        let rights = [Right::to_read_node(node)];
+        let answer = self.send_as(&authorize(&rights), None, None).await;
+        if refused(&rights, answer)?.is_empty() { Ok(()) } else { Err(mismatch::pods_have_no_token().into()) }
+    }
+
     /// Those of `rights` that this client's token lacks.
     pub async fn lacking(&self, rights: &[Right]) -> Result<Vec<Right>, Error> {
-        #[derive(Deserialize)]
-        struct Answer {
-            #[serde(rename = "Allow")]
-            is_allowed: bool,
-        }
         // A Consul without ACLs logs this question as an error.
         if self.token_source() == TokenSource::None && !self.servers().await?.deny_by_default {
             return Ok(Vec::new());
         }
-        let answers: Vec<Answer> = match self.send(&Request::post("internal/acl/authorize", &rights)).await {
-            Ok(reply) => catalog::list(&reply)?,
-            Err(error) if error.is_passing() || error.is_refused_login() || error.is_unknown_token() => {
-                return Err(error);
-            }
-            // ACLs are off, or a proxy keeps us from this internal path. Neither shows that a right is lacking.
-            Err(_) => return Ok(Vec::new()),
-        };
-        let refused = rights.iter().zip(answers).filter(|(_, answer)| !answer.is_allowed);
-        Ok(refused.map(|(right, _)| right.clone()).collect())
+        refused(rights, self.send(&authorize(rights)).await)
     }
+}
+
+fn authorize(rights: &[Right]) -> Request {
+    Request::post("internal/acl/authorize", &rights)
+}
+
+/// Reads the answer to [`authorize`].
+fn refused(rights: &[Right], answer: Result<Reply, Error>) -> Result<Vec<Right>, Error> {
+    #[derive(Deserialize)]
+    struct Verdict {
+        #[serde(rename = "Allow")]
+        is_allowed: bool,
+    }
+    let verdicts: Vec<Verdict> = match answer {
+        Ok(reply) => catalog::list(&reply)?,
+        Err(error) if error.is_passing() || error.is_refused_login() || error.is_unknown_token() => return Err(error),
+        // ACLs are off, or a proxy keeps us from this internal path. Neither shows that a right is lacking.
+        Err(_) => return Ok(Vec::new()),
+    };
+    let refused = rights.iter().zip(verdicts).filter(|(_, verdict)| !verdict.is_allowed);
+    Ok(refused.map(|(right, _)| right.clone()).collect())
 }

@@ -5,9 +5,9 @@ use std::time::Duration;
 use moorline_consul::{Client, Error, Unsuited};
 use moorline_model::{
     catalog::ClusterId,
-    config::Config,
+    config::{Acls, Config},
     finding::Finding,
-    mismatch::{self, Right, Sidecar},
+    mismatch::{self, Right, Sidecar, TokenSource},
     startup,
 };
 use tokio::time::sleep;
@@ -40,7 +40,8 @@ pub async fn watch_suitability(consul: Client, config: Config, cluster: ClusterI
 
 async fn findings(consul: &Client, config: &Config, cluster: &ClusterId) -> Vec<Finding> {
     let mut findings = Vec::new();
-    let rights = Right::of_controller(&cluster.node_name("any"), config.consul.acls.enabled);
+    let (node, acls) = (cluster.node_name("any"), &config.consul.acls);
+    let rights = Right::of_controller(&node, acls.enabled);
     match consul.lacking(&rights).await {
         Ok(lacking) if lacking.is_empty() => {}
         Ok(lacking) => findings.push(mismatch::controller_lacks(&lacking, consul.token_source())),
@@ -52,8 +53,24 @@ async fn findings(consul: &Client, config: &Config, cluster: &ClusterId) -> Vec<
         if let Err(unsuited) = consul.check_for(&sidecar, None).await {
             findings.push(explain(consul, unsuited));
         }
+        // A controller that logs in, or has no token, has by now met whatever the pods would.
+        if consul.token_source() == TokenSource::Secret
+            && let Err(unsuited) = check_the_pods_access(consul, acls, &node).await
+        {
+            findings.push(explain(consul, unsuited));
+        }
     }
+    // In an outage every question fails alike.
+    findings.dedup_by(|later, earlier| later.headline() == earlier.headline());
     findings
+}
+
+async fn check_the_pods_access(consul: &Client, acls: &Acls, node: &str) -> Result<(), Unsuited> {
+    if acls.enabled {
+        Ok(consul.check_auth_method(&acls.auth_method).await?)
+    } else {
+        consul.check_anonymous(node).await
+    }
 }
 
 fn explain(consul: &Client, unsuited: Unsuited) -> Finding {

@@ -68,6 +68,7 @@ async fn run() -> anyhow::Result<Option<String>> {
         grace_seconds: env::parsed(names::CONFLICT_GRACE)?.unwrap_or(handoff::CONFLICT_GRACE_SECONDS),
         logs_json,
         started: tokio::time::Instant::now(),
+        is_registered: false.into(),
         last_shown: None.into(),
     };
     let sidecar: Option<Sidecar> = env::json(names::SIDECAR)?;
@@ -96,7 +97,8 @@ async fn run() -> anyhow::Result<Option<String>> {
     }
     let has_redirected_envoy = matches!(sidecar, Some(Sidecar::Dataplane { is_redirected: true, .. }));
     if has_redirected_envoy && env::pod_addresses()?.iter().skip(1).any(IpAddr::is_ipv6) {
-        tracing::warn!("{}", mismatch::envoy_refuses_ipv6());
+        let writes_its_own_rules = env::optional(names::REDIRECT).is_some();
+        tracing::warn!("{}", mismatch::envoy_refuses_ipv6(writes_its_own_rules));
     }
     tracing::info!("connect initialization completed");
     Ok(None)

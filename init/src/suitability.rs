@@ -45,6 +45,7 @@ impl Wait {
         let mut retry = self.consul.retry();
         let mut deadline = self.deadline();
         let mut shown: Option<Finding> = None;
+        let mut unanswered: Option<Finding> = None;
         loop {
             let attempt = async {
                 retry.ready().await;
@@ -62,10 +63,24 @@ impl Wait {
                     retry.note_failure(&moorline_consul::Error::Local(finding.headline().into()));
                     shown = Some(finding);
                 }
-                // The wait for the registration meets the same error, and reports it.
-                Ok(Err(Unsuited::Unknown(error))) => retry.note_failure(&error),
-                // Only a mismatch that was seen stops a pod. The sidecar retries whatever could not be asked.
-                Err(_) => return shown.map_or(Ok(()), Err),
+                Ok(Err(Unsuited::Unknown(error))) => {
+                    retry.note_failure(&error);
+                    // Until the pod is registered, the wait for that meets the same error, and reports it.
+                    if self.is_registered.get() {
+                        let finding = self.explain(&error);
+                        if unanswered.is_none() {
+                            self.show(&finding);
+                        }
+                        unanswered = Some(finding);
+                    }
+                }
+                Err(_) => {
+                    if let Some(finding) = shown.or(unanswered) {
+                        return Err(finding);
+                    }
+                    tracing::warn!("no time is left to ask whether Consul suits this pod; its sidecar's log will tell");
+                    return Ok(());
+                }
             }
         }
     }

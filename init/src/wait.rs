@@ -1,6 +1,9 @@
 //! The wait for a pod's registration, by blocking query.
 
-use std::{cell::RefCell, time::Duration};
+use std::{
+    cell::{Cell, RefCell},
+    time::Duration,
+};
 
 use moorline_consul::{Client, Error, Unsuited, catalog::NodeServices};
 use moorline_model::{
@@ -23,6 +26,7 @@ pub struct Wait {
     pub grace_seconds: u32,
     pub logs_json: bool,
     pub started: Instant,
+    pub is_registered: Cell<bool>,
     pub last_shown: RefCell<Option<Finding>>,
 }
 
@@ -63,7 +67,10 @@ impl Wait {
             obstacle =
                 match answer.and_then(|reply| NodeServices::read(&reply)).map(|node| self.pod.progress(&node.services))
                 {
-                    Ok(Progress::Registered(proxies)) => return Ok(proxies),
+                    Ok(Progress::Registered(proxies)) => {
+                        self.is_registered.set(true);
+                        return Ok(proxies);
+                    }
                     Ok(Progress::Blocked(finding)) => Some(finding),
                     Ok(Progress::Waiting) => None,
                     Err(error) => Some(self.explain(&error)),
@@ -94,7 +101,7 @@ impl Wait {
         Err(finding)
     }
 
-    fn explain(&self, error: &Error) -> Finding {
+    pub fn explain(&self, error: &Error) -> Finding {
         if let Unsuited::Mismatch(finding) = error.clone().into() {
             return finding;
         }

@@ -116,13 +116,17 @@ impl Sidecar {
 }
 
 /// For a redirected Envoy pod whose second address is IPv6. It starts, as most apps then try IPv4.
-pub fn envoy_refuses_ipv6() -> String {
-    format!(
-        "Envoy listens in one family, so this pod's connections over IPv6 are refused; to let outgoing ones bypass the \
-         mesh, set {}: \"::/0\", or carry both families with {}: moorline",
-        keys::EXCLUDE_OUTBOUND_CIDRS,
+pub fn envoy_refuses_ipv6(writes_its_own_rules: bool) -> String {
+    let mut warning = format!(
+        "Envoy listens in one family, so this pod's connections over IPv6 are refused; carry both families with \
+         {}: moorline",
         keys::SIDECAR
-    )
+    );
+    // With the CNI plugin, such an exclusion would leave nothing with which to test the plugin's rules.
+    if writes_its_own_rules {
+        warning += &format!(", or let outgoing ones bypass the mesh with {}: \"::/0\"", keys::EXCLUDE_OUTBOUND_CIDRS);
+    }
+    warning
 }
 
 fn check_dataplane_image(image: &str) -> Result<(), Finding> {
@@ -172,6 +176,21 @@ pub fn acls_are_off() -> Finding {
     mismatch("there is no login to a Consul without ACLs", "set the chart value consul.acls.enabled=false")
 }
 
+pub fn no_auth_method(auth_method: &str) -> Finding {
+    mismatch(
+        format!("Consul has no auth method {}, so no pod can log in", quoted(auth_method)),
+        "set the chart value consul.acls.authMethod to one that it has, or let consul.acls.bootstrapToken set it up",
+    )
+}
+
+/// The controller has a token of its own, and the pods were not told to log in.
+pub fn pods_have_no_token() -> Finding {
+    mismatch(
+        "Consul has ACLs that deny by default, and injected pods get no token",
+        "set the chart value consul.acls.enabled=true",
+    )
+}
+
 impl Right {
     fn to(access: &'static str, resource: &'static str, segment: &str) -> Self {
         Self { resource, segment: segment.into(), access }
@@ -179,8 +198,8 @@ impl Right {
 
     /// `node` is any node of this cluster's in Consul.
     pub fn of_controller(node: &str, pods_log_in: bool) -> Vec<Self> {
-        let mut rights =
-            vec![Self::to("write", "node", node), Self::to("write", "service", crate::name::BLOCKED_SERVICE)];
+        // Users' services can have any name, so a name of Moorline's own would prove too little.
+        let mut rights = vec![Self::to("write", "node", node), Self::to("write", "service", "any")];
         if pods_log_in {
             rights.push(Self::to("write", "acl", ""));
         }

@@ -18,7 +18,9 @@ pub type Current = watch::Receiver<Arc<Identity>>;
 pub async fn follow(consul: &Client, service: &str, source: LeafSource, tasks: &mut Tasks) -> anyhow::Result<Current> {
     let mut roots_watch = consul.watch(Roots::request());
     let read = |reply: &moorline_consul::Reply| reply.json::<Roots>();
-    let (first, servers) = tokio::join!(roots_watch.next_good("the mesh's roots", read), await_servers(consul));
+    // Asked side by side to save a round trip. A failure to learn the servers is met again, and logged, just below.
+    let (first, _) = tokio::join!(roots_watch.next_good("the mesh's roots", read), consul.servers());
+    let servers = await_servers(consul).await;
     let (roots_sender, mut roots) = watch::channel(first);
     tasks.spawn(async move {
         loop {
@@ -62,13 +64,17 @@ pub async fn follow(consul: &Client, service: &str, source: LeafSource, tasks: &
     Ok(current)
 }
 
-/// The watch on the roots logs an outage, so this is silent.
 async fn await_servers(consul: &Client) -> Arc<Servers> {
     let mut retry = consul.retry();
     loop {
         match consul.servers().await {
             Ok(servers) => return servers,
-            Err(error) => retry.after(&error).await,
+            Err(error) => {
+                if !retry.is_failing() {
+                    tracing::warn!(%error, "cannot learn the version of Consul's servers; retrying");
+                }
+                retry.after(&error).await;
+            }
         }
     }
 }

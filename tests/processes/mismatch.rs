@@ -20,6 +20,15 @@ fn last_words(rig: &Rig, pod: &Value, variables: &[(&str, &str)]) -> String {
     words
 }
 
+/// An installation whose controller has this token.
+fn with_token(name: &str, consul: &Consul, token: &str, values: Value) -> Rig {
+    let mut rig = Rig::in_cluster(&Cluster::lab(), name, &consul.url, values);
+    rig.variables.push(("CONSUL_HTTP_TOKEN".into(), token.into()));
+    rig.server = None;
+    rig.start();
+    rig
+}
+
 #[test]
 #[ignore = "needs the lab: make test"]
 fn a_wrong_grpc_port_is_named_with_the_one_that_the_servers_have() {
@@ -42,23 +51,82 @@ fn a_wrong_grpc_port_is_named_with_the_one_that_the_servers_have() {
 #[ignore = "needs the lab: make test"]
 fn a_token_without_a_right_is_told_which_and_the_mend_is_noticed() {
     let consul = Consul::start_with_acls();
-    let policy = consul.put("acl/policy", &json!({"Name": "own", "Rules": r#"node_prefix "" { policy = "write" }"#}));
+    let rules = r#"node_prefix "" { policy = "write" } service_prefix "moorline-" { policy = "write" }"#;
+    let policy = consul.put("acl/policy", &json!({"Name": "own", "Rules": rules}));
     let token = consul.put("acl/token", &json!({"Policies": [{"ID": policy["ID"]}]}));
-    let mut rig = Rig::in_cluster(&Cluster::lab(), "wrong-right", &consul.url, json!({}));
-    rig.variables.push(("CONSUL_HTTP_TOKEN".into(), text(&token["SecretID"]).into()));
-    rig.server = None;
-    rig.start();
+    let rig = with_token("wrong-right", &consul, text(&token["SecretID"]), json!({}));
     rig.server().process.await_log(r#"lacks these rules: service_prefix "" { policy = "write" }; fix: add them"#);
 
     let rules = r#"node_prefix "" { policy = "write" } service_prefix "" { policy = "write" }"#;
     consul.put(&format!("acl/policy/{}", text(&policy["ID"])), &json!({"Name": "own", "Rules": rules}));
-    rig.server().process.await_log("suits this installation");
+    rig.server().process.await_log("injected pods get no token; fix: set the chart value consul.acls.enabled=true");
+    assert!(!rig.server().process.log().contains("suits this installation"));
 
     // The pod's own token sees its entries, and is not its service's.
     let pod = rig.deploy(&App::new("api"));
     let reader = consul.token_with(r#"node_prefix "" { policy = "read" } service_prefix "" { policy = "read" }"#);
     let words = last_words(&rig, &pod, &[("CONSUL_HTTP_TOKEN", &reader)]);
     assert_has(&words, &["error[consul-mismatch]", "consul.acls.enabled=true"]);
+
+    consul.put("acl/token/00000000-0000-0000-0000-000000000002", &json!({"Policies": [{"ID": policy["ID"]}]}));
+    rig.server().process.await_log("suits this installation");
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn a_controller_with_a_token_of_its_own_sees_that_pods_could_not_log_in() {
+    let values = json!({"consul": {"acls": {"enabled": true, "authMethod": "absent"}}});
+    let (open, closed) = (Consul::start(), Consul::start_with_acls());
+    let without_acls = with_token("no-acls", &open, ROOT_TOKEN, values.clone());
+    without_acls.server().process.await_log("set the chart value consul.acls.enabled=false");
+    let without_method = with_token("no-method", &closed, ROOT_TOKEN, values);
+    without_method.server().process.await_log(r#"Consul has no auth method "absent""#);
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn writes_that_are_all_forbidden_are_logged_once() {
+    let consul = Consul::start_with_acls();
+    let front = Front::start(&consul, free_port());
+    let reader = consul.token_with(r#"node_prefix "" { policy = "read" } service_prefix "" { policy = "read" }"#);
+    let rig = with_token("read-only", &Consul::at(&front.url, ""), &reader, json!({}));
+    for name in ["one", "two", "three"] {
+        rig.schedule(&App::worker(name), name);
+    }
+    soon("many writes have been tried", || front.count("/catalog/register") >= 10);
+    assert_eq!(rig.server().process.log().matches("Consul rejected a write").count(), 1);
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn a_path_that_fails_alone_is_named_and_one_that_is_filtered_is_done_without() {
+    let consul = Consul::start();
+    let failing = |path: &'static str, status: u16| {
+        Front::answering(&consul, free_port(), move |asked| {
+            let refusal = http::Response::builder().status(status).body(b"not through this proxy".to_vec());
+            asked.target.starts_with(path).then(|| refusal.unwrap())
+        })
+    };
+    let sidecar_behind = |front: &Front| {
+        Sidecar::spawn(&consul, "web", json!({}), |command| {
+            command.env("CONSUL_HTTP_ADDR", &front.url);
+        })
+    };
+    let rig = Rig::new("one-path", &consul);
+    let pod = rig.deploy(&App::new("api"));
+
+    let no_roots = failing("/v1/connect/ca/roots", 503);
+    let variables = [("CONSUL_HTTP_ADDR", no_roots.url.as_str()), ("MOORLINE_TIMEOUT_SECONDS", "5")];
+    assert_has(&last_words(&rig, &pod, &variables), &["error[consul-unreachable]", "not through this proxy"]);
+
+    let no_servers = failing("/v1/catalog/service/consul", 503);
+    sidecar_behind(&no_servers).process.await_log("cannot learn the version of Consul's servers");
+
+    let filtered = failing("/v1/catalog/service/consul", 403);
+    let (code, log) = output(rig.container(&pod, 0).env("CONSUL_HTTP_ADDR", &filtered.url), "");
+    assert_eq!(code, 0, "{log}");
+    assert_has(&log, &["the servers' version is a guess"]);
+    sidecar_behind(&filtered).process.await_log("listeners are up");
 }
 
 #[test]

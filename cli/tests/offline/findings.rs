@@ -112,6 +112,8 @@ fn consul_mismatches() -> String {
         envoy("1.2.8").check_versions(&stock, "fd00::1".parse().ok()).expect_err(too_old),
         mismatch::connect_is_off(),
         mismatch::acls_are_off(),
+        mismatch::no_auth_method("moorline"),
+        mismatch::pods_have_no_token(),
         mismatch::controller_lacks(&rights, TokenSource::None),
         mismatch::controller_lacks(&rights, TokenSource::Secret),
         mismatch::controller_is_refused(login, "Consul answered 403: Permission denied"),
