@@ -93,7 +93,9 @@ END"#,
         assert!(log.contains("retrieved"), "their controller has logged nothing:\n{log}");
         let is_about_ours = |line: &&str| namespaces.iter().any(|name| line.contains(&format!("\"{name}\"")));
         let is_error = |line: &&str| line.contains("\tERROR\t") || line.contains("pre-consul-dataplane");
-        let errors: Vec<&str> = log.lines().filter(is_about_ours).filter(is_error).collect();
+        // Their controller can lose a race for its own custom resource, whoever has injected the pods.
+        let is_about_pods = |line: &&str| !line.contains(r#""controllerKind": "ServiceIntentions""#);
+        let errors: Vec<&str> = log.lines().filter(is_about_ours).filter(is_error).filter(is_about_pods).collect();
         assert_eq!(errors, [""; 0]);
     }
 }
