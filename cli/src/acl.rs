@@ -4,7 +4,7 @@ use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Context, ensure};
 use moorline_consul::{Client, Error, Request, catalog::list};
-use moorline_model::{acl, config::Config};
+use moorline_model::{config::Config, identity::acl};
 use serde_json::{Value, json};
 
 use crate::values;

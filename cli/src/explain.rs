@@ -8,10 +8,12 @@ use std::path::PathBuf;
 use anyhow::{Context, bail};
 use chain::Chain;
 use moorline_model::{
-    catalog::ClusterId,
-    k8s::Pod,
-    keys,
-    workload::{Kind, Workload},
+    consul::catalog::ClusterId,
+    contract::keys,
+    kubernetes::{
+        Pod,
+        workload::{Kind, Workload},
+    },
 };
 use serde_json::Value;
 

@@ -4,7 +4,7 @@ mod draw;
 
 use draw::{Drawing, Health};
 use moorline_consul::catalog;
-use moorline_model::{catalog::Status, config::Config, graph::Graph};
+use moorline_model::{checks::graph::Graph, config::Config, consul::catalog::Status};
 
 use crate::{Report, live::Cluster, scope::Scope, tunnel};
 

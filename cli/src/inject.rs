@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, path::PathBuf};
 
-use moorline_model::{catalog::ClusterId, k8s::Meta};
+use moorline_model::{consul::catalog::ClusterId, kubernetes::Meta};
 use moorline_webhook::{Injector, Outcome};
 use serde_json::Value;
 

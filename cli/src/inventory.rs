@@ -4,12 +4,17 @@ use std::{collections::HashMap, sync::Arc};
 
 use moorline_cluster::ServiceIndex;
 use moorline_model::{
-    assess::{self, Assessment},
+    checks::{
+        assess::{self, Assessment},
+        graph::Member,
+        layer_seven::Demand,
+        network_policy::NetworkPolicy,
+    },
     config::Config,
-    graph::Member,
-    k8s::{Meta, Service},
-    lint::{layer_seven::Demand, network_policy::NetworkPolicy},
-    workload::{self, Kind, Workload},
+    kubernetes::{
+        Meta, Service,
+        workload::{self, Kind, Workload},
+    },
 };
 
 use crate::input::{Lines, Object, Source};

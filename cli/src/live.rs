@@ -9,10 +9,10 @@ use kube::{
     core::Request,
 };
 use moorline_model::{
+    checks::layer_seven,
     config::Config,
-    lint::layer_seven,
-    value::shell_word,
-    workload::{self, Kind},
+    kubernetes::workload::{self, Kind},
+    text::quoting::shell_word,
 };
 use serde_json::Value;
 

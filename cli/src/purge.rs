@@ -7,7 +7,9 @@ use moorline_consul::{
     Client, Request,
     catalog::{self, Node, NodeServices},
 };
-use moorline_model::{acl, catalog::ClusterId, config::Config, handoff::env::CONSUL_ADDRESS};
+use moorline_model::{
+    config::Config, consul::catalog::ClusterId, contract::injected_pod::env::CONSUL_ADDRESS, identity::acl,
+};
 use moorline_process::env;
 use serde_json::Value;
 

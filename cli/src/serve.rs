@@ -16,7 +16,10 @@ use moorline_certs::{Keeper, Names, Serving};
 use moorline_cluster::Cache;
 use moorline_consul::Credentials;
 use moorline_controller::{Controller, Lease, watch_suitability};
-use moorline_model::{catalog::ClusterId, config::Config, dataplane::ClusterDns};
+use moorline_model::{
+    config::{Config, cluster_dns::ClusterDns},
+    consul::catalog::ClusterId,
+};
 use moorline_process::{Backoff, calls, env};
 use moorline_webhook::{Admission, Injector};
 use prometheus_client::{metrics::gauge::Gauge, registry::Registry};
@@ -66,7 +69,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     };
     let mut settings = values::consul_settings(&mut config)?;
     if let Credentials::Login { meta, .. } = &mut settings.credentials {
-        meta.insert(moorline_model::catalog::meta::CLUSTER.into(), cluster.to_string());
+        meta.insert(moorline_model::consul::catalog::meta::CLUSTER.into(), cluster.to_string());
     }
     settings.max_connections = Some(MAX_CONSUL_CONNECTIONS);
     let consul = moorline_consul::Client::new(settings)?;

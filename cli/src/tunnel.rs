@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use anyhow::Context;
 use http::Uri;
 use moorline_consul::{Client, Settings};
-use moorline_model::{config::Config, handoff::env::CONSUL_ADDRESS, k8s::Service};
+use moorline_model::{config::Config, contract::injected_pod::env::CONSUL_ADDRESS, kubernetes::Service};
 use moorline_process::env;
 use serde_json::Value;
 use tokio::net::TcpListener;

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, anyhow};
 use moorline_consul::Settings;
-use moorline_model::{catalog::ClusterId, config::Config, k8s::Namespace};
+use moorline_model::{config::Config, consul::catalog::ClusterId, kubernetes::Namespace};
 use moorline_process::env;
 use serde_json::{Value, json};
 
@@ -57,7 +57,7 @@ fn merge(values: &mut Value, mut more: Value, file: &str) {
 /// The variables, else the values. Also gives `config` the CA that injected pods need.
 pub fn consul_settings(config: &mut Config) -> anyhow::Result<Settings> {
     let (mut settings, tls) = (Settings::from_env()?, &mut config.consul.tls);
-    if env::optional(moorline_model::handoff::env::CONSUL_ADDRESS).is_none() {
+    if env::optional(moorline_model::contract::injected_pod::env::CONSUL_ADDRESS).is_none() {
         settings.set_address(&config.consul.address)?;
     }
     settings.grpc_port = config.consul.grpc_port;

@@ -12,10 +12,12 @@ use kube::{Client, api::ListParams};
 use moorline_model::{
     cni_plugin,
     config::Config,
-    decision::{self, Decision},
-    k8s::{Meta, Namespace, Pod, Service},
-    keys,
-    workload::{Kind, Workload},
+    contract::keys,
+    injection::decision::{self, Decision},
+    kubernetes::{
+        Meta, Namespace, Pod, Service,
+        workload::{Kind, Workload},
+    },
 };
 use moorline_process::calls;
 

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use moorline_model::k8s::{Meta, Service};
+use moorline_model::kubernetes::{Meta, Service};
 
 #[derive(Clone, Debug, Default)]
 pub struct ServiceIndex {

@@ -9,9 +9,11 @@ use kube::{
     core::DynamicResourceScope,
 };
 use moorline_model::{
-    k8s::{EndpointSlice, Meta, Namespace, Node, Pod, Service, ServiceCidr},
-    keys,
-    workload::{Kind, Workload},
+    contract::keys,
+    kubernetes::{
+        EndpointSlice, Meta, Namespace, Node, Pod, Service, ServiceCidr,
+        workload::{Kind, Workload},
+    },
 };
 use moorline_process::calls;
 use serde::{

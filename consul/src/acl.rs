@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, path::Path, sync::atomic::Ordering::Relaxed, time::Duration};
 
 use http::Method;
-use moorline_model::{catalog::meta, startup::Whoami};
+use moorline_model::{consul::catalog::meta, registration::startup::Whoami};
 use serde::Deserialize;
 use serde_json::json;
 use tokio::time::Instant;

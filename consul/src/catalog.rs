@@ -3,10 +3,13 @@
 use std::collections::BTreeMap;
 
 use moorline_model::{
-    book,
-    catalog::{Check, ClusterId, Entry, Instance, NewerFields, Status, meta, or_default},
-    chain::Target,
-    servers::Feature,
+    address_index,
+    consul::{
+        catalog::{Check, ClusterId, Entry, Instance, NewerFields, Status, meta},
+        servers::Feature,
+    },
+    routing::chain::Target,
+    text::json::or_default,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -103,7 +106,7 @@ impl Health {
     }
 
     /// Its id holds only an address and the cluster's id, so it is safe in a filter.
-    pub fn of_book(part: book::Part, cluster: &ClusterId) -> Request {
+    pub fn of_book(part: address_index::Part, cluster: &ClusterId) -> Request {
         Self::of_service(&part.service(), "").query("filter", format!("Service.ID == \"{}\"", part.id(cluster)))
     }
 
@@ -143,7 +146,7 @@ pub fn list<T: serde::de::DeserializeOwned>(reply: &Reply) -> Result<Vec<T>, Err
 pub fn book_part<T: serde::de::DeserializeOwned>(reply: &Reply) -> Result<Option<T>, Error> {
     let listed: Option<Vec<Item<Health>>> = reply.whole()?.json()?;
     let Some(first) = listed.into_iter().flatten().next() else { return Ok(None) };
-    match first.readable().and_then(|health| book::read(&health.service)) {
+    match first.readable().and_then(|health| address_index::read(&health.service)) {
         Some(part) => Ok(Some(part)),
         None => Err(Error::Decode("a damaged address book".into())),
     }

@@ -11,7 +11,7 @@ use std::{
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Uri, response::Parts};
 use http_body_util::{BodyExt, Full, Limited};
-use moorline_model::value::truncate;
+use moorline_model::text::quoting::truncate;
 use moorline_process::{calls, describe};
 use tokio::{sync::Mutex, time::Instant};
 

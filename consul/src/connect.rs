@@ -3,12 +3,13 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use moorline_model::{
-    catalog::or_default,
-    chain::Chain,
-    intentions::{Intention, Policy},
-    lint::layer_seven::Demand,
-    servers::Feature,
-    spiffe::SpiffeId,
+    checks::layer_seven::Demand,
+    consul::{servers::Feature, spiffe::SpiffeId},
+    routing::{
+        chain::Chain,
+        intentions::{Intention, Policy},
+    },
+    text::json::or_default,
 };
 use serde::Deserialize;
 use serde_json::json;

@@ -1,5 +1,5 @@
 use http::StatusCode;
-use moorline_model::mismatch;
+use moorline_model::checks::mismatch;
 
 /// How Consul, its Raft library and Go's network code say that a server is away, busy or without a leader.
 /// Consul answers 500 to bad input too, so only this text tells the two apart.

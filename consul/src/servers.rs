@@ -3,9 +3,11 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use moorline_model::{
-    catalog::or_default,
-    servers::{Feature, Servers},
-    version::Version,
+    consul::{
+        servers::{Feature, Servers},
+        version::Version,
+    },
+    text::json::or_default,
 };
 use serde::Deserialize;
 use tokio::time::Instant;

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 
 use anyhow::{Context, bail};
 use http::Uri;
-use moorline_model::{handoff::env as names, value};
+use moorline_model::{contract::injected_pod::env as names, text::value};
 use moorline_process::env;
 
 /// No `Debug`: it holds secrets.

@@ -3,9 +3,9 @@
 use std::net::IpAddr;
 
 use moorline_model::{
+    checks::mismatch::{self, GrpcPort, Right, Sidecar, TokenSource},
+    consul::servers::Servers,
     finding::Finding,
-    mismatch::{self, GrpcPort, Right, Sidecar, TokenSource},
-    servers::Servers,
 };
 use serde::Deserialize;
 

@@ -1,6 +1,6 @@
 //! Consul's table of virtual IPs, from 1.16 on.
 
-use moorline_model::catalog::or_default;
+use moorline_model::text::json::or_default;
 use serde::Deserialize;
 use serde_json::json;
 

@@ -13,7 +13,7 @@ use moorline_consul::{
     Client, Reply,
     catalog::{self, Node, NodeServices},
 };
-use moorline_model::catalog::ClusterId;
+use moorline_model::consul::catalog::ClusterId;
 use tokio::{
     sync::{Semaphore, mpsc, watch},
     time::{Instant, sleep, sleep_until},

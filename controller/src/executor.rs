@@ -13,11 +13,11 @@ use kube::{
 };
 use moorline_consul::Error;
 use moorline_model::{
-    catalog::{ClusterId, NewerFields, meta},
     cni_plugin,
+    consul::catalog::{ClusterId, NewerFields, meta},
     finding::Finding,
-    k8s::{Condition, Pod},
-    value::truncate,
+    kubernetes::{Condition, Pod},
+    text::quoting::truncate,
 };
 use moorline_process::calls;
 use serde_json::{Value, json};

@@ -14,10 +14,10 @@ use moorline_consul::{
     catalog::{self, Names},
 };
 use moorline_model::{
-    catalog::ClusterId,
     config::Config,
-    k8s::Service,
-    sync::import::{self, Step},
+    consul::catalog::ClusterId,
+    kubernetes::Service,
+    registration::sync::import::{self, Step},
 };
 use moorline_process::calls;
 use serde_json::json;

@@ -8,7 +8,7 @@ use std::{
 
 use futures::StreamExt;
 use moorline_cluster::{Change, Object, changes, is_served};
-use moorline_model::{catalog::ClusterId, config::Config, k8s::ServiceCidr, lint::layer_seven};
+use moorline_model::{checks::layer_seven, config::Config, consul::catalog::ClusterId, kubernetes::ServiceCidr};
 use tokio::{
     sync::{mpsc, watch},
     task::JoinSet,

@@ -19,11 +19,11 @@ pub use book::Survey;
 use exports::Exports;
 use moorline_cluster::Change;
 use moorline_model::{
-    catalog::{ClusterId, Entry, NewerFields},
+    checks::layer_seven::Demand,
     config::Config,
+    consul::catalog::{ClusterId, Entry, NewerFields},
     finding::{Finding, Verdict},
-    k8s::{Condition, EndpointSlice, Meta, Namespace, Node, Pod, PodParts, Service, ServiceCidr},
-    lint::layer_seven::Demand,
+    kubernetes::{Condition, EndpointSlice, Meta, Namespace, Node, Pod, PodParts, Service, ServiceCidr},
 };
 pub use node::{CheckTally, NodeContents, Sighting};
 use plain::PlainPods;

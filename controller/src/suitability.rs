@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use moorline_consul::{Client, Error, Unsuited};
 use moorline_model::{
-    catalog::ClusterId,
+    checks::mismatch::{self, Right, Sidecar, TokenSource},
     config::{Acls, Config},
+    consul::catalog::ClusterId,
     finding::Finding,
-    mismatch::{self, Right, Sidecar, TokenSource},
-    startup,
+    registration::startup,
 };
 use tokio::time::sleep;
 

@@ -9,9 +9,9 @@ use moorline_consul::{
     connect,
 };
 use moorline_model::{
-    book::Neighbour,
-    catalog::{PROXY_KIND, tagged},
-    name::PROXY_SUFFIX,
+    address_index::Neighbour,
+    consul::catalog::{PROXY_KIND, tagged},
+    contract::service_name::PROXY_SUFFIX,
 };
 use tokio::{
     sync::mpsc,

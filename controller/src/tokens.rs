@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, time::Duration};
 
-use moorline_model::{catalog::ClusterId, k8s::Pod};
+use moorline_model::{consul::catalog::ClusterId, kubernetes::Pod};
 use tokio::sync::watch;
 
 /// For the tokens of pods that the planner never saw.

@@ -4,9 +4,9 @@ use std::{collections::BTreeMap, net::Ipv4Addr, time::Duration};
 
 use moorline_consul::{Client, Error};
 use moorline_model::{
-    cluster_ip::{self, MAX_MANUAL_VIRTUAL_IPS},
-    mismatch::{GRANT_MESH_WRITE, Right},
-    servers::Feature,
+    address_index::cluster_ip::{self, MAX_MANUAL_VIRTUAL_IPS},
+    checks::mismatch::{GRANT_MESH_WRITE, Right},
+    consul::servers::Feature,
 };
 use moorline_process::Backoff;
 use tokio::{

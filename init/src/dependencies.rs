@@ -8,9 +8,9 @@ use moorline_consul::{
     catalog::{self, Health, Names},
 };
 use moorline_model::{
-    catalog::Status,
-    depends::{self, Dependencies, Dependency, Lack},
-    handoff::env as names,
+    annotations::dependencies::{self, Dependencies, Dependency, Lack},
+    consul::catalog::Status,
+    contract::injected_pod::env as names,
 };
 use moorline_process::env;
 use tokio::{
@@ -96,7 +96,7 @@ pub async fn run() -> anyhow::Result<Option<String>> {
     consul.log_out().await;
 
     let lacks: Vec<_> = all.iter().filter_map(|progress| Some((progress.dependency, progress.lack.take()?))).collect();
-    let finding = depends::still_missing(&lacks, started.elapsed().as_secs());
+    let finding = dependencies::still_missing(&lacks, started.elapsed().as_secs());
     if lacks.is_empty() {
         Ok(None)
     } else if wanted.starts_anyway && !is_stopped {

@@ -13,11 +13,13 @@ use std::{fs, net::IpAddr, os::unix::fs::PermissionsExt, path::Path, process::Ex
 use anyhow::Context;
 use moorline_consul::{Client, Settings};
 use moorline_model::{
-    catalog::Instance,
-    handoff::{self, env as names},
-    keys,
-    mismatch::{self, Sidecar},
-    value::truncate,
+    checks::mismatch::{self, Sidecar},
+    consul::catalog::Instance,
+    contract::{
+        injected_pod::{self, env as names},
+        keys,
+    },
+    text::quoting::truncate,
 };
 use moorline_process::env;
 use wait::Wait;
@@ -64,8 +66,8 @@ async fn run() -> anyhow::Result<Option<String>> {
         consul: Client::new(Settings::from_env()?)?,
         pod: env::whoami()?,
         node,
-        timeout_seconds: env::parsed(names::TIMEOUT)?.unwrap_or(handoff::WAIT_SECONDS),
-        grace_seconds: env::parsed(names::CONFLICT_GRACE)?.unwrap_or(handoff::CONFLICT_GRACE_SECONDS),
+        timeout_seconds: env::parsed(names::TIMEOUT)?.unwrap_or(injected_pod::WAIT_SECONDS),
+        grace_seconds: env::parsed(names::CONFLICT_GRACE)?.unwrap_or(injected_pod::CONFLICT_GRACE_SECONDS),
         logs_json,
         started: tokio::time::Instant::now(),
         is_registered: false.into(),
@@ -109,14 +111,14 @@ fn hand_over(proxies: &[Instance]) -> anyhow::Result<()> {
         let service = &proxy.proxy.destination_service_name;
         tracing::info!(service, proxy = proxy.id, "registered service has been detected");
         if index == 0 {
-            write(handoff::PROXY_ID_FILE, &proxy.id)?;
+            write(injected_pod::PROXY_ID_FILE, &proxy.id)?;
         }
         if proxies.len() > 1 {
-            write(&format!("{}-{}", handoff::PROXY_ID_FILE, service.replace('/', "_")), &proxy.id)?;
+            write(&format!("{}-{}", injected_pod::PROXY_ID_FILE, service.replace('/', "_")), &proxy.id)?;
         }
     }
-    env::optional(names::CONSUL_CA_PEM).map(|pem| write(handoff::CA_FILE, &pem)).transpose()?;
-    write(handoff::PROXIES_FILE, &serde_json::to_string(proxies)?)
+    env::optional(names::CONSUL_CA_PEM).map(|pem| write(injected_pod::CA_FILE, &pem)).transpose()?;
+    write(injected_pod::PROXIES_FILE, &serde_json::to_string(proxies)?)
 }
 
 /// By a rename, because a rerun finds the old file read-only, and a running sidecar may be reading it.

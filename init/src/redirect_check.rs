@@ -9,9 +9,11 @@ use std::{
 use anyhow::{Context, ensure};
 use moorline_model::{
     cni_plugin,
+    contract::{
+        injected_pod::{OUTBOUND_PORT, env as names},
+        redirect::Redirect,
+    },
     finding::Finding,
-    handoff::{OUTBOUND_PORT, env as names},
-    redirect::Redirect,
 };
 use moorline_process::env;
 use tokio::{

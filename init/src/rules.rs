@@ -6,8 +6,8 @@ use std::{
 };
 
 use ipnet::IpNet;
-use moorline_model::{
-    handoff::{DNS_PORT, INIT_UID, OUTBOUND_PORT, PUBLIC_PORT, SIDECAR_UID},
+use moorline_model::contract::{
+    injected_pod::{DNS_PORT, INIT_UID, OUTBOUND_PORT, PUBLIC_PORT, SIDECAR_UID},
     keys,
     redirect::{Redirect, Span},
 };

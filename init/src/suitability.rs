@@ -4,9 +4,9 @@ use std::net::IpAddr;
 
 use moorline_consul::Unsuited;
 use moorline_model::{
-    catalog::Instance,
+    checks::mismatch::{self, Right, Sidecar},
+    consul::catalog::Instance,
     finding::Finding,
-    mismatch::{self, Right, Sidecar},
 };
 use tokio::time::{Instant, timeout_at};
 

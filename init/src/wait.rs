@@ -7,10 +7,10 @@ use std::{
 
 use moorline_consul::{Client, Error, Unsuited, catalog::NodeServices};
 use moorline_model::{
-    catalog::{Instance, meta},
+    checks::mismatch::Sidecar,
+    consul::catalog::{Instance, meta},
     finding::{Code, Finding},
-    mismatch::Sidecar,
-    startup::{self, Progress, Whoami},
+    registration::startup::{self, Progress, Whoami},
 };
 use tokio::time::{Instant, timeout_at};
 

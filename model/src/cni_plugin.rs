@@ -4,11 +4,13 @@
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use crate::{
+    contract::{
+        injected_pod::{OUTBOUND_PORT, WAIT_UID},
+        keys,
+        redirect::Redirect,
+    },
     finding::{Code, Finding},
-    handoff::{OUTBOUND_PORT, WAIT_UID},
-    k8s::Pod,
-    keys,
-    redirect::Redirect,
+    kubernetes::Pod,
 };
 
 /// The labels of the pods with which consul-k8s's chart installs the plugin.

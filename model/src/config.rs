@@ -1,12 +1,19 @@
 //! The chart's values, as far as the rules read them. A test holds these defaults to `values.yaml`.
 
+pub mod cluster_dns;
+
 use std::collections::BTreeMap;
 
+use cluster_dns::ClusterDns;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{dataplane::ClusterDns, handoff, selector::Selector, value::Quantity};
+use crate::{
+    contract::injected_pod,
+    kubernetes::selector::Selector,
+    text::{json::drop_nulls, quantity::Quantity},
+};
 
 /// Where storage drivers and cloud providers run pods that a cluster needs before it can run ours.
 const PROVIDER_NAMESPACES: [&str; 4] = ["local-path-storage", "openebs", "gmp-system", "gke-managed-cim"];
@@ -139,8 +146,8 @@ values! {
         default_prometheus_scrape_path: String = "/metrics".into(),
     }
     InitContainer {
-        timeout_seconds: u32 = handoff::WAIT_SECONDS,
-        conflict_grace_seconds: u32 = handoff::CONFLICT_GRACE_SECONDS,
+        timeout_seconds: u32 = injected_pod::WAIT_SECONDS,
+        conflict_grace_seconds: u32 = injected_pod::CONFLICT_GRACE_SECONDS,
         resources: Resources = Resources::default(),
     }
     SidecarProxy {
@@ -153,11 +160,11 @@ values! {
     Lifecycle {
         default_enabled: bool = true,
         default_enable_shutdown_drain_listeners: bool = true,
-        default_shutdown_grace_period_seconds: u16 = handoff::DRAIN_SECONDS,
+        default_shutdown_grace_period_seconds: u16 = injected_pod::DRAIN_SECONDS,
         default_startup_grace_period_seconds: u16 = 0,
-        default_graceful_port: u16 = handoff::LIFECYCLE_PORT,
-        default_graceful_shutdown_path: String = handoff::SHUTDOWN_PATH.into(),
-        default_graceful_startup_path: String = handoff::STARTUP_PATH.into(),
+        default_graceful_port: u16 = injected_pod::LIFECYCLE_PORT,
+        default_graceful_shutdown_path: String = injected_pod::SHUTDOWN_PATH.into(),
+        default_graceful_startup_path: String = injected_pod::STARTUP_PATH.into(),
     }
     StartupProbe {
         initial_probe_check_delay_seconds: u16 = 1,
@@ -227,7 +234,7 @@ pub enum LeafSource {
     Http,
 }
 
-/// What was asked for. [`crate::settings::Size`] fills in the rest.
+/// What was asked for. The sidecar's size fills in the rest.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
 #[serde(default)]
 pub struct Resources {
@@ -271,17 +278,5 @@ fn resolve_dashes(values: &mut Value) {
 impl Image {
     pub fn reference(&self) -> String {
         format!("{}:{}", self.repository, self.tag)
-    }
-}
-
-/// Removes the null members of every object, which Kubernetes and Helm both read as absent.
-pub fn drop_nulls(value: &mut Value) {
-    match value {
-        Value::Object(members) => {
-            members.retain(|_, member| !member.is_null());
-            members.values_mut().for_each(drop_nulls);
-        }
-        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
-        _ => {}
     }
 }

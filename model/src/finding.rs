@@ -4,6 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::text::json::pointer;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Severity {
@@ -90,15 +92,10 @@ impl Place {
         Self::Pod(pointer("/metadata/annotations", key))
     }
 
-    pub fn object(kind: &str, meta: &crate::k8s::Meta, pointer: &str) -> Self {
+    pub fn object(kind: &str, meta: &crate::kubernetes::Meta, pointer: &str) -> Self {
         let (namespace, name) = (meta.namespace.clone(), meta.name.clone());
         Self::Object { kind: kind.into(), namespace, name, pointer: pointer.into() }
     }
-}
-
-/// The JSON pointer to `key` under `parent`.
-pub fn pointer(parent: &str, key: &str) -> String {
-    format!("{parent}/{}", key.replace('~', "~0").replace('/', "~1"))
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,15 +1,17 @@
 //! Which Consul service is this pod?
 
+pub mod acl;
+pub mod advice;
+pub(crate) mod ownership;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    advice,
+    annotations::settings::Settings,
     config::{Config, IdentityMode},
+    contract::{keys, service_name::ServiceName},
     finding::Finding,
-    k8s::{Condition, Pod, Service},
-    keys,
-    name::{self, ServiceName},
-    settings::Settings,
+    kubernetes::{Condition, Pod, Service},
 };
 
 /// A pod's names in Consul: one, or several for a multi-port pod. The controller records it in the pod's
@@ -121,7 +123,7 @@ impl<'a> Candidate<'a> {
         if consul.acls.enabled && (name != self.pod.account() || name == "default") {
             return Err(advice::account_mismatch(self.pod, name));
         }
-        name::check_tie(name, &self.pod.metadata.namespace, consul)?;
+        ownership::check_tie(name, &self.pod.metadata.namespace, consul)?;
         ServiceName::claim(name).map_err(|expected| advice::unusable_name(self.pod, name, &expected))
     }
 

@@ -1,45 +1,21 @@
 //! Moorline's rules, as pure functions. The webhook, the controller, connect-init, the sidecar and the
 //! command line all decide through this crate, so they cannot disagree.
 //!
-//! A pod goes [`decision`] → [`settings`] → [`identity`] → [`mesh`] → [`startup`].
+//! The modules are layers, and each uses only those before it: [`text`], [`contract`], [`kubernetes`], [`consul`],
+//! [`finding`], [`config`], [`cni_plugin`], [`routing`], [`annotations`], [`injection`], [`identity`],
+//! [`registration`], [`address_index`] and [`checks`].
 
-pub mod acl;
-pub mod advice;
-pub mod assess;
-pub mod book;
-pub mod catalog;
-pub mod chain;
-pub mod cluster_ip;
+pub mod address_index;
+pub mod annotations;
+pub mod checks;
 pub mod cni_plugin;
 pub mod config;
-pub mod dataplane;
-pub mod decision;
-pub mod depends;
-pub mod extras;
+pub mod consul;
+pub mod contract;
 pub mod finding;
-pub mod graph;
-pub mod handoff;
 pub mod identity;
-pub mod intentions;
-pub mod k8s;
-pub mod keys;
-pub mod lint;
-pub mod mesh;
-pub mod mismatch;
-pub mod name;
-pub mod plain;
-pub mod preflight;
-pub mod probe;
-pub mod reach;
-pub mod redirect;
-pub mod selector;
-pub mod servers;
-pub mod settings;
-pub mod spiffe;
-pub mod standing;
-pub mod startup;
-pub mod sync;
-pub mod upstream;
-pub mod value;
-pub mod version;
-pub mod workload;
+pub mod injection;
+pub mod kubernetes;
+pub mod registration;
+pub mod routing;
+pub mod text;

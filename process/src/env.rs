@@ -3,7 +3,11 @@
 use std::{fmt::Display, net::IpAddr, path::PathBuf, str::FromStr};
 
 use anyhow::{Context, anyhow};
-use moorline_model::{catalog::ClusterId, handoff, keys, startup::Whoami};
+use moorline_model::{
+    consul::catalog::ClusterId,
+    contract::{injected_pod, keys},
+    registration::startup::Whoami,
+};
 
 pub fn optional(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|text| !text.is_empty())
@@ -26,7 +30,7 @@ pub fn json<T: serde::de::DeserializeOwned>(name: &str) -> anyhow::Result<Option
 }
 
 pub fn cluster() -> anyhow::Result<ClusterId> {
-    let text = optional(handoff::env::CLUSTER).with_context(|| {
+    let text = optional(injected_pod::env::CLUSTER).with_context(|| {
         format!(
             "this pod lacks the annotation {}, which Moorline's webhook adds: install the chart, then recreate the pod",
             keys::CLUSTER
@@ -37,9 +41,9 @@ pub fn cluster() -> anyhow::Result<ClusterId> {
 
 /// One for each family. Empty in a container that is not given them.
 pub fn pod_addresses() -> anyhow::Result<Vec<IpAddr>> {
-    let text = optional(handoff::env::POD_IPS).unwrap_or_default();
-    let parse = |item: &str| item.parse().with_context(|| format!("{} has {item:?} in it", handoff::env::POD_IPS));
-    moorline_model::value::list(&text).map(parse).collect()
+    let text = optional(injected_pod::env::POD_IPS).unwrap_or_default();
+    let parse = |item: &str| item.parse().with_context(|| format!("{} has {item:?} in it", injected_pod::env::POD_IPS));
+    moorline_model::text::value::list(&text).map(parse).collect()
 }
 
 /// The pod's first name server.
@@ -50,15 +54,15 @@ pub fn name_server() -> Option<IpAddr> {
 
 /// The directory that connect-init and the sidecar share.
 pub fn data_directory() -> PathBuf {
-    optional(handoff::env::DATA_DIRECTORY).unwrap_or_else(|| handoff::DATA_DIRECTORY.into()).into()
+    optional(injected_pod::env::DATA_DIRECTORY).unwrap_or_else(|| injected_pod::DATA_DIRECTORY.into()).into()
 }
 
 pub fn whoami() -> anyhow::Result<Whoami> {
     Ok(Whoami {
-        namespace: required(handoff::env::POD_NAMESPACE)?,
-        name: required(handoff::env::POD_NAME)?,
-        uid: required(handoff::env::POD_UID)?,
-        address: optional(handoff::env::POD_IP),
-        account: optional(handoff::env::SERVICE_ACCOUNT).unwrap_or_else(|| "default".into()),
+        namespace: required(injected_pod::env::POD_NAMESPACE)?,
+        name: required(injected_pod::env::POD_NAME)?,
+        uid: required(injected_pod::env::POD_UID)?,
+        address: optional(injected_pod::env::POD_IP),
+        account: optional(injected_pod::env::SERVICE_ACCOUNT).unwrap_or_else(|| "default".into()),
     })
 }

@@ -7,7 +7,7 @@ mod retry;
 use std::str::FromStr;
 
 use anyhow::Context;
-use moorline_model::handoff;
+use moorline_model::contract::injected_pod;
 pub use retry::Backoff;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::Level;
@@ -34,8 +34,8 @@ pub fn start_logging(level: &str, json: bool) -> anyhow::Result<()> {
 
 /// As the webhook configures an injected container. Says whether the logs are JSON.
 pub fn start_logging_from_env() -> anyhow::Result<bool> {
-    let json = env::parsed(handoff::env::LOG_JSON)?.unwrap_or(false);
-    start_logging(&env::optional(handoff::env::LOG_LEVEL).unwrap_or_else(|| "info".into()), json)?;
+    let json = env::parsed(injected_pod::env::LOG_JSON)?.unwrap_or(false);
+    start_logging(&env::optional(injected_pod::env::LOG_LEVEL).unwrap_or_else(|| "info".into()), json)?;
     Ok(json)
 }
 

@@ -8,8 +8,8 @@ use moorline_consul::{
     catalog::{self, Health},
 };
 use moorline_model::{
-    book::{self, Listing, Page, Part, Ranges, Scope},
-    catalog::ClusterId,
+    address_index::{self, Listing, Page, Part, Ranges, Scope},
+    consul::catalog::ClusterId,
 };
 use tokio::time::{Instant, sleep};
 
@@ -41,7 +41,7 @@ impl Book {
         if scope == Scope::Outside {
             return Ok(Listing::Plain);
         }
-        let part = Part::Page(book::page_of(address));
+        let part = Part::Page(address_index::page_of(address));
         let follow = |sender| follow_page(self.consul.watch(Health::of_book(part, &self.cluster)), sender);
         let is_settled =
             |page: &Arc<Page>| page.get(&address).map_or(scope == Scope::Shared, |one| *one != Listing::Closed);

@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
-use moorline_model::spiffe::SpiffeId;
+use moorline_model::consul::spiffe::SpiffeId;
 use rustls::pki_types::CertificateDer;
 use x509_parser::{extensions::GeneralName, time::ASN1Time};
 

@@ -43,7 +43,7 @@ pub fn listen(address: SocketAddr) -> anyhow::Result<TcpListener> {
 
 /// On every address, IPv6 too where the kernel has it, unless proxies that share a network are told apart.
 pub fn listen_publicly(port: u16) -> anyhow::Result<TcpListener> {
-    if let Some(address) = moorline_process::env::parsed(moorline_model::handoff::env::BIND_ADDRESS)? {
+    if let Some(address) = moorline_process::env::parsed(moorline_model::contract::injected_pod::env::BIND_ADDRESS)? {
         return listen(SocketAddr::new(address, port));
     }
     listen((Ipv6Addr::UNSPECIFIED, port).into()).or_else(|_| listen((Ipv4Addr::UNSPECIFIED, port).into()))

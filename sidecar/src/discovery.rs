@@ -13,12 +13,14 @@ use moorline_consul::{
     connect::CompiledChain,
 };
 use moorline_model::{
-    acl,
-    catalog::{Check, ClusterId, Status, tagged},
-    chain::{Plan, Target},
-    mesh,
-    mismatch::TokenSource,
-    reach::{Listener, Reach},
+    checks::mismatch::TokenSource,
+    consul::catalog::{Check, ClusterId, Status, tagged},
+    identity::acl,
+    registration::{
+        mesh,
+        port_map::{Listener, Reach},
+    },
+    routing::chain::{Plan, Target},
 };
 use tokio::time::sleep;
 

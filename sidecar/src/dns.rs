@@ -13,9 +13,8 @@ use moorline_consul::{
     catalog::{self, Health},
 };
 use moorline_model::{
-    catalog::{Status, tagged},
-    handoff::DNS_PORT,
-    name::ServiceName,
+    consul::catalog::{Status, tagged},
+    contract::{injected_pod::DNS_PORT, service_name::ServiceName},
 };
 use simple_dns::{CLASS, Packet, PacketFlag, QTYPE, ResourceRecord, TYPE, rdata::RData};
 use tokio::{

@@ -6,7 +6,7 @@ pub(crate) mod tls;
 use std::sync::Arc;
 
 use moorline_consul::{Client, connect::Roots};
-use moorline_model::{config::LeafSource, servers::Servers};
+use moorline_model::{config::LeafSource, consul::servers::Servers};
 pub use tls::{Identity, unchecked_connector};
 use tokio::sync::watch;
 

@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::ensure;
-use moorline_model::{catalog::Instance, intentions::Policy, redirect::Redirect};
+use moorline_model::{consul::catalog::Instance, contract::redirect::Redirect, routing::intentions::Policy};
 use tokio::{
     net::{TcpListener, TcpStream},
     sync::watch,

@@ -4,7 +4,7 @@ use std::{net::Ipv4Addr, time::Duration};
 
 use anyhow::Context;
 use http::StatusCode;
-use moorline_model::handoff;
+use moorline_model::contract::injected_pod;
 use moorline_process::env;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -19,11 +19,11 @@ use crate::{connections, endpoint, proxy::Tasks};
 const STARTUP_TIMEOUT: Duration = Duration::from_secs(30);
 
 fn port() -> anyhow::Result<u16> {
-    Ok(env::parsed(handoff::env::LIFECYCLE_PORT)?.unwrap_or(handoff::LIFECYCLE_PORT))
+    Ok(env::parsed(injected_pod::env::LIFECYCLE_PORT)?.unwrap_or(injected_pod::LIFECYCLE_PORT))
 }
 
 fn startup_path() -> String {
-    env::optional(handoff::env::STARTUP_PATH).unwrap_or_else(|| handoff::STARTUP_PATH.into())
+    env::optional(injected_pod::env::STARTUP_PATH).unwrap_or_else(|| injected_pod::STARTUP_PATH.into())
 }
 
 /// Gives the token to cancel once every listener is up.
@@ -39,7 +39,8 @@ pub fn start(tasks: &mut Tasks) -> anyhow::Result<CancellationToken> {
 async fn answer(path: String, started: CancellationToken) -> (StatusCode, String) {
     if path == startup_path() {
         started.cancelled().await;
-    } else if path != env::optional(handoff::env::SHUTDOWN_PATH).as_deref().unwrap_or(handoff::SHUTDOWN_PATH) {
+    } else if path != env::optional(injected_pod::env::SHUTDOWN_PATH).as_deref().unwrap_or(injected_pod::SHUTDOWN_PATH)
+    {
         return endpoint::NOT_FOUND;
     }
     (StatusCode::OK, String::new())
@@ -63,7 +64,7 @@ pub async fn await_start() -> anyhow::Result<()> {
         format!(
             "the sidecar has not started in {} s; its log says what it waits for: kubectl logs -c {}",
             STARTUP_TIMEOUT.as_secs(),
-            handoff::SIDECAR_CONTAINER
+            injected_pod::SIDECAR_CONTAINER
         )
     })
 }

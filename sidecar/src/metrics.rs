@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use moorline_model::name::ServiceName;
+use moorline_model::contract::service_name::ServiceName;
 use prometheus_client::{
     metrics::{counter::Counter, family::Family, gauge::Gauge},
     registry::Registry,

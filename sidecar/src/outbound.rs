@@ -6,7 +6,11 @@ use std::{
 };
 
 use anyhow::{Context, anyhow};
-use moorline_model::{catalog::Status, chain::Target, reach::Door, spiffe::SpiffeId};
+use moorline_model::{
+    consul::{catalog::Status, spiffe::SpiffeId},
+    registration::port_map::Door,
+    routing::chain::Target,
+};
 use tokio::{
     net::{TcpListener, TcpStream},
     time::{Instant, timeout},

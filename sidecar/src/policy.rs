@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use moorline_consul::{Client, Error, Retry};
-use moorline_model::{intentions::Policy, spiffe::SpiffeId};
+use moorline_model::{consul::spiffe::SpiffeId, routing::intentions::Policy};
 use tokio::sync::watch;
 
 use crate::proxy::Tasks;

@@ -13,8 +13,8 @@ use http_body_util::{BodyExt, Empty, Full, Limited};
 use hyper::client::conn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use moorline_consul::grpc;
-use moorline_model::{
-    handoff::env as names,
+use moorline_model::contract::{
+    injected_pod::env as names,
     probe::{Action, Header, Probe},
 };
 use moorline_process::env;

@@ -5,10 +5,12 @@ use std::{sync::Arc, time::Duration};
 use anyhow::{Context, anyhow, bail};
 use moorline_consul::{Client, Settings};
 use moorline_model::{
-    catalog::Instance,
     config::LeafSource,
-    handoff::{self, env as names},
-    redirect::Redirect,
+    consul::catalog::Instance,
+    contract::{
+        injected_pod::{self, env as names},
+        redirect::Redirect,
+    },
 };
 use moorline_process::env;
 use tokio::task::JoinSet;
@@ -32,14 +34,14 @@ pub type Tasks = JoinSet<()>;
 pub async fn run() -> anyhow::Result<()> {
     let termination = moorline_process::termination()?;
     moorline_process::start_logging_from_env()?;
-    let path = env::data_directory().join(handoff::PROXIES_FILE);
+    let path = env::data_directory().join(injected_pod::PROXIES_FILE);
     let text =
         std::fs::read(&path).with_context(|| format!("cannot read {}, which connect-init writes", path.display()))?;
     let proxies: Vec<Instance> =
         serde_json::from_slice(&text).with_context(|| format!("cannot understand {}", path.display()))?;
     let consul = Client::new(Settings::from_env()?)?;
     let (connections, mut tasks) = (Connections::new(), Tasks::new());
-    let drain = env::parsed(names::DRAIN)?.unwrap_or(handoff::DRAIN_SECONDS);
+    let drain = env::parsed(names::DRAIN)?.unwrap_or(injected_pod::DRAIN_SECONDS);
     let started = lifecycle::start(&mut tasks)?;
     scrape::start(&mut tasks)?;
     probes::start(&mut tasks)?;

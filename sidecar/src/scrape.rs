@@ -7,9 +7,9 @@ use bytes::Bytes;
 use http::StatusCode;
 use http_body_util::{BodyExt, Empty, Limited};
 use hyper_util::{client::legacy::Client, rt::TokioExecutor};
-use moorline_model::{
-    handoff::env as names,
-    settings::{Location, Scrape},
+use moorline_model::contract::{
+    injected_pod::env as names,
+    scrape::{Location, Scrape},
 };
 use moorline_process::env;
 

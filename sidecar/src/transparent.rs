@@ -9,10 +9,10 @@ use std::{
 use anyhow::{Context, anyhow, ensure};
 use moorline_consul::Client;
 use moorline_model::{
-    book::{Listing, ServiceListing},
-    chain::Target,
-    handoff::OUTBOUND_PORT,
-    reach::Door,
+    address_index::{Listing, ServiceListing},
+    contract::injected_pod::OUTBOUND_PORT,
+    registration::port_map::Door,
+    routing::chain::Target,
 };
 use tokio::{
     net::TcpStream,

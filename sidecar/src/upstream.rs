@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, anyhow};
 use moorline_model::{
-    chain::Target,
-    upstream::{DestinationType, Upstream},
+    consul::upstream::{DestinationType, Upstream},
+    routing::chain::Target,
 };
 use tokio::{net::TcpStream, time::Instant};
 

@@ -2,7 +2,7 @@
 
 use kube::api::ListParams;
 use moorline_cluster::{api, pod_client};
-use moorline_model::k8s::Pod;
+use moorline_model::kubernetes::Pod;
 use moorline_tests::*;
 use serde_json::{Value, json};
 

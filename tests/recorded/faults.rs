@@ -7,7 +7,7 @@ use moorline_consul::{
     Client, Credentials,
     catalog::{self, Health},
 };
-use moorline_model::{book::Page, intentions::Denial, spiffe::SpiffeId};
+use moorline_model::{address_index::Page, consul::spiffe::SpiffeId, routing::intentions::Denial};
 use moorline_tests::{Recording, Stub};
 use serde_json::json;
 use tokio::task::JoinSet;

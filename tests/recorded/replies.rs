@@ -6,11 +6,13 @@ use moorline_consul::{
     connect::Roots,
 };
 use moorline_model::{
-    catalog::{Check, ClusterId, Entry, Instance, NewerFields, tagged},
+    checks::mismatch::{self, Right, Sidecar},
     config::LeafSource,
-    intentions::Denial,
-    mismatch::{self, Right, Sidecar},
-    spiffe::SpiffeId,
+    consul::{
+        catalog::{Check, ClusterId, Entry, Instance, NewerFields, tagged},
+        spiffe::SpiffeId,
+    },
+    routing::intentions::Denial,
 };
 use moorline_tests::{Recording, Stub, assert_has};
 use serde_json::{Value, json};

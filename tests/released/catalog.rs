@@ -6,13 +6,15 @@ use moorline_cluster::{Change, Object};
 use moorline_consul::catalog::NodeServices;
 use moorline_controller::planner::{Input, NodeContents, Planner, Survey, Task};
 use moorline_model::{
-    book::{self, Listing, Page, Part, Ranges, Scope},
-    catalog::{Check, Instance, NewerFields, tagged},
+    address_index::{self, Listing, Page, Part, Ranges, Scope},
+    consul::catalog::{Check, Instance, NewerFields, tagged},
     finding::Code,
-    k8s::Service,
-    mesh,
-    reach::{Door, Listener, Reach},
-    startup::{Progress, Whoami},
+    kubernetes::Service,
+    registration::{
+        mesh,
+        port_map::{Door, Listener, Reach},
+        startup::{Progress, Whoami},
+    },
 };
 
 use crate::{cluster, config, frozen, pod};
@@ -116,18 +118,19 @@ fn a_caller_reads_from_a_proxy_which_port_stands_behind_each_of_a_services() {
 
 #[test]
 fn a_sidecar_finds_pods_services_and_virtual_ips_in_the_address_book() {
-    let entries = services_on(&book::node_name(&cluster())).services;
+    let entries = services_on(&address_index::node_name(&cluster())).services;
     let entry = |part: Part| {
         let is_it = |entry: &&Instance| entry.id == part.id(&cluster()) && entry.service == part.service();
         entries.iter().find(is_it).expect("the book has this part")
     };
     let listing = |address: IpAddr| {
-        let page: Page = book::read(entry(Part::Page(book::page_of(address)))).expect("a readable page");
+        let page: Page =
+            address_index::read(entry(Part::Page(address_index::page_of(address)))).expect("a readable page");
         page[&address].clone()
     };
     let address_of = |stem| pod(stem).address().expect("an address");
 
-    let ranges: Ranges = book::read(entry(Part::Ranges)).expect("readable ranges");
+    let ranges: Ranges = address_index::read(entry(Part::Ranges)).expect("readable ranges");
     assert_eq!(ranges.scope(address_of("api")), Scope::Own);
     assert_eq!(ranges.scope([192, 0, 2, 1].into()), Scope::Outside);
 

@@ -3,7 +3,7 @@
 mod catalog;
 mod pods;
 
-use moorline_model::{catalog::ClusterId, config::Config, k8s::Pod};
+use moorline_model::{config::Config, consul::catalog::ClusterId, kubernetes::Pod};
 use serde::de::DeserializeOwned;
 
 fn frozen_text(file: &str) -> String {

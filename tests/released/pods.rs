@@ -3,14 +3,16 @@
 use std::collections::BTreeMap;
 
 use moorline_model::{
-    catalog::Instance,
-    decision::{self, Decision},
-    depends::Dependencies,
-    handoff::env,
+    annotations::dependencies::Dependencies,
+    consul::catalog::Instance,
+    contract::{
+        injected_pod::env,
+        probe::Probe,
+        redirect::{Redirect, Span},
+        scrape::Scrape,
+    },
     identity::Identity,
-    probe::Probe,
-    redirect::{Redirect, Span},
-    settings::Scrape,
+    injection::decision::{self, Decision},
 };
 use moorline_tests::{items, text, variables_of};
 use serde::de::DeserializeOwned;

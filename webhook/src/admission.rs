@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use moorline_cluster::Cache;
 use moorline_model::{
-    decision::{self, Decision},
-    extras::Extras,
     finding::{Code, Finding},
-    k8s::Pod,
-    workload,
+    injection::{
+        decision::{self, Decision},
+        non_mesh::Extras,
+    },
+    kubernetes::{Pod, workload},
 };
 
 use crate::{

@@ -3,14 +3,18 @@
 use std::borrow::Cow;
 
 use moorline_model::{
+    annotations::{
+        dependencies::Dependencies,
+        settings::{Settings, Size},
+    },
+    checks::mismatch::Sidecar,
     config::Config,
-    depends::Dependencies,
-    handoff::{self, env},
-    keys,
-    mismatch::Sidecar,
-    probe::Probe,
-    redirect::Redirect,
-    settings::{Settings, Size},
+    contract::{
+        injected_pod::{self, env},
+        keys,
+        probe::Probe,
+        redirect::Redirect,
+    },
 };
 use serde_json::{Map, Value, json};
 
@@ -24,9 +28,13 @@ const SIDECAR_BINARY: &str = "/bin/moorline-sidecar";
 /// The name of each volume that the chart's values call for, and where our containers mount it.
 pub(crate) fn volumes(config: &Config) -> impl Iterator<Item = (&'static str, &'static str)> {
     let all = [
-        (true, handoff::DATA_VOLUME, handoff::DATA_DIRECTORY),
-        (config.consul.acls.enabled, handoff::TOKEN_VOLUME, TOKEN_DIRECTORY),
-        (!config.consul.tls.client_cert.secret_name.is_empty(), handoff::CLIENT_CERT_VOLUME, CLIENT_CERT_DIRECTORY),
+        (true, injected_pod::DATA_VOLUME, injected_pod::DATA_DIRECTORY),
+        (config.consul.acls.enabled, injected_pod::TOKEN_VOLUME, TOKEN_DIRECTORY),
+        (
+            !config.consul.tls.client_cert.secret_name.is_empty(),
+            injected_pod::CLIENT_CERT_VOLUME,
+            CLIENT_CERT_DIRECTORY,
+        ),
     ];
     all.into_iter().filter(|(is_needed, ..)| *is_needed).map(|(_, name, path)| (name, path))
 }
@@ -34,10 +42,10 @@ pub(crate) fn volumes(config: &Config) -> impl Iterator<Item = (&'static str, &'
 pub(crate) fn volume(name: &str, config: &Config) -> Value {
     match name {
         // Our own token, so that `automountServiceAccountToken: false` holds for the user's containers.
-        handoff::TOKEN_VOLUME => {
+        injected_pod::TOKEN_VOLUME => {
             json!({"name": name, "projected": {"sources": [{"serviceAccountToken": {"path": "token", "expirationSeconds": 3600}}]}})
         }
-        handoff::CLIENT_CERT_VOLUME => {
+        injected_pod::CLIENT_CERT_VOLUME => {
             json!({"name": name, "secret": {"secretName": config.consul.tls.client_cert.secret_name}})
         }
         _ => json!({"name": name, "emptyDir": {"medium": "Memory"}}),
@@ -47,7 +55,7 @@ pub(crate) fn volume(name: &str, config: &Config) -> Value {
 pub(crate) fn init<'a>(config: &'a Config, settings: &Settings) -> Container<'a> {
     let own = &config.connect_inject.init_container;
     let mut container =
-        container(config, handoff::INIT_CONTAINER, handoff::INIT_UID, Cow::Owned(Size::new(&own.resources)));
+        container(config, injected_pod::INIT_CONTAINER, injected_pod::INIT_UID, Cow::Owned(Size::new(&own.resources)));
     container.command = &[INIT_BINARY];
     container.env.extend([
         Variable::text(env::TIMEOUT, own.timeout_seconds),
@@ -68,8 +76,8 @@ pub(crate) fn init<'a>(config: &'a Config, settings: &Settings) -> Container<'a>
 /// connect-init cannot test the plugin's rules itself, as they must exempt it to let it reach Consul.
 pub(crate) fn redirect_check<'a>(config: &'a Config, redirect: &Redirect) -> Container<'a> {
     let size = Size::new(&config.connect_inject.init_container.resources);
-    let user = redirect.user_to_test_as().unwrap_or(handoff::WAIT_UID);
-    let mut container = container(config, handoff::REDIRECT_CHECK_CONTAINER, user, Cow::Owned(size));
+    let user = redirect.user_to_test_as().unwrap_or(injected_pod::WAIT_UID);
+    let mut container = container(config, injected_pod::REDIRECT_CHECK_CONTAINER, user, Cow::Owned(size));
     container.command = &[INIT_BINARY, "check-redirect"];
     container.volume_mounts.clear();
     container.env.retain(|variable| [env::NODE_NAME, env::LOG_LEVEL, env::LOG_JSON].contains(&variable.name));
@@ -82,7 +90,8 @@ pub(crate) fn redirect_check<'a>(config: &'a Config, redirect: &Redirect) -> Con
 }
 
 pub(crate) fn sidecar<'a>(config: &'a Config, settings: &'a Settings, probes: &[Probe]) -> Container<'a> {
-    let (mut container, lifecycle) = (any_sidecar(config, handoff::SIDECAR_CONTAINER, settings), &settings.lifecycle);
+    let (mut container, lifecycle) =
+        (any_sidecar(config, injected_pod::SIDECAR_CONTAINER, settings), &settings.lifecycle);
     container.command = &[SIDECAR_BINARY];
     container.env.extend([
         Variable::text(env::LEAF_SOURCE, json!(config.consul.leaf_source).as_str().unwrap_or_default()),
@@ -106,7 +115,7 @@ pub(crate) fn any_sidecar<'a>(
     name: impl Into<Cow<'a, str>>,
     settings: &'a Settings,
 ) -> Container<'a> {
-    let mut container = container(config, name, handoff::SIDECAR_UID, Cow::Borrowed(&settings.sidecar_size));
+    let mut container = container(config, name, injected_pod::SIDECAR_UID, Cow::Borrowed(&settings.sidecar_size));
     container.volume_mounts.extend(settings.volumes.mounts.iter().map(Mount::Users));
     container.set("restartPolicy", "Always");
     if let Some(scrape) = &settings.scrape {
@@ -117,12 +126,12 @@ pub(crate) fn any_sidecar<'a>(
 
 pub(crate) fn wait<'a>(config: &'a Config, dependencies: &Dependencies, is_meshed: bool) -> Container<'a> {
     let size = Size::new(&config.connect_inject.init_container.resources);
-    let mut container = container(config, handoff::WAIT_CONTAINER, handoff::WAIT_UID, Cow::Owned(size));
+    let mut container = container(config, injected_pod::WAIT_CONTAINER, injected_pod::WAIT_UID, Cow::Owned(size));
     container.command = &[INIT_BINARY, "wait"];
     container
         .env
         .extend([Variable::json(env::DEPENDENCIES, dependencies), Variable::text(env::BEHIND_SIDECAR, is_meshed)]);
-    container.volume_mounts.retain(|mount| !mount.is_of(handoff::DATA_VOLUME));
+    container.volume_mounts.retain(|mount| !mount.is_of(injected_pod::DATA_VOLUME));
     container
 }
 
@@ -134,7 +143,7 @@ fn container<'a>(
 ) -> Container<'a> {
     let name = name.into();
     let mount = |(volume, mount_path)| {
-        let is_written = volume == handoff::DATA_VOLUME && name != handoff::SIDECAR_CONTAINER;
+        let is_written = volume == injected_pod::DATA_VOLUME && name != injected_pod::SIDECAR_CONTAINER;
         Mount::Ours { name: volume, mount_path, read_only: !is_written }
     };
     Container {

@@ -1,12 +1,11 @@
 //! The consul-dataplane containers: one for each of a pod's names.
 
 use moorline_model::{
-    catalog::{self, meta},
+    annotations::{dataplane::Dataplane, settings::Settings},
     config::Config,
-    dataplane::Dataplane,
-    handoff::{self, DATA_DIRECTORY, env},
-    settings::Settings,
-    value,
+    consul::catalog::{self, meta},
+    contract::injected_pod::{self, DATA_DIRECTORY, env},
+    text::value,
 };
 use serde_json::{Value, json};
 
@@ -31,7 +30,7 @@ fn sidecar<'a>(
     envoy: &Dataplane,
     role: Option<(u16, &str)>,
 ) -> Container<'a> {
-    let (index, stem) = (role.map_or(0, |(index, _)| index), handoff::DATAPLANE_CONTAINER);
+    let (index, stem) = (role.map_or(0, |(index, _)| index), injected_pod::DATAPLANE_CONTAINER);
     let name = match role {
         None => stem.into(),
         Some((_, name)) if stem.len() + name.len() < MAX_CONTAINER_NAME => format!("{stem}-{name}"),
@@ -44,10 +43,10 @@ fn sidecar<'a>(
     container.security_context.allow_net_bind_service();
     container.set("args", Value::from_iter(arguments(config, settings, envoy, role).into_iter().map(literal)));
 
-    let ready_port = handoff::ENVOY_READY_PORT + index;
+    let ready_port = injected_pod::ENVOY_READY_PORT + index;
     let readiness = match envoy.uses_health_check {
         true => json!({"httpGet": {"path": "/ready", "port": ready_port}}),
-        false => json!({"tcpSocket": {"port": handoff::PUBLIC_PORT + index}}),
+        false => json!({"tcpSocket": {"port": injected_pod::PUBLIC_PORT + index}}),
     };
     let probe = |mut handler: Value, timing: Value| {
         json_patch::merge(&mut handler, &timing);
@@ -107,13 +106,13 @@ fn arguments(config: &Config, settings: &Settings, envoy: &Dataplane, role: Opti
     let (mut flags, index, lifecycle) = (Flags::default(), role.map_or(0, |(index, _)| index), &settings.lifecycle);
     reach_consul(config, &mut flags);
     let suffix = role.map(|(_, name)| format!("-{name}")).unwrap_or_default();
-    flags.set("proxy-service-id-path", format!("{DATA_DIRECTORY}/{}{suffix}", handoff::PROXY_ID_FILE));
+    flags.set("proxy-service-id-path", format!("{DATA_DIRECTORY}/{}{suffix}", injected_pod::PROXY_ID_FILE));
     flags.set("log-level", &config.log_level);
     flags.set("log-json", config.log_json);
     flags.set("envoy-concurrency", envoy.concurrency);
-    flags.set("envoy-admin-bind-port", handoff::ENVOY_ADMIN_PORT + index);
+    flags.set("envoy-admin-bind-port", injected_pod::ENVOY_ADMIN_PORT + index);
     if envoy.uses_health_check {
-        flags.set("envoy-ready-bind-port", handoff::ENVOY_READY_PORT + index);
+        flags.set("envoy-ready-bind-port", injected_pod::ENVOY_READY_PORT + index);
     }
     flags.set("graceful-port", lifecycle.port.saturating_add(index));
     if lifecycle.is_enabled {
@@ -135,7 +134,7 @@ fn arguments(config: &Config, settings: &Settings, envoy: &Dataplane, role: Opti
         }
     }
     if settings.redirect.as_ref().is_some_and(|redirect| redirect.dns_on_loopback) {
-        flags.set("consul-dns-bind-port", handoff::DNS_PORT);
+        flags.set("consul-dns-bind-port", injected_pod::DNS_PORT);
     }
     let base_id = role.into_iter().flat_map(|(index, _)| ["--base-id".into(), index.to_string()]);
     // As consul-k8s passes them.
@@ -163,7 +162,7 @@ fn reach_consul(config: &Config, flags: &mut Flags) {
         return flags.set("tls-disabled", true);
     }
     flags.set("tls-server-name", if consul.tls.server_name.is_empty() { host } else { &consul.tls.server_name });
-    flags.set("ca-certs", format!("{DATA_DIRECTORY}/{}", handoff::CA_FILE));
+    flags.set("ca-certs", format!("{DATA_DIRECTORY}/{}", injected_pod::CA_FILE));
     if !consul.tls.client_cert.secret_name.is_empty() {
         flags.set("tls-cert", format!("{CLIENT_CERT_DIRECTORY}/tls.crt"));
         flags.set("tls-key", format!("{CLIENT_CERT_DIRECTORY}/tls.key"));

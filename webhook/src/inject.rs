@@ -1,19 +1,18 @@
 //! A pod in, its patch out.
 
 use moorline_model::{
-    catalog::ClusterId,
+    annotations::settings::{self, Rollout, Settings},
     cni_plugin,
     config::Config,
-    dataplane::Expose,
-    decision::{self, Decision, Skip},
-    extras::Extras,
+    consul::{catalog::ClusterId, expose::Expose},
+    contract::{injected_pod, keys, probe::Probe, redirect::Span},
     finding::Finding,
-    handoff,
-    k8s::{Container, Meta, Pod},
-    keys,
-    probe::{self, Probe},
-    redirect::Span,
-    settings::{self, Rollout, Settings},
+    injection::{
+        decision::{self, Decision, Skip},
+        non_mesh::Extras,
+        probes,
+    },
+    kubernetes::{Container, Meta, Pod},
 };
 use serde_json::{Value, json};
 
@@ -94,7 +93,7 @@ impl Injector {
             settings.as_mut().map(|settings| self.join_mesh(&mut patch, raw, pod, settings)).unwrap_or_default();
         let inits = &pod.spec.init_containers;
         let waits =
-            extras.dependencies.as_ref().filter(|_| inits.iter().all(|old| old.name != handoff::WAIT_CONTAINER));
+            extras.dependencies.as_ref().filter(|_| inits.iter().all(|old| old.name != injected_pod::WAIT_CONTAINER));
         added.extend(waits.map(|waits| containers::wait(&self.config, waits, is_meshed)));
         self.add_containers(&mut patch, pod, added);
         if let Some(cluster) = self.cluster.as_ref().filter(|_| is_meshed || extras.dependencies.is_some()) {
@@ -106,7 +105,7 @@ impl Injector {
             }
         }
         if is_meshed {
-            patch.set(ANNOTATIONS, keys::K8S_VERSION, handoff::CONSUL_K8S_VERSION);
+            patch.set(ANNOTATIONS, keys::K8S_VERSION, injected_pod::CONSUL_K8S_VERSION);
         }
         Outcome::Patch(patch.finish())
     }
@@ -158,7 +157,7 @@ impl Injector {
         };
         let mut probes = Vec::new();
         for rewrite in
-            probe::rewrites(pod, raw, settings.dataplane.is_some()).into_iter().filter(|_| settings.rewrites_probes)
+            probes::rewrites(pod, raw, settings.dataplane.is_some()).into_iter().filter(|_| settings.rewrites_probes)
         {
             patch.set(&rewrite.container, rewrite.field, rewrite.replacement);
             probes.push(rewrite.probe);
@@ -171,7 +170,7 @@ impl Injector {
             patch.set("/spec", "dnsConfig", dns.behind_dataplane(&pod.metadata.namespace));
         }
         let ready =
-            settings.dataplane.iter().filter(|envoy| envoy.uses_health_check).map(|_| handoff::ENVOY_READY_PORT);
+            settings.dataplane.iter().filter(|envoy| envoy.uses_health_check).map(|_| injected_pod::ENVOY_READY_PORT);
         let own = settings
             .scrape
             .iter()
@@ -228,7 +227,7 @@ fn add_volumes(patch: &mut Additions<'_>, pod: &Pod, settings: &Settings) {
     for (index, _) in
         pod.spec.containers.iter().enumerate().filter(|(_, one)| settings.volumes.shared_with.contains(&one.name))
     {
-        let mount = json!({"name": handoff::DATA_VOLUME, "mountPath": handoff::DATA_DIRECTORY});
+        let mount = json!({"name": injected_pod::DATA_VOLUME, "mountPath": injected_pod::DATA_DIRECTORY});
         patch.push(&format!("/spec/containers/{index}/volumeMounts"), mount);
     }
 }
@@ -239,8 +238,8 @@ fn add_marks(patch: &mut Additions<'_>, pod: &Pod, settings: &Settings) {
         patch.set(ANNOTATIONS, "prometheus.io/port", scrape.own.port.to_string());
         patch.set(ANNOTATIONS, "prometheus.io/path", scrape.own.path.as_str());
     }
-    patch.set(ANNOTATIONS, keys::STATUS, handoff::INJECTED);
-    patch.set(LABELS, keys::STATUS, handoff::INJECTED);
+    patch.set(ANNOTATIONS, keys::STATUS, injected_pod::INJECTED);
+    patch.set(LABELS, keys::STATUS, injected_pod::INJECTED);
     patch.set(LABELS, keys::MANAGED_BY, "moorline");
     if let Some(ports) =
         settings::default_port_annotation(pod).filter(|_| pod.metadata.annotation(keys::PORT).is_none())

@@ -52,7 +52,7 @@ impl<'a> Additions<'a> {
         let value = value.into();
         if self.get(parent).and_then(|parent| parent.get(key)) != Some(&value) {
             self.ensure(parent, json!({}));
-            self.add(&moorline_model::finding::pointer(parent, key), value);
+            self.add(&moorline_model::text::json::pointer(parent, key), value);
         }
     }
 

@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use base64::{Engine, engine::general_purpose::PAD};
-use moorline_model::{finding::Finding, value::truncate};
+use moorline_model::{finding::Finding, text::quoting::truncate};
 use serde::{Deserialize, Deserializer, de::DeserializeSeed};
 use serde_json::{Value, json};
 

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use moorline_model::settings::Size;
+use moorline_model::annotations::settings::Size;
 use serde::Serialize;
 use serde_json::{Map, Value};
 

@@ -8,13 +8,14 @@ use std::{
 
 use moorline_cluster::{Cache, View};
 use moorline_model::{
-    assess,
+    checks::{assess, keys},
     config::Config,
-    decision,
     finding::{Code, Finding},
-    k8s::{Meta, Pod, Service},
-    lint,
-    workload::{self, Kind, Workload},
+    injection::decision,
+    kubernetes::{
+        Meta, Pod, Service,
+        workload::{self, Kind, Workload},
+    },
 };
 
 use crate::review::Request;
@@ -71,7 +72,7 @@ impl Warner {
     }
 
     async fn about_service(&self, service: &Service, cache: &Cache, config: &Config) -> Vec<String> {
-        let mut warnings: Vec<String> = lint::keys::on_service(service, config).iter().map(Finding::one_line).collect();
+        let mut warnings: Vec<String> = keys::on_service(service, config).iter().map(Finding::one_line).collect();
         if service.is_ignored() || service.selector().is_none() {
             return warnings;
         }

@@ -1,6 +1,10 @@
 //! The patch for each kind of injection, as a snapshot. `INSTA_UPDATE=always` rewrites the snapshots for review.
 
-use moorline_model::{catalog::ClusterId, config::Config, dataplane::ClusterDns, k8s::Pod};
+use moorline_model::{
+    config::{Config, cluster_dns::ClusterDns},
+    consul::catalog::ClusterId,
+    kubernetes::Pod,
+};
 use moorline_webhook::{Injector, Outcome, Surroundings};
 use serde_json::{Value, json};
 

@@ -1,6 +1,6 @@
 //! The patch, applied to generated pods.
 
-use moorline_model::{catalog::ClusterId, config::Config, k8s::Pod};
+use moorline_model::{config::Config, consul::catalog::ClusterId, kubernetes::Pod};
 use moorline_webhook::{Injector, Outcome};
 use proptest::{collection, option, prelude::*, test_runner::RngSeed};
 use serde_json::{Map, Value, json};
@@ -219,7 +219,7 @@ fn a_pod_with_envoy_asks_it_first_for_names_unless_it_has_dns_settings_of_its_ow
     let values = json!({"connectInject": {"default": true, "sidecar": "dataplane", "cni": {"enabled": true}}});
     let mut config = Config::from_values(values).unwrap();
     let own = "search moorline.svc.example svc.example example\nnameserver 10.96.0.10\noptions ndots:5\n";
-    config.dns.of_cluster = moorline_model::dataplane::ClusterDns::read(own);
+    config.dns.of_cluster = moorline_model::config::cluster_dns::ClusterDns::read(own);
     let injector = Injector { config, cluster: None };
     for (policy, asks_envoy) in [("ClusterFirst", true), ("Default", false)] {
         let spec = json!({"dnsPolicy": policy, "containers": [{"name": "a"}]});

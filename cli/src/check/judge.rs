@@ -4,13 +4,17 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use moorline_cluster::ServiceIndex;
 use moorline_model::{
-    assess::Assessment,
+    checks::{
+        assess::Assessment,
+        cross_workload,
+        graph::Graph,
+        keys,
+        layer_seven::{self, Demand},
+        network_policy::{self, NetworkPolicy},
+    },
     config::Config,
     finding::{Finding, Place, Verdict},
-    graph::Graph,
-    k8s::{Service, ServiceSpec},
-    lint::{self, layer_seven::Demand, network_policy::NetworkPolicy},
-    workload::Workload,
+    kubernetes::{Service, ServiceSpec, workload::Workload},
 };
 
 use crate::{
@@ -54,7 +58,7 @@ pub fn all<'a>(inventory: &'a Inventory<'a>, config: &Config, files_only: bool) 
         inventory.workloads.iter().zip(inventory.assess(config))
     {
         members.push(member);
-        assessment.findings.extend(selecting.iter().flat_map(|service| lint::keys::on_service(service, config)));
+        assessment.findings.extend(selecting.iter().flat_map(|service| keys::on_service(service, config)));
         busy.extend(selecting.iter().map(|service| service.metadata.path()));
         let is_touched = || {
             selecting.iter().any(|service| inventory.is_from_file(service))
@@ -90,11 +94,11 @@ pub fn all<'a>(inventory: &'a Inventory<'a>, config: &Config, files_only: bool) 
     let loose = idle
         .iter()
         .filter(|service| !files_only || inventory.is_from_file(service))
-        .flat_map(|service| lint::keys::on_service(service, config));
+        .flat_map(|service| keys::on_service(service, config));
     let mut namespaces: Vec<_> = inventory.namespaces.values().collect();
     namespaces.retain(|meta| !files_only || inventory.origins.contains_key(&key("Namespace", "", &meta.name)));
     namespaces.sort_by_key(|meta| &meta.name);
-    let loose = loose.chain(namespaces.into_iter().flat_map(|meta| lint::keys::on_namespace(meta, config)));
+    let loose = loose.chain(namespaces.into_iter().flat_map(|meta| keys::on_namespace(meta, config)));
     Results { workloads: workloads.collect(), loose: loose.map(|finding| inventory.locate(finding, None)).collect() }
 }
 
@@ -159,17 +163,17 @@ impl<'a> Surroundings<'a> {
         let lacks_a_service = assessment.verdict == Verdict::NoService;
         let mut findings: Vec<Finding> = idle
             .iter()
-            .filter_map(|service| lint::reach::near_miss(workload, service, lacks_a_service))
+            .filter_map(|service| cross_workload::near_miss(workload, service, lacks_a_service))
             .take(3)
             .collect();
 
         for name in &assessment.identity {
             let users = self.namespaces_by_name.get(&name.to_ascii_lowercase()).into_iter().flatten();
             let others: Vec<&str> = users.copied().filter(|other| *other != namespace).take(5).collect();
-            findings.extend((!others.is_empty()).then(|| lint::reach::shared_name(workload, name, &others)));
+            findings.extend((!others.is_empty()).then(|| cross_workload::shared_name(workload, name, &others)));
         }
         if !assessment.has_envoy {
-            findings.extend(lint::layer_seven::on_pod(pod, &assessment.identity, self.demands.iter().copied()));
+            findings.extend(layer_seven::on_pod(pod, &assessment.identity, self.demands.iter().copied()));
         }
 
         let labelled = self
@@ -180,7 +184,7 @@ impl<'a> Surroundings<'a> {
         let mut policies: Vec<&NetworkPolicy> =
             labelled.chain(self.other_policies.get(namespace).into_iter().flatten()).copied().collect();
         policies.sort_by_key(|policy| &policy.metadata.name);
-        findings.extend(lint::network_policy::shut_out(pod, assessment, &policies, config));
+        findings.extend(network_policy::shut_out(pod, assessment, &policies, config));
         findings
     }
 }

@@ -4,13 +4,12 @@ use std::collections::BTreeSet;
 
 use moorline_consul::catalog::{self, Names, NodeServices};
 use moorline_model::{
-    catalog::meta,
+    checks::preflight::{self, Component},
     config::Config,
+    consul::catalog::meta,
+    contract::keys,
     finding::Finding,
-    keys,
-    preflight::{self, Component},
-    selector::Selector,
-    workload::Workload,
+    kubernetes::{selector::Selector, workload::Workload},
 };
 
 use crate::{
@@ -70,7 +69,8 @@ async fn look(
 fn names_after_the_move(inventory: &Inventory<'_>, config: &Config) -> BTreeSet<String> {
     let mut config = config.clone();
     config.connect_inject.namespace_selector = Selector::default();
-    let synced = inventory.services.iter().filter_map(|service| moorline_model::sync::read(service, &config).0);
+    let synced =
+        inventory.services.iter().filter_map(|service| moorline_model::registration::sync::read(service, &config).0);
     let mut names: BTreeSet<String> = synced.map(|export| export.name.to_ascii_lowercase()).collect();
     for (workload, _) in &inventory.workloads {
         // A bare pod of theirs, as it would be once recreated.

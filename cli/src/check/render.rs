@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
-use moorline_model::value::truncate;
+use moorline_model::text::quoting::truncate;
 use serde_json::{Value, json};
 
 use super::judge::{Judged, Located, Results};

@@ -4,16 +4,21 @@ use std::fmt::Write;
 
 use moorline_consul::Client;
 use moorline_model::{
-    advice, assess,
-    catalog::{Status, meta},
+    annotations::settings,
+    checks::{assess, cross_workload, keys},
     config::Config,
-    decision::{self, Decision, Skip},
+    consul::catalog::{Status, meta},
+    contract::{
+        self,
+        injected_pod::{
+            DATAPLANE_CONTAINER, INIT_CONTAINER, REDIRECT_CHECK_CONTAINER, SIDECAR_CONTAINER, WAIT_CONTAINER,
+        },
+    },
     finding::Finding,
-    handoff::{DATAPLANE_CONTAINER, INIT_CONTAINER, REDIRECT_CHECK_CONTAINER, SIDECAR_CONTAINER, WAIT_CONTAINER},
-    k8s::{Meta, Namespace, Pod, Service},
-    keys, lint, settings,
-    value::shell_word,
-    workload::Workload,
+    identity::advice,
+    injection::decision::{self, Decision, Skip},
+    kubernetes::{Meta, Namespace, Pod, Service, workload::Workload},
+    text::quoting::shell_word,
 };
 use serde_json::Value;
 
@@ -157,7 +162,7 @@ impl<'a> Chain<'a> {
             Decision::Refuse(finding) => ("not injected".into(), vec![finding]),
             Decision::Inject | Decision::Injected => ("not injected".into(), vec![advice::not_injected(pod)]),
         };
-        findings.extend(lint::keys::on_workload(workload, false));
+        findings.extend(keys::on_workload(workload, false));
         self.judged(false, "injection", &reason);
         self.show(&findings);
         false
@@ -173,27 +178,28 @@ impl<'a> Chain<'a> {
         let mut assessment = assess::workload(workload, namespace, |pod| index.selecting(pod), &self.config);
         let pod = &workload.template;
         let selecting = index.selecting(&pod.metadata);
-        let picked = pod.metadata.annotation(keys::KUBERNETES_SERVICE).map(str::trim).filter(|name| !name.is_empty());
+        let picked =
+            pod.metadata.annotation(contract::keys::KUBERNETES_SERVICE).map(str::trim).filter(|name| !name.is_empty());
         let mut text = match assessment.identity.join(" and ") {
             names if names.is_empty() => format!("verdict {}", assessment.verdict.as_str()),
             names => format!("verdict ok, as {names}"),
         };
         for service in &selecting {
             let standing = match picked {
-                _ if service.is_ignored() => format!("does not count: it has {}", keys::SERVICE_IGNORE),
+                _ if service.is_ignored() => format!("does not count: it has {}", contract::keys::SERVICE_IGNORE),
                 Some(picked) if picked != service.name() => {
-                    format!("does not count: {} names {picked}", keys::KUBERNETES_SERVICE)
+                    format!("does not count: {} names {picked}", contract::keys::KUBERNETES_SERVICE)
                 }
                 _ => "counts".into(),
             };
             let _ = write!(text, "\n{} ({}) {standing}", service.name(), service.type_name());
-            assessment.findings.extend(lint::keys::on_service(service, &self.config));
+            assessment.findings.extend(keys::on_service(service, &self.config));
         }
         if selecting.is_empty() {
             text.push_str("\nno Service selects it");
             assessment
                 .findings
-                .extend(index.iter().filter_map(|service| lint::reach::near_miss(workload, service, false)).take(3));
+                .extend(index.iter().filter_map(|service| cross_workload::near_miss(workload, service, false)).take(3));
         }
         Ok((self.judged(!assessment.findings.iter().any(Finding::is_error), "Services", &text), assessment.findings))
     }
@@ -306,13 +312,13 @@ impl<'a> Chain<'a> {
 
     fn gate(&mut self, pod: &Pod) -> bool {
         let unready = pod.condition("ContainersReady").filter(|condition| !condition.holds());
-        match (unready, pod.condition(keys::REGISTERED)) {
+        match (unready, pod.condition(contract::keys::REGISTERED)) {
             (Some(unready), _) => self.judged(
                 false,
                 "gate",
                 &format!("Consul lists a pod as passing only when it is ready: {}", unready.message),
             ),
-            _ if !pod.has_gate(keys::REGISTERED) => self.judged(true, "gate", "switched off"),
+            _ if !pod.has_gate(contract::keys::REGISTERED) => self.judged(true, "gate", "switched off"),
             (None, Some(gate)) => {
                 self.judged(gate.holds(), "gate", &format!("{} is {}: {}", gate.kind, gate.status, gate.message))
             }

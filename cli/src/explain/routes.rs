@@ -8,15 +8,17 @@ use moorline_consul::{
     connect::{self, CompiledChain},
 };
 use moorline_model::{
-    book::{self, Listing, Page, Part},
-    catalog::Status,
-    chain::Target,
+    address_index::{self, Listing, Page, Part},
+    checks::layer_seven,
+    consul::{
+        catalog::Status,
+        upstream::{DestinationType, Upstream},
+    },
+    contract::redirect::Redirect,
     finding::Finding,
     identity::Identity,
-    k8s::{Pod, Service},
-    lint::layer_seven,
-    redirect::Redirect,
-    upstream::{DestinationType, Upstream},
+    kubernetes::{Pod, Service},
+    routing::chain::Target,
 };
 
 use super::{chain::State, parse};
@@ -139,7 +141,7 @@ pub async fn of_services(cluster: &Cluster, consul: &Client, pod: &Pod) -> anyho
             routes.extend(service.is_headless().then_some((State::Holds, text)));
             continue;
         };
-        let reply = consul.send(&Health::of_book(Part::Page(book::page_of(address)), &id)).await?;
+        let reply = consul.send(&Health::of_book(Part::Page(address_index::page_of(address)), &id)).await?;
         let (holds, text) = match catalog::book_part::<Page>(&reply)?.and_then(|mut page| page.remove(&address)) {
             Some(Listing::Plain) => (true, "outside the mesh".into()),
             Some(Listing::Service(listing)) => match listing.main {

@@ -5,7 +5,7 @@ use std::{
     fmt::Write,
 };
 
-use moorline_model::{depends::Dependency, graph::Graph};
+use moorline_model::{annotations::dependencies::Dependency, checks::graph::Graph};
 use serde::Serialize;
 
 /// Deeper branches are drawn as trees of their own.

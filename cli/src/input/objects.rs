@@ -3,11 +3,14 @@
 use std::sync::Arc;
 
 use moorline_model::{
-    config::drop_nulls,
-    finding::pointer,
-    k8s::{Labels, Meta},
-    value::quoted,
-    workload::{self, Kind, Malformed, Workload},
+    kubernetes::{
+        Labels, Meta,
+        workload::{self, Kind, Malformed, Workload},
+    },
+    text::{
+        json::{drop_nulls, pointer},
+        quoting::quoted,
+    },
 };
 use serde::de::DeserializeOwned;
 use serde_json::Value;

@@ -98,7 +98,7 @@ impl Source {
     }
 
     pub fn error(&self, line: usize, cause: &str) -> anyhow::Error {
-        let quoted = moorline_model::value::truncate(self.line(line), 200);
+        let quoted = moorline_model::text::quoting::truncate(self.line(line), 200);
         anyhow!("{}:{line}: {cause}\n{line:>5} | {quoted}", self.name)
     }
 

@@ -3,17 +3,17 @@
 use std::collections::BTreeSet;
 
 use moorline_model::{
-    advice,
+    annotations::dependencies::{self, Dependency, Lack},
+    checks::{
+        mismatch::{self, GrpcPort, Right, Sidecar, TokenSource},
+        preflight::{self, Component},
+    },
     config::{Config, LeafSource},
-    depends::{self, Dependency, Lack},
+    consul::servers::Servers,
     finding::{Code, Finding},
-    identity::Identity,
-    k8s::{Meta, Pod},
-    mismatch::{self, GrpcPort, Right, Sidecar, TokenSource},
-    preflight::{self, Component},
-    selector::Selector,
-    servers::Servers,
-    startup::{self, Whoami},
+    identity::{Identity, advice},
+    kubernetes::{Meta, Pod, selector::Selector},
+    registration::startup::{self, Whoami},
 };
 use serde_json::{Value, json};
 
@@ -85,7 +85,7 @@ fn catalog_change() -> String {
 
 fn dependency_missing() -> String {
     let dependency = Dependency::Service { name: typed(json!("db")), instances: 2 };
-    depends::still_missing(&[(&dependency, Lack::Instances { passing: 1, registered: 3 })], 300).to_string()
+    dependencies::still_missing(&[(&dependency, Lack::Instances { passing: 1, registered: 3 })], 300).to_string()
 }
 
 fn consul_mismatches() -> String {

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use moorline_model::{
     config::{Acls, Config},
+    contract::keys,
     finding::Code,
-    keys,
 };
 
 #[test]
@@ -48,6 +48,6 @@ fn the_envoy_table_has_exactly_the_keys_that_need_envoy() {
 fn the_policy_to_paste_is_the_one_that_acl_setup_writes() {
     assert_eq!(
         include_str!("../../../examples/migration/controller-policy.hcl"),
-        moorline_model::acl::controller_policy(&Acls { mesh_write: true, ..Acls::default() })
+        moorline_model::identity::acl::controller_policy(&Acls { mesh_write: true, ..Acls::default() })
     );
 }

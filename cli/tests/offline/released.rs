@@ -1,8 +1,8 @@
 //! Every name that the first release offered still exists. The `upgrade` suite does the same for metrics and routes.
 
 use moorline_model::{
+    contract::keys,
     finding::{Code, Verdict},
-    keys,
 };
 use serde_json::{Value, json};
 

@@ -5,7 +5,7 @@ use std::{
     net::{IpAddr, Ipv4Addr},
 };
 
-use moorline_model::cluster_ip::Assignment;
+use moorline_model::address_index::cluster_ip::Assignment;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum VirtualIpChange {

@@ -9,11 +9,10 @@ use std::{
 use ipnet::IpNet;
 use moorline_cluster::{Change, ServiceIndex};
 use moorline_model::{
-    book::{self, Listing, Neighbour, Page, Part, Ranges, Resident, Scope},
-    catalog::ClusterId,
-    cluster_ip::Assignment,
+    address_index::{self, Listing, Neighbour, Page, Part, Ranges, Resident, Scope, cluster_ip::Assignment},
     config::Config,
-    k8s::{Node, Pod, Service, ServiceCidr},
+    consul::catalog::ClusterId,
+    kubernetes::{Node, Pod, Service, ServiceCidr},
 };
 
 use super::{
@@ -168,7 +167,7 @@ impl Book {
     pub fn plan(&mut self, services: &ServiceIndex, nodes: &BTreeMap<String, Node>, catalog: &mut Reconciler) {
         let is_complete = self.is_complete();
         let (state, cluster) = (&mut self.state, &self.cluster);
-        catalog.hold_node(&book::node_name(cluster), !is_complete);
+        catalog.hold_node(&address_index::node_name(cluster), !is_complete);
         if !is_complete {
             return;
         }
@@ -179,7 +178,7 @@ impl Book {
         }
         let is_wanted = self.is_default || !state.redirected.is_empty();
         if std::mem::replace(&mut state.is_published, is_wanted) != is_wanted {
-            state.dirty_pages.extend(state.listings.keys().copied().map(book::page_of));
+            state.dirty_pages.extend(state.listings.keys().copied().map(address_index::page_of));
             state.ranges = None;
         }
         for network in std::mem::take(&mut state.dirty_pages) {
@@ -189,14 +188,14 @@ impl Book {
             }
             catalog.want(
                 &Owner::Book(Part::Page(network)),
-                Vec::from_iter(page.map(|page| book::page_entry(network, page, cluster))),
+                Vec::from_iter(page.map(|page| address_index::page_entry(network, page, cluster))),
             );
         }
         if state.ranges.is_none() {
             let ranges = state.work_out_ranges(&self.configured, services, nodes);
             catalog.want(
                 &Owner::Book(Part::Ranges),
-                Vec::from_iter(is_wanted.then(|| book::ranges_entry(&ranges, cluster))),
+                Vec::from_iter(is_wanted.then(|| address_index::ranges_entry(&ranges, cluster))),
             );
             state.ranges = Some(ranges);
         }
@@ -282,7 +281,7 @@ impl State {
             if holders.is_empty() {
                 self.listings.remove(&address);
             }
-            self.dirty_pages.insert(book::page_of(address));
+            self.dirty_pages.insert(address_index::page_of(address));
         }
         for (address, is_leaving, listing) in listings {
             self.ranges.take_if(|ranges| ranges.scope(address) == Scope::Outside);
@@ -292,7 +291,7 @@ impl State {
                 is_leaving,
                 listing,
             ));
-            self.dirty_pages.insert(book::page_of(address));
+            self.dirty_pages.insert(address_index::page_of(address));
         }
     }
 

@@ -5,11 +5,11 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use moorline_cluster::{Change, ServiceIndex};
 use moorline_model::{
-    catalog::ClusterId,
     config::Config,
+    consul::catalog::ClusterId,
     finding::Finding,
-    k8s::{EndpointSlice, Node, Service, ServiceType},
-    sync::{self, Export},
+    kubernetes::{EndpointSlice, Node, Service, ServiceType},
+    registration::sync::{self, Export},
 };
 
 use super::{

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, num::NonZeroU32, sync::Arc};
 
 use moorline_consul::catalog::{NodeCheck, NodeServices};
-use moorline_model::catalog::{Check, ClusterId, Entry, Instance, NewerFields};
+use moorline_model::consul::catalog::{Check, ClusterId, Entry, Instance, NewerFields};
 
 use super::timers::digest;
 
@@ -170,7 +170,7 @@ impl NodeContents {
 
 #[cfg(test)]
 mod tests {
-    use moorline_model::catalog::Locality;
+    use moorline_model::consul::catalog::Locality;
 
     use super::*;
 

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use moorline_model::catalog::Entry;
+use moorline_model::consul::catalog::Entry;
 
 use super::{
     NodeContents, Task, Write, WriteOutcome,

@@ -8,15 +8,14 @@ use std::{
 
 use moorline_cluster::{Change, View};
 use moorline_model::{
-    catalog::ClusterId,
     config::Config,
-    extras::Extras,
+    consul::catalog::ClusterId,
+    contract::keys::katalog,
     finding::Finding,
     identity::Identity,
-    k8s::{Node, Pod},
-    keys::katalog,
-    mesh::Site,
-    plain,
+    injection::non_mesh::Extras,
+    kubernetes::{Node, Pod},
+    registration::{catalog_only, mesh::Site},
 };
 
 use super::{
@@ -126,7 +125,7 @@ impl PlainPods {
             let is_closed = pod.has_gate(katalog::GATE) && !pod.holds(katalog::GATE) && !tracked.is_opening;
             if may_open && is_closed && !tracked.retry.is_waiting(now) && catalog.is_settled(&owner) {
                 tracked.is_opening = true;
-                tasks.push(Task::OpenGate { pod: Subject::of("Pod", &pod.metadata), gate: plain::open_gate() });
+                tasks.push(Task::OpenGate { pod: Subject::of("Pod", &pod.metadata), gate: catalog_only::open_gate() });
             }
         }
         tasks

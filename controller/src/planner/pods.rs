@@ -8,19 +8,22 @@ use std::{
 
 use moorline_cluster::{Change, ServiceIndex, View};
 use moorline_model::{
-    book::Neighbour,
-    catalog::{ClusterId, Entry, meta},
-    cluster_ip, cni_plugin,
+    address_index::{Neighbour, cluster_ip},
+    checks::{
+        layer_seven::{self, Demand},
+        mismatch,
+    },
+    cni_plugin,
     config::Config,
+    consul::catalog::{ClusterId, Entry, meta},
+    contract::{keys, service_name::BLOCKED_SERVICE},
     finding::{Code, Finding, Verdict},
     identity::Identity,
-    k8s::{Condition, Namespace, Node, Pod, Service},
-    keys,
-    lint::layer_seven::{self, Demand},
-    mesh::Site,
-    mismatch,
-    name::BLOCKED_SERVICE,
-    standing::{self, Standing},
+    kubernetes::{Condition, Namespace, Node, Pod, Service},
+    registration::{
+        mesh::Site,
+        pod_state::{self, Standing},
+    },
 };
 
 use super::{
@@ -221,7 +224,7 @@ impl Pods {
             self.revisit_where(cni_plugin::would_refuse);
         }
         match change {
-            Change::Put(pod) if standing::concerns_us(&pod, &self.config, &self.cluster) => {
+            Change::Put(pod) if pod_state::concerns_us(&pod, &self.config, &self.cluster) => {
                 self.dirty.insert(pod.metadata.uid.clone());
                 let tracked = self.pods.entry(pod.metadata.uid.clone()).or_default();
                 tracked.identity = Identity::recorded(&pod).or(tracked.identity.take());
@@ -399,7 +402,7 @@ impl Pods {
         }
 
         let stored = tracked.gate.as_deref().or(pod.condition(keys::REGISTERED));
-        let gate = if is_passing && catalog.is_settled(&owner) { Some(standing::open_gate()) } else { gate };
+        let gate = if is_passing && catalog.is_settled(&owner) { Some(pod_state::open_gate()) } else { gate };
         // The pod's own word counts too: a write that opened the gate may have landed though it was reported as failed.
         let is_open = pod.holds(keys::REGISTERED) || stored.is_some_and(Condition::holds);
         let is_due = |gate: &Condition| choice.is_some() || stored != Some(gate) && !is_open;

@@ -6,7 +6,7 @@ use std::{
     time::Instant,
 };
 
-use moorline_model::{book, catalog::Entry};
+use moorline_model::{address_index, consul::catalog::Entry};
 
 use super::{
     Census, NodeContents, Sighting, Task, Write, WriteOutcome,
@@ -26,7 +26,7 @@ pub(super) enum Owner {
     PlainPod(Arc<str>),
     /// By Consul name, in lower case.
     Export(Arc<str>),
-    Book(book::Part),
+    Book(address_index::Part),
 }
 
 /// A node, and an id on it.

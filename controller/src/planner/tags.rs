@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use moorline_model::book::Neighbour;
+use moorline_model::address_index::Neighbour;
 
 /// One pod's cluster IP, and its name in Consul.
 #[derive(Clone, PartialEq)]

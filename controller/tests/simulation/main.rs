@@ -10,14 +10,16 @@ use std::{
 
 use moorline_controller::planner::{Input, Planner, Sighting, Task, Write, WriteOutcome};
 use moorline_model::{
-    catalog::{ClusterId, Entry, NewerFields},
     config::Config,
+    consul::catalog::{ClusterId, Entry, NewerFields},
+    contract::keys,
     identity::Identity,
-    k8s::Service,
-    keys,
-    mesh::Site,
-    standing::Standing,
-    startup::{Progress, Whoami},
+    kubernetes::Service,
+    registration::{
+        mesh::Site,
+        pod_state::Standing,
+        startup::{Progress, Whoami},
+    },
 };
 use world::{Consul, Kubernetes, set_condition};
 

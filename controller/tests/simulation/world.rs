@@ -6,9 +6,9 @@ use moorline_cluster::Change;
 use moorline_consul::catalog::{self, NodeCheck, NodeServices};
 use moorline_controller::planner::{CheckTally, Input, NodeContents, Sighting, Write};
 use moorline_model::{
-    catalog::{Check, ClusterId, Instance, NewerFields, Status},
-    handoff,
-    k8s::{Condition, Node, Pod, Service},
+    consul::catalog::{Check, ClusterId, Instance, NewerFields, Status},
+    contract::injected_pod,
+    kubernetes::{Condition, Node, Pod, Service},
 };
 use serde_json::json;
 
@@ -64,7 +64,7 @@ impl Kubernetes {
         let name = format!("{app}-{}", random.u8(..2));
         let Some(mut pod) = self.pods.get(&name).cloned() else {
             let spec = json!({"nodeName": NODES[random.usize(..2)],
-                "initContainers": [{"name": handoff::INIT_CONTAINER}, {"name": handoff::SIDECAR_CONTAINER}]});
+                "initContainers": [{"name": injected_pod::INIT_CONTAINER}, {"name": injected_pod::SIDECAR_CONTAINER}]});
             let metadata = json!({"namespace": "ns", "name": name, "uid": self.next(), "labels": {"app": app}});
             return self.put_pod(serde_json::from_value(json!({"metadata": metadata, "spec": spec})).expect("a pod"));
         };

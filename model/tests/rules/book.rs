@@ -3,10 +3,10 @@
 use std::net::IpAddr;
 
 use moorline_model::{
-    book::{self, Listing, Page, Ranges, Resident, Scope, ServiceListing},
-    catalog::{ClusterId, MAX_META_PAIRS},
-    k8s::{Condition, Pod, ReadinessGate},
-    name::ServiceName,
+    address_index::{self, Listing, Page, Ranges, Resident, Scope, ServiceListing},
+    consul::catalog::{ClusterId, MAX_META_PAIRS},
+    contract::service_name::ServiceName,
+    kubernetes::{Condition, Pod, ReadinessGate},
 };
 
 use crate::{pod, service};
@@ -53,16 +53,16 @@ fn the_largest_book_fits_consuls_meta_and_loses_nothing_to_plaintext() {
     let cluster = ClusterId::parse("east").unwrap();
     let scattered = (0..5000_u128).map(|index| IpAddr::V6(((0xfd00 + index * 3) << 100).into()));
     let ranges = Ranges::new(Vec::new(), scattered.clone().map(Into::into).collect(), scattered.clone());
-    let entry = book::ranges_entry(&ranges, &cluster);
-    let read: Ranges = book::read(&entry.instance).unwrap();
+    let entry = address_index::ranges_entry(&ranges, &cluster);
+    let read: Ranges = address_index::read(&entry.instance).unwrap();
     assert!(
         entry.instance.meta.len() <= MAX_META_PAIRS && scattered.clone().all(|one| read.scope(one) != Scope::Outside)
     );
 
     let long = Listing::Service(ServiceListing { path: "x".repeat(2000), ..ServiceListing::default() }.into());
     let page: Page = (0..32).map(|last| (IpAddr::from([10, 0, 0, last]), long.clone())).collect();
-    let entry = book::page_entry(book::page_of(at("10.0.0.0")), page, &cluster);
-    let read: Page = book::read(&entry.instance).unwrap();
+    let entry = address_index::page_entry(address_index::page_of(at("10.0.0.0")), page, &cluster);
+    let read: Page = address_index::read(&entry.instance).unwrap();
     assert!(entry.instance.meta.len() <= MAX_META_PAIRS && read.len() == 32);
     assert!(read.values().all(|listing| [&long, &Listing::Closed].contains(&listing)));
     assert!(ServiceName::claim(&entry.instance.service.to_uppercase()).is_err());

@@ -1,13 +1,13 @@
 //! What consul-k8s does with the same input. docs/annotations.md lists where we differ on purpose.
 
 use moorline_model::{
-    catalog::{ClusterId, Entry, Status},
+    annotations::{settings, upstreams},
     config::Config,
-    decision::{self, Decision},
+    consul::catalog::{ClusterId, Entry, Status},
     identity::Candidate,
-    k8s::Pod,
-    mesh::{self, Site},
-    settings, upstream,
+    injection::decision::{self, Decision},
+    kubernetes::Pod,
+    registration::mesh::{self, Site},
 };
 use serde_json::{Value, json};
 
@@ -99,13 +99,13 @@ fn every_form_of_upstream() {
         ("ledger:7101:mesh_gateway_mode=far", "invalid upstream mesh gateway mode"),
         ("ledger:7101,stock:7101", "a local port of its own"),
     ] {
-        assert!(upstream::parse(text, &pod(&[])).unwrap_err().contains(phrase), "{text}");
+        assert!(upstreams::parse(text, &pod(&[])).unwrap_err().contains(phrase), "{text}");
     }
 }
 
 #[test]
 fn upstreams_become_variables() {
-    let declared = upstream::parse("price-book:7101, ledger.svc:7102,prepared_query:nearest:7103", &pod(&[])).unwrap();
+    let declared = upstreams::parse("price-book:7101, ledger.svc:7102,prepared_query:nearest:7103", &pod(&[])).unwrap();
     let variables: Vec<String> =
         declared.iter().flat_map(|one| one.variables()).map(|(name, value)| format!("{name}={value}")).collect();
     assert_eq!(
@@ -142,7 +142,7 @@ fn the_registration_of_an_unready_pod() {
             "Meta": meta})
     );
     assert_eq!(
-        json!(proxy.instance.for_servers(moorline_model::catalog::NewerFields::NONE)),
+        json!(proxy.instance.for_servers(moorline_model::consul::catalog::NewerFields::NONE)),
         json!({
             "Kind": "connect-proxy", "ID": "orders-0-orders-u-1-sidecar-proxy", "Service": "orders-sidecar-proxy",
             "Address": "10.4.0.7", "Port": 20000, "Tags": tags, "Meta": meta,

@@ -3,12 +3,11 @@
 use std::collections::BTreeMap;
 
 use moorline_model::{
-    catalog::{ClusterId, Entry, Status},
     config::Config,
-    extras::Extras,
-    k8s::{EndpointSlice, Node, Pod, Service},
-    mesh::Site,
-    sync,
+    consul::catalog::{ClusterId, Entry, Status},
+    injection::non_mesh::Extras,
+    kubernetes::{EndpointSlice, Node, Pod, Service},
+    registration::{mesh::Site, sync},
 };
 use serde_json::{Value, from_value, json};
 

@@ -1,11 +1,10 @@
 use moorline_model::{
-    acl,
-    catalog::{ClusterId, MAX_META_PAIRS, MAX_META_VALUE},
+    annotations::settings,
     config::Config,
-    identity::{Candidate, Identity},
-    k8s::{Condition, Service},
-    mesh, settings,
-    standing::Standing,
+    consul::catalog::{ClusterId, MAX_META_PAIRS, MAX_META_VALUE},
+    identity::{Candidate, Identity, acl},
+    kubernetes::{Condition, Service},
+    registration::{mesh, pod_state::Standing},
 };
 use serde_json::json;
 

@@ -9,10 +9,9 @@ mod preflight;
 mod robustness;
 
 use moorline_model::{
-    assess::{self, Assessment},
+    checks::assess::{self, Assessment},
     config::Config,
-    k8s::{Pod, Service},
-    workload::Workload,
+    kubernetes::{Pod, Service, workload::Workload},
 };
 use serde_json::{Value, json};
 

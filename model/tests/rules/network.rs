@@ -3,10 +3,9 @@
 use moorline_model::{
     cni_plugin,
     config::Config,
+    contract::{injected_pod::WAIT_UID, redirect::Redirect},
     finding::Verdict,
-    handoff::WAIT_UID,
-    k8s::{Pod, Protocol},
-    redirect::Redirect,
+    kubernetes::{Pod, Protocol},
 };
 use serde_json::{Value, json};
 

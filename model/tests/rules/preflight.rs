@@ -1,8 +1,8 @@
 //! A consul-k8s release's settings, compared with ours.
 
 use moorline_model::{
+    checks::preflight::{self, Component},
     config::Config,
-    preflight::{self, Component},
 };
 use serde_json::{Value, json};
 

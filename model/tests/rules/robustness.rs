@@ -1,6 +1,6 @@
 //! Seeded fuzzing of every annotation parser. `PROPTEST_CASES` and `PROPTEST_RNG_SEED` widen it.
 
-use moorline_model::{config::Config, finding::Verdict, keys};
+use moorline_model::{config::Config, contract::keys, finding::Verdict};
 use proptest::{collection, prelude::*, sample, test_runner::RngSeed};
 
 use crate::{judge, pod};

@@ -7,7 +7,7 @@ use moorline_consul::{
     catalog::{self, Node},
     connect::{Leaf, Roots},
 };
-use moorline_model::spiffe::SpiffeId;
+use moorline_model::consul::spiffe::SpiffeId;
 use rcgen::{CertificateParams, DistinguishedName, KeyPair, PKCS_ECDSA_P256_SHA256, SanType};
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 use tokio::{sync::watch, time::sleep};

@@ -4,7 +4,7 @@ use std::{net::SocketAddr, sync::Arc, time::SystemTime};
 
 use anyhow::{Context, ensure};
 use moorline_consul::connect::{Leaf, Roots};
-use moorline_model::spiffe::SpiffeId;
+use moorline_model::consul::spiffe::SpiffeId;
 use rustls::{
     ClientConfig, CommonState, DigitallySignedStruct, Error, RootCertStore, ServerConfig, SignatureScheme,
     SupportedCipherSuite,

@@ -1,0 +1,86 @@
+//! The address book: what stands behind each address of the cluster. The controller keeps it in Consul's catalog, in
+//! pages, and a sidecar reads only the pages of the addresses that it calls.
+
+pub mod cluster_ip;
+mod listing;
+mod ranges;
+
+use std::{collections::BTreeMap, net::IpAddr};
+
+use ipnet::IpNet;
+pub use listing::{Listing, Main, Neighbour, Resident, ServiceListing};
+pub use ranges::{Ranges, Scope};
+use serde::Serialize;
+
+use crate::{
+    consul::catalog::{self, Check, ClusterId, Entry, Instance, MAX_META_PAIRS, meta},
+    contract::service_name::BOOK_SERVICE,
+};
+
+/// A page is 32 addresses, so that it fits an entry's meta.
+const PAGE_BITS: u8 = 5;
+/// A blocking query wakes for every change under a service name, so the pages are spread over this many.
+const SHELVES: u128 = 31;
+const MAX_CHUNKS: usize = MAX_META_PAIRS - 4;
+
+pub type Page = BTreeMap<IpAddr, Listing>;
+
+/// A page, or the ranges.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Part {
+    Page(IpNet),
+    Ranges,
+}
+
+pub fn page_of(address: IpAddr) -> IpNet {
+    let host = IpNet::from(address);
+    IpNet::new(address, host.max_prefix_len() - PAGE_BITS).unwrap_or(host).trunc()
+}
+
+pub fn node_name(cluster: &ClusterId) -> String {
+    cluster.node_name("k8s-addresses")
+}
+
+impl Part {
+    pub fn service(self) -> String {
+        let number = match self {
+            Self::Ranges => return BOOK_SERVICE.into(),
+            Self::Page(IpNet::V4(page)) => page.addr().to_bits().into(),
+            Self::Page(IpNet::V6(page)) => page.addr().to_bits(),
+        };
+        format!("{BOOK_SERVICE}-{}", (number >> PAGE_BITS) % SHELVES)
+    }
+
+    /// The ranges sort last, and so are written after the pages when Consul has lost both.
+    pub fn id(self, cluster: &ClusterId) -> String {
+        match self {
+            Self::Page(page) => format!("page-{cluster}-{}", page.addr()),
+            Self::Ranges => format!("ranges-{cluster}"),
+        }
+    }
+
+    fn entry(self, content: &impl Serialize, cluster: &ClusterId) -> Entry {
+        let meta = cluster.mark().into_iter().chain(catalog::spread(meta::BOOK, content)).collect();
+        let instance = Instance { id: self.id(cluster), service: self.service(), meta, ..Instance::default() };
+        let check = Check::readiness("addresses", &instance, None);
+        Entry { node: node_name(cluster), node_address: "127.0.0.1".into(), instance, check }
+    }
+}
+
+/// Where the listings outgrow the entry, the longest are closed: refused, never plain.
+pub fn page_entry(network: IpNet, mut page: Page, cluster: &ClusterId) -> Entry {
+    while catalog::spread(meta::BOOK, &page).len() > MAX_CHUNKS {
+        let size = |listing: &&mut Listing| serde_json::to_string(listing).map_or(0, |json| json.len());
+        page.values_mut().max_by_key(size).into_iter().for_each(|longest| *longest = Listing::Closed);
+    }
+    Part::Page(network).entry(&page, cluster)
+}
+
+pub fn ranges_entry(ranges: &Ranges, cluster: &ClusterId) -> Entry {
+    Part::Ranges.entry(ranges, cluster)
+}
+
+/// A [`Page`] or the [`Ranges`].
+pub fn read<T: serde::de::DeserializeOwned>(instance: &Instance) -> Option<T> {
+    instance.gather(meta::BOOK)
+}

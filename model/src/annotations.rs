@@ -1,0 +1,8 @@
+//! Reads a pod's annotations into typed settings, and reports each one that cannot work.
+
+pub mod catalog_only;
+pub mod dataplane;
+pub mod dependencies;
+pub mod port;
+pub mod settings;
+pub mod upstreams;

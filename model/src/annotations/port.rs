@@ -1,0 +1,25 @@
+//! The grammar of a port in an annotation.
+
+use crate::{kubernetes::Pod, text::value::port_number};
+
+/// A port of `pod`, by name or by number.
+pub fn parse(text: &str, pod: &Pod) -> Result<u16, String> {
+    let text = text.trim();
+    pod.port_named(text).or_else(|| port_number(text)).ok_or_else(|| {
+        let names: Vec<&str> = pod.ports().map(|port| port.name.as_str()).filter(|name| !name.is_empty()).collect();
+        let known = if names.is_empty() { "this pod names none".into() } else { names.join(", ") };
+        format!("a port from 1 to 65535, or the name of a container port ({known})")
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ports_keep_their_radix() {
+        let read = |text| parse(text, &Pod::default()).ok();
+        assert_eq!(["8080", " 80\n", "0x1F90", "010"].map(read), [8080, 80, 8080, 8].map(Some));
+        assert_eq!(["", "0", "65536", "-1", "http", "08"].map(read), [None; 6]);
+    }
+}

@@ -1,0 +1,11 @@
+//! Verdicts on whole workloads and installations, and warnings about what will not do what its author meant.
+
+pub mod assess;
+pub mod cross_workload;
+pub mod graph;
+pub mod keys;
+pub mod layer_seven;
+pub mod mismatch;
+pub mod network_policy;
+pub mod pod;
+pub mod preflight;

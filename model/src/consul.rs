@@ -1,0 +1,8 @@
+//! Consul's own types, in the shape of its API.
+
+pub mod catalog;
+pub mod expose;
+pub mod servers;
+pub mod spiffe;
+pub mod upstream;
+pub mod version;

@@ -1,0 +1,73 @@
+//! A proxy's upstreams, in the shape of Consul's API.
+
+use std::net::{Ipv4Addr, SocketAddr};
+
+use serde::{Deserialize, Serialize};
+
+use crate::text::json::is_default;
+
+/// An upstream, in the shape of Consul's `Proxy.Upstreams`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Upstream {
+    pub destination_type: DestinationType,
+    pub destination_name: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub destination_peer: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub destination_port: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub datacenter: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub local_bind_address: String,
+    pub local_bind_port: u16,
+    #[serde(skip_serializing_if = "is_default")]
+    pub mesh_gateway: MeshGateway,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum DestinationType {
+    #[default]
+    #[serde(alias = "")]
+    Service,
+    PreparedQuery,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct MeshGateway {
+    pub mode: String,
+}
+
+impl MeshGateway {
+    pub fn is_used(&self) -> bool {
+        matches!(self.mode.as_str(), "local" | "remote")
+    }
+}
+
+impl Upstream {
+    pub fn listen_address(&self) -> SocketAddr {
+        SocketAddr::new(self.local_bind_address.parse().unwrap_or(Ipv4Addr::LOCALHOST.into()), self.local_bind_port)
+    }
+
+    /// Whether what the sidecar delivers to the app's `port` would reach this upstream instead, and so be passed
+    /// on under this pod's identity.
+    pub fn shadows(&self, port: u16) -> bool {
+        let address = self.listen_address();
+        address.port() == port && (address.ip().is_unspecified() || address.ip().to_canonical() == Ipv4Addr::LOCALHOST)
+    }
+
+    /// What this upstream asks for that only Envoy can do.
+    pub fn beyond_layer_four(&self) -> Option<&'static str> {
+        if !self.destination_peer.is_empty() {
+            Some("a cluster peer")
+        } else if !self.destination_port.is_empty() {
+            Some("a named destination port")
+        } else if self.mesh_gateway.is_used() {
+            Some("a mesh gateway")
+        } else {
+            None
+        }
+    }
+}

@@ -1,0 +1,8 @@
+//! The names and formats that outlive a release, because users' manifests and running pods hold them.
+
+pub mod injected_pod;
+pub mod keys;
+pub mod probe;
+pub mod redirect;
+pub mod scrape;
+pub mod service_name;

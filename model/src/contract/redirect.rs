@@ -1,0 +1,95 @@
+//! What a transparent proxy leaves alone.
+
+use std::fmt;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::injected_pod::{DNS_PORT, INIT_UID, OUTBOUND_PORT, PUBLIC_PORT, SIDECAR_UID};
+
+/// Ports or user ids, both ends included.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Span {
+    pub low: u32,
+    pub high: u32,
+}
+
+impl Span {
+    /// iptables writes a range of ports with a colon, and one of users with a dash. Either serves for both.
+    pub fn parse(text: &str) -> Option<Self> {
+        let (low, high) = text.split_once([':', '-']).unwrap_or((text, text));
+        let (low, high) = (low.parse().ok()?, high.parse().ok()?);
+        (low <= high).then_some(Self { low, high })
+    }
+
+    pub fn contains(self, port: u16) -> bool {
+        (self.low..=self.high).contains(&port.into())
+    }
+}
+
+impl From<u16> for Span {
+    fn from(port: u16) -> Self {
+        Self { low: port.into(), high: port.into() }
+    }
+}
+
+impl fmt::Display for Span {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.low == self.high { self.low.fmt(formatter) } else { write!(formatter, "{}:{}", self.low, self.high) }
+    }
+}
+
+impl From<Span> for String {
+    fn from(span: Span) -> Self {
+        span.to_string()
+    }
+}
+
+impl TryFrom<String> for Span {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        Self::parse(&text).ok_or_else(|| format!("{text:?} is no number or range"))
+    }
+}
+
+/// connect-init and the sidecar read this from their environment, as JSON.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Redirect {
+    pub inbound_ports: Vec<Span>,
+    pub outbound_ports: Vec<Span>,
+    pub outbound_networks: Vec<IpNet>,
+    pub users: Vec<Span>,
+    /// The domain whose names the sidecar answers.
+    pub dns_domain: Option<String>,
+    /// Whether the pod asks 127.0.0.1 first, as it does with consul-dataplane.
+    pub dns_on_loopback: bool,
+    /// Whether callers without a certificate are let in.
+    pub is_permissive: bool,
+    pub mesh_destinations_only: bool,
+}
+
+impl Redirect {
+    /// As consul-k8s's CNI plugin reads it.
+    pub fn for_cni_plugin(&self) -> Value {
+        let list = |items: Vec<String>| if items.is_empty() { Value::Null } else { items.into() };
+        let spans = |spans: &[Span]| list(spans.iter().map(Span::to_string).collect());
+        let users = self.users.iter().map(|span| span.to_string().replace(':', "-"));
+        let mut config = json!({
+            "ProxyUserID": SIDECAR_UID.to_string(),
+            "ProxyInboundPort": PUBLIC_PORT,
+            "ProxyOutboundPort": OUTBOUND_PORT,
+            "ExcludeInboundPorts": spans(&self.inbound_ports),
+            "ExcludeOutboundPorts": spans(&self.outbound_ports),
+            "ExcludeOutboundCIDRs": list(self.outbound_networks.iter().map(IpNet::to_string).collect()),
+            "ExcludeUIDs": list([INIT_UID.to_string()].into_iter().chain(users).collect()),
+        });
+        if self.dns_on_loopback {
+            (config["ConsulDNSIP"], config["ConsulDNSPort"]) = ("127.0.0.1".into(), DNS_PORT.into());
+        }
+        config
+    }
+}

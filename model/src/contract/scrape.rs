@@ -1,0 +1,17 @@
+//! Where the sidecar serves its metrics, and where it finds the app's.
+
+use serde::{Deserialize, Serialize};
+
+/// The sidecar reads this from its environment, as JSON.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Scrape {
+    pub own: Location,
+    /// The app's metrics, to merge in.
+    pub app: Option<Location>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Location {
+    pub port: u16,
+    pub path: String,
+}

@@ -1,0 +1,67 @@
+//! Names of Consul services.
+
+use std::{fmt, ops::Deref};
+
+use serde::{Deserialize, Serialize};
+
+/// The service under which the controller tells connect-init why a pod may not start.
+pub const BLOCKED_SERVICE: &str = "moorline-blocked";
+/// The stem of the services that hold the address book.
+pub const BOOK_SERVICE: &str = "moorline-addresses";
+pub const PROXY_SUFFIX: &str = "-sidecar-proxy";
+const MAX_LENGTH: usize = 255;
+
+/// Consul accepts any text as a name, but a name ends up in SPIFFE paths, SNI and ACL rules.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct ServiceName(String);
+
+impl ServiceName {
+    /// A name to call. The error says what was expected.
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let allowed = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_' | '.');
+        let starts_well = text.starts_with(|c: char| c.is_ascii_alphanumeric());
+        if starts_well && text.len() <= MAX_LENGTH && text.chars().all(allowed) {
+            return Ok(Self(text.into()));
+        }
+        Err(format!("a service name: a letter or digit, then letters, digits, '-', '_' or '.', {MAX_LENGTH} at most"))
+    }
+
+    /// A name for a pod to hold.
+    pub fn claim(text: &str) -> Result<Self, String> {
+        // Consul looks names up without regard to case.
+        let lower = text.to_ascii_lowercase();
+        if lower == "consul"
+            || lower == BLOCKED_SERVICE
+            || lower.contains(BOOK_SERVICE)
+            || lower.ends_with(PROXY_SUFFIX)
+        {
+            return Err(format!(
+                "a name that is not reserved (consul, {BLOCKED_SERVICE}, *{BOOK_SERVICE}*, *{PROXY_SUFFIX})"
+            ));
+        }
+        Self::parse(text)
+    }
+}
+
+impl TryFrom<String> for ServiceName {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        Self::parse(&text).map_err(|expected| format!("{text:?} is not {expected}"))
+    }
+}
+
+impl Deref for ServiceName {
+    type Target = str;
+
+    fn deref(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for ServiceName {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(formatter)
+    }
+}

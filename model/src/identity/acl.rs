@@ -1,0 +1,69 @@
+//! The ACL objects that Moorline asks Consul for.
+
+use crate::{
+    config::{Acls, Config},
+    contract::service_name::{BLOCKED_SERVICE, BOOK_SERVICE, PROXY_SUFFIX, ServiceName},
+};
+
+/// Marks what `acl-setup` may change.
+pub const DESCRIPTION: &str = "Managed by Moorline";
+
+/// `acl` is for removing the tokens of pods that are gone.
+const CONTROLLER_POLICY: &str = r#"node_prefix "" { policy = "write" }
+service_prefix "" { policy = "write" }
+acl = "write"
+"#;
+
+pub fn controller_policy(acls: &Acls) -> String {
+    let mut rules = String::from(CONTROLLER_POLICY);
+    if acls.mesh_write {
+        rules.push_str("mesh = \"write\"\n");
+    }
+    rules
+}
+
+#[derive(Debug, PartialEq)]
+pub struct BindingRule {
+    pub kind: &'static str,
+    pub name: String,
+    pub selector: String,
+}
+
+/// Also the name of its policy.
+pub fn controller_role(auth_method: &str) -> String {
+    format!("{auth_method}-controller")
+}
+
+/// One rule for the controller, and one that makes each other account the service of its name. A pod can log in
+/// without us, so a name's tie to namespaces is enforced here as well as by the controller.
+pub fn binding_rules(config: &Config, namespace: &str, account: &str) -> Result<[BindingRule; 2], String> {
+    let literal = |text: &str| ServiceName::try_from(text.to_ascii_lowercase()).map(|name| format!("\"{name}\""));
+    // An annotation on the account can replace its name, and Consul lowers the case only after this selector.
+    let mut conditions = vec![r#"serviceaccount.name matches "^[a-z0-9_-]+$""#.to_owned()];
+    for reserved in ["default", "consul", BLOCKED_SERVICE] {
+        conditions.push(format!("serviceaccount.name != {}", literal(reserved)?));
+    }
+    // Such an account could rewrite another service's proxy, or the address book.
+    conditions.extend([PROXY_SUFFIX, BOOK_SERVICE].map(|part| format!("\"{part}\" not in serviceaccount.name")));
+    for (name, namespaces) in &config.consul.service_namespaces {
+        let mut either = vec![format!("serviceaccount.name != {}", literal(name)?)];
+        for namespace in namespaces {
+            either.push(format!("serviceaccount.namespace == {}", literal(namespace)?));
+        }
+        conditions.push(format!("({})", either.join(" or ")));
+    }
+    let controller =
+        format!("serviceaccount.namespace == {} and serviceaccount.name == {}", literal(namespace)?, literal(account)?);
+    Ok([
+        BindingRule { kind: "role", name: controller_role(&config.consul.acls.auth_method), selector: controller },
+        BindingRule { kind: "service", name: "${serviceaccount.name}".into(), selector: conditions.join(" and ") },
+    ])
+}
+
+/// Why another datacenter may seem to have no instances. Consul forwards a request there without its local token.
+pub fn anonymous_policy_hint(datacenter: &str) -> String {
+    format!(
+        "{datacenter} answers this pod as the anonymous token, whose policy there needs \
+         node_prefix \"\" {{ policy = \"read\" }} and service_prefix \"\" {{ policy = \"read\" }}"
+    )
+}

@@ -1,0 +1,248 @@
+//! The wording of the findings about a pod's identity.
+
+use std::collections::BTreeSet;
+
+use super::{Candidate, Identity};
+use crate::{
+    contract::keys,
+    finding::{Code, Finding, Place},
+    kubernetes::{Pod, Service, ServiceType},
+    text::quoting::{quoted, shell_word},
+};
+
+/// The phrase that people search for.
+pub const MULTIPLE_SERVICES: &str = "multiple Consul services registered for this pod, and it can only be one";
+/// Keeps the whole finding within the 4,096 bytes of a termination message.
+const MAX_LISTED: usize = 12;
+
+fn selectors(services: &[&Service]) -> Vec<Place> {
+    services.iter().map(|service| Place::object("Service", &service.metadata, "/spec/selector")).collect()
+}
+
+fn table(services: &[&Service]) -> String {
+    let listed = &services[..services.len().min(MAX_LISTED)];
+    let width = listed.iter().map(|service| service.name().len()).max().unwrap_or(0);
+    let row = |service: &&Service| {
+        let ignored = if service.is_ignored() { ", ignored" } else { "" };
+        format!("\n  {:width$}  {}{ignored}", service.name(), service.type_name())
+    };
+    let rest = services.len() - listed.len();
+    listed.iter().map(row).chain((rest > 0).then(|| format!("\n  and {rest} more"))).collect()
+}
+
+fn selected_by(pod: &Pod, services: &[&Service]) -> String {
+    let select = if services.len() == 1 { "Service selects" } else { "Services select" };
+    format!("{} Kubernetes {select} {}:{}", services.len(), pod.metadata.path(), table(services))
+}
+
+pub fn ignore_command(namespace: &str, names: &[&str]) -> String {
+    let names: Vec<String> = names.iter().map(|name| shell_word(name)).collect();
+    format!("kubectl -n {} label service {} {}=true", shell_word(namespace), names.join(" "), keys::SERVICE_IGNORE)
+}
+
+fn ignore_services(pod: &Pod, services: &[&Service]) -> String {
+    let names: Vec<&str> = services.iter().map(|service| service.name()).collect();
+    let labelled = services.iter().any(|service| service.metadata.labels.contains_key(keys::SERVICE_IGNORE));
+    ignore_command(&pod.metadata.namespace, &names) + if labelled { " --overwrite" } else { "" }
+}
+
+fn serves_outsiders(service: &Service) -> bool {
+    let about_metrics =
+        |name: &str| ["metrics", "exporter", "prometheus", "stats"].iter().any(|word| name.contains(word));
+    matches!(service.spec.kind, ServiceType::NodePort | ServiceType::LoadBalancer)
+        || about_metrics(service.name())
+        || !service.spec.ports.is_empty() && service.spec.ports.iter().all(|port| about_metrics(&port.name))
+}
+
+/// Ignoring a Service does not let its callers in when they have no certificate.
+fn outside_callers(pod: &Pod, services: &[&Service]) -> String {
+    let outside: Vec<&&Service> = services.iter().filter(|service| serves_outsiders(service)).collect();
+    let ports: BTreeSet<u16> =
+        outside.iter().flat_map(|service| service.tcp_ports()).filter_map(|port| port.target_on(pod)).collect();
+    let Some(first) = outside.first().filter(|_| !ports.is_empty()) else { return String::new() };
+    let ports: Vec<String> = ports.iter().take(MAX_LISTED).map(u16::to_string).collect();
+    format!(
+        "\ncallers of {} come from outside the mesh; under transparent proxy, also let them in:\n  {}: \"{}\"",
+        quoted(first.name()),
+        keys::EXCLUDE_INBOUND_PORTS,
+        ports.join(",")
+    )
+}
+
+pub(crate) fn multiple_services(candidate: &Candidate<'_>, counting: &[&Service]) -> Finding {
+    let pod = candidate.pod;
+    let rank = |service: &&Service| (serves_outsiders(service), service.is_headless(), service.name().len());
+    let keep = candidate.obvious_choice(counting).or(counting.iter().copied().min_by_key(rank));
+    let keep = keep.map_or("", Service::name);
+    let others: Vec<&Service> = counting.iter().copied().filter(|service| service.name() != keep).collect();
+    let annotation = format!("in the pod template, with the annotation:\n  {}: {keep}", keys::KUBERNETES_SERVICE);
+    let fix = match others.len() {
+        ..=MAX_LISTED => format!(
+            "keep {} as this pod's name in Consul, and have the {} ignored:\n  {}\nor choose {annotation}",
+            quoted(keep),
+            if others.len() == 1 { "other" } else { "others" },
+            ignore_services(pod, &others),
+        ),
+        _ => format!("choose {annotation}"),
+    };
+    let message = format!("{MULTIPLE_SERVICES}\n{}", selected_by(pod, counting));
+    Finding::new(Code::MultipleServices, message, fix + &outside_callers(pod, &others)).at(selectors(counting))
+}
+
+fn name_outright(pod: &Pod) -> String {
+    let labelled = ["app.kubernetes.io/name", "app"].into_iter().find_map(|key| pod.metadata.label(key));
+    let name = Some(pod.account()).filter(|&account| account != "default").or(labelled).unwrap_or("NAME");
+    format!("in the pod template, with the annotation:\n  {}: {}", keys::SERVICE, quoted(name))
+}
+
+fn stop_ignoring(service: &Service) -> String {
+    let meta = &service.metadata;
+    let command = |verb| {
+        let (namespace, name) = (shell_word(&meta.namespace), shell_word(&meta.name));
+        format!("\n  kubectl -n {namespace} {verb} service {name} {}-", keys::SERVICE_IGNORE)
+    };
+    let marks = [("label", &meta.labels), ("annotate", &meta.annotations)];
+    let commands: String = marks
+        .iter()
+        .filter(|(_, keys)| keys.contains_key(keys::SERVICE_IGNORE))
+        .map(|(verb, _)| command(verb))
+        .collect();
+    format!("have {} count again:{commands}", quoted(&meta.name))
+}
+
+pub(crate) fn no_service(candidate: &Candidate<'_>) -> Finding {
+    let Candidate { pod, selecting, .. } = *candidate;
+    let Some(ignored) = candidate.obvious_choice(selecting).or(selecting.first().copied()) else {
+        let message = format!("no Kubernetes Service selects {}, so it has no name in Consul", pod.metadata.path());
+        let fix = format!(
+            "create a Service whose selector matches the pod's labels,\nor, for a worker or a Job, name it {}",
+            name_outright(pod)
+        );
+        return Finding::new(Code::NoService, message, fix).at([Place::Pod("/metadata/labels".into())]);
+    };
+    let message =
+        format!("every Service of this pod is ignored, so it has no name in Consul\n{}", selected_by(pod, selecting));
+    let fix = format!("{}\nor name the pod {}", stop_ignoring(ignored), name_outright(pod));
+    Finding::new(Code::NoService, message, fix).at(selectors(selecting))
+}
+
+pub(crate) fn named_service_missing(candidate: &Candidate<'_>, key: &str, name: &str) -> Finding {
+    let Candidate { pod, selecting, .. } = *candidate;
+    let counting = candidate.counting();
+    let nearest = counting.iter().min_by_key(|service| strsim::levenshtein(service.name(), name));
+    let create = format!("create a Service {} whose selector matches the pod's labels", quoted(name));
+    let (reason, fix) = match (selecting.iter().find(|service| service.name() == name), nearest) {
+        (Some(ignored), _) => ("that Service is ignored", stop_ignoring(ignored)),
+        (None, Some(nearest)) if key == keys::KUBERNETES_SERVICE => (
+            "no Service of that name selects the pod",
+            format!("name one that does:\n  {key}: {}\nor {create}", nearest.name()),
+        ),
+        (None, _) => ("no Service of that name selects the pod", create),
+    };
+    let listed = if selecting.is_empty() { String::new() } else { format!("\n{}", selected_by(pod, selecting)) };
+    Finding::new(Code::NoService, format!("{key} names {}, but {reason}{listed}", quoted(name)), fix)
+        .at([Place::annotation(key)])
+}
+
+fn use_account(pod: &Pod, name: &str) -> String {
+    format!(
+        "run the pod under an account of that name:\n  kubectl -n {} create serviceaccount {}\n\
+         and in the pod template's spec:\n  serviceAccountName: {name}",
+        shell_word(&pod.metadata.namespace),
+        shell_word(name),
+    )
+}
+
+fn mismatch(pod: &Pod, name: &str, detail: &str) -> Finding {
+    let account = pod.account();
+    let message = format!(
+        "ServiceAccount {} doesn't match Consul service name {}\nunder Consul ACLs a pod can only be the service that \
+         its account is named after{detail}",
+        quoted(account),
+        quoted(name)
+    );
+    let mut fix = use_account(pod, name);
+    if account != "default" {
+        fix += &format!("\nor take the account's name, with the annotation:\n  {}: {account}", keys::SERVICE);
+    }
+    Finding::new(Code::AccountMismatch, message, fix).at([Place::Pod("/spec/serviceAccountName".into())])
+}
+
+pub(crate) fn account_mismatch(pod: &Pod, name: &str) -> Finding {
+    if name == "default" {
+        let message = "the ServiceAccount \"default\" may not log in to Consul, so no pod can hold that name";
+        return Finding::new(Code::AccountMismatch, message, "give the pod's service and its account another name");
+    }
+    mismatch(pod, name, "")
+}
+
+pub(crate) fn no_service_of_account(candidate: &Candidate<'_>, counting: &[&Service]) -> Finding {
+    let likeliest = candidate.obvious_choice(counting).or(counting.first().copied()).map_or("", Service::name);
+    mismatch(candidate.pod, likeliest, &format!("\n{}", selected_by(candidate.pod, counting))).at(selectors(counting))
+}
+
+pub(crate) fn unusable_name(pod: &Pod, name: &str, expected: &str) -> Finding {
+    let message = format!("{} would be {} in Consul: expected {expected}", pod.metadata.path(), quoted(name));
+    Finding::new(Code::InvalidPod, message, format!("choose another name {}", name_outright(pod)))
+}
+
+/// The warning for a pod that `connect-service` names, while more Services select it than it has names.
+pub fn surplus_services(candidate: &Candidate<'_>, identity: &Identity) -> Option<Finding> {
+    if candidate.settings.names.is_empty() || candidate.settings.kubernetes_service.is_some() {
+        return None;
+    }
+    let own = identity.0.iter().filter_map(|role| candidate.service_of(&role.name, role.service.as_deref()));
+    let own: Vec<&str> = own.map(Service::name).collect();
+    let counting = candidate.counting();
+    let surplus: Vec<&Service> = counting.iter().copied().filter(|service| !own.contains(&service.name())).collect();
+    (!surplus.is_empty()).then(|| {
+        let (pod, names) = (candidate.pod, identity.names().join(", "));
+        let message =
+            format!("this pod is {names} in Consul, but further Services select it\n{}", selected_by(pod, &counting));
+        let fix = format!("if that is intended, have them ignored:\n  {}", ignore_services(pod, &surplus));
+        Finding::new(Code::SurplusServices, message, fix + &outside_callers(pod, &surplus)).at(selectors(&surplus))
+    })
+}
+
+pub fn successors_will_fail(identity: &Identity, cause: &Finding) -> Finding {
+    let names = identity.names().join(", ");
+    let message =
+        format!("this pod stays {names} in Consul, but a pod that replaces it will not start:\n{}", cause.message);
+    Finding::new(Code::SuccessorsWillFail, message, &cause.fix)
+}
+
+pub fn delete_command(namespace: &str, pod: &str) -> String {
+    format!("kubectl -n {} delete pod {}", shell_word(namespace), shell_word(pod))
+}
+
+pub fn service_ignored(pod: &Pod, service: &Service) -> Finding {
+    let message =
+        format!("this pod's Service {} is now ignored, so the pod was removed from Consul", quoted(service.name()));
+    let delete = delete_command(&pod.metadata.namespace, &pod.metadata.name);
+    let fix =
+        format!("recreate the pod, so that it takes another identity:\n  {delete}\nor {}", stop_ignoring(service));
+    Finding::new(Code::ServiceIgnored, message, fix)
+}
+
+pub fn started_without_port(pod: &Pod) -> Finding {
+    let message = "this pod declares no port and started before its Service, so the mesh cannot deliver to it";
+    let delete = delete_command(&pod.metadata.namespace, &pod.metadata.name);
+    Finding::new(Code::NoPort, message, format!("declare a containerPort, or recreate the pod:\n  {delete}"))
+}
+
+pub fn not_injected(pod: &Pod) -> Finding {
+    let message = "this pod should be in the mesh but has no sidecar: it was created before Moorline was installed, \
+     or while its webhook was off";
+    let fix = format!("recreate it:\n  {}", delete_command(&pod.metadata.namespace, &pod.metadata.name));
+    Finding::new(Code::NotInjected, message, fix)
+}
+
+pub fn namespace_excluded(skip: crate::injection::decision::Skip) -> Finding {
+    let message = format!("this pod asks for injection and does not get it: {skip}");
+    Finding::new(
+        Code::NamespaceExcluded,
+        message,
+        "move it to a namespace that is in the mesh, or change the chart's values",
+    )
+    .at([Place::annotation(keys::INJECT)])
+}

@@ -1,0 +1,5 @@
+//! Whether the webhook changes a pod, and the rules for what it changes.
+
+pub mod decision;
+pub mod non_mesh;
+pub mod probes;

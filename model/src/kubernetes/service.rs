@@ -1,0 +1,195 @@
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use serde::Deserialize;
+
+use super::{Labels, Meta, Pod, PortRef, Protocol};
+use crate::{contract::keys, text::value};
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default)]
+pub struct Service {
+    pub metadata: Meta,
+    pub spec: ServiceSpec,
+    pub status: ServiceStatus,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ServiceStatus {
+    pub load_balancer: LoadBalancer,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default)]
+pub struct LoadBalancer {
+    pub ingress: Vec<Ingress>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default)]
+pub struct Ingress {
+    pub ip: String,
+    pub hostname: String,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ServiceSpec {
+    #[serde(rename = "type")]
+    pub kind: ServiceType,
+    #[serde(rename = "clusterIP")]
+    pub cluster_ip: String,
+    #[serde(rename = "clusterIPs")]
+    pub cluster_ips: Vec<String>,
+    pub selector: Labels,
+    pub ports: Vec<ServicePort>,
+    pub publish_not_ready_addresses: bool,
+    #[serde(rename = "externalIPs")]
+    pub external_ips: Vec<String>,
+    pub external_name: String,
+    pub ip_families: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq)]
+pub enum ServiceType {
+    #[default]
+    #[serde(alias = "")]
+    ClusterIP,
+    NodePort,
+    LoadBalancer,
+    ExternalName,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ServicePort {
+    pub name: String,
+    pub port: u16,
+    pub protocol: Protocol,
+    pub target_port: Option<PortRef>,
+    pub node_port: u16,
+}
+
+impl ServicePort {
+    pub fn target_on(&self, pod: &Pod) -> Option<u16> {
+        match &self.target_port {
+            None | Some(PortRef::Number(0)) => Some(self.port),
+            Some(target) => pod.resolve(target),
+        }
+    }
+}
+
+impl Service {
+    pub fn name(&self) -> &str {
+        &self.metadata.name
+    }
+
+    /// The selector, unless this Service can select no pod.
+    pub fn selector(&self) -> Option<&Labels> {
+        Some(&self.spec.selector).filter(|pairs| !pairs.is_empty() && self.spec.kind != ServiceType::ExternalName)
+    }
+
+    pub fn selects(&self, pod: &Meta) -> bool {
+        self.metadata.namespace == pod.namespace
+            && self.selector().is_some_and(|pairs| pairs.iter().all(|(key, value)| pod.labels.get(key) == Some(value)))
+    }
+
+    pub fn is_ignored(&self) -> bool {
+        let marks = [self.metadata.label(keys::SERVICE_IGNORE), self.metadata.annotation(keys::SERVICE_IGNORE)];
+        marks.into_iter().flatten().any(|mark| value::boolean(mark) == Ok(true))
+    }
+
+    pub fn is_headless(&self) -> bool {
+        self.spec.cluster_ip == "None" || self.spec.cluster_ips.iter().any(|address| address == "None")
+    }
+
+    /// One for each family; none when it is headless.
+    pub fn cluster_ips(&self) -> impl Iterator<Item = IpAddr> {
+        let all = std::iter::once(&self.spec.cluster_ip).chain(self.spec.cluster_ips.iter().skip(1));
+        all.filter_map(|address| address.parse().ok())
+    }
+
+    pub fn tcp_ports(&self) -> impl Iterator<Item = &ServicePort> {
+        self.spec.ports.iter().filter(|port| port.protocol == Protocol::Tcp)
+    }
+
+    /// Its ports that lead to the port `target` of `pod`.
+    pub fn ports_toward(&self, pod: &Pod, target: u16) -> impl Iterator<Item = u16> {
+        self.tcp_ports().filter(move |port| port.target_on(pod) == Some(target)).map(|port| port.port)
+    }
+
+    pub fn type_name(&self) -> &'static str {
+        match self.spec.kind {
+            _ if self.is_headless() => "headless",
+            ServiceType::ClusterIP => "ClusterIP",
+            ServiceType::NodePort => "NodePort",
+            ServiceType::LoadBalancer => "LoadBalancer",
+            ServiceType::ExternalName => "ExternalName",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default)]
+pub struct ServiceCidr {
+    pub metadata: Meta,
+    pub spec: ServiceCidrSpec,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default)]
+pub struct ServiceCidrSpec {
+    pub cidrs: Vec<IpNet>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default, rename_all = "camelCase")]
+pub struct EndpointSlice {
+    pub metadata: Meta,
+    pub address_type: String,
+    #[serde(deserialize_with = "crate::text::json::or_default")]
+    pub ports: Vec<ServicePort>,
+    #[serde(deserialize_with = "crate::text::json::or_default")]
+    pub endpoints: Vec<Endpoint>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Endpoint {
+    pub addresses: Vec<String>,
+    pub conditions: EndpointConditions,
+    pub node_name: String,
+    pub zone: String,
+    pub target_ref: Reference,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default)]
+pub struct EndpointConditions {
+    pub ready: Option<bool>,
+    pub serving: Option<bool>,
+    pub terminating: Option<bool>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default)]
+pub struct Reference {
+    pub kind: String,
+    pub name: String,
+    pub uid: String,
+}
+
+impl EndpointSlice {
+    pub fn service(&self) -> Option<&str> {
+        self.metadata.label("kubernetes.io/service-name")
+    }
+}
+
+impl Endpoint {
+    /// `ready` alone is always true under `publishNotReadyAddresses`. Unset counts as ready, as in Kubernetes.
+    pub fn is_ready(&self) -> bool {
+        let EndpointConditions { ready, serving, terminating } = self.conditions;
+        serving.or(ready) != Some(false) && terminating != Some(true)
+    }
+}

@@ -1,0 +1,112 @@
+//! How a caller gets to a port of a meshed pod. Connect carries no port, so the port that is dialled has to say it.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::{
+    consul::catalog::{ClusterId, Instance, meta},
+    contract::{keys, redirect::Span},
+    kubernetes::{Pod, Service},
+    text::{json::is_default, value},
+};
+
+/// In a proxy's `Config`, which unlike meta has room for any number of Services.
+const CONFIG_KEY: &str = "moorline_reach";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Door {
+    /// The proxy's own port, with mTLS.
+    Mesh(u16),
+    /// The app's port, with mTLS, which the pod's rules bring to its sidecar.
+    Redirected(u16),
+    /// The pod has excluded this port from the mesh.
+    Plain(u16),
+}
+
+/// What a pod's sidecar does with the ports that are not registered.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct OtherPorts {
+    /// Whether it recovers the port from the redirect.
+    #[serde(skip_serializing_if = "is_default")]
+    pub carried: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub open: Vec<Span>,
+}
+
+impl OtherPorts {
+    pub fn of(pod: &Pod) -> Self {
+        let listed = pod.metadata.annotation(keys::OPEN_PORTS).unwrap_or_default();
+        Self {
+            carried: pod.has_layer_four_sidecar() && pod.is_redirected(),
+            open: value::list(listed).filter_map(Span::parse).collect(),
+        }
+    }
+
+    /// `None` is a port that would be misdelivered.
+    pub fn door(&self, listener: Listener, port: u16) -> Option<Door> {
+        if port == listener.registered {
+            Some(Door::Mesh(listener.public))
+        } else if port == listener.public || self.open.iter().any(|span| span.contains(port)) {
+            Some(Door::Plain(port))
+        } else {
+            self.carried.then_some(Door::Redirected(port))
+        }
+    }
+}
+
+/// A proxy's port, and the app's port behind it.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Listener {
+    pub public: u16,
+    pub registered: u16,
+}
+
+impl Listener {
+    pub fn of(proxy: &Instance) -> Self {
+        Self { public: proxy.port, registered: proxy.proxy.local_service_port }
+    }
+}
+
+/// What our proxy entries tell callers.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Reach {
+    #[serde(skip_serializing_if = "is_default")]
+    others: OtherPorts,
+    /// For each `namespace/Service` that selects the pod, the pod's port behind each of its ports.
+    #[serde(skip_serializing_if = "is_default")]
+    services: BTreeMap<String, BTreeMap<u16, u16>>,
+}
+
+impl Reach {
+    pub fn of(pod: &Pod, selecting: &[&Service]) -> Self {
+        let ports = |service: &Service| {
+            service.tcp_ports().filter_map(|port| Some((port.port, port.target_on(pod)?))).collect()
+        };
+        let addressed = selecting.iter().filter(|service| !service.is_headless());
+        let services = addressed.map(|service| (service.metadata.path(), ports(service))).collect();
+        Self { others: OtherPorts::of(pod), services }
+    }
+
+    pub fn to_config(&self) -> (String, Value) {
+        (CONFIG_KEY.into(), serde_json::to_string(self).unwrap_or_default().into())
+    }
+
+    /// `None` for a proxy that `cluster` did not register.
+    pub fn read(proxy: &Instance, cluster: &ClusterId) -> Option<Self> {
+        let text = proxy.proxy.config.get(CONFIG_KEY)?.as_str()?;
+        serde_json::from_str(text).ok().filter(|_| cluster.owns(&proxy.meta) && proxy.meta(meta::POD_UID).is_some())
+    }
+
+    pub fn names(&self, path: &str) -> bool {
+        self.services.contains_key(path)
+    }
+
+    /// For a connection to a port of the Service at `path`.
+    pub fn door(&self, listener: Listener, path: &str, port: u16) -> Option<Door> {
+        self.others.door(listener, *self.services.get(path)?.get(&port)?)
+    }
+}

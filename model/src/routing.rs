@@ -1,0 +1,4 @@
+//! Where a call goes, and whether it may: discovery chains and intentions.
+
+pub mod chain;
+pub mod intentions;

@@ -1,0 +1,76 @@
+//! Kubernetes' resource quantities, such as `250m` and `64Mi`.
+
+use std::fmt;
+
+use serde::{Deserialize, Deserializer, Serialize};
+
+/// A Kubernetes resource quantity, kept as it was written.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(transparent)]
+pub struct Quantity {
+    text: String,
+    #[serde(skip)]
+    amount: f64,
+}
+
+impl Quantity {
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let text = text.trim();
+        let amount = amount(text).ok_or("a Kubernetes quantity, such as 250m, 0.5 or 64Mi")?;
+        Ok(Self { text: text.into(), amount })
+    }
+
+    pub fn exceeds(&self, other: &Self) -> bool {
+        self.amount > other.amount
+    }
+
+    pub fn is_zero(&self) -> bool {
+        self.amount == 0.0
+    }
+}
+
+fn amount(text: &str) -> Option<f64> {
+    let unsigned = text.strip_prefix('+').unwrap_or(text);
+    let end = unsigned.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(unsigned.len());
+    let (number, suffix) = unsigned.split_at(end);
+    let power = |units: &[&str]| (0..).zip(units).find(|(_, unit)| **unit == suffix).map(|(index, _)| index);
+    let scale = if let Some(index) = power(&["n", "u", "m", "", "k", "M", "G", "T", "P", "E"]) {
+        1000_f64.powi(index - 3)
+    } else if let Some(index) = power(&["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"]) {
+        1024_f64.powi(index + 1)
+    } else {
+        10_f64.powi(suffix.strip_prefix(['e', 'E'])?.parse::<i8>().ok()?.into())
+    };
+    Some(number.parse::<f64>().ok()? * scale)
+}
+
+impl fmt::Display for Quantity {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.text.fmt(formatter)
+    }
+}
+
+impl<'de> Deserialize<'de> for Quantity {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let text = match serde_json::Value::deserialize(deserializer)? {
+            serde_json::Value::String(text) => text,
+            number => number.to_string(),
+        };
+        Self::parse(&text).map_err(|expected| serde::de::Error::custom(format!("{text:?} is not {expected}")))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn quantities_compare_across_units() {
+        let read = |text| Quantity::parse(text).unwrap();
+        assert!(read("1Gi").exceeds(&read("1G")) && read("0.5").exceeds(&read("499m")));
+        assert!(read("1e3").exceeds(&read("999")) && !read("1000m").exceeds(&read("1")));
+        for bad in ["", "64MB", "Mi", "-1", "1.2.3", "1 Gi", "1K", "1e"] {
+            assert!(Quantity::parse(bad).is_err(), "{bad}");
+        }
+    }
+}
