@@ -14,9 +14,15 @@ use moorline_model::{
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+pub use crate::message::reply::list;
 use crate::{
-    Client, Error, Reply, Request,
-    item::{Item, readable_items},
+    client::Client,
+    error::Error,
+    message::{
+        item::{Item, readable_items},
+        reply::Reply,
+        request::Request,
+    },
 };
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
@@ -133,13 +139,6 @@ impl QueryAnswer {
     pub fn request(query: &str) -> Request {
         Request::get("query").segment(query).segment("execute").query("connect", "true")
     }
-}
-
-/// The readable items of a JSON list, which Consul may have written as null.
-pub fn list<T: serde::de::DeserializeOwned>(reply: &Reply) -> Result<Vec<T>, Error> {
-    let mut items = Vec::new();
-    reply.each(|item| items.push(item))?;
-    Ok(items)
 }
 
 /// `None` if the book has no such part. A part that cannot be read is an error, so that it is not taken for deleted.

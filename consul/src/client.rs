@@ -1,5 +1,10 @@
 //! Sends a request to whichever server answers, with a token.
 
+mod login;
+mod servers;
+mod wait_limit;
+pub(crate) mod watch;
+
 use std::{
     sync::{
         Arc,
@@ -11,15 +16,17 @@ use std::{
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Uri, response::Parts};
 use http_body_util::{BodyExt, Full, Limited};
+use login::Session;
 use moorline_model::text::quoting::truncate;
 use moorline_process::{calls, describe};
+use servers::Learnt;
 use tokio::{sync::Mutex, time::Instant};
 
 use crate::{
-    Credentials, Error, Reply, Request, Retry, Settings,
-    acl::Session,
-    retry::Budget,
-    servers::Learnt,
+    error::Error,
+    message::{reply::Reply, request::Request},
+    retry::{Budget, Retry},
+    settings::{Credentials, Settings},
     transport::{self, Pool},
 };
 

@@ -14,7 +14,11 @@ use moorline_model::{
 use serde::Deserialize;
 use serde_json::json;
 
-use crate::{Client, Error, Reply, Request, item::Item};
+use crate::{
+    client::Client,
+    error::Error,
+    message::{item::Item, reply::Reply, request::Request},
+};
 
 /// After this many, the default counts as deny until the next refresh.
 const MAX_STALE_ANSWERS: usize = 4;
@@ -76,7 +80,7 @@ pub fn config_entries(kind: &str) -> Request {
 
 /// Those among config entries, of the resource `kind`, that need Envoy.
 pub fn demands(kind: &str, reply: &Reply) -> Result<Vec<Demand>, Error> {
-    let entries: Vec<serde_json::Value> = crate::catalog::list(reply)?;
+    let entries: Vec<serde_json::Value> = crate::message::reply::list(reply)?;
     Ok(entries.iter().filter_map(|entry| Demand::of(kind, entry["Name"].as_str()?, entry)).collect())
 }
 

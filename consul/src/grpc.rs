@@ -5,7 +5,10 @@ use http::StatusCode;
 use moorline_process::calls;
 use prost::Message;
 
-use crate::{Client, Error, client::round_trip};
+use crate::{
+    client::{Client, round_trip},
+    error::Error,
+};
 
 const SIGN: &str = "/hashicorp.consul.connectca.ConnectCAService/Sign";
 /// A byte that says "not compressed", and the length.

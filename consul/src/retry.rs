@@ -12,7 +12,7 @@ use tokio::{
     time::{Instant, timeout},
 };
 
-use crate::Error;
+use crate::error::Error;
 
 /// Enough for each watch of an ordinary sidecar to get over a single lost connection at once.
 const BURST: f64 = 16.0;

@@ -4,7 +4,9 @@ use std::{collections::BTreeMap, path::PathBuf};
 
 use anyhow::{Context, bail};
 use http::Uri;
-use moorline_model::{contract::injected_pod::env as names, text::value};
+use moorline_model::{
+    consul::catalog::meta, contract::injected_pod::env as names, registration::startup::Whoami, text::value,
+};
 use moorline_process::env;
 
 /// No `Debug`: it holds secrets.
@@ -116,11 +118,19 @@ fn authorities() -> anyhow::Result<String> {
 
 fn credentials() -> anyhow::Result<Credentials> {
     if let Some(method) = env::optional(names::CONSUL_AUTH_METHOD) {
-        let meta = crate::acl::login_meta(&env::whoami()?, env::optional(names::CLUSTER));
+        let meta = login_meta(&env::whoami()?, env::optional(names::CLUSTER));
         return Ok(Credentials::Login { method, bearer_file: env::required(names::CONSUL_BEARER_FILE)?.into(), meta });
     }
     let file = env::optional("CONSUL_HTTP_TOKEN_FILE").map(|path| Credentials::TokenFile(path.into()));
     Ok(file.or(env::optional("CONSUL_HTTP_TOKEN").map(Credentials::Token)).unwrap_or_default())
+}
+
+pub(crate) const POD: &str = "pod";
+
+/// What a login says of itself, so that the controller can remove its token when the pod is gone.
+pub fn login_meta(pod: &Whoami, cluster: Option<String>) -> BTreeMap<String, String> {
+    let own = [(POD.into(), format!("{}/{}", pod.namespace, pod.name)), (meta::POD_UID.into(), pod.uid.clone())];
+    own.into_iter().chain(cluster.map(|cluster| (meta::CLUSTER.into(), cluster))).collect()
 }
 
 #[cfg(test)]

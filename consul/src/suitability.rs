@@ -9,7 +9,16 @@ use moorline_model::{
 };
 use serde::Deserialize;
 
-use crate::{Client, Credentials, Error, Reply, Request, catalog, connect::Roots};
+use crate::{
+    client::Client,
+    connect::Roots,
+    error::Error,
+    message::{
+        reply::{self, Reply},
+        request::Request,
+    },
+    settings::Credentials,
+};
 
 /// Why a check has not passed.
 #[derive(Debug)]
@@ -114,7 +123,7 @@ fn refused(rights: &[Right], answer: Result<Reply, Error>) -> Result<Vec<Right>,
         is_allowed: bool,
     }
     let verdicts: Vec<Verdict> = match answer {
-        Ok(reply) => catalog::list(&reply)?,
+        Ok(reply) => reply::list(&reply)?,
         Err(error) if error.is_passing() || error.is_refused_login() || error.is_unknown_token() => return Err(error),
         // ACLs are off, or a proxy keeps us from this internal path. Neither shows that a right is lacking.
         Err(_) => return Ok(Vec::new()),

@@ -1,5 +1,7 @@
 //! Connections to Consul.
 
+mod limit;
+
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
@@ -10,16 +12,14 @@ use hyper_util::{
     client::legacy::{Client, connect::HttpConnector},
     rt::{TokioExecutor, TokioTimer},
 };
+use limit::Limited;
 use rustls::{
     ClientConfig, RootCertStore,
     crypto::aws_lc_rs,
     pki_types::{CertificateDer, PrivateKeyDer, ServerName, pem::PemObject},
 };
 
-use crate::{
-    limit::Limited,
-    settings::{Settings, Tls},
-};
+use crate::settings::{Settings, Tls};
 
 pub(crate) type Pool = Client<HttpsConnector<Limited>, Full<Bytes>>;
 

@@ -4,7 +4,7 @@ use moorline_model::text::json::or_default;
 use serde::Deserialize;
 use serde_json::json;
 
-use crate::{Client, Error, Request, connect::CompiledChain};
+use crate::{client::Client, connect::CompiledChain, error::Error, message::request::Request};
 
 /// One service's row.
 #[derive(Debug, Default, Deserialize)]

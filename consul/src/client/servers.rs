@@ -12,7 +12,11 @@ use moorline_model::{
 use serde::Deserialize;
 use tokio::time::Instant;
 
-use crate::{Client, Error, Request, catalog, connect::Roots};
+use super::Client;
+use crate::{
+    error::Error,
+    message::{reply, request::Request},
+};
 
 /// After an upgrade of Consul, its new features are in use within this time.
 const RELEARN_AFTER: Duration = Duration::from_secs(10 * 60);
@@ -75,12 +79,12 @@ impl Client {
             // any other answer still tell something.
             Err(error) if (error.is_forbidden() || error.is_not_found()) && !error.is_unknown_token() => {
                 tracing::warn!(%error, "cannot read /v1/catalog/service/consul, so the servers' version is a guess");
-                (self.send(&Roots::request()).await?, false)
+                (self.send(&Request::get("connect/ca/roots")).await?, false)
             }
             Err(error) => return Err(error),
         };
         if is_listed {
-            for server in catalog::list::<Listed>(&reply)? {
+            for server in reply::list::<Listed>(&reply)? {
                 servers.add(&server.datacenter, &server.service_meta);
             }
         }

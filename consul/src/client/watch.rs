@@ -4,7 +4,12 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::{Client, Error, Reply, Request, Retry, client::Block, wait_limit::WaitLimit};
+use super::{Block, Client, wait_limit::WaitLimit};
+use crate::{
+    error::Error,
+    message::{reply::Reply, request::Request},
+    retry::Retry,
+};
 
 /// Keeps a query that returns at once, with nothing new, from spinning.
 const IDLE_PAUSE: Duration = Duration::from_millis(500);

@@ -9,7 +9,8 @@ use serde::{
     de::{DeserializeOwned, SeqAccess, Visitor},
 };
 
-use crate::{Error, item::Item};
+use super::item::Item;
+use crate::error::Error;
 
 pub struct Reply {
     pub(crate) headers: HeaderMap,
@@ -70,4 +71,11 @@ impl<'de, T: DeserializeOwned, F: FnMut(T)> Visitor<'de> for Each<T, F> {
         }
         Ok(())
     }
+}
+
+/// The readable items of a JSON list, which Consul may have written as null.
+pub fn list<T: serde::de::DeserializeOwned>(reply: &Reply) -> Result<Vec<T>, Error> {
+    let mut items = Vec::new();
+    reply.each(|item| items.push(item))?;
+    Ok(items)
 }
