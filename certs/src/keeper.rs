@@ -29,9 +29,9 @@ use time::OffsetDateTime;
 use tokio::time::Instant;
 
 use crate::{
-    Serving,
     provided::Provided,
     rotation::{Authorities, Situation},
+    serving::Serving,
 };
 
 /// Put on the Secret, with any value, to start a rotation.

@@ -21,7 +21,11 @@ use moorline_model::{
 };
 use moorline_process::calls;
 
-use crate::{Change, ServiceIndex, changes, object::WorkloadOf, watch::changes_labelled};
+use crate::{
+    index::ServiceIndex,
+    object::WorkloadOf,
+    watch::{Change, changes, changes_labelled},
+};
 
 #[derive(Debug, Default)]
 pub struct View {
@@ -182,10 +186,10 @@ impl Cache {
 
     /// A few of the injected pods that `service` selects. Pods are not cached, so this is a read.
     pub async fn some_injected_pods(&self, service: &Service) -> anyhow::Result<Vec<Pod>> {
-        anyhow::ensure!(crate::is_name(&service.metadata.namespace), "no such namespace");
+        anyhow::ensure!(crate::object::is_name(&service.metadata.namespace), "no such namespace");
         let pairs = service.spec.selector.iter().map(|(key, value)| format!("{key}={value},"));
         let selector = format!("{}{}=moorline", pairs.collect::<String>(), keys::MANAGED_BY);
-        let api = crate::api::<Pod>(&self.client, Some(&service.metadata.namespace));
+        let api = crate::object::api::<Pod>(&self.client, Some(&service.metadata.namespace));
         let pods = calls::kubernetes(api.list(&ListParams::default().labels(&selector).limit(8))).await?;
         Ok(pods.into_iter().map(|item| item.object).filter(|pod| service.selects(&pod.metadata)).collect())
     }
@@ -195,7 +199,9 @@ impl Cache {
         let cached = self.read().namespaces.get(name).cloned();
         match cached {
             Some(namespace) => Ok(Some(namespace)),
-            None => Ok(crate::get::<Namespace>(&self.client, None, name).await?.map(|namespace| namespace.metadata)),
+            None => {
+                Ok(crate::object::get::<Namespace>(&self.client, None, name).await?.map(|namespace| namespace.metadata))
+            }
         }
     }
 }

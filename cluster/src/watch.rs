@@ -54,7 +54,7 @@ fn changes_matching<T: Object>(
     namespace: Option<&str>,
     selection: watcher::Config,
 ) -> impl Stream<Item = Change<T>> + Send + use<T> {
-    let client = if T::Full::plural(&()) == "pods" { crate::pod_client(client) } else { client.clone() };
+    let client = if T::Full::plural(&()) == "pods" { crate::protobuf::pod_client(client) } else { client.clone() };
     let events = watcher::watcher(api::<T>(&client, namespace), selection).boxed();
     stream::unfold((events, HashSet::new()), |(mut events, mut listed)| async move {
         let mut outage: Option<Backoff> = None;

@@ -13,7 +13,8 @@ use moorline_model::{
 };
 
 use crate::{
-    Injector, Metrics, Outcome, Surroundings,
+    inject::{Injector, Outcome, Surroundings},
+    metrics::Metrics,
     review::{Answer, Request},
     warn::Warner,
 };

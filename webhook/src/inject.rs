@@ -1,5 +1,9 @@
 //! A pod in, its patch out.
 
+mod containers;
+mod dataplane;
+mod pod_spec;
+
 use moorline_model::{
     annotations::settings::{self, Rollout, Settings},
     cni_plugin,
@@ -14,13 +18,10 @@ use moorline_model::{
     },
     kubernetes::{Container, Meta, Pod},
 };
+use pod_spec::Variable;
 use serde_json::{Value, json};
 
-use crate::{
-    containers, dataplane,
-    patch::{Additions, Patch},
-    shapes::{self, Variable},
-};
+use crate::patch::{Additions, Patch};
 
 const ANNOTATIONS: &str = "/metadata/annotations";
 const LABELS: &str = "/metadata/labels";
@@ -117,7 +118,7 @@ impl Injector {
         raw: &Value,
         pod: &Pod,
         settings: &'a mut Settings,
-    ) -> Vec<shapes::Container<'a>> {
+    ) -> Vec<pod_spec::Container<'a>> {
         add_marks(patch, pod, settings);
         add_upstream_variables(patch, pod, settings);
         let probes = self.add_redirection(patch, raw, pod, settings);
@@ -190,7 +191,7 @@ impl Injector {
     }
 
     /// After those of ours that the pod has, and before its own, with the volumes that they mount.
-    fn add_containers(&self, patch: &mut Additions<'_>, pod: &Pod, added: Vec<shapes::Container<'_>>) {
+    fn add_containers(&self, patch: &mut Additions<'_>, pod: &Pod, added: Vec<pod_spec::Container<'_>>) {
         let mounts = || added.iter().flat_map(|container| &container.volume_mounts);
         for (name, _) in containers::volumes(&self.config) {
             if mounts().any(|mount| mount.is_of(name)) && pod.spec.volumes.iter().all(|old| old.name != name) {

@@ -1,14 +1,11 @@
 //! The admission webhook: a review in, a JSON patch or warnings out. It writes nothing.
 
 mod admission;
-mod containers;
-mod dataplane;
 mod inject;
 mod metrics;
 mod patch;
 mod review;
 mod server;
-mod shapes;
 mod warn;
 mod without;
 

@@ -7,7 +7,7 @@ use moorline_model::{finding::Finding, text::quoting::truncate};
 use serde::{Deserialize, Deserializer, de::DeserializeSeed};
 use serde_json::{Value, json};
 
-use crate::{Patch, without::Without};
+use crate::{patch::Patch, without::Without};
 
 const API_VERSION: &str = "admission.k8s.io/v1";
 /// Past this total, the API server cuts each warning to 256 characters.

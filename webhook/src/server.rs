@@ -34,7 +34,7 @@ use tokio::{
 use tokio_rustls::TlsAcceptor;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use crate::{Admission, review::Request};
+use crate::{admission::Admission, review::Request};
 
 /// The API server takes objects of 3 MiB, and an update's review holds two.
 const MAX_BODY: usize = 6 << 20;

@@ -18,7 +18,7 @@ use moorline_model::{
 };
 use serde_json::{Map, Value, json};
 
-use crate::shapes::{Container, Mount, SecurityContext, Variable};
+use super::pod_spec::{Container, Mount, SecurityContext, Variable};
 
 pub(crate) const TOKEN_DIRECTORY: &str = "/consul/token";
 pub(crate) const CLIENT_CERT_DIRECTORY: &str = "/consul/client-cert";

@@ -9,9 +9,9 @@ use moorline_model::{
 };
 use serde_json::{Value, json};
 
-use crate::{
+use super::{
     containers::{self, CLIENT_CERT_DIRECTORY, TOKEN_DIRECTORY},
-    shapes::{Container, Variable, literal},
+    pod_spec::{Container, Variable, literal},
 };
 
 const MAX_CONTAINER_NAME: usize = 63;
