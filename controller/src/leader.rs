@@ -17,14 +17,15 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    Lease, Metrics,
-    catalog_watch::{CatalogWatch, Rush},
-    executor::Executor,
-    imports::Importer,
+    election::Lease,
+    execute::Executor,
+    metrics::Metrics,
+    observe::{
+        catalog::{CatalogWatch, Rush},
+        foreign_entries,
+    },
     planner::{Input, Planner},
-    survey,
-    tokens::Reaper,
-    virtual_ips::VirtualIps,
+    upkeep::{imports::Importer, tokens::Reaper, virtual_ips::VirtualIps},
 };
 
 /// Inputs that arrive together are planned for together.
@@ -72,9 +73,9 @@ impl Controller {
         work.spawn(self.forward(Input::Node, &sender));
         work.spawn(self.forward(Input::Namespace, &sender));
         work.spawn(self.forward_service_ranges(&sender));
-        work.spawn(survey::run(self.consul.clone(), sender.clone(), Rush(rush.clone())));
+        work.spawn(foreign_entries::run(self.consul.clone(), sender.clone(), Rush(rush.clone())));
         for kind in layer_seven::KINDS {
-            work.spawn(survey::demands(self.consul.clone(), kind, sender.clone()));
+            work.spawn(foreign_entries::demands(self.consul.clone(), kind, sender.clone()));
         }
         work.spawn(CatalogWatch::run(self.consul.clone(), self.cluster.clone(), sender.clone(), Rush(rush)));
         let (kubernetes, consul, cluster) = (self.kubernetes.clone(), self.consul.clone(), self.cluster.clone());

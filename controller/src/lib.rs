@@ -3,19 +3,16 @@
 //! [`planner`] takes every decision and does no I/O, so that tests can drive it through any history. The other
 //! modules feed it what watches see, and carry out its tasks.
 
-mod catalog_watch;
-mod executor;
-mod imports;
+mod election;
+mod execute;
 mod leader;
-mod lease;
 mod metrics;
+mod observe;
 pub mod planner;
 mod suitability;
-mod survey;
-mod tokens;
-mod virtual_ips;
+mod upkeep;
 
+pub use election::Lease;
 pub use leader::Controller;
-pub use lease::Lease;
 pub use metrics::Metrics;
 pub use suitability::watch_suitability;

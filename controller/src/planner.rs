@@ -1,22 +1,13 @@
 //! The controller's decisions: observations and results in, tasks out.
 
-mod assignments;
-mod book;
-mod exports;
-mod node;
-mod node_state;
-mod plain;
-mod pods;
-mod reconciler;
-mod tags;
+mod catalog;
+mod sources;
 mod timers;
 
 use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
-pub use assignments::VirtualIpChange;
-use book::Book;
-pub use book::Survey;
-use exports::Exports;
+pub use catalog::node::{CheckTally, NodeContents, Sighting};
+use catalog::{Owner, Reconciler};
 use moorline_cluster::Change;
 use moorline_model::{
     checks::layer_seven::Demand,
@@ -25,10 +16,8 @@ use moorline_model::{
     finding::{Finding, Verdict},
     kubernetes::{Condition, EndpointSlice, Meta, Namespace, Node, Pod, PodParts, Service, ServiceCidr},
 };
-pub use node::{CheckTally, NodeContents, Sighting};
-use plain::PlainPods;
-use pods::Pods;
-use reconciler::{Owner, Reconciler};
+use sources::{address_index::Book, catalog_only::PlainPods, exports::Exports, pods::Pods};
+pub use sources::{address_index::Survey, assignments::VirtualIpChange};
 
 /// A namespace and a name.
 type Name = (String, String);

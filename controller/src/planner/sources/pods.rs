@@ -26,14 +26,14 @@ use moorline_model::{
     },
 };
 
-use super::{
+use super::tags::{Tag, Tags};
+use crate::planner::{
     Census, Subject, Task,
-    reconciler::{Owner, Reconciler},
-    tags::{Tag, Tags},
+    catalog::{Owner, Reconciler},
     timers::{AFTER_OUTAGE, Retry, Timers, digest},
 };
 
-pub(super) struct Pods {
+pub(crate) struct Pods {
     pub config: Config,
     pub cluster: ClusterId,
     pub view: View,

@@ -8,10 +8,9 @@ use std::{
 
 use moorline_model::consul::catalog::Entry;
 
-use super::{
+use super::{Owner, node::Print};
+use crate::planner::{
     NodeContents, Task, Write, WriteOutcome,
-    node::Print,
-    reconciler::Owner,
     timers::{AFTER_OUTAGE, AFTER_REJECTION, Retry, Timers},
 };
 

@@ -23,7 +23,7 @@ use moorline_process::calls;
 use serde_json::json;
 use tokio::{sync::watch, time::sleep};
 
-use crate::executor::tolerate;
+use crate::execute::tolerate;
 
 /// Each read is of all names.
 const PACE: Duration = Duration::from_millis(500);

@@ -15,11 +15,11 @@ use moorline_model::{
     kubernetes::{Node, Pod, Service, ServiceCidr},
 };
 
-use super::{
+use super::assignments::{Assignments, VirtualIpChange};
+use crate::planner::{
     Name,
-    assignments::{Assignments, VirtualIpChange},
+    catalog::{Owner, Reconciler},
     name_of,
-    reconciler::{Owner, Reconciler},
 };
 
 /// Where Consul allocates its virtual IPs.
@@ -48,7 +48,7 @@ impl Holder {
     }
 }
 
-pub(super) struct Book {
+pub(crate) struct Book {
     cluster: ClusterId,
     is_default: bool,
     configured: Vec<IpNet>,

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, num::NonZeroU32, sync::Arc};
 use moorline_consul::catalog::{NodeCheck, NodeServices};
 use moorline_model::consul::catalog::{Check, ClusterId, Entry, Instance, NewerFields};
 
-use super::timers::digest;
+use crate::planner::timers::digest;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct NodeContents {

@@ -10,13 +10,13 @@ use moorline_model::address_index::Neighbour;
 
 /// One pod's cluster IP, and its name in Consul.
 #[derive(Clone, PartialEq)]
-pub(super) struct Tag {
+pub(crate) struct Tag {
     pub address: IpAddr,
     pub name: Arc<str>,
 }
 
 #[derive(Default)]
-pub(super) struct Tags {
+pub(crate) struct Tags {
     /// How many of our pods have each name.
     ours: HashMap<IpAddr, BTreeMap<Arc<str>, usize>>,
     /// The namespace and the name of consul-k8s's pods.

@@ -12,13 +12,13 @@ use moorline_model::{
     registration::sync::{self, Export},
 };
 
-use super::{
+use crate::planner::{
     Name, Subject, Task,
-    reconciler::{Owner, Reconciler},
+    catalog::{Owner, Reconciler},
 };
 
 #[derive(Default)]
-pub(super) struct Exports {
+pub(crate) struct Exports {
     /// By their Service, then by UID.
     slices: HashMap<Name, BTreeMap<String, EndpointSlice>>,
     /// The Service of each slice.
@@ -63,7 +63,7 @@ impl Exports {
     }
 
     pub fn services_changed<'a>(&mut self, touched: impl IntoIterator<Item = &'a Service>) {
-        self.dirty_services.extend(touched.into_iter().map(super::name_of));
+        self.dirty_services.extend(touched.into_iter().map(crate::planner::name_of));
     }
 
     pub fn nodes_changed(&mut self, services: &ServiceIndex) {

@@ -18,14 +18,14 @@ use moorline_model::{
     registration::{catalog_only, mesh::Site},
 };
 
-use super::{
+use crate::planner::{
     Subject, Task,
-    reconciler::{Owner, Reconciler},
+    catalog::{Owner, Reconciler},
     timers::{AFTER_OUTAGE, Retry, Timers},
 };
 
 #[derive(Default)]
-pub(super) struct PlainPods {
+pub(crate) struct PlainPods {
     /// By UID.
     pods: BTreeMap<String, Tracked>,
     dirty: BTreeSet<String>,

@@ -1,5 +1,8 @@
 //! The one reconciler: sources say which entries they want, and only the difference is written.
 
+pub(super) mod node;
+mod node_state;
+
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
     sync::Arc,
@@ -7,20 +10,17 @@ use std::{
 };
 
 use moorline_model::{address_index, consul::catalog::Entry};
+use node::Print;
+use node_state::{NodeState, Supply, Wanted};
 
-use super::{
-    Census, NodeContents, Sighting, Task, Write, WriteOutcome,
-    node::Print,
-    node_state::{NodeState, Supply, Wanted},
-    timers::Timers,
-};
+use super::{Census, NodeContents, Sighting, Task, Write, WriteOutcome, timers::Timers};
 
 /// Enough to keep the executor busy, and few enough that their entries take little memory.
 const MAX_WRITES_UNDER_WAY: usize = 128;
 
 /// Who wants an entry.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Owner {
+pub(crate) enum Owner {
     /// By UID.
     MeshedPod(Arc<str>),
     PlainPod(Arc<str>),
@@ -33,7 +33,7 @@ pub(super) enum Owner {
 type Place = (Arc<str>, Arc<str>);
 
 #[derive(Default)]
-pub(super) struct Reconciler {
+pub(crate) struct Reconciler {
     nodes: BTreeMap<String, NodeState>,
     owners: BTreeMap<Owner, Box<[Place]>>,
     /// Nodes that stay when they are empty, because their Kubernetes node exists.

@@ -21,7 +21,7 @@ struct Assigned {
 }
 
 #[derive(Default)]
-pub(super) struct Assignments {
+pub(crate) struct Assignments {
     assigned: HashMap<Ipv4Addr, Assigned>,
     changes: Vec<VirtualIpChange>,
 }

@@ -18,10 +18,8 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use crate::{
-    catalog_watch::Rush,
-    planner::{Input, Survey},
-};
+use super::catalog::Rush;
+use crate::planner::{Input, Survey};
 
 /// The list of names does not wake for every change of an instance.
 const PERIOD: Duration = Duration::from_secs(5);
