@@ -17,7 +17,10 @@ use moorline_model::{
     },
 };
 
-use crate::input::{Lines, Object, Source};
+use crate::{
+    input::{Lines, Object, Source},
+    output,
+};
 
 /// Kind, namespace and name.
 pub type Key = (String, String, String);
@@ -128,7 +131,7 @@ impl<'a> Inventory<'a> {
         for (rollout, target) in std::mem::take(&mut self.references) {
             match self.positions.get(&target) {
                 Some(&lender) => self.workloads[rollout].0.template = self.workloads[lender].0.template.clone(),
-                None => crate::note(&format!(
+                None => output::note(&format!(
                     "note: a Rollout takes its pods from {} {}/{}, which is not in the input",
                     target.0, target.1, target.2
                 )),

@@ -1,5 +1,7 @@
 //! Reads a running cluster with the user's own kubeconfig, and says which permission is missing.
 
+pub mod tunnel;
+
 use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Context, anyhow};
@@ -15,6 +17,8 @@ use moorline_model::{
     text::quoting::shell_word,
 };
 use serde_json::Value;
+
+use crate::output;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -157,7 +161,7 @@ impl Cluster {
 
     pub async fn installed_config_or_default(&self) -> Config {
         let noted = |error: &anyhow::Error| {
-            crate::note(&format!("note: judging by the chart's defaults, as {error:#}; --values gives others"))
+            output::note(&format!("note: judging by the chart's defaults, as {error:#}; --values gives others"))
         };
         self.installed_config().await.inspect_err(noted).unwrap_or_default()
     }
@@ -173,7 +177,7 @@ impl Cluster {
         let custom =
             layer_seven::KINDS.map(|(kind, resource, _)| (("consul.hashicorp.com/v1alpha1", kind, resource), false));
         let do_without = |error: anyhow::Error| {
-            crate::note(&format!("note: the check is incomplete, as {error:#}"));
+            output::note(&format!("note: the check is incomplete, as {error:#}"));
             Vec::new()
         };
         let mut objects = Vec::new();

@@ -1,25 +1,20 @@
 //! The `moorline` command.
 
-mod acl;
-mod check;
-mod explain;
-mod graph;
-mod inject;
+mod commands;
 mod input;
 mod inventory;
 mod live;
-mod purge;
+mod output;
+mod runtime;
 mod scope;
-mod serve;
-mod tunnel;
 mod values;
 
-use std::{
-    io::{self, Write},
-    process::ExitCode,
-};
+use std::{io, process::ExitCode};
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use commands::{acl_setup, check, explain, graph, inject, purge, serve};
+use output::{Report, note, print};
+use runtime::block_on;
 
 /// A review makes some thousand small allocations, and glibc keeps what a list of pods has freed.
 #[global_allocator]
@@ -53,19 +48,12 @@ enum Command {
     /// Run the webhook and the controller (the chart does this)
     Serve(serve::Args),
     /// Create the policy, auth method and binding rules in Consul (the chart does this)
-    AclSetup(acl::Args),
+    AclSetup(acl_setup::Args),
     /// Remove all that this cluster wrote to Consul, once the chart is uninstalled
     Purge(purge::Args),
     /// Print a completion script for a shell
     #[command(after_help = "Example:\n  source <(moorline completions bash)")]
     Completions { shell: clap_complete::Shell },
-}
-
-/// What a command has to say. It is printed whole, so that a closed pipe cannot change the exit code.
-#[derive(Default)]
-struct Report {
-    text: String,
-    has_errors: bool,
 }
 
 fn main() -> ExitCode {
@@ -94,7 +82,7 @@ fn run(command: Command) -> anyhow::Result<Report> {
         Command::Inject(args) => inject::run(&args),
         Command::Explain(args) => block_on(explain::run(args)),
         Command::Purge(args) => block_on(purge::run(args)),
-        Command::AclSetup(args) => block_on(acl::run(args)).map(|()| Report::default()),
+        Command::AclSetup(args) => block_on(acl_setup::run(args)).map(|()| Report::default()),
         Command::Serve(args) => {
             // With a delay, freed memory goes back only at a later allocation, which at rest never comes.
             mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, 0);
@@ -108,31 +96,4 @@ fn run(command: Command) -> anyhow::Result<Report> {
             Ok(Report { text: String::from_utf8(script)?, has_errors: false })
         }
     }
-}
-
-fn block_on<T>(command: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(command)
-}
-
-fn print(text: &str) -> io::Result<()> {
-    let mut stdout = io::stdout().lock();
-    stdout.write_all(text.as_bytes())?;
-    stdout.flush()
-}
-
-/// Only on a terminal, and not under `NO_COLOR`.
-fn wants_colour() -> bool {
-    anstream::AutoStream::choice(&io::stdout()) != anstream::ColorChoice::Never
-}
-
-/// To standard error, which may be closed too.
-fn note(text: &str) {
-    let _ = writeln!(io::stderr(), "{}", printable(text));
-}
-
-/// Users' text must not steer the terminal.
-fn printable(text: &str) -> String {
-    text.chars()
-        .map(|c| if c.is_control() && !matches!(c, '\n' | '\t') { char::REPLACEMENT_CHARACTER } else { c })
-        .collect()
 }

@@ -10,7 +10,7 @@ use moorline_model::{config::Config, consul::catalog::ClusterId, kubernetes::Nam
 use moorline_process::env;
 use serde_json::{Value, json};
 
-use crate::input::Source;
+use crate::{input::Source, output};
 
 const SELECTOR: &str = "/connectInject/namespaceSelector";
 /// The chart names this Service after the release, which values do not tell.
@@ -37,7 +37,9 @@ pub fn load(files: &[PathBuf]) -> anyhow::Result<Config> {
         config = Config::from_values(values.clone()).map_err(|cause| anyhow!("{}: {cause}", source.name))?;
     }
     if values["consul"]["throwaway"]["enabled"] == true && config.consul.address == Config::default().consul.address {
-        crate::note(&format!("note: taking Consul to be {THROWAWAY_ADDRESS}; for another release, set consul.address"));
+        output::note(&format!(
+            "note: taking Consul to be {THROWAWAY_ADDRESS}; for another release, set consul.address"
+        ));
         config.consul.address = THROWAWAY_ADDRESS.into();
     }
     Ok(config)
@@ -49,7 +51,7 @@ fn merge(values: &mut Value, mut more: Value, file: &str) {
         *selector = "".into();
     }
     for key in schema::unknown_keys(&more) {
-        crate::note(&format!("note: {file}: the chart has no value {key}, so Helm refuses this file"));
+        output::note(&format!("note: {file}: the chart has no value {key}, so Helm refuses this file"));
     }
     json_patch::merge(values, &more);
 }

@@ -16,6 +16,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::{Document, Lines, Source};
+use crate::output;
 
 pub(super) const UNRENDERED: &str =
     "an unrendered template ({{ … }}); render it first: helm template CHART | moorline check -";
@@ -55,7 +56,7 @@ fn collect<'a>(
             && text("kind").is_none()
             && value.get("metadata").is_none()
         {
-            crate::note(&format!("note: skipping {}:{line}, which is no Kubernetes object", source.name));
+            output::note(&format!("note: skipping {}:{line}, which is no Kubernetes object", source.name));
         } else if !value.is_null() {
             return Err(source.error(line, "this is no Kubernetes object: it needs apiVersion and kind"));
         }

@@ -8,6 +8,8 @@ use std::{
 use moorline_model::{annotations::dependencies::Dependency, checks::graph::Graph};
 use serde::Serialize;
 
+use crate::output;
+
 /// Deeper branches are drawn as trees of their own.
 const MAX_DEPTH: usize = 24;
 
@@ -169,7 +171,7 @@ impl Drawing {
     }
 
     pub fn dot(&self) -> String {
-        let quote = |text: &str| format!("\"{}\"", crate::printable(text).replace('\\', "\\\\").replace('"', "\\\""));
+        let quote = |text: &str| format!("\"{}\"", output::printable(text).replace('\\', "\\\\").replace('"', "\\\""));
         let nodes = self
             .nodes
             .iter()

@@ -23,7 +23,10 @@ use moorline_model::{
 use serde_json::Value;
 
 use super::{parse, routes};
-use crate::{Report, live::Cluster, printable, tunnel};
+use crate::{
+    live::{Cluster, tunnel},
+    output::{self, Report, printable},
+};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum State {
@@ -63,7 +66,7 @@ impl<'a> Chain<'a> {
             State::Unknown => ("?     ", 33),
             State::Broken => ("BROKEN", 31),
         };
-        let mark = if crate::wants_colour() { format!("\x1b[{colour}m{mark}\x1b[0m") } else { mark.into() };
+        let mark = if output::wants_colour() { format!("\x1b[{colour}m{mark}\x1b[0m") } else { mark.into() };
         let _ = writeln!(
             self.report.text,
             "  {mark} {name:12} {}",

@@ -18,8 +18,8 @@ use moorline_model::{
 use serde_json::Value;
 
 use crate::{
-    Report,
     live::{Cluster, Target, parse},
+    output::Report,
     values,
 };
 

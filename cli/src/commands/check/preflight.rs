@@ -14,14 +14,14 @@ use moorline_model::{
 
 use crate::{
     inventory::Inventory,
-    live::{Cluster, WEBHOOKS},
-    tunnel,
+    live::{Cluster, WEBHOOKS, tunnel},
+    output,
 };
 
 pub async fn findings(cluster: &Cluster, inventory: &Inventory<'_>, config: &Config) -> Vec<Finding> {
     let mut findings = Vec::new();
     if let Err(error) = look(cluster, inventory, config, &mut findings).await {
-        crate::note(&format!("note: the check for consul-k8s is incomplete, as {error:#}"));
+        output::note(&format!("note: the check for consul-k8s is incomplete, as {error:#}"));
     }
     findings
 }

@@ -7,7 +7,7 @@ use moorline_model::text::quoting::truncate;
 use serde_json::{Value, json};
 
 use super::judge::{Judged, Located, Results};
-use crate::printable;
+use crate::output::printable;
 
 /// Minified JSON is one line.
 const MAX_LINE: usize = 200;

@@ -7,8 +7,8 @@ use moorline_webhook::{Injector, Outcome};
 use serde_json::Value;
 
 use crate::{
-    Report,
     input::{self, Document, Source},
+    output::{self, Report},
     values,
 };
 
@@ -71,7 +71,7 @@ pub fn run(args: &Args) -> anyhow::Result<Report> {
                 Outcome::Refused(findings) => {
                     let place = format!("{}:{}", source.name, object.lines.of(&object.at));
                     let listed: String = findings.iter().map(|finding| format!("\n{finding}")).collect();
-                    crate::note(&format!(
+                    output::note(&format!(
                         "{place}: cannot inject {} {}:{listed}",
                         object.kind,
                         workload.metadata.path()

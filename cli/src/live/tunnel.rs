@@ -10,7 +10,7 @@ use moorline_process::env;
 use serde_json::Value;
 use tokio::net::TcpListener;
 
-use crate::live::{Cluster, explain_error};
+use super::{Cluster, explain_error};
 
 /// The user's token goes only where the user or the chart says, never to an address from a pod's spec.
 pub async fn reach_consul(cluster: &Cluster, config: Option<&Config>) -> anyhow::Result<Client> {
@@ -59,7 +59,7 @@ async fn locate(cluster: &Cluster, server: &Uri) -> anyhow::Result<Option<Socket
         return Ok(None);
     };
     let Some(service) = cluster.get(("v1", "services"), Some(namespace), name).await? else { return Ok(None) };
-    let service: Service = crate::live::parse(&service)?;
+    let service: Service = super::parse(&service)?;
     let port = server.port_u16().unwrap_or(if server.scheme_str() == Some("https") { 443 } else { 80 });
     let port_name = service.spec.ports.iter().find(|known| known.port == port).map(|known| known.name.as_str());
 

@@ -14,9 +14,9 @@ use moorline_process::env;
 use serde_json::Value;
 
 use crate::{
-    Report,
-    live::{Cluster, Target},
-    tunnel, values,
+    live::{Cluster, Target, tunnel},
+    output::{self, Report},
+    values,
 };
 
 /// A controller that still runs puts its entries back within this.
@@ -95,7 +95,7 @@ pub async fn run(args: Args) -> anyhow::Result<Report> {
                 report.text,
                 "{} {}",
                 if args.yes { "removed" } else { "would remove" },
-                crate::printable(&removal.to_string())
+                output::printable(&removal.to_string())
             );
         }
         if !args.yes || !has_entries {
@@ -137,7 +137,7 @@ async fn acl_objects(consul: &Client, cluster: &ClusterId, config: &Config) -> a
     let name = |token: &moorline_consul::acl::LoginToken| format!("the token of {}/{}", token.namespace, token.pod);
     let mut removals: Vec<_> = tokens.map(|token| Removal::Acl(name(&token), "acl/token", token.accessor)).collect();
     if all(Request::get("acl/tokens").query("authmethod", method)).await?.len() > removals.len() {
-        crate::note(&format!("note: the auth method {method} stays, as others have logged in through it"));
+        output::note(&format!("note: the auth method {method} stays, as others have logged in through it"));
         return Ok(removals);
     }
     let role = acl::controller_role(method);

@@ -22,7 +22,7 @@ use moorline_model::{
 };
 
 use super::{chain::State, parse};
-use crate::live::Cluster;
+use crate::{live::Cluster, output};
 
 const MAX_ROUTES: usize = 20;
 
@@ -119,7 +119,7 @@ pub async fn beyond_layer_four(consul: &Client, pod: &Pod) -> Vec<Finding> {
         match consul.send(&connect::config_entries(entry)).await.and_then(|reply| connect::demands(kind, &reply)) {
             Ok(more) => demands.extend(more),
             Err(error) if error.is_unknown_kind() => {}
-            Err(error) => crate::note(&format!("note: Consul's {entry} entries are left out, as {error}")),
+            Err(error) => output::note(&format!("note: Consul's {entry} entries are left out, as {error}")),
         }
     }
     layer_seven::on_pod(

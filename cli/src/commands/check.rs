@@ -4,7 +4,11 @@ mod judge;
 mod preflight;
 mod render;
 
-use crate::{Report, scope::Scope};
+use crate::{
+    output::{self, Report},
+    runtime,
+    scope::Scope,
+};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -32,14 +36,14 @@ enum Format {
 }
 
 pub fn run(args: &Args) -> anyhow::Result<Report> {
-    crate::block_on(args.scope.look(async |inventory, config, cluster| {
+    runtime::block_on(args.scope.look(async |inventory, config, cluster| {
         let mut results = judge::all(inventory, config, !args.scope.paths.is_empty());
         if let Some(cluster) = cluster.filter(|_| args.scope.paths.is_empty()) {
             let found = preflight::findings(cluster, inventory, config).await;
             results.loose.extend(found.into_iter().map(|finding| judge::Located { finding, spots: Vec::new() }));
         }
         let text = match args.output {
-            Format::Text => render::text(&results, crate::wants_colour()),
+            Format::Text => render::text(&results, output::wants_colour()),
             Format::Json => render::json(&results),
             Format::Github => render::github(&results),
         };

@@ -6,7 +6,12 @@ use draw::{Drawing, Health};
 use moorline_consul::catalog;
 use moorline_model::{checks::graph::Graph, config::Config, consul::catalog::Status};
 
-use crate::{Report, live::Cluster, scope::Scope, tunnel};
+use crate::{
+    live::{Cluster, tunnel},
+    output::{self, Report},
+    runtime,
+    scope::Scope,
+};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -32,17 +37,17 @@ enum Format {
 }
 
 pub fn run(args: &Args) -> anyhow::Result<Report> {
-    crate::block_on(args.scope.look(async |inventory, config, cluster| {
+    runtime::block_on(args.scope.look(async |inventory, config, cluster| {
         let members = inventory.assess(config).map(|(.., member)| member).collect();
         let graph = Graph::new(members, inventory.services.iter(), config);
         let mut drawing = Drawing::of(&graph);
         if let Some(cluster) = cluster
             && let Err(error) = add_health(&mut drawing, cluster, config).await
         {
-            crate::note(&format!("note: health is left out, as {error:#}"));
+            output::note(&format!("note: health is left out, as {error:#}"));
         }
         let text = match args.output {
-            Format::Tree => crate::printable(&drawing.tree()),
+            Format::Tree => output::printable(&drawing.tree()),
             Format::Dot => drawing.dot(),
             Format::Mermaid => drawing.mermaid(),
             Format::Json => drawing.json(),
