@@ -1,5 +1,9 @@
 //! The traffic rules and the instances of the services that this pod calls.
 
+pub mod address_index;
+pub mod intentions;
+pub mod watches;
+
 use std::{
     net::IpAddr,
     sync::{Arc, atomic::AtomicUsize},
@@ -23,8 +27,7 @@ use moorline_model::{
     routing::chain::{Plan, Target},
 };
 use tokio::time::sleep;
-
-use crate::watches::{self, Sender, Watched, Watches};
+use watches::{Sender, Watched, Watches};
 
 const MAX_SERVICES: usize = 64;
 const MAX_TARGETS: usize = 72;

@@ -24,9 +24,9 @@ use tokio::{
 };
 
 use crate::{
-    connections,
-    proxy::Tasks,
-    watches::{self, LOOKUP, Sender, Watches},
+    discovery::watches::{self, LOOKUP, Sender, Watches},
+    net::connections,
+    tasks::Tasks,
 };
 
 const MAX_NAMES: usize = 16;

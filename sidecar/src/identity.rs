@@ -1,5 +1,6 @@
 //! This service's certificate and the mesh's roots, kept current as one pair of TLS configurations.
 
+mod certificate;
 mod leaf;
 pub(crate) mod tls;
 
@@ -10,7 +11,7 @@ use moorline_model::{config::LeafSource, consul::servers::Servers};
 pub use tls::{Identity, unchecked_connector};
 use tokio::sync::watch;
 
-use crate::{metrics::METRICS, proxy::Tasks};
+use crate::{metrics::METRICS, tasks::Tasks};
 
 pub type Current = watch::Receiver<Arc<Identity>>;
 

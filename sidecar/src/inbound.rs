@@ -15,10 +15,12 @@ use tokio::{
 };
 
 use crate::{
-    connections::{self, Connections, HANDSHAKE_TIMEOUT, Slot},
     identity,
     metrics::{Failure, METRICS, Peer},
-    relay::{self, Remote},
+    net::{
+        connections::{self, Connections, HANDSHAKE_TIMEOUT, Slot},
+        relay::{self, Remote},
+    },
 };
 
 /// A sidecar speaks at once. A silent caller is waiting for the app to speak first.

@@ -1,44 +1,29 @@
 //! moorline-sidecar: a Consul Connect proxy at layer 4.
 
-mod book;
-mod certificate;
-mod connections;
-mod discovery;
-mod dns;
-mod endpoint;
-mod identity;
-mod inbound;
-mod lifecycle;
-mod metrics;
-mod outbound;
-mod policy;
-mod probes;
-mod proxy;
-mod relay;
-mod scrape;
-mod transparent;
-mod upstream;
-mod watches;
-mod wire;
-
 use std::process::ExitCode;
+
+const USAGE: &str = concat!(
+    "moorline-sidecar ",
+    env!("CARGO_PKG_VERSION"),
+    ": takes its settings from the variables that Moorline's webhook sets\n",
+    "  moorline-sidecar        run the proxy\n",
+    "  moorline-sidecar await  return once the running proxy's listeners are up"
+);
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
     let outcome = match std::env::args_os().nth(1) {
-        None => proxy::run().await,
-        Some(argument) if argument == "await" => lifecycle::await_start().await,
+        None => moorline_sidecar::run().await,
+        Some(argument) if argument == "await" => moorline_sidecar::await_start().await,
         Some(argument) => {
-            println!(
-                "moorline-sidecar {}: takes its settings from the variables that Moorline's webhook sets",
-                env!("CARGO_PKG_VERSION")
-            );
-            println!(
-                "  moorline-sidecar        run the proxy\n  moorline-sidecar await  return once the running proxy's \
-                 listeners are up"
-            );
-            return ExitCode::from(if argument == "--version" || argument == "--help" { 0 } else { 2 });
+            println!("{USAGE}");
+            let was_asked_for = argument == "--version" || argument == "--help";
+            return if was_asked_for { ExitCode::SUCCESS } else { ExitCode::from(2) };
         }
     };
-    outcome.inspect_err(|error| eprintln!("error: {error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    if let Err(error) = outcome {
+        eprintln!("error: {error:#}");
+        return ExitCode::FAILURE;
+    }
+    ExitCode::SUCCESS
 }

@@ -1,5 +1,8 @@
 //! Chooses an instance for one of the app's connections, and dials it.
 
+pub mod transparent;
+pub mod upstream;
+
 use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
@@ -17,13 +20,14 @@ use tokio::{
 };
 
 use crate::{
-    connections::{self, Connections, HANDSHAKE_TIMEOUT},
-    discovery::{Discovery, Endpoint, Host, Instances},
+    discovery::{Discovery, Endpoint, Host, Instances, watches::LOOKUP},
     identity,
     metrics::{Failure, METRICS, Peer},
-    relay,
-    watches::LOOKUP,
-    wire::Dialled,
+    net::{
+        connections::{self, Connections, HANDSHAKE_TIMEOUT},
+        relay,
+        tls_stream::Dialled,
+    },
 };
 
 const MAX_ATTEMPTS: usize = 3;

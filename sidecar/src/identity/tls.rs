@@ -20,10 +20,8 @@ use rustls::{
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
-use crate::{
-    certificate::Facts,
-    wire::{Accepted, Dialled, Secured},
-};
+use super::certificate::Facts;
+use crate::net::tls_stream::{Accepted, Dialled, Secured};
 
 /// Made anew when the roots or the certificate change, which also drops every resumable session.
 pub struct Identity {

@@ -9,12 +9,15 @@ use moorline_model::{
 };
 use tokio::{net::TcpStream, time::Instant};
 
+use super::{AnyInstance, Link, Outbound};
 use crate::{
-    connections::{self, Connections},
-    discovery::Instances,
-    outbound::{self, AnyInstance, Link, Outbound},
-    proxy::Tasks,
-    watches::{LOOKUP, Watched},
+    discovery::{
+        Instances,
+        watches::{LOOKUP, Watched},
+    },
+    net::connections::{self, Connections},
+    outbound,
+    tasks::Tasks,
 };
 
 struct Listed {

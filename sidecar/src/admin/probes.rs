@@ -25,7 +25,8 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{connections, endpoint, identity, proxy::Tasks};
+use super::endpoint;
+use crate::{identity, net::connections, tasks::Tasks};
 
 /// As many as the kubelet follows.
 const MAX_REDIRECTS: usize = 10;

@@ -13,7 +13,8 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use crate::{connections, endpoint, proxy::Tasks};
+use super::endpoint;
+use crate::{net::connections, tasks::Tasks};
 
 /// The kubelet does nothing else for the pod while the hook runs, not even delete it.
 const STARTUP_TIMEOUT: Duration = Duration::from_secs(30);

@@ -13,7 +13,8 @@ use moorline_model::contract::{
 };
 use moorline_process::env;
 
-use crate::{connections, endpoint, metrics::METRICS, proxy::Tasks};
+use super::endpoint;
+use crate::{metrics::METRICS, net::connections, tasks::Tasks};
 
 /// Within Prometheus's default of 10 s, so that a stuck app does not take the proxy's metrics along.
 const APP_TIMEOUT: Duration = Duration::from_secs(5);

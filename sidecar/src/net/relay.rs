@@ -18,13 +18,11 @@ use tokio::{
     net::TcpStream,
 };
 
-use crate::{
-    metrics::Meter,
-    wire::{self, Secured, Side},
-};
+use super::tls_stream::{self, Secured, Side};
+use crate::metrics::Meter;
 
 thread_local! {
-    static SCRATCH: RefCell<Vec<u8>> = RefCell::new(vec![0; wire::BATCH]);
+    static SCRATCH: RefCell<Vec<u8>> = RefCell::new(vec![0; tls_stream::BATCH]);
 }
 
 /// Makes the close of `stream` a reset, so that its other end cannot mistake a failure for a complete answer.
@@ -137,7 +135,7 @@ impl Direction {
         let bare_end = || is_reader_reset.then(|| ErrorKind::ConnectionReset.into());
         SCRATCH.with_borrow_mut(|scratch| {
             loop {
-                ready!(wire::drain(context, to.as_mut(), &mut self.unwritten))?;
+                ready!(tls_stream::drain(context, to.as_mut(), &mut self.unwritten))?;
                 if self.has_written {
                     ready!(to.as_mut().poll_flush(context))?;
                     self.has_written = false;
@@ -174,10 +172,9 @@ mod tests {
     use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 
     use super::*;
-    use crate::{
-        metrics::{METRICS, Peer},
-        wire::tests::sockets,
-    };
+    use crate::metrics::METRICS;
+    use crate::metrics::Peer;
+    use crate::net::tls_stream::tests::sockets;
 
     #[tokio::test]
     async fn a_reset_that_a_write_meets_first_still_reaches_the_app() -> anyhow::Result<()> {

@@ -6,7 +6,7 @@ use moorline_consul::{Client, Error, Retry};
 use moorline_model::{consul::spiffe::SpiffeId, routing::intentions::Policy};
 use tokio::sync::watch;
 
-use crate::proxy::Tasks;
+use crate::tasks::Tasks;
 
 /// The default policy has no index to block on, so it is asked for again this often.
 const REFRESH: Duration = Duration::from_secs(25);

@@ -13,23 +13,16 @@ use moorline_model::{
     },
 };
 use moorline_process::env;
-use tokio::task::JoinSet;
 
 use crate::{
-    book::Book,
-    connections::{self, Connections},
-    discovery::Discovery,
+    admin::{lifecycle, probes, scrape},
+    discovery::{Discovery, address_index::Book, intentions},
     dns, identity,
     inbound::Inbound,
-    lifecycle,
-    outbound::Outbound,
-    policy, probes, scrape,
-    transparent::Transparent,
-    upstream,
+    net::connections::{self, Connections},
+    outbound::{Outbound, transparent::Transparent, upstream},
+    tasks::Tasks,
 };
-
-/// The tasks that must run as long as the proxy does.
-pub type Tasks = JoinSet<()>;
 
 pub async fn run() -> anyhow::Result<()> {
     let termination = moorline_process::termination()?;
@@ -87,7 +80,7 @@ async fn start(
     let book = async {
         anyhow::Ok(if redirect.is_some() { Some(Book::open(consul.clone(), env::cluster()?).await) } else { None })
     };
-    let (policy, book, _) = tokio::join!(policy::follow(consul, own, tasks), book, discovered);
+    let (policy, book, _) = tokio::join!(intentions::follow(consul, own, tasks), book, discovered);
     if let Some((book, redirect)) = book?.zip(redirect.as_ref()) {
         let mesh_destinations_only = redirect.mesh_destinations_only;
         Transparent { book, outbound, consul: consul.clone(), mesh_destinations_only }.start(connections, tasks)?;

@@ -13,7 +13,7 @@ use moorline_model::{
 };
 use tokio::time::{Instant, sleep};
 
-use crate::watches::{self, LOOKUP, Sender, Watched, Watches};
+use super::watches::{self, LOOKUP, Sender, Watched, Watches};
 
 const MAX_PAGES: usize = 40;
 /// A page's watch also wakes for the other pages under its service name.

@@ -19,13 +19,12 @@ use tokio::{
     time::{Instant, timeout},
 };
 
+use super::{AnyInstance, Candidate, Choice, Link, Outbound};
 use crate::{
-    book::Book,
-    connections::{self, Connections},
-    discovery::{Endpoint, Host, Instances},
-    outbound::{self, AnyInstance, Candidate, Choice, Link, Outbound},
-    proxy::Tasks,
-    watches::LOOKUP,
+    discovery::{Endpoint, Host, Instances, address_index::Book, watches::LOOKUP},
+    net::connections::{self, Connections},
+    outbound,
+    tasks::Tasks,
 };
 
 /// The app sees its connection as made, so its own timeout for that no longer applies.
@@ -79,7 +78,7 @@ impl Transparent {
         // One that was dialled to this very listener would come back for ever.
         let Some(destination) = connections::original_destination(&app).filter(|to| app.local_addr().ok() != Some(*to))
         else {
-            return crate::relay::reset(&app);
+            return crate::net::relay::reset(&app);
         };
         let (upstream, link) = match Box::pin(self.book.look_up(destination.ip())).await {
             Ok(listing) => Box::pin(self.dial(&listing, destination)).await,

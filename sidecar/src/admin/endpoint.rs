@@ -10,7 +10,7 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::net::TcpListener;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::connections::{self, HANDSHAKE_TIMEOUT};
+use crate::net::connections::{self, HANDSHAKE_TIMEOUT};
 
 /// Their callers prove no identity, so they get little room and little time. One more pushes out the oldest, so that
 /// stalled callers cannot fail a probe.
