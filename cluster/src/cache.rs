@@ -94,21 +94,21 @@ impl View {
             Change::Put(WorkloadOf(workload, ..))
                 if !matches!(decision::decide(&workload.template, None, config), Decision::Skip(_)) =>
             {
-                let shelf = self.workloads.entry(workload.metadata.namespace.clone()).or_default();
-                shelf.insert((kind, workload.metadata.uid.clone()), workload);
+                let in_namespace = self.workloads.entry(workload.metadata.namespace.clone()).or_default();
+                in_namespace.insert((kind, workload.metadata.uid.clone()), workload);
             }
             Change::Put(WorkloadOf(Workload { metadata, .. }, ..))
             | Change::Gone(WorkloadOf(Workload { metadata, .. }, ..)) => {
-                let Some(shelf) = self.workloads.get_mut(&metadata.namespace) else { return };
-                shelf.remove(&(kind, metadata.uid));
-                if shelf.is_empty() {
+                let Some(in_namespace) = self.workloads.get_mut(&metadata.namespace) else { return };
+                in_namespace.remove(&(kind, metadata.uid));
+                if in_namespace.is_empty() {
                     self.workloads.remove(&metadata.namespace);
                 }
             }
             Change::Listed(uids) => {
                 self.workloads
                     .values_mut()
-                    .for_each(|shelf| shelf.retain(|(of, uid), _| *of != kind || uids.contains(uid)));
+                    .for_each(|in_namespace| in_namespace.retain(|(of, uid), _| *of != kind || uids.contains(uid)));
             }
         }
     }

@@ -6,17 +6,17 @@ use moorline_model::kubernetes::{Meta, Service};
 
 #[derive(Clone, Debug, Default)]
 pub struct ServiceIndex {
-    namespaces: HashMap<String, Shelf>,
+    namespaces: HashMap<String, NamespaceIndex>,
 }
 
 #[derive(Clone, Debug, Default)]
-struct Shelf {
+struct NamespaceIndex {
     services: BTreeMap<String, Service>,
     /// Label key → value → Services. Each is filed under one pair of its selector, the least crowded.
     filed: HashMap<String, HashMap<String, BTreeSet<String>>>,
 }
 
-impl Shelf {
+impl NamespaceIndex {
     fn filed_under(&self, key: &str, value: &str) -> Option<&BTreeSet<String>> {
         self.filed.get(key)?.get(value)
     }
@@ -39,20 +39,26 @@ impl Shelf {
 impl ServiceIndex {
     /// Gives the Service that this one replaces.
     pub fn insert(&mut self, service: Service) -> Option<Service> {
-        let shelf = self.namespaces.entry(service.metadata.namespace.clone()).or_default();
-        let old = shelf.remove(service.name());
-        let crowd = |(key, value): &(&String, &String)| shelf.filed_under(key, value).map_or(0, BTreeSet::len);
+        let in_namespace = self.namespaces.entry(service.metadata.namespace.clone()).or_default();
+        let old = in_namespace.remove(service.name());
+        let crowd = |(key, value): &(&String, &String)| in_namespace.filed_under(key, value).map_or(0, BTreeSet::len);
         if let Some((key, value)) = service.selector().and_then(|pairs| pairs.iter().min_by_key(crowd)) {
-            shelf.filed.entry(key.clone()).or_default().entry(value.clone()).or_default().insert(service.name().into());
+            in_namespace
+                .filed
+                .entry(key.clone())
+                .or_default()
+                .entry(value.clone())
+                .or_default()
+                .insert(service.name().into());
         }
-        shelf.services.insert(service.name().into(), service);
+        in_namespace.services.insert(service.name().into(), service);
         old
     }
 
     pub fn remove(&mut self, service: &Meta) -> Option<Service> {
-        let shelf = self.namespaces.get_mut(&service.namespace)?;
-        let removed = shelf.remove(&service.name);
-        if shelf.services.is_empty() {
+        let in_namespace = self.namespaces.get_mut(&service.namespace)?;
+        let removed = in_namespace.remove(&service.name);
+        if in_namespace.services.is_empty() {
             self.namespaces.remove(&service.namespace);
         }
         removed
@@ -63,15 +69,15 @@ impl ServiceIndex {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Service> {
-        self.namespaces.values().flat_map(|shelf| shelf.services.values())
+        self.namespaces.values().flat_map(|in_namespace| in_namespace.services.values())
     }
 
     /// Sorted by name.
     pub fn selecting(&self, pod: &Meta) -> Vec<&Service> {
-        let Some(shelf) = self.namespaces.get(&pod.namespace) else { return Vec::new() };
-        let names = pod.labels.iter().filter_map(|(key, value)| shelf.filed_under(key, value)).flatten();
+        let Some(in_namespace) = self.namespaces.get(&pod.namespace) else { return Vec::new() };
+        let names = pod.labels.iter().filter_map(|(key, value)| in_namespace.filed_under(key, value)).flatten();
         let mut found: Vec<&Service> =
-            names.filter_map(|name| shelf.services.get(name)).filter(|service| service.selects(pod)).collect();
+            names.filter_map(|name| in_namespace.services.get(name)).filter(|service| service.selects(pod)).collect();
         found.sort_by_key(|service| service.name());
         found
     }

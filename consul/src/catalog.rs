@@ -112,7 +112,7 @@ impl Health {
     }
 
     /// Its id holds only an address and the cluster's id, so it is safe in a filter.
-    pub fn of_book(part: address_index::Part, cluster: &ClusterId) -> Request {
+    pub fn of_address_index(part: address_index::Part, cluster: &ClusterId) -> Request {
         Self::of_service(&part.service(), "").query("filter", format!("Service.ID == \"{}\"", part.id(cluster)))
     }
 
@@ -141,13 +141,13 @@ impl QueryAnswer {
     }
 }
 
-/// `None` if the book has no such part. A part that cannot be read is an error, so that it is not taken for deleted.
-pub fn book_part<T: serde::de::DeserializeOwned>(reply: &Reply) -> Result<Option<T>, Error> {
+/// `None` if the address index has no such part. A part that cannot be read is an error, so that it is not taken for deleted.
+pub fn address_index_part<T: serde::de::DeserializeOwned>(reply: &Reply) -> Result<Option<T>, Error> {
     let listed: Option<Vec<Item<Health>>> = reply.whole()?.json()?;
     let Some(first) = listed.into_iter().flatten().next() else { return Ok(None) };
     match first.readable().and_then(|health| address_index::read(&health.service)) {
         Some(part) => Ok(Some(part)),
-        None => Err(Error::Decode("a damaged address book".into())),
+        None => Err(Error::Decode("a damaged address index".into())),
     }
 }
 

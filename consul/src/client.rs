@@ -152,7 +152,7 @@ impl Client {
         let mut server = self.0.current.load(Relaxed);
         for _ in 1..count {
             match attempt(server).await {
-                Err(error) if error.is_passing() => {
+                Err(error) if error.is_transient() => {
                     tracing::debug!(%error, "trying the next Consul server");
                     let next = (server + 1) % count;
                     // Of many requests that fail together, only the first moves on.

@@ -51,10 +51,10 @@ pub enum Error {
 
 impl Error {
     /// Whether the same request may succeed later, or on another server, with nothing changed.
-    pub fn is_passing(&self) -> bool {
+    pub fn is_transient(&self) -> bool {
         match self {
             Self::Transport { .. } => true,
-            Self::Login(cause) => cause.is_passing(),
+            Self::Login(cause) => cause.is_transient(),
             Self::Status { status: StatusCode::INTERNAL_SERVER_ERROR, body } => {
                 let lost_its_connection = body == "EOF" || body.ends_with(": EOF") || body.ends_with("unexpected EOF");
                 lost_its_connection || OUTAGE_PHRASES.iter().any(|phrase| self.says(phrase))
@@ -65,7 +65,7 @@ impl Error {
     }
 
     pub fn is_refused_login(&self) -> bool {
-        matches!(self, Self::Login(cause) if !cause.is_passing())
+        matches!(self, Self::Login(cause) if !cause.is_transient())
     }
 
     pub fn is_forbidden(&self) -> bool {
@@ -146,7 +146,7 @@ mod tests {
             (429, ""),
             (503, ""),
         ] {
-            assert!(answer(status, body).is_passing(), "{status} {body}");
+            assert!(answer(status, body).is_transient(), "{status} {body}");
         }
     }
 
@@ -160,7 +160,7 @@ mod tests {
             (400, "unknown field"),
             (403, "Permission denied"),
         ] {
-            assert!(!answer(status, body).is_passing(), "{status} {body}");
+            assert!(!answer(status, body).is_transient(), "{status} {body}");
         }
     }
 

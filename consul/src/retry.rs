@@ -95,7 +95,7 @@ impl Retry {
     }
 
     pub fn note_failure(&mut self, error: &Error) {
-        let backoff = if error.is_passing() { &mut self.after_outage } else { &mut self.after_refusal };
+        let backoff = if error.is_transient() { &mut self.after_outage } else { &mut self.after_refusal };
         self.not_before = Some(Instant::now() + backoff.delay());
     }
 

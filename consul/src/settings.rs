@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 use anyhow::{Context, bail};
 use http::Uri;
 use moorline_model::{
-    consul::catalog::meta, contract::injected_pod::env as names, registration::startup::Whoami, text::value,
+    consul::catalog::meta, contract::injected_pod::env as names, registration::startup::OwnPod, text::value,
 };
 use moorline_process::env;
 
@@ -118,7 +118,7 @@ fn authorities() -> anyhow::Result<String> {
 
 fn credentials() -> anyhow::Result<Credentials> {
     if let Some(method) = env::optional(names::CONSUL_AUTH_METHOD) {
-        let meta = login_meta(&env::whoami()?, env::optional(names::CLUSTER));
+        let meta = login_meta(&env::own_pod()?, env::optional(names::CLUSTER));
         return Ok(Credentials::Login { method, bearer_file: env::required(names::CONSUL_BEARER_FILE)?.into(), meta });
     }
     let file = env::optional("CONSUL_HTTP_TOKEN_FILE").map(|path| Credentials::TokenFile(path.into()));
@@ -128,7 +128,7 @@ fn credentials() -> anyhow::Result<Credentials> {
 pub(crate) const POD: &str = "pod";
 
 /// What a login says of itself, so that the controller can remove its token when the pod is gone.
-pub fn login_meta(pod: &Whoami, cluster: Option<String>) -> BTreeMap<String, String> {
+pub fn login_meta(pod: &OwnPod, cluster: Option<String>) -> BTreeMap<String, String> {
     let own = [(POD.into(), format!("{}/{}", pod.namespace, pod.name)), (meta::POD_UID.into(), pod.uid.clone())];
     own.into_iter().chain(cluster.map(|cluster| (meta::CLUSTER.into(), cluster))).collect()
 }

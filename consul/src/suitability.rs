@@ -124,7 +124,9 @@ fn refused(rights: &[Right], answer: Result<Reply, Error>) -> Result<Vec<Right>,
     }
     let verdicts: Vec<Verdict> = match answer {
         Ok(reply) => reply::list(&reply)?,
-        Err(error) if error.is_passing() || error.is_refused_login() || error.is_unknown_token() => return Err(error),
+        Err(error) if error.is_transient() || error.is_refused_login() || error.is_unknown_token() => {
+            return Err(error);
+        }
         // ACLs are off, or a proxy keeps us from this internal path. Neither shows that a right is lacking.
         Err(_) => return Ok(Vec::new()),
     };

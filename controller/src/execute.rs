@@ -1,4 +1,4 @@
-//! Carries out the planner's tasks.
+//! Carries out the planner's effects.
 
 use std::{
     collections::BTreeMap,
@@ -23,7 +23,7 @@ use moorline_process::calls;
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 
-use crate::planner::{Input, NodeContents, Subject, Task, Write, WriteOutcome};
+use crate::planner::{Effect, Input, NodeContents, Subject, Write, WriteOutcome};
 
 /// Toward each of Consul and the API server. With the watches, well within Consul's 200 connections per client.
 const CONCURRENCY: usize = 32;
@@ -48,49 +48,49 @@ impl Executor {
         Self { kubernetes, consul, cluster, kubernetes_room, consul_room, consul_is_away, writes_are_forbidden }
     }
 
-    pub async fn run(&self, task: Task) -> Option<Input> {
-        let is_for_consul = matches!(task, Task::ReadNode { .. } | Task::Write { .. });
+    pub async fn run(&self, effect: Effect) -> Option<Input> {
+        let is_for_consul = matches!(effect, Effect::ReadNode { .. } | Effect::Write { .. });
         let room = if is_for_consul { &self.consul_room } else { &self.kubernetes_room };
         let _permit = room.acquire().await;
         // The planner backs off for each node alone, and there can be thousands.
         if is_for_consul && self.consul_is_away.load(Relaxed) {
             self.consul.await_retry_budget().await;
         }
-        // On the heap only now, so that thousands of waiting tasks stay small.
-        Box::pin(self.carry_out(task)).await
+        // On the heap only now, so that thousands of waiting effects stay small.
+        Box::pin(self.carry_out(effect)).await
     }
 
-    async fn carry_out(&self, task: Task) -> Option<Input> {
-        Some(match task {
-            Task::ListServices { namespace } => {
+    async fn carry_out(&self, effect: Effect) -> Option<Input> {
+        Some(match effect {
+            Effect::ListServices { namespace } => {
                 let listed = moorline_cluster::list(&self.kubernetes, Some(&namespace)).await;
                 Input::ServicesListed { services: note("list Services", listed), namespace }
             }
-            Task::SetConditions { pod, version, conditions } => {
+            Effect::SetConditions { pod, version, conditions } => {
                 let stored = note("set a pod's conditions", self.set_conditions(&pod, version, &conditions).await);
                 Input::ConditionsSet { uid: pod.uid, stored: stored == Some(true) }
             }
-            Task::OpenGate { pod, gate } => {
+            Effect::OpenGate { pod, gate } => {
                 let stored = note("set a pod's conditions", self.set_conditions(&pod, None, &[gate]).await);
                 Input::GateOpened { uid: pod.uid, stored: stored == Some(true) }
             }
-            Task::MarkForCniPlugin { pod } => {
+            Effect::MarkForCniPlugin { pod } => {
                 let stored = note("annotate a pod for the CNI plugin", self.mark_for_cni_plugin(&pod).await);
                 Input::MarkedForCniPlugin { uid: pod.uid, stored: stored == Some(true) }
             }
-            Task::Report { subject, finding } => {
+            Effect::Report { subject, finding } => {
                 let object = format!("{} {}/{}", subject.kind, subject.namespace, subject.name);
                 tracing::warn!(object, "{}", finding.one_line());
                 note("record an Event", self.report(&subject, &finding).await);
                 return None;
             }
-            Task::ReadNode { node } => {
+            Effect::ReadNode { node } => {
                 let read = self.read_node(&node).await;
                 self.note_consul(read.as_ref().err());
                 let contents = read.ok();
                 Input::NodeRead { node, contents }
             }
-            Task::Write { node, write } => Input::Written { outcome: self.write(&node, &write).await, node, write },
+            Effect::Write { node, write } => Input::Written { outcome: self.write(&node, &write).await, node, write },
         })
     }
 
@@ -116,7 +116,7 @@ impl Executor {
                 outcome
             }
             // A token that Consul has lost says nothing about this write.
-            Err(error @ Error::Status { .. }) if !error.is_passing() && !error.is_unknown_token() => {
+            Err(error @ Error::Status { .. }) if !error.is_transient() && !error.is_unknown_token() => {
                 let entry = if let Write::Register(entry) = write { Some(&entry.instance.id) } else { None };
                 // Without the right to write, every entry is rejected alike, and the planner retries each by itself.
                 let is_forbidden = error.is_forbidden() && !error.needs_mesh_write();

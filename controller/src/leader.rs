@@ -1,4 +1,4 @@
-//! What the leading replica runs: watches into the planner, and its tasks out.
+//! What the leading replica runs: watches into the planner, and its effects out.
 
 use std::{
     collections::HashSet,
@@ -21,16 +21,16 @@ use crate::{
     execute::Executor,
     metrics::Metrics,
     observe::{
-        catalog::{CatalogWatch, Rush},
+        catalog::{CatalogWatch, WriteBackpressure},
         foreign_entries,
     },
     planner::{Input, Planner},
-    upkeep::{imports::Importer, tokens::Reaper, virtual_ips::VirtualIps},
+    upkeep::{imports::Importer, tokens::TokenCleaner, virtual_ips::VirtualIps},
 };
 
 /// Inputs that arrive together are planned for together.
 const BATCH: usize = 256;
-const CENSUS_PERIOD: Duration = Duration::from_secs(1);
+const METRICS_PERIOD: Duration = Duration::from_secs(1);
 
 pub struct Controller {
     pub kubernetes: kube::Client,
@@ -65,7 +65,7 @@ impl Controller {
     async fn lead(&self) {
         let (sender, mut inputs) = mpsc::channel(BATCH);
         let (running, running_seen) = watch::channel(HashSet::new());
-        let (is_saturated, rush) = watch::channel(false);
+        let (is_saturated, backpressure) = watch::channel(false);
         // Dropping this ends every watch and every write under way.
         let mut work = JoinSet::new();
         work.spawn(self.forward(Input::Pod, &sender));
@@ -73,11 +73,16 @@ impl Controller {
         work.spawn(self.forward(Input::Node, &sender));
         work.spawn(self.forward(Input::Namespace, &sender));
         work.spawn(self.forward_service_ranges(&sender));
-        work.spawn(foreign_entries::run(self.consul.clone(), sender.clone(), Rush(rush.clone())));
+        work.spawn(foreign_entries::run(self.consul.clone(), sender.clone(), WriteBackpressure(backpressure.clone())));
         for kind in layer_seven::KINDS {
             work.spawn(foreign_entries::demands(self.consul.clone(), kind, sender.clone()));
         }
-        work.spawn(CatalogWatch::run(self.consul.clone(), self.cluster.clone(), sender.clone(), Rush(rush)));
+        work.spawn(CatalogWatch::run(
+            self.consul.clone(),
+            self.cluster.clone(),
+            sender.clone(),
+            WriteBackpressure(backpressure),
+        ));
         let (kubernetes, consul, cluster) = (self.kubernetes.clone(), self.consul.clone(), self.cluster.clone());
         let executor = Arc::new(Executor::new(kubernetes.clone(), consul.clone(), cluster.clone()));
         let (virtual_ip_changes, changes_to_make) = mpsc::unbounded_channel();
@@ -100,12 +105,14 @@ impl Controller {
         }
         let acls = &self.config.consul.acls;
         if acls.enabled {
-            work.spawn(Reaper { kubernetes, consul, cluster, auth_method: acls.auth_method.clone() }.run(running_seen));
+            work.spawn(
+                TokenCleaner { kubernetes, consul, cluster, auth_method: acls.auth_method.clone() }.run(running_seen),
+            );
         }
 
         let mut planner = Planner::new(self.config.clone(), self.cluster.clone());
-        let (mut census, mut batch, mut has_lost_pods) = (interval(CENSUS_PERIOD), Vec::new(), false);
-        census.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let (mut counts, mut batch, mut has_lost_pods) = (interval(METRICS_PERIOD), Vec::new(), false);
+        counts.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             let deadline = planner.next_deadline();
             tokio::select! {
@@ -116,8 +123,8 @@ impl Controller {
                         return tracing::error!(%error, "a task failed; starting afresh");
                     }
                 }
-                _ = census.tick() => {
-                    self.metrics.show(Some(planner.census()));
+                _ = counts.tick() => {
+                    self.metrics.show(Some(planner.counts()));
                     if acls.enabled && planner.is_complete() && std::mem::take(&mut has_lost_pods) {
                         running.send_replace(planner.running_pods().map(String::from).collect());
                     }
@@ -128,10 +135,10 @@ impl Controller {
                     matches!(&input, Input::Pod(change) if !matches!(&**change, Change::Put(pod) if !pod.has_ended()));
                 planner.take(input, Instant::now());
             }
-            for task in planner.plan(Instant::now()) {
+            for effect in planner.plan(Instant::now()) {
                 let (executor, sender) = (executor.clone(), sender.clone());
                 work.spawn(async move {
-                    if let Some(result) = executor.run(task).await {
+                    if let Some(result) = executor.run(effect).await {
                         let _ = sender.send(result).await;
                     }
                 });

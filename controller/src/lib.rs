@@ -1,7 +1,7 @@
 //! Makes Consul's catalog equal to what the model wants, and tells pods where they stand.
 //!
 //! [`planner`] takes every decision and does no I/O, so that tests can drive it through any history. The other
-//! modules feed it what watches see, and carry out its tasks.
+//! modules feed it what watches see, and carry out its effects.
 
 mod election;
 mod execute;

@@ -6,7 +6,7 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use crate::planner::Census;
+use crate::planner::Counts;
 
 #[derive(Clone, Default)]
 pub struct Metrics {
@@ -38,16 +38,16 @@ impl Metrics {
     }
 
     /// `None` on a replica that does not lead.
-    pub(crate) fn show(&self, census: Option<Census>) {
-        self.leader.set(census.is_some().into());
-        let census = census.unwrap_or_default();
+    pub(crate) fn show(&self, counts: Option<Counts>) {
+        self.leader.set(counts.is_some().into());
+        let counts = counts.unwrap_or_default();
         for verdict in Verdict::ALL {
-            let count = census.verdicts.get(&verdict).copied().unwrap_or(0);
+            let count = counts.verdicts.get(&verdict).copied().unwrap_or(0);
             self.pods.get_or_create(&[("verdict", verdict.as_str())]).set(count as i64);
         }
-        self.failing_successors.set(census.failing_successors as i64);
-        self.pending_writes.set(census.pending_writes as i64);
+        self.failing_successors.set(counts.failing_successors as i64);
+        self.pending_writes.set(counts.pending_writes as i64);
         self.oldest_pending
-            .set(census.oldest_pending.as_ref().map(Instant::elapsed).unwrap_or_default().as_secs() as i64);
+            .set(counts.oldest_pending.as_ref().map(Instant::elapsed).unwrap_or_default().as_secs() as i64);
     }
 }

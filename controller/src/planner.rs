@@ -1,4 +1,4 @@
-//! The controller's decisions: observations and results in, tasks out.
+//! The controller's decisions: observations and results in, effects out.
 
 mod catalog;
 mod sources;
@@ -6,7 +6,7 @@ mod timers;
 
 use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
-pub use catalog::node::{CheckTally, NodeContents, Sighting};
+pub use catalog::node::{CheckTally, NodeContents, Observation};
 use catalog::{Owner, Reconciler};
 use moorline_cluster::Change;
 use moorline_model::{
@@ -16,8 +16,8 @@ use moorline_model::{
     finding::{Finding, Verdict},
     kubernetes::{Condition, EndpointSlice, Meta, Namespace, Node, Pod, PodParts, Service, ServiceCidr},
 };
-use sources::{address_index::Book, catalog_only::PlainPods, exports::Exports, pods::Pods};
-pub use sources::{address_index::Survey, assignments::VirtualIpChange};
+use sources::{address_index::AddressIndex, catalog_only::CatalogOnlyPods, exports::Exports, pods::Pods};
+pub use sources::{address_index::ForeignEntries, assignments::VirtualIpChange};
 
 /// A namespace and a name.
 type Name = (String, String);
@@ -42,7 +42,7 @@ impl Subject {
 }
 
 #[derive(Clone, Debug)]
-pub enum Task {
+pub enum Effect {
     /// A consistent read.
     ListServices {
         namespace: String,
@@ -103,8 +103,8 @@ pub enum Input {
     Namespace(Box<Change<Namespace>>),
     ServiceRange(Box<Change<ServiceCidr>>),
     Slice(Box<Change<EndpointSlice>>),
-    Saw(Sighting),
-    Surveyed(Survey),
+    Observed(Observation),
+    ForeignEntries(ForeignEntries),
     Demands { kind: &'static str, demands: Vec<Demand> },
     ServicesListed { namespace: String, services: Option<Vec<Service>> },
     ConditionsSet { uid: String, stored: bool },
@@ -115,7 +115,7 @@ pub enum Input {
 }
 
 #[derive(Debug, Default)]
-pub struct Census {
+pub struct Counts {
     pub verdicts: BTreeMap<Verdict, usize>,
     pub failing_successors: usize,
     pub pending_writes: usize,
@@ -125,19 +125,19 @@ pub struct Census {
 pub struct Planner {
     pod_parts: PodParts,
     pods: Pods,
-    plain: PlainPods,
+    catalog_only: CatalogOnlyPods,
     exports: Exports,
-    book: Book,
+    address_index: AddressIndex,
     catalog: Reconciler,
 }
 
 impl Planner {
     pub fn new(config: Config, cluster: ClusterId) -> Self {
         Self {
-            book: Book::new(&config, cluster.clone()),
+            address_index: AddressIndex::new(&config, cluster.clone()),
             pod_parts: PodParts::default(),
             pods: Pods::new(config, cluster),
-            plain: PlainPods::default(),
+            catalog_only: CatalogOnlyPods::default(),
             exports: Exports::default(),
             catalog: Reconciler::default(),
         }
@@ -147,41 +147,41 @@ impl Planner {
         match input {
             Input::Pod(change) => {
                 let change = change.map(|pod| self.pod_parts.keep(pod));
-                self.book.pod_changed(&change);
-                self.plain.pod_changed(&change, &self.pods.config);
+                self.address_index.pod_changed(&change);
+                self.catalog_only.pod_changed(&change, &self.pods.config);
                 self.pods.pod_changed(change);
             }
             Input::Service(change) => {
                 let touched = self.pods.service_changed(*change);
-                self.book.services_changed(&touched);
+                self.address_index.services_changed(&touched);
                 self.exports.services_changed(&touched);
             }
             Input::Node(change) => {
                 let touched = self.pods.node_changed(*change, &mut self.catalog);
                 if !touched.is_empty() && self.is_complete() {
-                    self.book.nodes_changed();
-                    self.plain.revisit_where(|pod| touched.contains(&pod.spec.node_name));
+                    self.address_index.nodes_changed();
+                    self.catalog_only.revisit_where(|pod| touched.contains(&pod.spec.node_name));
                     self.exports.nodes_changed(&self.pods.view.services);
                 }
             }
             Input::Slice(change) => self.exports.slice_changed(*change),
-            Input::GateOpened { uid, stored } => self.plain.gate_opened(&uid, stored, now),
-            Input::ServiceRange(change) => self.book.service_range_changed(*change),
+            Input::GateOpened { uid, stored } => self.catalog_only.gate_opened(&uid, stored, now),
+            Input::ServiceRange(change) => self.address_index.service_range_changed(*change),
             Input::Demands { kind, demands } => self.pods.demands_changed(kind, demands),
-            Input::Surveyed(survey) => {
-                self.pods.neighbours_changed(&survey.neighbours);
-                self.book.surveyed(survey);
+            Input::ForeignEntries(foreign) => {
+                self.pods.their_proxies_changed(&foreign.their_proxies);
+                self.address_index.foreign_entries_changed(foreign);
             }
             Input::Namespace(change) => {
                 if let Change::Put(namespace) = &*change {
-                    self.plain.revisit_where(|pod| pod.metadata.namespace == namespace.metadata.name);
+                    self.catalog_only.revisit_where(|pod| pod.metadata.namespace == namespace.metadata.name);
                 }
                 self.pods.namespace_changed(*change);
             }
             Input::ServicesListed { namespace, services } => self.pods.services_listed(&namespace, services, now),
             Input::ConditionsSet { uid, stored } => self.pods.conditions_set(&uid, stored, now),
             Input::MarkedForCniPlugin { uid, stored } => self.pods.marked_for_cni_plugin(&uid, stored, now),
-            Input::Saw(sighting) => self.catalog.saw(sighting, now),
+            Input::Observed(observation) => self.catalog.observed(observation, now),
             Input::NodeRead { node, contents } => {
                 self.catalog.node_read(&node, contents, now).into_iter().for_each(|owner| self.revisit(owner));
             }
@@ -198,36 +198,36 @@ impl Planner {
     fn revisit(&mut self, owner: Owner) {
         match owner {
             Owner::MeshedPod(uid) => self.pods.revisit(&uid),
-            Owner::PlainPod(uid) => self.plain.revisit(uid.to_string()),
-            Owner::Book(_) | Owner::Export(_) => {}
+            Owner::CatalogOnlyPod(uid) => self.catalog_only.revisit(uid.to_string()),
+            Owner::AddressIndex(_) | Owner::Export(_) => {}
         }
     }
 
     /// What to start now. Nothing, until every kind of object has been listed whole.
-    pub fn plan(&mut self, now: Instant) -> Vec<Task> {
-        let mut tasks = Vec::new();
+    pub fn plan(&mut self, now: Instant) -> Vec<Effect> {
+        let mut effects = Vec::new();
         if self.is_complete() {
-            if self.book.is_complete() {
-                self.pods.book_is_kept();
+            if self.address_index.is_complete() {
+                self.pods.address_index_is_kept();
             }
-            self.pods.plan(&mut self.catalog, now, &mut tasks);
+            self.pods.plan(&mut self.catalog, now, &mut effects);
             let Pods { config, cluster, view, nodes, .. } = &self.pods;
-            tasks.extend(self.plain.plan((config, cluster), view, nodes, &mut self.catalog, now));
-            tasks.extend(self.exports.plan((config, cluster), &view.services, nodes, &mut self.catalog));
-            self.book.plan(&view.services, nodes, &mut self.catalog);
-            self.catalog.plan(now, &|owner| self.pods.entries_of(owner), &mut tasks);
+            effects.extend(self.catalog_only.plan((config, cluster), view, nodes, &mut self.catalog, now));
+            effects.extend(self.exports.plan((config, cluster), &view.services, nodes, &mut self.catalog));
+            self.address_index.plan(&view.services, nodes, &mut self.catalog);
+            self.catalog.plan(now, &|owner| self.pods.entries_of(owner), &mut effects);
         }
-        tasks
+        effects
     }
 
     /// What the plans so far want changed in Consul's table of virtual IPs.
     pub fn take_virtual_ip_changes(&mut self) -> Vec<VirtualIpChange> {
-        self.book.take_virtual_ip_changes()
+        self.address_index.take_virtual_ip_changes()
     }
 
     /// When to plan again if no input comes.
     pub fn next_deadline(&self) -> Option<Instant> {
-        [self.pods.next_deadline(), self.plain.next_deadline(), self.catalog.next_deadline()]
+        [self.pods.next_deadline(), self.catalog_only.next_deadline(), self.catalog.next_deadline()]
             .into_iter()
             .flatten()
             .min()
@@ -247,10 +247,10 @@ impl Planner {
         self.pods.running()
     }
 
-    pub fn census(&self) -> Census {
-        let mut census = Census::default();
-        self.pods.count(&mut census);
-        self.catalog.count(&mut census);
-        census
+    pub fn counts(&self) -> Counts {
+        let mut counts = Counts::default();
+        self.pods.count(&mut counts);
+        self.catalog.count(&mut counts);
+        counts
     }
 }

@@ -64,7 +64,7 @@ async fn run() -> anyhow::Result<Option<String>> {
     let node = env::cluster()?.node_name(&env::required(names::NODE_NAME)?);
     let wait = Wait {
         consul: Client::new(Settings::from_env()?)?,
-        pod: env::whoami()?,
+        pod: env::own_pod()?,
         node,
         timeout_seconds: env::parsed(names::TIMEOUT)?.unwrap_or(injected_pod::WAIT_SECONDS),
         grace_seconds: env::parsed(names::CONFLICT_GRACE)?.unwrap_or(injected_pod::CONFLICT_GRACE_SECONDS),

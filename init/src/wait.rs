@@ -10,7 +10,7 @@ use moorline_model::{
     checks::mismatch::Sidecar,
     consul::catalog::{Instance, meta},
     finding::{Code, Finding},
-    registration::startup::{self, Progress, Whoami},
+    registration::startup::{self, OwnPod, Progress},
 };
 use tokio::time::{Instant, timeout_at};
 
@@ -19,7 +19,7 @@ const REMINDER: Duration = Duration::from_secs(15);
 
 pub struct Wait {
     pub consul: Client,
-    pub pod: Whoami,
+    pub pod: OwnPod,
     pub node: String,
     pub timeout_seconds: u32,
     /// How long a finding that needs a person is watched for a quick fix.
@@ -47,7 +47,7 @@ impl Wait {
     }
 
     async fn for_registration(&self) -> Result<Vec<Instance>, Finding> {
-        let Whoami { namespace, name, uid, .. } = &self.pod;
+        let OwnPod { namespace, name, uid, .. } = &self.pod;
         tracing::info!(
             pod = format!("{namespace}/{name}"),
             node = self.node,

@@ -1,4 +1,4 @@
-//! The address book: what stands behind each address of the cluster. The controller keeps it in Consul's catalog, in
+//! The address index: what stands behind each address of the cluster. The controller keeps it in Consul's catalog, in
 //! pages, and a sidecar reads only the pages of the addresses that it calls.
 
 pub mod cluster_ip;
@@ -8,19 +8,19 @@ mod ranges;
 use std::{collections::BTreeMap, net::IpAddr};
 
 use ipnet::IpNet;
-pub use listing::{Listing, Main, Neighbour, Resident, ServiceListing};
+pub use listing::{ConsulK8sProxy, ListedPod, Listing, Main, ServiceListing};
 pub use ranges::{Ranges, Scope};
 use serde::Serialize;
 
 use crate::{
     consul::catalog::{self, Check, ClusterId, Entry, Instance, MAX_META_PAIRS, meta},
-    contract::service_name::BOOK_SERVICE,
+    contract::service_name::ADDRESS_INDEX_SERVICE,
 };
 
 /// A page is 32 addresses, so that it fits an entry's meta.
 const PAGE_BITS: u8 = 5;
 /// A blocking query wakes for every change under a service name, so the pages are spread over this many.
-const SHELVES: u128 = 31;
+const SERVICE_NAMES: u128 = 31;
 const MAX_CHUNKS: usize = MAX_META_PAIRS - 4;
 
 pub type Page = BTreeMap<IpAddr, Listing>;
@@ -44,11 +44,11 @@ pub fn node_name(cluster: &ClusterId) -> String {
 impl Part {
     pub fn service(self) -> String {
         let number = match self {
-            Self::Ranges => return BOOK_SERVICE.into(),
+            Self::Ranges => return ADDRESS_INDEX_SERVICE.into(),
             Self::Page(IpNet::V4(page)) => page.addr().to_bits().into(),
             Self::Page(IpNet::V6(page)) => page.addr().to_bits(),
         };
-        format!("{BOOK_SERVICE}-{}", (number >> PAGE_BITS) % SHELVES)
+        format!("{ADDRESS_INDEX_SERVICE}-{}", (number >> PAGE_BITS) % SERVICE_NAMES)
     }
 
     /// The ranges sort last, and so are written after the pages when Consul has lost both.
@@ -60,7 +60,7 @@ impl Part {
     }
 
     fn entry(self, content: &impl Serialize, cluster: &ClusterId) -> Entry {
-        let meta = cluster.mark().into_iter().chain(catalog::spread(meta::BOOK, content)).collect();
+        let meta = cluster.mark().into_iter().chain(catalog::spread(meta::ADDRESS_INDEX, content)).collect();
         let instance = Instance { id: self.id(cluster), service: self.service(), meta, ..Instance::default() };
         let check = Check::readiness("addresses", &instance, None);
         Entry { node: node_name(cluster), node_address: "127.0.0.1".into(), instance, check }
@@ -69,7 +69,7 @@ impl Part {
 
 /// Where the listings outgrow the entry, the longest are closed: refused, never plain.
 pub fn page_entry(network: IpNet, mut page: Page, cluster: &ClusterId) -> Entry {
-    while catalog::spread(meta::BOOK, &page).len() > MAX_CHUNKS {
+    while catalog::spread(meta::ADDRESS_INDEX, &page).len() > MAX_CHUNKS {
         let size = |listing: &&mut Listing| serde_json::to_string(listing).map_or(0, |json| json.len());
         page.values_mut().max_by_key(size).into_iter().for_each(|longest| *longest = Listing::Closed);
     }
@@ -82,5 +82,5 @@ pub fn ranges_entry(ranges: &Ranges, cluster: &ClusterId) -> Entry {
 
 /// A [`Page`] or the [`Ranges`].
 pub fn read<T: serde::de::DeserializeOwned>(instance: &Instance) -> Option<T> {
-    instance.gather(meta::BOOK)
+    instance.gather(meta::ADDRESS_INDEX)
 }

@@ -17,10 +17,10 @@ use crate::{
 /// A pod's names in Consul: one, or several for a multi-port pod. The controller records it in the pod's
 /// condition `moorline.dev/identity`, so its JSON is a stored format.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Identity(pub Vec<Role>);
+pub struct Identity(pub Vec<PodService>);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Role {
+pub struct PodService {
     pub name: ServiceName,
     /// The Service that the name depends on, if it does on one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -69,7 +69,7 @@ impl<'a> Candidate<'a> {
         let roles = chosen.into_iter().enumerate().map(|(index, (name, service))| {
             let name = self.authorize(name)?;
             let port = self.settings.ports.get(index).copied().or_else(|| self.target_port(&name, service));
-            Ok(Role { service: service.map(|service| service.name().into()), port: port.unwrap_or(0), name })
+            Ok(PodService { service: service.map(|service| service.name().into()), port: port.unwrap_or(0), name })
         });
         roles.collect::<Result<_, _>>().map(Identity)
     }
@@ -136,7 +136,7 @@ impl<'a> Candidate<'a> {
     }
 
     /// Whether a Service that came after the pod's start names a port, where the pod and its sidecar know of none.
-    pub fn missed_its_port(&self, role: &Role) -> bool {
+    pub fn missed_its_port(&self, role: &PodService) -> bool {
         role.port == 0 && self.target_port(&role.name, None).is_some()
     }
 

@@ -6,7 +6,7 @@ use anyhow::{Context, anyhow};
 use moorline_model::{
     consul::catalog::ClusterId,
     contract::{injected_pod, keys},
-    registration::startup::Whoami,
+    registration::startup::OwnPod,
 };
 
 pub fn optional(name: &str) -> Option<String> {
@@ -57,8 +57,8 @@ pub fn data_directory() -> PathBuf {
     optional(injected_pod::env::DATA_DIRECTORY).unwrap_or_else(|| injected_pod::DATA_DIRECTORY.into()).into()
 }
 
-pub fn whoami() -> anyhow::Result<Whoami> {
-    Ok(Whoami {
+pub fn own_pod() -> anyhow::Result<OwnPod> {
+    Ok(OwnPod {
         namespace: required(injected_pod::env::POD_NAMESPACE)?,
         name: required(injected_pod::env::POD_NAME)?,
         uid: required(injected_pod::env::POD_UID)?,

@@ -16,12 +16,12 @@ use moorline_process::env;
 
 use crate::{
     admin::{lifecycle, probes, scrape},
-    discovery::{Discovery, address_index::Book, intentions},
+    discovery::{Discovery, address_index::AddressIndex, intentions},
     dns, identity,
     inbound::Inbound,
     net::connections::{self, Connections},
     outbound::{Outbound, transparent::Transparent, upstream},
-    tasks::Tasks,
+    tasks::BackgroundTasks,
 };
 
 pub async fn run() -> anyhow::Result<()> {
@@ -33,7 +33,7 @@ pub async fn run() -> anyhow::Result<()> {
     let proxies: Vec<Instance> =
         serde_json::from_slice(&text).with_context(|| format!("cannot understand {}", path.display()))?;
     let consul = Client::new(Settings::from_env()?)?;
-    let (connections, mut tasks) = (Connections::new(), Tasks::new());
+    let (connections, mut tasks) = (Connections::new(), BackgroundTasks::new());
     let drain = env::parsed(names::DRAIN)?.unwrap_or(injected_pod::DRAIN_SECONDS);
     let started = lifecycle::start(&mut tasks)?;
     scrape::start(&mut tasks)?;
@@ -63,7 +63,7 @@ async fn start(
     proxy: &Instance,
     consul: &Client,
     connections: &Arc<Connections>,
-    tasks: &mut Tasks,
+    tasks: &mut BackgroundTasks,
 ) -> anyhow::Result<()> {
     let service = &proxy.proxy.destination_service_name;
     let source = env::optional(names::LEAF_SOURCE).map(|text| serde_json::from_value::<LeafSource>(text.into()));
@@ -77,13 +77,18 @@ async fn start(
         proxy.proxy.upstreams.iter().map(|upstream| upstream::start(upstream, &outbound, connections, tasks));
     let discovered = futures::future::join_all(upstreams.collect::<anyhow::Result<Vec<_>>>()?);
     let redirect: Option<Redirect> = env::json(names::REDIRECT)?;
-    let book = async {
-        anyhow::Ok(if redirect.is_some() { Some(Book::open(consul.clone(), env::cluster()?).await) } else { None })
+    let address_index = async {
+        anyhow::Ok(if redirect.is_some() {
+            Some(AddressIndex::open(consul.clone(), env::cluster()?).await)
+        } else {
+            None
+        })
     };
-    let (policy, book, _) = tokio::join!(intentions::follow(consul, own, tasks), book, discovered);
-    if let Some((book, redirect)) = book?.zip(redirect.as_ref()) {
+    let (policy, address_index, _) = tokio::join!(intentions::follow(consul, own, tasks), address_index, discovered);
+    if let Some((address_index, redirect)) = address_index?.zip(redirect.as_ref()) {
         let mesh_destinations_only = redirect.mesh_destinations_only;
-        Transparent { book, outbound, consul: consul.clone(), mesh_destinations_only }.start(connections, tasks)?;
+        Transparent { address_index, outbound, consul: consul.clone(), mesh_destinations_only }
+            .start(connections, tasks)?;
         redirect.dns_domain.as_ref().map(|domain| dns::start(consul, domain, tasks)).transpose()?;
     }
 

@@ -22,7 +22,7 @@ use moorline_model::{
     identity::acl,
     registration::{
         mesh,
-        port_map::{Listener, Reach},
+        port_map::{Listener, PortMap},
     },
     routing::chain::{Plan, Target},
 };
@@ -41,7 +41,7 @@ pub struct Endpoint {
     pub rank: Option<Status>,
     pub virtual_ip: Option<IpAddr>,
     /// Only for this cluster's pods.
-    pub reach: Option<Reach>,
+    pub port_map: Option<PortMap>,
 }
 
 #[derive(Clone, Debug)]
@@ -156,7 +156,7 @@ impl Discovery {
             virtual_ip: health.service.tagged_address(tagged::VIRTUAL_IP).map(|address| address.ip()),
             listener: Listener::of(&health.service),
             rank: health.checks.iter().all(is_bearable).then(|| health.status()),
-            reach: self.cluster.as_ref().and_then(|cluster| Reach::read(&health.service, cluster)),
+            port_map: self.cluster.as_ref().and_then(|cluster| PortMap::read(&health.service, cluster)),
         };
         Arc::new(Instances {
             service: target.service.clone(),

@@ -26,7 +26,7 @@ use tokio::{
 use crate::{
     discovery::watches::{self, LOOKUP, Sender, Watches},
     net::connections,
-    tasks::Tasks,
+    tasks::BackgroundTasks,
 };
 
 const MAX_NAMES: usize = 16;
@@ -75,7 +75,7 @@ struct Resolver {
     names: Watches<Question, Arc<[IpAddr]>>,
 }
 
-pub fn start(consul: &Client, domain: &str, tasks: &mut Tasks) -> anyhow::Result<()> {
+pub fn start(consul: &Client, domain: &str, tasks: &mut BackgroundTasks) -> anyhow::Result<()> {
     let Some(name_server) = moorline_process::env::name_server() else { return Ok(()) };
     let (domain, names) = (domain.to_ascii_lowercase(), Watches::new(MAX_NAMES));
     let resolver = Arc::new(Resolver { consul: consul.clone(), domain, name_server: (name_server, 53).into(), names });

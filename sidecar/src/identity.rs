@@ -11,12 +11,17 @@ use moorline_model::{config::LeafSource, consul::servers::Servers};
 pub use tls::{Identity, unchecked_connector};
 use tokio::sync::watch;
 
-use crate::{metrics::METRICS, tasks::Tasks};
+use crate::{metrics::METRICS, tasks::BackgroundTasks};
 
 pub type Current = watch::Receiver<Arc<Identity>>;
 
 /// Returns once there is a certificate.
-pub async fn follow(consul: &Client, service: &str, source: LeafSource, tasks: &mut Tasks) -> anyhow::Result<Current> {
+pub async fn follow(
+    consul: &Client,
+    service: &str,
+    source: LeafSource,
+    tasks: &mut BackgroundTasks,
+) -> anyhow::Result<Current> {
     let mut roots_watch = consul.watch(Roots::request());
     let read = |reply: &moorline_consul::Reply| reply.json::<Roots>();
     // Asked side by side to save a round trip. A failure to learn the servers is met again, and logged, just below.

@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Context, anyhow};
 use moorline_model::{
     consul::{catalog::Status, spiffe::SpiffeId},
-    registration::port_map::Door,
+    registration::port_map::DialPort,
     routing::chain::Target,
 };
 use tokio::{
@@ -26,7 +26,7 @@ use crate::{
     net::{
         connections::{self, Connections, HANDSHAKE_TIMEOUT},
         relay,
-        tls_stream::Dialled,
+        tls_stream::ClientStream,
     },
 };
 
@@ -35,8 +35,8 @@ const MAX_ATTEMPTS: usize = 3;
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
 
 pub enum Link {
-    Mesh(Box<Dialled>),
-    Plain(TcpStream),
+    Mesh(Box<ClientStream>),
+    Plaintext(TcpStream),
 }
 
 /// A way to one instance.
@@ -44,12 +44,12 @@ pub struct Candidate<'a> {
     pub service: &'a str,
     pub datacenter: &'a str,
     pub host: &'a Host,
-    pub door: Door,
+    pub dial_port: DialPort,
 }
 
 /// Which instances of a target may take a connection.
 pub trait Choice: Sync {
-    fn door(&self, target: &Target, endpoint: &Endpoint) -> Option<Door>;
+    fn dial_port(&self, target: &Target, endpoint: &Endpoint) -> Option<DialPort>;
 
     fn includes_unready(&self) -> bool {
         false
@@ -60,8 +60,8 @@ pub trait Choice: Sync {
 pub struct AnyInstance;
 
 impl Choice for AnyInstance {
-    fn door(&self, _: &Target, endpoint: &Endpoint) -> Option<Door> {
-        Some(Door::Mesh(endpoint.listener.public))
+    fn dial_port(&self, _: &Target, endpoint: &Endpoint) -> Option<DialPort> {
+        Some(DialPort::Mesh(endpoint.listener.public))
     }
 }
 
@@ -100,7 +100,7 @@ pub async fn carry(mut app: TcpStream, upstream: &str, link: anyhow::Result<Link
     let peer = Peer::Upstream(upstream);
     match link {
         Ok(Link::Mesh(mut stream)) => relay::both_ways(&mut app, &mut *stream, METRICS.opened(peer)).await,
-        Ok(Link::Plain(mut stream)) => relay::both_ways(&mut app, &mut stream, METRICS.opened(peer)).await,
+        Ok(Link::Plaintext(mut stream)) => relay::both_ways(&mut app, &mut stream, METRICS.opened(peer)).await,
         Err(error) => {
             tracing::warn!(upstream, error = format!("{error:#}"), "cannot reach an upstream");
             METRICS.failed(peer, Failure::Unreachable);
@@ -114,9 +114,9 @@ fn candidates<'a>(sets: &'a [(&Target, Arc<Instances>)], choice: &impl Choice) -
     let admitted = sets.iter().flat_map(|(target, instances)| {
         instances.endpoints.iter().filter_map(move |endpoint| {
             let rank = endpoint.rank.or(choice.includes_unready().then_some(Status::Passing))?;
-            let (service, datacenter, door) =
-                (&instances.service, &instances.datacenter, choice.door(target, endpoint)?);
-            Some((rank, Candidate { service, datacenter, host: &endpoint.host, door }))
+            let (service, datacenter, dial_port) =
+                (&instances.service, &instances.datacenter, choice.dial_port(target, endpoint)?);
+            Some((rank, Candidate { service, datacenter, host: &endpoint.host, dial_port }))
         })
     });
     let (mut best, mut candidates) = (None, Vec::new());
@@ -183,7 +183,7 @@ impl Outbound {
     }
 
     async fn dial(&self, candidate: &Candidate<'_>) -> anyhow::Result<Link> {
-        let (Door::Mesh(port) | Door::Redirected(port) | Door::Plain(port)) = candidate.door;
+        let (DialPort::Mesh(port) | DialPort::Redirected(port) | DialPort::Plaintext(port)) = candidate.dial_port;
         let connect = async {
             match candidate.host {
                 Host::Address(address) => TcpStream::connect((*address, port)).await,
@@ -195,11 +195,11 @@ impl Outbound {
         stream.set_nodelay(true)?;
         connections::keep_alive(&stream);
         let address = stream.peer_addr()?;
-        match candidate.door {
-            Door::Plain(_) => return Ok(Link::Plain(stream)),
+        match candidate.dial_port {
+            DialPort::Plaintext(_) => return Ok(Link::Plaintext(stream)),
             // A connection within this pod meets no redirect, and is with the app itself.
-            Door::Redirected(_) if stream.local_addr()?.ip() == address.ip() => return Ok(Link::Plain(stream)),
-            Door::Mesh(_) | Door::Redirected(_) => {}
+            DialPort::Redirected(_) if stream.local_addr()?.ip() == address.ip() => return Ok(Link::Plaintext(stream)),
+            DialPort::Mesh(_) | DialPort::Redirected(_) => {}
         }
         let identity = self.identity.borrow().clone();
         let mut expected = SpiffeId { service: candidate.service.into(), ..identity.id.clone() };

@@ -3,4 +3,4 @@
 use tokio::task::JoinSet;
 
 /// The tasks that must run as long as the proxy does.
-pub type Tasks = JoinSet<()>;
+pub type BackgroundTasks = JoinSet<()>;

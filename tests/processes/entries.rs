@@ -32,9 +32,9 @@ fn a_leader_registers_pods_beside_an_unreadable_entry_and_repairs_one_of_its_own
     consul.put("catalog/register", &bad);
     let values = json!({"connectInject": {"transparentProxy": {"defaultEnabled": true}}});
     let rig = Rig::in_cluster(&Cluster::lab(), "unreadable", &consul.url, values);
-    // A redirected pod would have every other test's controller keep an address book too.
+    // A redirected pod would have every other test's controller keep an address index too.
     rig.deploy(&App::new("api").annotated("transparent-proxy", "false"));
-    soon("the survey has let the address book be written", || consul.instances("moorline-addresses").len() == 1);
+    soon("the leader has written the address index", || consul.instances("moorline-addresses").len() == 1);
 
     let mut own = consul.instances("api")[0].take();
     own["Service"]["Port"] = 70000.into();

@@ -36,7 +36,7 @@ fn a_sweep_and_a_purge_leave_what_is_not_ours() {
     assert!(before.iter().all(|listed| listed.len() == 1));
     let values = json!({"connectInject": {"transparentProxy": {"defaultEnabled": true}}, "syncCatalog": {"enabled": true, "toK8S": false}});
     let mut rig = Rig::in_cluster(&Cluster::lab(), "purged", &consul.url, values);
-    // A redirected pod would have every other test's controller keep an address book too.
+    // A redirected pod would have every other test's controller keep an address index too.
     rig.deploy(&App::new("api").annotated("transparent-proxy", "false"));
     soon("the sweep is done", || {
         consul.instances("stale").is_empty() && consul.instances("moorline-addresses").len() == 1

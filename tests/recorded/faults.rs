@@ -70,5 +70,5 @@ fn an_intention_that_cannot_be_read_denies_its_source_and_no_other() {
 fn a_page_of_the_address_book_that_cannot_be_read_is_not_taken_for_deleted() {
     let stub = Stub::answering(json!([{"Node": {}, "Service": {"Port": 70000}}]).to_string());
     let reply = with_client(&stub, Credentials::None, async |consul| consul.send(&Health::of_service("a", "")).await);
-    assert!(catalog::book_part::<Page>(&reply.unwrap()).is_err());
+    assert!(catalog::address_index_part::<Page>(&reply.unwrap()).is_err());
 }

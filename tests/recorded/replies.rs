@@ -152,7 +152,7 @@ fn an_answer_that_acls_have_thinned_is_known_as_such() {
 fn an_unreachable_datacenter_is_an_outage() {
     let stub = replaying(CURRENT, &[("/health/", "unknown-datacenter")]);
     let outcome = anonymously(&stub, async |consul| consul.send(&Health::of_proxies("api", "nowhere")).await);
-    assert!(outcome.is_err_and(|error| error.is_passing()));
+    assert!(outcome.is_err_and(|error| error.is_transient()));
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, net::IpAddr, time::Instant};
 
 use moorline_cluster::{Change, Object};
 use moorline_consul::catalog::NodeServices;
-use moorline_controller::planner::{Input, NodeContents, Planner, Survey, Task};
+use moorline_controller::planner::{Effect, ForeignEntries, Input, NodeContents, Planner};
 use moorline_model::{
     address_index::{self, Listing, Page, Part, Ranges, Scope},
     consul::catalog::{Check, Instance, NewerFields, tagged},
@@ -12,8 +12,8 @@ use moorline_model::{
     kubernetes::Service,
     registration::{
         mesh,
-        port_map::{Door, Listener, Reach},
-        startup::{Progress, Whoami},
+        port_map::{DialPort, Listener, PortMap},
+        startup::{OwnPod, Progress},
     },
 };
 
@@ -35,8 +35,8 @@ fn instance_of(service: &str) -> Instance {
 
 fn progress_of(stem: &str) -> Progress {
     let pod = pod(stem);
-    let whoami = Whoami { uid: pod.metadata.uid, address: Some(pod.status.pod_ip), ..Whoami::default() };
-    whoami.progress(&services_on(NODE).services)
+    let own_pod = OwnPod { uid: pod.metadata.uid, address: Some(pod.status.pod_ip), ..OwnPod::default() };
+    own_pod.progress(&services_on(NODE).services)
 }
 
 /// Gives the planner all objects of one kind, as a watch's first list does.
@@ -70,28 +70,31 @@ fn a_new_leader_finds_every_entry_and_condition_as_it_would_write_them() {
     list(&mut planner, "namespaces", Input::Namespace);
     list(&mut planner, "servicecidrs", Input::ServiceRange);
     list(&mut planner, "endpointslices", Input::Slice);
-    planner.take(Input::Surveyed(Survey { neighbours: Vec::new(), virtual_ips: virtual_ips() }), Instant::now());
+    planner.take(
+        Input::ForeignEntries(ForeignEntries { their_proxies: Vec::new(), virtual_ips: virtual_ips() }),
+        Instant::now(),
+    );
 
     let mut nodes_read = Vec::new();
-    let mut tasks = planner.plan(Instant::now());
-    while let Some(task) = tasks.pop() {
-        match task {
-            Task::ReadNode { node } => {
+    let mut effects = planner.plan(Instant::now());
+    while let Some(effect) = effects.pop() {
+        match effect {
+            Effect::ReadNode { node } => {
                 let contents = NodeContents::new(&services_on(&node), &checks_on(&node), &cluster(), NewerFields::ALL);
                 nodes_read.push(node.clone());
                 planner.take(Input::NodeRead { node, contents: Some(contents) }, Instant::now());
             }
-            Task::Report { subject, finding } => {
+            Effect::Report { subject, finding } => {
                 assert_eq!((subject.name.as_str(), finding.code), ("ledger", Code::MultipleServices));
             }
             other => panic!("the planner wants to change what the first release stored: {other:#?}"),
         }
-        tasks.extend(planner.plan(Instant::now()));
+        effects.extend(planner.plan(Instant::now()));
     }
 
     nodes_read.sort();
     assert_eq!(nodes_read, ["k8s-addresses-moorline-first", "k8s-sync-moorline-first", NODE, "silent-moorline-first"]);
-    assert_eq!(planner.census().pending_writes, 0);
+    assert_eq!(planner.counts().pending_writes, 0);
 }
 
 #[test]
@@ -111,9 +114,12 @@ fn connect_init_reads_the_finding_of_a_blocked_pod() {
 #[test]
 fn a_caller_reads_from_a_proxy_which_port_stands_behind_each_of_a_services() {
     let proxy = instance_of("api-sidecar-proxy");
-    let reach = Reach::read(&proxy, &cluster()).expect("the proxy's moorline_reach is readable");
-    let door = |port| reach.door(Listener::of(&proxy), "kept/api", port);
-    assert_eq!([door(80), door(9000), door(81)], [Some(Door::Mesh(20000)), Some(Door::Redirected(9090)), None]);
+    let reach = PortMap::read(&proxy, &cluster()).expect("the proxy's moorline_reach is readable");
+    let dial_port = |port| reach.dial_port(Listener::of(&proxy), "kept/api", port);
+    assert_eq!(
+        [dial_port(80), dial_port(9000), dial_port(81)],
+        [Some(DialPort::Mesh(20000)), Some(DialPort::Redirected(9090)), None]
+    );
 }
 
 #[test]
@@ -121,7 +127,7 @@ fn a_sidecar_finds_pods_services_and_virtual_ips_in_the_address_book() {
     let entries = services_on(&address_index::node_name(&cluster())).services;
     let entry = |part: Part| {
         let is_it = |entry: &&Instance| entry.id == part.id(&cluster()) && entry.service == part.service();
-        entries.iter().find(is_it).expect("the book has this part")
+        entries.iter().find(is_it).expect("the address index has this part")
     };
     let listing = |address: IpAddr| {
         let page: Page =
@@ -134,9 +140,9 @@ fn a_sidecar_finds_pods_services_and_virtual_ips_in_the_address_book() {
     assert_eq!(ranges.scope(address_of("api")), Scope::Own);
     assert_eq!(ranges.scope([192, 0, 2, 1].into()), Scope::Outside);
 
-    assert_eq!(listing(address_of("cache")), Listing::Plain);
+    assert_eq!(listing(address_of("cache")), Listing::OutsideMesh);
     assert_eq!(listing(address_of("ledger")), Listing::Closed);
-    assert_eq!(listing(address_of("api")).pod_door(9101), Some(("api", Door::Plain(9101))));
+    assert_eq!(listing(address_of("api")).pod_dial_port(9101), Some(("api", DialPort::Plaintext(9101))));
 
     let services: Vec<Service> = frozen("kubernetes/services.json");
     let api = services.iter().find(|service| service.name() == "api").expect("the Service");

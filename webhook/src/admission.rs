@@ -7,7 +7,7 @@ use moorline_model::{
     finding::{Code, Finding},
     injection::{
         decision::{self, Decision},
-        non_mesh::Extras,
+        non_mesh::NonMeshFeatures,
     },
     kubernetes::{Pod, workload},
 };
@@ -47,7 +47,7 @@ impl Admission {
             pod.metadata.namespace.clone_from(&request.namespace);
         }
         if let Decision::Skip(reason) = decision::decide(&pod, None, &self.injector.config)
-            && !Extras::are_asked_for(&pod, &self.injector.config)
+            && !NonMeshFeatures::are_asked_for(&pod, &self.injector.config)
         {
             tracing::debug!(pod = pod.metadata.path(), %reason, "not injected");
             return Answer::default();

@@ -13,7 +13,7 @@ use moorline_model::{
     finding::Finding,
     injection::{
         decision::{self, Decision, Skip},
-        non_mesh::Extras,
+        non_mesh::NonMeshFeatures,
         probes,
     },
     kubernetes::{Container, Meta, Pod},
@@ -56,9 +56,9 @@ impl Injector {
     pub fn inject_among(&self, raw: &Value, pod: &Pod, surroundings: Surroundings<'_>) -> Outcome {
         let namespace = surroundings.namespace;
         let (mut patch, decision) = (Additions::to(raw), decision::decide(pod, namespace, &self.config));
-        let extras = match decision {
-            Decision::Skip(Skip::Marked | Skip::Infrastructure) => Extras::default(),
-            _ => Extras::read(pod, namespace, &self.config),
+        let non_mesh = match decision {
+            Decision::Skip(Skip::Marked | Skip::Infrastructure) => NonMeshFeatures::default(),
+            _ => NonMeshFeatures::read(pod, namespace, &self.config),
         };
         let (mut settings, mut problems) = match decision {
             Decision::Skip(_) | Decision::Injected => (None, Vec::new()),
@@ -71,18 +71,20 @@ impl Injector {
         if let Decision::Refuse(finding) = decision {
             problems.insert(0, finding);
         }
-        extras.add_problems_to(&mut problems);
+        non_mesh.add_problems_to(&mut problems);
         if !problems.is_empty() {
             return Outcome::Refused(problems);
         }
 
         let mesh = settings.as_ref().map(|settings| (keys::REGISTERED, settings.rollout, !settings.ports.is_empty()));
-        let plain = extras.plain.as_ref().map(|(_, rollout)| (keys::katalog::GATE, *rollout, true));
-        if let Some((_, rollout, has_port)) = plain.or(mesh) {
+        let catalog_only = non_mesh.catalog_only.as_ref().map(|(_, rollout)| (keys::katalog::GATE, *rollout, true));
+        if let Some((_, rollout, has_port)) = catalog_only.or(mesh) {
             add_shutdown_delay(&mut patch, pod, rollout, has_port);
         }
-        for (gate, ..) in
-            mesh.into_iter().chain(plain).filter(|(gate, rollout, _)| rollout.readiness_gate && !pod.has_gate(gate))
+        for (gate, ..) in mesh
+            .into_iter()
+            .chain(catalog_only)
+            .filter(|(gate, rollout, _)| rollout.readiness_gate && !pod.has_gate(gate))
         {
             patch.push("/spec/readinessGates", json!({"conditionType": gate}));
         }
@@ -94,10 +96,10 @@ impl Injector {
             settings.as_mut().map(|settings| self.join_mesh(&mut patch, raw, pod, settings)).unwrap_or_default();
         let inits = &pod.spec.init_containers;
         let waits =
-            extras.dependencies.as_ref().filter(|_| inits.iter().all(|old| old.name != injected_pod::WAIT_CONTAINER));
+            non_mesh.dependencies.as_ref().filter(|_| inits.iter().all(|old| old.name != injected_pod::WAIT_CONTAINER));
         added.extend(waits.map(|waits| containers::wait(&self.config, waits, is_meshed)));
         self.add_containers(&mut patch, pod, added);
-        if let Some(cluster) = self.cluster.as_ref().filter(|_| is_meshed || extras.dependencies.is_some()) {
+        if let Some(cluster) = self.cluster.as_ref().filter(|_| is_meshed || non_mesh.dependencies.is_some()) {
             patch.set(ANNOTATIONS, keys::CLUSTER, cluster.to_string());
         }
         if redirects_itself && surroundings.has_cni_plugin {

@@ -48,7 +48,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     loop {
         let Err(error) = set_up(&consul, &config, &args, &reviewer).await else { return Ok(()) };
         match error.downcast_ref::<Error>() {
-            Some(cause) if cause.is_passing() && started.elapsed() < PATIENCE => {
+            Some(cause) if cause.is_transient() && started.elapsed() < PATIENCE => {
                 tracing::warn!(%error, "retrying");
                 retry.after(cause).await;
             }

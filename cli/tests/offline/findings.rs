@@ -13,7 +13,7 @@ use moorline_model::{
     finding::{Code, Finding},
     identity::{Identity, advice},
     kubernetes::{Meta, Pod, selector::Selector},
-    registration::startup::{self, Whoami},
+    registration::startup::{self, OwnPod},
 };
 use serde_json::{Value, json};
 
@@ -47,8 +47,8 @@ fn pod() -> Pod {
     typed(json!({"metadata": {"namespace": "shop", "name": "api-0"}}))
 }
 
-fn whoami() -> Whoami {
-    Whoami { namespace: "shop".into(), name: "api-0".into(), account: "api".into(), ..Whoami::default() }
+fn own_pod() -> OwnPod {
+    OwnPod { namespace: "shop".into(), name: "api-0".into(), account: "api".into(), ..OwnPod::default() }
 }
 
 fn shown(finding: Option<Finding>) -> String {
@@ -145,10 +145,10 @@ fn example(code: Code) -> String {
             advice::service_ignored(&pod(), &service).to_string()
         }
         Code::NotInjected => advice::not_injected(&pod()).to_string(),
-        Code::NotRegistered => whoami().not_registered("node-moorline-east", 120).to_string(),
+        Code::NotRegistered => own_pod().not_registered("node-moorline-east", 120).to_string(),
         Code::ConsulUnreachable => startup::consul_unreachable("http://consul:8500", "connection refused").to_string(),
         Code::ConsulMismatch => consul_mismatches(),
-        Code::LoginRefused => whoami().login_refused("Consul answered 403: Permission denied").to_string(),
+        Code::LoginRefused => own_pod().login_refused("Consul answered 403: Permission denied").to_string(),
         Code::DependencyCycle => checked(&[
             &api("moorline.dev/depends-on: db"),
             &deployment("db", "moorline.dev/depends-on: api"),

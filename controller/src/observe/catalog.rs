@@ -20,7 +20,7 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::planner::{CheckTally, Input, Sighting};
+use crate::planner::{CheckTally, Input, Observation};
 
 /// Each holds a connection. With more nodes than this, they take turns.
 const NODE_WATCHES: usize = 64;
@@ -32,16 +32,16 @@ const PACE_PER_SERVICE: Duration = Duration::from_micros(500);
 
 /// Whether writes wait for room. Watches then pause, as they would only see those writes, and slow them down.
 #[derive(Clone)]
-pub(crate) struct Rush(pub watch::Receiver<bool>);
+pub(crate) struct WriteBackpressure(pub watch::Receiver<bool>);
 
-impl Rush {
+impl WriteBackpressure {
     pub async fn over(&self) {
         let _ = self.0.clone().wait_for(|is_on| !is_on).await;
     }
 }
 
 pub(crate) struct CatalogWatch {
-    rush: Rush,
+    backpressure: WriteBackpressure,
     consul: Client,
     cluster: ClusterId,
     inputs: mpsc::Sender<Input>,
@@ -50,9 +50,9 @@ pub(crate) struct CatalogWatch {
 }
 
 impl CatalogWatch {
-    pub async fn run(consul: Client, cluster: ClusterId, inputs: mpsc::Sender<Input>, rush: Rush) {
+    pub async fn run(consul: Client, cluster: ClusterId, inputs: mpsc::Sender<Input>, backpressure: WriteBackpressure) {
         let this = Arc::new(Self {
-            rush,
+            backpressure,
             consul,
             cluster,
             inputs,
@@ -62,8 +62,8 @@ impl CatalogWatch {
         tokio::join!(this.checks(), this.clone().nodes());
     }
 
-    async fn tell(&self, sighting: Sighting) {
-        let _ = self.inputs.send(Input::Saw(sighting)).await;
+    async fn tell(&self, observation: Observation) {
+        let _ = self.inputs.send(Input::Observed(observation)).await;
     }
 
     async fn checks(&self) {
@@ -77,7 +77,7 @@ impl CatalogWatch {
             let pause = PACE.max(PACE_PER_CHECK * tally.count);
             self.tell(tally.into()).await;
             sleep(pause).await;
-            self.rush.over().await;
+            self.backpressure.over().await;
         }
     }
 
@@ -88,7 +88,7 @@ impl CatalogWatch {
             let nodes: Vec<Node> = watch.next_good("nodes", |reply| catalog::list(reply.whole()?)).await;
             let names: Vec<String> = nodes.into_iter().map(|node| node.name).collect();
             self.is_crowded.store(names.len() > NODE_WATCHES, Relaxed);
-            self.tell(Sighting::Nodes(names.clone())).await;
+            self.tell(Observation::Nodes(names.clone())).await;
             let mut before = std::mem::take(&mut watchers);
             for name in names {
                 let start = || AbortOnDropHandle::new(tokio::spawn(self.clone().services(name.clone())));
@@ -96,10 +96,10 @@ impl CatalogWatch {
             }
             // A node that has left the list may only have lost its mark.
             for node in before.into_keys() {
-                self.tell(Sighting::of_services(&node, &NodeServices::default(), &self.cluster)).await;
+                self.tell(Observation::of_services(&node, &NodeServices::default(), &self.cluster)).await;
             }
             sleep(PACE).await;
-            self.rush.over().await;
+            self.backpressure.over().await;
         }
     }
 
@@ -107,7 +107,7 @@ impl CatalogWatch {
         let mut watch = self.consul.watch(NodeServices::request(&node));
         loop {
             let _turn = self.turns.acquire().await;
-            self.rush.over().await;
+            self.backpressure.over().await;
             let (started, is_crowded) = (Instant::now(), self.is_crowded.load(Relaxed));
             watch.set_wait(if is_crowded { TURN } else { 5 * TURN });
             // The other two watches log an outage.
@@ -115,7 +115,7 @@ impl CatalogWatch {
             // On the heap only now, so that the thousands that wait for their turn stay small.
             if let Ok(services) = Box::pin(watch.next()).await.and_then(|reply| NodeServices::read(reply.whole()?)) {
                 pace = PACE.max(PACE_PER_SERVICE * services.services.len() as u32);
-                self.tell(Sighting::of_services(&node, &services, &self.cluster)).await;
+                self.tell(Observation::of_services(&node, &services, &self.cluster)).await;
             }
             sleep_until(started + if is_crowded { TURN } else { pace }).await;
         }

@@ -1,4 +1,4 @@
-//! Reads what others have put into Consul: entries for the address book, and traffic rules that need Envoy.
+//! Reads what others have put into Consul: entries for the address index, and traffic rules that need Envoy.
 
 use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
@@ -9,7 +9,7 @@ use moorline_consul::{
     connect,
 };
 use moorline_model::{
-    address_index::Neighbour,
+    address_index::ConsulK8sProxy,
     consul::catalog::{PROXY_KIND, tagged},
     contract::service_name::PROXY_SUFFIX,
 };
@@ -18,8 +18,8 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::catalog::Rush;
-use crate::planner::{Input, Survey};
+use super::catalog::WriteBackpressure;
+use crate::planner::{ForeignEntries, Input};
 
 /// The list of names does not wake for every change of an instance.
 const PERIOD: Duration = Duration::from_secs(5);
@@ -30,7 +30,7 @@ const UNTIL_UPGRADED: Duration = Duration::from_secs(600);
 const VIRTUAL_IPS_LAST: Duration = Duration::from_secs(300);
 const CONCURRENCY: usize = 8;
 
-pub(crate) async fn run(consul: Client, inputs: mpsc::Sender<Input>, rush: Rush) {
+pub(crate) async fn run(consul: Client, inputs: mpsc::Sender<Input>, backpressure: WriteBackpressure) {
     let mut watch = consul.watch(catalog::names());
     watch.set_wait(PERIOD);
     let (mut virtual_ips, mut told, mut retry) = (BTreeMap::new(), None, consul.retry());
@@ -40,16 +40,19 @@ pub(crate) async fn run(consul: Client, inputs: mpsc::Sender<Input>, rush: Rush)
         if read_at.elapsed() > VIRTUAL_IPS_LAST {
             (virtual_ips, read_at) = (BTreeMap::new(), Instant::now());
         }
-        let survey = async {
+        let foreign = async {
             refresh(&consul, &names, &mut virtual_ips).await?;
             let by_address = virtual_ips.iter().filter_map(|(name, address)| Some(((*address)?, name.clone())));
-            Ok::<_, Error>(Survey { neighbours: neighbours(&consul).await?, virtual_ips: by_address.collect() })
+            Ok::<_, Error>(ForeignEntries {
+                their_proxies: their_proxies(&consul).await?,
+                virtual_ips: by_address.collect(),
+            })
         };
-        match survey.await {
-            Ok(survey) => {
+        match foreign.await {
+            Ok(foreign) => {
                 retry.note_success();
-                if told.as_ref() != Some(&survey) {
-                    let _ = inputs.send(Input::Surveyed(told.insert(survey).clone())).await;
+                if told.as_ref() != Some(&foreign) {
+                    let _ = inputs.send(Input::ForeignEntries(told.insert(foreign).clone())).await;
                 }
             }
             Err(error) => {
@@ -59,11 +62,11 @@ pub(crate) async fn run(consul: Client, inputs: mpsc::Sender<Input>, rush: Rush)
                 retry.after(&error).await;
             }
         }
-        let proxies = told.as_ref().map_or(0, |survey| survey.neighbours.len());
+        let proxies = told.as_ref().map_or(0, |foreign| foreign.their_proxies.len());
         sleep(PACE.max(PACE_PER_PROXY * proxies as u32)).await;
-        // The address book waits for the first survey.
+        // The address index waits for the first read.
         if told.is_some() {
-            rush.over().await;
+            backpressure.over().await;
         }
     }
 }
@@ -102,12 +105,12 @@ async fn refresh(consul: &Client, names: &Names, known: &mut BTreeMap<String, Op
     Ok(())
 }
 
-async fn neighbours(consul: &Client) -> Result<Vec<Neighbour>, Error> {
+async fn their_proxies(consul: &Client) -> Result<Vec<ConsulK8sProxy>, Error> {
     let theirs = consul.others_synthetic_nodes().await?;
     let read = |node: Node| async move {
         let request = NodeServices::request(&node.name).query("filter", format!("Kind == \"{PROXY_KIND}\""));
         let held = NodeServices::read(consul.send(&request).await?.whole()?)?;
-        Ok::<Vec<Neighbour>, Error>(held.services.iter().filter_map(Neighbour::read).collect())
+        Ok::<Vec<ConsulK8sProxy>, Error>(held.services.iter().filter_map(ConsulK8sProxy::read).collect())
     };
     stream::iter(theirs).map(read).buffered(CONCURRENCY).try_concat().await
 }

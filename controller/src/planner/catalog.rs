@@ -10,10 +10,10 @@ use std::{
 };
 
 use moorline_model::{address_index, consul::catalog::Entry};
-use node::Print;
+use node::EntryDigest;
 use node_state::{NodeState, Supply, Wanted};
 
-use super::{Census, NodeContents, Sighting, Task, Write, WriteOutcome, timers::Timers};
+use super::{Counts, Effect, NodeContents, Observation, Write, WriteOutcome, timers::Timers};
 
 /// Enough to keep the executor busy, and few enough that their entries take little memory.
 const MAX_WRITES_UNDER_WAY: usize = 128;
@@ -23,10 +23,10 @@ const MAX_WRITES_UNDER_WAY: usize = 128;
 pub(crate) enum Owner {
     /// By UID.
     MeshedPod(Arc<str>),
-    PlainPod(Arc<str>),
+    CatalogOnlyPod(Arc<str>),
     /// By Consul name, in lower case.
     Export(Arc<str>),
-    Book(address_index::Part),
+    AddressIndex(address_index::Part),
 }
 
 /// A node, and an id on it.
@@ -61,7 +61,7 @@ impl Reconciler {
     }
 
     fn replace(&mut self, owner: &Owner, entries: Vec<Entry>, keeps_entries: bool) {
-        let is_pod = matches!(owner, Owner::MeshedPod(_) | Owner::PlainPod(_));
+        let is_pod = matches!(owner, Owner::MeshedPod(_) | Owner::CatalogOnlyPod(_));
         let mut note = |service: &str| self.changed_pod_names.extend(is_pod.then(|| service.to_ascii_lowercase()));
         let mut places: Vec<Place> = Vec::with_capacity(entries.len());
         for entry in entries {
@@ -75,8 +75,9 @@ impl Reconciler {
             };
             let known = places.last().map(|(last, _)| last).filter(|last| ***last == *node);
             places.push((known.map_or_else(|| node.as_str().into(), Arc::clone), id.clone()));
-            let (service, print) = (entry.instance.service.as_str().into(), Print::of(&entry));
-            let wanted = Wanted { owner: owner.clone(), service, print, entry: keeps_entries.then(|| entry.into()) };
+            let (service, entry_digest) = (entry.instance.service.as_str().into(), EntryDigest::of(&entry));
+            let wanted =
+                Wanted { owner: owner.clone(), service, entry_digest, entry: keeps_entries.then(|| entry.into()) };
             self.dirty.extend(state.want(id, wanted).then_some(node));
         }
         places.sort_unstable();
@@ -97,7 +98,7 @@ impl Reconciler {
 
     /// Whether the pod wants an entry of its own under `name`.
     pub fn lists_pod(&self, uid: &str, name: &str) -> bool {
-        let owners = [Owner::MeshedPod(uid.into()), Owner::PlainPod(uid.into())];
+        let owners = [Owner::MeshedPod(uid.into()), Owner::CatalogOnlyPod(uid.into())];
         let places = owners.iter().filter_map(|owner| self.owners.get(owner)).flatten();
         places
             .filter_map(|(node, id)| self.nodes.get(&**node)?.wanted.get(id))
@@ -134,21 +135,21 @@ impl Reconciler {
         self.nodes.get(&entry.node).is_some_and(|state| state.holds(&entry.instance.id))
     }
 
-    pub fn saw(&mut self, sighting: Sighting, now: Instant) {
-        match sighting {
-            Sighting::Nodes(names) => {
+    pub fn observed(&mut self, observation: Observation, now: Instant) {
+        match observation {
+            Observation::Nodes(names) => {
                 for name in names {
                     let state = self.nodes.entry(name.clone()).or_default();
                     state.exists();
                     self.dirty.extend(state.known.is_none().then_some(name));
                 }
             }
-            Sighting::Services { node, digest } => {
+            Observation::Services { node, digest } => {
                 let Some(state) = self.nodes.get_mut(&node) else { return };
                 state.seen_services = Some(digest);
                 state.doubt(&node, &mut self.timers, now);
             }
-            Sighting::Checks(digests) => {
+            Observation::Checks(digests) => {
                 for name in digests.keys() {
                     self.nodes.entry(name.clone()).or_default();
                 }
@@ -175,27 +176,28 @@ impl Reconciler {
         self.nodes.get_mut(node)?.written(node, write, outcome, &mut self.timers, now)
     }
 
-    pub fn plan(&mut self, now: Instant, remake: &dyn Fn(&Owner) -> Vec<Entry>, tasks: &mut Vec<Task>) {
+    pub fn plan(&mut self, now: Instant, remake: &dyn Fn(&Owner) -> Vec<Entry>, effects: &mut Vec<Effect>) {
         let mut supply = Supply { room: MAX_WRITES_UNDER_WAY.saturating_sub(self.writes_under_way), remake };
-        let first = tasks.len();
+        let first = effects.len();
         self.dirty.extend(self.timers.due(now));
         // Those that have waited come first, so that one large node cannot keep all the room.
         while let Some(node) = self.starved.0.pop_front_if(|_| supply.room > 0) {
             self.starved.1.remove(&node);
             self.dirty.remove(&node);
-            self.plan_node(node, now, &mut supply, tasks);
+            self.plan_node(node, now, &mut supply, effects);
         }
         for node in std::mem::take(&mut self.dirty) {
             if !self.starved.1.contains(&node) {
-                self.plan_node(node, now, &mut supply, tasks);
+                self.plan_node(node, now, &mut supply, effects);
             }
         }
-        self.writes_under_way += tasks[first..].iter().filter(|task| matches!(task, Task::Write { .. })).count();
+        self.writes_under_way +=
+            effects[first..].iter().filter(|effect| matches!(effect, Effect::Write { .. })).count();
     }
 
-    fn plan_node(&mut self, node: String, now: Instant, supply: &mut Supply<'_>, tasks: &mut Vec<Task>) {
+    fn plan_node(&mut self, node: String, now: Instant, supply: &mut Supply<'_>, effects: &mut Vec<Effect>) {
         let Some(state) = self.nodes.get_mut(&node).filter(|_| !self.held.contains(&node)) else { return };
-        if state.plan(&node, self.kept.contains(&node), now, supply, tasks) {
+        if state.plan(&node, self.kept.contains(&node), now, supply, effects) {
             self.starved.1.insert(node.clone());
             self.starved.0.push_back(node);
         } else if state.can_be_forgotten() {
@@ -211,9 +213,9 @@ impl Reconciler {
         self.timers.next()
     }
 
-    pub fn count(&self, census: &mut Census) {
+    pub fn count(&self, counts: &mut Counts) {
         let pending = || self.nodes.values().filter_map(|state| state.pending);
-        census.pending_writes = pending().map(|(count, _)| count).sum();
-        census.oldest_pending = pending().map(|(_, since)| since).min();
+        counts.pending_writes = pending().map(|(count, _)| count).sum();
+        counts.oldest_pending = pending().map(|(_, since)| since).min();
     }
 }

@@ -9,14 +9,14 @@ use tokio::sync::watch;
 const PERIOD: Duration = Duration::from_secs(60);
 const AFTER_FAILURE: Duration = Duration::from_secs(2);
 
-pub(crate) struct Reaper {
+pub(crate) struct TokenCleaner {
     pub kubernetes: kube::Client,
     pub consul: moorline_consul::Client,
     pub cluster: ClusterId,
     pub auth_method: String,
 }
 
-impl Reaper {
+impl TokenCleaner {
     /// `running` holds UIDs, and changes when a pod has gone.
     pub async fn run(self, mut running: watch::Receiver<HashSet<String>>) {
         let (mut pause, mut was_failing) = (PERIOD, false);

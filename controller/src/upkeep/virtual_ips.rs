@@ -95,7 +95,7 @@ impl VirtualIps {
         for ((service, address), is_assigned) in self.pending.clone() {
             let is_done = match self.write(&service, address, is_assigned).await {
                 Ok(is_done) => is_done,
-                Err(error) if error.is_passing() => return Err(error),
+                Err(error) if error.is_transient() => return Err(error),
                 // One service's broken chain must not hold up the others. The next recheck tries it again.
                 Err(error) => {
                     tracing::warn!(%error, service, %address, "cannot store a cluster IP in Consul");

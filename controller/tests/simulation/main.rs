@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use moorline_controller::planner::{Input, Planner, Sighting, Task, Write, WriteOutcome};
+use moorline_controller::planner::{Effect, Input, Observation, Planner, Write, WriteOutcome};
 use moorline_model::{
     config::Config,
     consul::catalog::{ClusterId, Entry, NewerFields},
@@ -16,9 +16,9 @@ use moorline_model::{
     identity::Identity,
     kubernetes::Service,
     registration::{
-        mesh::Site,
-        pod_state::Standing,
-        startup::{Progress, Whoami},
+        mesh::Placement,
+        pod_state::DesiredPodState,
+        startup::{OwnPod, Progress},
     },
 };
 use world::{Consul, Kubernetes, set_condition};
@@ -33,12 +33,12 @@ struct History {
     planner: Planner,
     now: Instant,
     /// Asked for, and not yet carried out.
-    tasks: Vec<Task>,
+    effects: Vec<Effect>,
     /// Writes that timed out, or whose controller died, and that may still land.
     strays: Vec<(String, Write)>,
     results: Vec<Input>,
     /// For each of Consul's watches: its answer on the way, and whether Consul has changed since it was read.
-    sightings: [(Option<Sighting>, bool); 4],
+    observations: [(Option<Observation>, bool); 4],
     /// By UID: the names that the pod could rightly take at some moment since it had its address.
     rightful: BTreeMap<String, BTreeSet<String>>,
     started: BTreeMap<String, String>,
@@ -49,7 +49,7 @@ impl History {
     fn new(seed: u64) -> Self {
         let cluster = ClusterId::parse("sim").expect("an id");
         let (random, planner) = (fastrand::Rng::with_seed(seed), Planner::new(Config::default(), cluster.clone()));
-        let (kubernetes, consul, tasks, strays, results, sightings, rightful, started) = Default::default();
+        let (kubernetes, consul, effects, strays, results, observations, rightful, started) = Default::default();
         let mut history = Self {
             random,
             cluster,
@@ -57,10 +57,10 @@ impl History {
             consul,
             planner,
             now: Instant::now(),
-            tasks,
+            effects,
             strays,
             results,
-            sightings,
+            observations,
             rightful,
             started,
             writes: 0,
@@ -72,18 +72,18 @@ impl History {
     fn restart(&mut self) {
         self.planner = Planner::new(Config::default(), self.cluster.clone());
         let writes = self
-            .tasks
+            .effects
             .drain(..)
-            .filter_map(|task| if let Task::Write { node, write } = task { Some((node, write)) } else { None });
+            .filter_map(|effect| if let Effect::Write { node, write } = effect { Some((node, write)) } else { None });
         self.strays.extend(writes);
         self.results.clear();
-        self.sightings.fill((None, true));
+        self.observations.fill((None, true));
         (0..4).for_each(|watch| self.kubernetes.relist(watch));
     }
 
     fn change_consul(&mut self, change: impl FnOnce(&mut Consul, &mut fastrand::Rng, &ClusterId)) {
         change(&mut self.consul, &mut self.random, &self.cluster);
-        self.sightings.iter_mut().for_each(|(_, has_news)| *has_news = true);
+        self.observations.iter_mut().for_each(|(_, has_news)| *has_news = true);
     }
 
     fn disturb(&mut self) {
@@ -114,17 +114,17 @@ impl History {
         let (choice, watch) = (self.random.u8(..8), self.random.usize(..4));
         let input = match choice {
             0..=2 => self.kubernetes.watches[watch].pop_front(),
-            3 if self.sightings[watch].0.is_some() => self.sightings[watch].0.take().map(Input::Saw),
-            3 if self.sightings[watch].1 => {
-                self.sightings[watch] = (Some(self.consul.sighting(watch, &self.cluster)), false);
+            3 if self.observations[watch].0.is_some() => self.observations[watch].0.take().map(Input::Observed),
+            3 if self.observations[watch].1 => {
+                self.observations[watch] = (Some(self.consul.observation(watch, &self.cluster)), false);
                 None
             }
-            4 | 5 if !self.tasks.is_empty() => {
-                let (task, fails) = (
-                    self.tasks.swap_remove(self.random.usize(..self.tasks.len())),
+            4 | 5 if !self.effects.is_empty() => {
+                let (effect, fails) = (
+                    self.effects.swap_remove(self.random.usize(..self.effects.len())),
                     has_faults && self.random.u8(..6) == 0,
                 );
-                let result = self.carry_out(task, fails);
+                let result = self.carry_out(effect, fails);
                 self.results.extend(result);
                 None
             }
@@ -135,22 +135,22 @@ impl History {
         };
         self.now += Duration::from_millis(self.random.u64(..20));
         input.into_iter().for_each(|input| self.planner.take(input, self.now));
-        self.tasks.extend(self.planner.plan(self.now));
+        self.effects.extend(self.planner.plan(self.now));
     }
 
     /// A call that fails may have taken effect all the same.
-    fn carry_out(&mut self, task: Task, fails: bool) -> Option<Input> {
+    fn carry_out(&mut self, effect: Effect, fails: bool) -> Option<Input> {
         let lands = !fails || self.random.bool();
-        Some(match task {
-            Task::Report { .. } | Task::OpenGate { .. } | Task::MarkForCniPlugin { .. } => return None,
-            Task::ListServices { namespace } => Input::ServicesListed {
+        Some(match effect {
+            Effect::Report { .. } | Effect::OpenGate { .. } | Effect::MarkForCniPlugin { .. } => return None,
+            Effect::ListServices { namespace } => Input::ServicesListed {
                 namespace,
                 services: (!fails).then(|| self.kubernetes.services.values().cloned().collect()),
             },
-            Task::ReadNode { node } => {
+            Effect::ReadNode { node } => {
                 Input::NodeRead { contents: (!fails).then(|| self.consul.read(&node, &self.cluster)), node }
             }
-            Task::SetConditions { pod: target, version, conditions } => {
+            Effect::SetConditions { pod: target, version, conditions } => {
                 let pod = self.kubernetes.pods.get(&target.name).filter(|pod| pod.metadata.uid == target.uid && lands);
                 let pod =
                     pod.filter(|pod| version.is_none_or(|version| version == pod.metadata.resource_version)).cloned();
@@ -164,7 +164,7 @@ impl History {
                 }
                 Input::ConditionsSet { uid: target.uid, stored }
             }
-            Task::Write { node, write } => {
+            Effect::Write { node, write } => {
                 self.writes += 1;
                 let mut outcome = match write {
                     _ if fails => WriteOutcome::Unknown,
@@ -190,7 +190,7 @@ impl History {
             let (uid, on_node) =
                 (&pod.metadata.uid, self.consul.services(&self.cluster.node_name(&pod.spec.node_name)));
             let Progress::Registered(proxies) =
-                (Whoami { uid: uid.clone(), ..Whoami::default() }).progress(&on_node.services)
+                (OwnPod { uid: uid.clone(), ..OwnPod::default() }).progress(&on_node.services)
             else {
                 continue;
             };
@@ -206,10 +206,10 @@ impl History {
 
     fn settle(&mut self) {
         for _ in 0..50_000 {
-            let is_busy = !self.tasks.is_empty()
+            let is_busy = !self.effects.is_empty()
                 || !self.results.is_empty()
                 || self.kubernetes.watches.iter().any(|watch| !watch.is_empty())
-                || self.sightings.iter().any(|(answer, has_news)| answer.is_some() || *has_news);
+                || self.observations.iter().any(|(answer, has_news)| answer.is_some() || *has_news);
             match self.planner.next_deadline() {
                 _ if is_busy => {}
                 Some(deadline) => self.now = self.now.max(deadline),
@@ -225,13 +225,19 @@ impl History {
         for pod in self.kubernetes.pods.values() {
             let selecting: Vec<&Service> =
                 self.kubernetes.services.values().filter(|service| service.selects(&pod.metadata)).collect();
-            let site = Site { cluster: &self.cluster, node: self.kubernetes.nodes.get(&pod.spec.node_name) };
-            let standing =
-                Standing::of(pod, Identity::recorded(pod).as_ref(), None, &selecting, site, &Config::default());
-            assert!(standing.choice.is_none(), "a pod was left without its identity");
-            assert!(!standing.is_passing || pod.holds(keys::REGISTERED), "a passing pod's gate stayed closed");
+            let placement = Placement { cluster: &self.cluster, node: self.kubernetes.nodes.get(&pod.spec.node_name) };
+            let desired_state = DesiredPodState::of(
+                pod,
+                Identity::recorded(pod).as_ref(),
+                None,
+                &selecting,
+                placement,
+                &Config::default(),
+            );
+            assert!(desired_state.choice.is_none(), "a pod was left without its identity");
+            assert!(!desired_state.checks_pass || pod.holds(keys::REGISTERED), "a passing pod's gate stayed closed");
             wanted.extend(
-                standing.entries.into_iter().map(|entry| ((entry.node.clone(), entry.instance.id.clone()), entry)),
+                desired_state.entries.into_iter().map(|entry| ((entry.node.clone(), entry.instance.id.clone()), entry)),
             );
         }
         let mut held = BTreeMap::new();

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use moorline_cluster::Change;
 use moorline_consul::catalog::{self, NodeCheck, NodeServices};
-use moorline_controller::planner::{CheckTally, Input, NodeContents, Sighting, Write};
+use moorline_controller::planner::{CheckTally, Input, NodeContents, Observation, Write};
 use moorline_model::{
     consul::catalog::{Check, ClusterId, Instance, NewerFields, Status},
     contract::injected_pod,
@@ -182,9 +182,9 @@ impl Consul {
     }
 
     /// What the watch of nodes, of checks, or of one node's services sees now.
-    pub fn sighting(&self, watch: usize, cluster: &ClusterId) -> Sighting {
+    pub fn observation(&self, watch: usize, cluster: &ClusterId) -> Observation {
         match watch {
-            0 => Sighting::Nodes(self.nodes.keys().cloned().collect()),
+            0 => Observation::Nodes(self.nodes.keys().cloned().collect()),
             1 => {
                 let mut tally = CheckTally::default();
                 for node in self.nodes.keys() {
@@ -194,7 +194,7 @@ impl Consul {
             }
             _ => {
                 let name = cluster.node_name(NODES[watch - 2]);
-                Sighting::of_services(&name, &self.services(&name), cluster)
+                Observation::of_services(&name, &self.services(&name), cluster)
             }
         }
     }

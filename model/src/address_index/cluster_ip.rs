@@ -3,7 +3,7 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 
-use super::{Listing, Resident};
+use super::{ListedPod, Listing};
 use crate::consul::catalog::{Entry, tagged};
 
 /// Consul's limit.
@@ -34,14 +34,14 @@ pub enum Assignment<'a> {
 }
 
 impl<'a> Assignment<'a> {
-    pub fn of(listing: &'a Listing, selected: &[Resident<'_>]) -> Self {
+    pub fn of(listing: &'a Listing, selected: &[ListedPod<'_>]) -> Self {
         let has_our_tag = selected.iter().any(|one| one.pod.is_injected_by_us() && one.pod.is_redirected());
         match listing {
             Listing::Service(service) if has_our_tag => match &service.main {
                 Some(main) => Self::To(&main.name),
                 None => Self::Unchanged,
             },
-            Listing::Plain if !selected.is_empty() => Self::Withdrawn,
+            Listing::OutsideMesh if !selected.is_empty() => Self::Withdrawn,
             _ => Self::Unchanged,
         }
     }

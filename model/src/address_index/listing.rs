@@ -1,4 +1,4 @@
-//! What the book says of one address.
+//! What the address index says of one address.
 
 use std::{
     collections::BTreeSet,
@@ -12,15 +12,16 @@ use crate::{
     contract::{injected_pod::PUBLIC_PORT, keys},
     identity::Identity,
     kubernetes::{Pod, Service},
-    registration::port_map::{Door, Listener, OtherPorts},
+    registration::port_map::{DialPort, Listener, OtherPorts},
     text::json::is_default,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Listing {
-    /// Outside the mesh.
-    Plain,
+    /// Calls to this address pass through without mTLS.
+    #[serde(rename = "plain")]
+    OutsideMesh,
     /// In the mesh, but with no name yet.
     Closed,
     Pod {
@@ -53,7 +54,7 @@ pub struct Main {
 
 /// A proxy that consul-k8s has registered.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Neighbour {
+pub struct ConsulK8sProxy {
     pub namespace: String,
     pub pod: String,
     pub service: String,
@@ -63,7 +64,7 @@ pub struct Neighbour {
     cluster_ip: Option<SocketAddr>,
 }
 
-impl Neighbour {
+impl ConsulK8sProxy {
     pub fn read(proxy: &Instance) -> Option<Self> {
         let is_theirs = proxy.is_proxy() && proxy.meta(meta::CLUSTER).is_none();
         Some(Self {
@@ -90,16 +91,16 @@ impl Neighbour {
 
 /// A pod, with the proxies that consul-k8s has registered in its namespace under its name.
 #[derive(Clone, Copy)]
-pub struct Resident<'a> {
+pub struct ListedPod<'a> {
     pub pod: &'a Pod,
-    pub neighbours: &'a [Neighbour],
+    pub their_proxies: &'a [ConsulK8sProxy],
     /// Whether just one Service with a cluster IP counts for it.
     pub has_one_service: bool,
 }
 
-impl Resident<'_> {
-    fn proxies(&self) -> impl Iterator<Item = &Neighbour> {
-        self.neighbours.iter().filter(|neighbour| neighbour.is_of(self.pod))
+impl ListedPod<'_> {
+    fn proxies(&self) -> impl Iterator<Item = &ConsulK8sProxy> {
+        self.their_proxies.iter().filter(|their_proxy| their_proxy.is_of(self.pod))
     }
 
     fn is_meshed(&self) -> bool {
@@ -120,46 +121,46 @@ impl Resident<'_> {
 }
 
 impl Listing {
-    pub fn of_pod(resident: Resident<'_>) -> Self {
-        let names: Vec<(String, Listener)> = match resident.identity() {
+    pub fn of_pod(listed_pod: ListedPod<'_>) -> Self {
+        let names: Vec<(String, Listener)> = match listed_pod.identity() {
             Some(Identity(roles)) => (PUBLIC_PORT..)
                 .zip(roles)
                 .map(|(public, role)| (role.name.to_string(), Listener { public, registered: role.port }))
                 .collect(),
-            None => resident.proxies().map(|proxy| (proxy.name.clone(), proxy.listener)).collect(),
+            None => listed_pod.proxies().map(|proxy| (proxy.name.clone(), proxy.listener)).collect(),
         };
-        match (names.is_empty(), resident.is_meshed()) {
-            (false, _) => Self::Pod { names, others: OtherPorts::of(resident.pod) },
+        match (names.is_empty(), listed_pod.is_meshed()) {
+            (false, _) => Self::Pod { names, others: OtherPorts::of(listed_pod.pod) },
             (true, true) => Self::Closed,
-            (true, false) => Self::Plain,
+            (true, false) => Self::OutsideMesh,
         }
     }
 
-    /// `selected` are its pods, and `neighbours` the proxies that consul-k8s has registered for its name.
-    pub fn of_service(service: &Service, selected: &[Resident<'_>], neighbours: &[Neighbour]) -> Self {
+    /// `selected` are its pods, and `their_proxies` the proxies that consul-k8s has registered for its name.
+    pub fn of_service(service: &Service, selected: &[ListedPod<'_>], their_proxies: &[ConsulK8sProxy]) -> Self {
         let mut listing = ServiceListing {
             path: service.metadata.path(),
             includes_unready: service.spec.publish_not_ready_addresses,
             ..ServiceListing::default()
         };
         let mut mains: Vec<(String, u16)> = Vec::new();
-        for resident in selected {
-            for role in resident.identity().into_iter().flat_map(|identity| identity.0) {
+        for listed_pod in selected {
+            for role in listed_pod.identity().into_iter().flat_map(|identity| identity.0) {
                 let own = role.service.as_deref().unwrap_or(&role.name);
-                let is_own = (own == service.name() || role.service.is_none() && resident.has_one_service)
+                let is_own = (own == service.name() || role.service.is_none() && listed_pod.has_one_service)
                     && !service.is_ignored();
-                let ports = service.ports_toward(resident.pod, role.port).filter(|_| is_own);
+                let ports = service.ports_toward(listed_pod.pod, role.port).filter(|_| is_own);
                 mains.extend(ports.map(|port| (role.name.to_string(), port)));
                 listing.names.insert(role.name.to_string());
             }
         }
-        let mut has_neighbours_elsewhere = false;
-        for neighbour in neighbours {
-            let tagged = neighbour.cluster_ip.filter(|tagged| service.cluster_ips().any(|own| own == tagged.ip()));
-            let pod = selected.iter().map(|resident| resident.pod).find(|pod| neighbour.is_of(pod));
-            let ports = pod.into_iter().flat_map(|pod| service.ports_toward(pod, neighbour.listener.registered));
-            mains.extend(ports.chain(tagged.map(|tagged| tagged.port())).map(|port| (neighbour.name.clone(), port)));
-            has_neighbours_elsewhere |= tagged.is_some() && pod.is_none();
+        let mut has_their_proxies_elsewhere = false;
+        for their_proxy in their_proxies {
+            let tagged = their_proxy.cluster_ip.filter(|tagged| service.cluster_ips().any(|own| own == tagged.ip()));
+            let pod = selected.iter().map(|listed_pod| listed_pod.pod).find(|pod| their_proxy.is_of(pod));
+            let ports = pod.into_iter().flat_map(|pod| service.ports_toward(pod, their_proxy.listener.registered));
+            mains.extend(ports.chain(tagged.map(|tagged| tagged.port())).map(|port| (their_proxy.name.clone(), port)));
+            has_their_proxies_elsewhere |= tagged.is_some() && pod.is_none();
         }
         let only_name =
             mains.first().map(|(name, _)| name).filter(|first| mains.iter().all(|(name, _)| name == *first));
@@ -168,15 +169,15 @@ impl Listing {
 
         // While a rollout brings a Service into the mesh, its old pods serve until a new one does.
         let serves = |is_meshed| selected.iter().any(|one| one.is_meshed() == is_meshed && one.is_serving());
-        let is_meshed = selected.iter().any(Resident::is_meshed) && (serves(true) || !serves(false));
-        if is_meshed || has_neighbours_elsewhere { Self::Service(listing.into()) } else { Self::Plain }
+        let is_meshed = selected.iter().any(ListedPod::is_meshed) && (serves(true) || !serves(false));
+        if is_meshed || has_their_proxies_elsewhere { Self::Service(listing.into()) } else { Self::OutsideMesh }
     }
 
     /// For a pod's listing: the name that answers on `port`, and how to get there.
-    pub fn pod_door(&self, port: u16) -> Option<(&str, Door)> {
+    pub fn pod_dial_port(&self, port: u16) -> Option<(&str, DialPort)> {
         let Self::Pod { names, others } = self else { return None };
         let claims = |listener: &Listener| [listener.registered, listener.public].contains(&port);
         let (name, listener) = names.iter().find(|(_, listener)| claims(listener)).or(names.first())?;
-        Some((name, others.door(*listener, port)?))
+        Some((name, others.dial_port(*listener, port)?))
     }
 }

@@ -19,15 +19,15 @@ pub struct Ranges {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scope {
-    /// An address that the book lacks is refused.
+    /// An address that the address index lacks is refused.
     Own,
-    /// An address that the book lacks is another host's. A meshed pod is in the book before it listens.
+    /// An address that the address index lacks is another host's. A meshed pod is in the address index before it listens.
     Shared,
     Outside,
 }
 
 impl Ranges {
-    /// `declared` are the ranges of Services and those in the chart; `listed` are all addresses in the book.
+    /// `declared` are the ranges of Services and those in the chart; `listed` are all addresses in the address index.
     pub fn new(declared: Vec<IpNet>, of_nodes: Vec<IpNet>, listed: impl Iterator<Item = IpAddr>) -> Self {
         let mut own = IpNet::aggregate(&[declared.clone(), of_nodes].concat());
         if own.len() > MAX_RANGES {
@@ -66,7 +66,7 @@ impl Ranges {
         }
     }
 
-    /// For when the book has gone from Consul, so that what it lacks says nothing.
+    /// For when the address index has gone from Consul, so that what it lacks says nothing.
     pub fn distrust(&mut self) {
         self.own.append(&mut self.shared);
     }

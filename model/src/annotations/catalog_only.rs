@@ -13,14 +13,14 @@ use crate::{
 };
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Plain {
-    pub(crate) services: Vec<PlainService>,
+pub struct CatalogOnly {
+    pub(crate) services: Vec<CatalogOnlyService>,
     /// Containers whose readiness does not count.
     pub(crate) excluded: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct PlainService {
+pub(crate) struct CatalogOnlyService {
     pub(crate) name: ServiceName,
     pub(crate) port: u16,
     pub(crate) tags: Vec<String>,
@@ -47,14 +47,14 @@ fn status(text: &str) -> Result<Status, String> {
 }
 
 impl Reader<'_> {
-    pub(crate) fn plain(&mut self) -> Option<Plain> {
+    pub(crate) fn catalog_only(&mut self) -> Option<CatalogOnly> {
         let pod = self.pod;
         // katalog-sync reads every number as decimal.
         let port = |text: &str| port::parse(text.trim().trim_start_matches('0'), pod);
         let names =
             self.annotation(keys::katalog::NAMES, settings::distinct_names).filter(|names| !names.is_empty())?;
         let first_port = pod.ports().next().map_or(0, |port| port.container_port);
-        let services = names.into_iter().map(|name| PlainService {
+        let services = names.into_iter().map(|name| CatalogOnlyService {
             port: self.for_name(keys::katalog::PORT, &name, port).unwrap_or(first_port),
             tags: self
                 .for_name(keys::katalog::TAGS, &name, |text| Ok(value::list(text).map(String::from).collect()))
@@ -66,7 +66,7 @@ impl Reader<'_> {
         let services = services.collect();
         let excluded =
             [keys::katalog::EXCLUDE, keys::katalog::SIDECAR].into_iter().filter_map(|key| pod.metadata.annotation(key));
-        Some(Plain { services, excluded: excluded.flat_map(value::list).map(String::from).collect() })
+        Some(CatalogOnly { services, excluded: excluded.flat_map(value::list).map(String::from).collect() })
     }
 
     /// A bad value for all names is reported once.

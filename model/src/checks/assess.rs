@@ -10,7 +10,7 @@ use crate::{
     identity::{Candidate, Identity, advice},
     injection::{
         decision::{self, Decision, Skip},
-        non_mesh::Extras,
+        non_mesh::NonMeshFeatures,
     },
     kubernetes::{Meta, Pod, Service, workload::Workload},
     registration::catalog_only,
@@ -63,13 +63,14 @@ pub fn workload<'a>(
             Err((verdict, findings)) => (all.verdict, all.identity, all.findings) = (verdict, Vec::new(), findings),
         }
     }
-    let (pod, extras) = (&workload.template, Extras::read(&workload.template, namespace, config));
-    if !extras.problems.is_empty() {
+    let (pod, non_mesh) = (&workload.template, NonMeshFeatures::read(&workload.template, namespace, config));
+    if !non_mesh.problems.is_empty() {
         (all.verdict, all.identity) = (Verdict::Invalid, Vec::new());
     }
-    extras.add_problems_to(&mut all.findings);
-    if let Some((plain, _)) = &extras.plain {
-        all.findings.extend(plain.names(pod, config).filter_map(Result::err).chain(catalog_only::leftovers(pod)));
+    non_mesh.add_problems_to(&mut all.findings);
+    if let Some((catalog_only, _)) = &non_mesh.catalog_only {
+        all.findings
+            .extend(catalog_only.names(pod, config).filter_map(Result::err).chain(catalog_only::leftovers(pod)));
     }
     all.findings.extend(keys::on_workload(workload, all.verdict != Verdict::NotInjected));
     all

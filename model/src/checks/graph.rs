@@ -7,7 +7,7 @@ use crate::{
     config::Config,
     contract::keys,
     finding::{Code, Finding, Place},
-    injection::non_mesh::Extras,
+    injection::non_mesh::NonMeshFeatures,
     kubernetes::{Service, workload::Workload},
     registration::sync,
 };
@@ -37,14 +37,19 @@ impl<'a> Member<'a> {
     /// `identity` are its names in the mesh.
     pub fn new(workload: &'a Workload, identity: &[String], selecting: &[&Service], config: &Config) -> Self {
         let pod = &workload.template;
-        let extras = Extras::read(pod, None, config);
-        let plain = extras.plain.iter().flat_map(|(plain, _)| plain.names(pod, config).flatten()).map(String::from);
+        let non_mesh = NonMeshFeatures::read(pod, None, config);
+        let catalog_only = non_mesh
+            .catalog_only
+            .iter()
+            .flat_map(|(catalog_only, _)| catalog_only.names(pod, config).flatten())
+            .map(String::from);
         let synced = selecting.iter().filter_map(|service| Some(sync::read(service, config).0?.name.to_string()));
-        let names = identity.iter().cloned().chain(plain).chain(synced).map(|name| name.to_ascii_lowercase()).collect();
+        let names =
+            identity.iter().cloned().chain(catalog_only).chain(synced).map(|name| name.to_ascii_lowercase()).collect();
         let upstreams = upstreams::of(pod).into_iter().filter(|_| !identity.is_empty());
         let upstreams =
             upstreams.filter_map(|declared| Some((true, declared.upstream.destination_name.try_into().ok()?)));
-        let waits = extras.dependencies.into_iter().flat_map(|waits| waits.all).map(|target| (false, target));
+        let waits = non_mesh.dependencies.into_iter().flat_map(|waits| waits.all).map(|target| (false, target));
         let edge = |(is_upstream, target)| Edge { is_upstream, target, providers: Vec::new(), is_unknown: false };
         let services = selecting.iter().map(|service| service.metadata.path()).collect();
         Self { workload, names, services, edges: waits.chain(upstreams).map(edge).collect(), wave: None }

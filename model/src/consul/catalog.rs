@@ -37,8 +37,8 @@ pub mod meta {
     pub const SERVICES: &str = "services";
     /// The stem of the numbered keys that together hold a finding's JSON.
     pub const FINDING: &str = "finding-";
-    /// Likewise for a part of the address book.
-    pub const BOOK: &str = "book-";
+    /// Likewise for a part of the address index.
+    pub const ADDRESS_INDEX: &str = "book-";
 }
 
 /// Keys of tagged addresses.

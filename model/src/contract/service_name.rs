@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 /// The service under which the controller tells connect-init why a pod may not start.
 pub const BLOCKED_SERVICE: &str = "moorline-blocked";
-/// The stem of the services that hold the address book.
-pub const BOOK_SERVICE: &str = "moorline-addresses";
+/// The stem of the services that hold the address index.
+pub const ADDRESS_INDEX_SERVICE: &str = "moorline-addresses";
 pub const PROXY_SUFFIX: &str = "-sidecar-proxy";
 const MAX_LENGTH: usize = 255;
 
@@ -33,11 +33,11 @@ impl ServiceName {
         let lower = text.to_ascii_lowercase();
         if lower == "consul"
             || lower == BLOCKED_SERVICE
-            || lower.contains(BOOK_SERVICE)
+            || lower.contains(ADDRESS_INDEX_SERVICE)
             || lower.ends_with(PROXY_SUFFIX)
         {
             return Err(format!(
-                "a name that is not reserved (consul, {BLOCKED_SERVICE}, *{BOOK_SERVICE}*, *{PROXY_SUFFIX})"
+                "a name that is not reserved (consul, {BLOCKED_SERVICE}, *{ADDRESS_INDEX_SERVICE}*, *{PROXY_SUFFIX})"
             ));
         }
         Self::parse(text)

@@ -2,7 +2,7 @@
 
 use crate::{
     config::{Acls, Config},
-    contract::service_name::{BLOCKED_SERVICE, BOOK_SERVICE, PROXY_SUFFIX, ServiceName},
+    contract::service_name::{ADDRESS_INDEX_SERVICE, BLOCKED_SERVICE, PROXY_SUFFIX, ServiceName},
 };
 
 /// Marks what `acl-setup` may change.
@@ -43,8 +43,9 @@ pub fn binding_rules(config: &Config, namespace: &str, account: &str) -> Result<
     for reserved in ["default", "consul", BLOCKED_SERVICE] {
         conditions.push(format!("serviceaccount.name != {}", literal(reserved)?));
     }
-    // Such an account could rewrite another service's proxy, or the address book.
-    conditions.extend([PROXY_SUFFIX, BOOK_SERVICE].map(|part| format!("\"{part}\" not in serviceaccount.name")));
+    // Such an account could rewrite another service's proxy, or the address index.
+    conditions
+        .extend([PROXY_SUFFIX, ADDRESS_INDEX_SERVICE].map(|part| format!("\"{part}\" not in serviceaccount.name")));
     for (name, namespaces) in &config.consul.service_namespaces {
         let mut either = vec![format!("serviceaccount.name != {}", literal(name)?)];
         for namespace in namespaces {

@@ -3,7 +3,7 @@
 use super::decision;
 use crate::{
     annotations::{
-        catalog_only::Plain,
+        catalog_only::CatalogOnly,
         dependencies::Dependencies,
         settings::{Reader, Rollout},
     },
@@ -14,14 +14,14 @@ use crate::{
 };
 
 #[derive(Debug, Default)]
-pub struct Extras {
-    pub plain: Option<(Plain, Rollout)>,
+pub struct NonMeshFeatures {
+    pub catalog_only: Option<(CatalogOnly, Rollout)>,
     pub dependencies: Option<Dependencies>,
     /// Annotations that cannot work.
     pub problems: Vec<Finding>,
 }
 
-impl Extras {
+impl NonMeshFeatures {
     pub fn are_asked_for(pod: &Pod, config: &Config) -> bool {
         let meta = &pod.metadata;
         let has = |key| meta.annotations.contains_key(key);
@@ -35,9 +35,13 @@ impl Extras {
             return Self::default();
         }
         let mut reader = Reader { pod, namespace, problems: Vec::new() };
-        let plain =
-            config.plain_pods.enabled.then(|| reader.plain()).flatten().map(|plain| (plain, reader.rollout(config)));
-        Self { plain, dependencies: reader.dependencies(), problems: reader.problems }
+        let catalog_only = config
+            .plain_pods
+            .enabled
+            .then(|| reader.catalog_only())
+            .flatten()
+            .map(|catalog_only| (catalog_only, reader.rollout(config)));
+        Self { catalog_only, dependencies: reader.dependencies(), problems: reader.problems }
     }
 
     /// The mesh reads some of the same annotations, so `found` may have their problems already.

@@ -1,9 +1,9 @@
 //! Pods that are registered without a proxy, by katalog-sync's annotations.
 
-use super::mesh::{self, Site};
+use super::mesh::{self, Placement};
 use crate::{
     annotations::{
-        catalog_only::{Plain, PlainService},
+        catalog_only::{CatalogOnly, CatalogOnlyService},
         dependencies,
     },
     config::Config,
@@ -19,10 +19,10 @@ pub fn open_gate() -> Condition {
     Condition::new(keys::katalog::GATE, true, "Done", "Consul has listed this pod".into())
 }
 
-impl Plain {
+impl CatalogOnly {
     /// Each name, or why the pod may not have it.
     pub fn names<'a>(&'a self, pod: &'a Pod, config: &'a Config) -> impl Iterator<Item = Result<&'a str, Finding>> {
-        self.services.iter().map(move |PlainService { name, .. }| {
+        self.services.iter().map(move |CatalogOnlyService { name, .. }| {
             let allowed = ownership::check_request(
                 name,
                 keys::katalog::NAMES,
@@ -35,17 +35,17 @@ impl Plain {
     }
 
     /// Why the pod should get no traffic, if so.
-    pub fn fault(&self, pod: &Pod, site: Site<'_>) -> Option<String> {
+    pub fn fault(&self, pod: &Pod, placement: Placement<'_>) -> Option<String> {
         let statuses = &pod.status.container_statuses;
         let counted_are_ready = !self.excluded.is_empty()
             && !statuses.is_empty()
             && statuses.iter().all(|status| status.ready || self.excluded.contains(&status.name));
-        mesh::unhealthy(pod, pod.holds("ContainersReady") || counted_are_ready, site.node)
+        mesh::unhealthy(pod, pod.holds("ContainersReady") || counted_are_ready, placement.node)
     }
 
     /// For those of its names that `is_wanted`. They lack the mesh's `pod-uid`, by which connect-init would count them.
-    pub fn entries(&self, pod: &Pod, site: Site<'_>, is_wanted: impl Fn(&str) -> bool) -> Vec<Entry> {
-        let (own, fault) = (&pod.metadata, self.fault(pod, site));
+    pub fn entries(&self, pod: &Pod, placement: Placement<'_>, is_wanted: impl Fn(&str) -> bool) -> Vec<Entry> {
+        let (own, fault) = (&pod.metadata, self.fault(pod, placement));
         let built_in = [
             ("external-source", "kubernetes".into()),
             ("external-k8s-link", own.path()),
@@ -55,8 +55,8 @@ impl Plain {
         let built_in =
             built_in.into_iter().chain(dependencies::published(pod).map(|listed| (meta::DEPENDS_ON, listed)));
         let built_in: Vec<(String, String)> =
-            built_in.map(|(key, text)| (key.into(), text)).chain(site.cluster.mark()).collect();
-        let entry = |service: &PlainService| {
+            built_in.map(|(key, text)| (key.into(), text)).chain(placement.cluster.mark()).collect();
+        let entry = |service: &CatalogOnlyService| {
             let mut meta = service.meta.clone();
             meta.remove(meta::POD_UID);
             meta.extend(built_in.clone());
@@ -69,7 +69,7 @@ impl Plain {
                 meta,
                 ..Instance::default()
             };
-            let mut entry = mesh::entry(pod, site.cluster, instance, fault.clone());
+            let mut entry = mesh::entry(pod, placement.cluster, instance, fault.clone());
             if let Some(status) =
                 service.pinned.filter(|_| pod.status.phase == "Running" && own.deletion_timestamp.is_none())
             {

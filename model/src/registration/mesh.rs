@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::port_map::Reach;
+use super::port_map::PortMap;
 use crate::{
     annotations::dependencies,
     consul::{
@@ -18,14 +18,14 @@ use crate::{
         service_name::{BLOCKED_SERVICE, PROXY_SUFFIX},
     },
     finding::{Finding, Verdict},
-    identity::{Candidate, Identity, Role},
+    identity::{Candidate, Identity, PodService},
     kubernetes::{Node, Pod, Service},
     text::quoting::truncate,
 };
 
 /// The Kubernetes node of a pod, and the cluster of both.
 #[derive(Clone, Copy)]
-pub struct Site<'a> {
+pub struct Placement<'a> {
     pub cluster: &'a ClusterId,
     pub node: Option<&'a Node>,
 }
@@ -53,7 +53,11 @@ pub(crate) fn unhealthy(pod: &Pod, containers_are_ready: bool, node: Option<&Nod
 }
 
 /// The service and the proxy for each name of a pod whose identity is recorded. The error: its Service is ignored.
-pub fn entries(candidate: &Candidate<'_>, identity: &Identity, site: Site<'_>) -> Result<Vec<Entry>, Finding> {
+pub fn entries(
+    candidate: &Candidate<'_>,
+    identity: &Identity,
+    placement: Placement<'_>,
+) -> Result<Vec<Entry>, Finding> {
     candidate.may_keep(identity)?;
     let pod = candidate.pod;
     let mut entries = Vec::new();
@@ -64,9 +68,9 @@ pub fn entries(candidate: &Candidate<'_>, identity: &Identity, site: Site<'_>) -
                 Some(format!("Pod \"{}\" started without a port", pod.metadata.path()))
             }
             Some((name, None)) => Some(format!("Service \"{name}\" no longer selects Pod \"{}\"", pod.metadata.path())),
-            _ => unhealthy(pod, pod.holds("ContainersReady"), site.node),
+            _ => unhealthy(pod, pod.holds("ContainersReady"), placement.node),
         };
-        let service = service_instance(candidate, identity, role, site);
+        let service = service_instance(candidate, identity, role, placement);
         let upstreams = candidate.settings.upstreams.iter().filter(|_| public_port == PUBLIC_PORT);
         let proxy = Instance {
             kind: PROXY_KIND.into(),
@@ -86,7 +90,7 @@ pub fn entries(candidate: &Candidate<'_>, identity: &Identity, site: Site<'_>) -
             },
             ..service.clone()
         };
-        entries.extend([service, proxy].map(|instance| entry(pod, site.cluster, instance, fault.clone())));
+        entries.extend([service, proxy].map(|instance| entry(pod, placement.cluster, instance, fault.clone())));
     }
     Ok(entries)
 }
@@ -111,11 +115,16 @@ fn proxy_config(candidate: &Candidate<'_>) -> BTreeMap<String, serde_json::Value
         let everywhere = if has_envoy_on_ipv6(candidate) { "[::]" } else { "0.0.0.0" };
         config.insert("envoy_prometheus_bind_addr".into(), format!("{everywhere}:{}", scrape.own.port).into());
     }
-    config.extend([Reach::of(pod, selecting).to_config()]);
+    config.extend([PortMap::of(pod, selecting).to_config()]);
     config
 }
 
-fn service_instance(candidate: &Candidate<'_>, identity: &Identity, role: &Role, site: Site<'_>) -> Instance {
+fn service_instance(
+    candidate: &Candidate<'_>,
+    identity: &Identity,
+    role: &PodService,
+    placement: Placement<'_>,
+) -> Instance {
     let Candidate { pod, settings, .. } = *candidate;
     let expand = |text: &String| if text == "$POD_NAME" { pod.metadata.name.clone() } else { text.clone() };
     let mut meta: BTreeMap<_, _> = settings.meta.iter().map(|(key, text)| (key.clone(), expand(text))).collect();
@@ -134,8 +143,8 @@ fn service_instance(candidate: &Candidate<'_>, identity: &Identity, role: &Role,
         meta.remove(key);
         meta.extend(text.map(|text| (key.into(), text)));
     }
-    meta.extend(pod_meta(pod, site.cluster));
-    let topology = |key| site.node.and_then(|node| node.metadata.label(key)).map(String::from);
+    meta.extend(pod_meta(pod, placement.cluster));
+    let topology = |key| placement.node.and_then(|node| node.metadata.label(key)).map(String::from);
     let zone = topology("topology.kubernetes.io/zone").unwrap_or_default();
     Instance {
         id: instance_id(pod, &role.name),

@@ -1,6 +1,6 @@
 //! Where a live pod stands: its entries, its gate and what to tell its owner.
 
-use super::mesh::{self, Site};
+use super::mesh::{self, Placement};
 use crate::{
     annotations::settings,
     config::Config,
@@ -14,7 +14,7 @@ use crate::{
 };
 
 #[derive(Debug, Default)]
-pub struct Standing {
+pub struct DesiredPodState {
     /// `None` until the pod has its address.
     pub verdict: Option<Verdict>,
     /// The identity to record. It has no entries until that is done.
@@ -23,7 +23,7 @@ pub struct Standing {
     pub finding: Option<Finding>,
     /// What the gate says while it is closed.
     pub gate: Option<Condition>,
-    pub is_passing: bool,
+    pub checks_pass: bool,
 }
 
 pub fn concerns_us(pod: &Pod, config: &Config, cluster: &ClusterId) -> bool {
@@ -47,13 +47,13 @@ fn waiting_gate(identity: &Identity) -> Condition {
     Condition::new(keys::REGISTERED, false, "Ok", message)
 }
 
-impl Standing {
+impl DesiredPodState {
     pub fn of(
         pod: &Pod,
         recorded: Option<&Identity>,
         namespace: Option<&Meta>,
         selecting: &[&Service],
-        site: Site<'_>,
+        placement: Placement<'_>,
         config: &Config,
     ) -> Self {
         if !pod.is_injected_by_us() {
@@ -77,12 +77,12 @@ impl Standing {
         let Some(identity) = recorded else {
             return match &resolved {
                 Ok(identity) => Self { choice: Some(identity.clone()), ..ok(identity) },
-                Err(finding) => Self::stopped(&candidate, finding.clone(), site),
+                Err(finding) => Self::stopped(&candidate, finding.clone(), placement),
             };
         };
-        match mesh::entries(&candidate, identity, site) {
+        match mesh::entries(&candidate, identity, placement) {
             Ok(entries) => Self {
-                is_passing: entries.iter().all(|entry| entry.check.status == Status::Passing),
+                checks_pass: entries.iter().all(|entry| entry.check.status == Status::Passing),
                 entries,
                 finding: resolved
                     .err()
@@ -99,9 +99,9 @@ impl Standing {
             },
             // Only connect-init reads the entry of a stopped pod.
             Err(finding) if pod.holds("Initialized") || pod.holds("ContainersReady") => {
-                Self { entries: Vec::new(), ..Self::stopped(&candidate, finding, site) }
+                Self { entries: Vec::new(), ..Self::stopped(&candidate, finding, placement) }
             }
-            Err(finding) => Self::stopped(&candidate, finding, site),
+            Err(finding) => Self::stopped(&candidate, finding, placement),
         }
     }
 
@@ -113,11 +113,11 @@ impl Standing {
         self.finding = Some(finding.clone());
     }
 
-    fn stopped(candidate: &Candidate<'_>, finding: Finding, site: Site<'_>) -> Self {
+    fn stopped(candidate: &Candidate<'_>, finding: Finding, placement: Placement<'_>) -> Self {
         let message = truncate(&finding.one_line(), 2048).into();
         Self {
             verdict: Some(Verdict::stopped_by(finding.code)),
-            entries: vec![mesh::blocked(candidate.pod, &candidate.counting(), &finding, site.cluster)],
+            entries: vec![mesh::blocked(candidate.pod, &candidate.counting(), &finding, placement.cluster)],
             gate: Some(Condition::new(keys::REGISTERED, false, finding.code.reason(), message)),
             finding: Some(finding),
             ..Self::default()

@@ -16,13 +16,13 @@ use crate::{
 const CONFIG_KEY: &str = "moorline_reach";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Door {
+pub enum DialPort {
     /// The proxy's own port, with mTLS.
     Mesh(u16),
     /// The app's port, with mTLS, which the pod's rules bring to its sidecar.
     Redirected(u16),
     /// The pod has excluded this port from the mesh.
-    Plain(u16),
+    Plaintext(u16),
 }
 
 /// What a pod's sidecar does with the ports that are not registered.
@@ -46,13 +46,13 @@ impl OtherPorts {
     }
 
     /// `None` is a port that would be misdelivered.
-    pub fn door(&self, listener: Listener, port: u16) -> Option<Door> {
+    pub fn dial_port(&self, listener: Listener, port: u16) -> Option<DialPort> {
         if port == listener.registered {
-            Some(Door::Mesh(listener.public))
+            Some(DialPort::Mesh(listener.public))
         } else if port == listener.public || self.open.iter().any(|span| span.contains(port)) {
-            Some(Door::Plain(port))
+            Some(DialPort::Plaintext(port))
         } else {
-            self.carried.then_some(Door::Redirected(port))
+            self.carried.then_some(DialPort::Redirected(port))
         }
     }
 }
@@ -73,7 +73,7 @@ impl Listener {
 /// What our proxy entries tell callers.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Reach {
+pub struct PortMap {
     #[serde(skip_serializing_if = "is_default")]
     others: OtherPorts,
     /// For each `namespace/Service` that selects the pod, the pod's port behind each of its ports.
@@ -81,7 +81,7 @@ pub struct Reach {
     services: BTreeMap<String, BTreeMap<u16, u16>>,
 }
 
-impl Reach {
+impl PortMap {
     pub fn of(pod: &Pod, selecting: &[&Service]) -> Self {
         let ports = |service: &Service| {
             service.tcp_ports().filter_map(|port| Some((port.port, port.target_on(pod)?))).collect()
@@ -106,7 +106,7 @@ impl Reach {
     }
 
     /// For a connection to a port of the Service at `path`.
-    pub fn door(&self, listener: Listener, path: &str, port: u16) -> Option<Door> {
-        self.others.door(listener, *self.services.get(path)?.get(&port)?)
+    pub fn dial_port(&self, listener: Listener, path: &str, port: u16) -> Option<DialPort> {
+        self.others.dial_port(listener, *self.services.get(path)?.get(&port)?)
     }
 }

@@ -11,7 +11,7 @@ use crate::{
 
 /// A pod, as the downward API describes it to its containers.
 #[derive(Clone, Debug, Default)]
-pub struct Whoami {
+pub struct OwnPod {
     pub namespace: String,
     pub name: String,
     pub uid: String,
@@ -27,7 +27,7 @@ pub enum Progress {
     Waiting,
 }
 
-impl Whoami {
+impl OwnPod {
     pub fn progress(&self, on_node: &[Instance]) -> Progress {
         let own = || on_node.iter().filter(|instance| instance.meta(meta::POD_UID) == Some(&self.uid));
         let blocked = own().find_map(mesh::blocking_finding);

@@ -7,7 +7,7 @@ use moorline_model::{
     identity::Candidate,
     injection::decision::{self, Decision},
     kubernetes::Pod,
-    registration::mesh::{self, Site},
+    registration::mesh::{self, Placement},
 };
 use serde_json::{Value, json};
 
@@ -22,8 +22,8 @@ fn entries(pod: &Pod, services: &[&str]) -> Vec<Entry> {
     let candidate = Candidate { pod, settings: &settings, selecting: &selecting, config: &config };
     let node = serde_json::from_value(json!({"status": {"conditions": [{"type": "Ready", "status": "True"}]}}))
         .expect("a node");
-    let site = Site { cluster: &ClusterId::parse("east").expect("an id"), node: Some(&node) };
-    mesh::entries(&candidate, &candidate.resolve().expect("an identity"), site).expect("entries")
+    let placement = Placement { cluster: &ClusterId::parse("east").expect("an id"), node: Some(&node) };
+    mesh::entries(&candidate, &candidate.resolve().expect("an identity"), placement).expect("entries")
 }
 
 #[test]

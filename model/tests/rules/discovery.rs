@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use moorline_model::{
     config::Config,
     consul::catalog::{ClusterId, Entry, Status},
-    injection::non_mesh::Extras,
+    injection::non_mesh::NonMeshFeatures,
     kubernetes::{EndpointSlice, Node, Pod, Service},
-    registration::{mesh::Site, sync},
+    registration::{mesh::Placement, sync},
 };
 use serde_json::{Value, from_value, json};
 
@@ -105,8 +105,8 @@ fn plain_entries(annotations: &[(&str, &str)], adjust: impl Fn(&mut Pod)) -> Vec
     pod.status.container_statuses =
         from_value(json!([{"name": "orders", "ready": true}, {"name": "log-shipper"}])).expect("statuses");
     adjust(&mut pod);
-    let (plain, _) = Extras::read(&pod, None, &Config::default()).plain.expect("a plain pod");
-    plain.entries(&pod, Site { cluster: &ClusterId::parse("east").expect("an id"), node: Some(&node()) }, |_| true)
+    let (plain, _) = NonMeshFeatures::read(&pod, None, &Config::default()).catalog_only.expect("a plain pod");
+    plain.entries(&pod, Placement { cluster: &ClusterId::parse("east").expect("an id"), node: Some(&node()) }, |_| true)
 }
 
 #[test]

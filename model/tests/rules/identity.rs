@@ -4,7 +4,7 @@ use moorline_model::{
     consul::catalog::{ClusterId, MAX_META_PAIRS, MAX_META_VALUE},
     identity::{Candidate, Identity, acl},
     kubernetes::{Condition, Service},
-    registration::{mesh, pod_state::Standing},
+    registration::{mesh, pod_state::DesiredPodState},
 };
 use serde_json::json;
 
@@ -143,8 +143,9 @@ fn a_running_pod_is_judged_by_the_identity_that_it_has() {
     let mut early = running(&[("connect-service", "a")], r#"[{"name":"a"}]"#);
     early.spec.init_containers =
         serde_json::from_value(json!([{"name": "consul-connect-inject-init"}, {"name": "moorline-sidecar"}])).unwrap();
-    let site = mesh::Site { cluster: &ClusterId::parse("c").unwrap(), node: None };
-    let standing = Standing::of(&early, Identity::recorded(&early).as_ref(), None, &[&service("a")], site, &config);
+    let placement = mesh::Placement { cluster: &ClusterId::parse("c").unwrap(), node: None };
+    let standing =
+        DesiredPodState::of(&early, Identity::recorded(&early).as_ref(), None, &[&service("a")], placement, &config);
     assert_eq!(standing.finding.unwrap().code.as_str(), "no-port");
     assert_eq!(standing.entries[1].check.output, "Pod \"shop/orders-0\" started without a port");
 }

@@ -1,6 +1,6 @@
 //! The rules, from manifests to verdicts and entries.
 
-mod book;
+mod address_index;
 mod compatibility;
 mod discovery;
 mod identity;

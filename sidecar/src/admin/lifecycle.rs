@@ -14,7 +14,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::endpoint;
-use crate::{net::connections, tasks::Tasks};
+use crate::{net::connections, tasks::BackgroundTasks};
 
 /// The kubelet does nothing else for the pod while the hook runs, not even delete it.
 const STARTUP_TIMEOUT: Duration = Duration::from_secs(30);
@@ -28,7 +28,7 @@ fn startup_path() -> String {
 }
 
 /// Gives the token to cancel once every listener is up.
-pub fn start(tasks: &mut Tasks) -> anyhow::Result<CancellationToken> {
+pub fn start(tasks: &mut BackgroundTasks) -> anyhow::Result<CancellationToken> {
     let (listener, started) = (connections::listen((Ipv4Addr::LOCALHOST, port()?).into())?, CancellationToken::new());
     let token = started.clone();
     tasks.spawn(endpoint::serve(listener, move |path| answer(path, token.clone())));

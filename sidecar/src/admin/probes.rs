@@ -26,7 +26,7 @@ use tokio::{
 use tokio_util::task::AbortOnDropHandle;
 
 use super::endpoint;
-use crate::{identity, net::connections, tasks::Tasks};
+use crate::{identity, net::connections, tasks::BackgroundTasks};
 
 /// As many as the kubelet follows.
 const MAX_REDIRECTS: usize = 10;
@@ -45,7 +45,7 @@ struct HealthResponse {
     status: i32,
 }
 
-pub fn start(tasks: &mut Tasks) -> anyhow::Result<()> {
+pub fn start(tasks: &mut BackgroundTasks) -> anyhow::Result<()> {
     let pod: IpAddr = env::parsed(names::POD_IP)?.unwrap_or(Ipv4Addr::LOCALHOST.into());
     for probe in env::json::<Vec<Probe>>(names::PROBES)?.unwrap_or_default() {
         let (listener, probe) = (connections::listen_publicly(probe.listener)?, Arc::new(probe));

@@ -14,13 +14,13 @@ use moorline_model::contract::{
 use moorline_process::env;
 
 use super::endpoint;
-use crate::{metrics::METRICS, net::connections, tasks::Tasks};
+use crate::{metrics::METRICS, net::connections, tasks::BackgroundTasks};
 
 /// Within Prometheus's default of 10 s, so that a stuck app does not take the proxy's metrics along.
 const APP_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_APP_METRICS: usize = 4 << 20;
 
-pub fn start(tasks: &mut Tasks) -> anyhow::Result<()> {
+pub fn start(tasks: &mut BackgroundTasks) -> anyhow::Result<()> {
     let Some(scrape) = env::json::<Scrape>(names::METRICS)? else { return Ok(()) };
     let listener = connections::listen_publicly(scrape.own.port)?;
     tasks.spawn(endpoint::serve(listener, move |path| answer(path, scrape.clone())));

@@ -1,4 +1,4 @@
-//! Looks addresses up in the controller's address book.
+//! Looks addresses up in the controller's address index.
 
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
@@ -19,37 +19,37 @@ const MAX_PAGES: usize = 40;
 /// A page's watch also wakes for the other pages under its service name.
 const PACE: Duration = Duration::from_millis(50);
 
-pub struct Book {
+pub struct AddressIndex {
     consul: Client,
     cluster: ClusterId,
     ranges: Watched<Arc<Ranges>>,
     pages: Watches<Part, Arc<Page>>,
 }
 
-impl Book {
+impl AddressIndex {
     /// Returns once the cluster's ranges are known.
     pub async fn open(consul: Client, cluster: ClusterId) -> Self {
-        let watch = consul.watch(Health::of_book(Part::Ranges, &cluster));
+        let watch = consul.watch(Health::of_address_index(Part::Ranges, &cluster));
         let mut ranges = Watched::start(|sender| follow_ranges(watch, sender));
         ranges.first().await;
         Self { consul, cluster, ranges, pages: Watches::new(MAX_PAGES) }
     }
 
-    /// Never [`Listing::Closed`], and [`Listing::Plain`] only on the book's word.
+    /// Never [`Listing::Closed`], and [`Listing::OutsideMesh`] only on the address index's word.
     pub async fn look_up(&self, address: IpAddr) -> anyhow::Result<Listing> {
         let scope = self.ranges.now().map_or(Scope::Own, |ranges| ranges.scope(address));
         if scope == Scope::Outside {
-            return Ok(Listing::Plain);
+            return Ok(Listing::OutsideMesh);
         }
         let part = Part::Page(address_index::page_of(address));
-        let follow = |sender| follow_page(self.consul.watch(Health::of_book(part, &self.cluster)), sender);
+        let follow = |sender| follow_page(self.consul.watch(Health::of_address_index(part, &self.cluster)), sender);
         let is_settled =
             |page: &Arc<Page>| page.get(&address).map_or(scope == Scope::Shared, |one| *one != Listing::Closed);
         let page = self.pages.get(&part, follow).until(Instant::now() + LOOKUP, is_settled).await;
         match page.context("Consul has not said whether this address is in the mesh")?.get(&address) {
             Some(Listing::Closed) => bail!("it is a meshed pod that is not registered yet"),
             Some(listing) => Ok(listing.clone()),
-            None if scope == Scope::Shared => Ok(Listing::Plain),
+            None if scope == Scope::Shared => Ok(Listing::OutsideMesh),
             None => bail!("it is in the cluster's ranges, but Moorline's controller lists no pod or Service there"),
         }
     }
@@ -57,9 +57,9 @@ impl Book {
 
 async fn follow_ranges(mut watch: moorline_consul::Watch, sender: Sender<Arc<Ranges>>) {
     loop {
-        let listed: Option<Ranges> = watch.next_good("the cluster's ranges", catalog::book_part).await;
+        let listed: Option<Ranges> = watch.next_good("the cluster's ranges", catalog::address_index_part).await;
         if listed.is_none() {
-            tracing::info!("waiting for Moorline's controller to write the address book");
+            tracing::info!("waiting for Moorline's controller to write the address index");
         }
         sender.send_modify(|known| match listed {
             Some(ranges) => *known = Some(ranges.into()),
@@ -69,9 +69,9 @@ async fn follow_ranges(mut watch: moorline_consul::Watch, sender: Sender<Arc<Ran
 }
 
 async fn follow_page(mut watch: moorline_consul::Watch, sender: Sender<Arc<Page>>) {
-    let (read, mut had_any) = (|reply: &Reply| catalog::book_part::<Page>(reply).map(Vec::from_iter), false);
+    let (read, mut had_any) = (|reply: &Reply| catalog::address_index_part::<Page>(reply).map(Vec::from_iter), false);
     loop {
-        let page = watches::next_lasting(&mut watch, "the address book", read, had_any).await.pop();
+        let page = watches::next_lasting(&mut watch, "the address index", read, had_any).await.pop();
         had_any = page.is_some();
         sender.send_replace(Some(page.unwrap_or_default().into()));
         sleep(PACE).await;

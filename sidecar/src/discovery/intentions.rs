@@ -6,13 +6,17 @@ use moorline_consul::{Client, Error, Retry};
 use moorline_model::{consul::spiffe::SpiffeId, routing::intentions::Policy};
 use tokio::sync::watch;
 
-use crate::tasks::Tasks;
+use crate::tasks::BackgroundTasks;
 
 /// The default policy has no index to block on, so it is asked for again this often.
 const REFRESH: Duration = Duration::from_secs(25);
 
 /// Returns once the intentions are known. While Consul is away the last copy stands.
-pub async fn follow(consul: &Client, service: SpiffeId, tasks: &mut Tasks) -> anyhow::Result<watch::Receiver<Policy>> {
+pub async fn follow(
+    consul: &Client,
+    service: SpiffeId,
+    tasks: &mut BackgroundTasks,
+) -> anyhow::Result<watch::Receiver<Policy>> {
     let (sender, mut policy) = watch::channel(Policy::default());
     let consul = consul.clone();
     tasks.spawn(async move {

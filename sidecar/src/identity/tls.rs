@@ -21,7 +21,7 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
 use super::certificate::Facts;
-use crate::net::tls_stream::{Accepted, Dialled, Secured};
+use crate::net::tls_stream::{ClientStream, ServerStream, TlsStream};
 
 /// Made anew when the roots or the certificate change, which also drops every resumable session.
 pub struct Identity {
@@ -60,8 +60,8 @@ impl Identity {
     }
 
     /// Gives the stream with its caller.
-    pub async fn accept(&self, stream: TcpStream) -> anyhow::Result<(Accepted, SpiffeId)> {
-        let stream = Secured::handshake(stream, UnbufferedServerConnection::new(self.server.clone())?).await?;
+    pub async fn accept(&self, stream: TcpStream) -> anyhow::Result<(ServerStream, SpiffeId)> {
+        let stream = TlsStream::handshake(stream, UnbufferedServerConnection::new(self.server.clone())?).await?;
         let caller = self.peer(stream.state())?;
         Ok((stream, caller))
     }
@@ -72,9 +72,9 @@ impl Identity {
         stream: TcpStream,
         address: SocketAddr,
         expected: &SpiffeId,
-    ) -> anyhow::Result<Dialled> {
+    ) -> anyhow::Result<ClientStream> {
         let name = ServerName::try_from(expected.server_name()).unwrap_or_else(|_| address.ip().into());
-        let stream = Secured::handshake(stream, UnbufferedClientConnection::new(self.client.clone(), name)?).await?;
+        let stream = TlsStream::handshake(stream, UnbufferedClientConnection::new(self.client.clone(), name)?).await?;
         let server = self.peer(stream.state())?;
         ensure!(server == *expected, "the server has the wrong identity: it is {server}, not {expected}");
         Ok(stream)

@@ -18,7 +18,7 @@ use tokio::{
     net::TcpStream,
 };
 
-use super::tls_stream::{self, Secured, Side};
+use super::tls_stream::{self, Side, TlsStream};
 use crate::metrics::Meter;
 
 thread_local! {
@@ -46,7 +46,7 @@ impl Remote for TcpStream {
     }
 }
 
-impl<S: Side> Remote for Secured<S> {
+impl<S: Side> Remote for TlsStream<S> {
     const ENDS_WITH_FAREWELL: bool = true;
 
     fn socket(&self) -> &TcpStream {

@@ -60,10 +60,10 @@ macro_rules! sides {
 
 sides!(UnbufferedClientConnection = ClientConnectionData, UnbufferedServerConnection = ServerConnectionData);
 
-pub type Dialled = Secured<UnbufferedClientConnection>;
-pub type Accepted = Secured<UnbufferedServerConnection>;
+pub type ClientStream = TlsStream<UnbufferedClientConnection>;
+pub type ServerStream = TlsStream<UnbufferedServerConnection>;
 
-pub struct Secured<S> {
+pub struct TlsStream<S> {
     pub socket: TcpStream,
     session: S,
     /// The start of a record or a handshake message. rustls must be shown these very bytes again.
@@ -86,7 +86,7 @@ fn broken(error: &rustls::Error) -> io::Error {
     io::Error::new(ErrorKind::InvalidData, error.clone())
 }
 
-impl<S: Side> Secured<S> {
+impl<S: Side> TlsStream<S> {
     /// With TLS 1.3 the last flight is left for the first write or flush. With 1.2 the peer is waiting for it.
     pub async fn handshake(socket: TcpStream, session: S) -> io::Result<Self> {
         let (incomplete, unread, unsent) = Default::default();
@@ -243,7 +243,7 @@ fn append<Data>(mut data: EncodeTlsData<'_, Data>, unsent: &mut Bytes) -> Result
     Ok(())
 }
 
-impl<S: Side> AsyncRead for Secured<S> {
+impl<S: Side> AsyncRead for TlsStream<S> {
     fn poll_read(mut self: Pin<&mut Self>, context: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         let room = into.remaining();
         if !self.unread.is_empty() {
@@ -263,7 +263,7 @@ impl<S: Side> AsyncRead for Secured<S> {
     }
 }
 
-impl<S: Side> AsyncWrite for Secured<S> {
+impl<S: Side> AsyncWrite for TlsStream<S> {
     fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
         let data = &data[..data.len().min(BATCH)];
         self.send(context, Some(data)).map_ok(|()| data.len())

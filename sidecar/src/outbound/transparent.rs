@@ -11,7 +11,7 @@ use moorline_consul::Client;
 use moorline_model::{
     address_index::{Listing, ServiceListing},
     contract::injected_pod::OUTBOUND_PORT,
-    registration::port_map::Door,
+    registration::port_map::DialPort,
     routing::chain::Target,
 };
 use tokio::{
@@ -21,17 +21,17 @@ use tokio::{
 
 use super::{AnyInstance, Candidate, Choice, Link, Outbound};
 use crate::{
-    discovery::{Endpoint, Host, Instances, address_index::Book, watches::LOOKUP},
+    discovery::{Endpoint, Host, Instances, address_index::AddressIndex, watches::LOOKUP},
     net::connections::{self, Connections},
     outbound,
-    tasks::Tasks,
+    tasks::BackgroundTasks,
 };
 
 /// The app sees its connection as made, so its own timeout for that no longer applies.
 const PASS_THROUGH_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Transparent {
-    pub book: Book,
+    pub address_index: AddressIndex,
     pub outbound: Arc<Outbound>,
     pub consul: Client,
     pub mesh_destinations_only: bool,
@@ -46,14 +46,14 @@ struct ServicePort<'a> {
 }
 
 impl Choice for ServicePort<'_> {
-    fn door(&self, target: &Target, endpoint: &Endpoint) -> Option<Door> {
-        match (self.whole, &endpoint.reach) {
+    fn dial_port(&self, target: &Target, endpoint: &Endpoint) -> Option<DialPort> {
+        match (self.whole, &endpoint.port_map) {
             // The Service's selector decides among this cluster's pods, unless a traffic rule has chosen others.
-            (Some(name), Some(reach)) if target.is_whole(name) => {
-                reach.door(endpoint.listener, &self.listing.path, self.port)
+            (Some(name), Some(port_map)) if target.is_whole(name) => {
+                port_map.dial_port(endpoint.listener, &self.listing.path, self.port)
             }
-            (Some(_), _) => AnyInstance.door(target, endpoint),
-            (None, reach) => reach.as_ref()?.door(endpoint.listener, &self.listing.path, self.port),
+            (Some(_), _) => AnyInstance.dial_port(target, endpoint),
+            (None, port_map) => port_map.as_ref()?.dial_port(endpoint.listener, &self.listing.path, self.port),
         }
     }
 
@@ -63,7 +63,7 @@ impl Choice for ServicePort<'_> {
 }
 
 impl Transparent {
-    pub fn start(self, connections: &Arc<Connections>, tasks: &mut Tasks) -> anyhow::Result<()> {
+    pub fn start(self, connections: &Arc<Connections>, tasks: &mut BackgroundTasks) -> anyhow::Result<()> {
         let this = Arc::new(self);
         for listener in connections::on_loopback(OUTBOUND_PORT, connections::listen)? {
             let this = this.clone();
@@ -80,7 +80,7 @@ impl Transparent {
         else {
             return crate::net::relay::reset(&app);
         };
-        let (upstream, link) = match Box::pin(self.book.look_up(destination.ip())).await {
+        let (upstream, link) = match Box::pin(self.address_index.look_up(destination.ip())).await {
             Ok(listing) => Box::pin(self.dial(&listing, destination)).await,
             Err(error) => (String::new(), Err(error)),
         };
@@ -90,12 +90,13 @@ impl Transparent {
     /// Also gives the name of the service.
     async fn dial(&self, listing: &Listing, destination: SocketAddr) -> (String, anyhow::Result<Link>) {
         match listing {
-            Listing::Plain => (String::new(), self.pass_through(destination).await),
+            Listing::OutsideMesh => (String::new(), self.pass_through(destination).await),
             Listing::Virtual(name) => (name.clone(), self.dial_virtual(name, destination.ip()).await),
             Listing::Service(listing) => self.dial_service(listing, destination.port()).await,
-            Listing::Pod { .. } | Listing::Closed => match listing.pod_door(destination.port()) {
-                Some((service, door)) => {
-                    let candidate = Candidate { service, datacenter: "", host: &Host::Address(destination.ip()), door };
+            Listing::Pod { .. } | Listing::Closed => match listing.pod_dial_port(destination.port()) {
+                Some((service, dial_port)) => {
+                    let candidate =
+                        Candidate { service, datacenter: "", host: &Host::Address(destination.ip()), dial_port };
                     (service.into(), self.outbound.dial_any(&[candidate]).await)
                 }
                 None => (String::new(), Err(anyhow!("this pod's proxy carries only its registered port"))),
@@ -103,7 +104,7 @@ impl Transparent {
         }
     }
 
-    /// Consul hands a freed address to another service, which the book may not know yet.
+    /// Consul hands a freed address to another service, which the address index may not know yet.
     async fn dial_virtual(&self, name: &str, address: IpAddr) -> anyhow::Result<Link> {
         let has_it = |all: &Arc<Instances>| all.endpoints.iter().any(|one| one.virtual_ip == Some(address));
         let instances =
@@ -121,9 +122,11 @@ impl Transparent {
         let targets: Vec<Target> = listing.names.iter().map(|name| Target::whole(name)).collect();
         let (deadline, mut sets) = (Instant::now() + LOOKUP, Vec::new());
         for target in &targets {
-            // A new Service is in the book a moment before its pods' entries name it.
+            // A new Service is in the address index a moment before its pods' entries name it.
             let knows_it = |all: &Arc<Instances>| {
-                all.endpoints.iter().any(|one| one.reach.as_ref().is_some_and(|reach| reach.names(&listing.path)))
+                all.endpoints
+                    .iter()
+                    .any(|one| one.port_map.as_ref().is_some_and(|port_map| port_map.names(&listing.path)))
             };
             let instances = self.outbound.discovery.instances(target).until(deadline, knows_it).await;
             sets.extend(instances.map(|instances| (target, instances)));
@@ -141,7 +144,7 @@ impl Transparent {
         stream.set_nodelay(true)?;
         // The app's own keep-alives end at this proxy.
         connections::keep_alive(&stream);
-        Ok(Link::Plain(stream))
+        Ok(Link::Plaintext(stream))
     }
 
     /// DNS over TCP, and Consul, which the wait for dependencies reads.

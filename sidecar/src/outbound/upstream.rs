@@ -17,7 +17,7 @@ use crate::{
     },
     net::connections::{self, Connections},
     outbound,
-    tasks::Tasks,
+    tasks::BackgroundTasks,
 };
 
 struct Listed {
@@ -32,7 +32,7 @@ pub fn start(
     upstream: &Upstream,
     outbound: &Arc<Outbound>,
     connections: &Arc<Connections>,
-    tasks: &mut Tasks,
+    tasks: &mut BackgroundTasks,
 ) -> anyhow::Result<impl Future<Output = ()> + use<>> {
     let name = &upstream.destination_name;
     let listener = connections::listen(upstream.listen_address()).with_context(|| format!("upstream {name}"))?;

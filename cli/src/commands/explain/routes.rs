@@ -141,9 +141,11 @@ pub async fn of_services(cluster: &Cluster, consul: &Client, pod: &Pod) -> anyho
             routes.extend(service.is_headless().then_some((State::Holds, text)));
             continue;
         };
-        let reply = consul.send(&Health::of_book(Part::Page(address_index::page_of(address)), &id)).await?;
-        let (holds, text) = match catalog::book_part::<Page>(&reply)?.and_then(|mut page| page.remove(&address)) {
-            Some(Listing::Plain) => (true, "outside the mesh".into()),
+        let reply = consul.send(&Health::of_address_index(Part::Page(address_index::page_of(address)), &id)).await?;
+        let (holds, text) = match catalog::address_index_part::<Page>(&reply)?
+            .and_then(|mut page| page.remove(&address))
+        {
+            Some(Listing::OutsideMesh) => (true, "outside the mesh".into()),
             Some(Listing::Service(listing)) => match listing.main {
                 Some(main) => {
                     let (serves, text) = by_rules(consul, &main.name, "").await?;
@@ -153,7 +155,7 @@ pub async fn of_services(cluster: &Cluster, consul: &Client, pod: &Pod) -> anyho
                     (!listing.names.is_empty(), format!("mTLS to the pods that it selects: {}", joined(&listing.names)))
                 }
             },
-            _ => (false, "refused, as the address book does not list it".into()),
+            _ => (false, "refused, as the address index does not list it".into()),
         };
         routes.push((
             if holds { State::Holds } else { State::Unknown },

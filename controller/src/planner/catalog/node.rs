@@ -56,14 +56,14 @@ impl InstanceDigest {
 
 /// An entry's digests, worked out once.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) struct Print {
+pub(super) struct EntryDigest {
     instance: InstanceDigest,
     check: u64,
     check_key: (u64, u64),
     pub node_address: u64,
 }
 
-impl Print {
+impl EntryDigest {
     pub fn of(entry: &Entry) -> Self {
         Self {
             instance: InstanceDigest::of(&entry.instance),
@@ -76,7 +76,7 @@ impl Print {
 
 /// What a watch saw. It may lag behind our own writes, so it never causes a write, only a fresh read.
 #[derive(Clone, Debug)]
-pub enum Sighting {
+pub enum Observation {
     /// The names of all our nodes.
     Nodes(Vec<String>),
     Services {
@@ -87,7 +87,7 @@ pub enum Sighting {
     Checks(BTreeMap<String, u64>),
 }
 
-impl Sighting {
+impl Observation {
     pub fn of_services(node: &str, services: &NodeServices, cluster: &ClusterId) -> Self {
         Self::Services {
             node: node.into(),
@@ -110,7 +110,7 @@ impl CheckTally {
     }
 }
 
-impl From<CheckTally> for Sighting {
+impl From<CheckTally> for Observation {
     fn from(tally: CheckTally) -> Self {
         Self::Checks(tally.digests)
     }
@@ -147,18 +147,18 @@ impl NodeContents {
         self.checks.values().fold(0, |all, one| all ^ one)
     }
 
-    pub(super) fn holds(&self, id: &str, print: Print) -> bool {
-        let wanted = print.instance.for_servers(self.fields);
+    pub(super) fn holds(&self, id: &str, entry_digest: EntryDigest) -> bool {
+        let wanted = entry_digest.instance.for_servers(self.fields);
         let has_instance = self.instances.get(id).is_some_and(|held| held.digest.for_servers(self.fields) == wanted);
-        has_instance && self.checks.get(&print.check_key) == Some(&print.check)
+        has_instance && self.checks.get(&entry_digest.check_key) == Some(&entry_digest.check)
     }
 
     pub(super) fn registered(&mut self, id: Arc<str>, entry: &Entry, fields: NewerFields) {
-        let print = Print::of(entry);
+        let entry_digest = EntryDigest::of(entry);
         self.fields = fields;
-        self.record = Some(Record { address: print.node_address, is_ours: true });
-        self.instances.insert(id, Held { digest: print.instance.for_servers(fields), is_ours: true });
-        self.checks.insert(print.check_key, print.check);
+        self.record = Some(Record { address: entry_digest.node_address, is_ours: true });
+        self.instances.insert(id, Held { digest: entry_digest.instance.for_servers(fields), is_ours: true });
+        self.checks.insert(entry_digest.check_key, entry_digest.check);
     }
 
     pub(super) fn deregistered(&mut self, id: &str) {

@@ -8,9 +8,9 @@ use std::{
 
 use moorline_model::consul::catalog::Entry;
 
-use super::{Owner, node::Print};
+use super::{Owner, node::EntryDigest};
 use crate::planner::{
-    NodeContents, Task, Write, WriteOutcome,
+    Effect, NodeContents, Write, WriteOutcome,
     timers::{AFTER_OUTAGE, AFTER_REJECTION, Retry, Timers},
 };
 
@@ -22,7 +22,7 @@ const WHOLE_NODE: &str = "";
 pub(super) struct Wanted {
     pub owner: Owner,
     pub service: Box<str>,
-    pub print: Print,
+    pub entry_digest: EntryDigest,
     /// `None` where the owner makes it again when it is to be written, as that of most pods is far larger than the pod.
     pub entry: Option<Arc<Entry>>,
 }
@@ -78,7 +78,7 @@ fn id_of(write: &Write) -> &str {
 impl NodeState {
     /// Says whether that changes anything.
     pub fn want(&mut self, id: Arc<str>, wanted: Wanted) -> bool {
-        let is_news = self.wanted.get(&id).is_none_or(|old| old.print != wanted.print);
+        let is_news = self.wanted.get(&id).is_none_or(|old| old.entry_digest != wanted.entry_digest);
         if is_news {
             self.rejected.remove(&*id);
         }
@@ -88,8 +88,11 @@ impl NodeState {
 
     /// Whether it is known to hold that entry, with no write under way that could change that.
     pub fn holds(&self, id: &str) -> bool {
-        let held =
-            self.known.as_ref().zip(self.wanted.get(id)).is_some_and(|(known, wanted)| known.holds(id, wanted.print));
+        let held = self
+            .known
+            .as_ref()
+            .zip(self.wanted.get(id))
+            .is_some_and(|(known, wanted)| known.holds(id, wanted.entry_digest));
         held && !self.writing.contains(id)
     }
 
@@ -192,7 +195,7 @@ impl NodeState {
         is_kept: bool,
         now: Instant,
         supply: &mut Supply<'_>,
-        tasks: &mut Vec<Task>,
+        effects: &mut Vec<Effect>,
     ) -> bool {
         self.compare(now);
         let is_freshly_read = std::mem::take(&mut self.is_freshly_read);
@@ -211,7 +214,7 @@ impl NodeState {
         let Some(due) = due.filter(|due| !is_unsafe(due)) else {
             if self.writing.is_empty() {
                 self.is_reading = true;
-                tasks.push(Task::ReadNode { node: name.into() });
+                effects.push(Effect::ReadNode { node: name.into() });
             }
             return false;
         };
@@ -235,7 +238,7 @@ impl NodeState {
             if let Some(write) = write {
                 supply.room = supply.room.saturating_sub(1);
                 self.writing.insert(step.id().into());
-                tasks.push(Task::Write { node: name.into(), write });
+                effects.push(Effect::Write { node: name.into(), write });
             }
         }
         self.rejected.retain(|id, _| due.iter().any(|step| step.id() == id));
@@ -259,12 +262,12 @@ fn entry_of(wanted: &Wanted, id: &str, made: &mut Vec<Entry>, supply: &Supply<'_
 }
 
 fn difference<'a>(wanted: &'a BTreeMap<Arc<str>, Box<Wanted>>, known: &'a NodeContents, is_kept: bool) -> Vec<Due<'a>> {
-    let missing = wanted.iter().filter(|(id, wanted)| !known.holds(id, wanted.print));
+    let missing = wanted.iter().filter(|(id, wanted)| !known.holds(id, wanted.entry_digest));
     let stale = known.instances.iter().filter(|(id, held)| held.is_ours && !wanted.contains_key(*id));
     let mut due: Vec<Due<'_>> =
         missing.map(|(id, _)| Due::Register(id)).chain(stale.map(|(id, _)| Due::Deregister(id))).collect();
     let Some(record) = known.record.as_ref().filter(|_| due.is_empty()) else { return due };
-    if !record.is_ours || wanted.values().all(|wanted| wanted.print.node_address != record.address) {
+    if !record.is_ours || wanted.values().all(|wanted| wanted.entry_digest.node_address != record.address) {
         // Any registration rewrites the node.
         due.extend(wanted.keys().next().map(|id| Due::Register(id)));
     }

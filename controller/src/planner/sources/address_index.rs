@@ -1,4 +1,4 @@
-//! Keeps the address book: a listing for each pod's and each Service's address.
+//! Keeps the address index: a listing for each pod's and each Service's address.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap, HashSet},
@@ -9,7 +9,7 @@ use std::{
 use ipnet::IpNet;
 use moorline_cluster::{Change, ServiceIndex};
 use moorline_model::{
-    address_index::{self, Listing, Neighbour, Page, Part, Ranges, Resident, Scope, cluster_ip::Assignment},
+    address_index::{self, ConsulK8sProxy, ListedPod, Listing, Page, Part, Ranges, Scope, cluster_ip::Assignment},
     config::Config,
     consul::catalog::ClusterId,
     kubernetes::{Node, Pod, Service, ServiceCidr},
@@ -27,8 +27,8 @@ const VIRTUAL_RANGE: &str = "240.0.0.0/4";
 
 /// What others have put into Consul that meshed pods may call.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Survey {
-    pub neighbours: Vec<Neighbour>,
+pub struct ForeignEntries {
+    pub their_proxies: Vec<ConsulK8sProxy>,
     pub virtual_ips: BTreeMap<IpAddr, String>,
 }
 
@@ -48,7 +48,7 @@ impl Holder {
     }
 }
 
-pub(crate) struct Book {
+pub(crate) struct AddressIndex {
     cluster: ClusterId,
     is_default: bool,
     configured: Vec<IpNet>,
@@ -63,9 +63,9 @@ struct State {
     redirected: HashSet<Uid>,
     service_ranges: BTreeMap<String, Vec<IpNet>>,
     has_service_ranges: bool,
-    survey: Option<Survey>,
-    neighbours_by_pod: HashMap<Name, Vec<Neighbour>>,
-    neighbours_by_service: HashMap<Name, Vec<Neighbour>>,
+    foreign: Option<ForeignEntries>,
+    their_proxies_by_pod: HashMap<Name, Vec<ConsulK8sProxy>>,
+    their_proxies_by_service: HashMap<Name, Vec<ConsulK8sProxy>>,
     /// An address has two holders for a moment when it is reused. The flag: whether this one is leaving.
     listings: BTreeMap<IpAddr, Vec<(Holder, bool, Listing)>>,
     held: HashMap<Holder, Vec<IpAddr>>,
@@ -77,7 +77,7 @@ struct State {
     assignments: Assignments,
 }
 
-impl Book {
+impl AddressIndex {
     pub fn new(config: &Config, cluster: ClusterId) -> Self {
         let inject = &config.connect_inject;
         let (is_default, configured) = (
@@ -135,25 +135,27 @@ impl Book {
         state.ranges = None;
     }
 
-    pub fn surveyed(&mut self, survey: Survey) {
+    pub fn foreign_entries_changed(&mut self, foreign: ForeignEntries) {
         let state = &mut self.state;
-        let group = |name: fn(&Neighbour) -> &String| {
-            let mut groups = HashMap::<Name, Vec<Neighbour>>::new();
-            for one in &survey.neighbours {
+        let group = |name: fn(&ConsulK8sProxy) -> &String| {
+            let mut groups = HashMap::<Name, Vec<ConsulK8sProxy>>::new();
+            for one in &foreign.their_proxies {
                 groups.entry((one.namespace.clone(), name(one).clone())).or_default().push(one.clone());
             }
             groups
         };
-        let before = std::mem::replace(&mut state.neighbours_by_pod, group(|one| &one.pod));
+        let before = std::mem::replace(&mut state.their_proxies_by_pod, group(|one| &one.pod));
         let changed = state.pods.iter().filter(|(_, (pod, _))| {
             let name = (pod.metadata.namespace.clone(), pod.metadata.name.clone());
-            before.get(&name) != state.neighbours_by_pod.get(&name)
+            before.get(&name) != state.their_proxies_by_pod.get(&name)
         });
         state.dirty.extend(changed.map(|(uid, _)| Holder::Pod { uid: uid.clone() }));
-        let before = std::mem::replace(&mut state.neighbours_by_service, group(|one| &one.service));
-        state.dirty.extend(before.into_keys().chain(state.neighbours_by_service.keys().cloned()).map(Holder::service));
+        let before = std::mem::replace(&mut state.their_proxies_by_service, group(|one| &one.service));
+        state
+            .dirty
+            .extend(before.into_keys().chain(state.their_proxies_by_service.keys().cloned()).map(Holder::service));
         state.dirty.insert(Holder::Virtual);
-        (state.survey, state.ranges) = (Some(survey), None);
+        (state.foreign, state.ranges) = (Some(foreign), None);
     }
 
     pub fn take_virtual_ip_changes(&mut self) -> Vec<VirtualIpChange> {
@@ -161,7 +163,7 @@ impl Book {
     }
 
     pub fn is_complete(&self) -> bool {
-        self.state.survey.is_some() && self.state.has_service_ranges
+        self.state.foreign.is_some() && self.state.has_service_ranges
     }
 
     pub fn plan(&mut self, services: &ServiceIndex, nodes: &BTreeMap<String, Node>, catalog: &mut Reconciler) {
@@ -187,14 +189,14 @@ impl Book {
                 state.ranges = None;
             }
             catalog.want(
-                &Owner::Book(Part::Page(network)),
+                &Owner::AddressIndex(Part::Page(network)),
                 Vec::from_iter(page.map(|page| address_index::page_entry(network, page, cluster))),
             );
         }
         if state.ranges.is_none() {
             let ranges = state.work_out_ranges(&self.configured, services, nodes);
             catalog.want(
-                &Owner::Book(Part::Ranges),
+                &Owner::AddressIndex(Part::Ranges),
                 Vec::from_iter(is_wanted.then(|| address_index::ranges_entry(&ranges, cluster))),
             );
             state.ranges = Some(ranges);
@@ -224,12 +226,17 @@ impl State {
         }
     }
 
-    fn resident<'a>(&'a self, pod: &'a Pod, selecting: &[Name], services: &ServiceIndex) -> Resident<'a> {
+    fn listed_pod<'a>(&'a self, pod: &'a Pod, selecting: &[Name], services: &ServiceIndex) -> ListedPod<'a> {
         let counting =
             selecting.iter().filter_map(|name| services.get(&name.0, &name.1)).filter(|one| !one.is_ignored());
         let name = || (pod.metadata.namespace.clone(), pod.metadata.name.clone());
-        let neighbours = Some(&self.neighbours_by_pod).filter(|all| !all.is_empty()).and_then(|all| all.get(&name()));
-        Resident { pod, has_one_service: counting.count() == 1, neighbours: neighbours.map_or(&[], Vec::as_slice) }
+        let their_proxies =
+            Some(&self.their_proxies_by_pod).filter(|all| !all.is_empty()).and_then(|all| all.get(&name()));
+        ListedPod {
+            pod,
+            has_one_service: counting.count() == 1,
+            their_proxies: their_proxies.map_or(&[], Vec::as_slice),
+        }
     }
 
     fn listings_of(&mut self, holder: &Holder, services: &ServiceIndex) -> Vec<(IpAddr, bool, Listing)> {
@@ -245,7 +252,7 @@ impl State {
                     self.dirty.insert(Holder::service(name));
                 }
                 let (listing, is_leaving) =
-                    (Listing::of_pod(self.resident(&pod, &[], services)), pod.metadata.deletion_timestamp.is_some());
+                    (Listing::of_pod(self.listed_pod(&pod, &[], services)), pod.metadata.deletion_timestamp.is_some());
                 pod.addresses().filter(|_| !pod.spec.host_network).map(|at| (at, is_leaving, listing.clone())).collect()
             }
             Holder::Service(name) => {
@@ -257,10 +264,10 @@ impl State {
                 }
                 let Some(service) = service else { return Vec::new() };
                 let members = self.members.get(&**name).into_iter().flatten().filter_map(|uid| self.pods.get(uid));
-                let selected: Vec<Resident<'_>> =
-                    members.map(|(pod, selecting)| self.resident(pod, selecting, services)).collect();
-                let neighbours = self.neighbours_by_service.get(&**name).map_or(&[][..], Vec::as_slice);
-                let listing = Listing::of_service(service, &selected, neighbours);
+                let selected: Vec<ListedPod<'_>> =
+                    members.map(|(pod, selecting)| self.listed_pod(pod, selecting, services)).collect();
+                let their_proxies = self.their_proxies_by_service.get(&**name).map_or(&[][..], Vec::as_slice);
+                let listing = Listing::of_service(service, &selected, their_proxies);
                 let assignment = Assignment::of(&listing, &selected);
                 for address in service.cluster_ips() {
                     self.assignments.set(address, &assignment);
@@ -268,7 +275,7 @@ impl State {
                 service.cluster_ips().map(|at| (at, false, listing.clone())).collect()
             }
             Holder::Virtual => {
-                let all = self.survey.iter().flat_map(|survey| &survey.virtual_ips);
+                let all = self.foreign.iter().flat_map(|foreign| &foreign.virtual_ips);
                 all.map(|(at, name)| (*at, false, Listing::Virtual(name.clone()))).collect()
             }
         }
@@ -299,7 +306,7 @@ impl State {
         let listed = self.listings.range(network.network()..=network.broadcast()).filter_map(|(address, holders)| {
             let likeliest = holders
                 .iter()
-                .max_by_key(|(holder, is_leaving, listing)| (!is_leaving, *listing != Listing::Plain, holder));
+                .max_by_key(|(holder, is_leaving, listing)| (!is_leaving, *listing != Listing::OutsideMesh, holder));
             Some((*address, likeliest?.2.clone()))
         });
         listed.collect()

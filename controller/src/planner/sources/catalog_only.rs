@@ -13,19 +13,19 @@ use moorline_model::{
     contract::keys::katalog,
     finding::Finding,
     identity::Identity,
-    injection::non_mesh::Extras,
+    injection::non_mesh::NonMeshFeatures,
     kubernetes::{Node, Pod},
-    registration::{catalog_only, mesh::Site},
+    registration::{catalog_only, mesh::Placement},
 };
 
 use crate::planner::{
-    Subject, Task,
+    Effect, Subject,
     catalog::{Owner, Reconciler},
     timers::{AFTER_OUTAGE, Retry, Timers},
 };
 
 #[derive(Default)]
-pub(crate) struct PlainPods {
+pub(crate) struct CatalogOnlyPods {
     /// By UID.
     pods: BTreeMap<String, Tracked>,
     dirty: BTreeSet<String>,
@@ -41,13 +41,13 @@ struct Tracked {
     reported: Vec<Finding>,
 }
 
-impl PlainPods {
+impl CatalogOnlyPods {
     pub fn pod_changed(&mut self, change: &Change<Arc<Pod>>, config: &Config) {
         match change {
             Change::Put(pod)
                 if !pod.has_ended()
                     && pod.metadata.annotation(katalog::NAMES).is_some()
-                    && Extras::are_asked_for(pod, config) =>
+                    && NonMeshFeatures::are_asked_for(pod, config) =>
             {
                 self.pods.entry(pod.metadata.uid.clone()).or_default().pod = pod.clone();
                 self.dirty.insert(pod.metadata.uid.clone());
@@ -88,46 +88,45 @@ impl PlainPods {
         nodes: &BTreeMap<String, Node>,
         catalog: &mut Reconciler,
         now: Instant,
-    ) -> Vec<Task> {
-        let mut tasks = Vec::new();
+    ) -> Vec<Effect> {
+        let mut effects = Vec::new();
         self.dirty.extend(self.timers.due(now));
         for uid in std::mem::take(&mut self.dirty) {
-            let owner = Owner::PlainPod(uid.as_str().into());
+            let owner = Owner::CatalogOnlyPod(uid.as_str().into());
             let Some(tracked) = self.pods.get_mut(&uid).filter(|tracked| tracked.pod.address().is_some()) else {
                 catalog.want(&owner, Vec::new());
                 continue;
             };
             let pod = &*tracked.pod;
-            let site = Site { cluster, node: nodes.get(&pod.spec.node_name) };
-            let Extras { plain, problems: mut findings, .. } =
-                Extras::read(pod, view.namespaces.get(&pod.metadata.namespace), config);
+            let placement = Placement { cluster, node: nodes.get(&pod.spec.node_name) };
+            let NonMeshFeatures { catalog_only, problems: mut findings, .. } =
+                NonMeshFeatures::read(pod, view.namespaces.get(&pod.metadata.namespace), config);
             let (mut entries, mut may_open) = (Vec::new(), false);
-            if let Some((plain, _)) = plain {
-                let (allowed, refused): (Vec<_>, Vec<_>) = plain.names(pod, config).partition(Result::is_ok);
+            if let Some((catalog_only, _)) = catalog_only {
+                let (allowed, refused): (Vec<_>, Vec<_>) = catalog_only.names(pod, config).partition(Result::is_ok);
                 let meshed = Identity::recorded(pod).map(|identity| identity.names()).unwrap_or_default();
                 let is_wanted = |name: &str| {
                     allowed.contains(&Ok(name)) && !meshed.iter().any(|own| own.eq_ignore_ascii_case(name))
                 };
-                entries = plain.entries(pod, site, is_wanted);
-                may_open = refused.is_empty() && plain.fault(pod, site).is_none();
+                entries = catalog_only.entries(pod, placement, is_wanted);
+                may_open = refused.is_empty() && catalog_only.fault(pod, placement).is_none();
                 findings.extend(refused.into_iter().filter_map(Result::err));
             }
             catalog.want(&owner, entries);
 
             let news = findings.iter().filter(|finding| !tracked.reported.contains(finding));
-            tasks.extend(
-                news.map(|finding| Task::Report {
-                    subject: Subject::of("Pod", &pod.metadata),
-                    finding: finding.clone(),
-                }),
-            );
+            effects.extend(news.map(|finding| Effect::Report {
+                subject: Subject::of("Pod", &pod.metadata),
+                finding: finding.clone(),
+            }));
             tracked.reported = findings;
             let is_closed = pod.has_gate(katalog::GATE) && !pod.holds(katalog::GATE) && !tracked.is_opening;
             if may_open && is_closed && !tracked.retry.is_waiting(now) && catalog.is_settled(&owner) {
                 tracked.is_opening = true;
-                tasks.push(Task::OpenGate { pod: Subject::of("Pod", &pod.metadata), gate: catalog_only::open_gate() });
+                effects
+                    .push(Effect::OpenGate { pod: Subject::of("Pod", &pod.metadata), gate: catalog_only::open_gate() });
             }
         }
-        tasks
+        effects
     }
 }

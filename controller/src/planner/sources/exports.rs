@@ -13,7 +13,7 @@ use moorline_model::{
 };
 
 use crate::planner::{
-    Name, Subject, Task,
+    Effect, Name, Subject,
     catalog::{Owner, Reconciler},
 };
 
@@ -78,14 +78,14 @@ impl Exports {
         services: &ServiceIndex,
         nodes: &BTreeMap<String, Node>,
         catalog: &mut Reconciler,
-    ) -> Vec<Task> {
+    ) -> Vec<Effect> {
         let pods_names = catalog.take_changed_pod_names();
         let is_waiting = config.sync_catalog.exports() && !self.has_slices;
         catalog.hold_node(&sync::node_name(config, cluster), is_waiting);
         if is_waiting {
             return Vec::new();
         }
-        let tasks = std::mem::take(&mut self.dirty_services)
+        let effects = std::mem::take(&mut self.dirty_services)
             .into_iter()
             .flat_map(|name| self.reread(name, services, config))
             .collect();
@@ -108,11 +108,11 @@ impl Exports {
             }
             catalog.want(&Owner::Export(consul_name.into()), entries);
         }
-        tasks
+        effects
     }
 
     /// Gives the Events for what is newly wrong with the Service.
-    fn reread(&mut self, name: Name, services: &ServiceIndex, config: &Config) -> Vec<Task> {
+    fn reread(&mut self, name: Name, services: &ServiceIndex, config: &Config) -> Vec<Effect> {
         let (old, reported) = self.read.remove(&name).unwrap_or_default();
         if let Some(consul_name) = old.map(|old| old.name.to_ascii_lowercase()) {
             if self.by_name.get_mut(&consul_name).is_some_and(|names| names.remove(&name) && names.is_empty()) {
@@ -127,11 +127,12 @@ impl Exports {
             self.dirty_names.insert(consul_name);
         }
         let news = findings.iter().filter(|finding| !reported.contains(finding)).cloned();
-        let tasks =
-            news.map(|finding| Task::Report { subject: Subject::of("Service", &service.metadata), finding }).collect();
+        let effects = news
+            .map(|finding| Effect::Report { subject: Subject::of("Service", &service.metadata), finding })
+            .collect();
         if export.is_some() || !findings.is_empty() {
             self.read.insert(name, (export, findings));
         }
-        tasks
+        effects
     }
 }

@@ -8,7 +8,7 @@ use std::{
 
 use moorline_cluster::{Change, ServiceIndex, View};
 use moorline_model::{
-    address_index::{Neighbour, cluster_ip},
+    address_index::{ConsulK8sProxy, cluster_ip},
     checks::{
         layer_seven::{self, Demand},
         mismatch,
@@ -21,14 +21,14 @@ use moorline_model::{
     identity::Identity,
     kubernetes::{Condition, Namespace, Node, Pod, Service},
     registration::{
-        mesh::Site,
-        pod_state::{self, Standing},
+        mesh::Placement,
+        pod_state::{self, DesiredPodState},
     },
 };
 
 use super::tags::{Tag, Tags};
 use crate::planner::{
-    Census, Subject, Task,
+    Counts, Effect, Subject,
     catalog::{Owner, Reconciler},
     timers::{AFTER_OUTAGE, Retry, Timers, digest},
 };
@@ -43,7 +43,7 @@ pub(crate) struct Pods {
     has_pods: bool,
     has_nodes: bool,
     /// Until then no redirected pod starts: callers could take its address for one outside the mesh.
-    has_book: bool,
+    has_address_index: bool,
     /// By namespace: the pods whose addresses were known when the read under way began, and those for the next.
     reads: BTreeMap<String, (BTreeSet<String>, BTreeSet<String>)>,
     /// By kind.
@@ -92,7 +92,7 @@ impl Pods {
             pods,
             has_pods: false,
             has_nodes: false,
-            has_book: false,
+            has_address_index: false,
             reads,
             demands,
             tags: Tags::default(),
@@ -127,7 +127,7 @@ impl Pods {
     fn review_rejection(&mut self, uid: &str, catalog: &Reconciler) {
         let Some(tracked) = self.pods.get(uid) else { return };
         let Some(rejection) = &tracked.rejection else { return };
-        let entries = self.standing(tracked, &self.view.services).entries;
+        let entries = self.desired_state(tracked, &self.view.services).entries;
         let still_stands = entries.iter().any(|entry| entry.instance.id == rejection.id && !catalog.holds(entry));
         if !still_stands && let Some(tracked) = self.pods.get_mut(uid) {
             tracked.rejection = None;
@@ -138,7 +138,7 @@ impl Pods {
     pub fn entries_of(&self, owner: &Owner) -> Vec<Entry> {
         let Owner::MeshedPod(uid) = owner else { return Vec::new() };
         let Some(tracked) = self.pods.get(&**uid) else { return Vec::new() };
-        let mut entries = self.standing(tracked, &self.view.services).entries;
+        let mut entries = self.desired_state(tracked, &self.view.services).entries;
         self.remove_shared_tag(tracked, &mut entries);
         entries
     }
@@ -164,8 +164,8 @@ impl Pods {
         }
     }
 
-    pub fn neighbours_changed(&mut self, neighbours: &[Neighbour]) {
-        self.tags.set_theirs(neighbours);
+    pub fn their_proxies_changed(&mut self, their_proxies: &[ConsulK8sProxy]) {
+        self.tags.set_theirs(their_proxies);
     }
 
     fn forget(&mut self, uid: &str) {
@@ -176,17 +176,22 @@ impl Pods {
         self.dirty.insert(uid.into());
     }
 
-    fn standing(&self, Tracked { pod, identity, rejection, .. }: &Tracked, services: &ServiceIndex) -> Standing {
-        let site = Site { cluster: &self.cluster, node: self.nodes.get(&pod.spec.node_name) };
+    fn desired_state(
+        &self,
+        Tracked { pod, identity, rejection, .. }: &Tracked,
+        services: &ServiceIndex,
+    ) -> DesiredPodState {
+        let placement = Placement { cluster: &self.cluster, node: self.nodes.get(&pod.spec.node_name) };
         let namespace = self.view.namespaces.get(&pod.metadata.namespace);
         let selecting = services.selecting(&pod.metadata);
-        let mut standing = Standing::of(pod, identity.as_ref(), namespace, &selecting, site, &self.config);
+        let mut desired_state =
+            DesiredPodState::of(pod, identity.as_ref(), namespace, &selecting, placement, &self.config);
         if let Some(rejection) = rejection
-            && standing.entries.iter().any(|entry| entry.instance.id == rejection.id)
+            && desired_state.entries.iter().any(|entry| entry.instance.id == rejection.id)
         {
-            standing.add_rejection(pod, &rejection.finding, &self.cluster);
+            desired_state.add_rejection(pod, &rejection.finding, &self.cluster);
         }
-        standing
+        desired_state
     }
 
     fn revisit_where(&mut self, is_affected: impl Fn(&Pod) -> bool) {
@@ -207,13 +212,13 @@ impl Pods {
 
     /// The webhook marks a pod when it knows of the plugin. One that is older than the plugin needs the marks too, for
     /// the day when its sandbox is made again.
-    fn mark_for_cni_plugin(&mut self, uid: &str, now: Instant, tasks: &mut Vec<Task>) {
+    fn mark_for_cni_plugin(&mut self, uid: &str, now: Instant, effects: &mut Vec<Effect>) {
         let Some(tracked) = self.pods.get_mut(uid) else { return };
         let has_plugin = self.view.cni_installers.exist() || cni_plugin::has_begun(&tracked.pod);
         let is_due = has_plugin && cni_plugin::would_refuse(&tracked.pod);
         if is_due && !tracked.is_marked_for_cni_plugin && !tracked.retry.is_waiting(now) {
             tracked.is_marked_for_cni_plugin = true;
-            tasks.push(Task::MarkForCniPlugin { pod: Subject::of("Pod", &tracked.pod.metadata) });
+            effects.push(Effect::MarkForCniPlugin { pod: Subject::of("Pod", &tracked.pod.metadata) });
         }
     }
 
@@ -251,8 +256,8 @@ impl Pods {
         touched
     }
 
-    pub fn book_is_kept(&mut self) {
-        if !std::mem::replace(&mut self.has_book, true) {
+    pub fn address_index_is_kept(&mut self) {
+        if !std::mem::replace(&mut self.has_address_index, true) {
             self.revisit_where(|pod| Identity::recorded(pod).is_none());
         }
     }
@@ -321,10 +326,10 @@ impl Pods {
         self.dirty.insert(uid.into());
     }
 
-    pub fn plan(&mut self, catalog: &mut Reconciler, now: Instant, tasks: &mut Vec<Task>) {
+    pub fn plan(&mut self, catalog: &mut Reconciler, now: Instant, effects: &mut Vec<Effect>) {
         self.dirty.extend(self.timers.due(now));
         for uid in std::mem::take(&mut self.dirty) {
-            self.plan_pod(&uid, catalog, now, tasks);
+            self.plan_pod(&uid, catalog, now, effects);
         }
         // A name that has joined or left a cluster IP decides the tag of every other pod behind that address.
         let changed: BTreeSet<_> = self.tags.take_changed().into_iter().collect();
@@ -333,35 +338,35 @@ impl Pods {
                 |tracked: &Tracked| tracked.tag.as_ref().is_some_and(|tag| changed.contains(&tag.address));
             let affected = self.pods.iter().filter(|(_, tracked)| is_affected(tracked));
             for uid in affected.map(|(uid, _)| uid.clone()).collect::<Vec<_>>() {
-                self.plan_pod(&uid, catalog, now, tasks);
+                self.plan_pod(&uid, catalog, now, effects);
             }
         }
         self.reads.retain(|namespace, (served, waiting)| {
             if served.is_empty() && !waiting.is_empty() {
                 *served = std::mem::take(waiting);
-                tasks.push(Task::ListServices { namespace: namespace.clone() });
+                effects.push(Effect::ListServices { namespace: namespace.clone() });
             }
             !served.is_empty()
         });
     }
 
-    fn plan_pod(&mut self, uid: &str, catalog: &mut Reconciler, now: Instant, tasks: &mut Vec<Task>) {
+    fn plan_pod(&mut self, uid: &str, catalog: &mut Reconciler, now: Instant, effects: &mut Vec<Effect>) {
         let owner = Owner::MeshedPod(uid.into());
         self.review_rejection(uid, catalog);
-        self.mark_for_cni_plugin(uid, now, tasks);
+        self.mark_for_cni_plugin(uid, now, effects);
         let Some(tracked) = self.pods.get_mut(uid) else { return catalog.want(&owner, Vec::new()) };
         let fresh = tracked.fresh.take().filter(|_| tracked.identity.is_none());
         let is_held_up = tracked.patching.is_some() || tracked.retry.is_waiting(now);
         if is_held_up && tracked.identity.is_none() {
             return;
         }
-        let Standing { verdict, choice, mut entries, finding, gate, is_passing } =
-            self.standing(&self.pods[uid], fresh.as_deref().unwrap_or(&self.view.services));
+        let DesiredPodState { verdict, choice, mut entries, finding, gate, checks_pass } =
+            self.desired_state(&self.pods[uid], fresh.as_deref().unwrap_or(&self.view.services));
         self.count_tag(uid, &entries);
         self.remove_shared_tag(&self.pods[uid], &mut entries);
         let Some(tracked) = self.pods.get_mut(uid) else { return };
         let pod = &tracked.pod;
-        if choice.is_some() && pod.is_redirected() && !self.has_book {
+        if choice.is_some() && pod.is_redirected() && !self.has_address_index {
             return;
         }
         if choice.is_some() && fresh.is_none() {
@@ -383,8 +388,10 @@ impl Pods {
         let meta = &pod.metadata;
         let reference = || Subject::of("Pod", meta);
         let code = finding.as_ref().map(|finding| finding.code);
-        tasks.extend(
-            finding.filter(|_| code != tracked.reported).map(|finding| Task::Report { subject: reference(), finding }),
+        effects.extend(
+            finding
+                .filter(|_| code != tracked.reported)
+                .map(|finding| Effect::Report { subject: reference(), finding }),
         );
         (tracked.verdict, tracked.reported) = (verdict, code);
         if let Some(identity) = tracked.identity.as_ref().filter(|_| pod.has_layer_four_sidecar()) {
@@ -398,11 +405,11 @@ impl Pods {
                 unmet.iter().map(|one| digest(&one.message)).collect(),
             );
             let news = unmet.into_iter().filter(|one| !before.contains(&digest(&one.message)));
-            tasks.extend(news.map(|finding| Task::Report { subject: reference(), finding }));
+            effects.extend(news.map(|finding| Effect::Report { subject: reference(), finding }));
         }
 
         let stored = tracked.gate.as_deref().or(pod.condition(keys::REGISTERED));
-        let gate = if is_passing && catalog.is_settled(&owner) { Some(pod_state::open_gate()) } else { gate };
+        let gate = if checks_pass && catalog.is_settled(&owner) { Some(pod_state::open_gate()) } else { gate };
         // The pod's own word counts too: a write that opened the gate may have landed though it was reported as failed.
         let is_open = pod.holds(keys::REGISTERED) || stored.is_some_and(Condition::holds);
         let is_due = |gate: &Condition| choice.is_some() || stored != Some(gate) && !is_open;
@@ -410,7 +417,7 @@ impl Pods {
             let conditions = choice.iter().map(Identity::to_condition).chain([gate.clone()]).collect();
             // Neither a second identity nor a closed gate may land on a pod that has moved on since we saw it.
             let version = (!gate.holds()).then(|| meta.resource_version.clone());
-            tasks.push(Task::SetConditions { pod: reference(), version, conditions });
+            effects.push(Effect::SetConditions { pod: reference(), version, conditions });
             tracked.patching = Some((choice, gate).into());
         }
     }
@@ -423,12 +430,12 @@ impl Pods {
         self.pods.keys().map(String::as_str)
     }
 
-    pub fn count(&self, census: &mut Census) {
+    pub fn count(&self, counts: &mut Counts) {
         for tracked in self.pods.values() {
             if let Some(verdict) = tracked.verdict {
-                *census.verdicts.entry(verdict).or_default() += 1;
+                *counts.verdicts.entry(verdict).or_default() += 1;
             }
-            census.failing_successors += usize::from(tracked.reported == Some(Code::SuccessorsWillFail));
+            counts.failing_successors += usize::from(tracked.reported == Some(Code::SuccessorsWillFail));
         }
     }
 }

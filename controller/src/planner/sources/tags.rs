@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use moorline_model::address_index::Neighbour;
+use moorline_model::address_index::ConsulK8sProxy;
 
 /// One pod's cluster IP, and its name in Consul.
 #[derive(Clone, PartialEq)]
@@ -55,11 +55,11 @@ impl Tags {
         }
     }
 
-    pub fn set_theirs(&mut self, neighbours: &[Neighbour]) {
+    pub fn set_theirs(&mut self, their_proxies: &[ConsulK8sProxy]) {
         let mut theirs = HashMap::<IpAddr, Vec<(String, String)>>::new();
-        for neighbour in neighbours {
-            if let Some((address, name)) = neighbour.tag() {
-                theirs.entry(address).or_default().push((neighbour.namespace.clone(), name.into()));
+        for their_proxy in their_proxies {
+            if let Some((address, name)) = their_proxy.tag() {
+                theirs.entry(address).or_default().push((their_proxy.namespace.clone(), name.into()));
             }
         }
         for names in theirs.values_mut() {

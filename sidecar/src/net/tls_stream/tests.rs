@@ -12,7 +12,7 @@ use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpListener,
 };
-use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
+use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream as BufferedStream};
 
 use super::*;
 use crate::identity::tls::provider;
@@ -53,8 +53,8 @@ async fn link(step: usize) -> Result<(TcpStream, TcpStream)> {
     Ok((near, far))
 }
 
-async fn flushed<S: Side>(socket: TcpStream, session: S) -> io::Result<Secured<S>> {
-    let mut ours = Secured::handshake(socket, session).await?;
+async fn flushed<S: Side>(socket: TcpStream, session: S) -> io::Result<TlsStream<S>> {
+    let mut ours = TlsStream::handshake(socket, session).await?;
     if ours.state().protocol_version() == Some(TLS13.version) {
         ours.flush().await?;
     }
@@ -64,7 +64,7 @@ async fn flushed<S: Side>(socket: TcpStream, session: S) -> io::Result<Secured<S
 async fn accepted(
     (client, server): (Arc<ClientConfig>, Arc<ServerConfig>),
     (near, far): (TcpStream, TcpStream),
-) -> Result<(Accepted, TlsStream<TcpStream>)> {
+) -> Result<(ServerStream, BufferedStream<TcpStream>)> {
     let theirs = TlsConnector::from(client).connect("api".try_into()?, near);
     let (ours, theirs) = tokio::try_join!(flushed(far, UnbufferedServerConnection::new(server)?), theirs)?;
     Ok((ours, theirs.into()))
@@ -73,7 +73,7 @@ async fn accepted(
 async fn dialled(
     (client, server): (Arc<ClientConfig>, Arc<ServerConfig>),
     (near, far): (TcpStream, TcpStream),
-) -> Result<(Dialled, TlsStream<TcpStream>)> {
+) -> Result<(ClientStream, BufferedStream<TcpStream>)> {
     let ours = flushed(near, UnbufferedClientConnection::new(client, "api".try_into()?)?);
     let (ours, theirs) = tokio::try_join!(ours, TlsAcceptor::from(server).accept(far))?;
     Ok((ours, theirs.into()))
@@ -118,7 +118,7 @@ async fn every_byte_arrives_however_it_is_cut_and_each_half_closes_alone() -> Re
 async fn a_peer_may_change_its_keys_and_a_stream_at_rest_holds_nothing() -> Result<()> {
     let (mut ours, mut theirs) = accepted(configs(&TLS13, None)?, sockets().await?).await?;
     for round in 0..3 {
-        let TlsStream::Client(client) = &mut theirs else { unreachable!() };
+        let BufferedStream::Client(client) = &mut theirs else { unreachable!() };
         client.get_mut().1.refresh_traffic_keys()?;
         theirs.write_u32(round).await?;
         assert_eq!(ours.read_u32().await?, round);
@@ -161,7 +161,7 @@ async fn a_handshake_that_never_ends_is_cut_off_at_the_limit() -> Result<()> {
     let hello = [1, 0, 0xea, 0x60].into_iter().chain([0; 20_000]);
     let records: Vec<u8> = hello.flat_map(|byte| [22, 3, 3, 0, 1, byte]).collect();
     let session = UnbufferedServerConnection::new(configs(&TLS13, None)?.1)?;
-    let (outcome, _) = tokio::join!(Secured::handshake(far, session), say(&mut near, &records));
+    let (outcome, _) = tokio::join!(TlsStream::handshake(far, session), say(&mut near, &records));
     let cause = outcome.err().map(io::Error::downcast::<rustls::Error>).transpose()?;
     assert_eq!(cause, Some(rustls::InvalidMessage::HandshakePayloadTooLarge.into()));
     Ok(())

@@ -1,9 +1,9 @@
-//! The address book.
+//! The address index.
 
 use std::net::IpAddr;
 
 use moorline_model::{
-    address_index::{self, Listing, Page, Ranges, Resident, Scope, ServiceListing},
+    address_index::{self, ListedPod, Listing, Page, Ranges, Scope, ServiceListing},
     consul::catalog::{ClusterId, MAX_META_PAIRS},
     contract::service_name::ServiceName,
     kubernetes::{Condition, Pod, ReadinessGate},
@@ -23,8 +23,9 @@ fn a_service_that_is_moving_into_the_mesh_is_plain_only_while_no_meshed_pod_serv
         pod
     };
     let is_plain = |pods: &[Pod]| {
-        let selected = Vec::from_iter(pods.iter().map(|pod| Resident { pod, neighbours: &[], has_one_service: true }));
-        Listing::of_service(&service("orders"), &selected, &[]) == Listing::Plain
+        let selected =
+            Vec::from_iter(pods.iter().map(|pod| ListedPod { pod, their_proxies: &[], has_one_service: true }));
+        Listing::of_service(&service("orders"), &selected, &[]) == Listing::OutsideMesh
     };
     assert!(is_plain(&[member(false, true), member(true, false)]));
     assert!(!is_plain(&[member(false, true), member(true, true)]));
@@ -33,7 +34,7 @@ fn a_service_that_is_moving_into_the_mesh_is_plain_only_while_no_meshed_pod_serv
     assert!(is_plain(&[member(false, true), gated]));
     assert!(!is_plain(&[member(false, false), member(true, false)]));
     assert_eq!(
-        Listing::of_pod(Resident { pod: &member(true, false), neighbours: &[], has_one_service: true }),
+        Listing::of_pod(ListedPod { pod: &member(true, false), their_proxies: &[], has_one_service: true }),
         Listing::Closed
     );
 }
@@ -81,7 +82,7 @@ fn only_a_pods_own_service_stands_for_its_whole_name() {
     ));
     let is_whole = |name, has_one_service| {
         let listing =
-            Listing::of_service(&service(name), &[Resident { pod: &pod, neighbours: &[], has_one_service }], &[]);
+            Listing::of_service(&service(name), &[ListedPod { pod: &pod, their_proxies: &[], has_one_service }], &[]);
         matches!(listing, Listing::Service(service) if service.main.is_some())
     };
     assert!(is_whole("db", false) && is_whole("other", true));
