@@ -83,13 +83,7 @@ fn run(command: Command) -> anyhow::Result<Report> {
         Command::Explain(args) => block_on(explain::run(args)),
         Command::Purge(args) => block_on(purge::run(args)),
         Command::AclSetup(args) => block_on(acl_setup::run(args)).map(|()| Report::default()),
-        Command::Serve(args) => {
-            // With a delay, freed memory goes back only at a later allocation, which at rest never comes.
-            mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, 0);
-            // One thread keeps admission quick while the other plans. More would only cost memory on a large node.
-            let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
-            runtime.block_on(serve::run(args)).map(|()| Report::default())
-        }
+        Command::Serve(args) => serve::run(args).map(|()| Report::default()),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "moorline", &mut script);

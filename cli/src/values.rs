@@ -1,13 +1,11 @@
-//! Reads the chart's values, and fills in what they leave to the surroundings.
+//! Reads the chart's values.
 
 mod schema;
 
 use std::path::PathBuf;
 
-use anyhow::{Context, anyhow};
-use moorline_consul::Settings;
-use moorline_model::{config::Config, consul::catalog::ClusterId, kubernetes::Namespace};
-use moorline_process::env;
+use anyhow::anyhow;
+use moorline_model::config::Config;
 use serde_json::{Value, json};
 
 use crate::{input::Source, output};
@@ -54,29 +52,4 @@ fn merge(values: &mut Value, mut more: Value, file: &str) {
         output::note(&format!("note: {file}: the chart has no value {key}, so Helm refuses this file"));
     }
     json_patch::merge(values, &more);
-}
-
-/// The variables, else the values. Also gives `config` the CA that injected pods need.
-pub fn consul_settings(config: &mut Config) -> anyhow::Result<Settings> {
-    let (mut settings, tls) = (Settings::from_env()?, &mut config.consul.tls);
-    if env::optional(moorline_model::contract::injected_pod::env::CONSUL_ADDRESS).is_none() {
-        settings.set_address(&config.consul.address)?;
-    }
-    settings.grpc_port = config.consul.grpc_port;
-    if settings.tls.ca_pem.is_empty() {
-        settings.tls.ca_pem.clone_from(&tls.ca_pem);
-    }
-    settings.tls.server_name =
-        settings.tls.server_name.or(Some(tls.server_name.clone()).filter(|name| !name.is_empty()));
-    // This goes into every pod's spec, so a key that shares the file must stay behind.
-    tls.ca_pem = settings.tls.certificates_only();
-    Ok(settings)
-}
-
-pub async fn cluster_id(kubernetes: &kube::Client, config: &Config) -> anyhow::Result<ClusterId> {
-    if !config.cluster_id.is_empty() {
-        return ClusterId::parse(&config.cluster_id).map_err(anyhow::Error::msg);
-    }
-    let system = moorline_cluster::get::<Namespace>(kubernetes, None, "kube-system").await?;
-    ClusterId::from_uid(&system.context("there is no namespace kube-system")?.metadata.uid).map_err(anyhow::Error::msg)
 }

@@ -5,6 +5,7 @@ use std::{path::PathBuf, time::Duration};
 use anyhow::{Context, ensure};
 use moorline_consul::{Client, Error, Request, catalog::list};
 use moorline_model::{config::Config, identity::acl};
+use moorline_server::installation;
 use serde_json::{Value, json};
 
 use crate::values;
@@ -37,7 +38,7 @@ pub struct Args {
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let mut config = values::load(&args.values)?;
     moorline_process::start_logging(&config.log_level, config.log_json)?;
-    let consul = Client::new(values::consul_settings(&mut config)?)?;
+    let consul = Client::new(installation::consul_settings(&mut config)?)?;
     let read = |name| {
         std::fs::read_to_string(args.reviewer.join(name))
             .with_context(|| format!("cannot read {name} in {}", args.reviewer.display()))

@@ -3,6 +3,7 @@
 use std::{collections::HashMap, path::PathBuf};
 
 use moorline_model::{consul::catalog::ClusterId, kubernetes::Meta};
+use moorline_server::installation;
 use moorline_webhook::{Injector, Outcome};
 use serde_json::Value;
 
@@ -29,7 +30,7 @@ pub struct Args {
 pub fn run(args: &Args) -> anyhow::Result<Report> {
     let mut config = values::load(&args.values)?;
     if config.consul.uses_tls() && config.consul.tls.ca_pem.is_empty() {
-        values::consul_settings(&mut config)?;
+        installation::consul_settings(&mut config)?;
         anyhow::ensure!(
             !config.consul.tls.ca_pem.is_empty(),
             "injected pods carry Consul's CA, and these values do not have it: set consul.tls.caPem, or CONSUL_CACERT \

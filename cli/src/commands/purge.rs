@@ -11,6 +11,7 @@ use moorline_model::{
     config::Config, consul::catalog::ClusterId, contract::injected_pod::env::CONSUL_ADDRESS, identity::acl,
 };
 use moorline_process::env;
+use moorline_server::installation;
 use serde_json::Value;
 
 use crate::{
@@ -71,14 +72,14 @@ pub async fn run(args: Args) -> anyhow::Result<Report> {
                     "Moorline is installed, and would put all back: run helm uninstall first"
                 );
             }
-            let id = values::cluster_id(&live.client, &config).await;
+            let id = installation::cluster_id(&live.client, &config).await;
             (id.context("cannot read the cluster's id; --cluster-id gives it")?, Some(live))
         }
     };
     let is_in_reach = [CONSUL_ADDRESS, "KUBERNETES_SERVICE_HOST"].into_iter().any(|name| env::optional(name).is_some());
     let consul = match live.filter(|_| !is_in_reach) {
         Some(live) => tunnel::reach_consul(&live, Some(&config)).await?,
-        None => Client::new(values::consul_settings(&mut config)?)?,
+        None => Client::new(installation::consul_settings(&mut config)?)?,
     };
     let mut report = Report::default();
     for pass in 0..MAX_PASSES {

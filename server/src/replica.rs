@@ -1,0 +1,135 @@
+//! Starts the parts of a replica, and stops them on SIGTERM.
+
+use std::{
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    sync::Arc,
+};
+
+use anyhow::{Context, bail};
+use moorline_certs::{Keeper, Serving};
+use moorline_cluster::Cache;
+use moorline_consul::Credentials;
+use moorline_controller::{Controller, Lease, watch_suitability};
+use moorline_model::{
+    config::{Config, cluster_dns::ClusterDns},
+    consul::catalog::{self, ClusterId},
+};
+use moorline_process::{Backoff, calls, env};
+use moorline_webhook::{Admission, Injector};
+use prometheus_client::registry::Registry;
+use tokio::{net::TcpListener, task::JoinSet};
+use tokio_util::sync::CancellationToken;
+
+use crate::{installation, options::Options, status};
+
+/// Consul drops a client's connections past 200, and still counts one for a moment after we have closed it.
+const MAX_CONSUL_CONNECTIONS: usize = 160;
+/// One thread keeps admission quick while the other plans. More would only cost memory on a large node.
+const THREADS: usize = 2;
+
+/// Returns once the replica has been told to stop, has answered its last review, and has given up the Lease.
+pub fn run(config: Config, options: Options) -> anyhow::Result<()> {
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(THREADS).enable_all().build()?;
+    runtime.block_on(serve(config, options))
+}
+
+async fn serve(mut config: Config, options: Options) -> anyhow::Result<()> {
+    let mut termination = Box::pin(moorline_process::termination()?);
+    moorline_process::start_logging(&config.log_level, config.log_json)?;
+    if let Ok(resolv_conf) = std::fs::read_to_string("/etc/resolv.conf") {
+        config.dns.of_cluster = ClusterDns::read(&resolv_conf);
+    }
+    let kubernetes = kube::Client::try_default().await.context("cannot find the API server")?;
+    let cluster = tokio::select! {
+        cluster = await_cluster_id(&kubernetes, &config) => cluster?,
+        () = &mut termination => return Ok(()),
+    };
+    let consul = consul_client(&mut config, &cluster)?;
+    tracing::info!(version = env!("CARGO_PKG_VERSION"), %cluster, consul = consul.address(), "starting");
+
+    let mut registry = Registry::with_prefix("moorline");
+    calls::register(&mut registry);
+    let webhook_metrics = moorline_webhook::Metrics::register(&mut registry);
+    let controller_metrics = moorline_controller::Metrics::register(&mut registry);
+
+    let stopping = CancellationToken::new();
+    let cache = Cache::new(kubernetes.clone());
+    let certificate = Arc::new(Serving::default());
+    let injector = Injector { config: config.clone(), cluster: Some(cluster.clone()) };
+    let admission = Admission::new(injector, cache.clone(), webhook_metrics);
+    let webhook_listener = listen(options.webhook_port).await?;
+    let webhook = moorline_webhook::serve(webhook_listener, certificate.tls_config()?, admission, stopping.clone());
+
+    // None of these tasks ever ends by itself, so the end of one ends the replica.
+    let mut background = JoinSet::new();
+    let status_listener = listen(options.status_port).await?;
+    let status_routes = status::routes(registry, cache.clone(), certificate.clone(), stopping.clone());
+    background.spawn(async { drop(axum::serve(status_listener, status_routes).await) });
+    background.spawn(cache.follow(config.clone()));
+    background.spawn(watch_suitability(consul.clone(), config.clone(), cluster.clone()));
+    background.spawn(Keeper::new(kubernetes.clone(), options.certificate_names(&config), certificate).run());
+
+    let lease = Lease::new(kubernetes.clone(), &options.namespace, options.name, lease_holder());
+    let controller = Controller {
+        kubernetes,
+        consul: consul.clone(),
+        config,
+        cluster,
+        namespace: options.namespace,
+        metrics: controller_metrics,
+    };
+    let run_controller = async {
+        tokio::spawn(controller.run(lease, stopping.clone())).await?;
+        consul.log_out().await;
+        Ok(())
+    };
+    let stop_on_signal = async {
+        termination.await;
+        tracing::info!("stopping");
+        stopping.cancel();
+        Ok(())
+    };
+    let run_until_stopped = async { tokio::try_join!(tokio::spawn(webhook), run_controller, stop_on_signal) };
+    tokio::select! {
+        outcome = run_until_stopped => outcome?,
+        ended = background.join_next() => bail!("a task ended that must keep running: {ended:?}"),
+    };
+    Ok(())
+}
+
+/// Waits out an outage of the API server. A bad id in the values is an error at once.
+async fn await_cluster_id(kubernetes: &kube::Client, config: &Config) -> anyhow::Result<ClusterId> {
+    let mut backoff = Backoff::default();
+    loop {
+        match installation::cluster_id(kubernetes, config).await {
+            Err(error) if config.cluster_id.is_empty() => {
+                tracing::warn!(error = format!("{error:#}"), "cannot read the cluster's id; retrying");
+                backoff.wait().await;
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
+fn consul_client(config: &mut Config, cluster: &ClusterId) -> anyhow::Result<moorline_consul::Client> {
+    let mut settings = installation::consul_settings(config)?;
+    // By this mark a later leader finds the token of a replica that ended without logging out.
+    if let Credentials::Login { meta, .. } = &mut settings.credentials {
+        meta.insert(catalog::meta::CLUSTER.into(), cluster.to_string());
+    }
+    settings.max_connections = Some(MAX_CONSUL_CONNECTIONS);
+    moorline_consul::Client::new(settings)
+}
+
+/// The name tells a person which pod leads, and the UID tells that pod from an earlier one of its name.
+fn lease_holder() -> String {
+    let name = env::optional("POD_NAME").or(env::optional("HOSTNAME")).unwrap_or_default();
+    let uid = env::optional("POD_UID").unwrap_or_else(|| std::process::id().to_string());
+    format!("{name}_{uid}")
+}
+
+/// Listens on every address, with IPv6 where the kernel has it.
+async fn listen(port: u16) -> anyhow::Result<TcpListener> {
+    let addresses: [SocketAddr; 2] = [(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()];
+    TcpListener::bind(&addresses[..]).await.with_context(|| format!("cannot listen on port {port}"))
+}
