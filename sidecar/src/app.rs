@@ -1,99 +1,122 @@
-//! Starts the parts of the proxy in order, and stops them.
+//! Starts the parts of the sidecar in order, and stops them.
 
-use std::{sync::Arc, time::Duration};
+use std::{convert::Infallible, sync::Arc};
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::bail;
 use moorline_consul::{Client, Settings};
-use moorline_model::{
-    config::LeafSource,
-    consul::catalog::Instance,
-    contract::{
-        injected_pod::{self, env as names},
-        redirect::Redirect,
-    },
-};
-use moorline_process::env;
+use moorline_model::consul::catalog::Instance;
+use tokio_util::sync::CancellationToken;
 
 use crate::{
     admin::{lifecycle, probes, scrape},
+    config::Config,
     discovery::{Discovery, address_index::AddressIndex, intentions},
     dns, identity,
     inbound::Inbound,
     net::connections::{self, Connections},
-    outbound::{Outbound, transparent::Transparent, upstream},
+    outbound::{
+        Outbound,
+        listener::{self, Transparent},
+    },
     tasks::BackgroundTasks,
 };
 
+struct App {
+    config: Config,
+    consul: Client,
+    connections: Arc<Connections>,
+    tasks: BackgroundTasks,
+}
+
+/// Runs the sidecar until it gets SIGTERM, and then lets open connections finish.
 pub async fn run() -> anyhow::Result<()> {
     let termination = moorline_process::termination()?;
     moorline_process::start_logging_from_env()?;
-    let path = env::data_directory().join(injected_pod::PROXIES_FILE);
-    let text =
-        std::fs::read(&path).with_context(|| format!("cannot read {}, which connect-init writes", path.display()))?;
-    let proxies: Vec<Instance> =
-        serde_json::from_slice(&text).with_context(|| format!("cannot understand {}", path.display()))?;
-    let consul = Client::new(Settings::from_env()?)?;
-    let (connections, mut tasks) = (Connections::new(), BackgroundTasks::new());
-    let drain = env::parsed(names::DRAIN)?.unwrap_or(injected_pod::DRAIN_SECONDS);
-    let started = lifecycle::start(&mut tasks)?;
-    scrape::start(&mut tasks)?;
-    probes::start(&mut tasks)?;
-
-    let serve = async {
-        for proxy in &proxies {
-            start(proxy, &consul, &connections, &mut tasks).await?;
-        }
-        tracing::info!("listeners are up");
-        started.cancel();
-        match tasks.join_next().await {
-            Some(Err(error)) => bail!("a task failed: {error}"),
-            _ => bail!("a task ended"),
-        }
+    let mut app = App {
+        config: Config::from_env()?,
+        consul: Client::new(Settings::from_env()?)?,
+        connections: Connections::new(),
+        tasks: BackgroundTasks::new(),
     };
+    let started = app.start_admin_endpoints()?;
+
     let outcome = tokio::select! {
-        outcome = serve => outcome,
+        Err(error) = app.serve(started) => Err(error),
         () = termination => Ok(()),
     };
-    tasks.shutdown().await;
-    tokio::join!(consul.log_out(), connections.drain(Duration::from_secs(drain.into())));
+    app.stop().await;
     outcome
 }
 
-async fn start(
-    proxy: &Instance,
-    consul: &Client,
-    connections: &Arc<Connections>,
-    tasks: &mut BackgroundTasks,
-) -> anyhow::Result<()> {
-    let service = &proxy.proxy.destination_service_name;
-    let source = env::optional(names::LEAF_SOURCE).map(|text| serde_json::from_value::<LeafSource>(text.into()));
-    let source = source.transpose().map_err(|error| anyhow!("{}: {error}", names::LEAF_SOURCE))?.unwrap_or_default();
-    let identity = identity::follow(consul, service, source, tasks).await?;
-    let own = identity.borrow().id.clone();
-
-    let discovery = Discovery::new(consul.clone(), env::cluster().ok(), own.datacenter.clone());
-    let outbound = Arc::new(Outbound { identity: identity.clone(), discovery });
-    let upstreams =
-        proxy.proxy.upstreams.iter().map(|upstream| upstream::start(upstream, &outbound, connections, tasks));
-    let discovered = futures::future::join_all(upstreams.collect::<anyhow::Result<Vec<_>>>()?);
-    let redirect: Option<Redirect> = env::json(names::REDIRECT)?;
-    let address_index = async {
-        anyhow::Ok(if redirect.is_some() {
-            Some(AddressIndex::open(consul.clone(), env::cluster()?).await)
-        } else {
-            None
-        })
-    };
-    let (policy, address_index, _) = tokio::join!(intentions::follow(consul, own, tasks), address_index, discovered);
-    if let Some((address_index, redirect)) = address_index?.zip(redirect.as_ref()) {
-        let mesh_destinations_only = redirect.mesh_destinations_only;
-        Transparent { address_index, outbound, consul: consul.clone(), mesh_destinations_only }
-            .start(connections, tasks)?;
-        redirect.dns_domain.as_ref().map(|domain| dns::start(consul, domain, tasks)).transpose()?;
+impl App {
+    /// These need nothing from Consul, so they answer from the start. The token is to be cancelled once every other
+    /// listener is up.
+    fn start_admin_endpoints(&mut self) -> anyhow::Result<CancellationToken> {
+        let started = lifecycle::start(&self.config.lifecycle, &mut self.tasks)?;
+        scrape::start(&self.config, &mut self.tasks)?;
+        probes::start(&self.config, &mut self.tasks)?;
+        Ok(started)
     }
 
-    let listener = connections::listen_publicly(proxy.port)?;
-    let (registration, connections) = (proxy.clone(), connections.clone());
-    tasks.spawn(Inbound { identity, policy: policy?, registration, redirect, connections }.serve(listener));
-    Ok(())
+    async fn serve(&mut self, started: CancellationToken) -> anyhow::Result<Infallible> {
+        for proxy in self.config.proxies.clone() {
+            self.start_proxy(proxy).await?;
+        }
+        tracing::info!("listeners are up");
+        started.cancel();
+
+        match self.tasks.join_next().await {
+            Some(Err(error)) => bail!("a task failed: {error}"),
+            _ => bail!("a task ended"),
+        }
+    }
+
+    /// Opens the listeners of one of the pod's services.
+    async fn start_proxy(&mut self, proxy: Instance) -> anyhow::Result<()> {
+        let Self { config, consul, connections, tasks } = self;
+        let service = &proxy.proxy.destination_service_name;
+        let identity = identity::follow(consul, service, config.leaf_source, tasks).await?;
+        let own_id = identity.borrow().id.clone();
+
+        let discovery = Discovery::new(consul.clone(), config.cluster.clone(), own_id.datacenter.clone());
+        let outbound = Arc::new(Outbound { identity: identity.clone(), discovery });
+        for upstream in &proxy.proxy.upstreams {
+            listener::start_for_upstream(upstream, &outbound, connections, tasks)?;
+        }
+
+        // The app waits for all of this, so it is read side by side.
+        let read_intentions = intentions::follow(consul, own_id, tasks);
+        let read_upstreams = futures::future::join_all(proxy.proxy.upstreams.iter().map(|one| outbound.preload(one)));
+        let read_address_index = async {
+            let transparent_proxy = config.transparent_proxy.as_ref()?;
+            Some(AddressIndex::open(consul.clone(), transparent_proxy.cluster.clone()).await)
+        };
+        let (policy, address_index, _) = tokio::join!(read_intentions, read_address_index, read_upstreams);
+
+        let redirect = config.transparent_proxy.as_ref().map(|transparent_proxy| transparent_proxy.redirect.clone());
+        if let (Some(redirect), Some(address_index)) = (&redirect, address_index) {
+            let transparent = Transparent {
+                address_index,
+                outbound,
+                consul: consul.clone(),
+                name_server: config.name_server,
+                mesh_destinations_only: redirect.mesh_destinations_only,
+            };
+            transparent.start(connections, tasks)?;
+            if let (Some(domain), Some(name_server)) = (&redirect.dns_domain, config.name_server) {
+                dns::start(consul, domain, name_server, tasks)?;
+            }
+        }
+
+        let public_listener = connections::listen_publicly(config.bind_address, proxy.port)?;
+        let inbound =
+            Inbound { identity, policy: policy?, registration: proxy, redirect, connections: connections.clone() };
+        tasks.spawn(inbound.serve(public_listener));
+        Ok(())
+    }
+
+    async fn stop(mut self) {
+        self.tasks.shutdown().await;
+        tokio::join!(self.consul.log_out(), self.connections.drain(self.config.drain_time));
+    }
 }

@@ -17,6 +17,7 @@ use moorline_consul::{
     connect::CompiledChain,
 };
 use moorline_model::{
+    annotations::upstreams::MAX_UPSTREAMS,
     checks::mismatch::TokenSource,
     consul::catalog::{Check, ClusterId, Status, tagged},
     identity::acl,
@@ -74,12 +75,15 @@ pub struct Discovery {
     own_datacenter: String,
     plans: Arc<Watches<(String, String), Arc<Plan>>>,
     targets: Arc<Watches<Target, Arc<Instances>>>,
+    queries: Arc<Watches<String, Arc<Instances>>>,
 }
 
 impl Discovery {
     pub fn new(consul: Client, cluster: Option<ClusterId>, own_datacenter: String) -> Self {
         let (plans, targets) = (Watches::new(MAX_SERVICES).into(), Watches::new(MAX_TARGETS).into());
-        Self { consul, cluster, own_datacenter, plans, targets }
+        // Only a listed upstream can name a query, so none of these watches is ever ended to make room.
+        let queries = Watches::new(MAX_UPSTREAMS).into();
+        Self { consul, cluster, own_datacenter, plans, targets, queries }
     }
 
     pub fn plan(&self, service: &str, datacenter: &str) -> Watched<Arc<Plan>> {
@@ -103,7 +107,7 @@ impl Discovery {
     }
 
     pub fn query(&self, name: &str) -> Watched<Arc<Instances>> {
-        Watched::start(|sender| self.clone().poll_query(name.into(), sender))
+        self.queries.get(&name.to_owned(), |sender| self.clone().poll_query(name.into(), sender))
     }
 
     async fn follow_chain(self, (service, datacenter): (String, String), sender: Sender<Arc<Plan>>) {

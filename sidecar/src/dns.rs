@@ -75,8 +75,7 @@ struct Resolver {
     names: Watches<Question, Arc<[IpAddr]>>,
 }
 
-pub fn start(consul: &Client, domain: &str, tasks: &mut BackgroundTasks) -> anyhow::Result<()> {
-    let Some(name_server) = moorline_process::env::name_server() else { return Ok(()) };
+pub fn start(consul: &Client, domain: &str, name_server: IpAddr, tasks: &mut BackgroundTasks) -> anyhow::Result<()> {
     let (domain, names) = (domain.to_ascii_lowercase(), Watches::new(MAX_NAMES));
     let resolver = Arc::new(Resolver { consul: consul.clone(), domain, name_server: (name_server, 53).into(), names });
     let bind = |address: SocketAddr| {
@@ -119,8 +118,7 @@ impl Resolver {
         };
         let question = Question::parse(&name.to_string(), &self.domain)?;
         let mut known = self.names.get(&question, |sender| follow(self.consul.clone(), question.clone(), sender));
-        let mut addresses =
-            known.until(Instant::now() + LOOKUP, |_| true).await.filter(|all| !all.is_empty())?.to_vec();
+        let mut addresses = known.known_by(Instant::now() + LOOKUP).await.filter(|all| !all.is_empty())?.to_vec();
         fastrand::shuffle(&mut addresses);
         let record = |address| match (address, kind) {
             (IpAddr::V4(address), TYPE::A) => Some(RData::A(address.into())),

@@ -5,6 +5,7 @@
 
 mod admin;
 mod app;
+mod config;
 mod discovery;
 mod dns;
 mod identity;

@@ -1,11 +1,10 @@
-//! The loopback endpoint that tells when the proxy is up, and the hook that waits on it.
+//! The loopback endpoint that tells when the sidecar is up, and the hook that waits on it.
 
-use std::{net::Ipv4Addr, time::Duration};
+use std::{io, net::Ipv4Addr, time::Duration};
 
-use anyhow::Context;
+use anyhow::bail;
 use http::StatusCode;
-use moorline_model::contract::injected_pod;
-use moorline_process::env;
+use moorline_model::contract::injected_pod::SIDECAR_CONTAINER;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
@@ -14,58 +13,59 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::endpoint;
-use crate::{net::connections, tasks::BackgroundTasks};
+use crate::{config::Lifecycle, net::connections, tasks::BackgroundTasks};
 
-/// The kubelet does nothing else for the pod while the hook runs, not even delete it.
+/// The kubelet does nothing else for the pod while the hook runs, not even delete it, so the hook must give up.
 const STARTUP_TIMEOUT: Duration = Duration::from_secs(30);
+/// The hook may start before the sidecar listens. Each pause adds to the pod's start, so it is short.
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
-fn port() -> anyhow::Result<u16> {
-    Ok(env::parsed(injected_pod::env::LIFECYCLE_PORT)?.unwrap_or(injected_pod::LIFECYCLE_PORT))
-}
-
-fn startup_path() -> String {
-    env::optional(injected_pod::env::STARTUP_PATH).unwrap_or_else(|| injected_pod::STARTUP_PATH.into())
-}
-
-/// Gives the token to cancel once every listener is up.
-pub fn start(tasks: &mut BackgroundTasks) -> anyhow::Result<CancellationToken> {
-    let (listener, started) = (connections::listen((Ipv4Addr::LOCALHOST, port()?).into())?, CancellationToken::new());
-    let token = started.clone();
-    tasks.spawn(endpoint::serve(listener, move |path| answer(path, token.clone())));
+/// Opens the endpoint. The token is to be cancelled once every listener is up.
+pub fn start(lifecycle: &Lifecycle, tasks: &mut BackgroundTasks) -> anyhow::Result<CancellationToken> {
+    let listener = connections::listen((Ipv4Addr::LOCALHOST, lifecycle.port).into())?;
+    let started = CancellationToken::new();
+    let (lifecycle, token) = (lifecycle.clone(), started.clone());
+    tasks.spawn(endpoint::serve(listener, move |path| answer(path, lifecycle.clone(), token.clone())));
     Ok(started)
 }
 
-/// Jobs that were written for consul-dataplane call the shutdown path when they are done. It does nothing: the kubelet
-/// ends a native sidecar after the app, and would only restart one that left sooner.
-async fn answer(path: String, started: CancellationToken) -> (StatusCode, String) {
-    if path == startup_path() {
+async fn answer(path: String, lifecycle: Lifecycle, started: CancellationToken) -> (StatusCode, String) {
+    if path == lifecycle.startup_path {
         started.cancelled().await;
-    } else if path != env::optional(injected_pod::env::SHUTDOWN_PATH).as_deref().unwrap_or(injected_pod::SHUTDOWN_PATH)
-    {
-        return endpoint::NOT_FOUND;
+        (StatusCode::OK, String::new())
+    } else if path == lifecycle.shutdown_path {
+        // Jobs that were written for consul-dataplane call this when they are done. It does nothing, because the
+        // kubelet ends a native sidecar after the app, and would only restart one that left sooner.
+        (StatusCode::OK, String::new())
+    } else {
+        endpoint::NOT_FOUND
     }
-    (StatusCode::OK, String::new())
 }
 
-/// The sidecar's `postStart` hook.
+/// Returns once the running sidecar's listeners are up. This is the container's `postStart` hook.
 pub async fn await_start() -> anyhow::Result<()> {
-    let port = port()?;
-    let ask = async || {
-        let mut stream = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await?;
-        stream.write_all(format!("GET {} HTTP/1.1\r\nhost: sidecar\r\n\r\n", startup_path()).as_bytes()).await?;
-        let mut status = [0; 12];
-        stream.read_exact(&mut status).await.map(|_| status.ends_with(b" 200"))
-    };
+    let lifecycle = Lifecycle::from_env()?;
     let started = async {
-        while !matches!(ask().await, Ok(true)) {
-            sleep(Duration::from_millis(10)).await;
+        while !matches!(has_started(&lifecycle).await, Ok(true)) {
+            sleep(POLL_INTERVAL).await;
         }
     };
-    timeout(STARTUP_TIMEOUT, started).await.ok().with_context(|| {
-        format!(
-            "the sidecar has not started in {} s; its log says what it waits for: kubectl logs -c {}",
-            STARTUP_TIMEOUT.as_secs(),
-            injected_pod::SIDECAR_CONTAINER
-        )
-    })
+    if timeout(STARTUP_TIMEOUT, started).await.is_err() {
+        let seconds = STARTUP_TIMEOUT.as_secs();
+        bail!(
+            "the sidecar has not started in {seconds} s; its log says what it waits for: kubectl logs -c \
+             {SIDECAR_CONTAINER}"
+        );
+    }
+    Ok(())
+}
+
+async fn has_started(lifecycle: &Lifecycle) -> io::Result<bool> {
+    let mut stream = TcpStream::connect((Ipv4Addr::LOCALHOST, lifecycle.port)).await?;
+    let request = format!("GET {} HTTP/1.1\r\nhost: sidecar\r\n\r\n", lifecycle.startup_path);
+    stream.write_all(request.as_bytes()).await?;
+
+    let mut status_line = [0; "HTTP/1.1 200".len()];
+    stream.read_exact(&mut status_line).await?;
+    Ok(status_line.ends_with(b" 200"))
 }

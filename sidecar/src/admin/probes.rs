@@ -13,11 +13,7 @@ use http_body_util::{BodyExt, Empty, Full, Limited};
 use hyper::client::conn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use moorline_consul::grpc;
-use moorline_model::contract::{
-    injected_pod::env as names,
-    probe::{Action, Header, Probe},
-};
-use moorline_process::env;
+use moorline_model::contract::probe::{Action, Header, Probe};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
@@ -26,7 +22,7 @@ use tokio::{
 use tokio_util::task::AbortOnDropHandle;
 
 use super::endpoint;
-use crate::{identity, net::connections, tasks::BackgroundTasks};
+use crate::{config::Config, identity, net::connections, tasks::BackgroundTasks};
 
 /// As many as the kubelet follows.
 const MAX_REDIRECTS: usize = 10;
@@ -45,10 +41,11 @@ struct HealthResponse {
     status: i32,
 }
 
-pub fn start(tasks: &mut BackgroundTasks) -> anyhow::Result<()> {
-    let pod: IpAddr = env::parsed(names::POD_IP)?.unwrap_or(Ipv4Addr::LOCALHOST.into());
-    for probe in env::json::<Vec<Probe>>(names::PROBES)?.unwrap_or_default() {
-        let (listener, probe) = (connections::listen_publicly(probe.listener)?, Arc::new(probe));
+pub fn start(config: &Config, tasks: &mut BackgroundTasks) -> anyhow::Result<()> {
+    let pod = config.pod_address;
+    for probe in &config.probes {
+        let listener = connections::listen_publicly(config.bind_address, probe.listener)?;
+        let probe = Arc::new(probe.clone());
         tasks.spawn(endpoint::serve(listener, move |_| answer(probe.clone(), pod)));
     }
     Ok(())

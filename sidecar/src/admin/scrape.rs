@@ -7,22 +7,18 @@ use bytes::Bytes;
 use http::StatusCode;
 use http_body_util::{BodyExt, Empty, Limited};
 use hyper_util::{client::legacy::Client, rt::TokioExecutor};
-use moorline_model::contract::{
-    injected_pod::env as names,
-    scrape::{Location, Scrape},
-};
-use moorline_process::env;
+use moorline_model::contract::scrape::{Location, Scrape};
 
 use super::endpoint;
-use crate::{metrics::METRICS, net::connections, tasks::BackgroundTasks};
+use crate::{config::Config, metrics::METRICS, net::connections, tasks::BackgroundTasks};
 
 /// Within Prometheus's default of 10 s, so that a stuck app does not take the proxy's metrics along.
 const APP_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_APP_METRICS: usize = 4 << 20;
 
-pub fn start(tasks: &mut BackgroundTasks) -> anyhow::Result<()> {
-    let Some(scrape) = env::json::<Scrape>(names::METRICS)? else { return Ok(()) };
-    let listener = connections::listen_publicly(scrape.own.port)?;
+pub fn start(config: &Config, tasks: &mut BackgroundTasks) -> anyhow::Result<()> {
+    let Some(scrape) = config.scrape.clone() else { return Ok(()) };
+    let listener = connections::listen_publicly(config.bind_address, scrape.own.port)?;
     tasks.spawn(endpoint::serve(listener, move |path| answer(path, scrape.clone())));
     Ok(())
 }

@@ -72,6 +72,11 @@ impl<V: Clone> Watched<V> {
         self.value.wait_for(Option::is_some).await.ok()?.clone()
     }
 
+    /// The value, as soon as there is one. `None` if Consul has not answered by `deadline`.
+    pub async fn known_by(&mut self, deadline: Instant) -> Option<V> {
+        self.until(deadline, |_| true).await
+    }
+
     /// The first value that `is_enough`; at `deadline`, the latest.
     pub async fn until(&mut self, deadline: Instant, is_enough: impl Fn(&V) -> bool) -> Option<V> {
         let holds = |value: &Option<V>| value.as_ref().is_some_and(&is_enough);

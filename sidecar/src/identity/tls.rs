@@ -165,7 +165,7 @@ impl ServerCertVerifier for ChainVerifier {
 }
 
 #[cfg(test)]
-mod tests {
+pub(crate) mod tests {
     use rcgen::{BasicConstraints, CertificateParams, IsCa, Issuer, KeyPair, SanType};
     use rustls::HandshakeKind;
     use tokio::{
@@ -175,8 +175,8 @@ mod tests {
 
     use super::*;
 
-    #[tokio::test]
-    async fn a_handshake_takes_one_round_trip_and_the_next_resumes() -> anyhow::Result<()> {
+    /// The service `api` in the datacenter `dc1`, under a CA of its own.
+    pub fn identity_of_api() -> anyhow::Result<Identity> {
         let (mut authority, mut leaf) = (CertificateParams::default(), CertificateParams::default());
         let (authority_key, key) = (KeyPair::generate()?, KeyPair::generate()?);
         authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
@@ -184,8 +184,12 @@ mod tests {
         let roots = serde_json::json!({"ActiveRootID": "", "TrustDomain": "x.consul",
             "Roots": [{"RootCert": authority.self_signed(&authority_key)?.pem()}]});
         let chain_pem = leaf.signed_by(&key, &Issuer::new(authority, authority_key))?.pem();
-        let identity =
-            Identity::new(&serde_json::from_value(roots)?, &Leaf { chain_pem, key_pem: key.serialize_pem() })?;
+        Identity::new(&serde_json::from_value(roots)?, &Leaf { chain_pem, key_pem: key.serialize_pem() })
+    }
+
+    #[tokio::test]
+    async fn a_handshake_takes_one_round_trip_and_the_next_resumes() -> anyhow::Result<()> {
+        let identity = identity_of_api()?;
         let listener = TcpListener::bind("127.0.0.1:0").await?;
         let address = listener.local_addr()?;
         for kind in [HandshakeKind::Full, HandshakeKind::Resumed] {

@@ -41,9 +41,9 @@ pub fn listen(address: SocketAddr) -> anyhow::Result<TcpListener> {
     bind().with_context(|| format!("cannot listen on {address}"))
 }
 
-/// On every address, IPv6 too where the kernel has it, unless proxies that share a network are told apart.
-pub fn listen_publicly(port: u16) -> anyhow::Result<TcpListener> {
-    if let Some(address) = moorline_process::env::parsed(moorline_model::contract::injected_pod::env::BIND_ADDRESS)? {
+/// Listens on `bind_address`, or else on every address, with IPv6 where the kernel has it.
+pub fn listen_publicly(bind_address: Option<IpAddr>, port: u16) -> anyhow::Result<TcpListener> {
+    if let Some(address) = bind_address {
         return listen(SocketAddr::new(address, port));
     }
     listen((Ipv6Addr::UNSPECIFIED, port).into()).or_else(|_| listen((Ipv4Addr::UNSPECIFIED, port).into()))

@@ -1,0 +1,100 @@
+//! The sidecar's settings. The webhook passes them as variables, and connect-init leaves the registrations in a file.
+
+use std::{
+    net::{IpAddr, Ipv4Addr},
+    time::Duration,
+};
+
+use anyhow::{Context, anyhow};
+use moorline_model::{
+    config::LeafSource,
+    consul::catalog::{ClusterId, Instance},
+    contract::{
+        injected_pod::{self, env as names},
+        probe::Probe,
+        redirect::Redirect,
+        scrape::Scrape,
+    },
+};
+use moorline_process::env;
+
+pub struct Config {
+    /// The pod's proxy registrations. A multi-port pod has several.
+    pub proxies: Vec<Instance>,
+    /// Without it the sidecar cannot tell this cluster's pods from those of other clusters on the same Consul.
+    pub cluster: Option<ClusterId>,
+    pub leaf_source: LeafSource,
+    pub transparent_proxy: Option<TransparentProxy>,
+    /// The address of the public listeners, for sidecars that share one network. `None` is every address.
+    pub bind_address: Option<IpAddr>,
+    pub pod_address: IpAddr,
+    /// The pod's first name server.
+    pub name_server: Option<IpAddr>,
+    pub probes: Vec<Probe>,
+    pub scrape: Option<Scrape>,
+    pub lifecycle: Lifecycle,
+    /// How long open connections may go on after SIGTERM.
+    pub drain_time: Duration,
+}
+
+pub struct TransparentProxy {
+    pub redirect: Redirect,
+    /// A redirected pod needs this to find its cluster's address index.
+    pub cluster: ClusterId,
+}
+
+/// Where the sidecar answers whether it has started.
+#[derive(Clone)]
+pub struct Lifecycle {
+    pub port: u16,
+    pub startup_path: String,
+    pub shutdown_path: String,
+}
+
+impl Config {
+    pub fn from_env() -> anyhow::Result<Self> {
+        let proxies = read_proxies()?;
+        let transparent_proxy = match env::json(names::REDIRECT)? {
+            Some(redirect) => Some(TransparentProxy { redirect, cluster: env::cluster()? }),
+            None => None,
+        };
+        let drain_seconds = env::parsed(names::DRAIN)?.unwrap_or(injected_pod::DRAIN_SECONDS);
+        Ok(Self {
+            proxies,
+            cluster: env::cluster().ok(),
+            leaf_source: read_leaf_source()?,
+            transparent_proxy,
+            bind_address: env::parsed(names::BIND_ADDRESS)?,
+            pod_address: env::parsed(names::POD_IP)?.unwrap_or(Ipv4Addr::LOCALHOST.into()),
+            name_server: env::name_server(),
+            probes: env::json(names::PROBES)?.unwrap_or_default(),
+            scrape: env::json(names::METRICS)?,
+            lifecycle: Lifecycle::from_env()?,
+            drain_time: Duration::from_secs(drain_seconds.into()),
+        })
+    }
+}
+
+impl Lifecycle {
+    pub fn from_env() -> anyhow::Result<Self> {
+        Ok(Self {
+            port: env::parsed(names::LIFECYCLE_PORT)?.unwrap_or(injected_pod::LIFECYCLE_PORT),
+            startup_path: env::optional(names::STARTUP_PATH).unwrap_or_else(|| injected_pod::STARTUP_PATH.into()),
+            shutdown_path: env::optional(names::SHUTDOWN_PATH).unwrap_or_else(|| injected_pod::SHUTDOWN_PATH.into()),
+        })
+    }
+}
+
+fn read_proxies() -> anyhow::Result<Vec<Instance>> {
+    let path = env::data_directory().join(injected_pod::PROXIES_FILE);
+    let json =
+        std::fs::read(&path).with_context(|| format!("cannot read {}, which connect-init writes", path.display()))?;
+    serde_json::from_slice(&json).with_context(|| format!("cannot understand {}", path.display()))
+}
+
+fn read_leaf_source() -> anyhow::Result<LeafSource> {
+    let Some(text) = env::optional(names::LEAF_SOURCE) else {
+        return Ok(LeafSource::default());
+    };
+    serde_json::from_value(text.into()).map_err(|error| anyhow!("{}: {error}", names::LEAF_SOURCE))
+}

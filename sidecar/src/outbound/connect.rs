@@ -1,0 +1,125 @@
+//! The last stage of a call: opens a connection, and sees that its other end is who it should be.
+
+use std::{io, net::SocketAddr, time::Duration};
+
+use anyhow::Context;
+use moorline_model::{consul::spiffe::SpiffeId, registration::port_map::DialPort};
+use tokio::{net::TcpStream, time::timeout};
+
+use super::balance::Candidate;
+use crate::{
+    discovery::Host,
+    identity::{self, Identity},
+    metrics::{Failure, METRICS, Peer},
+    net::{
+        connections::{self, HANDSHAKE_TIMEOUT},
+        tls_stream::ClientStream,
+    },
+};
+
+/// Linux sends a lost SYN again after a second, so this outlasts one loss.
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
+/// The app sees its connection as made, so its own timeout for that no longer applies.
+const PASS_THROUGH_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// An open connection to a destination.
+pub enum Link {
+    Mesh(Box<ClientStream>),
+    Plaintext(TcpStream),
+}
+
+pub async fn outside_the_mesh(address: SocketAddr) -> anyhow::Result<Link> {
+    let stream = timeout(PASS_THROUGH_TIMEOUT, TcpStream::connect(address)).await??;
+    set_socket_options(&stream)?;
+    Ok(Link::Plaintext(stream))
+}
+
+pub async fn to_instance(candidate: &Candidate<'_>, identity: &identity::Current) -> anyhow::Result<Link> {
+    let (DialPort::Mesh(port) | DialPort::Redirected(port) | DialPort::Plaintext(port)) = candidate.port;
+    let stream = open(candidate.host, port).await.with_context(|| format!("{} port {port}", candidate.host))?;
+    set_socket_options(&stream)?;
+    let address = stream.peer_addr()?;
+
+    let needs_mtls = match candidate.port {
+        DialPort::Mesh(_) => true,
+        // A connection within this pod meets no redirect, so it reaches the app itself and not a sidecar.
+        DialPort::Redirected(_) => stream.local_addr()?.ip() != address.ip(),
+        DialPort::Plaintext(_) => false,
+    };
+    if !needs_mtls {
+        return Ok(Link::Plaintext(stream));
+    }
+
+    let identity = identity.borrow().clone();
+    match shake_hands(stream, address, candidate, &identity).await {
+        Ok(stream) => Ok(Link::Mesh(stream.into())),
+        Err(error) => {
+            METRICS.failed(Peer::Upstream(candidate.service), Failure::Handshake);
+            Err(error.context(address.to_string()))
+        }
+    }
+}
+
+async fn open(host: &Host, port: u16) -> io::Result<TcpStream> {
+    match host {
+        Host::Address(address) => timeout(CONNECT_TIMEOUT, TcpStream::connect((*address, port))).await?,
+        Host::Name(name) => timeout(CONNECT_TIMEOUT, TcpStream::connect((name.as_str(), port))).await?,
+    }
+}
+
+fn set_socket_options(stream: &TcpStream) -> io::Result<()> {
+    stream.set_nodelay(true)?;
+    // The app's own keep-alives end at this sidecar.
+    connections::keep_alive(stream);
+    Ok(())
+}
+
+async fn shake_hands(
+    stream: TcpStream,
+    address: SocketAddr,
+    candidate: &Candidate<'_>,
+    identity: &Identity,
+) -> anyhow::Result<ClientStream> {
+    let mut expected = SpiffeId { service: candidate.service.into(), ..identity.id.clone() };
+    if !candidate.datacenter.is_empty() {
+        expected.datacenter = candidate.datacenter.into();
+    }
+    timeout(HANDSHAKE_TIMEOUT, identity.connect(stream, address, &expected)).await?
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{net::Ipv4Addr, sync::Arc};
+
+    use tokio::{net::TcpListener, sync::watch};
+
+    use super::*;
+
+    /// Dials a sidecar of the service `api`, while expecting `service` in `datacenter` there.
+    async fn dial_api(service: &str, datacenter: &str, port: fn(u16) -> DialPort) -> anyhow::Result<Link> {
+        let api = Arc::new(identity::tls::tests::identity_of_api()?);
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
+        let host = Host::Address(Ipv4Addr::LOCALHOST.into());
+        let candidate = Candidate { service, datacenter, host: &host, port: port(listener.local_addr()?.port()) };
+
+        let (_, own_identity) = watch::channel(api.clone());
+        tokio::spawn(async move { api.accept(listener.accept().await?.0).await });
+        to_instance(&candidate, &own_identity).await
+    }
+
+    #[tokio::test]
+    async fn an_instance_must_prove_the_service_and_the_datacenter_that_were_called() {
+        assert!(matches!(dial_api("api", "", DialPort::Mesh).await, Ok(Link::Mesh(_))));
+
+        for (service, datacenter) in [("billing", ""), ("api", "west")] {
+            let error = dial_api(service, datacenter, DialPort::Mesh).await.err().expect("a refusal");
+            assert!(format!("{error:#}").contains("the server has the wrong identity"), "{error:#}");
+        }
+    }
+
+    #[tokio::test]
+    async fn an_excluded_port_and_this_pods_own_app_are_called_without_mtls() {
+        assert!(matches!(dial_api("api", "", DialPort::Plaintext).await, Ok(Link::Plaintext(_))));
+        assert!(matches!(dial_api("api", "", DialPort::Redirected).await, Ok(Link::Plaintext(_))));
+    }
+}

@@ -1,0 +1,170 @@
+//! The first stage of a call: what has the app called?
+
+use std::net::{IpAddr, SocketAddr};
+
+use anyhow::{Context, bail};
+use moorline_model::{
+    address_index::{Listing, ServiceListing},
+    consul::upstream::{DestinationType, Upstream},
+    registration::port_map::DialPort,
+};
+
+use super::balance::{PortChoice, ServicePort};
+
+#[derive(Debug, PartialEq)]
+pub enum Destination {
+    OutsideMesh(SocketAddr),
+    Pod(PodDestination),
+    Service(ServiceDestination),
+}
+
+/// One meshed pod, called by its own address.
+#[derive(Debug, PartialEq)]
+pub struct PodDestination {
+    /// The identity that the pod must prove.
+    pub service: String,
+    pub address: IpAddr,
+    pub port: DialPort,
+}
+
+/// Any of several instances may take a call to one of these.
+#[derive(Debug, PartialEq)]
+pub enum ServiceDestination {
+    /// A whole Consul service, with its traffic rules. An empty datacenter is our own.
+    Consul {
+        name: String,
+        datacenter: String,
+        ports: PortChoice,
+    },
+    /// A Consul service, called by the virtual IP that Consul gave it.
+    VirtualIp {
+        name: String,
+        address: IpAddr,
+    },
+    /// A port of a Kubernetes Service that stands for no single Consul service. `names` are those of its pods.
+    Kubernetes {
+        names: Vec<String>,
+        port: ServicePort,
+    },
+    PreparedQuery {
+        name: String,
+    },
+}
+
+impl Destination {
+    /// The name for logs and metrics. It is empty for a destination outside the mesh.
+    pub fn name(&self) -> &str {
+        match self {
+            Self::OutsideMesh(_) => "",
+            Self::Pod(pod) => &pod.service,
+            Self::Service(ServiceDestination::Kubernetes { names, .. }) => names.first().map_or("", String::as_str),
+            Self::Service(
+                ServiceDestination::Consul { name, .. }
+                | ServiceDestination::VirtualIp { name, .. }
+                | ServiceDestination::PreparedQuery { name },
+            ) => name,
+        }
+    }
+}
+
+impl ServiceDestination {
+    pub fn port_choice(&self) -> PortChoice {
+        match self {
+            Self::Consul { ports, .. } => ports.clone(),
+            Self::Kubernetes { port, .. } => PortChoice::BehindService(port.clone()),
+            Self::VirtualIp { .. } | Self::PreparedQuery { .. } => PortChoice::Registered,
+        }
+    }
+}
+
+/// The destination of a call to the local port of an upstream that the pod lists.
+pub fn of_upstream(upstream: &Upstream) -> anyhow::Result<ServiceDestination> {
+    if let Some(feature) = upstream.beyond_layer_four() {
+        bail!("[needs-dataplane] it needs {feature}");
+    }
+    let name = upstream.destination_name.clone();
+    Ok(match upstream.destination_type {
+        DestinationType::PreparedQuery => ServiceDestination::PreparedQuery { name },
+        DestinationType::Service => {
+            ServiceDestination::Consul { name, datacenter: upstream.datacenter.clone(), ports: PortChoice::Registered }
+        }
+    })
+}
+
+/// The destination of a redirected call to `dialled`, of whose address the index says `listing`.
+pub fn of_address(dialled: SocketAddr, listing: Listing) -> anyhow::Result<Destination> {
+    let address = dialled.ip();
+    match listing {
+        Listing::OutsideMesh => Ok(Destination::OutsideMesh(dialled)),
+        Listing::Virtual(name) => Ok(Destination::Service(ServiceDestination::VirtualIp { name, address })),
+        Listing::Service(service) => Ok(Destination::Service(of_service_port(*service, dialled.port()))),
+        Listing::Pod { .. } | Listing::Closed => {
+            let found = listing.pod_dial_port(dialled.port());
+            let (service, port) = found.context("this pod's proxy carries only its registered port")?;
+            Ok(Destination::Pod(PodDestination { service: service.into(), address, port }))
+        }
+    }
+}
+
+fn of_service_port(service: ServiceListing, port: u16) -> ServiceDestination {
+    let stands_for = match service.main {
+        Some(main) if main.ports.contains(&port) => Some(main.name),
+        _ => None,
+    };
+    let port = ServicePort {
+        service_path: service.path,
+        port,
+        stands_for: stands_for.clone(),
+        includes_unready: service.includes_unready,
+    };
+    match stands_for {
+        Some(name) => {
+            ServiceDestination::Consul { name, datacenter: String::new(), ports: PortChoice::BehindService(port) }
+        }
+        None => ServiceDestination::Kubernetes { names: service.names.into_iter().collect(), port },
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn called(address: &str, listing: Value) -> anyhow::Result<Destination> {
+        of_address(address.parse()?, serde_json::from_value(listing)?)
+    }
+
+    #[test]
+    fn only_a_services_main_port_follows_the_traffic_rules_of_its_consul_service() {
+        let listing =
+            json!({"service": {"path": "shop/api", "names": ["api"], "main": {"name": "api", "ports": [80]}}});
+
+        let main = called("10.96.0.5:80", listing.clone()).unwrap();
+        assert!(matches!(main, Destination::Service(ServiceDestination::Consul { name, .. }) if name == "api"));
+
+        let other = called("10.96.0.5:9090", listing).unwrap();
+        assert!(
+            matches!(other, Destination::Service(ServiceDestination::Kubernetes { names, .. }) if names == ["api"])
+        );
+    }
+
+    #[test]
+    fn a_pod_is_called_through_its_proxy_and_refused_on_a_port_that_the_proxy_would_misdeliver() {
+        let listing = json!({"pod": {"names": [["api", {"public": 20000, "registered": 8080}]], "others": {}}});
+
+        let expected =
+            PodDestination { service: "api".into(), address: [10, 4, 0, 7].into(), port: DialPort::Mesh(20000) };
+        assert_eq!(called("10.4.0.7:8080", listing.clone()).unwrap(), Destination::Pod(expected));
+
+        let refusal = called("10.4.0.7:9090", listing).unwrap_err();
+        assert_eq!(refusal.to_string(), "this pod's proxy carries only its registered port");
+    }
+
+    #[test]
+    fn an_upstream_in_a_cluster_peer_is_refused() {
+        let upstream =
+            Upstream { destination_name: "api".into(), destination_peer: "partner".into(), ..Upstream::default() };
+        assert_eq!(of_upstream(&upstream).unwrap_err().to_string(), "[needs-dataplane] it needs a cluster peer");
+    }
+}

@@ -1,0 +1,162 @@
+//! Accepts the app's connections: on the local port of each upstream that the pod lists, and on the port to which a
+//! transparent proxy's rules send all others.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
+
+use anyhow::{Context, ensure};
+use moorline_consul::Client;
+use moorline_model::{consul::upstream::Upstream, contract::injected_pod::OUTBOUND_PORT};
+use tokio::net::{TcpListener, TcpStream};
+
+use super::{
+    Outbound,
+    connect::{self, Link},
+    destination::{self, Destination},
+};
+use crate::{
+    discovery::address_index::AddressIndex,
+    metrics::{Failure, METRICS, Peer},
+    net::{
+        connections::{self, Connections},
+        relay,
+    },
+    tasks::BackgroundTasks,
+};
+
+const DNS_OVER_TCP: u16 = 53;
+
+pub fn start_for_upstream(
+    upstream: &Upstream,
+    outbound: &Arc<Outbound>,
+    connections: &Arc<Connections>,
+    tasks: &mut BackgroundTasks,
+) -> anyhow::Result<()> {
+    let name = upstream.destination_name.clone();
+    let listener = connections::listen(upstream.listen_address()).with_context(|| format!("upstream {name}"))?;
+    if let Some(feature) = upstream.beyond_layer_four() {
+        tracing::error!(upstream = name, "[needs-dataplane] refusing this upstream's connections: it needs {feature}");
+    }
+
+    let (upstream, outbound) = (Arc::new(upstream.clone()), outbound.clone());
+    let handle = move |app| call_upstream(app, upstream.clone(), outbound.clone());
+    tasks.spawn(accept_calls(listener, name, connections.clone(), handle));
+    Ok(())
+}
+
+async fn call_upstream(app: TcpStream, upstream: Arc<Upstream>, outbound: Arc<Outbound>) {
+    let dial = async { outbound.dial_service(&destination::of_upstream(&upstream)?).await };
+    // Dialling needs more memory than carrying does. On the heap, that is freed once the connection is open.
+    let link = Box::pin(dial).await;
+    carry(app, &upstream.destination_name, link).await;
+}
+
+/// The listener of a transparent proxy.
+pub struct Transparent {
+    pub address_index: AddressIndex,
+    pub outbound: Arc<Outbound>,
+    pub consul: Client,
+    pub name_server: Option<IpAddr>,
+    pub mesh_destinations_only: bool,
+}
+
+impl Transparent {
+    pub fn start(self, connections: &Arc<Connections>, tasks: &mut BackgroundTasks) -> anyhow::Result<()> {
+        let transparent = Arc::new(self);
+        for listener in connections::on_loopback(OUTBOUND_PORT, connections::listen)? {
+            let transparent = transparent.clone();
+            let handle = move |app| transparent.clone().call(app);
+            tasks.spawn(accept_calls(listener, String::new(), connections.clone(), handle));
+        }
+        Ok(())
+    }
+
+    async fn call(self: Arc<Self>, app: TcpStream) {
+        let dialled = match connections::original_destination(&app) {
+            // A connection that was dialled to this very listener would come back to it for ever.
+            Some(dialled) if app.local_addr().ok() != Some(dialled) => dialled,
+            _ => return relay::reset(&app),
+        };
+        // Both steps are on the heap, so that their memory is freed once the connection is open.
+        let (name, link) = match Box::pin(self.find_destination(dialled)).await {
+            Ok(destination) => (destination.name().to_owned(), Box::pin(self.dial(&destination)).await),
+            Err(error) => (String::new(), Err(error)),
+        };
+        carry(app, &name, link.with_context(|| dialled.to_string())).await;
+    }
+
+    async fn find_destination(&self, dialled: SocketAddr) -> anyhow::Result<Destination> {
+        let listing = self.address_index.look_up(dialled.ip()).await?;
+        destination::of_address(dialled, listing)
+    }
+
+    async fn dial(&self, destination: &Destination) -> anyhow::Result<Link> {
+        match destination {
+            Destination::Pod(pod) => self.outbound.dial_pod(pod).await,
+            Destination::Service(service) => self.outbound.dial_service(service).await,
+            Destination::OutsideMesh(address) => {
+                let is_allowed = !self.mesh_destinations_only || self.is_dns_or_consul(*address).await;
+                ensure!(is_allowed, "it is outside the mesh, and this pod may call only mesh destinations");
+                connect::outside_the_mesh(*address).await
+            }
+        }
+    }
+
+    /// Every pod needs its name server, and a wait for dependencies reads from Consul.
+    async fn is_dns_or_consul(&self, address: SocketAddr) -> bool {
+        if address.port() == DNS_OVER_TCP && self.name_server == Some(address.ip()) {
+            return true;
+        }
+        let servers: Vec<(&str, u16)> = self.consul.hosts().collect();
+        for (host, port) in servers {
+            if port == address.port()
+                && let Ok(mut addresses) = tokio::net::lookup_host((host, port)).await
+                && addresses.any(|of_server| of_server == address)
+            {
+                return true;
+            }
+        }
+        false
+    }
+}
+
+/// Hands each connection to `handle`, within the limit. `upstream` is empty for a listener that serves all of them.
+async fn accept_calls<F>(
+    listener: TcpListener,
+    upstream: String,
+    connections: Arc<Connections>,
+    handle: impl Fn(TcpStream) -> F,
+) where
+    F: Future<Output = ()> + Send + 'static,
+{
+    loop {
+        let (app, _) = connections::accept(&listener).await;
+        let Some(slot) = connections.admit_outbound() else {
+            tracing::warn!(upstream, "refused one of the app's connections: too many are open");
+            METRICS.failed(Peer::Upstream(&upstream), Failure::Limit);
+            relay::reset(&app);
+            continue;
+        };
+        let call = handle(app);
+        connections.spawn(async move {
+            call.await;
+            drop(slot);
+        });
+    }
+}
+
+/// Copies bytes until both ends are done, or resets the app's connection if the dial has failed.
+async fn carry(mut app: TcpStream, upstream: &str, link: anyhow::Result<Link>) {
+    let peer = Peer::Upstream(upstream);
+    match link {
+        Ok(Link::Mesh(mut stream)) => relay::both_ways(&mut app, &mut *stream, METRICS.opened(peer)).await,
+        Ok(Link::Plaintext(mut stream)) => relay::both_ways(&mut app, &mut stream, METRICS.opened(peer)).await,
+        Err(error) => {
+            tracing::warn!(upstream, error = format!("{error:#}"), "cannot reach an upstream");
+            METRICS.failed(peer, Failure::Unreachable);
+            relay::reset(&app);
+        }
+    }
+}

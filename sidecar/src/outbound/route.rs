@@ -1,0 +1,116 @@
+//! The second stage of a call: which targets should get it?
+
+use std::{net::IpAddr, sync::Arc};
+
+use anyhow::{Context, ensure};
+use moorline_model::routing::chain::{Plan, Target};
+use tokio::time::Instant;
+
+use super::destination::ServiceDestination;
+use crate::discovery::{Discovery, Instances, watches::LOOKUP};
+
+#[derive(Debug, PartialEq)]
+pub enum Route {
+    /// A target gets the call only if those before it cannot take it.
+    Failover(Vec<Target>),
+    /// The pods of a Kubernetes Service share its calls, whatever their names in Consul.
+    AllOf { targets: Vec<Target>, service_path: String },
+    /// Consul chooses the instances itself.
+    PreparedQuery(String),
+}
+
+/// What routing needs to know of the mesh.
+pub trait Mesh {
+    /// The service's traffic rules, or `None` if Consul has not given them in time.
+    async fn traffic_rules(&self, service: &str, datacenter: &str) -> Option<Arc<Plan>>;
+
+    async fn has_virtual_ip(&self, service: &str, address: IpAddr) -> bool;
+}
+
+impl Mesh for Discovery {
+    async fn traffic_rules(&self, service: &str, datacenter: &str) -> Option<Arc<Plan>> {
+        self.plan(service, datacenter).known_by(Instant::now() + LOOKUP).await
+    }
+
+    async fn has_virtual_ip(&self, service: &str, address: IpAddr) -> bool {
+        let bear_the_address = |instances: &Arc<Instances>| {
+            instances.endpoints.iter().any(|endpoint| endpoint.virtual_ip == Some(address))
+        };
+        let instances = self.instances(&Target::whole(service)).until(Instant::now() + LOOKUP, bear_the_address).await;
+        instances.as_ref().is_some_and(bear_the_address)
+    }
+}
+
+/// `roll` is a random number from 0 up to 1, which picks among the splits of a splitter.
+pub async fn choose(destination: &ServiceDestination, mesh: &impl Mesh, roll: f64) -> anyhow::Result<Route> {
+    match destination {
+        ServiceDestination::Consul { name, datacenter, .. } => by_traffic_rules(name, datacenter, mesh, roll).await,
+        ServiceDestination::VirtualIp { name, address } => {
+            // Consul hands a freed address to another service, which the address index may not know yet.
+            ensure!(mesh.has_virtual_ip(name, *address).await, "it is no longer this service's virtual IP");
+            by_traffic_rules(name, "", mesh, roll).await
+        }
+        ServiceDestination::Kubernetes { names, port } => {
+            let targets = names.iter().map(|name| Target::whole(name)).collect();
+            Ok(Route::AllOf { targets, service_path: port.service_path.clone() })
+        }
+        ServiceDestination::PreparedQuery { name } => Ok(Route::PreparedQuery(name.clone())),
+    }
+}
+
+async fn by_traffic_rules(service: &str, datacenter: &str, mesh: &impl Mesh, roll: f64) -> anyhow::Result<Route> {
+    let rules = mesh.traffic_rules(service, datacenter).await.context("Consul has not given its traffic rules yet")?;
+    Ok(Route::Failover(rules.branch(roll).to_vec()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::outbound::balance::PortChoice;
+
+    const VIRTUAL_IP: [u8; 4] = [240, 0, 0, 1];
+
+    /// Knows only `api`, of whose calls a tenth go to `canary`. The rest fail over from `stable` to `spare`.
+    struct SplitApi;
+
+    impl Mesh for SplitApi {
+        async fn traffic_rules(&self, service: &str, _: &str) -> Option<Arc<Plan>> {
+            let branches = vec![(0.1, targets(&["canary"])), (0.9, targets(&["stable", "spare"]))];
+            (service == "api").then(|| Arc::new(Plan { branches, ..Plan::default() }))
+        }
+
+        async fn has_virtual_ip(&self, _: &str, address: IpAddr) -> bool {
+            address == IpAddr::from(VIRTUAL_IP)
+        }
+    }
+
+    fn targets(names: &[&str]) -> Vec<Target> {
+        names.iter().map(|name| Target::whole(name)).collect()
+    }
+
+    fn consul_service(name: &str) -> ServiceDestination {
+        ServiceDestination::Consul { name: name.into(), datacenter: String::new(), ports: PortChoice::Registered }
+    }
+
+    #[tokio::test]
+    async fn the_roll_picks_a_split_with_its_failover_targets_in_order() {
+        let api = consul_service("api");
+        assert_eq!(choose(&api, &SplitApi, 0.05).await.unwrap(), Route::Failover(targets(&["canary"])));
+        assert_eq!(choose(&api, &SplitApi, 0.15).await.unwrap(), Route::Failover(targets(&["stable", "spare"])));
+    }
+
+    #[tokio::test]
+    async fn a_service_whose_rules_are_unknown_is_not_routed_by_guess() {
+        let error = choose(&consul_service("other"), &SplitApi, 0.0).await.unwrap_err();
+        assert_eq!(error.to_string(), "Consul has not given its traffic rules yet");
+    }
+
+    #[tokio::test]
+    async fn a_virtual_ip_is_routed_only_while_its_service_still_has_it() {
+        let at = |address: [u8; 4]| ServiceDestination::VirtualIp { name: "api".into(), address: address.into() };
+        assert_eq!(choose(&at(VIRTUAL_IP), &SplitApi, 0.0).await.unwrap(), Route::Failover(targets(&["canary"])));
+
+        let error = choose(&at([240, 0, 0, 2]), &SplitApi, 0.0).await.unwrap_err();
+        assert_eq!(error.to_string(), "it is no longer this service's virtual IP");
+    }
+}
