@@ -7,13 +7,12 @@ use moorline_consul::connect::{Leaf, Roots};
 use moorline_model::consul::spiffe::SpiffeId;
 use rustls::{
     ClientConfig, CommonState, DigitallySignedStruct, Error, RootCertStore, ServerConfig, SignatureScheme,
-    SupportedCipherSuite,
     client::{
         UnbufferedClientConnection,
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
         verify_server_cert_signed_by_trust_anchor,
     },
-    crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms, aws_lc_rs},
+    crypto::{self, WebPkiSupportedAlgorithms},
     pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
     server::{ParsedCertificate, UnbufferedServerConnection, WebPkiClientVerifier},
 };
@@ -21,7 +20,10 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
 use super::certificate::Facts;
-use crate::net::tls_stream::{ClientStream, ServerStream, TlsStream};
+use crate::net::{
+    ciphers,
+    tls_stream::{ClientStream, ServerStream, TlsStream},
+};
 
 /// Made anew when the roots or the certificate change, which also drops every resumable session.
 pub struct Identity {
@@ -40,7 +42,7 @@ impl Identity {
         let chain = CertificateDer::pem_slice_iter(leaf.chain_pem.as_bytes()).collect::<Result<Vec<_>, _>>()?;
         let key = PrivateKeyDer::from_pem_slice(leaf.key_pem.as_bytes()).ok().context("no private key")?;
         let Facts { id, not_after: expires, .. } = Facts::of(&chain)?;
-        let (store, provider) = (Arc::new(store), Arc::new(provider()));
+        let (store, provider) = (Arc::new(store), Arc::new(ciphers::provider()));
 
         // No ALPN: Consul's own proxy offers only h2, even for plain TCP, and would be refused.
         let callers = WebPkiClientVerifier::builder_with_provider(store.clone(), provider.clone()).build()?;
@@ -91,30 +93,10 @@ impl Identity {
 
 /// Only for probes of this pod's own app, whose certificate the kubelet would not check either.
 pub fn unchecked_connector() -> anyhow::Result<TlsConnector> {
-    let provider = provider();
+    let provider = ciphers::provider();
     let anyone = ChainVerifier { roots: None, algorithms: provider.signature_verification_algorithms };
     let client = ClientConfig::builder_with_provider(provider.into()).with_safe_default_protocol_versions()?;
     Ok(Arc::new(client.dangerous().with_custom_certificate_verifier(Arc::new(anyone)).with_no_client_auth()).into())
-}
-
-/// As Envoy chooses: X25519 or P-256, and AES-128-GCM first.
-pub(crate) fn provider() -> CryptoProvider {
-    let mut provider = aws_lc_rs::default_provider();
-    // A rustls server insists on the strongest group that both ends have, at the price of a second round trip.
-    provider.kx_groups = vec![aws_lc_rs::kx_group::X25519, aws_lc_rs::kx_group::SECP256R1];
-    let first = fastest_aes_128_gcm();
-    provider.cipher_suites.retain(|suite| suite.suite() != first.suite());
-    provider.cipher_suites.insert(0, first);
-    provider
-}
-
-/// AWS-LC uses vector AES only together with AVX-512. ring uses it without, as on AMD's Zen 3.
-fn fastest_aes_128_gcm() -> SupportedCipherSuite {
-    #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("vaes") && !is_x86_feature_detected!("avx512f") {
-        return crypto::ring::cipher_suite::TLS13_AES_128_GCM_SHA256;
-    }
-    aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256
 }
 
 /// Consul's certificates have no DNS name. This checks the chain, and [`Identity::connect`] the identity.

@@ -15,7 +15,7 @@ use tokio::{
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream as BufferedStream};
 
 use super::*;
-use crate::identity::tls::provider;
+use crate::net::ciphers::provider;
 
 /// `fragment` is the longest record that either side sends.
 fn configs(
