@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::key;
+use crate::text::key;
 
 /// A pod template that asks for injection and serves HTTP on 8080.
 #[derive(Clone)]

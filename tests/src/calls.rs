@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use crate::free_port;
+use crate::process::free_port;
 
 /// An app that reads to the end, and only then answers with its name and what it read. Gives its port.
 pub fn echo(name: &'static str) -> u16 {
@@ -46,4 +46,10 @@ pub fn finish(mut stream: TcpStream, message: &str) -> String {
 /// HTTP with no half-close, which Consul's own proxy does not pass on.
 pub fn get(port: u16) -> Option<String> {
     ureq::get(format!("http://127.0.0.1:{port}")).call().ok()?.body_mut().read_to_string().ok()
+}
+
+/// The body of a successful answer.
+pub fn http_get(url: &str) -> Option<String> {
+    let agent = ureq::Agent::config_builder().timeout_global(Some(std::time::Duration::from_secs(10))).build();
+    agent.new_agent().get(url).call().ok()?.body_mut().read_to_string().ok()
 }

@@ -4,12 +4,16 @@ use std::{process::Command, sync::LazyLock, time::Duration};
 
 use serde_json::{Value, json};
 
-use crate::{Process, free_port, items, soon, text};
+use crate::{
+    process::{Process, free_port, run},
+    text::{items, text},
+    wait::soon,
+};
 
 /// Whether the lab's Consul, which `LAB_CONSUL` may have chosen, has this version or a later one.
 pub fn consul_is_at_least(major: u32, minor: u32) -> bool {
     static VERSION: LazyLock<(u32, u32)> = LazyLock::new(|| {
-        let printed = crate::run(Command::new("consul").arg("version"));
+        let printed = run(Command::new("consul").arg("version"));
         let mut numbers = printed.trim_start_matches("Consul v").split('.').map(|number| number.parse().unwrap());
         (numbers.next().unwrap(), numbers.next().unwrap())
     });
@@ -182,7 +186,7 @@ impl Consul {
 
     /// Returns once the new root is the active one.
     pub fn rotate_ca(&self) {
-        let key = crate::run(Command::new("openssl").args(["ecparam", "-name", "prime256v1", "-genkey", "-noout"]));
+        let key = run(Command::new("openssl").args(["ecparam", "-name", "prime256v1", "-genkey", "-noout"]));
         let before = self.get("connect/ca/roots")["ActiveRootID"].clone();
         let mut configuration = self.get("connect/ca/configuration");
         configuration["Config"]["PrivateKey"] = key.into();

@@ -12,7 +12,7 @@ use hyper_util::{
 };
 use tokio::{net::TcpListener, runtime::Runtime};
 
-use crate::{Asked, Consul};
+use crate::{consul::Consul, stub::Asked};
 
 pub struct Front {
     pub url: String,

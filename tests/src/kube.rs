@@ -6,7 +6,12 @@ use kube::config::{KubeConfigOptions, Kubeconfig};
 use serde_json::{Value, json};
 use tokio::runtime::{Builder, Runtime};
 
-use crate::{items, output, repository, run, soon, text, until};
+use crate::{
+    app::App,
+    process::{output, repository, run},
+    text::{items, text},
+    wait::{soon, until},
+};
 
 static RUNTIME: LazyLock<Runtime> =
     LazyLock::new(|| Builder::new_multi_thread().worker_threads(1).enable_all().build().expect("a runtime"));
@@ -112,7 +117,7 @@ impl Cluster {
         let (code, printed) = output(&mut helm, &values.to_string());
         assert_eq!(code, 0, "{printed}\n{}", self.shell("kubectl -n moorline logs -l app.kubernetes.io/name=moorline"));
         let namespace = self.namespace("default");
-        soon("the webhook answers", || namespace.admit(&crate::App::new("probe").pod("probe")).is_ok());
+        soon("the webhook answers", || namespace.admit(&App::new("probe").pod("probe")).is_ok());
     }
 }
 
@@ -181,7 +186,7 @@ impl Namespace {
 
     /// One ready pod for each app, under the app's name.
     #[track_caller]
-    pub fn start(&self, apps: &[&crate::App]) {
+    pub fn start(&self, apps: &[&App]) {
         self.apply(&Vec::from_iter(apps.iter().map(|app| app.pod(&app.name))));
         apps.iter().for_each(|app| drop(self.await_ready(&app.name, 1)));
     }
@@ -207,7 +212,7 @@ impl Namespace {
         until(&format!("{url} answers {pod}"), || self.fetch(pod, url))
     }
 
-    /// Writes a key through the Service of an [`crate::App::etcd`], and reads it back from each member.
+    /// Writes a key through the Service of an [`App::etcd`], and reads it back from each member.
     #[track_caller]
     pub fn assert_etcd_serves(&self, client: &str, name: &str) {
         until("a write", || self.exec(client, &format!("etcdctl --endpoints {name}:2379 put tide high")));

@@ -13,7 +13,7 @@ use std::{
 
 use tempfile::NamedTempFile;
 
-use crate::{soon, until};
+use crate::wait::{soon, until};
 
 pub fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("tests/ has a parent")
@@ -112,4 +112,9 @@ impl Drop for Process {
             println!("--- {}\n{}", self.name, lines[lines.len().saturating_sub(8)..].join("\n"));
         }
     }
+}
+
+/// A file of those that were frozen at the first release.
+pub fn released_file(name: &str) -> std::path::PathBuf {
+    repository().join("tests/released/0ab53bc").join(name)
 }

@@ -47,7 +47,7 @@ pub struct Recording(pub BTreeMap<String, Recorded>);
 
 impl Recording {
     pub fn file(version: &str) -> PathBuf {
-        crate::repository().join(format!("tests/recorded/consul-{version}.json"))
+        crate::process::repository().join(format!("tests/recorded/consul-{version}.json"))
     }
 
     pub fn of(version: &str) -> Self {

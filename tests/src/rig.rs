@@ -5,7 +5,14 @@ use std::{
     sync::atomic::{AtomicU32, Ordering::Relaxed},
 };
 
-use crate::*;
+use crate::{
+    app::App,
+    consul::{Consul, ROOT_TOKEN},
+    kube::{Cluster, Namespace, condition, variables_of},
+    process::{Process, binary, free_port, run},
+    text::text,
+    wait::{soon, until},
+};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 

@@ -5,7 +5,10 @@ use std::process::Command;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::{Consul, Process, binary, free_port};
+use crate::{
+    consul::Consul,
+    process::{Process, binary, free_port},
+};
 
 /// A passing proxy of `service` on that port. Gives the instance.
 pub fn register_proxy(consul: &Consul, service: &str, port: u16, mut proxy: Value) -> Value {
