@@ -1,3 +1,5 @@
+//! How a request to Consul can fail, and what each failure means to a caller.
+
 use http::StatusCode;
 use moorline_model::checks::mismatch;
 

@@ -1,3 +1,5 @@
+//! The controller's Prometheus metrics.
+
 use std::time::Instant;
 
 use moorline_model::finding::Verdict;

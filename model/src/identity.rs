@@ -1,4 +1,7 @@
-//! Which Consul service is this pod?
+//! Decides which Consul service a pod is.
+//!
+//! The name comes from the pod's annotations, or else from the one Kubernetes Service that selects it. A pod with several
+//! such Services has no identity, and may not start.
 
 pub mod acl;
 pub mod advice;
@@ -19,6 +22,7 @@ use crate::{
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identity(pub Vec<PodService>);
 
+/// One Consul service that a pod is an instance of.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PodService {
     pub name: ServiceName,
@@ -31,12 +35,19 @@ pub struct PodService {
 }
 
 impl Identity {
+    /// The identity that the controller has written into the pod's status.
     pub fn recorded(pod: &Pod) -> Option<Self> {
-        let condition = pod.condition(keys::IDENTITY).filter(|condition| condition.holds())?;
-        let Self(mut roles) = serde_json::from_str(&condition.message).ok()?;
-        // The controller keeps one for each pod.
-        roles.shrink_to_fit();
-        (!roles.is_empty()).then_some(Self(roles))
+        let condition = pod.condition(keys::IDENTITY)?;
+        if !condition.holds() {
+            return None;
+        }
+        let Self(mut services) = serde_json::from_str(&condition.message).ok()?;
+        if services.is_empty() {
+            return None;
+        }
+        // The controller keeps an identity for every pod, so spare capacity would add up.
+        services.shrink_to_fit();
+        Some(Self(services))
     }
 
     pub fn to_condition(&self) -> Condition {
@@ -58,64 +69,99 @@ pub struct Candidate<'a> {
     pub config: &'a Config,
 }
 
+/// A name that a pod asks for, before it is checked.
+struct Claim<'a> {
+    name: &'a str,
+    /// The Service that the name depends on, if it does on one.
+    service: Option<&'a Service>,
+}
+
+impl<'a> Claim<'a> {
+    fn of_service(service: &'a Service) -> Self {
+        Self { name: service.name(), service: Some(service) }
+    }
+}
+
 impl<'a> Candidate<'a> {
+    /// The Services that select the pod and are not marked with `service-ignore`.
     pub fn counting(&self) -> Vec<&'a Service> {
         self.selecting.iter().copied().filter(|service| !service.is_ignored()).collect()
     }
 
     /// The pod's identity, or the finding that keeps it from starting.
     pub fn resolve(&self) -> Result<Identity, Finding> {
-        let chosen = self.choose()?;
-        let roles = chosen.into_iter().enumerate().map(|(index, (name, service))| {
-            let name = self.authorize(name)?;
-            let port = self.settings.ports.get(index).copied().or_else(|| self.target_port(&name, service));
-            Ok(PodService { service: service.map(|service| service.name().into()), port: port.unwrap_or(0), name })
-        });
-        roles.collect::<Result<_, _>>().map(Identity)
+        let mut services = Vec::new();
+        for (index, claim) in self.claims()?.into_iter().enumerate() {
+            let name = self.authorize(claim.name)?;
+            let port = match self.settings.ports.get(index) {
+                Some(&declared) => declared,
+                None => self.target_port(&name, claim.service).unwrap_or(0),
+            };
+            services.push(PodService { name, service: claim.service.map(|service| service.name().into()), port });
+        }
+        Ok(Identity(services))
     }
 
-    fn choose(&self) -> Result<Vec<(&'a str, Option<&'a Service>)>, Finding> {
-        let counting = self.counting();
-        let required = |name: &str, key| {
-            let found = counting.iter().copied().find(|service| service.name() == name);
-            found.ok_or_else(|| advice::named_service_missing(self, key, name))
+    fn claims(&self) -> Result<Vec<Claim<'a>>, Finding> {
+        let chosen_service = match &self.settings.kubernetes_service {
+            Some(name) => Some(self.required_service(name, keys::KUBERNETES_SERVICE)?),
+            None => None,
         };
-        let picked = self.settings.kubernetes_service.as_deref();
-        let picked = picked.map(|name| required(name, keys::KUBERNETES_SERVICE)).transpose()?;
-        match (&self.settings.names[..], picked) {
-            ([], Some(service)) => Ok(vec![(service.name(), Some(service))]),
-            ([], None) => self.infer(&counting).map(|choice| vec![choice]),
-            ([name], picked) => Ok(vec![(name, picked)]),
-            (names, _) => names.iter().map(|name| Ok((&**name, Some(required(name, keys::SERVICE)?)))).collect(),
+        match (&self.settings.names[..], chosen_service) {
+            ([], Some(service)) => Ok(vec![Claim::of_service(service)]),
+            ([], None) => Ok(vec![self.claim_without_annotations()?]),
+            ([name], service) => Ok(vec![Claim { name, service }]),
+            (names, _) => {
+                // As under consul-k8s, each name of a multi-port pod needs a Service of that name.
+                let mut claims = Vec::new();
+                for name in names {
+                    claims.push(Claim::of_service(self.required_service(name, keys::SERVICE)?));
+                }
+                Ok(claims)
+            }
         }
     }
 
-    fn infer(&self, counting: &[&'a Service]) -> Result<(&'a str, Option<&'a Service>), Finding> {
-        let auto = self.settings.identity_mode == IdentityMode::Auto;
+    /// The Service that the annotation `key` names, which must count for this pod.
+    fn required_service(&self, name: &str, key: &str) -> Result<&'a Service, Finding> {
+        let found = self.counting().into_iter().find(|service| service.name() == name);
+        found.ok_or_else(|| advice::named_service_missing(self, key, name))
+    }
+
+    fn claim_without_annotations(&self) -> Result<Claim<'a>, Finding> {
+        let may_guess = self.settings.identity_mode == IdentityMode::Auto;
         let account = self.pod.account();
-        let service = match counting {
-            [] if auto && account != "default" => return Ok((account, None)),
-            [] => return Err(advice::no_service(self)),
-            [only] => only,
-            several if self.config.consul.acls.enabled => {
-                self.named_like_account(several).ok_or_else(|| advice::no_service_of_account(self, several))?
-            }
-            several => {
-                let guess = self.obvious_choice(several).filter(|_| auto);
-                guess.ok_or_else(|| advice::multiple_services(self, several))?
-            }
-        };
-        Ok((service.name(), Some(service)))
+        match &self.counting()[..] {
+            [] if may_guess && account != "default" => Ok(Claim { name: account, service: None }),
+            [] => Err(advice::no_service(self)),
+            [only] => Ok(Claim::of_service(only)),
+            // Under ACLs a pod can hold no name but its account's, so there is nothing to guess.
+            several if self.config.consul.acls.enabled => match self.named_like_account(several) {
+                Some(service) => Ok(Claim::of_service(service)),
+                None => Err(advice::no_service_of_account(self, several)),
+            },
+            several => match self.obvious_choice(several) {
+                Some(service) if may_guess => Ok(Claim::of_service(service)),
+                _ => Err(advice::multiple_services(self, several)),
+            },
+        }
     }
 
     fn named_like_account(&self, services: &[&'a Service]) -> Option<&'a Service> {
         services.iter().copied().find(|service| service.name() == self.pod.account())
     }
 
-    /// What `auto` takes, and what `strict` recommends.
+    /// The Service that is named like the pod's account, or else the only one that is not headless. The mode `auto`
+    /// takes it, and `strict` recommends it.
     pub fn obvious_choice(&self, services: &[&'a Service]) -> Option<&'a Service> {
-        let mut addressed = services.iter().copied().filter(|service| !service.is_headless());
-        self.named_like_account(services).or(addressed.next().filter(|_| addressed.next().is_none()))
+        if let Some(service) = self.named_like_account(services) {
+            return Some(service);
+        }
+        let with_cluster_ip: Vec<&Service> = services.iter().copied().filter(|one| !one.is_headless()).collect();
+        match with_cluster_ip[..] {
+            [only] => Some(only),
+            _ => None,
+        }
     }
 
     fn authorize(&self, name: &str) -> Result<ServiceName, Finding> {
@@ -127,12 +173,15 @@ impl<'a> Candidate<'a> {
         ServiceName::claim(name).map_err(|expected| advice::unusable_name(self.pod, name, &expected))
     }
 
-    /// Whether a pod may stay in Consul under the identity that it has: not once its Service is ignored.
+    /// A pod keeps the identity that it started with, unless the Service behind it has since been marked as ignored.
     pub fn may_keep(&self, identity: &Identity) -> Result<(), Finding> {
-        let is_bound =
-            |service: &Service| identity.0.iter().any(|role| role.service.as_deref() == Some(service.name()));
-        let ignored = self.selecting.iter().find(|service| service.is_ignored() && is_bound(service));
-        ignored.map_or(Ok(()), |service| Err(advice::service_ignored(self.pod, service)))
+        for service in self.selecting {
+            let gave_a_name = identity.0.iter().any(|own| own.service.as_deref() == Some(service.name()));
+            if gave_a_name && service.is_ignored() {
+                return Err(advice::service_ignored(self.pod, service));
+            }
+        }
+        Ok(())
     }
 
     /// Whether a Service that came after the pod's start names a port, where the pod and its sidecar know of none.
@@ -140,13 +189,18 @@ impl<'a> Candidate<'a> {
         role.port == 0 && self.target_port(&role.name, None).is_some()
     }
 
-    /// The Service that a role is listed under: its own, else the likeliest of those that count.
+    /// The Kubernetes Service under which the Consul service `name` is listed. `bound` is the one that the name came
+    /// from. A name that came from none takes the Service of the same name, or else the likeliest.
     pub fn service_of(&self, name: &str, bound: Option<&str>) -> Option<&'a Service> {
         let counting = self.counting();
-        let named = counting.iter().copied().find(|service| service.name() == bound.unwrap_or(name));
-        named.or_else(|| self.obvious_choice(&counting).or(counting.first().copied()).filter(|_| bound.is_none()))
+        let named = |name: &str| counting.iter().copied().find(|service| service.name() == name);
+        match bound {
+            Some(bound) => named(bound),
+            None => named(name).or(self.obvious_choice(&counting)).or(counting.first().copied()),
+        }
     }
 
+    /// The first port to which the Service of `name` leads, and on which no upstream listens.
     fn target_port(&self, name: &str, bound: Option<&Service>) -> Option<u16> {
         let service = self.service_of(name, bound.map(Service::name))?;
         let is_free = |port: &u16| !self.settings.upstreams.iter().any(|declared| declared.upstream.shadows(*port));

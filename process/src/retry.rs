@@ -1,3 +1,5 @@
+//! How long to wait before trying something again.
+
 use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};

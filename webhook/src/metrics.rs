@@ -1,3 +1,5 @@
+//! The webhook's Prometheus metrics.
+
 use std::time::Duration;
 
 use prometheus_client::{

@@ -1,3 +1,5 @@
+//! Builds a request's path and query, so that users' text stays text in both.
+
 use bytes::Bytes;
 use http::Method;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};

@@ -1,7 +1,7 @@
 //! What the address index says of one address.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     net::{IpAddr, SocketAddr},
 };
 
@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     consul::catalog::{Instance, meta, tagged},
     contract::{injected_pod::PUBLIC_PORT, keys},
-    identity::Identity,
+    identity::{Identity, PodService},
     kubernetes::{Pod, Service},
     registration::port_map::{DialPort, Listener, OtherPorts},
     text::json::is_default,
@@ -65,10 +65,14 @@ pub struct ConsulK8sProxy {
 }
 
 impl ConsulK8sProxy {
+    /// `None` for any entry but a proxy of consul-k8s's.
     pub fn read(proxy: &Instance) -> Option<Self> {
-        let is_theirs = proxy.is_proxy() && proxy.meta(meta::CLUSTER).is_none();
+        let is_moorlines = proxy.meta(meta::CLUSTER).is_some();
+        if !proxy.is_proxy() || is_moorlines {
+            return None;
+        }
         Some(Self {
-            namespace: proxy.meta(meta::NAMESPACE).filter(|_| is_theirs)?.into(),
+            namespace: proxy.meta(meta::NAMESPACE)?.into(),
             pod: proxy.meta(meta::POD_NAME).unwrap_or_default().into(),
             service: proxy.meta(meta::SERVICE).unwrap_or_default().into(),
             address: proxy.address.parse().ok()?,
@@ -113,6 +117,15 @@ impl ListedPod<'_> {
         Identity::recorded(self.pod).filter(|_| self.pod.is_injected_by_us())
     }
 
+    /// Whether `service` is the Kubernetes Service that this Consul service of the pod's belongs to.
+    fn is_listed_under(&self, own: &PodService, service: &Service) -> bool {
+        let is_its_service = match &own.service {
+            Some(bound) => bound == service.name(),
+            None => *own.name == *service.name() || self.has_one_service,
+        };
+        is_its_service && !service.is_ignored()
+    }
+
     fn is_serving(&self) -> bool {
         self.pod.holds("ContainersReady")
             && self.pod.others_gates_are_open()
@@ -121,56 +134,64 @@ impl ListedPod<'_> {
 }
 
 impl Listing {
-    pub fn of_pod(listed_pod: ListedPod<'_>) -> Self {
-        let names: Vec<(String, Listener)> = match listed_pod.identity() {
-            Some(Identity(roles)) => (PUBLIC_PORT..)
-                .zip(roles)
-                .map(|(public, role)| (role.name.to_string(), Listener { public, registered: role.port }))
-                .collect(),
-            None => listed_pod.proxies().map(|proxy| (proxy.name.clone(), proxy.listener)).collect(),
-        };
-        match (names.is_empty(), listed_pod.is_meshed()) {
-            (false, _) => Self::Pod { names, others: OtherPorts::of(listed_pod.pod) },
-            (true, true) => Self::Closed,
-            (true, false) => Self::OutsideMesh,
+    pub fn of_pod(listed: ListedPod<'_>) -> Self {
+        let mut names = Vec::new();
+        if let Some(Identity(services)) = listed.identity() {
+            for (own, public) in services.into_iter().zip(PUBLIC_PORT..) {
+                names.push((own.name.to_string(), Listener { public, registered: own.port }));
+            }
+        } else {
+            for proxy in listed.proxies() {
+                names.push((proxy.name.clone(), proxy.listener));
+            }
+        }
+
+        if !names.is_empty() {
+            Self::Pod { names, others: OtherPorts::of(listed.pod) }
+        } else if listed.is_meshed() {
+            Self::Closed
+        } else {
+            Self::OutsideMesh
         }
     }
 
-    /// `selected` are its pods, and `their_proxies` the proxies that consul-k8s has registered for its name.
+    /// `selected` are the Service's pods, and `their_proxies` those that consul-k8s has registered for its name.
     pub fn of_service(service: &Service, selected: &[ListedPod<'_>], their_proxies: &[ConsulK8sProxy]) -> Self {
-        let mut listing = ServiceListing {
-            path: service.metadata.path(),
-            includes_unready: service.spec.publish_not_ready_addresses,
-            ..ServiceListing::default()
-        };
-        let mut mains: Vec<(String, u16)> = Vec::new();
-        for listed_pod in selected {
-            for role in listed_pod.identity().into_iter().flat_map(|identity| identity.0) {
-                let own = role.service.as_deref().unwrap_or(&role.name);
-                let is_own = (own == service.name() || role.service.is_none() && listed_pod.has_one_service)
-                    && !service.is_ignored();
-                let ports = service.ports_toward(listed_pod.pod, role.port).filter(|_| is_own);
-                mains.extend(ports.map(|port| (role.name.to_string(), port)));
-                listing.names.insert(role.name.to_string());
+        let mut names = BTreeSet::new();
+        let mut registered_ports = RegisteredPorts::default();
+        for listed in selected {
+            let Some(Identity(pod_services)) = listed.identity() else { continue };
+            for own in pod_services {
+                names.insert(own.name.to_string());
+                if listed.is_listed_under(&own, service) {
+                    registered_ports.add(&own.name, service.ports_toward(listed.pod, own.port));
+                }
             }
         }
-        let mut has_their_proxies_elsewhere = false;
-        for their_proxy in their_proxies {
-            let tagged = their_proxy.cluster_ip.filter(|tagged| service.cluster_ips().any(|own| own == tagged.ip()));
-            let pod = selected.iter().map(|listed_pod| listed_pod.pod).find(|pod| their_proxy.is_of(pod));
-            let ports = pod.into_iter().flat_map(|pod| service.ports_toward(pod, their_proxy.listener.registered));
-            mains.extend(ports.chain(tagged.map(|tagged| tagged.port())).map(|port| (their_proxy.name.clone(), port)));
-            has_their_proxies_elsewhere |= tagged.is_some() && pod.is_none();
-        }
-        let only_name =
-            mains.first().map(|(name, _)| name).filter(|first| mains.iter().all(|(name, _)| name == *first));
-        listing.main =
-            only_name.map(|name| Main { name: name.clone(), ports: mains.iter().map(|(_, port)| *port).collect() });
 
-        // While a rollout brings a Service into the mesh, its old pods serve until a new one does.
-        let serves = |is_meshed| selected.iter().any(|one| one.is_meshed() == is_meshed && one.is_serving());
-        let is_meshed = selected.iter().any(ListedPod::is_meshed) && (serves(true) || !serves(false));
-        if is_meshed || has_their_proxies_elsewhere { Self::Service(listing.into()) } else { Self::OutsideMesh }
+        let mut has_their_pods_elsewhere = false;
+        for proxy in their_proxies {
+            let pod = selected.iter().map(|listed| listed.pod).find(|pod| proxy.is_of(pod));
+            if let Some(pod) = pod {
+                registered_ports.add(&proxy.name, service.ports_toward(pod, proxy.listener.registered));
+            }
+            if let Some(tagged) = proxy.cluster_ip
+                && service.cluster_ips().any(|own| own == tagged.ip())
+            {
+                registered_ports.add(&proxy.name, [tagged.port()]);
+                has_their_pods_elsewhere |= pod.is_none();
+            }
+        }
+
+        if !is_served_by_the_mesh(selected) && !has_their_pods_elsewhere {
+            return Self::OutsideMesh;
+        }
+        Self::Service(Box::new(ServiceListing {
+            path: service.metadata.path(),
+            names,
+            main: registered_ports.of_the_only_name(),
+            includes_unready: service.spec.publish_not_ready_addresses,
+        }))
     }
 
     /// For a pod's listing: the name that answers on `port`, and how to get there.
@@ -180,4 +201,29 @@ impl Listing {
         let (name, listener) = names.iter().find(|(_, listener)| claims(listener)).or(names.first())?;
         Some((name, others.dial_port(*listener, port)?))
     }
+}
+
+/// For each Consul service, the ports of one Kubernetes Service that lead to its registered port.
+#[derive(Default)]
+struct RegisteredPorts(BTreeMap<String, BTreeSet<u16>>);
+
+impl RegisteredPorts {
+    fn add(&mut self, name: &str, ports: impl IntoIterator<Item = u16>) {
+        for port in ports {
+            self.0.entry(name.into()).or_default().insert(port);
+        }
+    }
+
+    fn of_the_only_name(mut self) -> Option<Main> {
+        let (name, ports) = self.0.pop_first()?;
+        self.0.is_empty().then_some(Main { name, ports })
+    }
+}
+
+/// While a rollout brings a Service into the mesh, its old pods serve it until a meshed one does.
+fn is_served_by_the_mesh(selected: &[ListedPod<'_>]) -> bool {
+    let has_meshed_pod = selected.iter().any(ListedPod::is_meshed);
+    let meshed_pod_serves = selected.iter().any(|listed| listed.is_meshed() && listed.is_serving());
+    let other_pod_serves = selected.iter().any(|listed| !listed.is_meshed() && listed.is_serving());
+    has_meshed_pod && (meshed_pod_serves || !other_pod_serves)
 }

@@ -28,14 +28,28 @@ pub struct Assessment {
     pub findings: Vec<Finding>,
 }
 
-/// Judges each pod of `workload`. The first that may not start decides. `selecting` gives Services sorted by name.
+/// A pod that may start.
+struct Accepted {
+    identity: Identity,
+    settings: Settings,
+    warnings: Vec<Finding>,
+}
+
+/// A pod that is not injected, or may not start.
+struct Stopped {
+    verdict: Verdict,
+    findings: Vec<Finding>,
+}
+
+/// Judges each pod of `workload`, and the first that may not start decides. `selecting` gives the Services that select
+/// a pod, sorted by name.
 pub fn workload<'a>(
     workload: &Workload,
     namespace: Option<&Meta>,
     selecting: impl Fn(&Meta) -> Vec<&'a Service>,
     config: &Config,
 ) -> Assessment {
-    let mut all = Assessment {
+    let mut assessment = Assessment {
         verdict: Verdict::Ok,
         services: BTreeSet::new(),
         identity: Vec::new(),
@@ -45,38 +59,57 @@ pub fn workload<'a>(
     };
     for pod in workload.pods() {
         let selecting = selecting(&pod.metadata);
-        all.services
-            .extend(selecting.iter().filter(|service| !service.is_ignored()).map(|service| service.name().into()));
-        if all.verdict != Verdict::Ok {
-            continue;
+        for service in selecting.iter().filter(|service| !service.is_ignored()) {
+            assessment.services.insert(service.name().into());
         }
-        match judge(workload, &pod, namespace, &selecting, config) {
-            Ok((identity, settings, warnings)) => {
-                (all.has_envoy, all.is_redirected) = (settings.dataplane.is_some(), settings.redirect.is_some());
-                let names: Vec<String> =
-                    identity.names().into_iter().filter(|name| !all.identity.contains(name)).collect();
-                let is_new = |new: &Finding| all.findings.iter().all(|old| old.code != new.code);
-                let warnings: Vec<Finding> = warnings.into_iter().filter(is_new).collect();
-                all.identity.extend(names);
-                all.findings.extend(warnings);
+        if assessment.verdict == Verdict::Ok {
+            match judge(workload, &pod, namespace, &selecting, config) {
+                Ok(accepted) => assessment.add_accepted(accepted),
+                Err(stopped) => assessment.stop(stopped),
             }
-            Err((verdict, findings)) => (all.verdict, all.identity, all.findings) = (verdict, Vec::new(), findings),
         }
     }
-    let (pod, non_mesh) = (&workload.template, NonMeshFeatures::read(&workload.template, namespace, config));
-    if !non_mesh.problems.is_empty() {
-        (all.verdict, all.identity) = (Verdict::Invalid, Vec::new());
-    }
-    non_mesh.add_problems_to(&mut all.findings);
-    if let Some((catalog_only, _)) = &non_mesh.catalog_only {
-        all.findings
-            .extend(catalog_only.names(pod, config).filter_map(Result::err).chain(catalog_only::leftovers(pod)));
-    }
-    all.findings.extend(keys::on_workload(workload, all.verdict != Verdict::NotInjected));
-    all
+
+    assessment.add_non_mesh_features(&workload.template, namespace, config);
+    let is_injected = assessment.verdict != Verdict::NotInjected;
+    assessment.findings.extend(keys::on_workload(workload, is_injected));
+    assessment
 }
 
-type Judgement = Result<(Identity, Settings, Vec<Finding>), (Verdict, Vec<Finding>)>;
+impl Assessment {
+    fn add_accepted(&mut self, Accepted { identity, settings, mut warnings }: Accepted) {
+        self.has_envoy = settings.dataplane.is_some();
+        self.is_redirected = settings.redirect.is_some();
+        for name in identity.names() {
+            if !self.identity.contains(&name) {
+                self.identity.push(name);
+            }
+        }
+        // Each of a workload's pods draws the same kinds of warning, so those of the first are enough.
+        warnings.retain(|warning| self.findings.iter().all(|earlier| earlier.code != warning.code));
+        self.findings.extend(warnings);
+    }
+
+    fn stop(&mut self, stopped: Stopped) {
+        self.verdict = stopped.verdict;
+        self.identity.clear();
+        self.findings = stopped.findings;
+    }
+
+    fn add_non_mesh_features(&mut self, template: &Pod, namespace: Option<&Meta>, config: &Config) {
+        let non_mesh = NonMeshFeatures::read(template, namespace, config);
+        if !non_mesh.problems.is_empty() {
+            self.verdict = Verdict::Invalid;
+            self.identity.clear();
+        }
+        non_mesh.add_problems_to(&mut self.findings);
+        if let Some((registration, _)) = &non_mesh.catalog_only {
+            let refused_names = registration.names(template, config).filter_map(Result::err);
+            self.findings.extend(refused_names);
+            self.findings.extend(catalog_only::leftovers(template));
+        }
+    }
+}
 
 fn judge(
     workload: &Workload,
@@ -84,42 +117,53 @@ fn judge(
     namespace: Option<&Meta>,
     selecting: &[&Service],
     config: &Config,
-) -> Judgement {
-    let mut problems = match decision::decide(pod, namespace, config) {
-        Decision::Inject | Decision::Injected => Vec::new(),
-        Decision::Refuse(finding) => vec![finding],
-        Decision::Skip(skip) => {
-            let is_overruled = decision::asks_for_injection(pod) && skip != Skip::Marked;
-            return Err((
-                Verdict::NotInjected,
-                is_overruled.then(|| advice::namespace_excluded(skip)).into_iter().collect(),
-            ));
-        }
-    };
-    let (settings, unreadable) = settings::read(pod, namespace, config);
-    problems.extend(unreadable);
-    if !problems.is_empty() {
-        return Err((Verdict::Invalid, problems));
-    }
+) -> Result<Accepted, Stopped> {
+    let settings = settings_if_injected(pod, namespace, config)?;
     let candidate = Candidate { pod, settings: &settings, selecting, config };
+
     let mut warnings = pod::caught_job(workload, &candidate);
     if settings.needs_net_admin(config) && !pod.is_injected_by_us() {
         warnings.extend(pod::pod_security(namespace));
     }
-    let outcome = match (Identity::recorded(pod), candidate.resolve()) {
-        (Some(kept), _) if let Err(ignored) = candidate.may_keep(&kept) => Err(ignored),
-        (Some(kept), Err(cause)) => {
-            warnings.push(advice::successors_will_fail(&kept, &cause));
-            Ok(kept)
-        }
-        (kept, resolved) => resolved.map(|identity| kept.unwrap_or(identity)),
-    };
-    match outcome {
+    match identity_of(&candidate, &mut warnings) {
         Ok(identity) => {
             warnings.extend(advice::surplus_services(&candidate, &identity));
             warnings.extend(pod::with_identity(workload, &candidate, &identity));
-            Ok((identity, settings, warnings))
+            Ok(Accepted { identity, settings, warnings })
         }
-        Err(finding) => Err((Verdict::stopped_by(finding.code), [finding].into_iter().chain(warnings).collect())),
+        Err(error) => {
+            let verdict = Verdict::stopped_by(error.code);
+            let mut findings = vec![error];
+            findings.extend(warnings);
+            Err(Stopped { verdict, findings })
+        }
     }
+}
+
+fn settings_if_injected(pod: &Pod, namespace: Option<&Meta>, config: &Config) -> Result<Settings, Stopped> {
+    let mut problems = Vec::new();
+    match decision::decide(pod, namespace, config) {
+        Decision::Inject | Decision::Injected => {}
+        Decision::Refuse(finding) => problems.push(finding),
+        Decision::Skip(reason) => {
+            let is_overruled = decision::asks_for_injection(pod) && reason != Skip::Marked;
+            let findings = if is_overruled { vec![advice::namespace_excluded(reason)] } else { Vec::new() };
+            return Err(Stopped { verdict: Verdict::NotInjected, findings });
+        }
+    }
+    let (settings, bad_annotations) = settings::read(pod, namespace, config);
+    problems.extend(bad_annotations);
+    if problems.is_empty() { Ok(settings) } else { Err(Stopped { verdict: Verdict::Invalid, findings: problems }) }
+}
+
+/// A running pod is judged by the identity that it has. What would stop a new pod is only a warning for it.
+fn identity_of(candidate: &Candidate<'_>, warnings: &mut Vec<Finding>) -> Result<Identity, Finding> {
+    let Some(recorded) = Identity::recorded(candidate.pod) else {
+        return candidate.resolve();
+    };
+    candidate.may_keep(&recorded)?;
+    if let Err(obstacle) = candidate.resolve() {
+        warnings.push(advice::successors_will_fail(&recorded, &obstacle));
+    }
+    Ok(recorded)
 }

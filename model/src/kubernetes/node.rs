@@ -1,3 +1,5 @@
+//! A Kubernetes node, trimmed to the fields that the rules read.
+
 use ipnet::IpNet;
 use serde::Deserialize;
 

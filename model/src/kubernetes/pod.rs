@@ -1,3 +1,5 @@
+//! A pod, trimmed to the fields that the rules read.
+
 use std::net::IpAddr;
 
 use serde::Deserialize;

@@ -1,3 +1,5 @@
+//! Services, their EndpointSlices and their address ranges, trimmed to the fields that the rules read.
+
 use std::net::IpAddr;
 
 use ipnet::IpNet;

@@ -52,47 +52,68 @@ pub(crate) fn unhealthy(pod: &Pod, containers_are_ready: bool, node: Option<&Nod
     Some(format!("Pod \"{}\" {state}", pod.metadata.path()))
 }
 
-/// The service and the proxy for each name of a pod whose identity is recorded. The error: its Service is ignored.
+/// The service's entry and the proxy's, for each name of a pod whose identity is recorded. It is an error if the pod may
+/// not keep that identity.
 pub fn entries(
     candidate: &Candidate<'_>,
     identity: &Identity,
     placement: Placement<'_>,
 ) -> Result<Vec<Entry>, Finding> {
     candidate.may_keep(identity)?;
-    let pod = candidate.pod;
     let mut entries = Vec::new();
-    for (role, public_port) in identity.0.iter().zip(PUBLIC_PORT..) {
-        let bound = role.service.as_deref().map(|name| (name, candidate.selecting.iter().find(|s| s.name() == name)));
-        let fault = match bound {
-            _ if candidate.missed_its_port(role) => {
-                Some(format!("Pod \"{}\" started without a port", pod.metadata.path()))
-            }
-            Some((name, None)) => Some(format!("Service \"{name}\" no longer selects Pod \"{}\"", pod.metadata.path())),
-            _ => unhealthy(pod, pod.holds("ContainersReady"), placement.node),
-        };
-        let service = service_instance(candidate, identity, role, placement);
-        let upstreams = candidate.settings.upstreams.iter().filter(|_| public_port == PUBLIC_PORT);
-        let proxy = Instance {
-            kind: PROXY_KIND.into(),
-            id: format!("{}{PROXY_SUFFIX}", service.id),
-            service: format!("{}{PROXY_SUFFIX}", role.name),
-            port: public_port,
-            proxy: Proxy {
-                destination_service_name: service.service.clone(),
-                destination_service_id: service.id.clone(),
-                local_service_address: if role.port == 0 { String::new() } else { app_address(candidate).into() },
-                local_service_port: role.port,
-                // Said outright, so that a `proxy-defaults` entry cannot claim a redirection that is not there.
-                mode: if pod.is_redirected() { "transparent" } else { "direct" }.into(),
-                config: proxy_config(candidate),
-                expose: candidate.settings.dataplane.as_ref().map(|_| Expose::of_pod(pod)).unwrap_or_default(),
-                upstreams: upstreams.map(|declared| declared.upstream.clone()).collect(),
-            },
-            ..service.clone()
-        };
-        entries.extend([service, proxy].map(|instance| entry(pod, placement.cluster, instance, fault.clone())));
+    for (own, public_port) in identity.0.iter().zip(PUBLIC_PORT..) {
+        let fault = fault_of(candidate, own, placement);
+        let service = service_instance(candidate, identity, own, placement);
+        let proxy = proxy_instance(candidate, &service, public_port);
+        entries.push(entry(candidate.pod, placement.cluster, service, fault.clone()));
+        entries.push(entry(candidate.pod, placement.cluster, proxy, fault));
     }
     Ok(entries)
+}
+
+/// Why this service of the pod's should get no traffic, if so.
+fn fault_of(candidate: &Candidate<'_>, own: &PodService, placement: Placement<'_>) -> Option<String> {
+    let pod = candidate.pod;
+    if candidate.missed_its_port(own) {
+        return Some(format!("Pod \"{}\" started without a port", pod.metadata.path()));
+    }
+    if let Some(name) = &own.service
+        && !candidate.selecting.iter().any(|service| service.name() == name)
+    {
+        return Some(format!("Service \"{name}\" no longer selects Pod \"{}\"", pod.metadata.path()));
+    }
+    unhealthy(pod, pod.holds("ContainersReady"), placement.node)
+}
+
+fn proxy_instance(candidate: &Candidate<'_>, service: &Instance, public_port: u16) -> Instance {
+    let Candidate { pod, settings, .. } = *candidate;
+    let mut proxy = Proxy {
+        destination_service_name: service.service.clone(),
+        destination_service_id: service.id.clone(),
+        local_service_port: service.port,
+        // The mode is always stated, so that a `proxy-defaults` entry cannot claim a redirection that is not there.
+        mode: if pod.is_redirected() { "transparent" } else { "direct" }.into(),
+        config: proxy_config(candidate),
+        ..Proxy::default()
+    };
+    if service.port != 0 {
+        proxy.local_service_address = app_address(candidate).into();
+    }
+    if settings.dataplane.is_some() {
+        proxy.expose = Expose::of_pod(pod);
+    }
+    // An upstream's local port can be bound only once in a pod, so the first proxy has them all.
+    if public_port == PUBLIC_PORT {
+        proxy.upstreams = settings.upstreams.iter().map(|declared| declared.upstream.clone()).collect();
+    }
+    Instance {
+        kind: PROXY_KIND.into(),
+        id: format!("{}{PROXY_SUFFIX}", service.id),
+        service: format!("{}{PROXY_SUFFIX}", service.service),
+        port: public_port,
+        proxy,
+        ..service.clone()
+    }
 }
 
 fn has_envoy_on_ipv6(candidate: &Candidate<'_>) -> bool {
@@ -122,41 +143,61 @@ fn proxy_config(candidate: &Candidate<'_>) -> BTreeMap<String, serde_json::Value
 fn service_instance(
     candidate: &Candidate<'_>,
     identity: &Identity,
-    role: &PodService,
+    own: &PodService,
     placement: Placement<'_>,
 ) -> Instance {
     let Candidate { pod, settings, .. } = *candidate;
-    let expand = |text: &String| if text == "$POD_NAME" { pod.metadata.name.clone() } else { text.clone() };
-    let mut meta: BTreeMap<_, _> = settings.meta.iter().map(|(key, text)| (key.clone(), expand(text))).collect();
-    let own = candidate.service_of(&role.name, role.service.as_deref());
-    let service = role.service.as_deref().or(own.map(Service::name));
-    let cluster_ip = own.filter(|_| pod.is_redirected()).and_then(|own| {
-        let port = own.ports_toward(pod, role.port).next().unwrap_or(0);
-        Some((tagged::CLUSTER_IP.into(), TaggedAddress { address: own.cluster_ips().next()?.to_string(), port }))
-    });
-    let roles = (identity.0.len() > 1).then(|| identity.0.len().to_string());
-    for (key, text) in [
-        (meta::SERVICE, service.map(String::from)),
-        (meta::ROLES, roles),
-        (meta::DEPENDS_ON, dependencies::published(pod)),
-    ] {
-        meta.remove(key);
-        meta.extend(text.map(|text| (key.into(), text)));
+    let kubernetes_service = candidate.service_of(&own.name, own.service.as_deref());
+
+    let mut meta = BTreeMap::new();
+    for (key, text) in &settings.meta {
+        // These keys are ours also where we leave them unset.
+        if ![meta::SERVICE, meta::ROLES, meta::DEPENDS_ON].contains(&key.as_str()) {
+            meta.insert(key.clone(), with_pod_name(text, pod));
+        }
+    }
+    if let Some(name) = own.service.as_deref().or(kubernetes_service.map(Service::name)) {
+        meta.insert(meta::SERVICE.into(), name.into());
+    }
+    if identity.0.len() > 1 {
+        meta.insert(meta::ROLES.into(), identity.0.len().to_string());
+    }
+    if let Some(listed) = dependencies::published(pod) {
+        meta.insert(meta::DEPENDS_ON.into(), listed);
     }
     meta.extend(pod_meta(pod, placement.cluster));
-    let topology = |key| placement.node.and_then(|node| node.metadata.label(key)).map(String::from);
-    let zone = topology("topology.kubernetes.io/zone").unwrap_or_default();
+
+    let mut tagged_addresses = BTreeMap::new();
+    if pod.is_redirected()
+        && let Some(service) = kubernetes_service
+        && let Some(cluster_ip) = service.cluster_ips().next()
+    {
+        let port = service.ports_toward(pod, own.port).next().unwrap_or(0);
+        tagged_addresses.insert(tagged::CLUSTER_IP.into(), TaggedAddress { address: cluster_ip.to_string(), port });
+    }
+
     Instance {
-        id: instance_id(pod, &role.name),
-        service: role.name.to_string(),
+        id: instance_id(pod, &own.name),
+        service: own.name.to_string(),
         address: pod.status.pod_ip.clone(),
-        port: role.port,
-        tags: settings.tags.iter().map(expand).collect(),
+        port: own.port,
+        tags: settings.tags.iter().map(|tag| with_pod_name(tag, pod)).collect(),
         meta,
-        tagged_addresses: cluster_ip.into_iter().collect(),
-        locality: topology("topology.kubernetes.io/region").map(|region| Locality { region, zone }).unwrap_or_default(),
+        tagged_addresses,
+        locality: placement.node.and_then(locality_of).unwrap_or_default(),
         ..Instance::default()
     }
+}
+
+/// As under consul-k8s, a tag or a meta value of exactly `$POD_NAME` stands for the pod's name.
+fn with_pod_name(text: &str, pod: &Pod) -> String {
+    if text == "$POD_NAME" { pod.metadata.name.clone() } else { text.into() }
+}
+
+fn locality_of(node: &Node) -> Option<Locality> {
+    let region = node.metadata.label("topology.kubernetes.io/region")?;
+    let zone = node.metadata.label("topology.kubernetes.io/zone").unwrap_or_default();
+    Some(Locality { region: region.into(), zone: zone.into() })
 }
 
 /// The one critical entry of a pod that may not start. It carries the finding to connect-init.

@@ -1,4 +1,4 @@
-//! Where a live pod stands: its entries, its gate and what to tell its owner.
+//! What the controller should make true for a live pod: its entries, its readiness gate, and what to tell its owner.
 
 use super::mesh::{self, Placement};
 use crate::{
@@ -26,6 +26,7 @@ pub struct DesiredPodState {
     pub checks_pass: bool,
 }
 
+/// Whether the controller has anything to do for this pod, or to say about it.
 pub fn concerns_us(pod: &Pod, config: &Config, cluster: &ClusterId) -> bool {
     let is_ours = match decision::decide(pod, None, config) {
         Decision::Injected => true,
@@ -48,6 +49,7 @@ fn waiting_gate(identity: &Identity) -> Condition {
 }
 
 impl DesiredPodState {
+    /// `recorded` is the pod's identity if it has one already, and `selecting` are the Services that select it.
     pub fn of(
         pod: &Pod,
         recorded: Option<&Identity>,
@@ -57,52 +59,67 @@ impl DesiredPodState {
         config: &Config,
     ) -> Self {
         if !pod.is_injected_by_us() {
-            return Self {
-                verdict: Some(Verdict::NotInjected),
-                finding: Some(match decision::decide(pod, namespace, config) {
-                    Decision::Skip(reason) => advice::namespace_excluded(reason),
-                    _ => advice::not_injected(pod),
-                }),
-                ..Self::default()
-            };
+            return Self::not_injected(pod, namespace, config);
         }
-        let is_leaving = pod.metadata.deletion_timestamp.is_some();
-        if pod.address().is_none() || pod.spec.node_name.is_empty() || is_leaving && recorded.is_none() {
+        let is_placed = pod.address().is_some() && !pod.spec.node_name.is_empty();
+        let leaves_before_it_started = pod.metadata.deletion_timestamp.is_some() && recorded.is_none();
+        if !is_placed || leaves_before_it_started {
             return Self::default();
         }
+
         let (settings, problems) = settings::read(pod, namespace, config);
         let candidate = Candidate { pod, settings: &settings, selecting, config };
-        let resolved = problems.into_iter().next().map_or_else(|| candidate.resolve(), Err);
-        let ok = |identity| Self { verdict: Some(Verdict::Ok), gate: Some(waiting_gate(identity)), ..Self::default() };
-        let Some(identity) = recorded else {
-            return match &resolved {
-                Ok(identity) => Self { choice: Some(identity.clone()), ..ok(identity) },
-                Err(finding) => Self::stopped(&candidate, finding.clone(), placement),
-            };
+        let resolved_now = match problems.into_iter().next() {
+            Some(problem) => Err(problem),
+            None => candidate.resolve(),
         };
-        match mesh::entries(&candidate, identity, placement) {
-            Ok(entries) => Self {
-                checks_pass: entries.iter().all(|entry| entry.check.status == Status::Passing),
-                entries,
-                finding: resolved
-                    .err()
-                    .filter(|_| !is_leaving)
-                    .map(|cause| advice::successors_will_fail(identity, &cause))
-                    .or_else(|| {
-                        identity
-                            .0
-                            .iter()
-                            .any(|role| candidate.missed_its_port(role))
-                            .then(|| advice::started_without_port(pod))
-                    }),
-                ..ok(identity)
-            },
-            // Only connect-init reads the entry of a stopped pod.
-            Err(finding) if pod.holds("Initialized") || pod.holds("ContainersReady") => {
-                Self { entries: Vec::new(), ..Self::stopped(&candidate, finding, placement) }
-            }
-            Err(finding) => Self::stopped(&candidate, finding, placement),
+        match (recorded, resolved_now) {
+            (Some(identity), resolved_now) => Self::with_identity(&candidate, identity, resolved_now.err(), placement),
+            (None, Ok(identity)) => Self { choice: Some(identity.clone()), ..Self::ok(&identity) },
+            (None, Err(finding)) => Self::stopped(&candidate, finding, placement),
         }
+    }
+
+    fn not_injected(pod: &Pod, namespace: Option<&Meta>, config: &Config) -> Self {
+        let finding = match decision::decide(pod, namespace, config) {
+            Decision::Skip(reason) => advice::namespace_excluded(reason),
+            _ => advice::not_injected(pod),
+        };
+        Self { verdict: Some(Verdict::NotInjected), finding: Some(finding), ..Self::default() }
+    }
+
+    fn ok(identity: &Identity) -> Self {
+        Self { verdict: Some(Verdict::Ok), gate: Some(waiting_gate(identity)), ..Self::default() }
+    }
+
+    /// `obstacle` is what would stop the pod if it started now.
+    fn with_identity(
+        candidate: &Candidate<'_>,
+        identity: &Identity,
+        obstacle: Option<Finding>,
+        placement: Placement<'_>,
+    ) -> Self {
+        let pod = candidate.pod;
+        let entries = match mesh::entries(candidate, identity, placement) {
+            Ok(entries) => entries,
+            Err(finding) => {
+                let mut state = Self::stopped(candidate, finding, placement);
+                // Only connect-init reads the entry of a stopped pod, and this pod is past that.
+                if pod.holds("Initialized") || pod.holds("ContainersReady") {
+                    state.entries.clear();
+                }
+                return state;
+            }
+        };
+
+        let is_terminating = pod.metadata.deletion_timestamp.is_some();
+        let finding = match obstacle {
+            Some(obstacle) if !is_terminating => Some(advice::successors_will_fail(identity, &obstacle)),
+            _ if identity.0.iter().any(|own| candidate.missed_its_port(own)) => Some(advice::started_without_port(pod)),
+            _ => None,
+        };
+        let checks_pass = entries.iter().all(|entry| entry.check.status == Status::Passing);
+        Self { entries, finding, checks_pass, ..Self::ok(identity) }
     }
 
     /// Consul has rejected one of the entries. They stay wanted, and a pod that has yet to start is told why it waits.

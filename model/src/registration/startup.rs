@@ -3,7 +3,7 @@
 use super::mesh;
 use crate::{
     consul::catalog::{Instance, meta},
-    contract::keys,
+    contract::{keys, service_name::BLOCKED_SERVICE},
     finding::{Code, Finding},
     identity::advice,
     text::quoting::{quoted, shell_word},
@@ -28,24 +28,49 @@ pub enum Progress {
 }
 
 impl OwnPod {
+    /// What the entries on the pod's Consul node say about it.
     pub fn progress(&self, on_node: &[Instance]) -> Progress {
-        let own = || on_node.iter().filter(|instance| instance.meta(meta::POD_UID) == Some(&self.uid));
-        let blocked = own().find_map(mesh::blocking_finding);
-        let (mut proxies, services): (Vec<&Instance>, Vec<&Instance>) = own()
-            .filter(|instance| instance.service != crate::contract::service_name::BLOCKED_SERVICE)
-            .partition(|i| i.is_proxy());
-        let expected = services.iter().filter_map(|i| i.meta(meta::ROLES)?.parse().ok()).min().unwrap_or(1);
-        if services.len().max(proxies.len()) > expected {
-            return Progress::Blocked(self.several(if services.len() > expected { &services } else { &proxies }));
+        let mut services = Vec::new();
+        let mut proxies = Vec::new();
+        let mut blocking_finding = None;
+        for instance in on_node {
+            if instance.meta(meta::POD_UID) != Some(&self.uid) {
+                continue;
+            }
+            if instance.service == BLOCKED_SERVICE {
+                blocking_finding = blocking_finding.or_else(|| mesh::blocking_finding(instance));
+            } else if instance.is_proxy() {
+                proxies.push(instance);
+            } else {
+                services.push(instance);
+            }
         }
-        // A pod whose sandbox was made anew keeps its UID, but not its address.
-        let is_current = |proxy: &Instance| self.address.as_ref().is_none_or(|address| *address == proxy.address);
-        let has_service = |proxy: &Instance| services.iter().any(|i| i.id == proxy.proxy.destination_service_id);
-        if proxies.len() == expected && proxies.iter().all(|proxy| is_current(proxy) && has_service(proxy)) {
+
+        // The entries of a multi-port pod say how many services it has. Any other pod has one.
+        let stated_counts = services.iter().filter_map(|service| service.meta(meta::ROLES)?.parse().ok());
+        let expected: usize = stated_counts.min().unwrap_or(1);
+        if services.len() > expected {
+            return Progress::Blocked(self.several(&services));
+        }
+        if proxies.len() > expected {
+            return Progress::Blocked(self.several(&proxies));
+        }
+
+        if proxies.len() == expected && proxies.iter().all(|proxy| self.is_usable(proxy, &services)) {
             proxies.sort_by_key(|proxy| proxy.port);
             return Progress::Registered(proxies.into_iter().cloned().collect());
         }
-        blocked.map_or(Progress::Waiting, Progress::Blocked)
+        match blocking_finding {
+            Some(finding) => Progress::Blocked(finding),
+            None => Progress::Waiting,
+        }
+    }
+
+    fn is_usable(&self, proxy: &Instance, services: &[&Instance]) -> bool {
+        // A pod whose sandbox was made anew keeps its UID, but not its address.
+        let has_our_address = self.address.as_ref().is_none_or(|address| *address == proxy.address);
+        let has_its_service = services.iter().any(|service| service.id == proxy.proxy.destination_service_id);
+        has_our_address && has_its_service
     }
 
     fn several(&self, instances: &[&Instance]) -> Finding {
