@@ -20,8 +20,13 @@ pub struct Lease {
     api: Api<coordination::Lease>,
     name: String,
     holder: String,
-    /// The version of another's Lease, and when we first saw it.
-    observed: Option<(Option<String>, Instant)>,
+    observed: Option<Observed>,
+}
+
+/// A version of the Lease that is not ours, and when we first saw it.
+struct Observed {
+    version: Option<String>,
+    since: Instant,
 }
 
 impl Lease {
@@ -37,7 +42,8 @@ impl Lease {
             match self.claim().await {
                 Ok(true) => return started,
                 Ok(false) => was_failing = false,
-                Err(error) if !std::mem::replace(&mut was_failing, true) => {
+                Err(error) if !was_failing => {
+                    was_failing = true;
                     tracing::warn!(
                         error = moorline_process::describe(&*error),
                         lease = self.name,
@@ -78,18 +84,19 @@ impl Lease {
         }
     }
 
+    /// Takes or renews the Lease. `false` means that another replica has it.
     async fn claim(&mut self) -> anyhow::Result<bool> {
         // A request lost in an outage must not delay the first one after it.
         let stored = timeout(RENEW_PERIOD, calls::kubernetes(self.api.get_opt(&self.name))).await??;
-        let is_stored = stored.is_some();
+        let exists = stored.is_some();
         let mut lease = stored.unwrap_or_default();
         let spec = lease.spec.get_or_insert_default();
         let now = MicroTime(Timestamp::now());
+
         if spec.holder_identity.as_ref() != Some(&self.holder) {
-            let version = &lease.metadata.resource_version;
-            let unchanged = self.observed.take().filter(|(seen, _)| seen == version);
-            let (_, since) = self.observed.insert(unchanged.unwrap_or_else(|| (version.clone(), Instant::now())));
-            if spec.holder_identity.as_ref().is_some_and(|holder| !holder.is_empty()) && since.elapsed() < DURATION {
+            let is_held = spec.holder_identity.as_ref().is_some_and(|holder| !holder.is_empty());
+            let has_expired = self.unchanged_for(&lease.metadata.resource_version) >= DURATION;
+            if is_held && !has_expired {
                 return Ok(false);
             }
             spec.holder_identity = Some(self.holder.clone());
@@ -98,17 +105,35 @@ impl Lease {
         spec.renew_time = Some(now);
         spec.lease_duration_seconds = Some(DURATION.as_secs() as i32);
         lease.metadata.name = Some(self.name.clone());
-        let params = PostParams::default();
-        calls::kubernetes(async {
-            match if is_stored {
-                self.api.replace(&self.name, &params, &lease).await
-            } else {
-                self.api.create(&params, &lease).await
-            } {
-                Err(kube::Error::Api(status)) if status.code == 409 => Ok(false),
-                written => written.map(|_| true),
+        calls::kubernetes(self.write(&lease, exists)).await
+    }
+
+    /// For how long we have seen the Lease at this version.
+    fn unchanged_for(&mut self, version: &Option<String>) -> Duration {
+        match &self.observed {
+            Some(observed) if observed.version == *version => observed.since.elapsed(),
+            _ => {
+                self.observed = Some(Observed { version: version.clone(), since: Instant::now() });
+                Duration::ZERO
             }
-        })
-        .await
+        }
+    }
+
+    /// `false` means that another replica has written first.
+    async fn write(&self, lease: &coordination::Lease, exists: bool) -> kube::Result<bool> {
+        let params = PostParams::default();
+        let written = if exists {
+            self.api.replace(&self.name, &params, lease).await
+        } else {
+            self.api.create(&params, lease).await
+        };
+        match written {
+            Ok(_) => Ok(true),
+            Err(kube::Error::Api(status)) if status.code == 409 => Ok(false),
+            Err(error) => Err(error),
+        }
     }
 }
+
+#[cfg(test)]
+mod tests;
