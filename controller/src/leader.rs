@@ -1,4 +1,4 @@
-//! What the leading replica runs: watches into the planner, and its effects out.
+//! What the leading replica runs. It feeds the planner what the watches see, and has its effects carried out.
 
 use std::{
     collections::HashSet,
@@ -24,7 +24,7 @@ use crate::{
         catalog::{CatalogWatch, WriteBackpressure},
         foreign_entries,
     },
-    planner::{Input, Planner},
+    planner::{Input, Planner, VirtualIpChange},
     upkeep::{imports::Importer, tokens::TokenCleaner, virtual_ips::VirtualIps},
 };
 
@@ -40,6 +40,13 @@ pub struct Controller {
     /// Where the Services that stand for Consul's go.
     pub namespace: String,
     pub metrics: Metrics,
+}
+
+/// What the planner tells the loops that run beside it.
+struct Upkeep {
+    virtual_ip_changes: mpsc::UnboundedSender<VirtualIpChange>,
+    /// The UIDs of the pods whose tokens are still in use.
+    running_pods: watch::Sender<HashSet<String>>,
 }
 
 impl Controller {
@@ -62,95 +69,112 @@ impl Controller {
         lease.release().await;
     }
 
+    /// One term. It returns only if one of its tasks has panicked.
     async fn lead(&self) {
         let (sender, mut inputs) = mpsc::channel(BATCH);
-        let (running, running_seen) = watch::channel(HashSet::new());
-        let (is_saturated, backpressure) = watch::channel(false);
-        // Dropping this ends every watch and every write under way.
-        let mut work = JoinSet::new();
-        work.spawn(self.forward(Input::Pod, &sender));
-        work.spawn(self.forward(Input::Service, &sender));
-        work.spawn(self.forward(Input::Node, &sender));
-        work.spawn(self.forward(Input::Namespace, &sender));
-        work.spawn(self.forward_service_ranges(&sender));
-        work.spawn(foreign_entries::run(self.consul.clone(), sender.clone(), WriteBackpressure(backpressure.clone())));
-        for kind in layer_seven::KINDS {
-            work.spawn(foreign_entries::demands(self.consul.clone(), kind, sender.clone()));
-        }
-        work.spawn(CatalogWatch::run(
-            self.consul.clone(),
-            self.cluster.clone(),
-            sender.clone(),
-            WriteBackpressure(backpressure),
-        ));
-        let (kubernetes, consul, cluster) = (self.kubernetes.clone(), self.consul.clone(), self.cluster.clone());
-        let executor = Arc::new(Executor::new(kubernetes.clone(), consul.clone(), cluster.clone()));
-        let (virtual_ip_changes, changes_to_make) = mpsc::unbounded_channel();
-        work.spawn(VirtualIps::new(consul.clone()).run(changes_to_make));
-        if self.config.sync_catalog.exports() {
-            work.spawn(self.forward(Input::Slice, &sender));
-        }
-        if self.config.sync_catalog.imports() {
-            let (kubernetes, consul, cluster) = (kubernetes.clone(), consul.clone(), cluster.clone());
-            work.spawn(
-                Importer {
-                    kubernetes,
-                    consul,
-                    cluster,
-                    config: self.config.clone(),
-                    namespace: self.namespace.clone(),
-                }
-                .run(),
-            );
-        }
-        let acls = &self.config.consul.acls;
-        if acls.enabled {
-            work.spawn(
-                TokenCleaner { kubernetes, consul, cluster, auth_method: acls.auth_method.clone() }.run(running_seen),
-            );
-        }
+        let (writes_are_waiting, backpressure) = watch::channel(false);
+        // Dropping this set ends every watch, and every write under way.
+        let mut tasks = JoinSet::new();
+        self.watch_kubernetes(&sender, &mut tasks);
+        self.watch_consul(&sender, WriteBackpressure(backpressure), &mut tasks);
+        let upkeep = self.start_upkeep(&mut tasks);
 
+        let executor = Arc::new(Executor::new(self.kubernetes.clone(), self.consul.clone(), self.cluster.clone()));
         let mut planner = Planner::new(self.config.clone(), self.cluster.clone());
-        let (mut counts, mut batch, mut has_lost_pods) = (interval(METRICS_PERIOD), Vec::new(), false);
-        counts.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut metrics_timer = interval(METRICS_PERIOD);
+        metrics_timer.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut batch = Vec::new();
+        let mut tokens_may_be_left = false;
         loop {
             let deadline = planner.next_deadline();
             tokio::select! {
                 _ = inputs.recv_many(&mut batch, BATCH) => {}
                 () = sleep_until(deadline.unwrap_or_else(Instant::now).into()), if deadline.is_some() => {}
-                Some(ended) = work.join_next() => {
+                Some(ended) = tasks.join_next() => {
                     if let Err(error) = ended {
-                        return tracing::error!(%error, "a task failed; starting afresh");
+                        tracing::error!(%error, "a task failed; starting afresh");
+                        return;
                     }
                 }
-                _ = counts.tick() => {
+                _ = metrics_timer.tick() => {
                     self.metrics.show(Some(planner.counts()));
-                    if acls.enabled && planner.is_complete() && std::mem::take(&mut has_lost_pods) {
-                        running.send_replace(planner.running_pods().map(String::from).collect());
+                    if self.config.consul.acls.enabled && planner.is_complete() && tokens_may_be_left {
+                        tokens_may_be_left = false;
+                        upkeep.running_pods.send_replace(planner.running_pods().map(String::from).collect());
                     }
                 }
             }
+
             for input in batch.drain(..) {
-                has_lost_pods |=
-                    matches!(&input, Input::Pod(change) if !matches!(&**change, Change::Put(pod) if !pod.has_ended()));
+                tokens_may_be_left |= may_end_a_pod(&input);
                 planner.take(input, Instant::now());
             }
             for effect in planner.plan(Instant::now()) {
                 let (executor, sender) = (executor.clone(), sender.clone());
-                work.spawn(async move {
+                tasks.spawn(async move {
                     if let Some(result) = executor.run(effect).await {
                         let _ = sender.send(result).await;
                     }
                 });
             }
             for change in planner.take_virtual_ip_changes() {
-                let _ = virtual_ip_changes.send(change);
+                let _ = upkeep.virtual_ip_changes.send(change);
             }
-            is_saturated.send_if_modified(|was| std::mem::replace(was, planner.is_saturated()) != *was);
+            let is_saturated = planner.is_saturated();
+            if *writes_are_waiting.borrow() != is_saturated {
+                writes_are_waiting.send_replace(is_saturated);
+            }
         }
     }
 
-    /// Kubernetes has these from 1.33 on.
+    fn watch_kubernetes(&self, sender: &mpsc::Sender<Input>, tasks: &mut JoinSet<()>) {
+        tasks.spawn(self.forward(Input::Pod, sender));
+        tasks.spawn(self.forward(Input::Service, sender));
+        tasks.spawn(self.forward(Input::Node, sender));
+        tasks.spawn(self.forward(Input::Namespace, sender));
+        tasks.spawn(self.forward_service_ranges(sender));
+        if self.config.sync_catalog.exports() {
+            tasks.spawn(self.forward(Input::Slice, sender));
+        }
+    }
+
+    fn watch_consul(&self, sender: &mpsc::Sender<Input>, backpressure: WriteBackpressure, tasks: &mut JoinSet<()>) {
+        tasks.spawn(foreign_entries::run(self.consul.clone(), sender.clone(), backpressure.clone()));
+        for kind in layer_seven::KINDS {
+            tasks.spawn(foreign_entries::demands(self.consul.clone(), kind, sender.clone()));
+        }
+        tasks.spawn(CatalogWatch::run(self.consul.clone(), self.cluster.clone(), sender.clone(), backpressure));
+    }
+
+    fn start_upkeep(&self, tasks: &mut JoinSet<()>) -> Upkeep {
+        let (virtual_ip_changes, changes_to_make) = mpsc::unbounded_channel();
+        tasks.spawn(VirtualIps::new(self.consul.clone()).run(changes_to_make));
+
+        if self.config.sync_catalog.imports() {
+            let importer = Importer {
+                kubernetes: self.kubernetes.clone(),
+                consul: self.consul.clone(),
+                cluster: self.cluster.clone(),
+                config: self.config.clone(),
+                namespace: self.namespace.clone(),
+            };
+            tasks.spawn(importer.run());
+        }
+
+        let (running_pods, running_pods_to_spare) = watch::channel(HashSet::new());
+        if self.config.consul.acls.enabled {
+            let cleaner = TokenCleaner {
+                kubernetes: self.kubernetes.clone(),
+                consul: self.consul.clone(),
+                cluster: self.cluster.clone(),
+                auth_method: self.config.consul.acls.auth_method.clone(),
+            };
+            tasks.spawn(cleaner.run(running_pods_to_spare));
+        }
+        Upkeep { virtual_ip_changes, running_pods }
+    }
+
+    /// Kubernetes has ServiceCIDRs from 1.33 on. Before that, the planner is told that there are none.
     fn forward_service_ranges(&self, sender: &mpsc::Sender<Input>) -> impl Future<Output = ()> + use<> {
         let (forward, client, sender) =
             (self.forward(Input::ServiceRange, sender), self.kubernetes.clone(), sender.clone());
@@ -173,5 +197,13 @@ impl Controller {
                 let _ = sender.send(wrap(change.into())).await;
             }
         }
+    }
+}
+
+fn may_end_a_pod(input: &Input) -> bool {
+    let Input::Pod(change) = input else { return false };
+    match &**change {
+        Change::Put(pod) => pod.has_ended(),
+        Change::Gone(_) | Change::Listed(_) => true,
     }
 }

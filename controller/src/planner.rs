@@ -41,19 +41,20 @@ impl Subject {
     }
 }
 
+/// I/O that the planner asks for.
 #[derive(Clone, Debug)]
 pub enum Effect {
-    /// A consistent read.
+    /// Reads a namespace's Services from the API server, past every cache.
     ListServices {
         namespace: String,
     },
-    /// With a version, only onto that version of the pod.
+    /// Writes conditions into a pod's status. With a `version`, the write fails if the pod has changed since.
     SetConditions {
         pod: Subject,
         version: Option<String>,
         conditions: Vec<Condition>,
     },
-    /// That of a plain pod.
+    /// Opens the readiness gate of a pod that is registered without a proxy.
     OpenGate {
         pod: Subject,
         gate: Condition,
@@ -62,7 +63,7 @@ pub enum Effect {
     MarkForCniPlugin {
         pod: Subject,
     },
-    /// An Event. Best effort, with no result.
+    /// Records an Event. It gives no result, and is not tried again.
     Report {
         subject: Subject,
         finding: Finding,
@@ -94,7 +95,7 @@ pub enum WriteOutcome {
     Unknown,
 }
 
-/// `None` and `false` are failures.
+/// What a watch has seen, or how an effect has gone. In the result of an effect, `None` and `false` are failures.
 #[derive(Clone, Debug)]
 pub enum Input {
     Pod(Box<Change<Pod>>),

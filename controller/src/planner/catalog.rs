@@ -29,8 +29,18 @@ pub(crate) enum Owner {
     AddressIndex(address_index::Part),
 }
 
-/// A node, and an id on it.
-type Place = (Arc<str>, Arc<str>);
+impl Owner {
+    fn is_pod(&self) -> bool {
+        matches!(self, Self::MeshedPod(_) | Self::CatalogOnlyPod(_))
+    }
+}
+
+/// Where an entry is in the catalog.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Place {
+    node: Arc<str>,
+    id: Arc<str>,
+}
 
 #[derive(Default)]
 pub(crate) struct Reconciler {
@@ -43,8 +53,10 @@ pub(crate) struct Reconciler {
     /// The names, in lower case, that a pod has taken or given up.
     changed_pod_names: BTreeSet<String>,
     dirty: BTreeSet<String>,
-    /// Nodes with writes that wait for room, in the order of their turns and as a set.
-    starved: (VecDeque<String>, BTreeSet<String>),
+    /// The nodes whose writes wait for room, in the order of their turns.
+    queue: VecDeque<String>,
+    /// The same nodes, for looking one up.
+    queued: BTreeSet<String>,
     writes_under_way: usize,
     timers: Timers,
 }
@@ -55,41 +67,68 @@ impl Reconciler {
         self.replace(owner, entries, true);
     }
 
-    /// Likewise, for entries that [`Self::plan`] can have made again.
+    /// Replaces all that `owner` wants, and keeps only digests. [`Self::plan`] has an entry made again to write it.
     pub fn want_remade(&mut self, owner: &Owner, entries: Vec<Entry>) {
         self.replace(owner, entries, false);
     }
 
     fn replace(&mut self, owner: &Owner, entries: Vec<Entry>, keeps_entries: bool) {
-        let is_pod = matches!(owner, Owner::MeshedPod(_) | Owner::CatalogOnlyPod(_));
-        let mut note = |service: &str| self.changed_pod_names.extend(is_pod.then(|| service.to_ascii_lowercase()));
         let mut places: Vec<Place> = Vec::with_capacity(entries.len());
         for entry in entries {
-            let (state, node) = (self.nodes.entry(entry.node.clone()).or_default(), entry.node.clone());
-            let id = match state.wanted.get_key_value(entry.instance.id.as_str()) {
-                Some((id, _)) => id.clone(),
-                None => {
-                    note(&entry.instance.service);
-                    entry.instance.id.as_str().into()
-                }
+            // An owner's entries are mostly on one node, and then share one copy of its name.
+            let node = match places.last() {
+                Some(previous) if *previous.node == *entry.node => previous.node.clone(),
+                _ => entry.node.as_str().into(),
             };
-            let known = places.last().map(|(last, _)| last).filter(|last| ***last == *node);
-            places.push((known.map_or_else(|| node.as_str().into(), Arc::clone), id.clone()));
-            let (service, entry_digest) = (entry.instance.service.as_str().into(), EntryDigest::of(&entry));
-            let wanted =
-                Wanted { owner: owner.clone(), service, entry_digest, entry: keeps_entries.then(|| entry.into()) };
-            self.dirty.extend(state.want(id, wanted).then_some(node));
+            let id = self.add_wanted(owner, entry, keeps_entries);
+            places.push(Place { node, id });
         }
         places.sort_unstable();
-        for (node, id) in
-            self.owners.remove(owner).into_iter().flatten().filter(|place| places.binary_search(place).is_err())
-        {
-            self.nodes.get_mut(&*node).and_then(|state| state.wanted.remove(&id)).inspect(|old| note(&old.service));
-            self.dirty.insert(node.to_string());
+
+        for former in self.owners.remove(owner).unwrap_or_default() {
+            if places.binary_search(&former).is_err() {
+                self.remove_wanted(owner, &former);
+            }
         }
         if !places.is_empty() {
             self.owners.insert(owner.clone(), places.into());
         }
+    }
+
+    /// Gives the entry's id, as the copy that its node holds.
+    fn add_wanted(&mut self, owner: &Owner, entry: Entry, keeps_entry: bool) -> Arc<str> {
+        let node = entry.node.clone();
+        let state = self.nodes.entry(node.clone()).or_default();
+        let id = match state.wanted.get_key_value(entry.instance.id.as_str()) {
+            Some((known_id, _)) => known_id.clone(),
+            None => {
+                if owner.is_pod() {
+                    self.changed_pod_names.insert(entry.instance.service.to_ascii_lowercase());
+                }
+                entry.instance.id.as_str().into()
+            }
+        };
+        let wanted = Wanted {
+            owner: owner.clone(),
+            service: entry.instance.service.as_str().into(),
+            entry_digest: EntryDigest::of(&entry),
+            entry: if keeps_entry { Some(Arc::new(entry)) } else { None },
+        };
+        let has_changed = state.want(id.clone(), wanted);
+        if has_changed {
+            self.dirty.insert(node);
+        }
+        id
+    }
+
+    fn remove_wanted(&mut self, owner: &Owner, place: &Place) {
+        if let Some(state) = self.nodes.get_mut(&*place.node)
+            && let Some(removed) = state.wanted.remove(&place.id)
+            && owner.is_pod()
+        {
+            self.changed_pod_names.insert(removed.service.to_ascii_lowercase());
+        }
+        self.dirty.insert(place.node.to_string());
     }
 
     pub fn take_changed_pod_names(&mut self) -> BTreeSet<String> {
@@ -101,7 +140,7 @@ impl Reconciler {
         let owners = [Owner::MeshedPod(uid.into()), Owner::CatalogOnlyPod(uid.into())];
         let places = owners.iter().filter_map(|owner| self.owners.get(owner)).flatten();
         places
-            .filter_map(|(node, id)| self.nodes.get(&**node)?.wanted.get(id))
+            .filter_map(|Place { node, id }| self.nodes.get(&**node)?.wanted.get(id))
             .any(|wanted| wanted.service.eq_ignore_ascii_case(name))
     }
 
@@ -117,8 +156,8 @@ impl Reconciler {
     pub fn hold_node(&mut self, node: &str, is_held: bool) {
         if is_held {
             self.held.insert(node.into());
-        } else {
-            self.dirty.extend(self.held.take(node));
+        } else if self.held.remove(node) {
+            self.dirty.insert(node.into());
         }
     }
 
@@ -128,7 +167,7 @@ impl Reconciler {
             .get(owner)
             .into_iter()
             .flatten()
-            .all(|(node, id)| self.nodes.get(&**node).is_some_and(|state| state.holds(id)))
+            .all(|Place { node, id }| self.nodes.get(&**node).is_some_and(|state| state.holds(id)))
     }
 
     pub fn holds(&self, entry: &Entry) -> bool {
@@ -141,7 +180,9 @@ impl Reconciler {
                 for name in names {
                     let state = self.nodes.entry(name.clone()).or_default();
                     state.exists();
-                    self.dirty.extend(state.known.is_none().then_some(name));
+                    if state.known.is_none() {
+                        self.dirty.insert(name);
+                    }
                 }
             }
             Observation::Services { node, digest } => {
@@ -181,13 +222,13 @@ impl Reconciler {
         let first = effects.len();
         self.dirty.extend(self.timers.due(now));
         // Those that have waited come first, so that one large node cannot keep all the room.
-        while let Some(node) = self.starved.0.pop_front_if(|_| supply.room > 0) {
-            self.starved.1.remove(&node);
+        while let Some(node) = self.queue.pop_front_if(|_| supply.room > 0) {
+            self.queued.remove(&node);
             self.dirty.remove(&node);
             self.plan_node(node, now, &mut supply, effects);
         }
         for node in std::mem::take(&mut self.dirty) {
-            if !self.starved.1.contains(&node) {
+            if !self.queued.contains(&node) {
                 self.plan_node(node, now, &mut supply, effects);
             }
         }
@@ -198,15 +239,15 @@ impl Reconciler {
     fn plan_node(&mut self, node: String, now: Instant, supply: &mut Supply<'_>, effects: &mut Vec<Effect>) {
         let Some(state) = self.nodes.get_mut(&node).filter(|_| !self.held.contains(&node)) else { return };
         if state.plan(&node, self.kept.contains(&node), now, supply, effects) {
-            self.starved.1.insert(node.clone());
-            self.starved.0.push_back(node);
+            self.queued.insert(node.clone());
+            self.queue.push_back(node);
         } else if state.can_be_forgotten() {
             self.nodes.remove(&node);
         }
     }
 
     pub fn is_saturated(&self) -> bool {
-        !self.starved.0.is_empty()
+        !self.queue.is_empty()
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
@@ -215,7 +256,7 @@ impl Reconciler {
 
     pub fn count(&self, counts: &mut Counts) {
         let pending = || self.nodes.values().filter_map(|state| state.pending);
-        counts.pending_writes = pending().map(|(count, _)| count).sum();
-        counts.oldest_pending = pending().map(|(_, since)| since).min();
+        counts.pending_writes = pending().map(|pending| pending.count).sum();
+        counts.oldest_pending = pending().map(|pending| pending.since).min();
     }
 }

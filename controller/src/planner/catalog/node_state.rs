@@ -40,14 +40,20 @@ pub(super) struct NodeState {
     pub known: Option<NodeContents>,
     pub seen_services: Option<u64>,
     pub seen_checks: Option<u64>,
-    /// How many writes are due, and since when there have been any.
-    pub pending: Option<(usize, Instant)>,
+    pub pending: Option<PendingWrites>,
     is_freshly_read: bool,
     is_reading: bool,
     writing: BTreeSet<String>,
     outage: Retry,
     rejected: BTreeMap<String, Retry>,
     compare_at: Option<Instant>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct PendingWrites {
+    pub count: usize,
+    /// Since when the node has had any.
+    pub since: Instant,
 }
 
 /// A write, before its entry is made.
@@ -188,7 +194,7 @@ impl NodeState {
         }
     }
 
-    /// Says whether it has writes left for which there was no room.
+    /// Starts the read or the writes that this node needs. Says whether writes are left for which there was no room.
     pub fn plan(
         &mut self,
         name: &str,
@@ -200,49 +206,54 @@ impl NodeState {
         self.compare(now);
         let is_freshly_read = std::mem::take(&mut self.is_freshly_read);
         let due = self.known.as_ref().map(|known| difference(&self.wanted, known, is_kept));
-        let count = due.as_ref().map_or_else(|| self.pending.map_or(1, |(count, _)| count), Vec::len);
-        self.pending = (count > 0).then(|| (count, self.pending.map_or(now, |(_, since)| since)));
+        self.pending = still_pending(self.pending, due.as_ref().map(Vec::len), now);
+
         // Holding new writes back lets a busy node fall idle for its comparison.
         let awaits_comparison = self.compare_at.is_some_and(|at| at <= now);
         if self.is_reading || self.writing.contains(WHOLE_NODE) || self.outage.is_waiting(now) || awaits_comparison {
             return false;
         }
-        let is_waiting = |id: &str| self.rejected.get(id).is_some_and(|retry| retry.is_waiting(now));
+
+        let backs_off = |id: &str| self.rejected.get(id).is_some_and(|retry| retry.is_waiting(now));
         // Removing a node takes all on it along, so it must just have been seen empty.
-        let is_unsafe =
-            |due: &Vec<Due<'_>>| due[..] == [Due::RemoveNode] && !is_freshly_read && !is_waiting(WHOLE_NODE);
-        let Some(due) = due.filter(|due| !is_unsafe(due)) else {
-            if self.writing.is_empty() {
-                self.is_reading = true;
-                effects.push(Effect::ReadNode { node: name.into() });
+        let removes_the_node = due.as_deref() == Some(&[Due::RemoveNode]) && !backs_off(WHOLE_NODE);
+        let due = match due {
+            Some(due) if is_freshly_read || !removes_the_node => due,
+            _ => {
+                // A read beside a write could not tell whether that write is in it.
+                if self.writing.is_empty() {
+                    self.is_reading = true;
+                    effects.push(Effect::ReadNode { node: name.into() });
+                }
+                return false;
             }
-            return false;
         };
-        let (mut is_starved, mut made) = (false, Vec::<Entry>::new());
-        for step in due.iter().filter(|step| !is_waiting(step.id())) {
-            if self.writing.contains(step.id()) {
+
+        let mut ran_out_of_room = false;
+        let mut remade_entries = Vec::new();
+        for &step in &due {
+            if backs_off(step.id()) || self.writing.contains(step.id()) {
                 continue;
             }
-            // Waiting would make the read stale.
-            is_starved = supply.room == 0 && *step != Due::RemoveNode;
-            if is_starved {
+            // A node's removal does not wait for room, because the read that showed it empty would grow stale.
+            if supply.room == 0 && step != Due::RemoveNode {
+                ran_out_of_room = true;
                 break;
             }
-            let write = match *step {
-                Due::Register(id) => {
-                    self.wanted.get(id).and_then(|wanted| entry_of(wanted, id, &mut made, supply)).map(Write::Register)
-                }
-                Due::Deregister(id) => Some(Write::Deregister { id: id.into() }),
-                Due::RemoveNode => Some(Write::RemoveNode),
+            let write = match step {
+                Due::Register(id) => match entry_to_write(&self.wanted, id, &mut remade_entries, supply) {
+                    Some(entry) => Write::Register(entry),
+                    None => continue,
+                },
+                Due::Deregister(id) => Write::Deregister { id: id.into() },
+                Due::RemoveNode => Write::RemoveNode,
             };
-            if let Some(write) = write {
-                supply.room = supply.room.saturating_sub(1);
-                self.writing.insert(step.id().into());
-                effects.push(Effect::Write { node: name.into(), write });
-            }
+            supply.room = supply.room.saturating_sub(1);
+            self.writing.insert(step.id().into());
+            effects.push(Effect::Write { node: name.into(), write });
         }
         self.rejected.retain(|id, _| due.iter().any(|step| step.id() == id));
-        is_starved
+        ran_out_of_room
     }
 }
 
@@ -251,27 +262,61 @@ fn shared(wanted: &BTreeMap<Arc<str>, Box<Wanted>>, id: &str) -> Arc<str> {
     wanted.get_key_value(id).map_or_else(|| id.into(), |(held, _)| held.clone())
 }
 
-/// `made` keeps an owner's other entries for the next call.
-fn entry_of(wanted: &Wanted, id: &str, made: &mut Vec<Entry>, supply: &Supply<'_>) -> Option<Arc<Entry>> {
-    wanted.entry.clone().or_else(|| {
-        if made.iter().all(|entry| entry.instance.id != id) {
-            *made = (supply.remake)(&wanted.owner);
-        }
-        Some(made.swap_remove(made.iter().position(|entry| entry.instance.id == id)?).into())
-    })
+/// `due` is `None` for a node that has to be read first. Its last count then stands, or else 1 for the read.
+fn still_pending(before: Option<PendingWrites>, due: Option<usize>, now: Instant) -> Option<PendingWrites> {
+    match (due, before) {
+        (Some(0), _) => None,
+        (Some(count), Some(PendingWrites { since, .. })) => Some(PendingWrites { count, since }),
+        (Some(count), None) => Some(PendingWrites { count, since: now }),
+        (None, Some(before)) => Some(before),
+        (None, None) => Some(PendingWrites { count: 1, since: now }),
+    }
 }
 
-fn difference<'a>(wanted: &'a BTreeMap<Arc<str>, Box<Wanted>>, known: &'a NodeContents, is_kept: bool) -> Vec<Due<'a>> {
-    let missing = wanted.iter().filter(|(id, wanted)| !known.holds(id, wanted.entry_digest));
-    let stale = known.instances.iter().filter(|(id, held)| held.is_ours && !wanted.contains_key(*id));
-    let mut due: Vec<Due<'_>> =
-        missing.map(|(id, _)| Due::Register(id)).chain(stale.map(|(id, _)| Due::Deregister(id))).collect();
-    let Some(record) = known.record.as_ref().filter(|_| due.is_empty()) else { return due };
-    if !record.is_ours || wanted.values().all(|wanted| wanted.entry_digest.node_address != record.address) {
-        // Any registration rewrites the node.
-        due.extend(wanted.keys().next().map(|id| Due::Register(id)));
+/// An owner makes all its entries at once, so `remade` keeps the others for the next call.
+fn entry_to_write(
+    wanted: &BTreeMap<Arc<str>, Box<Wanted>>,
+    id: &str,
+    remade: &mut Vec<Entry>,
+    supply: &Supply<'_>,
+) -> Option<Arc<Entry>> {
+    let wanted = wanted.get(id)?;
+    if let Some(kept) = &wanted.entry {
+        return Some(kept.clone());
     }
-    if record.is_ours && !is_kept && wanted.is_empty() && known.instances.is_empty() {
+    if remade.iter().all(|entry| entry.instance.id != id) {
+        *remade = (supply.remake)(&wanted.owner);
+    }
+    let position = remade.iter().position(|entry| entry.instance.id == id)?;
+    Some(Arc::new(remade.swap_remove(position)))
+}
+
+/// The writes that would make the node hold what is wanted. `is_kept` says that it stays also when it is empty.
+fn difference<'a>(wanted: &'a BTreeMap<Arc<str>, Box<Wanted>>, known: &'a NodeContents, is_kept: bool) -> Vec<Due<'a>> {
+    let mut due = Vec::new();
+    for (id, entry) in wanted {
+        if !known.holds(id, entry.entry_digest) {
+            due.push(Due::Register(id));
+        }
+    }
+    for (id, held) in &known.instances {
+        if held.is_ours && !wanted.contains_key(id) {
+            due.push(Due::Deregister(id));
+        }
+    }
+    if !due.is_empty() {
+        return due;
+    }
+
+    // The entries are right, so only the node's own record can still be wrong.
+    let Some(record) = &known.record else { return due };
+    if let Some(any_id) = wanted.keys().next() {
+        let has_a_wanted_address = wanted.values().any(|entry| entry.entry_digest.node_address == record.address);
+        // Every registration writes the node too, so any entry will do.
+        if !record.is_ours || !has_a_wanted_address {
+            due.push(Due::Register(any_id));
+        }
+    } else if record.is_ours && !is_kept && known.instances.is_empty() {
         due.push(Due::RemoveNode);
     }
     due

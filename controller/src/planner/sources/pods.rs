@@ -44,8 +44,8 @@ pub(crate) struct Pods {
     has_nodes: bool,
     /// Until then no redirected pod starts: callers could take its address for one outside the mesh.
     has_address_index: bool,
-    /// By namespace: the pods whose addresses were known when the read under way began, and those for the next.
-    reads: BTreeMap<String, (BTreeSet<String>, BTreeSet<String>)>,
+    /// The fresh reads of Services that are under way or due, by namespace.
+    reads: BTreeMap<String, ServicesRead>,
     /// By kind.
     demands: BTreeMap<&'static str, Vec<Demand>>,
     tags: Tags,
@@ -62,7 +62,8 @@ struct Tracked {
     gate: Option<Box<Condition>>,
     /// The namespace's Services as read for this pod. Used once.
     fresh: Option<Arc<ServiceIndex>>,
-    patching: Option<Box<(Option<Identity>, Condition)>>,
+    /// The write to the pod's status that is under way.
+    patching: Option<Box<StatusPatch>>,
     retry: Retry,
     verdict: Option<Verdict>,
     reported: Option<Code>,
@@ -73,6 +74,20 @@ struct Tracked {
     rejection: Option<Box<Rejection>>,
     /// Whether the annotations for the CNI plugin are on their way, or stored.
     is_marked_for_cni_plugin: bool,
+}
+
+/// The pods, by UID, that need a namespace's Services read afresh before they get an identity.
+#[derive(Default)]
+struct ServicesRead {
+    /// Their addresses were known when the read under way began, so its answer holds for them.
+    served: BTreeSet<String>,
+    /// These came later, and need the next read.
+    waiting: BTreeSet<String>,
+}
+
+struct StatusPatch {
+    identity: Option<Identity>,
+    gate: Condition,
 }
 
 /// An entry of the pod's that Consul would not take.
@@ -301,10 +316,11 @@ impl Pods {
         touched
     }
 
+    /// `services` is `None` if the read has failed.
     pub fn services_listed(&mut self, namespace: &str, services: Option<Vec<Service>>, now: Instant) {
-        let index = services.map(|services| Arc::new(services.into_iter().collect::<ServiceIndex>()));
-        let served = self.reads.get_mut(namespace).map(|(served, _)| std::mem::take(served));
-        for uid in served.into_iter().flatten() {
+        let Some(read) = self.reads.get_mut(namespace) else { return };
+        let index = services.map(|services| Arc::new(ServiceIndex::from_iter(services)));
+        for uid in std::mem::take(&mut read.served) {
             let Some(tracked) = self.pods.get_mut(&uid) else { continue };
             tracked.fresh.clone_from(&index);
             if index.is_none() {
@@ -316,12 +332,15 @@ impl Pods {
 
     pub fn conditions_set(&mut self, uid: &str, stored: bool, now: Instant) {
         let Some(tracked) = self.pods.get_mut(uid) else { return };
-        match tracked.patching.take().filter(|_| stored).map(|patch| *patch) {
-            Some((identity, gate)) => {
-                tracked.identity = tracked.identity.take().or(identity);
-                (tracked.gate, tracked.retry) = (Some(gate.into()), Retry::default());
+        match tracked.patching.take() {
+            Some(patch) if stored => {
+                if tracked.identity.is_none() {
+                    tracked.identity = patch.identity;
+                }
+                tracked.gate = Some(Box::new(patch.gate));
+                tracked.retry = Retry::default();
             }
-            None => self.timers.set(uid, tracked.retry.failed(uid, AFTER_OUTAGE, now)),
+            _ => self.timers.set(uid, tracked.retry.failed(uid, AFTER_OUTAGE, now)),
         }
         self.dirty.insert(uid.into());
     }
@@ -341,84 +360,76 @@ impl Pods {
                 self.plan_pod(&uid, catalog, now, effects);
             }
         }
-        self.reads.retain(|namespace, (served, waiting)| {
-            if served.is_empty() && !waiting.is_empty() {
-                *served = std::mem::take(waiting);
+        self.start_reads(effects);
+    }
+
+    /// A namespace has one read under way at a time, which serves all the pods that waited for it.
+    fn start_reads(&mut self, effects: &mut Vec<Effect>) {
+        for (namespace, read) in &mut self.reads {
+            if read.served.is_empty() && !read.waiting.is_empty() {
+                read.served = std::mem::take(&mut read.waiting);
                 effects.push(Effect::ListServices { namespace: namespace.clone() });
             }
-            !served.is_empty()
-        });
+        }
+        self.reads.retain(|_, read| !read.served.is_empty());
     }
 
     fn plan_pod(&mut self, uid: &str, catalog: &mut Reconciler, now: Instant, effects: &mut Vec<Effect>) {
         let owner = Owner::MeshedPod(uid.into());
         self.review_rejection(uid, catalog);
         self.mark_for_cni_plugin(uid, now, effects);
-        let Some(tracked) = self.pods.get_mut(uid) else { return catalog.want(&owner, Vec::new()) };
-        let fresh = tracked.fresh.take().filter(|_| tracked.identity.is_none());
-        let is_held_up = tracked.patching.is_some() || tracked.retry.is_waiting(now);
-        if is_held_up && tracked.identity.is_none() {
+        let Some(tracked) = self.pods.get_mut(uid) else {
+            catalog.want(&owner, Vec::new());
+            return;
+        };
+
+        let has_identity = tracked.identity.is_some();
+        let may_patch = tracked.patching.is_none() && !tracked.retry.is_waiting(now);
+        // A fresh read serves one choice of an identity, and nothing else.
+        let mut fresh_services = tracked.fresh.take();
+        if has_identity {
+            fresh_services = None;
+        } else if !may_patch {
             return;
         }
+
+        let services = fresh_services.as_deref().unwrap_or(&self.view.services);
         let DesiredPodState { verdict, choice, mut entries, finding, gate, checks_pass } =
-            self.desired_state(&self.pods[uid], fresh.as_deref().unwrap_or(&self.view.services));
+            self.desired_state(&self.pods[uid], services);
         self.count_tag(uid, &entries);
         self.remove_shared_tag(&self.pods[uid], &mut entries);
         let Some(tracked) = self.pods.get_mut(uid) else { return };
-        let pod = &tracked.pod;
-        if choice.is_some() && pod.is_redirected() && !self.has_address_index {
-            return;
-        }
-        if choice.is_some() && fresh.is_none() {
+
+        if choice.is_some() {
+            if tracked.pod.is_redirected() && !self.has_address_index {
+                return;
+            }
             // Services come on another watch than pods, so a second one may exist that the cache lacks.
-            let (served, waiting) = self.reads.entry(pod.metadata.namespace.clone()).or_default();
-            waiting.extend((!served.contains(uid)).then(|| uid.into()));
-            return;
-        }
-        if tracked.identity.is_some() {
+            if fresh_services.is_none() {
+                let read = self.reads.entry(tracked.pod.metadata.namespace.clone()).or_default();
+                if !read.served.contains(uid) {
+                    read.waiting.insert(uid.into());
+                }
+                return;
+            }
+        } else if has_identity {
             catalog.want_remade(&owner, entries);
-        } else if choice.is_none() {
+        } else {
             catalog.want(&owner, entries);
-        }
-        if choice.is_none() && fresh.is_some() {
-            // The read overruled the cache, which needs a moment to catch up.
-            self.timers.set(uid, tracked.retry.failed(uid, AFTER_OUTAGE, now));
-        }
-
-        let meta = &pod.metadata;
-        let reference = || Subject::of("Pod", meta);
-        let code = finding.as_ref().map(|finding| finding.code);
-        effects.extend(
-            finding
-                .filter(|_| code != tracked.reported)
-                .map(|finding| Effect::Report { subject: reference(), finding }),
-        );
-        (tracked.verdict, tracked.reported) = (verdict, code);
-        if let Some(identity) = tracked.identity.as_ref().filter(|_| pod.has_layer_four_sidecar()) {
-            let unmet = [
-                layer_seven::on_upstreams(pod),
-                layer_seven::on_pod(pod, &identity.names(), self.demands.values().flatten()),
-            ]
-            .concat();
-            let before = std::mem::replace(
-                &mut tracked.reported_demands,
-                unmet.iter().map(|one| digest(&one.message)).collect(),
-            );
-            let news = unmet.into_iter().filter(|one| !before.contains(&digest(&one.message)));
-            effects.extend(news.map(|finding| Effect::Report { subject: reference(), finding }));
+            // The fresh read has overruled the cache, which needs a moment to catch up.
+            if fresh_services.is_some() {
+                self.timers.set(uid, tracked.retry.failed(uid, AFTER_OUTAGE, now));
+            }
         }
 
-        let stored = tracked.gate.as_deref().or(pod.condition(keys::REGISTERED));
-        let gate = if checks_pass && catalog.is_settled(&owner) { Some(pod_state::open_gate()) } else { gate };
-        // The pod's own word counts too: a write that opened the gate may have landed though it was reported as failed.
-        let is_open = pod.holds(keys::REGISTERED) || stored.is_some_and(Condition::holds);
-        let is_due = |gate: &Condition| choice.is_some() || stored != Some(gate) && !is_open;
-        if let Some(gate) = gate.filter(|gate| !is_held_up && is_due(gate)) {
-            let conditions = choice.iter().map(Identity::to_condition).chain([gate.clone()]).collect();
-            // Neither a second identity nor a closed gate may land on a pod that has moved on since we saw it.
-            let version = (!gate.holds()).then(|| meta.resource_version.clone());
-            effects.push(Effect::SetConditions { pod: reference(), version, conditions });
-            tracked.patching = Some((choice, gate).into());
+        tracked.verdict = verdict;
+        tracked.report_finding(finding, effects);
+        tracked.report_what_needs_envoy(&self.demands, effects);
+
+        let is_passing_in_consul = checks_pass && catalog.is_settled(&owner);
+        let gate = if is_passing_in_consul { Some(pod_state::open_gate()) } else { gate };
+        if may_patch && let Some(gate) = gate {
+            tracked.patch_status(StatusPatch { identity: choice, gate }, effects);
         }
     }
 
@@ -437,5 +448,60 @@ impl Pods {
             }
             counts.failing_successors += usize::from(tracked.reported == Some(Code::SuccessorsWillFail));
         }
+    }
+}
+
+impl Tracked {
+    fn subject(&self) -> Subject {
+        Subject::of("Pod", &self.pod.metadata)
+    }
+
+    /// A finding makes one Event, and no more for as long as its code stays the same.
+    fn report_finding(&mut self, finding: Option<Finding>, effects: &mut Vec<Effect>) {
+        let code = finding.as_ref().map(|finding| finding.code);
+        if let Some(finding) = finding
+            && code != self.reported
+        {
+            effects.push(Effect::Report { subject: self.subject(), finding });
+        }
+        self.reported = code;
+    }
+
+    fn report_what_needs_envoy(&mut self, demands: &BTreeMap<&'static str, Vec<Demand>>, effects: &mut Vec<Effect>) {
+        let Some(identity) = &self.identity else { return };
+        if !self.pod.has_layer_four_sidecar() {
+            return;
+        }
+        let mut findings = layer_seven::on_upstreams(&self.pod);
+        findings.extend(layer_seven::on_pod(&self.pod, &identity.names(), demands.values().flatten()));
+
+        let digests = findings.iter().map(|finding| digest(&finding.message)).collect();
+        let reported_before = std::mem::replace(&mut self.reported_demands, digests);
+        for finding in findings {
+            if !reported_before.contains(&digest(&finding.message)) {
+                effects.push(Effect::Report { subject: self.subject(), finding });
+            }
+        }
+    }
+
+    /// Writes the pod's conditions, unless they say that already. A gate that has opened is never written again.
+    fn patch_status(&mut self, patch: StatusPatch, effects: &mut Vec<Effect>) {
+        let stored_gate = self.gate.as_deref().or(self.pod.condition(keys::REGISTERED));
+        // The pod's own word counts too: a write that opened the gate may have landed though it was reported as failed.
+        let is_open = self.pod.holds(keys::REGISTERED) || stored_gate.is_some_and(Condition::holds);
+        let gate_needs_a_write = !is_open && stored_gate != Some(&patch.gate);
+        if patch.identity.is_none() && !gate_needs_a_write {
+            return;
+        }
+
+        let mut conditions = Vec::new();
+        if let Some(identity) = &patch.identity {
+            conditions.push(identity.to_condition());
+        }
+        conditions.push(patch.gate.clone());
+        // Neither a second identity nor a closed gate may land on a pod that has moved on since we saw it.
+        let version = if patch.gate.holds() { None } else { Some(self.pod.metadata.resource_version.clone()) };
+        effects.push(Effect::SetConditions { pod: self.subject(), version, conditions });
+        self.patching = Some(Box::new(patch));
     }
 }
