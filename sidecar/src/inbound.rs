@@ -1,4 +1,4 @@
-//! The public listener: mTLS in, an intention checked, plain TCP to the app.
+//! The public listener. It takes a caller's mTLS, checks the intentions, and delivers plain TCP to the app.
 
 use std::{
     net::{IpAddr, Ipv4Addr, SocketAddr},
@@ -7,7 +7,11 @@ use std::{
 };
 
 use anyhow::ensure;
-use moorline_model::{consul::catalog::Instance, contract::redirect::Redirect, routing::intentions::Policy};
+use moorline_model::{
+    consul::catalog::Instance,
+    contract::redirect::Redirect,
+    routing::intentions::{Denial, Policy},
+};
 use tokio::{
     net::{TcpListener, TcpStream},
     sync::watch,
@@ -20,6 +24,7 @@ use crate::{
     net::{
         connections::{self, Connections, HANDSHAKE_TIMEOUT, Slot},
         relay::{self, Remote},
+        tls_stream::ServerStream,
     },
 };
 
@@ -34,6 +39,13 @@ pub struct Inbound {
     pub connections: Arc<Connections>,
 }
 
+enum Caller {
+    /// A sidecar that has proved to be this service's.
+    InMesh { stream: Box<ServerStream>, service: String },
+    /// A caller without mTLS, which only a permissive pod lets in.
+    OutsideMesh(TcpStream),
+}
+
 impl Inbound {
     pub async fn serve(self, listener: TcpListener) {
         let this = Arc::new(self);
@@ -43,62 +55,73 @@ impl Inbound {
         }
     }
 
-    async fn connection(self: Arc<Self>, mut stream: TcpStream, from: IpAddr) {
-        let dialled = self.redirect.as_ref().and_then(|_| connections::original_destination(&stream));
-        let port = dialled.map(|to| to.port()).filter(|port| *port != self.registration.port);
-        let identity = self.identity.borrow().clone();
-        let (slot, pushed_out) = self.connections.begin_handshake(from);
-        if let Some(port) = port.filter(|_| self.redirect.as_ref().is_some_and(|redirect| redirect.is_permissive)) {
-            // Sidecars reach the registered port through the public one.
-            let is_mesh = port != self.registration.proxy.local_service_port
-                && match pushed_out.run_until_cancelled(Box::pin(is_sidecar(&stream, &identity.id.trust_domain))).await
-                {
-                    Some(is_sidecar) => is_sidecar,
-                    None => return,
-                };
-            if !is_mesh {
-                drop((slot, identity));
-                let Some(_slot) = self.admit("", from) else { return };
-                return self.deliver(&mut stream, &mut None, "", Some(port)).await;
+    async fn connection(self: Arc<Self>, stream: TcpStream, from: IpAddr) {
+        let port = self.redirected_port(&stream);
+        // A handshake needs more memory than carrying bytes does. On the heap, that is freed once it is over.
+        match Box::pin(self.authenticate(stream, from, port)).await {
+            Some(Caller::InMesh { mut stream, service }) => self.serve_sidecar(&mut stream, &service, from, port).await,
+            Some(Caller::OutsideMesh(mut stream)) => {
+                if let Some(_slot) = self.admit("", from) {
+                    self.deliver(&mut stream, &mut None, "", port).await;
+                }
             }
+            None => {}
         }
-        let handshake = Box::pin(timeout(HANDSHAKE_TIMEOUT, pushed_out.run_until_cancelled(identity.accept(stream))));
-        let (mut stream, caller) = match handshake.await {
-            Ok(Some(Ok(accepted))) => accepted,
-            failed => {
-                METRICS.failed(Peer::STRANGER, Failure::Handshake);
-                return match failed {
-                    Ok(Some(Err(error))) => {
-                        tracing::info!(%from, %error, "refused a caller without a valid certificate")
-                    }
-                    _ => tracing::debug!(%from, "a handshake stalled"),
-                };
-            }
-        };
-        drop((slot, identity));
+    }
 
-        let (source, destination) =
-            (caller.service.as_str(), self.registration.proxy.destination_service_name.as_str());
+    /// The port that the caller dialled, if the pod's rules have brought it here from another than the public one.
+    fn redirected_port(&self, stream: &TcpStream) -> Option<u16> {
+        self.redirect.as_ref()?;
+        let dialled = connections::original_destination(stream)?.port();
+        if dialled == self.registration.port { None } else { Some(dialled) }
+    }
+
+    /// `None` for a caller that is refused, that stalls, or that others push out.
+    async fn authenticate(&self, stream: TcpStream, from: IpAddr, port: Option<u16>) -> Option<Caller> {
+        let identity = self.identity.borrow().clone();
+        let (_slot, pushed_out) = self.connections.begin_handshake(from);
+
+        let is_permissive = self.redirect.as_ref().is_some_and(|redirect| redirect.is_permissive);
+        if is_permissive && let Some(port) = port {
+            // Sidecars reach the registered port through the public one, so whoever dials it is no sidecar.
+            if port == self.registration.proxy.local_service_port {
+                return Some(Caller::OutsideMesh(stream));
+            }
+            let is_sidecar = pushed_out.run_until_cancelled(is_sidecar(&stream, &identity.id.trust_domain)).await?;
+            if !is_sidecar {
+                return Some(Caller::OutsideMesh(stream));
+            }
+        }
+
+        match timeout(HANDSHAKE_TIMEOUT, pushed_out.run_until_cancelled(identity.accept(stream))).await {
+            Ok(Some(Ok((stream, id)))) => {
+                return Some(Caller::InMesh { stream: Box::new(stream), service: id.service });
+            }
+            Ok(Some(Err(error))) => tracing::info!(%from, %error, "refused a caller without a valid certificate"),
+            Ok(None) | Err(_) => tracing::debug!(%from, "a handshake stalled"),
+        }
+        METRICS.failed(Peer::STRANGER, Failure::Handshake);
+        None
+    }
+
+    /// Delivers the connection for as long as the intentions allow `source` to call.
+    async fn serve_sidecar(&self, stream: &mut ServerStream, source: &str, from: IpAddr, port: Option<u16>) {
         let Some(_slot) = self.admit(source, from) else { return };
-        let (mut policy, mut app) = (self.policy.clone(), None);
-        let deliver = self.deliver(&mut stream, &mut app, source, port);
-        let mut denial = None;
-        let is_denied = |policy: &Policy| {
-            denial = policy.admit(source).err();
-            denial.is_some()
-        };
-        tokio::select! {
-            // The intentions come first, both before the first byte and whenever they change. They stop changing when
-            // the proxy drains.
+        let mut app = None;
+        let denial = tokio::select! {
+            // The intentions are looked at first, both before the first byte and whenever they change.
             biased;
-            Ok(()) = async { policy.wait_for(is_denied).await.map(drop) } => {}
-            () = deliver => {}
+            Some(denial) = await_denial(self.policy.clone(), source) => denial,
+            () = self.deliver(stream, &mut app, source, port) => return,
+        };
+
+        METRICS.failed(Peer::Caller(source), Failure::Denied);
+        if let Some(app) = &app {
+            relay::reset(app);
         }
-        if let Some(denial) = denial {
-            METRICS.failed(Peer::Caller(source), Failure::Denied);
-            app.iter().chain([stream.socket()]).for_each(relay::reset);
-            tracing::warn!(source, destination, "denied a connection: {}", denial.reason());
-        }
+        relay::reset(stream.socket());
+        let destination = self.registration.proxy.destination_service_name.as_str();
+        tracing::warn!(source, destination, "denied a connection: {}", denial.reason());
     }
 
     fn admit(&self, source: &str, from: IpAddr) -> Option<Slot> {
@@ -140,6 +163,12 @@ impl Inbound {
         ensure!(!addresses.is_empty(), "port {port} is an upstream's, not the app's");
         connections::connect_to_app(&addresses).await
     }
+}
+
+/// Returns once the intentions deny `source`. It gives `None` when they have stopped changing, as the sidecar drains.
+async fn await_denial(mut policy: watch::Receiver<Policy>, source: &str) -> Option<Denial> {
+    let denying = policy.wait_for(|policy| policy.admit(source).is_err()).await.ok()?;
+    denying.admit(source).err()
 }
 
 /// Whether the caller opens with a TLS handshake for a server name in the mesh's `trust_domain`.

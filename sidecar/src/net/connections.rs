@@ -13,7 +13,7 @@ use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-/// In each direction.
+/// The limit holds for inbound and for outbound connections, each on their own.
 pub const MAX_CONNECTIONS: usize = 4096;
 /// The last quarter of the inbound room is kept for callers that hold fewer than this.
 const FAIR_SHARE: usize = 32;
@@ -98,11 +98,32 @@ pub struct Connections {
 
 #[derive(Default)]
 struct Counts {
-    handshakes: BTreeMap<(IpAddr, u64), CancellationToken>,
+    handshakes: BTreeMap<Handshake, CancellationToken>,
     handshakes_begun: u64,
     inbound: usize,
     by_caller: HashMap<IpAddr, usize>,
     outbound: usize,
+}
+
+/// These sort by caller, and then from the oldest to the newest.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Handshake {
+    caller: IpAddr,
+    number: u64,
+}
+
+impl Counts {
+    /// Ends the oldest handshake of the caller that has the most.
+    fn push_out_a_handshake(&mut self) {
+        let handshakes: Vec<Handshake> = self.handshakes.keys().copied().collect();
+        let by_caller = handshakes.chunk_by(|left, right| left.caller == right.caller);
+        let of_busiest_caller = by_caller.max_by_key(|held| (held.len(), Reverse(held[0].number)));
+        if let Some([oldest, ..]) = of_busiest_caller
+            && let Some(token) = self.handshakes.remove(oldest)
+        {
+            token.cancel();
+        }
+    }
 }
 
 /// A connection's place under a limit, given back on drop.
@@ -112,7 +133,7 @@ pub struct Slot {
 }
 
 enum Held {
-    Handshake((IpAddr, u64)),
+    Handshake(Handshake),
     Inbound(IpAddr),
     Outbound,
 }
@@ -135,35 +156,36 @@ impl Connections {
 
     /// The token is cancelled when this handshake is pushed out.
     pub fn begin_handshake(self: &Arc<Self>, caller: IpAddr) -> (Slot, CancellationToken) {
-        let (mut counts, token) = (self.counts(), CancellationToken::new());
+        let mut counts = self.counts();
         counts.handshakes_begun += 1;
-        let number = (caller, counts.handshakes_begun);
-        counts.handshakes.insert(number, token.clone());
+        let handshake = Handshake { caller, number: counts.handshakes_begun };
+        let token = CancellationToken::new();
+        counts.handshakes.insert(handshake, token.clone());
         if counts.handshakes.len() > MAX_HANDSHAKES {
-            let all: Vec<_> = counts.handshakes.keys().copied().collect();
-            let by_caller = all.chunk_by(|left, right| left.0 == right.0);
-            let oldest = by_caller.max_by_key(|held| (held.len(), Reverse(held[0].1))).map(|held| held[0]);
-            oldest.and_then(|oldest| counts.handshakes.remove(&oldest)).inspect(|token| token.cancel());
+            counts.push_out_a_handshake();
         }
-        (Slot { connections: self.clone(), held: Held::Handshake(number) }, token)
+        (Slot { connections: self.clone(), held: Held::Handshake(handshake) }, token)
     }
 
     pub fn admit_inbound(self: &Arc<Self>, caller: IpAddr) -> Option<Slot> {
         let mut counts = self.counts();
-        let is_modest = counts.by_caller.get(&caller).is_none_or(|&held| held < FAIR_SHARE);
-        (counts.inbound < if is_modest { MAX_CONNECTIONS } else { MAX_CONNECTIONS / 4 * 3 }).then(|| {
-            counts.inbound += 1;
-            *counts.by_caller.entry(caller).or_default() += 1;
-            Slot { connections: self.clone(), held: Held::Inbound(caller) }
-        })
+        let held_by_caller = counts.by_caller.get(&caller).copied().unwrap_or(0);
+        let limit = if held_by_caller < FAIR_SHARE { MAX_CONNECTIONS } else { MAX_CONNECTIONS / 4 * 3 };
+        if counts.inbound >= limit {
+            return None;
+        }
+        counts.inbound += 1;
+        counts.by_caller.insert(caller, held_by_caller + 1);
+        Some(Slot { connections: self.clone(), held: Held::Inbound(caller) })
     }
 
     pub fn admit_outbound(self: &Arc<Self>) -> Option<Slot> {
         let mut counts = self.counts();
-        (counts.outbound < MAX_CONNECTIONS).then(|| {
-            counts.outbound += 1;
-            Slot { connections: self.clone(), held: Held::Outbound }
-        })
+        if counts.outbound >= MAX_CONNECTIONS {
+            return None;
+        }
+        counts.outbound += 1;
+        Some(Slot { connections: self.clone(), held: Held::Outbound })
     }
 
     /// Returns as soon as no connection is left, or after `patience`.
@@ -180,7 +202,9 @@ impl Drop for Slot {
     fn drop(&mut self) {
         let mut counts = self.connections.counts();
         match self.held {
-            Held::Handshake(number) => drop(counts.handshakes.remove(&number)),
+            Held::Handshake(handshake) => {
+                counts.handshakes.remove(&handshake);
+            }
             Held::Outbound => counts.outbound -= 1,
             Held::Inbound(caller) => {
                 counts.inbound -= 1;
