@@ -1,4 +1,4 @@
-//! A pod in, its patch out.
+//! Works out the patch for one pod, or the findings for which it is refused.
 
 mod containers;
 mod dataplane;
@@ -47,6 +47,14 @@ pub enum Outcome {
     Refused(Vec<Finding>),
 }
 
+/// What a pod's annotations, its namespace and the chart ask for.
+struct Requested {
+    is_meshed: bool,
+    /// `None` unless the pod is yet to get its sidecar.
+    settings: Option<Settings>,
+    non_mesh: NonMeshFeatures,
+}
+
 impl Injector {
     /// `pod` is `raw` as the model reads it, in the namespace where it will be.
     pub fn inject(&self, raw: &Value, pod: &Pod, namespace: Option<&Meta>) -> Outcome {
@@ -54,52 +62,32 @@ impl Injector {
     }
 
     pub fn inject_among(&self, raw: &Value, pod: &Pod, surroundings: Surroundings<'_>) -> Outcome {
-        let namespace = surroundings.namespace;
-        let (mut patch, decision) = (Additions::to(raw), decision::decide(pod, namespace, &self.config));
-        let non_mesh = match decision {
-            Decision::Skip(Skip::Marked | Skip::Infrastructure) => NonMeshFeatures::default(),
-            _ => NonMeshFeatures::read(pod, namespace, &self.config),
+        let Requested { is_meshed, mut settings, non_mesh } = match self.read_request(pod, surroundings.namespace) {
+            Ok(requested) => requested,
+            Err(problems) => return Outcome::Refused(problems),
         };
-        let (mut settings, mut problems) = match decision {
-            Decision::Skip(_) | Decision::Injected => (None, Vec::new()),
-            Decision::Inject | Decision::Refuse(_) => {
-                let (settings, problems) = settings::read(pod, namespace, &self.config);
-                (Some(settings), problems)
-            }
-        };
-        let is_meshed = !matches!(decision, Decision::Skip(_));
-        if let Decision::Refuse(finding) = decision {
-            problems.insert(0, finding);
-        }
-        non_mesh.add_problems_to(&mut problems);
-        if !problems.is_empty() {
-            return Outcome::Refused(problems);
-        }
-
-        let mesh = settings.as_ref().map(|settings| (keys::REGISTERED, settings.rollout, !settings.ports.is_empty()));
-        let catalog_only = non_mesh.catalog_only.as_ref().map(|(_, rollout)| (keys::katalog::GATE, *rollout, true));
-        if let Some((_, rollout, has_port)) = catalog_only.or(mesh) {
-            add_shutdown_delay(&mut patch, pod, rollout, has_port);
-        }
-        for (gate, ..) in mesh
-            .into_iter()
-            .chain(catalog_only)
-            .filter(|(gate, rollout, _)| rollout.readiness_gate && !pod.has_gate(gate))
-        {
-            patch.push("/spec/readinessGates", json!({"conditionType": gate}));
-        }
         let redirects_itself = match &settings {
             Some(settings) => settings.needs_net_admin(&self.config),
             None => is_meshed && cni_plugin::would_refuse(pod),
         };
-        let mut added =
-            settings.as_mut().map(|settings| self.join_mesh(&mut patch, raw, pod, settings)).unwrap_or_default();
-        let inits = &pod.spec.init_containers;
-        let waits =
-            non_mesh.dependencies.as_ref().filter(|_| inits.iter().all(|old| old.name != injected_pod::WAIT_CONTAINER));
-        added.extend(waits.map(|waits| containers::wait(&self.config, waits, is_meshed)));
+
+        let mut patch = Additions::to(raw);
+        keep_rollouts_in_step(&mut patch, pod, settings.as_ref(), &non_mesh);
+
+        let mut added = Vec::new();
+        if let Some(settings) = &mut settings {
+            added = self.join_mesh(&mut patch, raw, pod, settings);
+        }
+        let waits_already = pod.spec.init_containers.iter().any(|old| old.name == injected_pod::WAIT_CONTAINER);
+        if let Some(dependencies) = &non_mesh.dependencies
+            && !waits_already
+        {
+            added.push(containers::wait(&self.config, dependencies, is_meshed));
+        }
         self.add_containers(&mut patch, pod, added);
-        if let Some(cluster) = self.cluster.as_ref().filter(|_| is_meshed || non_mesh.dependencies.is_some()) {
+
+        let has_our_containers = is_meshed || non_mesh.dependencies.is_some();
+        if has_our_containers && let Some(cluster) = &self.cluster {
             patch.set(ANNOTATIONS, keys::CLUSTER, cluster.to_string());
         }
         if redirects_itself && surroundings.has_cni_plugin {
@@ -111,6 +99,31 @@ impl Injector {
             patch.set(ANNOTATIONS, keys::K8S_VERSION, injected_pod::CONSUL_K8S_VERSION);
         }
         Outcome::Patch(patch.finish())
+    }
+
+    /// The error has every annotation that cannot work, so that the pod's author can mend them all at once.
+    fn read_request(&self, pod: &Pod, namespace: Option<&Meta>) -> Result<Requested, Vec<Finding>> {
+        let decision = decision::decide(pod, namespace, &self.config);
+        let is_meshed = !matches!(decision, Decision::Skip(_));
+        let needs_a_sidecar = matches!(decision, Decision::Inject | Decision::Refuse(_));
+        let non_mesh = match decision {
+            Decision::Skip(Skip::Marked | Skip::Infrastructure) => NonMeshFeatures::default(),
+            _ => NonMeshFeatures::read(pod, namespace, &self.config),
+        };
+
+        let mut problems = Vec::new();
+        if let Decision::Refuse(finding) = decision {
+            problems.push(finding);
+        }
+        let mut settings = None;
+        if needs_a_sidecar {
+            let (read, bad_annotations) = settings::read(pod, namespace, &self.config);
+            settings = Some(read);
+            problems.extend(bad_annotations);
+        }
+        non_mesh.add_problems_to(&mut problems);
+
+        if problems.is_empty() { Ok(Requested { is_meshed, settings, non_mesh }) } else { Err(problems) }
     }
 
     /// Gives the containers to add.
@@ -204,6 +217,27 @@ impl Injector {
         for (index, container) in (first..).zip(added) {
             patch.insert("/spec/initContainers", index, container);
         }
+    }
+}
+
+/// A readiness gate holds a rollout until Consul lists the new pod, and a delay keeps the old one serving meanwhile.
+fn keep_rollouts_in_step(patch: &mut Additions<'_>, pod: &Pod, mesh: Option<&Settings>, non_mesh: &NonMeshFeatures) {
+    if let Some((_, rollout)) = &non_mesh.catalog_only {
+        add_shutdown_delay(patch, pod, *rollout, true);
+    } else if let Some(settings) = mesh {
+        add_shutdown_delay(patch, pod, settings.rollout, !settings.ports.is_empty());
+    }
+
+    let mut add_gate = |gate: &str, rollout: Rollout| {
+        if rollout.readiness_gate && !pod.has_gate(gate) {
+            patch.push("/spec/readinessGates", json!({"conditionType": gate}));
+        }
+    };
+    if let Some(settings) = mesh {
+        add_gate(keys::REGISTERED, settings.rollout);
+    }
+    if let Some((_, rollout)) = &non_mesh.catalog_only {
+        add_gate(keys::katalog::GATE, *rollout);
     }
 }
 
