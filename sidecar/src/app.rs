@@ -79,7 +79,7 @@ impl App {
         let own_id = identity.borrow().id.clone();
 
         let discovery = Discovery::new(consul.clone(), config.cluster.clone(), own_id.datacenter.clone());
-        let outbound = Arc::new(Outbound { identity: identity.clone(), discovery });
+        let outbound = Arc::new(Outbound::new(identity.clone(), discovery, &proxy.proxy.upstreams, tasks));
         for upstream in &proxy.proxy.upstreams {
             listener::start_for_upstream(upstream, &outbound, connections, tasks)?;
         }

@@ -17,7 +17,6 @@ use moorline_consul::{
     connect::CompiledChain,
 };
 use moorline_model::{
-    annotations::upstreams::MAX_UPSTREAMS,
     checks::mismatch::TokenSource,
     consul::catalog::{Check, ClusterId, Status, tagged},
     identity::acl,
@@ -29,6 +28,8 @@ use moorline_model::{
 };
 use tokio::time::sleep;
 use watches::{Sender, Watched, Watches};
+
+use crate::tasks::BackgroundTasks;
 
 const MAX_SERVICES: usize = 64;
 const MAX_TARGETS: usize = 72;
@@ -75,15 +76,12 @@ pub struct Discovery {
     own_datacenter: String,
     plans: Arc<Watches<(String, String), Arc<Plan>>>,
     targets: Arc<Watches<Target, Arc<Instances>>>,
-    queries: Arc<Watches<String, Arc<Instances>>>,
 }
 
 impl Discovery {
     pub fn new(consul: Client, cluster: Option<ClusterId>, own_datacenter: String) -> Self {
         let (plans, targets) = (Watches::new(MAX_SERVICES).into(), Watches::new(MAX_TARGETS).into());
-        // Only a listed upstream can name a query, so none of these watches is ever ended to make room.
-        let queries = Watches::new(MAX_UPSTREAMS).into();
-        Self { consul, cluster, own_datacenter, plans, targets, queries }
+        Self { consul, cluster, own_datacenter, plans, targets }
     }
 
     pub fn plan(&self, service: &str, datacenter: &str) -> Watched<Arc<Plan>> {
@@ -106,8 +104,9 @@ impl Discovery {
         }
     }
 
-    pub fn query(&self, name: &str) -> Watched<Arc<Instances>> {
-        self.queries.get(&name.to_owned(), |sender| self.clone().poll_query(name.into(), sender))
+    /// The polling ends with `tasks`. If it outlived them, it would log in to Consul again after the sidecar's logout.
+    pub fn follow_query(&self, name: &str, tasks: &mut BackgroundTasks) -> Watched<Arc<Instances>> {
+        Watched::start_among(tasks, |sender| self.clone().poll_query(name.into(), sender))
     }
 
     async fn follow_chain(self, (service, datacenter): (String, String), sender: Sender<Arc<Plan>>) {

@@ -13,40 +13,65 @@ mod destination;
 pub mod listener;
 mod route;
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
 use anyhow::{Context, anyhow};
 use balance::{Candidate, Pool, PortChoice};
 use connect::Link;
 use destination::{PodDestination, ServiceDestination};
 use moorline_model::{
-    consul::{catalog::Status, upstream::Upstream},
+    consul::{
+        catalog::Status,
+        upstream::{DestinationType, Upstream},
+    },
     routing::chain::Target,
 };
 use route::Route;
 use tokio::time::Instant;
 
 use crate::{
-    discovery::{Discovery, Host, Instances, watches::LOOKUP},
+    discovery::{
+        Discovery, Host, Instances,
+        watches::{LOOKUP, Watched},
+    },
     identity,
+    tasks::BackgroundTasks,
 };
 
 /// How many instances of one target a connection tries. Each can take a whole connect timeout.
 const MAX_ATTEMPTS: usize = 3;
 
 pub struct Outbound {
-    pub identity: identity::Current,
-    pub discovery: Discovery,
+    identity: identity::Current,
+    discovery: Discovery,
+    /// The answers of the prepared queries among the pod's upstreams, by name.
+    queries: HashMap<String, Watched<Arc<Instances>>>,
 }
 
 impl Outbound {
+    pub fn new(
+        identity: identity::Current,
+        discovery: Discovery,
+        upstreams: &[Upstream],
+        tasks: &mut BackgroundTasks,
+    ) -> Self {
+        let mut queries = HashMap::new();
+        for upstream in upstreams {
+            let name = &upstream.destination_name;
+            if upstream.destination_type == DestinationType::PreparedQuery && !queries.contains_key(name) {
+                queries.insert(name.clone(), discovery.follow_query(name, tasks));
+            }
+        }
+        Self { identity, discovery, queries }
+    }
+
     /// Reads an upstream's rules and instances before its first call. The wait is short, because an upstream that Consul
     /// cannot answer for, such as one in a lost datacenter, must not keep the app from starting.
     pub async fn preload(&self, upstream: &Upstream) {
         let deadline = Instant::now() + LOOKUP;
         match destination::of_upstream(upstream) {
             Ok(ServiceDestination::PreparedQuery { name }) => {
-                self.discovery.query(&name).known_by(deadline).await;
+                self.answer_of_query(&name, deadline).await;
             }
             Ok(ServiceDestination::Consul { name, datacenter, .. }) => {
                 let plan = self.discovery.plan(&name, &datacenter).known_by(deadline).await.unwrap_or_default();
@@ -58,6 +83,10 @@ impl Outbound {
             }
             _ => {}
         }
+    }
+
+    async fn answer_of_query(&self, name: &str, deadline: Instant) -> Option<Arc<Instances>> {
+        self.queries.get(name)?.clone().known_by(deadline).await
     }
 
     async fn dial_pod(&self, pod: &PodDestination) -> anyhow::Result<Link> {
@@ -74,7 +103,7 @@ impl Outbound {
                 self.dial_among(&pools, &ports).await.with_context(|| format!("Service {service_path}"))
             }
             Route::PreparedQuery(name) => {
-                let answer = self.discovery.query(&name).known_by(Instant::now() + LOOKUP).await;
+                let answer = self.answer_of_query(&name, Instant::now() + LOOKUP).await;
                 let instances = answer.context("Consul has not answered the query yet")?;
                 self.dial_among(&[Pool { target: &Target::default(), instances }], &ports).await
             }

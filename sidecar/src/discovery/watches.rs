@@ -13,6 +13,8 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::tasks::BackgroundTasks;
+
 /// How long a connection waits for what the proxy does not know yet.
 pub const LOOKUP: Duration = Duration::from_secs(2);
 /// What vanishes all at once was most likely lost by Consul, and its controller will put it back.
@@ -31,7 +33,8 @@ pub struct Watches<K, V> {
 #[derive(Clone)]
 pub struct Watched<V> {
     value: watch::Receiver<Option<V>>,
-    _task: Arc<AbortOnDropHandle<()>>,
+    /// Ends the watch with its last holder. `None` for one that ends with the background tasks.
+    _task: Option<Arc<AbortOnDropHandle<()>>>,
 }
 
 impl<K: Clone + Eq + Hash, V: Clone> Watches<K, V> {
@@ -61,7 +64,17 @@ impl<K: Clone + Eq + Hash, V: Clone> Watches<K, V> {
 impl<V: Clone> Watched<V> {
     pub fn start<F: Future<Output = ()> + Send + 'static>(follow: impl FnOnce(Sender<V>) -> F) -> Self {
         let (sender, value) = watch::channel(None);
-        Self { value, _task: AbortOnDropHandle::new(tokio::spawn(follow(sender))).into() }
+        Self { value, _task: Some(Arc::new(AbortOnDropHandle::new(tokio::spawn(follow(sender))))) }
+    }
+
+    /// The watch ends when `tasks` do, and its last value stays.
+    pub fn start_among<F>(tasks: &mut BackgroundTasks, follow: impl FnOnce(Sender<V>) -> F) -> Self
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        let (sender, value) = watch::channel(None);
+        tasks.spawn(follow(sender));
+        Self { value, _task: None }
     }
 
     pub fn now(&self) -> Option<V> {
@@ -107,6 +120,20 @@ pub async fn next_lasting<T>(
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test]
+    async fn a_watch_among_the_background_tasks_ends_with_them_though_it_is_still_held() {
+        let mut tasks = BackgroundTasks::new();
+        let mut watched = Watched::start_among(&mut tasks, |sender| async move {
+            sender.send_replace(Some(7));
+            std::future::pending().await
+        });
+        assert_eq!(watched.first().await, Some(7));
+
+        tasks.shutdown().await;
+        assert!(watched.value.has_changed().is_err(), "the task still has its sender");
+        assert_eq!(watched.now(), Some(7));
+    }
 
     #[tokio::test]
     async fn the_watch_that_was_used_longest_ago_makes_room() {
