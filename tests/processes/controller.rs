@@ -1,6 +1,8 @@
 use moorline_tests::*;
 use serde_json::{Value, json};
 
+use crate::other_lab::OtherLab;
+
 const PASSING: [&str; 2] = ["passing"; 2];
 const CRITICAL: [&str; 2] = ["critical"; 2];
 
@@ -177,27 +179,11 @@ fn with_more_nodes_than_watches_an_edit_on_each_is_still_repaired() {
     soon("every edit is repaired", || intact() == 70);
 }
 
-/// A second API server, which is gone when this is dropped.
-struct OtherLab(String);
-
-impl OtherLab {
-    fn run(&self, arguments: &[&str]) -> String {
-        run(lab().args(arguments).env("LAB_NAME", &self.0).env_remove("LAB_DIR"))
-    }
-}
-
-impl Drop for OtherLab {
-    fn drop(&mut self) {
-        self.run(&["down"]);
-    }
-}
-
 #[test]
 #[ignore = "needs the lab: make test"]
 fn two_clusters_with_the_same_names_leave_each_other_alone() {
-    let (consul, other) = (Consul::start(), OtherLab(format!("other-{}", std::process::id())));
-    other.run(&["up", "--no-node"]);
-    let clusters = [Cluster::lab(), Cluster::at(other.run(&["exec", "printenv", "KUBECONFIG"]).trim().into())];
+    let (consul, other) = (Consul::start(), OtherLab::start("twin"));
+    let clusters = [Cluster::lab(), other.cluster()];
     let [mut first, second] =
         clusters.map(|cluster| Rig::in_cluster(&cluster, "twin", &consul.url, json!({"clusterId": ""})));
     first.deploy(&App::new("api"));

@@ -3,6 +3,8 @@
 use moorline_tests::*;
 use serde_json::{Value, json};
 
+use crate::other_lab::OtherLab;
+
 #[test]
 #[ignore = "needs the lab: make test"]
 fn a_caller_goes_on_following_a_service_that_has_an_unreadable_instance() {
@@ -48,7 +50,10 @@ fn a_leader_registers_pods_beside_an_unreadable_entry_and_repairs_one_of_its_own
 #[ignore = "needs the lab: make test"]
 fn a_cluster_ip_is_tagged_only_while_its_service_has_one_name() {
     let consul = Consul::start();
-    let (rig, app) = (Rig::new("two-names", &consul), App::new("shop").annotated("transparent-proxy", "true"));
+    // On the suite's API server, a redirected pod would have every other test's controller write an address index.
+    let own_lab = OtherLab::start("two-names");
+    let rig = Rig::in_cluster(&own_lab.cluster(), "two-names", &consul.url, json!({}));
+    let app = App::new("shop").annotated("transparent-proxy", "true");
     rig.deploy(&app);
     rig.schedule(&app, "shop-1");
     let cluster_ip = rig.namespace.get("services/shop")["spec"]["clusterIP"].take();
@@ -67,7 +72,4 @@ fn a_cluster_ip_is_tagged_only_while_its_service_has_one_name() {
     theirs["Service"]["TaggedAddresses"] = json!({"virtual": {"Address": cluster_ip, "Port": 80}});
     consul.put("catalog/register", &theirs);
     soon("a name of consul-k8s's counts too", || tags("shop") == json!([null, null]));
-
-    rig.namespace.remove("pods/shop-0");
-    rig.namespace.remove("pods/shop-1");
 }

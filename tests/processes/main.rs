@@ -10,6 +10,7 @@ mod listing;
 mod migration;
 mod mismatch;
 mod modern_consul;
+mod other_lab;
 mod sidecar;
 mod stories;
 mod sync;
