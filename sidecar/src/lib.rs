@@ -15,5 +15,17 @@ mod net;
 mod outbound;
 mod tasks;
 
-pub use admin::lifecycle::await_start;
-pub use app::run;
+/// Runs the sidecar until it gets SIGTERM.
+pub fn run() -> anyhow::Result<()> {
+    block_on(app::run())
+}
+
+/// Returns once the running sidecar's listeners are up.
+pub fn await_start() -> anyhow::Result<()> {
+    block_on(admin::lifecycle::await_start())
+}
+
+/// The futures stay inside this crate. If `main` awaited them, much of their code would be compiled a second time.
+fn block_on(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
+}

@@ -10,11 +10,10 @@ const USAGE: &str = concat!(
     "  moorline-sidecar await  return once the running proxy's listeners are up"
 );
 
-#[tokio::main(flavor = "current_thread")]
-async fn main() -> ExitCode {
+fn main() -> ExitCode {
     let outcome = match std::env::args_os().nth(1) {
-        None => moorline_sidecar::run().await,
-        Some(argument) if argument == "await" => moorline_sidecar::await_start().await,
+        None => moorline_sidecar::run(),
+        Some(argument) if argument == "await" => moorline_sidecar::await_start(),
         Some(argument) => {
             println!("{USAGE}");
             let was_asked_for = argument == "--version" || argument == "--help";
