@@ -1,4 +1,7 @@
-use std::time::{Duration, Instant};
+use std::{
+    net::{SocketAddr, TcpStream},
+    time::{Duration, Instant},
+};
 
 use moorline_tests::*;
 use serde_json::{Value, json};
@@ -39,6 +42,34 @@ fn assert_recovers(site: &Site, faults: &Namespace, gone: &Value, seconds: u64, 
     });
     faults.await_ready(CHURN, 1);
     assert!(site.catalog_is_right(faults, CHURN));
+}
+
+/// After an outage of the API server, kube-proxy backs off for up to a minute before it watches again. Until then its
+/// rules lead to pods that have gone, which would fail whichever test comes next.
+fn await_kube_proxy(namespace: &Namespace) {
+    let service = json!({
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": {"name": "follows"},
+        "spec": {"ports": [{"port": 80}]},
+    });
+    let toward_the_api_server = json!({
+        "apiVersion": "discovery.k8s.io/v1",
+        "kind": "EndpointSlice",
+        "metadata": {"name": "follows", "labels": {"kubernetes.io/service-name": "follows"}},
+        "addressType": "IPv4",
+        "ports": [{"name": "", "port": 6443}],
+        "endpoints": [{"addresses": ["10.10.0.1"]}],
+    });
+    namespace.apply(&[service, toward_the_api_server]);
+    let service = namespace.get("services/follows");
+    let address: SocketAddr = format!("{}:80", text(&service["spec"]["clusterIP"])).parse().unwrap();
+
+    let started = Instant::now();
+    within(90, "kube-proxy follows the API server again", || {
+        TcpStream::connect_timeout(&address, Duration::from_millis(500)).is_ok()
+    });
+    println!("kube-proxy followed after {:.0?}", started.elapsed());
 }
 
 /// The length of an outage is the test's input, not a wait for a result.
@@ -115,5 +146,6 @@ fn traffic_flows_and_the_catalog_recovers_through_every_fault() {
     assert_recovers(&site, &faults, &churn(&faults), 5, "all our entries were removed");
 
     faults.assert_lossless(&load, &load);
+    await_kube_proxy(&faults);
     site.cluster.send("DELETE", "/api/v1/namespaces/faults", &json!({})).unwrap();
 }
