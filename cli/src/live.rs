@@ -13,14 +13,17 @@ use kube::{
 use moorline_model::{
     checks::layer_seven,
     config::Config,
-    kubernetes::workload::{self, Kind},
+    kubernetes::workload::{self, Api, Kind},
     text::quoting::shell_word,
 };
 use serde_json::Value;
 
 use crate::output;
 
+/// A list of 500 large objects from a busy API server can take many seconds.
 const TIMEOUT: Duration = Duration::from_secs(30);
+/// kubectl lists in pages of this size too.
+const PAGE_SIZE: u32 = 500;
 
 #[derive(clap::Args)]
 pub struct Target {
@@ -35,10 +38,25 @@ pub struct Target {
     kubeconfig: Option<PathBuf>,
 }
 
-/// An `apiVersion` and a resource.
-pub type Resource<'a> = (&'a str, &'a str);
+pub const NAMESPACES: Api = Api { api_version: "v1", kind: "Namespace", resource: "namespaces" };
+pub const SERVICES: Api = Api { api_version: "v1", kind: "Service", resource: "services" };
+const SECRETS: Api = Api { api_version: "v1", kind: "Secret", resource: "secrets" };
+const CONFIG_MAPS: Api = Api { api_version: "v1", kind: "ConfigMap", resource: "configmaps" };
+const ENDPOINT_SLICES: Api =
+    Api { api_version: "discovery.k8s.io/v1", kind: "EndpointSlice", resource: "endpointslices" };
+const NETWORK_POLICIES: Api =
+    Api { api_version: "networking.k8s.io/v1", kind: "NetworkPolicy", resource: "networkpolicies" };
+pub const WEBHOOKS: Api = Api {
+    api_version: "admissionregistration.k8s.io/v1",
+    kind: "MutatingWebhookConfiguration",
+    resource: "mutatingwebhookconfigurations",
+};
 
-pub const WEBHOOKS: Resource<'static> = ("admissionregistration.k8s.io/v1", "mutatingwebhookconfigurations");
+/// An object from a list, whose items do not say their own kind.
+pub struct Listed {
+    pub api: Api,
+    pub value: Value,
+}
 
 pub struct Cluster {
     pub client: kube::Client,
@@ -50,92 +68,98 @@ pub fn parse<T: serde::de::DeserializeOwned + Default>(object: &Value) -> anyhow
         .map_err(|bad| anyhow::anyhow!("cannot understand the API server at {}: {}", bad.pointer, bad.cause))
 }
 
-/// Names go into URL paths.
+/// A name goes into a URL's path, so it must not be able to lead elsewhere.
 fn check_name(name: &str) -> anyhow::Result<&str> {
     anyhow::ensure!(moorline_cluster::is_name(name), "{name:?} is no Kubernetes name");
     Ok(name)
 }
 
-fn request((api_version, resource): Resource<'_>, namespace: Option<&str>) -> anyhow::Result<Request> {
+fn request(api: Api, namespace: Option<&str>) -> anyhow::Result<Request> {
+    let Api { api_version, resource, .. } = api;
+    // Only the core group has an `apiVersion` without a slash.
     let root = if api_version.contains('/') { "apis" } else { "api" };
-    let scope = namespace.map(check_name).transpose()?.map(|namespace| format!("namespaces/{namespace}/"));
-    Ok(Request::new(format!("/{root}/{api_version}/{}{resource}", scope.unwrap_or_default())))
+    let scope = match namespace {
+        Some(namespace) => format!("namespaces/{}/", check_name(namespace)?),
+        None => String::new(),
+    };
+    Ok(Request::new(format!("/{root}/{api_version}/{scope}{resource}")))
 }
 
 /// Turns a refusal into the permission that it stands for.
 pub fn explain_error(error: kube::Error, verb: &str, resource: &str, namespace: Option<&str>) -> anyhow::Error {
-    let is_forbidden = matches!(&error, kube::Error::Api(status) if status.code == 403)
-        || matches!(&error, kube::Error::UpgradeConnection(cause) if cause.to_string().contains("403"));
-    match namespace.map(shell_word) {
-        _ if !is_forbidden => anyhow!("cannot {verb} {resource}: {}", moorline_process::describe(&error)),
-        Some(namespace) => anyhow!("you lack the permission to {verb} {resource} in namespace {namespace}"),
+    let is_forbidden = match &error {
+        kube::Error::Api(status) => status.code == 403,
+        kube::Error::UpgradeConnection(cause) => cause.to_string().contains("403"),
+        _ => false,
+    };
+    if !is_forbidden {
+        return anyhow!("cannot {verb} {resource}: {}", moorline_process::describe(&error));
+    }
+    match namespace {
+        Some(namespace) => {
+            anyhow!("you lack the permission to {verb} {resource} in namespace {}", shell_word(namespace))
+        }
         None => anyhow!("you lack the permission to {verb} {resource} cluster-wide"),
+    }
+}
+
+impl Target {
+    async fn client_config(&self) -> anyhow::Result<kube::Config> {
+        let options = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
+        if let Some(path) = &self.kubeconfig {
+            Ok(kube::Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &options).await?)
+        } else if self.context.is_some() {
+            Ok(kube::Config::from_kubeconfig(&options).await?)
+        } else {
+            Ok(kube::Config::infer().await?)
+        }
     }
 }
 
 impl Cluster {
     pub async fn connect(target: &Target) -> anyhow::Result<Self> {
-        let options = KubeConfigOptions { context: target.context.clone(), ..KubeConfigOptions::default() };
-        let config = async {
-            anyhow::Ok(match (&target.kubeconfig, &target.context) {
-                (Some(path), _) => kube::Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &options).await?,
-                (None, Some(_)) => kube::Config::from_kubeconfig(&options).await?,
-                (None, None) => kube::Config::infer().await?,
-            })
-        };
-        let config = config.await.context("cannot find a cluster; set KUBECONFIG or pass --kubeconfig")?;
+        let config =
+            target.client_config().await.context("cannot find a cluster; set KUBECONFIG or pass --kubeconfig")?;
         let namespace = target.namespace.clone().unwrap_or_else(|| config.default_namespace.clone());
         Ok(Self { client: config.try_into()?, namespace })
     }
 
-    /// `None` for what does not exist.
+    /// Gives `None` for what does not exist. The other arguments are for the message of a refusal.
     async fn send(
         &self,
         request: http::Request<Vec<u8>>,
         verb: &str,
-        resource: &str,
+        api: Api,
         namespace: Option<&str>,
     ) -> anyhow::Result<Option<Value>> {
-        match tokio::time::timeout(TIMEOUT, self.client.request(request))
-            .await
-            .context("the API server does not answer")?
-        {
+        let answer = tokio::time::timeout(TIMEOUT, self.client.request(request)).await;
+        match answer.context("the API server does not answer")? {
+            Ok(object) => Ok(Some(object)),
             Err(kube::Error::Api(status)) if status.code == 404 => Ok(None),
-            outcome => outcome.map(Some).map_err(|error| explain_error(error, verb, resource, namespace)),
+            Err(error) => Err(explain_error(error, verb, api.resource, namespace)),
         }
     }
 
-    pub async fn get(
-        &self,
-        resource: Resource<'_>,
-        namespace: Option<&str>,
-        name: &str,
-    ) -> anyhow::Result<Option<Value>> {
-        self.send(
-            request(resource, namespace)?.get(check_name(name)?, &GetParams::default())?,
-            "get",
-            resource.1,
-            namespace,
-        )
-        .await
+    pub async fn get(&self, api: Api, namespace: Option<&str>, name: &str) -> anyhow::Result<Option<Value>> {
+        let request = request(api, namespace)?.get(check_name(name)?, &GetParams::default())?;
+        self.send(request, "get", api, namespace).await
     }
 
-    /// Empty for a resource that the cluster does not have.
-    pub async fn list(
-        &self,
-        resource: Resource<'_>,
-        namespace: Option<&str>,
-        labels: &str,
-    ) -> anyhow::Result<Vec<Value>> {
-        let (mut items, mut params) = (Vec::new(), ListParams::default().labels(labels).limit(500));
-        while let Some(mut page) =
-            self.send(request(resource, namespace)?.list(&params)?, "list", resource.1, namespace).await?
-        {
-            items.append(page["items"].as_array_mut().unwrap_or(&mut Vec::new()));
-            let Some(token) = page["metadata"]["continue"].as_str().filter(|token| !token.is_empty()) else { break };
-            params = params.continue_token(token);
+    /// The list is empty for a resource that the cluster does not have.
+    pub async fn list(&self, api: Api, namespace: Option<&str>, labels: &str) -> anyhow::Result<Vec<Value>> {
+        let mut items = Vec::new();
+        let mut params = ListParams::default().labels(labels).limit(PAGE_SIZE);
+        loop {
+            let request = request(api, namespace)?.list(&params)?;
+            let Some(mut page) = self.send(request, "list", api, namespace).await? else { return Ok(items) };
+            if let Some(more) = page["items"].as_array_mut() {
+                items.append(more);
+            }
+            match page["metadata"]["continue"].as_str() {
+                None | Some("") => return Ok(items),
+                Some(token) => params = params.continue_token(token),
+            }
         }
-        Ok(items)
     }
 
     pub async fn installed_webhooks(&self) -> anyhow::Result<Vec<Value>> {
@@ -149,62 +173,67 @@ impl Cluster {
         let service =
             installed.first().and_then(|configuration| configuration.pointer("/webhooks/0/clientConfig/service"));
         let service = service.context("Moorline's chart is not installed in this cluster")?;
-        let stored = self
-            .get(("v1", "configmaps"), service["namespace"].as_str(), service["name"].as_str().unwrap_or_default())
-            .await?;
-        let text = stored
-            .as_ref()
-            .and_then(|map| map["data"]["values.json"].as_str())
-            .context("the chart's ConfigMap is missing")?;
-        Config::from_values(serde_json::from_str(text)?).map_err(anyhow::Error::msg)
+
+        // The chart gives its ConfigMap the name of the webhook's Service.
+        let name = service["name"].as_str().unwrap_or_default();
+        let config_map = self.get(CONFIG_MAPS, service["namespace"].as_str(), name).await?.unwrap_or_default();
+        let values = config_map["data"]["values.json"].as_str().context("the chart's ConfigMap is missing")?;
+        Config::from_values(serde_json::from_str(values)?).map_err(anyhow::Error::msg)
     }
 
     pub async fn installed_config_or_default(&self) -> Config {
-        let noted = |error: &anyhow::Error| {
-            output::note(&format!("note: judging by the chart's defaults, as {error:#}; --values gives others"))
-        };
-        self.installed_config().await.inspect_err(noted).unwrap_or_default()
+        match self.installed_config().await {
+            Ok(config) => config,
+            Err(error) => {
+                output::note(&format!("note: judging by the chart's defaults, as {error:#}; --values gives others"));
+                Config::default()
+            }
+        }
     }
 
-    /// What `check` looks at, each with its `apiVersion` and `kind`. An object that another workload made is left
-    /// to its maker.
-    pub async fn inventory(&self, namespace: Option<&str>) -> anyhow::Result<Vec<(&'static str, &'static str, Value)>> {
-        let workloads = Kind::ALL.map(|kind| (kind.api(), kind != Kind::Rollout));
-        let others = [
-            (("v1", "Service", "services"), true),
-            (("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies"), false),
-        ];
-        let custom =
-            layer_seven::KINDS.map(|(kind, resource, _)| (("consul.hashicorp.com/v1alpha1", kind, resource), false));
-        let do_without = |error: anyhow::Error| {
-            output::note(&format!("note: the check is incomplete, as {error:#}"));
-            Vec::new()
-        };
+    /// Lists what `check` looks at. An object that another workload has made is left to its maker.
+    pub async fn inventory(&self, namespace: Option<&str>) -> anyhow::Result<Vec<Listed>> {
         let mut objects = Vec::new();
-        for ((api_version, kind, resource), is_needed) in workloads.into_iter().chain(others).chain(custom) {
-            let listed = self.list((api_version, resource), namespace, "").await;
-            let listed = if is_needed { listed? } else { listed.unwrap_or_else(do_without) };
-            let is_workload = Kind::of(api_version, kind).is_some();
-            objects.extend(
-                listed
-                    .into_iter()
-                    .filter(|object| !is_workload || !is_made_or_ended(object))
-                    .map(|object| (api_version, kind, object)),
-            );
+        let mut add =
+            |api: Api, values: Vec<Value>| objects.extend(values.into_iter().map(|value| Listed { api, value }));
+
+        for kind in Kind::ALL {
+            let listed = self.list(kind.api(), namespace, "").await;
+            let mut workloads = if kind == Kind::Rollout { or_none(listed) } else { listed? };
+            workloads.retain(|object| !is_made_by_a_workload(object) && !has_ended(object));
+            add(kind.api(), workloads);
+        }
+        add(SERVICES, self.list(SERVICES, namespace, "").await?);
+        add(NETWORK_POLICIES, or_none(self.list(NETWORK_POLICIES, namespace, "").await));
+        for entry_kind in layer_seven::KINDS {
+            let api = entry_kind.custom_resource;
+            add(api, or_none(self.list(api, namespace, "").await));
         }
         let namespaces = match namespace {
-            Some(name) => self.get(("v1", "namespaces"), None, name).await.map(Vec::from_iter),
-            None => self.list(("v1", "namespaces"), None, "").await,
+            Some(name) => self.get(NAMESPACES, None, name).await.map(Vec::from_iter),
+            None => self.list(NAMESPACES, None, "").await,
         };
-        objects.extend(namespaces.unwrap_or_else(do_without).into_iter().map(|object| ("v1", "Namespace", object)));
+        add(NAMESPACES, or_none(namespaces));
         Ok(objects)
     }
 }
 
-fn is_made_or_ended(object: &Value) -> bool {
-    let is_workload = |owner: &Value| {
-        Kind::of(owner["apiVersion"].as_str().unwrap_or_default(), owner["kind"].as_str().unwrap_or_default()).is_some()
-    };
-    object["metadata"]["ownerReferences"].as_array().is_some_and(|owners| owners.iter().any(is_workload))
-        || matches!(object["status"]["phase"].as_str(), Some("Succeeded" | "Failed"))
+/// A user may lack the right to list some kinds, and the check is still worth having without them.
+fn or_none(listed: anyhow::Result<Vec<Value>>) -> Vec<Value> {
+    listed.unwrap_or_else(|error| {
+        output::note(&format!("note: the check is incomplete, as {error:#}"));
+        Vec::new()
+    })
+}
+
+fn is_made_by_a_workload(object: &Value) -> bool {
+    let Some(owners) = object["metadata"]["ownerReferences"].as_array() else { return false };
+    owners.iter().any(|owner| {
+        let api_version = owner["apiVersion"].as_str().unwrap_or_default();
+        Kind::of(api_version, owner["kind"].as_str().unwrap_or_default()).is_some()
+    })
+}
+
+fn has_ended(object: &Value) -> bool {
+    matches!(object["status"]["phase"].as_str(), Some("Succeeded" | "Failed"))
 }

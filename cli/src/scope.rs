@@ -8,7 +8,7 @@ use moorline_model::config::Config;
 use crate::{
     input,
     inventory::Inventory,
-    live::{Cluster, Target},
+    live::{Cluster, Listed, Target},
     values,
 };
 
@@ -40,9 +40,9 @@ impl Scope {
             if self.values.is_empty() {
                 config = cluster.installed_config_or_default().await;
             }
-            for (api_version, kind, value) in cluster.inventory(self.target.namespace.as_deref()).await? {
+            for Listed { api, value } in cluster.inventory(self.target.namespace.as_deref()).await? {
                 let (api_version, kind, lines, at) =
-                    (api_version.into(), kind.into(), Default::default(), String::new());
+                    (api.api_version.into(), api.kind.into(), Default::default(), String::new());
                 inventory.add(&input::Object { source: &nowhere, lines, at, api_version, kind, value }, "", false)?;
             }
         }

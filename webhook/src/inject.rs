@@ -222,8 +222,8 @@ impl Injector {
 
 /// A readiness gate holds a rollout until Consul lists the new pod, and a delay keeps the old one serving meanwhile.
 fn keep_rollouts_in_step(patch: &mut Additions<'_>, pod: &Pod, mesh: Option<&Settings>, non_mesh: &NonMeshFeatures) {
-    if let Some((_, rollout)) = &non_mesh.catalog_only {
-        add_shutdown_delay(patch, pod, *rollout, true);
+    if let Some(catalog_only) = &non_mesh.catalog_only {
+        add_shutdown_delay(patch, pod, catalog_only.rollout, true);
     } else if let Some(settings) = mesh {
         add_shutdown_delay(patch, pod, settings.rollout, !settings.ports.is_empty());
     }
@@ -236,8 +236,8 @@ fn keep_rollouts_in_step(patch: &mut Additions<'_>, pod: &Pod, mesh: Option<&Set
     if let Some(settings) = mesh {
         add_gate(keys::REGISTERED, settings.rollout);
     }
-    if let Some((_, rollout)) = &non_mesh.catalog_only {
-        add_gate(keys::katalog::GATE, *rollout);
+    if let Some(catalog_only) = &non_mesh.catalog_only {
+        add_gate(keys::katalog::GATE, catalog_only.rollout);
     }
 }
 

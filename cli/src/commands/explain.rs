@@ -61,8 +61,9 @@ fn parse_subject(subject: &str) -> anyhow::Result<(Kind, &str)> {
 pub async fn run(args: Args) -> anyhow::Result<Report> {
     let (kind, name) = parse_subject(&args.subject)?;
     let cluster = Cluster::connect(&args.target).await?;
-    let (namespace, (api_version, _, resource)) = (cluster.namespace.as_str(), kind.api());
-    let object = cluster.get((api_version, resource), Some(namespace), name).await?;
+    let namespace = cluster.namespace.as_str();
+
+    let object = cluster.get(kind.api(), Some(namespace), name).await?;
     let object = object
         .with_context(|| format!("there is no {} {name} in namespace {namespace}; -n names another", kind.name()))?;
     let config =
@@ -76,7 +77,7 @@ pub async fn run(args: Args) -> anyhow::Result<Report> {
     let labels = object.pointer("/spec/selector/matchLabels").and_then(Value::as_object).into_iter().flatten();
     let labels: Vec<String> =
         labels.map(|(key, value)| format!("{key}={}", value.as_str().unwrap_or_default())).collect();
-    let mut pods = cluster.list(("v1", "pods"), Some(namespace), &labels.join(",")).await?;
+    let mut pods = cluster.list(Kind::Pod.api(), Some(namespace), &labels.join(",")).await?;
     // A Deployment's ReplicaSets are named after it, with a hash.
     let is_owner = |owner: &Value| match owner["name"].as_str().and_then(|own| own.rsplit_once('-')) {
         Some((stem, _)) if kind == Kind::Deployment => stem == name && owner["kind"] == "ReplicaSet",

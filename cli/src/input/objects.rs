@@ -159,7 +159,8 @@ impl Object<'_> {
             let known = Kind::ALL
                 .into_iter()
                 .find(|kind| kind.name() == self.kind && !workload::group(&self.api_version).contains('.'));
-            return known.map_or(Ok(None), |kind| Err(missing("/apiVersion", &format!("expected {}", kind.api().0))));
+            return known
+                .map_or(Ok(None), |kind| Err(missing("/apiVersion", &format!("expected {}", kind.api().api_version))));
         };
         let workload = Workload::read(kind, &self.value, namespace).map_err(|malformed| self.refuse(malformed))?;
         self.check_metadata(&format!("{}/metadata", kind.template()))?;

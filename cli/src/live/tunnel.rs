@@ -10,7 +10,7 @@ use moorline_process::env;
 use serde_json::Value;
 use tokio::net::TcpListener;
 
-use super::{Cluster, explain_error};
+use super::{Cluster, ENDPOINT_SLICES, SECRETS, SERVICES, explain_error};
 
 /// The user's token goes only where the user or the chart says, never to an address from a pod's spec.
 pub async fn reach_consul(cluster: &Cluster, config: Option<&Config>) -> anyhow::Result<Client> {
@@ -43,10 +43,8 @@ async fn authority(cluster: &Cluster, consul: &moorline_model::config::Consul) -
         "values do not tell in which namespace the Secret {} is; set CONSUL_CACERT to a file with Consul's CA",
         reference.secret_name
     );
-    let secret = cluster
-        .get(("v1", "secrets"), Some(&reference.namespace), &reference.secret_name)
-        .await
-        .context("set CONSUL_CACERT")?;
+    let secret =
+        cluster.get(SECRETS, Some(&reference.namespace), &reference.secret_name).await.context("set CONSUL_CACERT")?;
     let data: Option<k8s_openapi::ByteString> =
         secret.and_then(|mut secret| serde_json::from_value(secret["data"][&reference.secret_key].take()).ok());
     Ok(String::from_utf8(data.context("the Secret with Consul's CA is missing; set CONSUL_CACERT")?.0)?)
@@ -58,14 +56,12 @@ async fn locate(cluster: &Cluster, server: &Uri) -> anyhow::Result<Option<Socket
     let ([name, namespace] | [name, namespace, "svc", ..] | [_, name, namespace, "svc", ..]) = labels[..] else {
         return Ok(None);
     };
-    let Some(service) = cluster.get(("v1", "services"), Some(namespace), name).await? else { return Ok(None) };
+    let Some(service) = cluster.get(SERVICES, Some(namespace), name).await? else { return Ok(None) };
     let service: Service = super::parse(&service)?;
     let port = server.port_u16().unwrap_or(if server.scheme_str() == Some("https") { 443 } else { 80 });
     let port_name = service.spec.ports.iter().find(|known| known.port == port).map(|known| known.name.as_str());
 
-    let slices = cluster
-        .list(("discovery.k8s.io/v1", "endpointslices"), Some(namespace), &format!("kubernetes.io/service-name={name}"))
-        .await?;
+    let slices = cluster.list(ENDPOINT_SLICES, Some(namespace), &format!("kubernetes.io/service-name={name}")).await?;
     let items = |slice: &'_ Value, key| slice[key].as_array().cloned().unwrap_or_default();
     let found = slices.iter().find_map(|slice| {
         let target = items(slice, "ports")

@@ -10,6 +10,7 @@ use moorline_consul::{
 };
 use moorline_model::{
     address_index::ConsulK8sProxy,
+    checks::layer_seven::EntryKind,
     consul::catalog::{PROXY_KIND, tagged},
     contract::service_name::PROXY_SUFFIX,
 };
@@ -71,9 +72,11 @@ pub(crate) async fn run(consul: Client, inputs: mpsc::Sender<Input>, backpressur
     }
 }
 
-/// `kind` is that of the custom resource.
-pub(crate) async fn demands(consul: Client, (kind, _, entry): (&'static str, &str, &str), inputs: mpsc::Sender<Input>) {
-    let (mut watch, mut told) = (consul.watch(connect::config_entries(entry)), Vec::new());
+/// Watches one kind of config entry for what only Envoy can do.
+pub(crate) async fn demands(consul: Client, entry_kind: EntryKind, inputs: mpsc::Sender<Input>) {
+    let kind = entry_kind.custom_resource.kind;
+    let mut watch = consul.watch(connect::config_entries(entry_kind.in_consul));
+    let mut told = Vec::new();
     loop {
         match watch.next().await.and_then(|reply| connect::demands(kind, &reply)) {
             Ok(demands) if demands != told => {

@@ -4,19 +4,22 @@ use std::collections::BTreeMap;
 
 use super::{
     port,
-    settings::{self, Reader},
+    settings::{self, Reader, Rollout},
 };
+use crate::config::Config;
 use crate::{
     consul::catalog::Status,
     contract::{keys, service_name::ServiceName},
     text::value,
 };
 
+/// What a pod asks for that is registered without a proxy.
 #[derive(Clone, Debug, PartialEq)]
 pub struct CatalogOnly {
     pub(crate) services: Vec<CatalogOnlyService>,
-    /// Containers whose readiness does not count.
+    /// The readiness of these containers does not count.
     pub(crate) excluded: Vec<String>,
+    pub rollout: Rollout,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -25,6 +28,7 @@ pub(crate) struct CatalogOnlyService {
     pub(crate) port: u16,
     pub(crate) tags: Vec<String>,
     pub(crate) meta: BTreeMap<String, String>,
+    /// The pod's author has fixed the check at this status.
     pub(crate) pinned: Option<Status>,
 }
 
@@ -46,33 +50,48 @@ fn status(text: &str) -> Result<Status, String> {
     }
 }
 
+fn tags(text: &str) -> Result<Vec<String>, String> {
+    Ok(value::list(text).map(String::from).collect())
+}
+
 impl Reader<'_> {
-    pub(crate) fn catalog_only(&mut self) -> Option<CatalogOnly> {
+    /// Gives `None` for a pod that lists no names.
+    pub(crate) fn catalog_only(&mut self, config: &Config) -> Option<CatalogOnly> {
+        let names = self.annotation(keys::katalog::NAMES, settings::distinct_names)?;
+        if names.is_empty() {
+            return None;
+        }
+        let services = names.into_iter().map(|name| self.catalog_only_service(name)).collect();
+
+        let mut excluded = Vec::new();
+        for key in [keys::katalog::EXCLUDE, keys::katalog::SIDECAR] {
+            let listed = self.pod.metadata.annotation(key).unwrap_or_default();
+            excluded.extend(value::list(listed).map(String::from));
+        }
+        Some(CatalogOnly { services, excluded, rollout: self.rollout(config) })
+    }
+
+    fn catalog_only_service(&mut self, name: ServiceName) -> CatalogOnlyService {
         let pod = self.pod;
-        // katalog-sync reads every number as decimal.
-        let port = |text: &str| port::parse(text.trim().trim_start_matches('0'), pod);
-        let names =
-            self.annotation(keys::katalog::NAMES, settings::distinct_names).filter(|names| !names.is_empty())?;
+        // katalog-sync reads every number as decimal, so a leading zero must not make it octal.
+        let decimal_port = |text: &str| port::parse(text.trim().trim_start_matches('0'), pod);
         let first_port = pod.ports().next().map_or(0, |port| port.container_port);
-        let services = names.into_iter().map(|name| CatalogOnlyService {
-            port: self.for_name(keys::katalog::PORT, &name, port).unwrap_or(first_port),
-            tags: self
-                .for_name(keys::katalog::TAGS, &name, |text| Ok(value::list(text).map(String::from).collect()))
-                .unwrap_or_default(),
+        CatalogOnlyService {
+            port: self.for_name(keys::katalog::PORT, &name, decimal_port).unwrap_or(first_port),
+            tags: self.for_name(keys::katalog::TAGS, &name, tags).unwrap_or_default(),
             meta: self.for_name(keys::katalog::META, &name, meta_pairs).unwrap_or_default(),
             pinned: self.for_name(keys::katalog::HEALTH, &name, status),
             name,
-        });
-        let services = services.collect();
-        let excluded =
-            [keys::katalog::EXCLUDE, keys::katalog::SIDECAR].into_iter().filter_map(|key| pod.metadata.annotation(key));
-        Some(CatalogOnly { services, excluded: excluded.flat_map(value::list).map(String::from).collect() })
+        }
     }
 
-    /// A bad value for all names is reported once.
+    /// Reads `KEY-NAME`, or else `KEY`, which holds for all of the pod's names.
     fn for_name<T>(&mut self, key: &str, name: &str, parse: impl Fn(&str) -> Result<T, String>) -> Option<T> {
         let value = self.annotation(&format!("{key}-{name}"), &parse).or_else(|| self.annotation(key, &parse));
-        if self.problems.split_last().is_some_and(|(last, earlier)| earlier.contains(last)) {
+        // `KEY` is read once for each name, but a bad value in it is one mistake.
+        if let Some((last, earlier)) = self.problems.split_last()
+            && earlier.contains(last)
+        {
             self.problems.pop();
         }
         value

@@ -103,9 +103,8 @@ impl Assessment {
             self.identity.clear();
         }
         non_mesh.add_problems_to(&mut self.findings);
-        if let Some((registration, _)) = &non_mesh.catalog_only {
-            let refused_names = registration.names(template, config).filter_map(Result::err);
-            self.findings.extend(refused_names);
+        if let Some(registration) = &non_mesh.catalog_only {
+            self.findings.extend(registration.refused_names(template, config));
             self.findings.extend(catalog_only::leftovers(template));
         }
     }

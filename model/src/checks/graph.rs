@@ -41,7 +41,7 @@ impl<'a> Member<'a> {
         let catalog_only = non_mesh
             .catalog_only
             .iter()
-            .flat_map(|(catalog_only, _)| catalog_only.names(pod, config).flatten())
+            .flat_map(|catalog_only| catalog_only.allowed_names(pod, config))
             .map(String::from);
         let synced = selecting.iter().filter_map(|service| Some(sync::read(service, config).0?.name.to_string()));
         let names =

@@ -9,17 +9,31 @@ use crate::{
     annotations::upstreams,
     contract::keys,
     finding::{Code, Finding, Place},
-    kubernetes::{Meta, Pod},
+    kubernetes::{Meta, Pod, workload::Api},
     text::quoting::quoted,
 };
 
-/// The kinds of `consul.hashicorp.com/v1alpha1` that are looked at, with their resources and their config entries.
-pub const KINDS: [(&str, &str, &str); 5] = [
-    ("ServiceRouter", "servicerouters", "service-router"),
-    ("ServiceResolver", "serviceresolvers", "service-resolver"),
-    ("ServiceIntentions", "serviceintentions", "service-intentions"),
-    ("ServiceDefaults", "servicedefaults", "service-defaults"),
-    ("ProxyDefaults", "proxydefaults", "proxy-defaults"),
+/// A kind of Consul's config entries, and the custom resource of consul-k8s that stands for it.
+#[derive(Clone, Copy)]
+pub struct EntryKind {
+    /// Its name in Consul's API.
+    pub in_consul: &'static str,
+    pub custom_resource: Api,
+}
+
+impl EntryKind {
+    const fn new(in_consul: &'static str, kind: &'static str, resource: &'static str) -> Self {
+        Self { in_consul, custom_resource: Api { api_version: "consul.hashicorp.com/v1alpha1", kind, resource } }
+    }
+}
+
+/// The kinds that can ask for more than layer 4.
+pub const KINDS: [EntryKind; 5] = [
+    EntryKind::new("service-router", "ServiceRouter", "servicerouters"),
+    EntryKind::new("service-resolver", "ServiceResolver", "serviceresolvers"),
+    EntryKind::new("service-intentions", "ServiceIntentions", "serviceintentions"),
+    EntryKind::new("service-defaults", "ServiceDefaults", "servicedefaults"),
+    EntryKind::new("proxy-defaults", "ProxyDefaults", "proxydefaults"),
 ];
 
 #[derive(Clone, Debug, PartialEq)]

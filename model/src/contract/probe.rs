@@ -2,16 +2,31 @@
 
 use serde::{Deserialize, Serialize};
 
-/// consul-k8s's ports. Each container adds its index.
-pub(crate) const KINDS: [(&str, u16); 3] =
-    [("livenessProbe", 20300), ("readinessProbe", 20400), ("startupProbe", 20500)];
+/// One of a container's three probes.
+#[derive(Clone, Copy)]
+pub(crate) struct ProbeKind {
+    /// The field of the container that holds it.
+    pub field: &'static str,
+    /// The port to which the first container's probe moves. Each further container takes the next.
+    pub first_port: u16,
+}
 
+/// The ports are consul-k8s's, so that users' NetworkPolicies keep working.
+pub(crate) const KINDS: [ProbeKind; 3] = [
+    ProbeKind { field: "livenessProbe", first_port: 20300 },
+    ProbeKind { field: "readinessProbe", first_port: 20400 },
+    ProbeKind { field: "startupProbe", first_port: 20500 },
+];
+
+/// The ranges of two kinds of probe are this many ports apart.
 pub(crate) const MAX_CONTAINERS: u16 = 100;
 
 /// The sidecar reads a list of these from its environment, as JSON.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Probe {
+    /// The sidecar's port, which the kubelet calls.
     pub listener: u16,
+    /// The app's port, which the sidecar calls in turn.
     pub port: u16,
     pub action: Action,
 }

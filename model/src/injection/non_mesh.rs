@@ -1,12 +1,8 @@
-//! What a pod can ask for without the mesh: plain registration, and a wait for its dependencies.
+//! What a pod can ask for without the mesh: an entry in the catalog, and a wait for its dependencies.
 
 use super::decision;
 use crate::{
-    annotations::{
-        catalog_only::CatalogOnly,
-        dependencies::Dependencies,
-        settings::{Reader, Rollout},
-    },
+    annotations::{catalog_only::CatalogOnly, dependencies::Dependencies, settings::Reader},
     config::Config,
     contract::keys,
     finding::Finding,
@@ -15,7 +11,7 @@ use crate::{
 
 #[derive(Debug, Default)]
 pub struct NonMeshFeatures {
-    pub catalog_only: Option<(CatalogOnly, Rollout)>,
+    pub catalog_only: Option<CatalogOnly>,
     pub dependencies: Option<Dependencies>,
     /// Annotations that cannot work.
     pub problems: Vec<Finding>,
@@ -24,9 +20,9 @@ pub struct NonMeshFeatures {
 impl NonMeshFeatures {
     pub fn are_asked_for(pod: &Pod, config: &Config) -> bool {
         let meta = &pod.metadata;
-        let has = |key| meta.annotations.contains_key(key);
-        (has(keys::DEPENDS_ON) || config.plain_pods.enabled && has(keys::katalog::NAMES))
-            && decision::unserved_namespace(&meta.namespace, config).is_none()
+        let has_dependencies = meta.annotations.contains_key(keys::DEPENDS_ON);
+        let is_catalog_only = config.plain_pods.enabled && meta.annotations.contains_key(keys::katalog::NAMES);
+        (has_dependencies || is_catalog_only) && decision::unserved_namespace(&meta.namespace, config).is_none()
     }
 
     pub fn read(pod: &Pod, namespace: Option<&Meta>, config: &Config) -> Self {
@@ -35,12 +31,7 @@ impl NonMeshFeatures {
             return Self::default();
         }
         let mut reader = Reader { pod, namespace, problems: Vec::new() };
-        let catalog_only = config
-            .plain_pods
-            .enabled
-            .then(|| reader.catalog_only())
-            .flatten()
-            .map(|catalog_only| (catalog_only, reader.rollout(config)));
+        let catalog_only = if config.plain_pods.enabled { reader.catalog_only(config) } else { None };
         Self { catalog_only, dependencies: reader.dependencies(), problems: reader.problems }
     }
 

@@ -6,73 +6,107 @@ use serde_json::{Value, json};
 
 use crate::{
     contract::probe::{Action, KINDS, MAX_CONTAINERS, Probe},
-    kubernetes::{Pod, PortRef},
+    kubernetes::{Container, Pod, PortRef},
 };
 
+/// One probe that moves.
 #[derive(Debug)]
 pub struct Rewrite {
-    /// The pointer to the container, and the field in it that becomes `replacement`.
+    /// The JSON pointer to the container.
     pub container: String,
+    /// The container's field that becomes `replacement`.
     pub field: &'static str,
     pub replacement: Value,
+    /// What the sidecar does when the kubelet calls the replacement.
     pub probe: Probe,
 }
 
-/// `raw` is the JSON that `pod` was read from. With `http_only`, for a proxy that can only pass HTTP on, a probe keeps
-/// all but its port.
-pub fn rewrites(pod: &Pod, raw: &Value, http_only: bool) -> Vec<Rewrite> {
-    let lists = [("containers", &pod.spec.containers), ("initContainers", &pod.spec.init_containers)];
-    let containers = lists.into_iter().flat_map(|(list, containers)| {
-        containers.iter().enumerate().map(move |(index, container)| (format!("/spec/{list}/{index}"), container))
-    });
+/// Finds the probes that move. `raw` is the JSON that `pod` was read from. Envoy can only pass HTTP on, so for it only
+/// an `httpGet` probe moves, and keeps all but its port.
+pub fn rewrites(pod: &Pod, raw: &Value, has_envoy: bool) -> Vec<Rewrite> {
     let mut rewrites = Vec::new();
-    for (index, (pointer, container)) in (0..MAX_CONTAINERS).zip(containers) {
-        let resolve = |port: &Value| match PortRef::deserialize(port).ok()? {
-            PortRef::Number(number) => Some(number),
-            PortRef::Name(name) => container.ports.iter().find(|own| own.name == name).map(|own| own.container_port),
-        };
-        for (field, first) in KINDS {
-            let Some(Value::Object(original)) = raw.pointer(&pointer).and_then(|raw| raw.get(field)) else { continue };
-            let (mut replacement, listener) = (original.clone(), first + index);
-            let handler = ["httpGet", "tcpSocket", "grpc"].into_iter().find_map(|kind| {
-                replacement.shift_remove(kind).filter(Value::is_object).map(|handler| (kind, handler))
-            });
-            // A probe with a host of its own does not come to the pod.
-            let Some((kind, mut handler)) = handler.filter(|(_, handler)| text(&handler["host"]).is_empty()) else {
+    for (index, placed) in (0..MAX_CONTAINERS).zip(pod.placed_containers()) {
+        let Some(raw_container) = raw.pointer(&placed.pointer) else { continue };
+        for kind in KINDS {
+            let Some(mut fields) = raw_container[kind.field].as_object().cloned() else { continue };
+            let Some(handler) = Handler::take_from(&mut fields) else { continue };
+            let Some(port) = handler.port_of(placed.container) else { continue };
+            if has_envoy && !handler.is_http() {
                 continue;
-            };
-            let Some(port) = resolve(&handler["port"]).filter(|_| kind == "httpGet" || !http_only) else { continue };
-            let action = action(kind, &handler);
-            if kind != "httpGet" {
-                handler = json!({"path": "/"});
             }
-            if !http_only {
-                handler["scheme"] = "HTTP".into();
-            }
-            handler["port"] = listener.into();
-            replacement.insert("httpGet".into(), handler);
-            let (container, replacement) = (pointer.clone(), replacement.into());
-            rewrites.push(Rewrite { container, field, replacement, probe: Probe { listener, port, action } });
+            let probe = Probe { listener: kind.first_port + index, port, action: handler.action() };
+            fields.insert("httpGet".into(), handler.moved_to(probe.listener, has_envoy));
+            let container = placed.pointer.clone();
+            rewrites.push(Rewrite { container, field: kind.field, replacement: fields.into(), probe });
         }
     }
     rewrites
 }
 
-fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
+/// The part of a probe that says what to call.
+struct Handler {
+    /// `httpGet`, `tcpSocket` or `grpc`.
+    kind: &'static str,
+    fields: Value,
 }
 
-fn action(kind: &str, handler: &Value) -> Action {
-    match kind {
-        "tcpSocket" => Action::Tcp,
-        "grpc" => Action::Grpc { service: text(&handler["service"]).into() },
-        _ => {
-            let path = text(&handler["path"]);
-            Action::Http {
-                tls: handler["scheme"] == "HTTPS",
-                path: format!("/{}", path.strip_prefix('/').unwrap_or(path)),
-                headers: Vec::deserialize(&handler["httpHeaders"]).unwrap_or_default(),
+impl Handler {
+    /// Removes the handler from a probe's fields. An `exec` probe has none that uses the network.
+    fn take_from(probe: &mut serde_json::Map<String, Value>) -> Option<Self> {
+        for kind in ["httpGet", "tcpSocket", "grpc"] {
+            if let Some(fields) = probe.shift_remove(kind)
+                && fields.is_object()
+            {
+                return Some(Self { kind, fields });
+            }
+        }
+        None
+    }
+
+    fn is_http(&self) -> bool {
+        self.kind == "httpGet"
+    }
+
+    /// The container's port that is called. A probe with a host of its own does not come to the pod at all.
+    fn port_of(&self, container: &Container) -> Option<u16> {
+        if !text(&self.fields["host"]).is_empty() {
+            return None;
+        }
+        match PortRef::deserialize(&self.fields["port"]).ok()? {
+            PortRef::Number(number) => Some(number),
+            PortRef::Name(name) => {
+                let named = container.ports.iter().find(|port| port.name == name)?;
+                Some(named.container_port)
             }
         }
     }
+
+    fn action(&self) -> Action {
+        match self.kind {
+            "tcpSocket" => Action::Tcp,
+            "grpc" => Action::Grpc { service: text(&self.fields["service"]).into() },
+            _ => {
+                let path = text(&self.fields["path"]);
+                Action::Http {
+                    tls: self.fields["scheme"] == "HTTPS",
+                    path: format!("/{}", path.strip_prefix('/').unwrap_or(path)),
+                    headers: Vec::deserialize(&self.fields["httpHeaders"]).unwrap_or_default(),
+                }
+            }
+        }
+    }
+
+    /// The `httpGet` with which the kubelet calls the sidecar's `listener` instead.
+    fn moved_to(self, listener: u16, has_envoy: bool) -> Value {
+        let mut http_get = if self.is_http() { self.fields } else { json!({"path": "/"}) };
+        if !has_envoy {
+            http_get["scheme"] = "HTTP".into();
+        }
+        http_get["port"] = listener.into();
+        http_get
+    }
+}
+
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
 }

@@ -140,25 +140,61 @@ impl Condition {
 pub struct Present {}
 
 impl Container {
+    /// Whether injection has added this container.
     pub fn is_ours(&self) -> bool {
         injected_pod::RESERVED_NAMES.contains(&self.name.as_str())
             || self.name.starts_with(injected_pod::DATAPLANE_CONTAINER)
     }
 }
 
+/// A container, and where it stands in its pod's manifest.
+pub struct PlacedContainer<'a> {
+    /// A JSON pointer, such as `/spec/initContainers/1`.
+    pub pointer: String,
+    pub container: &'a Container,
+}
+
 impl Pod {
+    /// The name of the pod's ServiceAccount.
     pub fn account(&self) -> &str {
-        let spellings = [&self.spec.service_account_name, &self.spec.service_account];
-        spellings.into_iter().find(|name| !name.is_empty()).map_or("default", String::as_str)
+        if !self.spec.service_account_name.is_empty() {
+            &self.spec.service_account_name
+        } else if !self.spec.service_account.is_empty() {
+            &self.spec.service_account
+        } else {
+            "default"
+        }
+    }
+
+    /// The containers, and then the init containers.
+    pub fn all_containers(&self) -> impl Iterator<Item = &Container> {
+        self.spec.containers.iter().chain(&self.spec.init_containers)
+    }
+
+    /// The same as [`Self::all_containers`], each with its place.
+    pub fn placed_containers(&self) -> Vec<PlacedContainer<'_>> {
+        let mut placed = Vec::new();
+        for (index, container) in self.spec.containers.iter().enumerate() {
+            placed.push(PlacedContainer { pointer: format!("/spec/containers/{index}"), container });
+        }
+        for (index, container) in self.spec.init_containers.iter().enumerate() {
+            placed.push(PlacedContainer { pointer: format!("/spec/initContainers/{index}"), container });
+        }
+        placed
+    }
+
+    pub fn has_init_container(&self, name: &str) -> bool {
+        self.spec.init_containers.iter().any(|container| container.name == name)
     }
 
     pub fn address(&self) -> Option<IpAddr> {
         self.status.pod_ip.parse().ok()
     }
 
-    /// One for each family.
+    /// The pod has one address in each family. `podIPs` repeats `podIP` as its first item.
     pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
-        self.address().into_iter().chain(self.status.pod_ips.iter().skip(1).filter_map(|other| other.ip.parse().ok()))
+        let further = self.status.pod_ips.iter().skip(1).filter_map(|other| other.ip.parse().ok());
+        self.address().into_iter().chain(further)
     }
 
     pub fn condition(&self, kind: &str) -> Option<&Condition> {
@@ -173,10 +209,13 @@ impl Pod {
         self.spec.readiness_gates.iter().any(|gate| gate.condition_type == kind)
     }
 
-    /// The readiness gates that we do not set.
+    /// Whether every readiness gate that someone else sets is open.
     pub fn others_gates_are_open(&self) -> bool {
-        let mut gates = self.spec.readiness_gates.iter().map(|gate| gate.condition_type.as_str());
-        gates.all(|gate| [keys::REGISTERED, keys::katalog::GATE].contains(&gate) || self.holds(gate))
+        self.spec.readiness_gates.iter().all(|gate| {
+            let kind = gate.condition_type.as_str();
+            let is_ours = kind == keys::REGISTERED || kind == keys::katalog::GATE;
+            is_ours || self.holds(kind)
+        })
     }
 
     /// Whether every container has ended for good, which frees the pod's address for another pod.
@@ -185,14 +224,13 @@ impl Pod {
     }
 
     pub fn is_injected_by_us(&self) -> bool {
-        let has = |name| self.spec.init_containers.iter().any(|container| container.name == name);
-        // consul-k8s's containers can have the same names.
-        has(injected_pod::INIT_CONTAINER)
-            && (has(injected_pod::SIDECAR_CONTAINER) || self.metadata.label(keys::MANAGED_BY) == Some("moorline"))
+        // consul-k8s's init container has the same name as ours, so it alone proves nothing.
+        let is_marked_as_ours = self.metadata.label(keys::MANAGED_BY) == Some("moorline");
+        self.has_init_container(injected_pod::INIT_CONTAINER) && (self.has_layer_four_sidecar() || is_marked_as_ours)
     }
 
     pub fn has_layer_four_sidecar(&self) -> bool {
-        self.spec.init_containers.iter().any(|container| container.name == injected_pod::SIDECAR_CONTAINER)
+        self.has_init_container(injected_pod::SIDECAR_CONTAINER)
     }
 
     /// Whether it was injected with redirection. consul-k8s's CNI plugin moves the mark on as it works.
@@ -200,43 +238,57 @@ impl Pod {
         matches!(self.metadata.annotation(keys::REDIRECT_STATUS), Some("enabled" | "waiting" | "complete"))
     }
 
-    /// Drops what only admission reads, and what no rule does, for a cache of every pod.
+    /// Drops the fields that the controller never reads, because it keeps every pod of the cluster in memory.
     pub(super) fn slim(&mut self) {
-        let Self { metadata, spec, status } = self;
-        let is_gate = |kind: &str| spec.readiness_gates.iter().any(|gate| gate.condition_type == kind);
-        status.conditions.retain_mut(|condition| {
-            if !condition.kind.starts_with(keys::OWN_PREFIX) {
-                (condition.reason, condition.message) = Default::default();
-            }
-            matches!(condition.kind.as_str(), "ContainersReady" | "Initialized")
-                || condition.kind.starts_with(keys::OWN_PREFIX)
-                || is_gate(&condition.kind)
-        });
-        if metadata.annotation(keys::katalog::NAMES).is_none() {
-            status.container_statuses = Vec::new();
+        self.slim_conditions();
+        if self.metadata.annotation(keys::katalog::NAMES).is_none() {
+            self.status.container_statuses = Vec::new();
         }
-        if status.pod_ips.len() < 2 {
-            status.pod_ips = Vec::new();
+        if self.status.pod_ips.len() < 2 {
+            self.status.pod_ips = Vec::new();
         }
-        (spec.volumes, spec.service_account, spec.dns_policy) = Default::default();
-        status.conditions.shrink_to_fit();
-        spec.readiness_gates.shrink_to_fit();
-        for containers in [&mut spec.containers, &mut spec.init_containers] {
+        self.spec.volumes = Vec::new();
+        self.spec.service_account = String::new();
+        self.spec.dns_policy = String::new();
+
+        self.spec.readiness_gates.shrink_to_fit();
+        for containers in [&mut self.spec.containers, &mut self.spec.init_containers] {
             containers.shrink_to_fit();
-            containers.iter_mut().for_each(|container| container.ports.shrink_to_fit());
+            for container in containers.iter_mut() {
+                container.ports.shrink_to_fit();
+            }
         }
     }
 
+    fn slim_conditions(&mut self) {
+        let gates = &self.spec.readiness_gates;
+        self.status.conditions.retain_mut(|condition| {
+            if condition.kind.starts_with(keys::OWN_PREFIX) {
+                return true;
+            }
+            condition.reason = String::new();
+            condition.message = String::new();
+            let is_gate = gates.iter().any(|gate| gate.condition_type == condition.kind);
+            is_gate || matches!(condition.kind.as_str(), "ContainersReady" | "Initialized")
+        });
+        self.status.conditions.shrink_to_fit();
+    }
+
+    /// Whether the pod leaves its DNS settings to the kubelet.
     pub fn has_usual_dns(&self) -> bool {
         matches!(self.spec.dns_policy.as_str(), "" | "ClusterFirst") && self.spec.dns_config.is_none()
     }
 
     pub fn ports(&self) -> impl Iterator<Item = &ContainerPort> {
-        self.spec.containers.iter().chain(&self.spec.init_containers).flat_map(|container| &container.ports)
+        self.all_containers().flat_map(|container| &container.ports)
     }
 
     pub fn port_named(&self, name: &str) -> Option<u16> {
-        self.ports().find(|port| !name.is_empty() && port.name == name).map(|port| port.container_port)
+        if name.is_empty() {
+            return None;
+        }
+        let port = self.ports().find(|port| port.name == name)?;
+        Some(port.container_port)
     }
 
     pub fn resolve(&self, port: &PortRef) -> Option<u16> {
@@ -247,6 +299,7 @@ impl Pod {
     }
 }
 
+/// A port as a Service or a probe gives it, by number or by a container port's name.
 #[derive(Clone, Debug, Deserialize, PartialEq)]
 #[serde(untagged, expecting = "expected a port number from 0 to 65535, or a port's name")]
 pub enum PortRef {

@@ -2,10 +2,13 @@
 
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
+use serde_path_to_error::Segment;
 
 use super::{Meta, Pod};
+use crate::text::json;
 
-/// Per-pod Services are found for this many of a workload's pods.
+/// A Service can select a single pod of a StatefulSet, so this many of its pods are judged one by one. The limit keeps
+/// a review of a huge workload quick.
 const MAX_ORDINALS: u32 = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -21,6 +24,15 @@ pub enum Kind {
     Rollout,
 }
 
+/// How the API server names a kind of object.
+#[derive(Clone, Copy, Debug)]
+pub struct Api {
+    pub api_version: &'static str,
+    pub kind: &'static str,
+    /// The plural that stands in its URLs.
+    pub resource: &'static str,
+}
+
 impl Kind {
     pub const ALL: [Self; 9] = [
         Self::Pod,
@@ -34,9 +46,8 @@ impl Kind {
         Self::Rollout,
     ];
 
-    /// Its `apiVersion`, its `kind` and its resource.
-    pub fn api(self) -> (&'static str, &'static str, &'static str) {
-        match self {
+    pub fn api(self) -> Api {
+        let (api_version, kind, resource) = match self {
             Self::Pod => ("v1", "Pod", "pods"),
             Self::Deployment => ("apps/v1", "Deployment", "deployments"),
             Self::StatefulSet => ("apps/v1", "StatefulSet", "statefulsets"),
@@ -46,16 +57,21 @@ impl Kind {
             Self::Job => ("batch/v1", "Job", "jobs"),
             Self::CronJob => ("batch/v1", "CronJob", "cronjobs"),
             Self::Rollout => ("argoproj.io/v1alpha1", "Rollout", "rollouts"),
-        }
+        };
+        Api { api_version, kind, resource }
     }
 
     pub fn name(self) -> &'static str {
-        self.api().1
+        self.api().kind
     }
 
-    /// The group counts too: other projects have a `Job` or a `StatefulSet` of their own.
     pub fn of(api_version: &str, kind: &str) -> Option<Self> {
-        Self::ALL.into_iter().find(|known| known.name() == kind && group(known.api().0) == group(api_version))
+        Self::in_group(group(api_version), kind)
+    }
+
+    /// The group counts too, because other projects have a `Job` or a `StatefulSet` of their own.
+    pub fn in_group(api_group: &str, kind: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|known| known.name() == kind && group(known.api().api_version) == api_group)
     }
 
     /// The JSON pointer to the pod template.
@@ -85,15 +101,24 @@ pub struct Malformed {
 
 /// Reads the part of `object` at `pointer`. An absent part is the default.
 pub fn read<T: DeserializeOwned + Default>(object: &Value, pointer: &str) -> Result<T, Malformed> {
-    let Some(part) = object.pointer(pointer).filter(|part| !part.is_null()) else { return Ok(T::default()) };
-    // Keeping track of the path is slow, and only an error needs it.
-    T::deserialize(part).or_else(|_| serde_path_to_error::deserialize(part)).map_err(|error| {
-        let step = |path: String, segment: &serde_path_to_error::Segment| match segment {
-            serde_path_to_error::Segment::Seq { index } => format!("{path}/{index}"),
-            serde_path_to_error::Segment::Map { key } => crate::text::json::pointer(&path, key),
-            _ => path,
-        };
-        Malformed { pointer: error.path().iter().fold(pointer.into(), step), cause: error.inner().to_string() }
+    let part = match object.pointer(pointer) {
+        None | Some(Value::Null) => return Ok(T::default()),
+        Some(part) => part,
+    };
+    if let Ok(value) = T::deserialize(part) {
+        return Ok(value);
+    }
+    // Keeping track of the path is slow, so only a part that has failed is read again with it.
+    serde_path_to_error::deserialize(part).map_err(|error| {
+        let mut pointer = pointer.to_owned();
+        for segment in error.path() {
+            match segment {
+                Segment::Seq { index } => pointer = format!("{pointer}/{index}"),
+                Segment::Map { key } => pointer = json::pointer(&pointer, key),
+                Segment::Enum { .. } | Segment::Unknown => {}
+            }
+        }
+        Malformed { pointer, cause: error.inner().to_string() }
     })
 }
 
@@ -103,7 +128,7 @@ pub struct Workload {
     pub metadata: Meta,
     /// The template, in the workload's namespace and under its name.
     pub template: Pod,
-    /// Of a StatefulSet's or an indexed Job's pods.
+    /// The numbers of a StatefulSet's or an indexed Job's pods. Other workloads' pods are all alike.
     ordinals: Option<std::ops::Range<u32>>,
 }
 
@@ -122,6 +147,20 @@ struct Ordinals {
     start: u32,
 }
 
+impl Scale {
+    fn ordinals_of(&self, kind: Kind) -> Option<std::ops::Range<u32>> {
+        let count = if kind == Kind::StatefulSet {
+            self.replicas
+        } else if self.completion_mode == "Indexed" {
+            self.completions
+        } else {
+            return None;
+        };
+        let count = count.unwrap_or(1).clamp(1, MAX_ORDINALS);
+        Some(self.ordinals.start..self.ordinals.start.saturating_add(count))
+    }
+}
+
 impl Workload {
     /// `namespace` is for an object that names none.
     pub fn read(kind: Kind, object: &Value, namespace: &str) -> Result<Self, Malformed> {
@@ -134,12 +173,7 @@ impl Workload {
         template.metadata.name.clone_from(&metadata.name);
         template.metadata.generate_name.clone_from(&metadata.generate_name);
         let scale: Scale = read(object, if kind == Kind::CronJob { "/spec/jobTemplate/spec" } else { "/spec" })?;
-        let count = match kind {
-            Kind::StatefulSet => Some(scale.replicas),
-            _ => (scale.completion_mode == "Indexed").then_some(scale.completions),
-        };
-        let start = scale.ordinals.start;
-        let ordinals = count.map(|count| start..start.saturating_add(count.unwrap_or(1).clamp(1, MAX_ORDINALS)));
+        let ordinals = scale.ordinals_of(kind);
         Ok(Self { kind, metadata, template, ordinals })
     }
 
@@ -156,8 +190,9 @@ impl Workload {
     pub fn pods(&self) -> impl Iterator<Item = Pod> {
         let mut common = self.template.clone();
         if self.kind == Kind::Job {
-            let labels = ["job-name", "batch.kubernetes.io/job-name"].map(|key| (key.into(), self.name().into()));
-            common.metadata.labels.extend(labels);
+            for key in ["job-name", "batch.kubernetes.io/job-name"] {
+                common.metadata.labels.insert(key.into(), self.name().into());
+            }
         }
         self.ordinals.clone().unwrap_or(0..1).map(move |ordinal| {
             let mut pod = common.clone();

@@ -105,8 +105,12 @@ fn plain_entries(annotations: &[(&str, &str)], adjust: impl Fn(&mut Pod)) -> Vec
     pod.status.container_statuses =
         from_value(json!([{"name": "orders", "ready": true}, {"name": "log-shipper"}])).expect("statuses");
     adjust(&mut pod);
-    let (plain, _) = NonMeshFeatures::read(&pod, None, &Config::default()).catalog_only.expect("a plain pod");
-    plain.entries(&pod, Placement { cluster: &ClusterId::parse("east").expect("an id"), node: Some(&node()) }, |_| true)
+    let catalog_only = NonMeshFeatures::read(&pod, None, &Config::default()).catalog_only.expect("a catalog-only pod");
+    catalog_only.entries(
+        &pod,
+        Placement { cluster: &ClusterId::parse("east").expect("an id"), node: Some(&node()) },
+        |_| true,
+    )
 }
 
 #[test]

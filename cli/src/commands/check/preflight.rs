@@ -9,7 +9,10 @@ use moorline_model::{
     consul::catalog::meta,
     contract::keys,
     finding::Finding,
-    kubernetes::{selector::Selector, workload::Workload},
+    kubernetes::{
+        selector::Selector,
+        workload::{Kind, Workload},
+    },
 };
 
 use crate::{
@@ -34,7 +37,7 @@ async fn look(
 ) -> anyhow::Result<()> {
     let webhooks = cluster.list(WEBHOOKS, None, "").await?;
     let selectors: Vec<Selector> = webhooks.iter().flat_map(preflight::their_selectors).collect();
-    let deployments = cluster.list(("apps/v1", "deployments"), None, "").await?;
+    let deployments = cluster.list(Kind::Deployment.api(), None, "").await?;
     let component = |subcommand| deployments.iter().find_map(|deployment| Component::read(deployment, subcommand));
     let (injector, sync) = (component("inject-connect"), component("sync-catalog"));
     findings.extend(injector.as_ref().and_then(|injector| preflight::settings_differ(injector, config)));

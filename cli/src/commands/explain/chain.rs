@@ -24,7 +24,7 @@ use serde_json::Value;
 
 use super::{parse, routes};
 use crate::{
-    live::{Cluster, tunnel},
+    live::{self, Cluster, tunnel},
     output::{self, Report, printable},
 };
 
@@ -90,7 +90,7 @@ impl<'a> Chain<'a> {
         {
             self.link(State::Unknown, "values", &error);
         }
-        match self.cluster.get(("v1", "namespaces"), None, &self.cluster.namespace).await {
+        match self.cluster.get(live::NAMESPACES, None, &self.cluster.namespace).await {
             Ok(namespace) => parse::<Namespace>(&namespace?).ok().map(|namespace| namespace.metadata),
             Err(error) => {
                 self.link(State::Unknown, "namespace", &format!("its labels are left out, as {error:#}"));
@@ -176,7 +176,7 @@ impl<'a> Chain<'a> {
         workload: &Workload,
         namespace: Option<&Meta>,
     ) -> anyhow::Result<(bool, Vec<Finding>)> {
-        let listed = self.cluster.list(("v1", "services"), Some(&self.cluster.namespace), "").await?;
+        let listed = self.cluster.list(live::SERVICES, Some(&self.cluster.namespace), "").await?;
         let index = listed.iter().map(parse::<Service>).collect::<anyhow::Result<moorline_cluster::ServiceIndex>>()?;
         let mut assessment = assess::workload(workload, namespace, |pod| index.selecting(pod), &self.config);
         let pod = &workload.template;

@@ -22,7 +22,10 @@ use moorline_model::{
 };
 
 use super::{chain::State, parse};
-use crate::{live::Cluster, output};
+use crate::{
+    live::{self, Cluster},
+    output,
+};
 
 const MAX_ROUTES: usize = 20;
 
@@ -115,7 +118,9 @@ pub async fn of_upstream(consul: &Client, upstream: &Upstream, has_envoy: bool) 
 /// What Consul's config entries ask of this pod that its sidecar cannot do.
 pub async fn beyond_layer_four(consul: &Client, pod: &Pod) -> Vec<Finding> {
     let mut demands = Vec::new();
-    for (kind, _, entry) in layer_seven::KINDS {
+    for entry_kind in layer_seven::KINDS {
+        let entry = entry_kind.in_consul;
+        let kind = entry_kind.custom_resource.kind;
         match consul.send(&connect::config_entries(entry)).await.and_then(|reply| connect::demands(kind, &reply)) {
             Ok(more) => demands.extend(more),
             Err(error) if error.is_unknown_kind() => {}
@@ -132,7 +137,7 @@ pub async fn beyond_layer_four(consul: &Client, pod: &Pod) -> Vec<Finding> {
 /// The Services of the pod's namespace. It may never call them, so none counts as broken.
 pub async fn of_services(cluster: &Cluster, consul: &Client, pod: &Pod) -> anyhow::Result<Vec<(State, String)>> {
     let id = super::cluster_of(pod)?;
-    let services = cluster.list(("v1", "services"), Some(&pod.metadata.namespace), "").await?;
+    let services = cluster.list(live::SERVICES, Some(&pod.metadata.namespace), "").await?;
     let mut routes = Vec::new();
     for service in services.iter().take(MAX_ROUTES) {
         let service: Service = parse(service)?;

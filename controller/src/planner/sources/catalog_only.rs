@@ -102,15 +102,15 @@ impl CatalogOnlyPods {
             let NonMeshFeatures { catalog_only, problems: mut findings, .. } =
                 NonMeshFeatures::read(pod, view.namespaces.get(&pod.metadata.namespace), config);
             let (mut entries, mut may_open) = (Vec::new(), false);
-            if let Some((catalog_only, _)) = catalog_only {
-                let (allowed, refused): (Vec<_>, Vec<_>) = catalog_only.names(pod, config).partition(Result::is_ok);
+            if let Some(catalog_only) = catalog_only {
+                let allowed = catalog_only.allowed_names(pod, config);
+                let refused = catalog_only.refused_names(pod, config);
                 let meshed = Identity::recorded(pod).map(|identity| identity.names()).unwrap_or_default();
-                let is_wanted = |name: &str| {
-                    allowed.contains(&Ok(name)) && !meshed.iter().any(|own| own.eq_ignore_ascii_case(name))
-                };
+                let is_wanted =
+                    |name: &str| allowed.contains(&name) && !meshed.iter().any(|own| own.eq_ignore_ascii_case(name));
                 entries = catalog_only.entries(pod, placement, is_wanted);
                 may_open = refused.is_empty() && catalog_only.fault(pod, placement).is_none();
-                findings.extend(refused.into_iter().filter_map(Result::err));
+                findings.extend(refused);
             }
             catalog.want(&owner, entries);
 

@@ -162,7 +162,7 @@ impl Reader<'_> {
             let is_from = |first: u16| port.checked_sub(first).is_some_and(|index| usize::from(index) < names);
             port == lifecycle
                 || is_from(PUBLIC_PORT)
-                || redirects && (port == OUTBOUND_PORT || may_listen_on(port, pod))
+                || redirects && (port == OUTBOUND_PORT || is_probe_port(port, pod))
                 || has_envoy && [lifecycle, ENVOY_ADMIN_PORT, ENVOY_READY_PORT].into_iter().any(is_from)
                 || merge_port == Some(port)
                 || dns_over_tcp && port == DNS_PORT
@@ -227,8 +227,14 @@ impl Settings {
     }
 }
 
-fn may_listen_on(port: u16, pod: &Pod) -> bool {
-    let containers = pod.spec.containers.iter().chain(&pod.spec.init_containers).filter(|one| !one.is_ours()).count();
-    let is_in = |first: u16| port.checked_sub(first).is_some_and(|i| i < MAX_CONTAINERS && usize::from(i) < containers);
-    KINDS.iter().any(|(_, first)| is_in(*first))
+/// Whether the sidecar would answer a probe of one of the pod's containers on `port`.
+fn is_probe_port(port: u16, pod: &Pod) -> bool {
+    let containers = pod.all_containers().filter(|container| !container.is_ours()).count();
+    let containers = containers.min(MAX_CONTAINERS.into());
+    KINDS.iter().any(|kind| is_among(port, kind.first_port, containers))
+}
+
+/// Whether `port` is one of the `count` ports from `first` on.
+fn is_among(port: u16, first: u16, count: usize) -> bool {
+    port >= first && usize::from(port - first) < count
 }
