@@ -1,7 +1,8 @@
-//! Answers reviews, from the caches.
+//! Answers reviews. It reads the caches, and asks the API server only for what they may not have seen yet.
 
 use std::time::Duration;
 
+use http::StatusCode;
 use moorline_cluster::Cache;
 use moorline_model::{
     finding::{Code, Finding},
@@ -19,7 +20,7 @@ use crate::{
     warn::Warner,
 };
 
-/// Well within the 10 s that the API server gives us.
+/// This is well within the 10 s that the API server gives a review.
 const NAMESPACE_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Admission {
@@ -34,56 +35,64 @@ impl Admission {
         Self { injector, cache, warner: Warner::default(), metrics }
     }
 
+    /// Answers the hook that injects new pods.
     pub(crate) async fn mutate(&self, request: &Request) -> Answer {
         if request.kind.kind != "Pod" || request.operation != "CREATE" {
-            return Answer::default();
+            return Answer::unchanged();
         }
-        let mut pod: Pod = match workload::read(&request.object, "") {
-            Ok(pod) if request.object.is_object() => pod,
-            Ok(_) => return Answer::refusing(400, "the review holds no pod".into()),
-            Err(bad) => return Answer::refusing(400, format!("cannot read the pod at {}: {}", bad.pointer, bad.cause)),
+        let pod = match read_pod(request) {
+            Ok(pod) => pod,
+            Err(cause) => return Answer::bad_request(cause),
         };
-        if !request.namespace.is_empty() {
-            pod.metadata.namespace.clone_from(&request.namespace);
-        }
-        if let Decision::Skip(reason) = decision::decide(&pod, None, &self.injector.config)
-            && !NonMeshFeatures::are_asked_for(&pod, &self.injector.config)
+        let config = &self.injector.config;
+        if let Decision::Skip(reason) = decision::decide(&pod, None, config)
+            && !NonMeshFeatures::are_asked_for(&pod, config)
         {
             tracing::debug!(pod = pod.metadata.path(), %reason, "not injected");
-            return Answer::default();
+            return Answer::unchanged();
         }
+
+        // The namespace's labels may change how the pod is injected, so a guess would not be safe.
         let name = &pod.metadata.namespace;
-        // Its labels may change how the pod is injected, so a guess would not be safe.
         let Ok(Ok(namespace)) = tokio::time::timeout(NAMESPACE_TIMEOUT, self.cache.namespace(name)).await else {
-            return Answer::refusing(
-                503,
-                format!("Moorline cannot read namespace {name} from the API server; try again"),
-            );
+            let message = format!("Moorline cannot read namespace {name} from the API server; try again");
+            return Answer::Refuse { code: StatusCode::SERVICE_UNAVAILABLE, message };
         };
         let has_cni_plugin = self.cache.has_cni_plugin() == Some(true);
         let surroundings = Surroundings { namespace: namespace.as_ref(), has_cni_plugin };
-        match self.injector.inject_among(&request.object, &pod, surroundings) {
+        let patch = match self.injector.inject_among(&request.object, &pod, surroundings) {
+            Outcome::Patch(patch) => patch,
             Outcome::Refused(findings) => {
-                tracing::info!(
-                    pod = pod.metadata.path(),
-                    cause = findings.first().map(|first| &first.message),
-                    "refused"
-                );
-                Answer::invalid(&findings)
+                let cause = findings.first().map(|first| &first.message);
+                tracing::info!(pod = pod.metadata.path(), cause, "refused");
+                return Answer::cannot_inject(&findings);
             }
-            Outcome::Patch(patch) => {
-                let findings = self.warner.about_pod(pod, &self.cache, &self.injector.config);
-                // Pod Security would refuse it next, and name no way out.
-                match findings.iter().find(|finding| finding.code == Code::PodSecurity) {
-                    Some(finding) => Answer::invalid(std::slice::from_ref(finding)),
-                    None => Answer { patch, warnings: findings.iter().map(Finding::one_line).collect(), refusal: None },
-                }
-            }
+        };
+
+        let findings = self.warner.about_pod(pod, &self.cache, config);
+        // Pod Security would refuse the pod next, and name no way out.
+        if let Some(finding) = findings.iter().find(|finding| finding.code == Code::PodSecurity) {
+            return Answer::cannot_inject(std::slice::from_ref(finding));
         }
+        Answer::Allow { patch, warnings: findings.iter().map(Finding::one_line).collect() }
     }
 
-    /// Never refuses.
+    /// Answers the hook that sees workloads and Services. It never refuses one.
     pub(crate) async fn warn(&self, request: &Request) -> Answer {
-        Answer { warnings: self.warner.about(request, &self.cache, &self.injector.config).await, ..Answer::default() }
+        let findings = self.warner.about(request, &self.cache, &self.injector.config).await;
+        Answer::with_warnings(findings.iter().map(Finding::one_line).collect())
     }
+}
+
+fn read_pod(request: &Request) -> Result<Pod, String> {
+    let mut pod: Pod = workload::read(&request.object, "")
+        .map_err(|malformed| format!("cannot read the pod at {}: {}", malformed.pointer, malformed.cause))?;
+    if !request.object.is_object() {
+        return Err("the review holds no pod".into());
+    }
+    // A pod that a controller creates names no namespace of its own.
+    if !request.namespace.is_empty() {
+        pod.metadata.namespace.clone_from(&request.namespace);
+    }
+    Ok(pod)
 }

@@ -7,10 +7,9 @@ mod patch;
 mod review;
 mod server;
 mod warn;
-mod without;
 
 pub use admission::Admission;
 pub use inject::{Injector, Outcome, Surroundings};
 pub use metrics::Metrics;
-pub use patch::Patch;
+
 pub use server::serve;

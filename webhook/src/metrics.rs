@@ -19,8 +19,9 @@ pub struct Metrics {
 
 impl Metrics {
     pub fn register(registry: &mut Registry) -> Self {
-        let metrics =
-            Self { reviews: Family::default(), duration: Histogram::new(exponential_buckets(0.0001, 4.0, 9)) };
+        // The buckets reach from 0.1 ms to 6.5 s, which is most of the 10 s that the API server waits.
+        let duration = Histogram::new(exponential_buckets(0.0001, 4.0, 9));
+        let metrics = Self { reviews: Family::default(), duration };
         registry.register("admission_reviews", "Reviews answered", metrics.reviews.clone());
         registry.register("admission_duration_seconds", "Time to answer a review", metrics.duration.clone());
         metrics

@@ -1,95 +1,78 @@
-//! Builds a JSON patch that only adds, on the raw object, so that fields we do not know survive.
+//! Builds a JSON patch that only adds. It works on the pod's raw JSON, so that fields which we do not know survive.
 
+use json_patch::{AddOperation, Patch, PatchOperation, jsonptr::PointerBuf};
+use moorline_model::text::json;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-/// Kept as text, which is how it is sent.
-#[derive(Debug, Default, PartialEq)]
-pub struct Patch(Vec<u8>);
+const ANNOTATIONS: &str = "/metadata/annotations";
+const LABELS: &str = "/metadata/labels";
 
-impl Patch {
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    pub(crate) fn json(&self) -> &[u8] {
-        &self.0
-    }
-
-    pub fn operations(&self) -> serde_json::Result<json_patch::Patch> {
-        if self.is_empty() { Ok(json_patch::Patch::default()) } else { serde_json::from_slice(&self.0) }
-    }
-}
-
-#[derive(Serialize)]
-#[serde(tag = "op", rename = "add")]
-struct Add<'a, T> {
-    path: &'a str,
-    value: T,
-}
-
-pub(crate) struct Additions<'a> {
+/// Its methods take JSON pointers, such as `/spec/containers/0/env`.
+pub(crate) struct PatchBuilder<'a> {
     original: &'a Value,
-    text: Vec<u8>,
+    operations: Vec<PatchOperation>,
+    /// The objects and lists that the original lacks, and an earlier operation has added.
     created: Vec<String>,
 }
 
-impl<'a> Additions<'a> {
-    pub fn to(original: &'a Value) -> Self {
-        Self { original, text: Vec::new(), created: Vec::new() }
+impl<'a> PatchBuilder<'a> {
+    pub fn new(original: &'a Value) -> Self {
+        Self { original, operations: Vec::new(), created: Vec::new() }
     }
 
-    /// No step of `pointer` may need an escape.
-    pub fn get(&self, pointer: &str) -> Option<&'a Value> {
-        let step = |value: &'a Value, step: &str| match value {
-            Value::Array(items) => items.get(step.parse::<usize>().ok()?),
-            _ => value.get(step),
-        };
-        pointer.split('/').skip(1).try_fold(self.original, step).filter(|value| !value.is_null())
+    /// What the pod had at `pointer` before the patch. As in Kubernetes, a null is nothing.
+    pub fn original(&self, pointer: &str) -> Option<&'a Value> {
+        self.original.pointer(pointer).filter(|value| !value.is_null())
     }
 
+    pub fn annotate(&mut self, key: &str, value: impl Into<String>) {
+        self.set(ANNOTATIONS, key, value.into());
+    }
+
+    pub fn label(&mut self, key: &str, value: &str) {
+        self.set(LABELS, key, value);
+    }
+
+    /// Sets a member of the object at `parent`, unless it has that value already.
     pub fn set(&mut self, parent: &str, key: &str, value: impl Into<Value>) {
         let value = value.into();
-        if self.get(parent).and_then(|parent| parent.get(key)) != Some(&value) {
-            self.ensure(parent, json!({}));
-            self.add(&moorline_model::text::json::pointer(parent, key), value);
+        let present = self.original(parent).and_then(|parent| parent.get(key));
+        if present != Some(&value) {
+            self.create_if_missing(parent, json!({}));
+            self.add(&json::pointer(parent, key), value);
         }
     }
 
-    pub fn push(&mut self, list: &str, value: impl Serialize) {
-        self.ensure(list, json!([]));
-        self.add(&format!("{list}/-"), value);
+    pub fn push(&mut self, list: &str, item: impl Serialize) {
+        self.create_if_missing(list, json!([]));
+        self.add(&format!("{list}/-"), json!(item));
     }
 
-    /// Shifts the list's items, so pointers into it must be used first.
-    pub fn insert(&mut self, list: &str, index: usize, value: impl Serialize) {
-        self.ensure(list, json!([]));
-        self.add(&format!("{list}/{index}"), value);
+    /// This shifts the items after `index`, so every change to them must come first.
+    pub fn insert(&mut self, list: &str, index: usize, item: impl Serialize) {
+        self.create_if_missing(list, json!([]));
+        self.add(&format!("{list}/{index}"), json!(item));
     }
 
-    /// A patch that does not apply rejects the pod, so missing parents are made first.
-    fn ensure(&mut self, pointer: &str, empty: Value) {
-        if self.get(pointer).is_some() || self.created.iter().any(|created| created == pointer) {
+    pub fn finish(self) -> Patch {
+        Patch(self.operations)
+    }
+
+    /// An operation under a missing parent does not apply, and the API server would then reject the pod.
+    fn create_if_missing(&mut self, pointer: &str, empty: Value) {
+        if self.original(pointer).is_some() || self.created.iter().any(|created| created == pointer) {
             return;
         }
         if let Some((parent, _)) = pointer.rsplit_once('/') {
-            self.ensure(parent, json!({}));
+            self.create_if_missing(parent, json!({}));
         }
         self.created.push(pointer.into());
         self.add(pointer, empty);
     }
 
-    fn add(&mut self, path: &str, value: impl Serialize) {
-        if self.text.is_empty() {
-            self.text.reserve(8 << 10);
-        }
-        self.text.push(if self.text.is_empty() { b'[' } else { b',' });
-        // Writing to memory cannot fail. If it did, the API server would refuse the broken patch, and the pod.
-        let _ = serde_json::to_writer(&mut self.text, &Add { path, value });
-    }
-
-    pub fn finish(mut self) -> Patch {
-        self.text.extend((!self.text.is_empty()).then_some(b']'));
-        Patch(self.text)
+    fn add(&mut self, pointer: &str, value: Value) {
+        let path = PointerBuf::parse(pointer).expect("pointers are made of our own constants and escaped keys");
+        self.operations.push(PatchOperation::Add(AddOperation { path, value }));
     }
 }

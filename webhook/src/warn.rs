@@ -22,7 +22,9 @@ use crate::review::Request;
 
 /// Objects that are applied together arrive here sooner than through a watch, so they are remembered this long.
 const WATCH_LAG: Duration = Duration::from_secs(1);
+/// This bounds the memory of a burst of reviews. One `kubectl apply` sends fewer in a second.
 const MAX_RECENT: usize = 256;
+/// A warning is not worth holding `kubectl apply` up for longer.
 const PODS_TIMEOUT: Duration = Duration::from_secs(1);
 
 enum Applied {
@@ -30,102 +32,143 @@ enum Applied {
     Workload(Box<Workload>),
 }
 
+/// An object from a review of the last moment, which the caches may not have yet.
+struct Recent {
+    at: Instant,
+    object: Applied,
+}
+
 #[derive(Default)]
 pub(crate) struct Warner {
-    recent: Mutex<VecDeque<(Instant, Applied)>>,
+    recent: Mutex<VecDeque<Recent>>,
+}
+
+impl Applied {
+    /// Gives `None` for another kind of object, and for one that the API server is about to refuse as malformed.
+    fn read(request: &Request) -> Option<Self> {
+        if let Some(kind) = Kind::in_group(&request.kind.group, &request.kind.kind) {
+            let workload = Workload::read(kind, &request.object, &request.namespace).ok()?;
+            Some(Self::Workload(workload.into()))
+        } else if request.kind.kind == "Service" {
+            let mut service: Service = workload::read(&request.object, "").ok()?;
+            service.metadata.namespace.clone_from(&request.namespace);
+            Some(Self::Service(service.into()))
+        } else {
+            None
+        }
+    }
 }
 
 impl Warner {
-    fn recent(&self) -> MutexGuard<'_, VecDeque<(Instant, Applied)>> {
+    pub fn about_pod(&self, pod: Pod, cache: &Cache, config: &Config) -> Vec<Finding> {
+        self.about_workload(&Workload::of_pod(pod), None, &cache.read(), config)
+    }
+
+    /// Finds the mistakes in the workload or the Service of a review.
+    pub async fn about(&self, request: &Request, cache: &Cache, config: &Config) -> Vec<Finding> {
+        if decision::unserved_namespace(&request.namespace, config).is_some() {
+            return Vec::new();
+        }
+        let Some(object) = Applied::read(request) else { return Vec::new() };
+        let findings = match &object {
+            Applied::Workload(workload) => self.about_workload(workload, None, &cache.read(), config),
+            Applied::Service(service) => self.about_service(service, cache, config).await,
+        };
+        if request.dry_run != Some(true) {
+            self.recent().push_back(Recent { at: Instant::now(), object });
+        }
+        findings
+    }
+
+    fn recent(&self) -> MutexGuard<'_, VecDeque<Recent>> {
         let mut recent = self.recent.lock().unwrap_or_else(PoisonError::into_inner);
-        while recent.len() > MAX_RECENT || recent.front().is_some_and(|(at, _)| at.elapsed() > WATCH_LAG) {
+        while recent.len() > MAX_RECENT || recent.front().is_some_and(|oldest| oldest.at.elapsed() > WATCH_LAG) {
             recent.pop_front();
         }
         recent
     }
 
-    pub fn about_pod(&self, pod: Pod, cache: &Cache, config: &Config) -> Vec<Finding> {
-        self.findings(&Workload::of_pod(pod), None, &cache.read(), config)
-    }
-
-    pub async fn about(&self, request: &Request, cache: &Cache, config: &Config) -> Vec<String> {
-        if decision::unserved_namespace(&request.namespace, config).is_some() {
-            return Vec::new();
-        }
-        let kind = Kind::of(&format!("{}/", request.kind.group), &request.kind.kind);
-        let (warnings, applied) =
-            if let Some(Ok(workload)) = kind.map(|kind| Workload::read(kind, &request.object, &request.namespace)) {
-                let findings = self.findings(&workload, None, &cache.read(), config);
-                (findings.iter().map(Finding::one_line).collect(), Applied::Workload(workload.into()))
-            } else if let ("Service", Ok(mut service)) =
-                (request.kind.kind.as_str(), workload::read::<Service>(&request.object, ""))
-            {
-                service.metadata.namespace.clone_from(&request.namespace);
-                (self.about_service(&service, cache, config).await, Applied::Service(service.into()))
-            } else {
-                return Vec::new();
-            };
-        if request.dry_run != Some(true) {
-            self.recent().push_back((Instant::now(), applied));
-        }
-        warnings
-    }
-
-    async fn about_service(&self, service: &Service, cache: &Cache, config: &Config) -> Vec<String> {
-        let mut warnings: Vec<String> = keys::on_service(service, config).iter().map(Finding::one_line).collect();
+    async fn about_service(&self, service: &Service, cache: &Cache, config: &Config) -> Vec<Finding> {
+        let mut findings = keys::on_service(service, config);
         if service.is_ignored() || service.selector().is_none() {
-            return warnings;
+            return findings;
         }
         let mut workloads = self.selected_workloads(service, &cache.read());
-        if workloads.is_empty() {
-            // Bare pods and those of operators have no template to look at.
-            let pods = tokio::time::timeout(PODS_TIMEOUT, cache.some_injected_pods(service)).await;
-            workloads.extend(pods.into_iter().flatten().flatten().map(Workload::of_pod));
+        // Bare pods, and those of operators, have no template to look at.
+        if workloads.is_empty()
+            && let Ok(Ok(pods)) = tokio::time::timeout(PODS_TIMEOUT, cache.some_injected_pods(service)).await
+        {
+            workloads.extend(pods.into_iter().map(Workload::of_pod));
         }
-        let is_conflict = |finding: &Finding| {
-            matches!(
-                finding.code,
-                Code::MultipleServices | Code::AccountMismatch | Code::SuccessorsWillFail | Code::JobSelected
-            )
-        };
+
         let view = cache.read();
-        let findings = workloads.iter().flat_map(|workload| self.findings(workload, Some(service), &view, config));
-        let mut conflicts: Vec<Finding> = findings.filter(is_conflict).collect();
+        let mut conflicts = Vec::new();
+        for workload in &workloads {
+            conflicts.extend(self.about_workload(workload, Some(service), &view, config));
+        }
+        conflicts.retain(can_be_caused_by_a_service);
         conflicts.dedup_by(|later, earlier| later.fix == earlier.fix);
-        warnings.extend(conflicts.iter().map(Finding::one_line));
-        warnings
+        findings.extend(conflicts);
+        findings
     }
 
     fn selected_workloads(&self, service: &Service, view: &View) -> Vec<Workload> {
-        let (recent, namespace) = (self.recent(), &service.metadata.namespace);
-        let recent = recent.iter().filter_map(|(_, applied)| match applied {
-            Applied::Workload(workload) if workload.metadata.namespace == *namespace => Some(&**workload),
-            _ => None,
-        });
-        let latest: BTreeMap<_, _> = view.workloads(namespace).chain(recent).map(|w| ((w.kind, w.name()), w)).collect();
-        latest
-            .into_values()
-            .filter(|workload| workload.pods().any(|pod| service.selects(&pod.metadata)))
-            .cloned()
-            .collect()
+        let namespace = &service.metadata.namespace;
+        let recent = self.recent();
+        // A workload from a review replaces the older copy in the cache.
+        let mut latest = BTreeMap::new();
+        for workload in view.workloads(namespace) {
+            latest.insert((workload.kind, workload.name()), workload);
+        }
+        for one in recent.iter() {
+            if let Applied::Workload(workload) = &one.object
+                && workload.metadata.namespace == *namespace
+            {
+                latest.insert((workload.kind, workload.name()), workload);
+            }
+        }
+        let is_selected = |workload: &&Workload| workload.pods().any(|pod| service.selects(&pod.metadata));
+        latest.into_values().filter(is_selected).cloned().collect()
     }
 
-    fn findings(&self, workload: &Workload, incoming: Option<&Service>, view: &View, config: &Config) -> Vec<Finding> {
+    /// `incoming` is the Service under review, if there is one.
+    fn about_workload(
+        &self,
+        workload: &Workload,
+        incoming: Option<&Service>,
+        view: &View,
+        config: &Config,
+    ) -> Vec<Finding> {
+        let namespace = &workload.metadata.namespace;
         let recent = self.recent();
-        let newer = recent.iter().filter_map(|(_, applied)| match applied {
-            Applied::Service(service) if service.metadata.namespace == workload.metadata.namespace => Some(&**service),
-            _ => None,
-        });
-        let newer: Vec<&Service> = newer.chain(incoming).collect();
+        let mut newer: Vec<&Service> = Vec::new();
+        for one in recent.iter() {
+            if let Applied::Service(service) = &one.object
+                && service.metadata.namespace == *namespace
+            {
+                newer.push(service);
+            }
+        }
+        newer.extend(incoming);
+
         let selecting = |pod: &Meta| {
-            let all = view.services.selecting(pod).into_iter().chain(newer.iter().copied());
-            let latest: BTreeMap<&str, &Service> = all.map(|service| (service.name(), service)).collect();
+            // A Service from a review replaces the older copy in the cache.
+            let mut latest = BTreeMap::new();
+            for service in view.services.selecting(pod).into_iter().chain(newer.iter().copied()) {
+                latest.insert(service.name(), service);
+            }
             latest.into_values().filter(|service| service.selects(pod)).collect()
         };
-        let mut findings =
-            assess::workload(workload, view.namespaces.get(&workload.metadata.namespace), selecting, config).findings;
-        // The Service may be the next object in the same file.
+        let mut findings = assess::workload(workload, view.namespaces.get(namespace), selecting, config).findings;
+        // The workload's Service may be the next object in the same file.
         findings.retain(|finding| finding.code != Code::NoService);
         findings
     }
+}
+
+fn can_be_caused_by_a_service(finding: &Finding) -> bool {
+    matches!(
+        finding.code,
+        Code::MultipleServices | Code::AccountMismatch | Code::SuccessorsWillFail | Code::JobSelected
+    )
 }

@@ -44,7 +44,7 @@ fn secured() -> Config {
 fn patch(injector: &Injector, raw: &Value, has_cni_plugin: bool) -> json_patch::Patch {
     let pod: Pod = serde_json::from_value(raw.clone()).expect("a pod");
     match injector.inject_among(raw, &pod, Surroundings { namespace: None, has_cni_plugin }) {
-        Outcome::Patch(patch) => patch.operations().expect("a patch"),
+        Outcome::Patch(patch) => patch,
         Outcome::Refused(findings) => panic!("{findings:?}"),
     }
 }

@@ -99,7 +99,7 @@ fn survives(before: &Value, after: &Value) -> bool {
 
 fn patch(injector: &Injector, raw: &Value) -> json_patch::Patch {
     match injector.inject(raw, &serde_json::from_value::<Pod>(raw.clone()).expect("a pod"), None) {
-        Outcome::Patch(patch) => patch.operations().expect("a patch"),
+        Outcome::Patch(patch) => patch,
         Outcome::Refused(findings) => panic!("{findings:?}"),
     }
 }

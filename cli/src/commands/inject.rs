@@ -66,7 +66,7 @@ pub fn run(args: &Args) -> anyhow::Result<Report> {
             match injector.inject(raw, &workload.template, namespaces.get(&workload.metadata.namespace)) {
                 Outcome::Patch(patch) if patch.is_empty() => {}
                 Outcome::Patch(patch) => {
-                    json_patch::patch(raw, &patch.operations()?)?;
+                    json_patch::patch(raw, &patch)?;
                     document.span = None;
                 }
                 Outcome::Refused(findings) => {

@@ -1,45 +1,62 @@
 //! The parts of a pod's spec that we write, typed so that they go straight into the patch.
 
-use std::borrow::Cow;
-
 use moorline_model::annotations::settings::Size;
 use serde::Serialize;
-use serde_json::{Map, Value};
+use serde_json::{Value, json};
 
-/// The kubelet expands `$(NAME)` in a variable or an argument, so `$` is doubled to stay text.
-pub(crate) fn literal(text: impl ToString) -> String {
-    let text = text.to_string();
-    if text.contains('$') { text.replace('$', "$$") } else { text }
+/// Keeps `text` as it is in a variable or an argument, where the kubelet would expand `$(NAME)`.
+pub(crate) fn literal(text: &str) -> String {
+    text.replace('$', "$$")
 }
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct Container<'a> {
-    pub name: Cow<'a, str>,
+pub(crate) struct Container {
+    pub name: String,
     pub image: String,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub image_pull_policy: Option<&'a str>,
-    #[serde(skip_serializing_if = "<[_]>::is_empty")]
-    pub command: &'static [&'static str],
-    pub env: Vec<Variable<'a>>,
-    pub volume_mounts: Vec<Mount<'a>>,
-    pub resources: Cow<'a, Size>,
+    pub image_pull_policy: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub command: Vec<&'static str>,
+    pub env: Vec<Variable>,
+    pub volume_mounts: Vec<Mount>,
+    pub resources: Size,
     pub termination_message_policy: &'static str,
     pub security_context: SecurityContext,
-    /// The fields that only some have.
     #[serde(flatten)]
-    pub more: Map<String, Value>,
+    pub sidecar: SidecarFields,
 }
 
-impl Container<'_> {
-    pub fn set(&mut self, field: &str, value: impl Into<Value>) {
-        self.more.insert(field.into(), value.into());
+/// The fields of a container that only a sidecar has.
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct SidecarFields {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub restart_policy: Option<&'static str>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub ports: Vec<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lifecycle: Option<Value>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub args: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub startup_probe: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub liveness_probe: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub readiness_probe: Option<Value>,
+}
+
+impl Container {
+    pub fn mounts(&self, volume: &str) -> bool {
+        self.volume_mounts.iter().any(|mount| mount.is_of(volume))
     }
 }
 
+/// An environment variable.
 #[derive(Serialize)]
-pub(crate) struct Variable<'a> {
-    pub name: &'a str,
+pub(crate) struct Variable {
+    pub name: String,
     #[serde(flatten)]
     source: Source,
 }
@@ -54,36 +71,47 @@ enum Source {
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
 enum Reference {
-    FieldRef { field_path: Cow<'static, str> },
+    FieldRef { field_path: String },
 }
 
-impl<'a> Variable<'a> {
-    pub fn text(name: &'a str, value: impl ToString) -> Self {
-        Self::expanded(name, literal(value))
+impl Variable {
+    pub fn text(name: &str, value: impl ToString) -> Self {
+        Self::expanded(name, literal(&value.to_string()))
     }
 
-    pub fn json(name: &'a str, value: &impl Serialize) -> Self {
-        Self::text(name, serde_json::to_string(value).unwrap_or_default())
+    pub fn json(name: &str, value: &impl Serialize) -> Self {
+        Self::text(name, json!(value))
     }
 
-    /// `value` may name other variables, so it must hold no user's text.
-    pub fn expanded(name: &'a str, value: String) -> Self {
-        Self { name, source: Source::Value(value) }
+    /// The kubelet expands the other variables that `value` names, so it must hold no user's text.
+    pub fn expanded(name: &str, value: String) -> Self {
+        Self { name: name.into(), source: Source::Value(value) }
     }
 
-    pub fn of_pod(name: &'a str, path: impl Into<Cow<'static, str>>) -> Self {
-        Self { name, source: Source::ValueFrom(Reference::FieldRef { field_path: path.into() }) }
+    /// The kubelet fills this in from a field of the pod.
+    pub fn of_pod(name: &str, field_path: &str) -> Self {
+        Self { name: name.into(), source: Source::ValueFrom(Reference::FieldRef { field_path: field_path.into() }) }
+    }
+
+    /// The kubelet fills this in from an annotation of the pod.
+    pub fn of_annotation(name: &str, key: &str) -> Self {
+        Self::of_pod(name, &format!("metadata.annotations['{key}']"))
     }
 }
 
 #[derive(Serialize)]
 #[serde(untagged, rename_all_fields = "camelCase")]
-pub(crate) enum Mount<'a> {
-    Ours { name: &'static str, mount_path: &'static str, read_only: bool },
-    Users(&'a Value),
+pub(crate) enum Mount {
+    Ours {
+        name: &'static str,
+        mount_path: &'static str,
+        read_only: bool,
+    },
+    /// A mount from the pod's annotation, as its author wrote it.
+    Users(Value),
 }
 
-impl Mount<'_> {
+impl Mount {
     pub fn is_of(&self, volume: &str) -> bool {
         matches!(self, Self::Ours { name, .. } if *name == volume)
     }
@@ -115,7 +143,7 @@ enum Seccomp {
 }
 
 impl SecurityContext {
-    /// Passes Pod Security `restricted`.
+    /// Runs as the user and the group `id`, in a way that passes Pod Security `restricted`.
     pub fn restricted(id: i64) -> Self {
         Self {
             run_as_user: id,
@@ -136,6 +164,8 @@ impl SecurityContext {
 
     /// A capability that is added takes effect only for root.
     pub fn allow_net_admin(&mut self) {
-        (self.run_as_user, self.run_as_non_root, self.capabilities.add) = (0, false, Some(["NET_ADMIN"]));
+        self.run_as_user = 0;
+        self.run_as_non_root = false;
+        self.capabilities.add = Some(["NET_ADMIN"]);
     }
 }
