@@ -19,13 +19,15 @@ use crate::{
 
 /// A page is 32 addresses, so that it fits an entry's meta.
 const PAGE_BITS: u8 = 5;
-/// A blocking query wakes for every change under a service name, so the pages are spread over this many.
+/// A blocking query wakes for every change under a service name, so the pages are spread over this many names. The
+/// number is prime, so that ranges of any size spread evenly.
 const SERVICE_NAMES: u128 = 31;
+/// The other four pairs of an entry's meta are kept for the cluster's mark.
 const MAX_CHUNKS: usize = MAX_META_PAIRS - 4;
 
 pub type Page = BTreeMap<IpAddr, Listing>;
 
-/// A page, or the ranges.
+/// What one entry of the address index holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Part {
     Page(IpNet),
@@ -42,6 +44,7 @@ pub fn node_name(cluster: &ClusterId) -> String {
 }
 
 impl Part {
+    /// The Consul service under which this part is listed.
     pub fn service(self) -> String {
         let number = match self {
             Self::Ranges => return ADDRESS_INDEX_SERVICE.into(),
@@ -60,27 +63,34 @@ impl Part {
     }
 
     fn entry(self, content: &impl Serialize, cluster: &ClusterId) -> Entry {
-        let meta = cluster.mark().into_iter().chain(catalog::spread(meta::ADDRESS_INDEX, content)).collect();
+        let mut meta = cluster.mark();
+        meta.extend(catalog::spread(meta::ADDRESS_INDEX, content));
         let instance = Instance { id: self.id(cluster), service: self.service(), meta, ..Instance::default() };
         let check = Check::readiness("addresses", &instance, None);
         Entry { node: node_name(cluster), node_address: "127.0.0.1".into(), instance, check }
     }
 }
 
-/// Where the listings outgrow the entry, the longest are closed: refused, never plain.
+/// Where the listings outgrow the entry, the longest are closed. Calls to those addresses are then refused, and never
+/// sent without mTLS.
 pub fn page_entry(network: IpNet, mut page: Page, cluster: &ClusterId) -> Entry {
     while catalog::spread(meta::ADDRESS_INDEX, &page).len() > MAX_CHUNKS {
-        let size = |listing: &&mut Listing| serde_json::to_string(listing).map_or(0, |json| json.len());
-        page.values_mut().max_by_key(size).into_iter().for_each(|longest| *longest = Listing::Closed);
+        if let Some(longest) = page.values_mut().max_by_key(|listing| json_length(listing)) {
+            *longest = Listing::Closed;
+        }
     }
     Part::Page(network).entry(&page, cluster)
+}
+
+fn json_length(listing: &Listing) -> usize {
+    serde_json::to_string(listing).unwrap_or_default().len()
 }
 
 pub fn ranges_entry(ranges: &Ranges, cluster: &ClusterId) -> Entry {
     Part::Ranges.entry(ranges, cluster)
 }
 
-/// A [`Page`] or the [`Ranges`].
+/// Reads a [`Page`] or the [`Ranges`] from their entry.
 pub fn read<T: serde::de::DeserializeOwned>(instance: &Instance) -> Option<T> {
     instance.gather(meta::ADDRESS_INDEX)
 }

@@ -18,6 +18,7 @@ use crate::{
 /// Where storage drivers and cloud providers run pods that a cluster needs before it can run ours.
 const PROVIDER_NAMESPACES: [&str; 4] = ["local-path-storage", "openebs", "gmp-system", "gke-managed-cim"];
 
+/// Declares structs whose fields each stand beside their default, as in `values.yaml`.
 macro_rules! values {
     ($($(#[$doc:meta])* $name:ident { $($(#[$key:meta])* $field:ident: $kind:ty = $default:expr,)+ })+) => {$(
         $(#[$doc])*
@@ -220,7 +221,8 @@ impl Consul {
 
     /// The namespaces that alone may hold `name`, if it is tied to some.
     pub fn owners_of(&self, name: &str) -> Option<&[String]> {
-        self.service_namespaces.iter().find(|(tied, _)| tied.eq_ignore_ascii_case(name)).map(|(_, owners)| &owners[..])
+        let (_, owners) = self.service_namespaces.iter().find(|(tied, _)| tied.eq_ignore_ascii_case(name))?;
+        Some(owners)
     }
 }
 
@@ -234,7 +236,7 @@ pub enum LeafSource {
     Http,
 }
 
-/// What was asked for. The sidecar's size fills in the rest.
+/// The amounts that the values ask for. `Size` fills in those that they leave out.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
 #[serde(default)]
 pub struct Resources {

@@ -13,6 +13,7 @@ pub enum Severity {
     Warning,
 }
 
+/// Declares each code once, with its stable spelling and its severity.
 macro_rules! codes {
     ($($name:ident = $text:literal $severity:ident,)+) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -93,8 +94,12 @@ impl Place {
     }
 
     pub fn object(kind: &str, meta: &crate::kubernetes::Meta, pointer: &str) -> Self {
-        let (namespace, name) = (meta.namespace.clone(), meta.name.clone());
-        Self::Object { kind: kind.into(), namespace, name, pointer: pointer.into() }
+        Self::Object {
+            kind: kind.into(),
+            namespace: meta.namespace.clone(),
+            name: meta.name.clone(),
+            pointer: pointer.into(),
+        }
     }
 }
 
@@ -128,7 +133,7 @@ impl Finding {
         self.code.severity() == Severity::Error
     }
 
-    /// For the places that show no line breaks: warnings, Events and conditions.
+    /// The finding for the places that show no line breaks, which are warnings, Events and conditions.
     pub fn one_line(&self) -> String {
         format!("[{}] {}; fix: {}", self.code.as_str(), flatten(&self.message), flatten(&self.fix))
     }
@@ -137,9 +142,10 @@ impl Finding {
 fn flatten(text: &str) -> String {
     let mut flat = String::new();
     for line in text.lines() {
-        let continues = flat.is_empty() || flat.ends_with(':') || flat.ends_with(',');
-        if !flat.is_empty() {
-            flat.push_str(if continues { " " } else { "; " });
+        if flat.ends_with([':', ',']) {
+            flat.push(' ');
+        } else if !flat.is_empty() {
+            flat.push_str("; ");
         }
         flat.push_str(&line.split_whitespace().collect::<Vec<_>>().join(" "));
     }
@@ -154,11 +160,13 @@ impl fmt::Display for Severity {
 
 impl fmt::Display for Finding {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (message, fix) = (self.message.replace('\n', "\n  "), self.fix.replace('\n', "\n  "));
+        let message = self.message.replace('\n', "\n  ");
+        let fix = self.fix.replace('\n', "\n  ");
         write!(formatter, "{}[{}]: {message}\n  fix: {fix}", self.code.severity(), self.code.as_str())
     }
 }
 
+/// Whether a pod may start, and if not, the kind of reason.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Verdict {
     Ok,

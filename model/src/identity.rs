@@ -20,7 +20,10 @@ use crate::{
 /// A pod's names in Consul: one, or several for a multi-port pod. The controller records it in the pod's
 /// condition `moorline.dev/identity`, so its JSON is a stored format.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Identity(pub Vec<PodService>);
+#[serde(transparent)]
+pub struct Identity {
+    pub services: Vec<PodService>,
+}
 
 /// One Consul service that a pod is an instance of.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -41,13 +44,13 @@ impl Identity {
         if !condition.holds() {
             return None;
         }
-        let Self(mut services) = serde_json::from_str(&condition.message).ok()?;
+        let Self { mut services } = serde_json::from_str(&condition.message).ok()?;
         if services.is_empty() {
             return None;
         }
         // The controller keeps an identity for every pod, so spare capacity would add up.
         services.shrink_to_fit();
-        Some(Self(services))
+        Some(Self { services })
     }
 
     pub fn to_condition(&self) -> Condition {
@@ -55,7 +58,7 @@ impl Identity {
     }
 
     pub fn names(&self) -> Vec<String> {
-        self.0.iter().map(|role| role.name.to_string()).collect()
+        self.services.iter().map(|own| own.name.to_string()).collect()
     }
 }
 
@@ -99,7 +102,7 @@ impl<'a> Candidate<'a> {
             };
             services.push(PodService { name, service: claim.service.map(|service| service.name().into()), port });
         }
-        Ok(Identity(services))
+        Ok(Identity { services })
     }
 
     fn claims(&self) -> Result<Vec<Claim<'a>>, Finding> {
@@ -176,7 +179,7 @@ impl<'a> Candidate<'a> {
     /// A pod keeps the identity that it started with, unless the Service behind it has since been marked as ignored.
     pub fn may_keep(&self, identity: &Identity) -> Result<(), Finding> {
         for service in self.selecting {
-            let gave_a_name = identity.0.iter().any(|own| own.service.as_deref() == Some(service.name()));
+            let gave_a_name = identity.services.iter().any(|own| own.service.as_deref() == Some(service.name()));
             if gave_a_name && service.is_ignored() {
                 return Err(advice::service_ignored(self.pod, service));
             }
@@ -185,8 +188,8 @@ impl<'a> Candidate<'a> {
     }
 
     /// Whether a Service that came after the pod's start names a port, where the pod and its sidecar know of none.
-    pub fn missed_its_port(&self, role: &PodService) -> bool {
-        role.port == 0 && self.target_port(&role.name, None).is_some()
+    pub fn missed_its_port(&self, own: &PodService) -> bool {
+        own.port == 0 && self.target_port(&own.name, None).is_some()
     }
 
     /// The Kubernetes Service under which the Consul service `name` is listed. `bound` is the one that the name came

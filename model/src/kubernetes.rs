@@ -39,7 +39,7 @@ impl Meta {
         self.labels.get(key).map(String::as_str)
     }
 
-    /// `namespace/name`. At admission a controller's pod has only the stem of its name.
+    /// The object as `namespace/name`. At admission a controller's pod has only the stem of its name.
     pub fn path(&self) -> String {
         let name = if self.name.is_empty() { self.generate_name.trim_end_matches('-') } else { &self.name };
         format!("{}/{name}", self.namespace)

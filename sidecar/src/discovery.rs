@@ -122,7 +122,9 @@ impl Discovery {
                 tracing::error!(upstream = service, "[needs-dataplane] its traffic rules have {unmet}");
             }
             // Read now, so that a failover also works while Consul is away.
-            plan.branches.iter().flat_map(|(_, targets)| targets).for_each(|target| drop(self.instances(target)));
+            for target in plan.targets() {
+                self.instances(target);
+            }
             sender.send_replace(Some(plan.into()));
         }
     }

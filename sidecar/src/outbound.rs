@@ -24,7 +24,7 @@ use moorline_model::{
         catalog::Status,
         upstream::{DestinationType, Upstream},
     },
-    routing::chain::Target,
+    routing::chain::{Branch, Target},
 };
 use route::Route;
 use tokio::time::Instant;
@@ -75,7 +75,7 @@ impl Outbound {
             }
             Ok(ServiceDestination::Consul { name, datacenter, .. }) => {
                 let plan = self.discovery.plan(&name, &datacenter).known_by(deadline).await.unwrap_or_default();
-                for (_, targets) in &plan.branches {
+                for Branch { targets, .. } in &plan.branches {
                     if let Some(first_choice) = targets.first() {
                         self.discovery.instances(first_choice).known_by(deadline).await;
                     }

@@ -43,8 +43,8 @@ fn they_count_as_injected_and_keep_their_redirection() {
 
 #[test]
 fn their_condition_gives_their_names_services_and_ports() {
-    let Identity(roles) = Identity::recorded(&pod("gate")).expect("the condition is readable");
-    let read: Vec<_> = roles.iter().map(|role| (&*role.name, role.service.as_deref(), role.port)).collect();
+    let Identity { services } = Identity::recorded(&pod("gate")).expect("the condition is readable");
+    let read: Vec<_> = services.iter().map(|role| (&*role.name, role.service.as_deref(), role.port)).collect();
     assert_eq!(read, [("gate", Some("gate"), 8080), ("gate-admin", Some("gate-admin"), 9090)]);
 }
 

@@ -6,17 +6,18 @@ use std::net::{IpAddr, Ipv4Addr};
 use super::{ListedPod, Listing};
 use crate::consul::catalog::{Entry, tagged};
 
-/// Consul's limit.
+/// Consul refuses more than this many for one service.
 pub const MAX_MANUAL_VIRTUAL_IPS: usize = 8;
 
 /// The cluster IP with which a pod's entries are tagged, and the name that they give it.
 pub fn tag_of(entries: &[Entry]) -> Option<(IpAddr, &str)> {
-    let service = &entries.iter().find(|entry| !entry.instance.is_proxy())?.instance;
-    Some((service.tagged_address(tagged::CLUSTER_IP)?.ip(), &service.service))
+    let service = entries.iter().map(|entry| &entry.instance).find(|instance| !instance.is_proxy())?;
+    let tagged = service.tagged_address(tagged::CLUSTER_IP)?;
+    Some((tagged.ip(), &service.service))
 }
 
-/// For the pods of a Service that selects several names. Envoy rejects its whole outbound listener when two of its
-/// upstreams have one address.
+/// The pods of a Service that selects several names get no tag, because Envoy rejects its whole outbound listener when
+/// two of its upstreams have one address.
 pub fn remove_tag(entries: &mut [Entry]) {
     for entry in entries {
         entry.instance.tagged_addresses.remove(tagged::CLUSTER_IP);

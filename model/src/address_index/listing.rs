@@ -22,9 +22,10 @@ pub enum Listing {
     /// Calls to this address pass through without mTLS.
     #[serde(rename = "plain")]
     OutsideMesh,
-    /// In the mesh, but with no name yet.
+    /// The pod is in the mesh but has no name yet, so calls to it are refused.
     Closed,
     Pod {
+        /// Each of the pod's Consul services, with its proxy. The pairs are stored as JSON arrays.
         names: Vec<(String, Listener)>,
         others: OtherPorts,
     },
@@ -36,7 +37,7 @@ pub enum Listing {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ServiceListing {
-    /// `namespace/name`
+    /// The Service, as `namespace/name`.
     pub path: String,
     /// The Consul names of the pods that it selects.
     pub names: BTreeSet<String>,
@@ -114,7 +115,7 @@ impl ListedPod<'_> {
     }
 
     fn identity(&self) -> Option<Identity> {
-        Identity::recorded(self.pod).filter(|_| self.pod.is_injected_by_us())
+        if self.pod.is_injected_by_us() { Identity::recorded(self.pod) } else { None }
     }
 
     /// Whether `service` is the Kubernetes Service that this Consul service of the pod's belongs to.
@@ -136,7 +137,7 @@ impl ListedPod<'_> {
 impl Listing {
     pub fn of_pod(listed: ListedPod<'_>) -> Self {
         let mut names = Vec::new();
-        if let Some(Identity(services)) = listed.identity() {
+        if let Some(Identity { services }) = listed.identity() {
             for (own, public) in services.into_iter().zip(PUBLIC_PORT..) {
                 names.push((own.name.to_string(), Listener { public, registered: own.port }));
             }
@@ -160,7 +161,7 @@ impl Listing {
         let mut names = BTreeSet::new();
         let mut registered_ports = RegisteredPorts::default();
         for listed in selected {
-            let Some(Identity(pod_services)) = listed.identity() else { continue };
+            let Some(Identity { services: pod_services }) = listed.identity() else { continue };
             for own in pod_services {
                 names.insert(own.name.to_string());
                 if listed.is_listed_under(&own, service) {

@@ -5,15 +5,15 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-/// Of each kind, so that both fit an entry's meta.
+/// With at most this many ranges of each kind, both kinds fit an entry's meta.
 const MAX_RANGES: usize = 256;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Ranges {
-    /// Hold only pods and Services.
+    /// These hold only pods and Services.
     own: Vec<IpNet>,
-    /// Hold pods that lie in no known range, and perhaps other hosts.
+    /// These hold pods that lie in no known range, and perhaps other hosts.
     shared: Vec<IpNet>,
 }
 
@@ -31,15 +31,21 @@ impl Ranges {
     pub fn new(declared: Vec<IpNet>, of_nodes: Vec<IpNet>, listed: impl Iterator<Item = IpAddr>) -> Self {
         let mut own = IpNet::aggregate(&[declared.clone(), of_nodes].concat());
         if own.len() > MAX_RANGES {
-            own = IpNet::aggregate(&declared).into_iter().take(MAX_RANGES).collect();
+            own = IpNet::aggregate(&declared);
+            own.truncate(MAX_RANGES);
         }
-        let around = |address: IpAddr| IpNet::new(address, if address.is_ipv4() { 16 } else { 48 }).ok();
-        let strays = listed.filter(|address| !own.iter().any(|range| range.contains(address)));
-        let mut shared: Vec<IpNet> = strays.filter_map(around).map(|range| range.trunc()).collect();
+
+        let mut shared = Vec::new();
+        for address in listed {
+            if !contains(&own, address) {
+                shared.push(likely_network_of(address));
+            }
+        }
         shared.dedup();
         shared = IpNet::aggregate(&shared);
         while shared.len() > MAX_RANGES {
-            shared = IpNet::aggregate(&shared.iter().map(|range| range.supernet().unwrap_or(*range)).collect());
+            let doubled = shared.iter().map(|range| range.supernet().unwrap_or(*range)).collect();
+            shared = IpNet::aggregate(&doubled);
         }
         Self { own, shared }
     }
@@ -47,27 +53,43 @@ impl Ranges {
     /// The smallest range of each family that holds all `cluster_ips`, for an API server that does not tell its
     /// Service range. It lies within that range, and soon fills it, as the addresses are drawn at random.
     pub fn spanning(cluster_ips: impl Iterator<Item = IpAddr>) -> Vec<IpNet> {
-        let mut families: [Option<IpNet>; 2] = [None; 2];
+        let mut ipv4 = None;
+        let mut ipv6 = None;
         for address in cluster_ips {
-            let range = families[usize::from(address.is_ipv6())].get_or_insert(address.into());
-            while let Some(wider) = range.supernet().filter(|_| !range.contains(&address)) {
+            let of_family = if address.is_ipv4() { &mut ipv4 } else { &mut ipv6 };
+            let range: &mut IpNet = of_family.get_or_insert(address.into());
+            while !range.contains(&address)
+                && let Some(wider) = range.supernet()
+            {
                 *range = wider;
             }
         }
-        families.into_iter().flatten().collect()
+        ipv4.into_iter().chain(ipv6).collect()
     }
 
     pub fn scope(&self, address: IpAddr) -> Scope {
-        let holds = |ranges: &[IpNet]| ranges.iter().any(|range| range.contains(&address));
-        match (holds(&self.own), holds(&self.shared)) {
-            (true, _) => Scope::Own,
-            (_, true) => Scope::Shared,
-            _ => Scope::Outside,
+        if contains(&self.own, address) {
+            Scope::Own
+        } else if contains(&self.shared, address) {
+            Scope::Shared
+        } else {
+            Scope::Outside
         }
     }
 
-    /// For when the address index has gone from Consul, so that what it lacks says nothing.
+    /// Refuses every address that is not listed. That is for when the address index has gone from Consul, so that what it
+    /// lacks says nothing.
     pub fn distrust(&mut self) {
         self.own.append(&mut self.shared);
     }
+}
+
+fn contains(ranges: &[IpNet], address: IpAddr) -> bool {
+    ranges.iter().any(|range| range.contains(&address))
+}
+
+/// Pods in no known range mostly have addresses of a cloud's network, which is usually a /16, or a /48 in IPv6.
+fn likely_network_of(address: IpAddr) -> IpNet {
+    let prefix_length = if address.is_ipv4() { 16 } else { 48 };
+    IpNet::new(address, prefix_length).unwrap_or(address.into()).trunc()
 }

@@ -15,13 +15,13 @@ pub struct Dataplane {
     pub drains_listeners: bool,
     pub startup_grace_seconds: u16,
     pub startup_probe: StartupProbe,
-    /// 0 for no such probe.
+    /// With 0, the sidecar has no liveness probe.
     pub liveness_failure_seconds: u16,
     pub merge_port: u16,
     pub scrape_tls: Option<ScrapeTls>,
 }
 
-/// Paths in the sidecar.
+/// The files, in the sidecar, with which it serves its metrics over TLS.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ScrapeTls {
     pub ca: String,

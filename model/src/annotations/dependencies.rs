@@ -17,8 +17,13 @@ use crate::{
     },
 };
 
+/// The waiting container holds a connection open for each.
 const MAX_DEPENDENCIES: usize = 16;
+/// This is half of a Deployment's default progress deadline, so that the cause shows before the rollout fails.
 const DEFAULT_TIMEOUT_SECONDS: u16 = 300;
+
+/// With 16 dependencies, the finding then still fits the 4,096 bytes of a termination message.
+const MAX_CAUSE: usize = 180;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
@@ -39,24 +44,38 @@ pub struct Dependencies {
 
 impl Dependency {
     fn parse(item: &str) -> Option<Self> {
-        if !item.contains("://") {
-            let (name, count) = item.split_once(">=").unwrap_or((item, "1"));
-            let instances = count.trim().parse().ok().filter(|count| *count > 0)?;
-            return Some(Self::Service { name: ServiceName::parse(name.trim()).ok()?, instances });
+        if item.contains("://") { Self::parse_url(item) } else { Self::parse_service(item) }
+    }
+
+    fn parse_service(item: &str) -> Option<Self> {
+        let (name, count) = item.split_once(">=").unwrap_or((item, "1"));
+        let name = ServiceName::parse(name.trim()).ok()?;
+        Some(Self::Service { name, instances: positive_number(count.trim())? })
+    }
+
+    fn parse_url(item: &str) -> Option<Self> {
+        let uri: Uri = item.parse().ok()?;
+        let host = uri.host()?;
+        // `Uri` drops a fragment in silence.
+        if host.is_empty() || item.contains('#') {
+            return None;
         }
-        let uri: Uri = item.parse().ok().filter(|_| !item.contains('#'))?;
-        let (host, path) = (uri.host().filter(|host| !host.is_empty())?, uri.path_and_query()?.as_str());
-        // What is left of the authority is a port, and never a password.
+        // Only a port may stand beside the host, and never a password.
         let port = match uri.authority()?.as_str().strip_prefix(host)? {
             "" => None,
-            rest => Some(rest.strip_prefix(':')?.parse().ok().filter(|port| *port > 0)?),
+            rest => Some(positive_number(rest.strip_prefix(':')?)?),
         };
+        let path = uri.path_and_query()?.as_str();
         match uri.scheme_str()? {
             "tcp" if path == "/" => Some(Self::Tcp { host: host.into(), port: port? }),
             "http" => Some(Self::Http { host: host.into(), port: port.unwrap_or(80), path: path.into() }),
             _ => None,
         }
     }
+}
+
+fn positive_number(text: &str) -> Option<u16> {
+    text.parse().ok().filter(|number| *number > 0)
 }
 
 impl fmt::Display for Dependency {
@@ -91,8 +110,10 @@ fn listed(all: &[Dependency]) -> String {
 }
 
 fn parse(text: &str) -> Result<Vec<Dependency>, String> {
-    let items = value::list(text).take(MAX_DEPENDENCIES + 1).map(|item| item.to_owned().try_into());
-    let all: Vec<Dependency> = items.collect::<Result<_, _>>()?;
+    let mut all = Vec::new();
+    for item in value::list(text).take(MAX_DEPENDENCIES + 1) {
+        all.push(Dependency::try_from(item.to_owned())?);
+    }
     if all.len() > MAX_DEPENDENCIES || listed(&all).len() > MAX_META_VALUE {
         return Err(format!("at most {MAX_DEPENDENCIES} dependencies, of {MAX_META_VALUE} bytes together"));
     }
@@ -101,24 +122,28 @@ fn parse(text: &str) -> Result<Vec<Dependency>, String> {
 
 /// The pod's dependencies, for its meta in Consul.
 pub(crate) fn published(pod: &Pod) -> Option<String> {
-    parse(pod.metadata.annotation(keys::DEPENDS_ON)?).ok().filter(|all| !all.is_empty()).map(|all| listed(&all))
+    let all = parse(pod.metadata.annotation(keys::DEPENDS_ON)?).ok()?;
+    if all.is_empty() { None } else { Some(listed(&all)) }
+}
+
+fn starts_anyway(action: &str) -> Result<bool, String> {
+    match action.trim() {
+        "start" => Ok(true),
+        "fail" => Ok(false),
+        _ => Err(r#""fail" or "start""#.into()),
+    }
 }
 
 impl Reader<'_> {
     pub(crate) fn dependencies(&mut self) -> Option<Dependencies> {
-        let action = |text: &str| match text.trim() {
-            "start" => Ok(true),
-            "fail" => Ok(false),
-            _ => Err(r#""fail" or "start""#.into()),
-        };
-        let all = self.annotation(keys::DEPENDS_ON, parse).filter(|all| !all.is_empty())?;
-        Some(Dependencies {
-            all,
-            timeout_seconds: self
-                .annotation(keys::DEPENDS_TIMEOUT, settings::seconds)
-                .unwrap_or(DEFAULT_TIMEOUT_SECONDS),
-            starts_anyway: self.annotation(keys::DEPENDS_ACTION, action).unwrap_or(false),
-        })
+        let all = self.annotation(keys::DEPENDS_ON, parse)?;
+        if all.is_empty() {
+            return None;
+        }
+        let timeout_seconds =
+            self.annotation(keys::DEPENDS_TIMEOUT, settings::seconds).unwrap_or(DEFAULT_TIMEOUT_SECONDS);
+        let starts_anyway = self.annotation(keys::DEPENDS_ACTION, starts_anyway).unwrap_or(false);
+        Some(Dependencies { all, timeout_seconds, starts_anyway })
     }
 }
 
@@ -148,13 +173,10 @@ impl fmt::Display for Lack {
 }
 
 pub fn still_missing(lacks: &[(&Dependency, Lack)], seconds: u64) -> Finding {
-    let row = |(dependency, lack): &(&Dependency, Lack)| {
-        format!("\n  {dependency}  {}", quoting::truncate(&lack.to_string(), 180))
-    };
-    let message = format!(
-        "after {seconds} s this pod's dependencies are still missing:{}",
-        lacks.iter().map(row).collect::<String>()
-    );
+    let mut message = format!("after {seconds} s this pod's dependencies are still missing:");
+    for (dependency, lack) in lacks {
+        message += &format!("\n  {dependency}  {}", quoting::truncate(&lack.to_string(), MAX_CAUSE));
+    }
     let fix = if lacks.iter().any(|(_, lack)| matches!(lack, Lack::NotAllowed(_))) {
         "run the pod under a ServiceAccount of its own, which can log in to Consul and read every service".into()
     } else {
@@ -172,7 +194,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_form_reads_back_and_nothing_else_is_taken() {
+    fn every_form_reads_back_as_it_is_published() {
         let all =
             parse("db, search >= 2,\n tcp://config.infra:8888, http://auth:80/healthz?a=b, tcp://[::1]:5,http://a")
                 .unwrap();
@@ -181,6 +203,10 @@ mod tests {
             "db,search>=2,tcp://config.infra:8888,http://auth/healthz?a=b,tcp://[::1]:5,http://a/"
         );
         assert_eq!(parse(&listed(&all)).unwrap(), all);
+    }
+
+    #[test]
+    fn a_malformed_dependency_is_named_in_the_error() {
         for bad in [
             "db>=0",
             "db>2",

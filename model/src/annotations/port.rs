@@ -5,11 +5,12 @@ use crate::{kubernetes::Pod, text::value::port_number};
 /// A port of `pod`, by name or by number.
 pub fn parse(text: &str, pod: &Pod) -> Result<u16, String> {
     let text = text.trim();
-    pod.port_named(text).or_else(|| port_number(text)).ok_or_else(|| {
-        let names: Vec<&str> = pod.ports().map(|port| port.name.as_str()).filter(|name| !name.is_empty()).collect();
-        let known = if names.is_empty() { "this pod names none".into() } else { names.join(", ") };
-        format!("a port from 1 to 65535, or the name of a container port ({known})")
-    })
+    if let Some(port) = pod.port_named(text).or_else(|| port_number(text)) {
+        return Ok(port);
+    }
+    let names: Vec<&str> = pod.ports().map(|port| port.name.as_str()).filter(|name| !name.is_empty()).collect();
+    let known = if names.is_empty() { "this pod names none".into() } else { names.join(", ") };
+    Err(format!("a port from 1 to 65535, or the name of a container port ({known})"))
 }
 
 #[cfg(test)]

@@ -1,6 +1,7 @@
 //! A pod's annotations, its namespace's labels and the chart's defaults, read into one value.
 
 mod network;
+mod port_clashes;
 mod scrape;
 mod sidecar;
 mod size;
@@ -24,17 +25,18 @@ use crate::{
     text::{quoting::quoted, value},
 };
 
-/// Room that our own meta keeps, now and later.
+/// Twelve pairs are kept for our own meta, now and in later releases.
 const MAX_USER_META: usize = MAX_META_PAIRS - 12;
+/// Each name costs the sidecar a certificate and its blocking queries, and Consul allows one client 200 connections.
 pub const MAX_NAMES: usize = 16;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Settings {
-    /// `connect-service`: empty when the name comes from a Service.
+    /// The names in `connect-service`. There are none when the name comes from a Service.
     pub names: Vec<ServiceName>,
     pub kubernetes_service: Option<String>,
     pub identity_mode: IdentityMode,
-    /// One for each name, or the only one. Empty when the pod declares none.
+    /// The app's port for each name, or its only one. There is none when the pod declares none.
     pub ports: Vec<u16>,
     pub upstreams: Vec<Declared>,
     pub tags: Vec<String>,
@@ -42,12 +44,12 @@ pub struct Settings {
     pub rollout: Rollout,
     pub sidecar_size: Size,
     pub scrape: Option<Scrape>,
-    /// `None` without transparent proxy.
+    /// This is `None` without transparent proxy.
     pub redirect: Option<Redirect>,
     pub rewrites_probes: bool,
     pub lifecycle: Lifecycle,
     pub volumes: Volumes,
-    /// `None` with the layer-4 sidecar.
+    /// This is `None` with the layer-4 sidecar.
     pub dataplane: Option<Dataplane>,
 }
 
@@ -74,14 +76,17 @@ pub fn bad_annotation(key: &str, text: &str, expected: &str) -> Finding {
 /// The `connect-service-port` of a pod that sets none: the TCP ports of its first container.
 pub fn default_port_annotation(pod: &Pod) -> Option<String> {
     let upstreams = upstreams::of(pod);
-    let is_for_upstream =
-        |port: u16| upstreams.iter().any(|one| one.names_its_port && one.upstream.local_bind_port == port);
-    let ports = pod.spec.containers.first()?.ports.iter();
-    let ports = ports.filter(|port| port.protocol == Protocol::Tcp && !is_for_upstream(port.container_port));
-    let listed: Vec<String> = ports
-        .map(|port| if port.name.is_empty() { port.container_port.to_string() } else { port.name.clone() })
-        .collect();
-    (!listed.is_empty()).then(|| listed.join(","))
+    let mut listed = Vec::new();
+    for port in &pod.spec.containers.first()?.ports {
+        let is_an_upstreams = upstreams
+            .iter()
+            .any(|declared| declared.names_its_port && declared.upstream.local_bind_port == port.container_port);
+        if port.protocol != Protocol::Tcp || is_an_upstreams {
+            continue;
+        }
+        listed.push(if port.name.is_empty() { port.container_port.to_string() } else { port.name.clone() });
+    }
+    if listed.is_empty() { None } else { Some(listed.join(",")) }
 }
 
 /// Reads every setting, and reports every one that cannot work. A bad one counts as unset, so that a running pod
@@ -95,7 +100,10 @@ pub fn read(pod: &Pod, namespace: Option<&Meta>, config: &Config) -> (Settings, 
     let mut settings = Settings {
         lifecycle: reader.lifecycle(config, kind),
         volumes: reader.volumes(),
-        dataplane: (kind == SidecarKind::Dataplane).then(|| reader.dataplane(config)),
+        dataplane: match kind {
+            SidecarKind::Dataplane => Some(reader.dataplane(config)),
+            SidecarKind::Moorline => None,
+        },
         kubernetes_service: reader
             .annotation(keys::KUBERNETES_SERVICE, |text| kubernetes_service(text, &names))
             .flatten(),
@@ -113,8 +121,8 @@ pub fn read(pod: &Pod, namespace: Option<&Meta>, config: &Config) -> (Settings, 
         names,
         ports,
     };
-    reader.check_ports(&mut settings);
-    reader.check_names();
+    reader.check_port_clashes(&mut settings);
+    reader.check_reserved_names();
     (settings, reader.problems)
 }
 
@@ -122,8 +130,12 @@ pub fn read(pod: &Pod, namespace: Option<&Meta>, config: &Config) -> (Settings, 
 pub(crate) fn user_meta(object: &Meta, mut report: impl FnMut(&str, &str, &str)) -> BTreeMap<String, String> {
     let mut meta = BTreeMap::new();
     for (annotation, text) in &object.annotations {
-        let Some(key) = annotation.strip_prefix(keys::META_PREFIX).filter(|key| !key.is_empty()) else { continue };
-        add_meta(&mut meta, key, text).unwrap_or_else(|expected| report(annotation, text, &expected));
+        if let Some(key) = annotation.strip_prefix(keys::META_PREFIX)
+            && !key.is_empty()
+            && let Err(expected) = add_meta(&mut meta, key, text)
+        {
+            report(annotation, text, &expected);
+        }
     }
     meta
 }
@@ -142,6 +154,9 @@ pub(crate) fn add_meta(meta: &mut BTreeMap<String, String>, key: &str, text: &st
     }
 }
 
+/// Reads one pod's annotations, and collects a finding for each that cannot work.
+///
+/// Every `parse` that it is given fails with words that complete the sentence "expected …".
 pub(crate) struct Reader<'a> {
     pub pod: &'a Pod,
     pub namespace: Option<&'a Meta>,
@@ -149,12 +164,27 @@ pub(crate) struct Reader<'a> {
 }
 
 impl Reader<'_> {
+    /// Gives `None` for an annotation that is absent, and also for a bad one.
     pub fn annotation<T>(&mut self, key: &str, parse: impl FnOnce(&str) -> Result<T, String>) -> Option<T> {
         let text = self.pod.metadata.annotation(key)?;
-        parse(text).map_err(|expected| self.problems.push(bad_annotation(key, text, &expected))).ok()
+        match parse(text) {
+            Ok(value) => Some(value),
+            Err(expected) => {
+                self.problems.push(bad_annotation(key, text, &expected));
+                None
+            }
+        }
     }
 
-    /// From the pod's annotation, else from its namespace's label or annotation.
+    /// For some annotations consul-k8s takes an empty value as no value, and so do we.
+    fn unless_empty<T>(&mut self, key: &str, parse: impl FnOnce(&str) -> Result<T, String>) -> Option<T> {
+        if self.pod.metadata.annotation(key) == Some("") {
+            return None;
+        }
+        self.annotation(key, parse)
+    }
+
+    /// Reads the pod's annotation, or else its namespace's label or annotation.
     fn inherited<T>(&mut self, key: &str, parse: impl FnOnce(&str) -> Result<T, String>) -> Option<T> {
         debug_assert!(keys::ON_NAMESPACES.contains(&key));
         if self.pod.metadata.annotations.contains_key(key) {
@@ -162,12 +192,16 @@ impl Reader<'_> {
         }
         let namespace = self.namespace?;
         let text = namespace.label(key).or(namespace.annotation(key))?;
-        let report = |expected| {
-            let message = format!("{key} is {} on namespace {}: expected {expected}", quoted(text), namespace.name);
-            let finding = Finding::new(Code::InvalidAnnotation, message, "correct it on the namespace, or remove it");
-            self.problems.push(finding.at([Place::object("Namespace", namespace, "/metadata")]));
-        };
-        parse(text).map_err(report).ok()
+        match parse(text) {
+            Ok(value) => Some(value),
+            Err(expected) => {
+                let message = format!("{key} is {} on namespace {}: expected {expected}", quoted(text), namespace.name);
+                let finding =
+                    Finding::new(Code::InvalidAnnotation, message, "correct it on the namespace, or remove it");
+                self.problems.push(finding.at([Place::object("Namespace", namespace, "/metadata")]));
+                None
+            }
+        }
     }
 
     pub fn rollout(&mut self, config: &Config) -> Rollout {
@@ -180,47 +214,73 @@ impl Reader<'_> {
         }
     }
 
-    fn ports(&mut self, names: usize) -> Vec<u16> {
+    /// The app's port for each of the pod's names.
+    fn ports(&mut self, name_count: usize) -> Vec<u16> {
         let pod = self.pod;
-        let written = pod.metadata.annotation(keys::PORT).filter(|text| value::list(text).next().is_some());
-        let text = written.map(String::from).or_else(|| default_port_annotation(pod)).unwrap_or_default();
-        let ports = value::list(&text).map(|item| port::parse(item, pod)).collect::<Result<Vec<_>, _>>();
-        let ports = ports.and_then(|ports| match names {
-            2.. if ports.len() < names => Err(format!("{names} ports, one for each name in {}", keys::SERVICE)),
-            _ => Ok(ports),
-        });
-        let mut ports = ports.unwrap_or_else(|expected| {
+        let text = match pod.metadata.annotation(keys::PORT) {
+            Some(text) if value::list(text).next().is_some() => text.to_owned(),
+            _ => default_port_annotation(pod).unwrap_or_default(),
+        };
+        let mut ports = parse_ports(&text, name_count, pod).unwrap_or_else(|expected| {
             self.problems.push(bad_annotation(keys::PORT, &text, &expected));
             Vec::new()
         });
-        let chosen = self.annotation(keys::DEFAULT_PORT, |text| {
-            let listed = port::parse(text, pod).ok().filter(|port| ports.contains(port));
-            listed.ok_or_else(|| format!("one of the ports in {}", keys::PORT))
+
+        let default_port = self.annotation(keys::DEFAULT_PORT, |text| match port::parse(text, pod) {
+            Ok(port) if ports.contains(&port) => Ok(port),
+            _ => Err(format!("one of the ports in {}", keys::PORT)),
         });
-        ports.truncate(names.max(1));
-        chosen.filter(|_| names < 2).map_or(ports, |port| vec![port])
+        if name_count < 2
+            && let Some(port) = default_port
+        {
+            return vec![port];
+        }
+        ports.truncate(name_count.max(1));
+        ports
     }
 
-    fn check_names(&mut self) {
-        let spec = &self.pod.spec;
-        let containers =
-            spec.containers.iter().chain(&spec.init_containers).map(|container| ("container", &container.name));
-        let all = containers.chain(spec.volumes.iter().map(|volume| ("volume", &volume.name)));
-        for (kind, name) in all.filter(|(_, name)| injected_pod::RESERVED_NAMES.contains(&name.as_str())) {
-            if !self.pod.is_injected_by_us() {
+    /// Reports each container and volume of the pod's that has the name of one which injection adds.
+    fn check_reserved_names(&mut self) {
+        let pod = self.pod;
+        if pod.is_injected_by_us() {
+            return;
+        }
+        let mut check = |kind: &str, name: &str| {
+            if injected_pod::RESERVED_NAMES.contains(&name) {
                 let message = format!("the pod already has a {kind} named {name}, which injection adds");
                 let finding = Finding::new(Code::InvalidPod, message, "remove it from the pod template, or rename it");
                 self.problems.push(finding.at([Place::Pod("/spec".into())]));
             }
+        };
+        for container in pod.all_containers() {
+            check("container", &container.name);
+        }
+        for volume in &pod.spec.volumes {
+            check("volume", &volume.name);
         }
     }
 }
 
+fn parse_ports(text: &str, name_count: usize, pod: &Pod) -> Result<Vec<u16>, String> {
+    let mut ports = Vec::new();
+    for item in value::list(text) {
+        ports.push(port::parse(item, pod)?);
+    }
+    if name_count > 1 && ports.len() < name_count {
+        return Err(format!("{name_count} ports, one for each name in {}", keys::SERVICE));
+    }
+    Ok(ports)
+}
+
 pub(crate) fn distinct_names(text: &str) -> Result<Vec<ServiceName>, String> {
-    let names = value::list(text).take(MAX_NAMES + 1).map(ServiceName::claim).collect::<Result<Vec<_>, _>>()?;
-    let repeats =
-        |(index, name): (usize, &ServiceName)| names[..index].iter().any(|old| old.eq_ignore_ascii_case(name));
-    if names.len() > MAX_NAMES || names.iter().enumerate().any(repeats) {
+    let mut names: Vec<ServiceName> = Vec::new();
+    let mut has_repeats = false;
+    for item in value::list(text).take(MAX_NAMES + 1) {
+        let name = ServiceName::claim(item)?;
+        has_repeats |= names.iter().any(|earlier| earlier.eq_ignore_ascii_case(&name));
+        names.push(name);
+    }
+    if names.len() > MAX_NAMES || has_repeats {
         return Err(format!("at most {MAX_NAMES} names, each once"));
     }
     Ok(names)
@@ -240,7 +300,8 @@ fn kubernetes_service(text: &str, names: &[ServiceName]) -> Result<Option<String
     match text.trim() {
         "" => Ok(None),
         _ if names.len() > 1 => Err(format!("no value, as {} lists the Services of this pod", keys::SERVICE)),
-        name => ServiceName::parse(name).map(|_| Some(name.into())).map_err(|_| "the name of one Service".into()),
+        name if ServiceName::parse(name).is_ok() => Ok(Some(name.into())),
+        _ => Err("the name of one Service".into()),
     }
 }
 

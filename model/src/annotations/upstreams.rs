@@ -60,14 +60,17 @@ pub fn parse(text: &str, pod: &Pod) -> Result<Vec<Declared>, String> {
     if problems.is_empty() { Ok(declared) } else { Err(problems.join(", and ")) }
 }
 
-/// None, if the annotation is bad.
+/// The upstreams that a pod lists. A pod whose annotation is bad has none.
 pub fn of(pod: &Pod) -> Vec<Declared> {
-    pod.metadata.annotation(keys::UPSTREAMS).and_then(|text| parse(text, pod).ok()).unwrap_or_default()
+    let text = pod.metadata.annotation(keys::UPSTREAMS).unwrap_or_default();
+    parse(text, pod).unwrap_or_default()
 }
 
 fn collide(left: &Upstream, right: &Upstream) -> bool {
-    let (left, right) = (left.listen_address(), right.listen_address());
-    left == right || left.port() == right.port() && (left.ip().is_unspecified() || right.ip().is_unspecified())
+    let left = left.listen_address();
+    let right = right.listen_address();
+    let share_an_address = left.ip() == right.ip() || left.ip().is_unspecified() || right.ip().is_unspecified();
+    left.port() == right.port() && share_an_address
 }
 
 struct Problem {
@@ -82,7 +85,7 @@ fn malformed(expected: impl Into<String>) -> Problem {
 
 fn parse_item(item: &str, pod: &Pod) -> Result<Declared, Problem> {
     let mut parts = item.splitn(3, ':').map(str::trim);
-    let (target, second) = parts.next().zip(parts.next()).ok_or_else(|| malformed(FORMS))?;
+    let (Some(target), Some(second)) = (parts.next(), parts.next()) else { return Err(malformed(FORMS)) };
     let extra = parts.next().unwrap_or_default();
     let mut upstream = Upstream::default();
     let (name, port) = if target == "prepared_query" {
@@ -97,15 +100,20 @@ fn parse_item(item: &str, pod: &Pod) -> Result<Declared, Problem> {
         Problem { what: "invalid upstream local bind port", expected: format!("{hint}{expected}") }
     })?;
     if upstream.destination_type == DestinationType::Service {
-        parse_extra(extra, name != target, &mut upstream)?;
+        let is_labelled = name != target;
+        parse_extra(extra, is_labelled, &mut upstream)?;
     }
     Ok(Declared { target: target.into(), names_its_port: pod.port_named(port).is_some(), upstream })
 }
 
+/// Reads a bare name, or consul-k8s's labelled form, such as `db.svc.west.dc`. Gives the service's name.
 fn parse_target<'a>(target: &'a str, upstream: &mut Upstream) -> Result<&'a str, Problem> {
     match target.split('.').collect::<Vec<_>>()[..] {
         [name, "svc"] => Ok(name),
-        [name, "svc", datacenter, "dc"] => set_datacenter(datacenter, upstream).map(|()| name),
+        [name, "svc", datacenter, "dc"] => {
+            set_datacenter(datacenter, upstream)?;
+            Ok(name)
+        }
         [name, "svc", peer, "peer"] => {
             upstream.destination_peer = word(peer, "a peer's name")?;
             Ok(name)
@@ -115,7 +123,9 @@ fn parse_target<'a>(target: &'a str, upstream: &mut Upstream) -> Result<&'a str,
     }
 }
 
-fn parse_extra(extra: &str, labeled: bool, upstream: &mut Upstream) -> Result<(), Problem> {
+/// Reads what follows the local port: a bare word, options in the form of a URL's query, or both with a `?` between.
+/// The word is a port's name after a labelled target, and a datacenter after any other.
+fn parse_extra(extra: &str, is_labelled: bool, upstream: &mut Upstream) -> Result<(), Problem> {
     let (bare, query) = match extra.split_once('?') {
         Some(both) => both,
         None if extra.contains(['=', '&']) => ("", extra),
@@ -125,6 +135,7 @@ fn parse_extra(extra: &str, labeled: bool, upstream: &mut Upstream) -> Result<()
     let mut seen = Vec::new();
     for (key, text) in form_urlencoded::parse(query.as_bytes()).filter(|(_, text)| !text.is_empty()) {
         let key = key.replace(['_', '-'], "").to_ascii_lowercase();
+        // Of an option that is given twice, the first counts.
         if !seen.contains(&key) {
             apply_option(&key, &text, upstream)?;
             seen.push(key);
@@ -132,7 +143,7 @@ fn parse_extra(extra: &str, labeled: bool, upstream: &mut Upstream) -> Result<()
     }
     match bare {
         "" => {}
-        port if labeled => upstream.destination_port = word(port, "a port's name")?,
+        port if is_labelled => upstream.destination_port = word(port, "a port's name")?,
         datacenter if upstream.datacenter.is_empty() => set_datacenter(datacenter, upstream)?,
         _ => {}
     }

@@ -12,155 +12,221 @@ use crate::{
     text::{json::pointer, quoting::quoted, value},
 };
 
-/// What consul-k8s writes on pods for its own use.
-const THEIR_MARKS: [&str; 4] = ["connect-k8s-version", "consul-k8s-version", "original-pod", "mesh-inject-status"];
+/// consul-k8s writes these keys on pods for its own use.
+const WRITTEN_BY_CONSUL_K8S: [&str; 4] =
+    ["connect-k8s-version", "consul-k8s-version", "original-pod", "mesh-inject-status"];
+/// Kubernetes allows a key 317 bytes, and the cost of comparing one grows with its length.
+const MAX_KEY_LENGTH: usize = 320;
+/// A key that is at most this many edits from a known one is taken for a typo of it.
+const MAX_EDITS: usize = 3;
+
+/// One label or one annotation of an object.
+#[derive(Clone, Copy)]
+struct Pair<'a> {
+    key: &'a str,
+    text: &'a str,
+    is_label: bool,
+}
+
+impl<'a> Pair<'a> {
+    /// The annotations, and then the labels.
+    fn all(meta: &'a Meta) -> impl Iterator<Item = Self> {
+        let annotations = meta.annotations.iter().map(|(key, text)| Self { key, text, is_label: false });
+        let labels = meta.labels.iter().map(|(key, text)| Self { key, text, is_label: true });
+        annotations.chain(labels)
+    }
+
+    fn pointer(self) -> String {
+        pointer(if self.is_label { "/metadata/labels" } else { "/metadata/annotations" }, self.key)
+    }
+}
 
 fn is_known(key: &str) -> bool {
     keys::is_read_on_pods(key)
         || keys::is_unsupported(key)
         || keys::ON_SERVICES.contains(&key)
-        || key.strip_prefix(CONSUL_PREFIX).is_some_and(|name| THEIR_MARKS.contains(&name))
+        || key.strip_prefix(CONSUL_PREFIX).is_some_and(|name| WRITTEN_BY_CONSUL_K8S.contains(&name))
 }
 
-/// A key under one of our prefixes that means nothing, or a known name under a prefix that is nearly right.
-fn misspelt(key: &str, place: impl FnOnce() -> Place) -> Option<Finding> {
-    let lower = Some(key).filter(|key| !is_known(key) && key.len() <= 320)?.to_ascii_lowercase();
+/// Every key that a user may have meant.
+fn known_keys() -> Vec<String> {
+    let ours =
+        [keys::ON_PODS, keys::FOR_DATAPLANE, keys::ON_SERVICES, &keys::katalog::PER_NAME, &keys::katalog::OTHERS];
+    let mut known: Vec<String> = ours.concat().into_iter().map(String::from).collect();
+    known.extend(keys::UNSUPPORTED.iter().map(|name| format!("{CONSUL_PREFIX}{name}")));
+    known
+}
+
+fn without_prefix(key: &str) -> &str {
+    key.rsplit('/').next().unwrap_or_default()
+}
+
+/// Finds a key under one of our prefixes that means nothing, or a known name under a prefix that is nearly right.
+fn misspelt(key: &str) -> Option<Finding> {
+    if is_known(key) || key.len() > MAX_KEY_LENGTH {
+        return None;
+    }
+    let lower = key.to_ascii_lowercase();
     if !["consul", "hashi", "moorline", "katalog"].iter().any(|word| lower.contains(word)) {
         return None;
     }
-    let name = |key: &str| key.rsplit('/').next().unwrap_or_default().to_owned();
-    let distance = |known: &String| {
-        let whole = strsim::damerau_levenshtein(&lower, known);
-        if keys::is_relevant(key) { whole.min(strsim::damerau_levenshtein(&name(&lower), &name(known))) } else { whole }
+
+    let has_our_prefix = keys::is_relevant(key);
+    let edits_to = |known: &str| {
+        let as_a_whole = strsim::damerau_levenshtein(&lower, known);
+        if !has_our_prefix {
+            return as_a_whole;
+        }
+        // The right name may stand under another of our prefixes.
+        as_a_whole.min(strsim::damerau_levenshtein(without_prefix(&lower), without_prefix(known)))
     };
-    let ours =
-        [keys::ON_PODS, keys::FOR_DATAPLANE, keys::ON_SERVICES, &keys::katalog::PER_NAME, &keys::katalog::OTHERS]
-            .into_iter()
-            .flatten()
-            .map(|key| (*key).to_owned());
-    let known = ours.chain(keys::UNSUPPORTED.iter().map(|name| format!("{CONSUL_PREFIX}{name}")));
-    let (distance, nearest) = known.map(|known| (distance(&known), known)).min_by_key(|(distance, _)| *distance)?;
-    let fix = match distance {
-        ..=3 => format!("write:\n  {nearest}"),
-        _ if keys::is_relevant(key) => format!("remove it, or correct it; the nearest known key is:\n  {nearest}"),
-        _ => return None,
+    let nearest = known_keys().into_iter().min_by_key(|known| edits_to(known))?;
+    let fix = if edits_to(&nearest) <= MAX_EDITS {
+        format!("write:\n  {nearest}")
+    } else if has_our_prefix {
+        format!("remove it, or correct it; the nearest known key is:\n  {nearest}")
+    } else {
+        return None;
     };
-    Some(
-        Finding::new(Code::UnknownKey, format!("{} is no known key, so it has no effect", quoted(key)), fix)
-            .at([place()]),
-    )
+    Some(Finding::new(Code::UnknownKey, format!("{} is no known key, so it has no effect", quoted(key)), fix))
 }
 
-fn unsupported(key: &str, place: Place) -> Finding {
+fn unsupported(key: &str) -> Finding {
     let message = format!("{key} is a key of consul-k8s that Moorline does not act on");
-    Finding::new(Code::UnsupportedKey, message, "remove it; docs/annotations.md lists the keys that work").at([place])
+    Finding::new(Code::UnsupportedKey, message, "remove it; docs/annotations.md lists the keys that work")
 }
 
-/// Every label and annotation, with its value, the pointer to it and whether it is a label.
-fn marks(meta: &Meta) -> impl Iterator<Item = (&str, &str, impl Fn() -> String, bool)> {
-    let both = [("/metadata/annotations", &meta.annotations, false), ("/metadata/labels", &meta.labels, true)];
-    both.into_iter().flat_map(|(parent, map, is_label)| {
-        map.iter().map(move |(key, text)| (key.as_str(), text.as_str(), move || pointer(parent, key), is_label))
-    })
+/// Whether users set `key` as an annotation of a pod, and the workload's template does not have it there.
+fn is_missing_from_template(workload: &Workload, key: &str) -> bool {
+    let is_written_by_us = key == keys::STATUS || key == keys::MANAGED_BY;
+    keys::is_read_on_pods(key) && !is_written_by_us && !workload.template.metadata.annotations.contains_key(key)
 }
 
-fn move_to_template(workload: &Workload, key: &str, text: &str) -> String {
-    let path = format!("{}/metadata/annotations", workload.kind.template())[1..].replace('/', ".");
-    format!("put it under {path}:\n  {key}: {}", quoted(text))
+fn move_to_template(workload: &Workload, pair: Pair<'_>) -> String {
+    let pointer = format!("{}/metadata/annotations", workload.kind.template());
+    let path = pointer.trim_start_matches('/').replace('/', ".");
+    format!("put it under {path}:\n  {}: {}", pair.key, quoted(pair.text))
 }
 
 pub fn on_workload(workload: &Workload, is_injected: bool) -> Vec<Finding> {
-    let template = &workload.template.metadata;
-    let is_input = |key: &str| keys::is_read_on_pods(key) && ![keys::STATUS, keys::MANAGED_BY].contains(&key);
-    let is_missing = |key: &str| is_input(key) && !template.annotations.contains_key(key);
-    let misplaced =
-        |message: String, fix: String, place| Some(Finding::new(Code::MisplacedKey, message, fix).at([place]));
-    let on_pod = marks(template).filter_map(|(key, text, pointer, is_label)| {
-        let place = || Place::Pod(pointer());
-        if key == keys::SERVICE_IGNORE {
-            let fix = format!(
-                "put it on the Service to ignore, or choose the pod's Service with:\n  {}: NAME",
-                keys::KUBERNETES_SERVICE
-            );
-            misplaced(format!("{key} is on a pod, but is read only on Services"), fix, place())
-        } else if keys::ON_SERVICES.contains(&key) {
-            misplaced(
-                format!("{key} is on a pod, but is read only on Services"),
-                "put it on the Service".into(),
-                place(),
-            )
-        } else if is_label && is_missing(key) {
-            misplaced(
-                format!("{key} is a label here, but is read only as an annotation"),
-                move_to_template(workload, key, text),
-                place(),
-            )
-        } else if keys::is_unsupported(key) {
-            is_injected.then(|| unsupported(key, place()))
-        } else {
-            misspelt(key, place)
+    let mut findings = Vec::new();
+    for pair in Pair::all(&workload.template.metadata) {
+        if let Some(finding) = check_on_template(workload, pair, is_injected) {
+            findings.push(finding.at([Place::Pod(pair.pointer())]));
         }
-    });
-    let around = marks(&workload.metadata).filter(|(key, ..)| workload.kind != Kind::Pod && is_missing(key));
-    let around = around.filter_map(|(key, text, pointer, _)| {
-        let message = format!("{key} is on the {} itself, where it has no effect on its pods", workload.kind.name());
-        misplaced(message, move_to_template(workload, key, text), Place::Workload(pointer()))
-    });
-    on_pod.chain(around).collect()
+    }
+    if workload.kind == Kind::Pod {
+        return findings;
+    }
+    for pair in Pair::all(&workload.metadata) {
+        if is_missing_from_template(workload, pair.key) {
+            let message =
+                format!("{} is on the {} itself, where it has no effect on its pods", pair.key, workload.kind.name());
+            let finding = Finding::new(Code::MisplacedKey, message, move_to_template(workload, pair));
+            findings.push(finding.at([Place::Workload(pair.pointer())]));
+        }
+    }
+    findings
 }
 
-fn only_on_pods(key: &str, holder: &str, place: Place) -> Finding {
+fn check_on_template(workload: &Workload, pair: Pair<'_>, is_injected: bool) -> Option<Finding> {
+    let key = pair.key;
+    if keys::ON_SERVICES.contains(&key) {
+        let fix = if key == keys::SERVICE_IGNORE {
+            format!(
+                "put it on the Service to ignore, or choose the pod's Service with:\n  {}: NAME",
+                keys::KUBERNETES_SERVICE
+            )
+        } else {
+            "put it on the Service".into()
+        };
+        Some(Finding::new(Code::MisplacedKey, format!("{key} is on a pod, but is read only on Services"), fix))
+    } else if pair.is_label && is_missing_from_template(workload, key) {
+        let message = format!("{key} is a label here, but is read only as an annotation");
+        Some(Finding::new(Code::MisplacedKey, message, move_to_template(workload, pair)))
+    } else if keys::is_unsupported(key) {
+        // On a pod that we leave alone, it may be meant for consul-k8s.
+        if is_injected { Some(unsupported(key)) } else { None }
+    } else {
+        misspelt(key)
+    }
+}
+
+fn only_on_pods(key: &str, holder: &str) -> Finding {
     let message = format!("{key} is on {holder}, but is read only on pods");
-    Finding::new(Code::MisplacedKey, message, "put it into the pod template's annotations").at([place])
+    Finding::new(Code::MisplacedKey, message, "put it into the pod template's annotations")
 }
 
 pub fn on_namespace(namespace: &Meta, config: &Config) -> Vec<Finding> {
-    let is_selected_by = |key: &str| config.connect_inject.namespace_selector.keys().any(|read| read == key);
-    let idle = marks(namespace).filter(|(key, ..)| !keys::ON_NAMESPACES.contains(key) && !is_selected_by(key));
-    let findings = idle.filter_map(|(key, _, pointer, _)| {
-        let place = || Place::object("Namespace", namespace, &pointer());
-        if keys::is_read_on_pods(key) {
-            Some(only_on_pods(key, &format!("Namespace {}", namespace.name), place()))
-        } else {
-            // Any label that is not nearly one of ours may be there for some injector's selector.
-            let is_near = |known: &&str| strsim::damerau_levenshtein(key, known) <= 2;
-            keys::ON_NAMESPACES.iter().any(is_near).then(|| misspelt(key, place)).flatten()
+    let mut findings = Vec::new();
+    for pair in Pair::all(namespace) {
+        if let Some(finding) = check_on_namespace(namespace, pair.key, config) {
+            findings.push(finding.at([Place::object("Namespace", namespace, &pair.pointer())]));
         }
-    });
-    findings.collect()
+    }
+    findings
+}
+
+fn check_on_namespace(namespace: &Meta, key: &str, config: &Config) -> Option<Finding> {
+    let is_in_selector = config.connect_inject.namespace_selector.keys().any(|selected| selected == key);
+    if keys::ON_NAMESPACES.contains(&key) || is_in_selector {
+        return None;
+    }
+    if keys::is_read_on_pods(key) {
+        return Some(only_on_pods(key, &format!("Namespace {}", namespace.name)));
+    }
+    // Any label that is not nearly one of ours may be there for some injector's selector.
+    let is_nearly_ours = keys::ON_NAMESPACES.iter().any(|known| strsim::damerau_levenshtein(key, known) <= 2);
+    if is_nearly_ours { misspelt(key) } else { None }
 }
 
 pub fn on_service(service: &Service, config: &Config) -> Vec<Finding> {
-    let findings = marks(&service.metadata).filter_map(|(key, text, pointer, is_label)| {
-        let place = || Place::object("Service", &service.metadata, &pointer());
-        let name = service.name();
-        match key {
-            keys::SERVICE_IGNORE => value::boolean(text).err().map(|expected| {
-                let message =
-                    format!("{key} is {} on Service {name}, which therefore counts: expected {expected}", quoted(text));
-                Finding::new(Code::IneffectiveIgnore, message, format!("write:\n  {key}: \"true\"")).at([place()])
-            }),
-            keys::CLUSTER => None,
-            _ if keys::ON_SERVICES.contains(&key) || key == keys::TAGS || key.starts_with(keys::META_PREFIX) => {
-                (is_label && service.metadata.annotation(key).is_none()).then(|| {
-                    let message = format!("{key} is a label on Service {name}, but is read only as an annotation");
-                    let fix = format!("put it under metadata.annotations:\n  {key}: {}", quoted(text));
-                    Finding::new(Code::MisplacedKey, message, fix).at([place()])
-                })
-            }
-            _ if keys::is_read_on_pods(key) => Some(only_on_pods(key, &format!("Service {name}"), place())),
-            _ if keys::is_unsupported(key) => Some(unsupported(key, place())),
-            _ => misspelt(key, place),
+    let mut findings = Vec::new();
+    for pair in Pair::all(&service.metadata) {
+        if let Some(finding) = check_on_service(service, pair) {
+            findings.push(finding.at([Place::object("Service", &service.metadata, &pair.pointer())]));
         }
-    });
-    findings.chain(sync::read(service, config).1).collect()
+    }
+    findings.extend(sync::read(service, config).problems);
+    findings
 }
 
-/// For a pod with the layer-4 sidecar.
-pub(crate) fn for_dataplane_only(pod: &Meta) -> impl Iterator<Item = Finding> {
-    keys::FOR_DATAPLANE.iter().filter(|key| pod.annotations.contains_key(**key)).map(|key| {
-        let fix = format!("remove it, or use Envoy:\n  {}: dataplane", keys::SIDECAR);
-        Finding::new(Code::UnsupportedKey, format!("{key} has no effect on the layer-4 sidecar"), fix)
-            .at([Place::annotation(key)])
-    })
+fn check_on_service(service: &Service, Pair { key, text, is_label }: Pair<'_>) -> Option<Finding> {
+    let name = service.name();
+    let is_read_here = keys::ON_SERVICES.contains(&key) || key == keys::TAGS || key.starts_with(keys::META_PREFIX);
+    if key == keys::SERVICE_IGNORE {
+        let expected = value::boolean(text).err()?;
+        let message =
+            format!("{key} is {} on Service {name}, which therefore counts: expected {expected}", quoted(text));
+        Some(Finding::new(Code::IneffectiveIgnore, message, format!("write:\n  {key}: \"true\"")))
+    } else if key == keys::CLUSTER {
+        // Catalog sync marks the Services that it creates with this.
+        None
+    } else if is_read_here {
+        if !is_label || service.metadata.annotation(key).is_some() {
+            return None;
+        }
+        let message = format!("{key} is a label on Service {name}, but is read only as an annotation");
+        let fix = format!("put it under metadata.annotations:\n  {key}: {}", quoted(text));
+        Some(Finding::new(Code::MisplacedKey, message, fix))
+    } else if keys::is_read_on_pods(key) {
+        Some(only_on_pods(key, &format!("Service {name}")))
+    } else if keys::is_unsupported(key) {
+        Some(unsupported(key))
+    } else {
+        misspelt(key)
+    }
+}
+
+/// Warns of Envoy's annotations on a pod with the layer-4 sidecar.
+pub(crate) fn for_dataplane_only(pod: &Meta) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    for key in keys::FOR_DATAPLANE {
+        if pod.annotation(key).is_some() {
+            let message = format!("{key} has no effect on the layer-4 sidecar");
+            let fix = format!("remove it, or use Envoy:\n  {}: dataplane", keys::SIDECAR);
+            findings.push(Finding::new(Code::UnsupportedKey, message, fix).at([Place::annotation(key)]));
+        }
+    }
+    findings
 }

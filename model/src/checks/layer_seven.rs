@@ -1,12 +1,10 @@
 //! What asks for more than the layer-4 sidecar does: Consul's config entries, the custom resources that stand for
 //! them, and upstreams.
 
-use std::cell::LazyCell;
-
 use serde_json::Value;
 
 use crate::{
-    annotations::upstreams,
+    annotations::upstreams::{self, Declared},
     contract::keys,
     finding::{Code, Finding, Place},
     kubernetes::{Meta, Pod, workload::Api},
@@ -36,14 +34,16 @@ pub const KINDS: [EntryKind; 5] = [
     EntryKind::new("proxy-defaults", "ProxyDefaults", "proxydefaults"),
 ];
 
+/// A config entry that only Envoy can obey in full.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Demand {
-    /// `None` for every service.
+    /// This is `None` for an entry that holds for every service.
     service: Option<String>,
     concerns: Concerns,
     finding: Finding,
 }
 
+/// Whose pods get the finding.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Concerns {
     Service,
@@ -51,22 +51,31 @@ enum Concerns {
     CallersInOtherDatacenters,
 }
 
-/// The first field, at any depth, that has one of `names` and holds something. Consul and the resources differ in case.
+/// The first field, at any depth, that has one of `names` and holds something. Case is ignored, as Consul's entries and
+/// the custom resources differ in it.
 fn find<'a>(value: &'a Value, names: &[&str]) -> Option<&'a Value> {
-    let is_set = |value: &Value| {
-        !matches!(value, Value::Null) && *value != "" && value.as_array().is_none_or(|items| !items.is_empty())
-    };
     match value {
         Value::Array(items) => items.iter().find_map(|item| find(item, names)),
         Value::Object(fields) => fields.iter().find_map(|(key, field)| {
-            if names.iter().any(|name| name.eq_ignore_ascii_case(key)) && is_set(field) {
-                Some(field)
-            } else {
-                find(field, names)
-            }
+            let has_the_name = names.iter().any(|name| name.eq_ignore_ascii_case(key));
+            if has_the_name && !is_empty(field) { Some(field) } else { find(field, names) }
         }),
         _ => None,
     }
+}
+
+fn is_empty(value: &Value) -> bool {
+    match value {
+        Value::Null => true,
+        Value::String(text) => text.is_empty(),
+        Value::Array(items) => items.is_empty(),
+        _ => false,
+    }
+}
+
+fn uses_mesh_gateway(body: &Value) -> bool {
+    let mode = find(body, &["meshGateway"]).and_then(|gateway| find(gateway, &["mode"]));
+    matches!(mode.and_then(Value::as_str), Some("local" | "remote"))
 }
 
 fn use_envoy(whom: &str) -> String {
@@ -76,16 +85,17 @@ fn use_envoy(whom: &str) -> String {
 impl Demand {
     /// `body` is a config entry, or a resource's spec.
     pub fn of(kind: &str, name: &str, body: &Value) -> Option<Self> {
-        let uses_gateway =
-            || matches!(find(find(body, &["meshGateway"])?, &["mode"])?.as_str()?, "local" | "remote").then_some(());
+        let has = |names: &[&str]| find(body, names).is_some();
         let (concerns, effect) = match kind {
             "ServiceRouter" => (Concerns::ServiceAndCallers, "follows only its default route"),
-            "ServiceResolver" => find(body, &["peer", "samenessGroup"])
-                .map(|_| (Concerns::ServiceAndCallers, "sends nothing to its peers"))?,
-            "ServiceIntentions" => find(body, &["permissions", "jwt"])
-                .map(|_| (Concerns::Service, "denies the callers under its HTTP permissions or JWT rules"))?,
-            "ServiceDefaults" | "ProxyDefaults" => {
-                uses_gateway().map(|()| (Concerns::CallersInOtherDatacenters, "cannot use its mesh gateway"))?
+            "ServiceResolver" if has(&["peer", "samenessGroup"]) => {
+                (Concerns::ServiceAndCallers, "sends nothing to its peers")
+            }
+            "ServiceIntentions" if has(&["permissions", "jwt"]) => {
+                (Concerns::Service, "denies the callers under its HTTP permissions or JWT rules")
+            }
+            "ServiceDefaults" | "ProxyDefaults" if uses_mesh_gateway(body) => {
+                (Concerns::CallersInOtherDatacenters, "cannot use its mesh gateway")
             }
             _ => return None,
         };
@@ -96,8 +106,11 @@ impl Demand {
             ),
             _ => use_envoy("its callers"),
         };
-        let service =
-            (kind != "ProxyDefaults").then(|| body["destination"]["name"].as_str().unwrap_or(name).to_owned());
+        let service = match kind {
+            "ProxyDefaults" => None,
+            // A ServiceIntentions resource names its service in its spec, and may itself have any name.
+            _ => Some(body["destination"]["name"].as_str().unwrap_or(name).to_owned()),
+        };
         let finding =
             Finding::new(Code::NeedsDataplane, format!("{kind} {name} needs Envoy: the layer-4 sidecar {effect}"), fix);
         Some(Self { service, concerns, finding })
@@ -108,38 +121,45 @@ impl Demand {
         demand.finding.places.push(Place::object(kind, meta, "/spec"));
         Some(demand)
     }
+
+    fn is_about(&self, name: &str) -> bool {
+        match self.service.as_deref() {
+            None | Some("*") => true,
+            Some(service) => service == name,
+        }
+    }
+
+    fn concerns_pod(&self, identity: &[String], upstreams: &[Declared]) -> bool {
+        let is_the_service = identity.iter().any(|name| self.is_about(name));
+        let mut calls = upstreams.iter().filter(|declared| self.is_about(&declared.upstream.destination_name));
+        match self.concerns {
+            Concerns::Service => is_the_service,
+            Concerns::ServiceAndCallers => is_the_service || calls.next().is_some(),
+            Concerns::CallersInOtherDatacenters => calls.any(|declared| !declared.upstream.datacenter.is_empty()),
+        }
+    }
 }
 
-/// For a pod with the layer-4 sidecar, whose names in Consul are `identity`.
+/// The findings for a pod with the layer-4 sidecar, whose names in Consul are `identity`.
 pub fn on_pod<'a>(pod: &Pod, identity: &[String], demands: impl Iterator<Item = &'a Demand>) -> Vec<Finding> {
-    let listed = LazyCell::new(|| upstreams::of(pod));
-    let upstreams = || listed.iter().map(|declared| &declared.upstream);
-    let concerned = demands.filter(|demand| {
-        let names = |name: &str| demand.service.as_deref().is_none_or(|service| service == name || service == "*");
-        let (is_it, mut called) =
-            (identity.iter().any(|own| names(own)), upstreams().filter(|one| names(&one.destination_name)));
-        match demand.concerns {
-            Concerns::Service => is_it,
-            Concerns::ServiceAndCallers => is_it || called.next().is_some(),
-            Concerns::CallersInOtherDatacenters => called.any(|one| !one.datacenter.is_empty()),
-        }
-    });
+    let upstreams = upstreams::of(pod);
+    let concerned = demands.filter(|demand| demand.concerns_pod(identity, &upstreams));
     let mut findings: Vec<Finding> = concerned.map(|demand| demand.finding.clone()).collect();
     findings.sort_by(|left, right| left.message.cmp(&right.message));
     findings
 }
 
-/// For the upstreams that a pod with the layer-4 sidecar lists.
+/// The findings for the upstreams that a pod with the layer-4 sidecar lists.
 pub fn on_upstreams(pod: &Pod) -> Vec<Finding> {
-    let listed = upstreams::of(pod);
-    let findings = listed.iter().filter_map(|declared| {
-        let (name, feature) = (quoted(&declared.upstream.destination_name), declared.upstream.beyond_layer_four()?);
+    let mut findings = Vec::new();
+    for declared in upstreams::of(pod) {
+        let Some(feature) = declared.upstream.beyond_layer_four() else { continue };
+        let name = quoted(&declared.upstream.destination_name);
         let message = format!(
             "the upstream {name} needs {feature}, which the layer-4 sidecar lacks, so its connections are refused"
         );
-        Some(
-            Finding::new(Code::NeedsDataplane, message, use_envoy("this pod")).at([Place::annotation(keys::UPSTREAMS)]),
-        )
-    });
-    findings.collect()
+        let finding = Finding::new(Code::NeedsDataplane, message, use_envoy("this pod"));
+        findings.push(finding.at([Place::annotation(keys::UPSTREAMS)]));
+    }
+    findings
 }

@@ -18,7 +18,7 @@ use crate::{
 
 /// The oldest release of each line that has the flags for a graceful shutdown. Later lines all have them.
 const OLDEST_DATAPLANES: [Version; 3] = [Version::new(1, 0, 4), Version::new(1, 1, 3), Version::new(1, 2, 1)];
-/// Leaves room for the fix in a termination message.
+/// This leaves room for the fix in a termination message.
 const MAX_CAUSE: usize = 400;
 
 /// The sidecar that a pod gets, as far as it makes demands on Consul. connect-init reads this from its environment.
@@ -117,7 +117,7 @@ impl Sidecar {
     }
 }
 
-/// For a redirected Envoy pod whose second address is IPv6. It starts, as most apps then try IPv4.
+/// The warning for a redirected Envoy pod whose second address is IPv6. The pod starts, as most apps then try IPv4.
 pub fn envoy_refuses_ipv6(writes_its_own_rules: bool) -> String {
     let mut warning = format!(
         "Envoy listens in one family, so this pod's connections over IPv6 are refused; carry both families with \
@@ -133,7 +133,10 @@ pub fn envoy_refuses_ipv6(writes_its_own_rules: bool) -> String {
 
 fn check_dataplane_image(image: &str) -> Result<(), Finding> {
     // An image under another name may number its releases in its own way.
-    let Some(version) = Version::of_image(image).filter(|_| image.contains("consul-dataplane")) else { return Ok(()) };
+    if !image.contains("consul-dataplane") {
+        return Ok(());
+    }
+    let Some(version) = Version::of_image(image) else { return Ok(()) };
     for oldest in OLDEST_DATAPLANES {
         let is_same_line = (version.major, version.minor) == (oldest.major, oldest.minor);
         if is_same_line && version < oldest {
@@ -148,11 +151,8 @@ fn check_dataplane_image(image: &str) -> Result<(), Finding> {
 /// Nothing that signs certificates answers at `grpc`.
 pub fn no_grpc(grpc: GrpcPort, servers: &Servers, cause: &str) -> Finding {
     let GrpcPort { port, uses_tls } = grpc;
-    let (manner, setting, usual, suitable) = if uses_tls {
-        ("with TLS", "ports.grpc_tls", 8503, &servers.tls_grpc_ports)
-    } else {
-        ("without TLS", "ports.grpc", 8502, &servers.plain_grpc_ports)
-    };
+    let manner = if uses_tls { "with TLS" } else { "without TLS" };
+    let suitable = if uses_tls { &servers.tls_grpc_ports } else { &servers.plaintext_grpc_ports };
     let message = format!(
         "Consul's gRPC, where sidecars get their certificates, does not answer {manner} on port {port}\n{}",
         truncate(cause, MAX_CAUSE)
@@ -165,6 +165,7 @@ pub fn no_grpc(grpc: GrpcPort, servers: &Servers, cause: &str) -> Finding {
     } else if let Some(listed) = suitable.first() {
         format!("the servers have it on port {listed}, so set the chart value consul.grpcPort={listed}")
     } else {
+        let (setting, usual) = if uses_tls { ("ports.grpc_tls", 8503) } else { ("ports.grpc", 8502) };
         format!("give the servers the setting {setting} = {usual}, and set the chart value consul.grpcPort={usual}")
     };
     mismatch(message, fix)

@@ -13,9 +13,9 @@ use crate::{
     text::value,
 };
 
-/// DNS, and Consul's usual ports.
+/// A rule for DNS, or for one of Consul's usual ports, is not there for calls to other pods.
 const INFRASTRUCTURE: [u16; 9] = [53, 8300, 8301, 8302, 8500, 8501, 8502, 8503, 8600];
-/// Toward anywhere, these are for the internet or the API server.
+/// Nor is a rule for these ports toward anywhere, which is for the internet or the API server.
 const HTTPS: [u16; 2] = [443, 6443];
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -56,24 +56,49 @@ struct PortRange {
     end_port: Option<u16>,
 }
 
-impl Rule {
-    fn opens(&self, port: u16) -> bool {
-        let covers = |range: &PortRange| match range.port {
+#[derive(Clone, Copy)]
+enum Direction {
+    Ingress,
+    Egress,
+}
+
+impl Direction {
+    fn policy_type(self) -> &'static str {
+        match self {
+            Self::Ingress => "Ingress",
+            Self::Egress => "Egress",
+        }
+    }
+}
+
+impl PortRange {
+    fn covers_tcp(&self, port: u16) -> bool {
+        let is_in_range = match self.port {
             None => true,
-            Some(PortRef::Number(first)) => (first..=range.end_port.unwrap_or(first)).contains(&port),
+            Some(PortRef::Number(first)) => (first..=self.end_port.unwrap_or(first)).contains(&port),
             Some(PortRef::Name(_)) => false,
         };
-        self.ports.is_empty() || self.ports.iter().any(|range| range.protocol == Protocol::Tcp && covers(range))
+        self.protocol == Protocol::Tcp && is_in_range
+    }
+}
+
+impl Rule {
+    fn opens(&self, port: u16) -> bool {
+        self.ports.is_empty() || self.ports.iter().any(|range| range.covers_tcp(port))
     }
 
-    /// Whether it is there to let the pod call other pods, on a TCP port that is not among `own`.
-    fn is_for_calls(&self, own: &BTreeSet<u16>) -> bool {
-        let is_no_call =
-            |port| own.contains(&port) || INFRASTRUCTURE.contains(&port) || self.to.is_empty() && HTTPS.contains(&port);
-        let is_other = |range: &PortRange| {
-            range.protocol == Protocol::Tcp && !matches!(range.port, Some(PortRef::Number(port)) if is_no_call(port))
+    /// Whether this egress rule is there to let the pod call other pods.
+    fn is_for_calls(&self, consul_ports: &BTreeSet<u16>) -> bool {
+        let leads_anywhere = self.to.is_empty();
+        let leads_to_pods = leads_anywhere || self.to.iter().any(|peer| peer.ip_block.is_none());
+        let is_for_an_app = |range: &PortRange| match range.port {
+            Some(PortRef::Number(port)) => {
+                let is_for_the_internet = leads_anywhere && HTTPS.contains(&port);
+                !consul_ports.contains(&port) && !INFRASTRUCTURE.contains(&port) && !is_for_the_internet
+            }
+            _ => true,
         };
-        self.ports.iter().any(is_other) && (self.to.is_empty() || self.to.iter().any(|peer| peer.ip_block.is_none()))
+        leads_to_pods && self.ports.iter().any(|range| range.protocol == Protocol::Tcp && is_for_an_app(range))
     }
 
     fn leaves_namespace(&self) -> bool {
@@ -82,68 +107,104 @@ impl Rule {
 }
 
 impl Spec {
-    /// The rules for a direction, if the policy restricts it.
-    fn rules(&self, direction: &str) -> Option<&[Rule]> {
-        let (rules, by_default) =
-            if direction == "Ingress" { (&self.ingress, true) } else { (&self.egress, !self.egress.is_empty()) };
-        let applies = if self.policy_types.is_empty() {
-            by_default
-        } else {
-            self.policy_types.iter().any(|kind| kind == direction)
-        };
-        applies.then_some(rules)
+    fn restricts(&self, direction: Direction) -> bool {
+        if !self.policy_types.is_empty() {
+            return self.policy_types.iter().any(|listed| listed == direction.policy_type());
+        }
+        // These are the API server's defaults for `policyTypes`.
+        match direction {
+            Direction::Ingress => true,
+            Direction::Egress => !self.egress.is_empty(),
+        }
     }
+
+    fn rules(&self, direction: Direction) -> &[Rule] {
+        match direction {
+            Direction::Ingress => &self.ingress,
+            Direction::Egress => &self.egress,
+        }
+    }
+}
+
+/// The policies that restrict one pod in one direction.
+struct Restriction<'a> {
+    direction: Direction,
+    policies: Vec<&'a NetworkPolicy>,
+}
+
+impl<'a> Restriction<'a> {
+    fn of(pod: &Pod, direction: Direction, candidates: &[&'a NetworkPolicy]) -> Self {
+        let applies = |policy: &&NetworkPolicy| {
+            policy.metadata.namespace == pod.metadata.namespace
+                && policy.spec.pod_selector.matches(&pod.metadata.labels)
+                && policy.spec.restricts(direction)
+        };
+        Self { direction, policies: candidates.iter().copied().filter(applies).collect() }
+    }
+
+    fn rules(&self) -> impl Iterator<Item = &Rule> {
+        self.policies.iter().flat_map(|policy| policy.spec.rules(self.direction))
+    }
+
+    /// Policies add up, so a port is shut only when none of them opens it. `what` says what the ports are for.
+    fn check(&self, ports: &BTreeSet<u16>, must_leave_namespace: bool, what: &str) -> Option<Finding> {
+        let policy = self.policies.first()?;
+        let is_open =
+            |port| self.rules().any(|rule| rule.opens(port) && (!must_leave_namespace || rule.leaves_namespace()));
+        let shut: Vec<u16> = ports.iter().copied().filter(|port| !is_open(*port)).collect();
+        let first_shut = shut.first()?;
+
+        let message = format!("NetworkPolicy {} shuts out {what}, TCP port {first_shut}", policy.metadata.name);
+        let field = self.direction.policy_type().to_ascii_lowercase();
+        let mut fix = format!("add to its spec.{field}:\n  - ports:");
+        for port in &shut {
+            fix += &format!("\n      - port: {port}");
+        }
+        let place = Place::object("NetworkPolicy", &policy.metadata, &format!("/spec/{field}"));
+        Some(Finding::new(Code::NetworkPolicy, message, fix).at([place]))
+    }
+}
+
+fn port_of(url: &str) -> u16 {
+    if let Some((_, port)) = url.trim_end_matches('/').rsplit_once(':')
+        && let Ok(port) = port.parse()
+    {
+        return port;
+    }
+    if url.starts_with("https") { 443 } else { 80 }
 }
 
 fn consul_ports(config: &Config, has_envoy: bool) -> BTreeSet<u16> {
-    let port = |url: &str| {
-        let written = url.trim_end_matches('/').rsplit_once(':').and_then(|(_, port)| port.parse().ok());
-        written.unwrap_or(if url.starts_with("https") { 443 } else { 80 })
-    };
-    let grpc = (has_envoy || config.consul.leaf_source != LeafSource::Http).then_some(config.consul.grpc_port);
-    value::list(&config.consul.address).map(port).chain(grpc).collect()
+    let mut ports: BTreeSet<u16> = value::list(&config.consul.address).map(port_of).collect();
+    if has_envoy || config.consul.leaf_source != LeafSource::Http {
+        ports.insert(config.consul.grpc_port);
+    }
+    ports
 }
 
-/// Policies add up, so a port is shut only when none of those that select the pod opens it.
+/// Warns where those of `candidates` that select the pod shut a port that the mesh needs.
 pub fn shut_out(pod: &Pod, assessment: &Assessment, candidates: &[&NetworkPolicy], config: &Config) -> Vec<Finding> {
+    let mut findings = Vec::new();
     if candidates.is_empty() {
-        return Vec::new();
+        return findings;
     }
-    let selects = |policy: &&&NetworkPolicy| {
-        policy.metadata.namespace == pod.metadata.namespace && policy.spec.pod_selector.matches(&pod.metadata.labels)
-    };
-    let restricting = |direction: &'static str| {
-        candidates.iter().filter(selects).filter_map(move |policy| Some((policy, policy.spec.rules(direction)?)))
-    };
-    let rules = |direction| restricting(direction).flat_map(|(_, rules)| rules);
-    let check = |direction, ports: &BTreeSet<u16>, is_remote: bool, what: &str| {
-        let (policy, _) = restricting(direction).next()?;
-        let is_open = |port| rules(direction).any(|rule| rule.opens(port) && (!is_remote || rule.leaves_namespace()));
-        let shut: Vec<u16> = ports.iter().copied().filter(|port| !is_open(*port)).collect();
-        let message = format!("NetworkPolicy {} shuts out {what}, TCP port {}", policy.metadata.name, shut.first()?);
-        let rule: String = shut.iter().map(|port| format!("\n      - port: {port}")).collect();
-        let field = direction.to_ascii_lowercase();
-        let place = Place::object("NetworkPolicy", &policy.metadata, &format!("/spec/{field}"));
-        Some(
-            Finding::new(Code::NetworkPolicy, message, format!("add to its spec.{field}:\n  - ports:{rule}"))
-                .at([place]),
-        )
-    };
-    let serves = pod.ports().next().is_some() || pod.metadata.annotation(keys::PORT).is_some();
-    let own_ports = (PUBLIC_PORT..).take(if serves { assessment.identity.len().max(1) } else { 0 }).collect();
+    let ingress = Restriction::of(pod, Direction::Ingress, candidates);
+    let egress = Restriction::of(pod, Direction::Egress, candidates);
+
+    let is_called = pod.ports().next().is_some() || pod.metadata.annotation(keys::PORT).is_some();
+    if is_called {
+        let public_ports = (PUBLIC_PORT..).take(assessment.identity.len().max(1)).collect();
+        findings.extend(ingress.check(&public_ports, false, "the sidecar's callers"));
+    }
+
     let consul_ports = consul_ports(config, assessment.has_envoy);
-    let calls = pod.metadata.annotation(keys::UPSTREAMS).is_some()
-        || assessment.is_redirected && rules("Egress").any(|rule| rule.is_for_calls(&consul_ports));
-    let consul_is_remote = pod.metadata.namespace != config.consul.namespace;
-    let findings = [
-        check("Ingress", &own_ports, false, "the sidecar's callers"),
-        check("Egress", &consul_ports, consul_is_remote, "the way to Consul"),
-        check(
-            "Egress",
-            &calls.then_some(PUBLIC_PORT).into_iter().collect(),
-            false,
-            "the way to the upstreams' sidecars",
-        ),
-    ];
-    findings.into_iter().flatten().collect()
+    let consul_is_elsewhere = pod.metadata.namespace != config.consul.namespace;
+    findings.extend(egress.check(&consul_ports, consul_is_elsewhere, "the way to Consul"));
+
+    let lists_upstreams = pod.metadata.annotation(keys::UPSTREAMS).is_some();
+    let calls_transparently = assessment.is_redirected && egress.rules().any(|rule| rule.is_for_calls(&consul_ports));
+    if lists_upstreams || calls_transparently {
+        findings.extend(egress.check(&[PUBLIC_PORT].into(), false, "the way to the upstreams' sidecars"));
+    }
+    findings
 }

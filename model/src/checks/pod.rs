@@ -4,7 +4,7 @@ use super::layer_seven;
 use crate::{
     contract::keys,
     finding::{Code, Finding, Place},
-    identity::{Candidate, Identity},
+    identity::{Candidate, Identity, PodService},
     kubernetes::{
         Meta,
         workload::{Kind, Workload},
@@ -14,10 +14,15 @@ use crate::{
 
 /// A Job that shares its app's labels becomes an instance of the app, and gets its traffic.
 pub(crate) fn caught_job(workload: &Workload, candidate: &Candidate<'_>) -> Vec<Finding> {
-    let is_for_this_job = |key: &String| key.ends_with("job-name");
-    let mut services = candidate.counting();
-    services.retain(|service| workload.kind.runs_to_completion() && !service.spec.selector.keys().any(is_for_this_job));
-    let warn = |service: &&crate::kubernetes::Service| {
+    let mut findings = Vec::new();
+    if !workload.kind.runs_to_completion() {
+        return findings;
+    }
+    for service in candidate.counting() {
+        let is_meant_for_the_job = service.spec.selector.keys().any(|key| key.ends_with("job-name"));
+        if is_meant_for_the_job {
+            continue;
+        }
         let message = format!(
             "Service {} selects the pods of this {}, so they get its traffic",
             service.name(),
@@ -28,57 +33,58 @@ pub(crate) fn caught_job(workload: &Workload, candidate: &Candidate<'_>) -> Vec<
             keys::SERVICE,
             workload.name()
         );
-        Finding::new(Code::JobSelected, message, fix).at([Place::object(
-            "Service",
-            &service.metadata,
-            "/spec/selector",
-        )])
-    };
-    services.iter().map(warn).collect()
+        let place = Place::object("Service", &service.metadata, "/spec/selector");
+        findings.push(Finding::new(Code::JobSelected, message, fix).at([place]));
+    }
+    findings
 }
 
+/// The warnings for a pod that may start.
 pub(crate) fn with_identity(workload: &Workload, candidate: &Candidate<'_>, identity: &Identity) -> Vec<Finding> {
-    let portless = identity.0.iter().filter(|role| role.port == 0 && !workload.kind.runs_to_completion());
-    let portless =
-        portless.filter_map(|role| candidate.service_of(&role.name, role.service.as_deref())).map(|service| {
-            let message = format!(
-                "Service {} selects this pod, but the pod has no TCP port, so the mesh cannot deliver to it",
-                service.name()
-            );
-            let fix = format!("declare a containerPort, or set the annotation:\n  {}: \"8080\"", keys::PORT);
-            Finding::new(Code::NoPort, message, fix).at([Place::Pod("/spec/containers".into())])
-        });
-    let pod = candidate.pod;
-    let beyond = candidate
-        .settings
-        .dataplane
-        .is_none()
-        .then(|| layer_seven::on_upstreams(pod).into_iter().chain(super::keys::for_dataplane_only(&pod.metadata)));
-    portless.chain(beyond.into_iter().flatten()).chain(peer_intention(workload, candidate, identity)).collect()
+    let mut findings = Vec::new();
+    if !workload.kind.runs_to_completion() {
+        findings.extend(identity.services.iter().filter_map(|own| no_port(candidate, own)));
+    }
+    if candidate.settings.dataplane.is_none() {
+        findings.extend(layer_seven::on_upstreams(candidate.pod));
+        findings.extend(super::keys::for_dataplane_only(&candidate.pod.metadata));
+    }
+    findings.extend(peer_intention(workload, candidate, identity));
+    findings
+}
+
+fn no_port(candidate: &Candidate<'_>, own: &PodService) -> Option<Finding> {
+    if own.port != 0 {
+        return None;
+    }
+    let service = candidate.service_of(&own.name, own.service.as_deref())?;
+    let message = format!(
+        "Service {} selects this pod, but the pod has no TCP port, so the mesh cannot deliver to it",
+        service.name()
+    );
+    let fix = format!("declare a containerPort, or set the annotation:\n  {}: \"8080\"", keys::PORT);
+    Some(Finding::new(Code::NoPort, message, fix).at([Place::Pod("/spec/containers".into())]))
 }
 
 /// Under default deny a service may not even call itself, and that is how a StatefulSet's members find each other.
 fn peer_intention(workload: &Workload, candidate: &Candidate<'_>, identity: &Identity) -> Option<Finding> {
-    let applies = workload.kind == Kind::StatefulSet
-        && workload.pods().nth(1).is_some()
-        && candidate.settings.redirect.is_some()
-        && candidate.config.consul.acls.enabled;
-    let peers = candidate.selecting.iter().find(|service| applies && service.is_headless())?;
-    let name = &identity.0.first()?.name;
+    let has_peers = workload.kind == Kind::StatefulSet && workload.pods().nth(1).is_some();
+    if !has_peers || candidate.settings.redirect.is_none() || !candidate.config.consul.acls.enabled {
+        return None;
+    }
+    let peers = candidate.selecting.iter().find(|service| service.is_headless())?;
+    let name = &identity.services.first()?.name;
     let message = format!(
         "these pods call each other through the headless Service {}, which under default deny needs an intention \
          from {name} to itself",
         peers.name()
     );
     let fix = format!("unless it exists:\n  consul intention create -allow {0} {0}", shell_word(name));
-    Some(Finding::new(Code::PeerIntention, message, fix).at([Place::object(
-        "Service",
-        &peers.metadata,
-        "/spec/clusterIP",
-    )]))
+    let place = Place::object("Service", &peers.metadata, "/spec/clusterIP");
+    Some(Finding::new(Code::PeerIntention, message, fix).at([place]))
 }
 
-/// For a pod whose connect-init is to set up the redirection.
+/// Warns where Pod Security would refuse a pod whose connect-init is to set up the redirection.
 pub fn pod_security(namespace: Option<&Meta>) -> Option<Finding> {
     const LEVEL: &str = "pod-security.kubernetes.io/enforce";
     let namespace = namespace?;

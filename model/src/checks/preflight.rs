@@ -15,12 +15,16 @@ use crate::{
     text::quoting::{quoted, shell_word},
 };
 
+/// A dozen names show what is meant, and still fit on a line or two.
 const MAX_LISTED: usize = 12;
 
 fn listed<'a>(names: impl ExactSizeIterator<Item = &'a String>) -> String {
-    let rest = names.len().saturating_sub(MAX_LISTED);
-    let shown = names.take(MAX_LISTED).cloned().chain((rest > 0).then(|| format!("and {rest} more")));
-    shown.collect::<Vec<_>>().join(", ")
+    let left_out = names.len().saturating_sub(MAX_LISTED);
+    let mut shown: Vec<String> = names.take(MAX_LISTED).cloned().collect();
+    if left_out > 0 {
+        shown.push(format!("and {left_out} more"));
+    }
+    shown.join(", ")
 }
 
 /// The command line of one of consul-k8s's Deployments, which its chart writes as a shell script.
@@ -50,7 +54,7 @@ fn ca_secret(pod_spec: &Value) -> Option<SecretKey> {
 }
 
 impl Component {
-    /// `None` unless it runs that subcommand of consul-k8s, with a replica.
+    /// Gives `None` unless the Deployment runs that subcommand of consul-k8s, and has a replica.
     pub fn read(deployment: &Value, subcommand: &str) -> Option<Self> {
         let pod_spec = deployment.pointer("/spec/template/spec")?;
         let path = workload::read::<Meta>(deployment, "/metadata").ok()?.path();
@@ -73,11 +77,16 @@ impl Component {
         self.variables.get(name).map(String::as_str)
     }
 
+    /// Every value that is given as `-name=value`.
     fn flag<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a str> {
-        self.words.iter().filter_map(move |word| word.trim_start_matches('-').strip_prefix(name)?.strip_prefix('='))
+        self.words.iter().filter_map(move |word| {
+            let (flag, value) = word.trim_start_matches('-').split_once('=')?;
+            (flag == name).then_some(value)
+        })
     }
 
     fn serves(&self, namespace: &str) -> bool {
+        // An injector whose Deployment was not found may serve any namespace.
         let allows = self.words.is_empty()
             || self.flag("allow-k8s-namespace").any(|allowed| allowed == "*" || allowed == namespace);
         allows && !self.flag("deny-k8s-namespace").any(|denied| denied == namespace)
@@ -90,11 +99,16 @@ impl Component {
 
 /// The namespace selectors of consul-k8s's injectors in a MutatingWebhookConfiguration.
 pub fn their_selectors(configuration: &Value) -> Vec<Selector> {
-    let is_theirs = |hook: &&Value| {
-        hook["name"].as_str().is_some_and(|name| name.ends_with("connect-injector.consul.hashicorp.com"))
-    };
-    let hooks = configuration["webhooks"].as_array().into_iter().flatten().filter(is_theirs);
-    hooks.filter_map(|hook| workload::read(hook, "/namespaceSelector").ok()).collect()
+    let mut selectors = Vec::new();
+    for webhook in items(&configuration["webhooks"]) {
+        let name = webhook["name"].as_str().unwrap_or_default();
+        if name.ends_with("connect-injector.consul.hashicorp.com")
+            && let Ok(selector) = workload::read(webhook, "/namespaceSelector")
+        {
+            selectors.push(selector);
+        }
+    }
+    selectors
 }
 
 pub fn injector_overlap<'a>(
@@ -111,6 +125,7 @@ pub fn injector_overlap<'a>(
             && injector.serves(&namespace.name)
     };
     let both: BTreeSet<String> = namespaces.filter(has_both).map(|namespace| namespace.name.clone()).collect();
+    let example = both.first()?;
     let message = format!(
         "consul-k8s and Moorline both inject in: {}\nwhichever the API server calls first takes each pod",
         listed(both.iter())
@@ -118,7 +133,7 @@ pub fn injector_overlap<'a>(
     let fix = format!(
         "set both charts' connectInject.namespaceSelector as in docs/migrating.md, and then move a namespace with:\n  \
          kubectl label namespace {} moorline.dev/injector=moorline",
-        shell_word(both.first()?)
+        shell_word(example)
     );
     Some(Finding::new(Code::InjectorOverlap, message, fix))
 }
@@ -126,28 +141,30 @@ pub fn injector_overlap<'a>(
 /// Their sync removes, from any node, each instance that has its tag and the name of a Service that it syncs.
 pub fn sync_overlap(sync: &Component, config: &Config) -> Option<Finding> {
     let tag = sync.flag("consul-k8s-tag").next().unwrap_or("k8s");
-    let is_harmful = config.sync_catalog.exports()
-        && tag == config.sync_catalog.k8s_tag
-        && sync.flag("to-consul").all(|on| on != "false");
-    is_harmful.then(|| {
-        let message = format!(
-            "consul-k8s's catalog sync {} removes every entry with the tag {}, ours too",
-            sync.path,
-            quoted(tag)
-        );
-        Finding::new(Code::SyncOverlap, message, "switch it off first, or give Moorline another syncCatalog.k8sTag")
-    })
+    let both_export = config.sync_catalog.exports() && sync.flag("to-consul").all(|on| on != "false");
+    if !both_export || tag != config.sync_catalog.k8s_tag {
+        return None;
+    }
+    let message =
+        format!("consul-k8s's catalog sync {} removes every entry with the tag {}, ours too", sync.path, quoted(tag));
+    let fix = "switch it off first, or give Moorline another syncCatalog.k8sTag";
+    Some(Finding::new(Code::SyncOverlap, message, fix))
 }
 
 /// `theirs` are the names that consul-k8s has registered, `ours` those that Moorline would, and `all` Consul's now.
 pub fn catalog_change(theirs: &BTreeSet<String>, ours: &BTreeSet<String>, all: &BTreeSet<String>) -> Option<Finding> {
-    let (added, taken): (Vec<_>, Vec<_>) = (ours.difference(all).collect(), theirs.difference(ours).collect());
-    let row = |what: &str, names: Vec<&String>| {
-        (!names.is_empty()).then(|| format!("\n  {what}: {}", listed(names.into_iter())))
-    };
-    let rows: String = row("added", added).into_iter().chain(row("taken away", taken)).collect();
+    let added: Vec<&String> = ours.difference(all).collect();
+    let taken_away: Vec<&String> = theirs.difference(ours).collect();
+    if added.is_empty() && taken_away.is_empty() {
+        return None;
+    }
+    let mut message = String::from("a move to Moorline changes the names in Consul:");
+    if !added.is_empty() {
+        message += &format!("\n  added: {}", listed(added.into_iter()));
+    }
+    if !taken_away.is_empty() {
+        message += &format!("\n  taken away: {}", listed(taken_away.into_iter()));
+    }
     let fix = "see that no caller, intention or DNS name needs those that go; connect-service keeps a name";
-    (!rows.is_empty()).then(|| {
-        Finding::new(Code::CatalogChange, format!("a move to Moorline changes the names in Consul:{rows}"), fix)
-    })
+    Some(Finding::new(Code::CatalogChange, message, fix))
 }

@@ -6,31 +6,36 @@ use serde_json::{Value, json};
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ClusterDns {
     servers: Vec<String>,
-    /// Without the first, which is the pod's own namespace under the second.
+    /// The search domains without the first, which names the pod's own namespace.
     searches: Vec<String>,
 }
 
 impl ClusterDns {
-    /// From the `resolv.conf` of such a pod; `None` for any other.
+    /// Reads the `resolv.conf` of a pod with the default DNS policy, and gives `None` for any other.
     pub fn read(text: &str) -> Option<Self> {
-        let values = |key| {
-            text.lines()
-                .filter_map(move |line| line.strip_prefix(key))
-                .flat_map(str::split_whitespace)
-                .map(String::from)
-        };
-        let (servers, searches): (Vec<_>, Vec<_>) =
-            (values("nameserver").take(2).collect(), values("search").skip(1).collect());
-        (!servers.is_empty() && searches.first()?.starts_with("svc.")).then_some(Self { servers, searches })
+        let mut servers = values_of("nameserver", text);
+        // A pod may have three servers, and consul-dataplane takes one of those places.
+        servers.truncate(2);
+        let searches: Vec<String> = values_of("search", text).into_iter().skip(1).collect();
+        if servers.is_empty() || !searches.first()?.starts_with("svc.") {
+            return None;
+        }
+        Some(Self { servers, searches })
     }
 
     /// A `dnsConfig` that asks consul-dataplane first. It refuses what is not Consul's, and the next server is asked.
     pub fn behind_dataplane(&self, namespace: &str) -> Value {
-        let own = self.searches.first().map(|services| format!("{namespace}.{services}"));
-        json!({
-            "nameservers": Vec::from_iter(["127.0.0.1".into()].into_iter().chain(self.servers.clone())),
-            "searches": Vec::from_iter(own.into_iter().chain(self.searches.clone())),
-            "options": [{"name": "ndots", "value": "5"}],
-        })
+        let mut servers = self.servers.clone();
+        servers.insert(0, "127.0.0.1".into());
+        let mut searches = self.searches.clone();
+        if let Some(services_domain) = self.searches.first() {
+            searches.insert(0, format!("{namespace}.{services_domain}"));
+        }
+        json!({"nameservers": servers, "searches": searches, "options": [{"name": "ndots", "value": "5"}]})
     }
+}
+
+fn values_of(keyword: &str, resolv_conf: &str) -> Vec<String> {
+    let lines = resolv_conf.lines().filter_map(|line| line.strip_prefix(keyword));
+    lines.flat_map(str::split_whitespace).map(String::from).collect()
 }

@@ -16,12 +16,13 @@ use crate::text::{
     quoting::truncate,
 };
 
+/// These three are Consul's own limits.
 pub const MAX_META_PAIRS: usize = 64;
 pub const MAX_META_KEY: usize = 128;
 pub const MAX_META_VALUE: usize = 512;
 pub const PROXY_KIND: &str = "connect-proxy";
 
-/// Meta keys.
+/// The keys of an entry's meta.
 pub mod meta {
     pub const POD_NAME: &str = "pod-name";
     pub const POD_UID: &str = "pod-uid";
@@ -31,13 +32,13 @@ pub mod meta {
     pub const SYNTHETIC: &str = "synthetic-node";
     pub const CLUSTER: &str = "moorline-cluster";
     /// How many services the pod has, where that is more than one.
-    pub const ROLES: &str = "moorline-services";
+    pub const SERVICE_COUNT: &str = "moorline-services";
     pub const DEPENDS_ON: &str = "moorline-depends-on";
     pub const VERDICT: &str = "verdict";
     pub const SERVICES: &str = "services";
     /// The stem of the numbered keys that together hold a finding's JSON.
     pub const FINDING: &str = "finding-";
-    /// Likewise for a part of the address index.
+    /// The stem of the numbered keys that together hold a part of the address index.
     pub const ADDRESS_INDEX: &str = "book-";
 }
 
@@ -45,14 +46,15 @@ pub mod meta {
 pub mod tagged {
     /// The cluster IP, by which transparent Envoys know a service.
     pub const CLUSTER_IP: &str = "virtual";
-    /// Allocated and written by Consul itself.
+    /// The address that Consul itself allocates to a service, and writes here.
     pub const VIRTUAL_IP: &str = "consul-virtual";
 }
 
 /// The JSON of `value`, cut into numbered meta pairs.
 pub(crate) fn spread(stem: &str, value: &impl Serialize) -> Vec<(String, String)> {
     let json = serde_json::to_string(value).unwrap_or_default();
-    let (mut rest, mut pairs) = (json.as_str(), Vec::new());
+    let mut rest = json.as_str();
+    let mut pairs = Vec::new();
     while !rest.is_empty() {
         let chunk = truncate(rest, MAX_META_VALUE);
         pairs.push((format!("{stem}{}", pairs.len()), chunk.into()));
@@ -61,6 +63,7 @@ pub(crate) fn spread(stem: &str, value: &impl Serialize) -> Vec<(String, String)
     pairs
 }
 
+/// The name of the synthetic Consul node that stands for a Kubernetes node.
 pub fn node_name(kubernetes_node: &str, cluster: &str) -> String {
     format!("{kubernetes_node}-moorline-{cluster}")
 }
@@ -258,7 +261,7 @@ pub struct Check {
 }
 
 impl Check {
-    /// consul-k8s's check. `scope` is a namespace, and `fault` why the instance should get no traffic.
+    /// The check that consul-k8s writes too. `scope` is a namespace, and `fault` says why the instance should get no traffic.
     pub(crate) fn readiness(scope: &str, instance: &Instance, fault: Option<String>) -> Self {
         Self {
             id: format!("{scope}/{}", instance.id),

@@ -29,20 +29,20 @@ pub struct ExposedPath {
 
 impl Expose {
     pub fn of_probes(probes: &[Probe]) -> Self {
-        let exposed = |probe: &Probe| {
-            let Action::Http { path, .. } = &probe.action else { return None };
-            // Envoy matches the path without its query.
-            let path = path.split('?').next()?.into();
-            Some(ExposedPath { listener_port: probe.listener, local_path_port: probe.port, path })
-        };
-        Self { paths: probes.iter().filter_map(exposed).collect() }
+        let mut paths = Vec::new();
+        for probe in probes {
+            if let Action::Http { path, .. } = &probe.action {
+                // Envoy matches the path without its query.
+                let path = path.split('?').next().unwrap_or_default().into();
+                paths.push(ExposedPath { listener_port: probe.listener, local_path_port: probe.port, path });
+            }
+        }
+        Self { paths }
     }
 
-    /// As the webhook recorded them.
+    /// The paths that the webhook has recorded in the pod.
     pub fn of_pod(pod: &Pod) -> Self {
-        pod.metadata
-            .annotation(keys::EXPOSED_PATHS)
-            .and_then(|text| serde_json::from_str(text).ok())
-            .unwrap_or_default()
+        let recorded = pod.metadata.annotation(keys::EXPOSED_PATHS).unwrap_or_default();
+        serde_json::from_str(recorded).unwrap_or_default()
     }
 }

@@ -42,7 +42,7 @@ pub struct Servers {
     pub datacenter: Option<String>,
     pub versions: BTreeSet<Version>,
     /// Servers list these two from 1.14 on.
-    pub plain_grpc_ports: BTreeSet<u16>,
+    pub plaintext_grpc_ports: BTreeSet<u16>,
     pub tls_grpc_ports: BTreeSet<u16>,
     /// Whether ACLs are on, and refuse what no policy allows.
     pub deny_by_default: bool,
@@ -56,7 +56,7 @@ impl Servers {
         let port = |key: &str| meta.get(key)?.parse::<u16>().ok();
         self.datacenter = Some(datacenter.into());
         self.versions.extend(meta.get("version").and_then(|text| Version::parse(text)));
-        self.plain_grpc_ports.extend(port("grpc_port"));
+        self.plaintext_grpc_ports.extend(port("grpc_port"));
         self.tls_grpc_ports.extend(port("grpc_tls_port"));
     }
 
@@ -68,7 +68,7 @@ impl Servers {
         is_new_enough && !self.refused.contains(&feature)
     }
 
-    /// Such as "Consul 1.16.1", for a message.
+    /// Names the servers for a message, such as "Consul 1.16.1".
     pub fn describe(&self) -> String {
         if self.versions.is_empty() {
             return "this Consul".into();

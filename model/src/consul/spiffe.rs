@@ -14,13 +14,17 @@ impl SpiffeId {
     /// identity here: they must not pass for the service of the same name.
     pub fn parse(uri: &str) -> Option<Self> {
         let parts: Vec<&str> = uri.strip_prefix("spiffe://")?.split('/').collect();
-        let ([domain, "ns", "default", "dc", datacenter, "svc", service]
-        | [domain, "ap", "default", "ns", "default", "dc", datacenter, "svc", service]) = parts[..]
-        else {
-            return None;
+        let (domain, datacenter, service) = match parts[..] {
+            [domain, "ns", "default", "dc", datacenter, "svc", service] => (domain, datacenter, service),
+            [domain, "ap", "default", "ns", "default", "dc", datacenter, "svc", service] => {
+                (domain, datacenter, service)
+            }
+            _ => return None,
         };
-        let service =
-            percent_encoding::percent_decode_str(service).decode_utf8().ok().filter(|name| !name.is_empty())?;
+        let service = percent_encoding::percent_decode_str(service).decode_utf8().ok()?;
+        if service.is_empty() {
+            return None;
+        }
         Some(Self { trust_domain: domain.to_ascii_lowercase(), datacenter: datacenter.into(), service: service.into() })
     }
 

@@ -21,7 +21,7 @@ impl Version {
         Some(Self::new(major.parse().ok()?, minor.parse().ok()?, patch.parse().ok()?))
     }
 
-    /// `None` for an image without a tag, or with one that is no whole version.
+    /// Gives `None` for an image without a tag, or with one that is no whole version.
     pub fn of_image(image: &str) -> Option<Self> {
         let without_digest = image.split('@').next()?;
         let (_, tag) = without_digest.rsplit_once(':')?;

@@ -3,18 +3,19 @@
 
 pub const INIT_CONTAINER: &str = "consul-connect-inject-init";
 pub const SIDECAR_CONTAINER: &str = "moorline-sidecar";
-/// Also the stem of the names of a multi-port pod's.
+/// A multi-port pod has one of these for each service, with the service's name after this one.
 pub const DATAPLANE_CONTAINER: &str = "consul-dataplane";
 pub const WAIT_CONTAINER: &str = "moorline-wait";
-/// Only where consul-k8s's CNI plugin writes the rules.
+/// A pod has this one only where consul-k8s's CNI plugin writes its rules.
 pub const REDIRECT_CHECK_CONTAINER: &str = "moorline-check-redirect";
 pub const INJECTED: &str = "injected";
 /// consul-k8s's controller takes a pod with no version, or an earlier one, for one that an agent on its node serves,
 /// and sends its own token to that node.
 pub const CONSUL_K8S_VERSION: &str = "v1.0.0";
+/// These two are consul-k8s's ids, which its CNI plugin and users' policies know.
 pub const SIDECAR_UID: i64 = 5995;
 pub const INIT_UID: i64 = 5996;
-/// Not exempt from redirection, so the wait reaches the mesh as the app will.
+/// This user is not exempt from redirection, so the wait reaches the mesh as the app will.
 pub const WAIT_UID: i64 = 5997;
 
 pub const DATA_VOLUME: &str = "consul-connect-inject-data";
@@ -37,7 +38,8 @@ pub const PROXY_ID_FILE: &str = "proxyid";
 /// The pod's proxy registrations, so that a restarted sidecar needs no catalog entry.
 pub const PROXIES_FILE: &str = "proxies.json";
 
-/// The public listener of a pod's first service. Each further service takes the next port.
+/// The public listener of a pod's first service. Each further service takes the next port. All of these ports are
+/// consul-k8s's, so that users' NetworkPolicies keep working.
 pub const PUBLIC_PORT: u16 = 20000;
 /// These three are on loopback only.
 pub const OUTBOUND_PORT: u16 = 15001;
@@ -51,7 +53,7 @@ pub const CONFLICT_GRACE_SECONDS: u32 = 10;
 /// The app has ended when a native sidecar is told to stop, so only its last bytes are under way.
 pub const DRAIN_SECONDS: u16 = 5;
 
-/// Envoy's. Each further service of a pod takes the next port.
+/// Each further Envoy of a multi-port pod takes the port after each of these.
 pub const ENVOY_ADMIN_PORT: u16 = 19000;
 pub const ENVOY_READY_PORT: u16 = 21000;
 

@@ -1,5 +1,6 @@
 //! Every annotation, label and condition by name, and what Moorline does with each.
 
+/// Declares a constant for each key under one prefix.
 macro_rules! keys {
     ($prefix:literal: $($name:ident = $key:literal),+ $(,)?) => {
         $(pub const $name: &str = concat!($prefix, $key);)+
@@ -180,7 +181,7 @@ pub const ON_PODS: &[&str] = &[
     CLUSTER,
 ];
 
-/// Those that it reads only for consul-dataplane.
+/// The keys that Moorline reads only on a pod with consul-dataplane.
 pub const FOR_DATAPLANE: &[&str] = &[
     DRAIN_LISTENERS,
     STARTUP_GRACE,
@@ -220,10 +221,11 @@ pub fn is_read_on_pods(key: &str) -> bool {
         || FOR_DATAPLANE.contains(&key)
         || key.starts_with(META_PREFIX)
         || katalog::OTHERS.contains(&key)
-        || katalog::PER_NAME
-            .iter()
-            .filter_map(|stem| key.strip_prefix(stem))
-            .any(|rest| rest.is_empty() || rest.starts_with('-'))
+        || katalog::PER_NAME.iter().any(|general| is_general_or_for_one_name(key, general))
+}
+
+fn is_general_or_for_one_name(key: &str, general: &str) -> bool {
+    key.strip_prefix(general).is_some_and(|rest| rest.is_empty() || rest.starts_with('-'))
 }
 
 pub fn is_unsupported(key: &str) -> bool {

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::injected_pod::{DNS_PORT, INIT_UID, OUTBOUND_PORT, PUBLIC_PORT, SIDECAR_UID};
 
-/// Ports or user ids, both ends included.
+/// A range of ports or of user ids, with both ends included.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Span {
@@ -73,23 +73,28 @@ pub struct Redirect {
 }
 
 impl Redirect {
-    /// As consul-k8s's CNI plugin reads it.
+    /// These rules, as consul-k8s's CNI plugin reads them.
     pub fn for_cni_plugin(&self) -> Value {
-        let list = |items: Vec<String>| if items.is_empty() { Value::Null } else { items.into() };
-        let spans = |spans: &[Span]| list(spans.iter().map(Span::to_string).collect());
-        let users = self.users.iter().map(|span| span.to_string().replace(':', "-"));
+        let mut users = vec![INIT_UID.to_string()];
+        users.extend(self.users.iter().map(|span| span.to_string().replace(':', "-")));
         let mut config = json!({
-            "ProxyUserID": SIDECAR_UID.to_string(),
-            "ProxyInboundPort": PUBLIC_PORT,
-            "ProxyOutboundPort": OUTBOUND_PORT,
-            "ExcludeInboundPorts": spans(&self.inbound_ports),
-            "ExcludeOutboundPorts": spans(&self.outbound_ports),
-            "ExcludeOutboundCIDRs": list(self.outbound_networks.iter().map(IpNet::to_string).collect()),
-            "ExcludeUIDs": list([INIT_UID.to_string()].into_iter().chain(users).collect()),
+                "ProxyUserID": SIDECAR_UID.to_string(),
+                "ProxyInboundPort": PUBLIC_PORT,
+                "ProxyOutboundPort": OUTBOUND_PORT,
+                "ExcludeInboundPorts": list_or_null(&self.inbound_ports),
+                "ExcludeOutboundPorts": list_or_null(&self.outbound_ports),
+                "ExcludeOutboundCIDRs": list_or_null(&self.outbound_networks),
+                "ExcludeUIDs": users,
         });
         if self.dns_on_loopback {
-            (config["ConsulDNSIP"], config["ConsulDNSPort"]) = ("127.0.0.1".into(), DNS_PORT.into());
+            config["ConsulDNSIP"] = "127.0.0.1".into();
+            config["ConsulDNSPort"] = DNS_PORT.into();
         }
         config
     }
+}
+
+/// consul-k8s writes an empty list as null.
+fn list_or_null(items: &[impl ToString]) -> Value {
+    if items.is_empty() { Value::Null } else { items.iter().map(ToString::to_string).collect() }
 }

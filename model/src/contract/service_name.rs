@@ -9,6 +9,7 @@ pub const BLOCKED_SERVICE: &str = "moorline-blocked";
 /// The stem of the services that hold the address index.
 pub const ADDRESS_INDEX_SERVICE: &str = "moorline-addresses";
 pub const PROXY_SUFFIX: &str = "-sidecar-proxy";
+/// No longer name could be looked up in DNS.
 const MAX_LENGTH: usize = 255;
 
 /// Consul accepts any text as a name, but a name ends up in SPIFFE paths, SNI and ACL rules.
@@ -17,7 +18,7 @@ const MAX_LENGTH: usize = 255;
 pub struct ServiceName(String);
 
 impl ServiceName {
-    /// A name to call. The error says what was expected.
+    /// Reads a name that a pod calls. The error says what was expected.
     pub fn parse(text: &str) -> Result<Self, String> {
         let allowed = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_' | '.');
         let starts_well = text.starts_with(|c: char| c.is_ascii_alphanumeric());
@@ -27,7 +28,7 @@ impl ServiceName {
         Err(format!("a service name: a letter or digit, then letters, digits, '-', '_' or '.', {MAX_LENGTH} at most"))
     }
 
-    /// A name for a pod to hold.
+    /// Reads a name that a pod is to hold, which must not be a reserved one.
     pub fn claim(text: &str) -> Result<Self, String> {
         // Consul looks names up without regard to case.
         let lower = text.to_ascii_lowercase();

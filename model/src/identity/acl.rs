@@ -5,7 +5,7 @@ use crate::{
     contract::service_name::{ADDRESS_INDEX_SERVICE, BLOCKED_SERVICE, PROXY_SUFFIX, ServiceName},
 };
 
-/// Marks what `acl-setup` may change.
+/// `acl-setup` changes only the objects that have this description.
 pub const DESCRIPTION: &str = "Managed by Moorline";
 
 /// `acl` is for removing the tokens of pods that are gone.
@@ -29,7 +29,7 @@ pub struct BindingRule {
     pub selector: String,
 }
 
-/// Also the name of its policy.
+/// The name of the controller's role, and of its policy too.
 pub fn controller_role(auth_method: &str) -> String {
     format!("{auth_method}-controller")
 }
@@ -37,15 +37,15 @@ pub fn controller_role(auth_method: &str) -> String {
 /// One rule for the controller, and one that makes each other account the service of its name. A pod can log in
 /// without us, so a name's tie to namespaces is enforced here as well as by the controller.
 pub fn binding_rules(config: &Config, namespace: &str, account: &str) -> Result<[BindingRule; 2], String> {
-    let literal = |text: &str| ServiceName::try_from(text.to_ascii_lowercase()).map(|name| format!("\"{name}\""));
     // An annotation on the account can replace its name, and Consul lowers the case only after this selector.
     let mut conditions = vec![r#"serviceaccount.name matches "^[a-z0-9_-]+$""#.to_owned()];
     for reserved in ["default", "consul", BLOCKED_SERVICE] {
         conditions.push(format!("serviceaccount.name != {}", literal(reserved)?));
     }
     // Such an account could rewrite another service's proxy, or the address index.
-    conditions
-        .extend([PROXY_SUFFIX, ADDRESS_INDEX_SERVICE].map(|part| format!("\"{part}\" not in serviceaccount.name")));
+    for part in [PROXY_SUFFIX, ADDRESS_INDEX_SERVICE] {
+        conditions.push(format!("\"{part}\" not in serviceaccount.name"));
+    }
     for (name, namespaces) in &config.consul.service_namespaces {
         let mut either = vec![format!("serviceaccount.name != {}", literal(name)?)];
         for namespace in namespaces {
@@ -59,6 +59,12 @@ pub fn binding_rules(config: &Config, namespace: &str, account: &str) -> Result<
         BindingRule { kind: "role", name: controller_role(&config.consul.acls.auth_method), selector: controller },
         BindingRule { kind: "service", name: "${serviceaccount.name}".into(), selector: conditions.join(" and ") },
     ])
+}
+
+/// A name as a string in a selector. Only the letters of a service's name are taken, so none needs an escape.
+fn literal(text: &str) -> Result<String, String> {
+    let name = ServiceName::try_from(text.to_ascii_lowercase())?;
+    Ok(format!("\"{name}\""))
 }
 
 /// Why another datacenter may seem to have no instances. Consul forwards a request there without its local token.

@@ -10,10 +10,10 @@ use crate::{
     text::quoting::{quoted, shell_word},
 };
 
-/// The phrase that people search for.
+/// consul-k8s fails with this phrase too, so it is what people search for.
 pub const MULTIPLE_SERVICES: &str = "multiple Consul services registered for this pod, and it can only be one";
-/// Keeps the whole finding within the 4,096 bytes of a termination message.
-const MAX_LISTED: usize = 12;
+/// This keeps the whole finding within the 4,096 bytes of a termination message.
+pub(crate) const MAX_LISTED: usize = 12;
 
 fn selectors(services: &[&Service]) -> Vec<Place> {
     services.iter().map(|service| Place::object("Service", &service.metadata, "/spec/selector")).collect()
@@ -22,12 +22,15 @@ fn selectors(services: &[&Service]) -> Vec<Place> {
 fn table(services: &[&Service]) -> String {
     let listed = &services[..services.len().min(MAX_LISTED)];
     let width = listed.iter().map(|service| service.name().len()).max().unwrap_or(0);
-    let row = |service: &&Service| {
+    let mut table = String::new();
+    for service in listed {
         let ignored = if service.is_ignored() { ", ignored" } else { "" };
-        format!("\n  {:width$}  {}{ignored}", service.name(), service.type_name())
-    };
-    let rest = services.len() - listed.len();
-    listed.iter().map(row).chain((rest > 0).then(|| format!("\n  and {rest} more"))).collect()
+        table += &format!("\n  {:width$}  {}{ignored}", service.name(), service.type_name());
+    }
+    if services.len() > listed.len() {
+        table += &format!("\n  and {} more", services.len() - listed.len());
+    }
+    table
 }
 
 fn selected_by(pod: &Pod, services: &[&Service]) -> String {
@@ -46,12 +49,16 @@ fn ignore_services(pod: &Pod, services: &[&Service]) -> String {
     ignore_command(&pod.metadata.namespace, &names) + if labelled { " --overwrite" } else { "" }
 }
 
+/// Whether the Service's callers are likely to be outside the mesh, as a load balancer and Prometheus are.
 fn serves_outsiders(service: &Service) -> bool {
-    let about_metrics =
-        |name: &str| ["metrics", "exporter", "prometheus", "stats"].iter().any(|word| name.contains(word));
-    matches!(service.spec.kind, ServiceType::NodePort | ServiceType::LoadBalancer)
-        || about_metrics(service.name())
-        || !service.spec.ports.is_empty() && service.spec.ports.iter().all(|port| about_metrics(&port.name))
+    let ports = &service.spec.ports;
+    let is_exposed = matches!(service.spec.kind, ServiceType::NodePort | ServiceType::LoadBalancer);
+    let has_only_metrics_ports = !ports.is_empty() && ports.iter().all(|port| is_about_metrics(&port.name));
+    is_exposed || is_about_metrics(service.name()) || has_only_metrics_ports
+}
+
+fn is_about_metrics(name: &str) -> bool {
+    ["metrics", "exporter", "prometheus", "stats"].iter().any(|word| name.contains(word))
 }
 
 /// Ignoring a Service does not let its callers in when they have no certificate.
@@ -59,11 +66,13 @@ fn outside_callers(pod: &Pod, services: &[&Service]) -> String {
     let outside: Vec<&&Service> = services.iter().filter(|service| serves_outsiders(service)).collect();
     let ports: BTreeSet<u16> =
         outside.iter().flat_map(|service| service.tcp_ports()).filter_map(|port| port.target_on(pod)).collect();
-    let Some(first) = outside.first().filter(|_| !ports.is_empty()) else { return String::new() };
+    if ports.is_empty() {
+        return String::new();
+    }
     let ports: Vec<String> = ports.iter().take(MAX_LISTED).map(u16::to_string).collect();
     format!(
         "\ncallers of {} come from outside the mesh; under transparent proxy, also let them in:\n  {}: \"{}\"",
-        quoted(first.name()),
+        quoted(outside[0].name()),
         keys::EXCLUDE_INBOUND_PORTS,
         ports.join(",")
     )
@@ -71,19 +80,21 @@ fn outside_callers(pod: &Pod, services: &[&Service]) -> String {
 
 pub(crate) fn multiple_services(candidate: &Candidate<'_>, counting: &[&Service]) -> Finding {
     let pod = candidate.pod;
+    // Where no choice is obvious, an app's main Service tends to be for the mesh, have a cluster IP and a short name.
     let rank = |service: &&Service| (serves_outsiders(service), service.is_headless(), service.name().len());
     let keep = candidate.obvious_choice(counting).or(counting.iter().copied().min_by_key(rank));
     let keep = keep.map_or("", Service::name);
     let others: Vec<&Service> = counting.iter().copied().filter(|service| service.name() != keep).collect();
     let annotation = format!("in the pod template, with the annotation:\n  {}: {keep}", keys::KUBERNETES_SERVICE);
-    let fix = match others.len() {
-        ..=MAX_LISTED => format!(
+    let fix = if others.len() <= MAX_LISTED {
+        format!(
             "keep {} as this pod's name in Consul, and have the {} ignored:\n  {}\nor choose {annotation}",
             quoted(keep),
             if others.len() == 1 { "other" } else { "others" },
             ignore_services(pod, &others),
-        ),
-        _ => format!("choose {annotation}"),
+        )
+    } else {
+        format!("choose {annotation}")
     };
     let message = format!("{MULTIPLE_SERVICES}\n{}", selected_by(pod, counting));
     Finding::new(Code::MultipleServices, message, fix + &outside_callers(pod, &others)).at(selectors(counting))
@@ -91,23 +102,26 @@ pub(crate) fn multiple_services(candidate: &Candidate<'_>, counting: &[&Service]
 
 fn name_outright(pod: &Pod) -> String {
     let labelled = ["app.kubernetes.io/name", "app"].into_iter().find_map(|key| pod.metadata.label(key));
-    let name = Some(pod.account()).filter(|&account| account != "default").or(labelled).unwrap_or("NAME");
+    let name = match pod.account() {
+        "default" => labelled.unwrap_or("NAME"),
+        account => account,
+    };
     format!("in the pod template, with the annotation:\n  {}: {}", keys::SERVICE, quoted(name))
 }
 
 fn stop_ignoring(service: &Service) -> String {
     let meta = &service.metadata;
-    let command = |verb| {
-        let (namespace, name) = (shell_word(&meta.namespace), shell_word(&meta.name));
-        format!("\n  kubectl -n {namespace} {verb} service {name} {}-", keys::SERVICE_IGNORE)
-    };
-    let marks = [("label", &meta.labels), ("annotate", &meta.annotations)];
-    let commands: String = marks
-        .iter()
-        .filter(|(_, keys)| keys.contains_key(keys::SERVICE_IGNORE))
-        .map(|(verb, _)| command(verb))
-        .collect();
-    format!("have {} count again:{commands}", quoted(&meta.name))
+    let namespace = shell_word(&meta.namespace);
+    let name = shell_word(&meta.name);
+    let key = keys::SERVICE_IGNORE;
+    let mut fix = format!("have {} count again:", quoted(&meta.name));
+    if meta.label(key).is_some() {
+        fix += &format!("\n  kubectl -n {namespace} label service {name} {key}-");
+    }
+    if meta.annotation(key).is_some() {
+        fix += &format!("\n  kubectl -n {namespace} annotate service {name} {key}-");
+    }
+    fix
 }
 
 pub(crate) fn no_service(candidate: &Candidate<'_>) -> Finding {
@@ -131,13 +145,16 @@ pub(crate) fn named_service_missing(candidate: &Candidate<'_>, key: &str, name: 
     let counting = candidate.counting();
     let nearest = counting.iter().min_by_key(|service| strsim::levenshtein(service.name(), name));
     let create = format!("create a Service {} whose selector matches the pod's labels", quoted(name));
-    let (reason, fix) = match (selecting.iter().find(|service| service.name() == name), nearest) {
-        (Some(ignored), _) => ("that Service is ignored", stop_ignoring(ignored)),
-        (None, Some(nearest)) if key == keys::KUBERNETES_SERVICE => (
-            "no Service of that name selects the pod",
-            format!("name one that does:\n  {key}: {}\nor {create}", nearest.name()),
-        ),
-        (None, _) => ("no Service of that name selects the pod", create),
+    let ignored = selecting.iter().find(|service| service.name() == name);
+    let reason = if ignored.is_some() { "that Service is ignored" } else { "no Service of that name selects the pod" };
+    let fix = if let Some(ignored) = ignored {
+        stop_ignoring(ignored)
+    } else if key == keys::KUBERNETES_SERVICE
+        && let Some(nearest) = nearest
+    {
+        format!("name one that does:\n  {key}: {}\nor {create}", nearest.name())
+    } else {
+        create
     };
     let listed = if selecting.is_empty() { String::new() } else { format!("\n{}", selected_by(pod, selecting)) };
     Finding::new(Code::NoService, format!("{key} names {}, but {reason}{listed}", quoted(name)), fix)
@@ -191,17 +208,23 @@ pub fn surplus_services(candidate: &Candidate<'_>, identity: &Identity) -> Optio
     if candidate.settings.names.is_empty() || candidate.settings.kubernetes_service.is_some() {
         return None;
     }
-    let own = identity.0.iter().filter_map(|role| candidate.service_of(&role.name, role.service.as_deref()));
-    let own: Vec<&str> = own.map(Service::name).collect();
-    let counting = candidate.counting();
-    let surplus: Vec<&Service> = counting.iter().copied().filter(|service| !own.contains(&service.name())).collect();
-    (!surplus.is_empty()).then(|| {
-        let (pod, names) = (candidate.pod, identity.names().join(", "));
-        let message =
-            format!("this pod is {names} in Consul, but further Services select it\n{}", selected_by(pod, &counting));
-        let fix = format!("if that is intended, have them ignored:\n  {}", ignore_services(pod, &surplus));
-        Finding::new(Code::SurplusServices, message, fix + &outside_callers(pod, &surplus)).at(selectors(&surplus))
-    })
+    let mut surplus = candidate.counting();
+    for own in &identity.services {
+        if let Some(own_service) = candidate.service_of(&own.name, own.service.as_deref()) {
+            surplus.retain(|service| service.name() != own_service.name());
+        }
+    }
+    if surplus.is_empty() {
+        return None;
+    }
+    let pod = candidate.pod;
+    let names = identity.names().join(", ");
+    let message = format!(
+        "this pod is {names} in Consul, but further Services select it\n{}",
+        selected_by(pod, &candidate.counting())
+    );
+    let fix = format!("if that is intended, have them ignored:\n  {}", ignore_services(pod, &surplus));
+    Some(Finding::new(Code::SurplusServices, message, fix + &outside_callers(pod, &surplus)).at(selectors(&surplus)))
 }
 
 pub fn successors_will_fail(identity: &Identity, cause: &Finding) -> Finding {

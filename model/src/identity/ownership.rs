@@ -8,17 +8,18 @@ use crate::{
 
 /// Whether the chart lets `namespace` hold `name`.
 pub(crate) fn check_tie(name: &str, namespace: &str, consul: &Consul) -> Result<(), Finding> {
-    let Some(owners) = consul.owners_of(name).filter(|owners| !owners.iter().any(|owner| owner == namespace)) else {
+    let Some(owners) = consul.owners_of(name) else { return Ok(()) };
+    if owners.iter().any(|owner| owner == namespace) {
         return Ok(());
-    };
+    }
     let message =
         format!("the Consul name {} is tied to [{}], and this is {namespace}", quoted(name), owners.join(", "));
     let fix = format!("choose another name, or add {namespace} to the chart value consul.serviceNamespaces.{name}");
     Err(Finding::new(Code::NameNotAllowed, message, fix))
 }
 
-/// For a name that the annotation `key` asks for outside the mesh, where only the controller's token would vouch for
-/// it. `account` is that of the pod.
+/// Checks a name that the annotation `key` asks for outside the mesh, where only the controller's token would vouch for
+/// it. `account` is the pod's, where a pod asks.
 pub(crate) fn check_request(
     name: &str,
     key: &str,

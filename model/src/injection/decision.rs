@@ -94,10 +94,12 @@ pub fn decide(pod: &Pod, namespace: Option<&Meta>, config: &Config) -> Decision 
     if meta.namespace == config.consul.namespace && meta.label("app") == Some("consul") {
         return Decision::Skip(Skip::Infrastructure);
     }
-    match meta.annotation(keys::INJECT).map(|text| (text, value::boolean(text))) {
-        Some((_, Ok(true))) => Decision::Inject,
-        Some((_, Ok(false))) => Decision::Skip(Skip::OptedOut),
-        Some((text, Err(expected))) => Decision::Refuse(bad_annotation(keys::INJECT, text, &expected)),
+    match meta.annotation(keys::INJECT) {
+        Some(text) => match value::boolean(text) {
+            Ok(true) => Decision::Inject,
+            Ok(false) => Decision::Skip(Skip::OptedOut),
+            Err(expected) => Decision::Refuse(bad_annotation(keys::INJECT, text, &expected)),
+        },
         None if !config.connect_inject.default => Decision::Skip(Skip::NotAsked),
         None if pod.spec.host_network => Decision::Skip(Skip::HostNetwork),
         None => Decision::Inject,

@@ -22,6 +22,19 @@ struct Requirement {
     values: Vec<String>,
 }
 
+impl Requirement {
+    /// `value` is that of the object's label with this requirement's key.
+    fn is_met_by(&self, value: Option<&str>) -> bool {
+        let is_listed = self.values.iter().any(|listed| Some(listed.as_str()) == value);
+        match self.operator.as_str() {
+            "In" => is_listed,
+            "NotIn" => !is_listed,
+            "Exists" => value.is_some(),
+            _ => value.is_none(),
+        }
+    }
+}
+
 impl Selector {
     /// Every namespace but those named.
     pub(crate) fn namespaces_except(names: &[&str]) -> Self {
@@ -30,10 +43,12 @@ impl Selector {
         Self { match_labels: Labels::new(), match_expressions: vec![requirement] }
     }
 
-    /// Whether it is certain to leave a namespace out. Without `known`, only its name can tell.
+    /// Whether it is certain to leave a namespace out. Where the namespace is not `known`, only its name can tell.
     pub(crate) fn rules_out_namespace(&self, name: &str, known: Option<&Meta>) -> bool {
-        let label = |key: &str| if key == NAMESPACE_NAME { Some(name) } else { known?.label(key) };
-        (known.is_some() || self.keys().all(|key| key == NAMESPACE_NAME)) && !self.admits(label)
+        if known.is_none() && self.keys().any(|key| key != NAMESPACE_NAME) {
+            return false;
+        }
+        !self.admits(|key| if key == NAMESPACE_NAME { Some(name) } else { known?.label(key) })
     }
 
     pub(crate) fn keys(&self) -> impl Iterator<Item = &String> {
@@ -45,16 +60,8 @@ impl Selector {
     }
 
     fn admits<'a>(&self, label: impl Fn(&str) -> Option<&'a str>) -> bool {
-        let holds = |Requirement { key, operator, values }: &Requirement| {
-            let is_listed = || label(key).is_some_and(|value| values.iter().any(|listed| listed == value));
-            match operator.as_str() {
-                "In" => is_listed(),
-                "NotIn" => !is_listed(),
-                "Exists" => label(key).is_some(),
-                _ => label(key).is_none(),
-            }
-        };
-        self.match_labels.iter().all(|(key, value)| label(key) == Some(value))
-            && self.match_expressions.iter().all(holds)
+        let has_the_labels = self.match_labels.iter().all(|(key, value)| label(key) == Some(value));
+        has_the_labels
+            && self.match_expressions.iter().all(|requirement| requirement.is_met_by(label(&requirement.key)))
     }
 }

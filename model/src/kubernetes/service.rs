@@ -74,6 +74,7 @@ pub struct ServicePort {
 }
 
 impl ServicePort {
+    /// The port of `pod` to which this port leads.
     pub fn target_on(&self, pod: &Pod) -> Option<u16> {
         match &self.target_port {
             None | Some(PortRef::Number(0)) => Some(self.port),
@@ -89,24 +90,26 @@ impl Service {
 
     /// The selector, unless this Service can select no pod.
     pub fn selector(&self) -> Option<&Labels> {
-        Some(&self.spec.selector).filter(|pairs| !pairs.is_empty() && self.spec.kind != ServiceType::ExternalName)
+        let can_select = !self.spec.selector.is_empty() && self.spec.kind != ServiceType::ExternalName;
+        can_select.then_some(&self.spec.selector)
     }
 
     pub fn selects(&self, pod: &Meta) -> bool {
+        let Some(selector) = self.selector() else { return false };
         self.metadata.namespace == pod.namespace
-            && self.selector().is_some_and(|pairs| pairs.iter().all(|(key, value)| pod.labels.get(key) == Some(value)))
+            && selector.iter().all(|(key, value)| pod.labels.get(key) == Some(value))
     }
 
     pub fn is_ignored(&self) -> bool {
-        let marks = [self.metadata.label(keys::SERVICE_IGNORE), self.metadata.annotation(keys::SERVICE_IGNORE)];
-        marks.into_iter().flatten().any(|mark| value::boolean(mark) == Ok(true))
+        let is_true = |text: Option<&str>| text.is_some_and(|text| value::boolean(text) == Ok(true));
+        is_true(self.metadata.label(keys::SERVICE_IGNORE)) || is_true(self.metadata.annotation(keys::SERVICE_IGNORE))
     }
 
     pub fn is_headless(&self) -> bool {
         self.spec.cluster_ip == "None" || self.spec.cluster_ips.iter().any(|address| address == "None")
     }
 
-    /// One for each family; none when it is headless.
+    /// A Service has one cluster IP in each of its families, and none when it is headless.
     pub fn cluster_ips(&self) -> impl Iterator<Item = IpAddr> {
         let all = std::iter::once(&self.spec.cluster_ip).chain(self.spec.cluster_ips.iter().skip(1));
         all.filter_map(|address| address.parse().ok())

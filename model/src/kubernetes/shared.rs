@@ -11,7 +11,7 @@ use serde::Deserialize;
 
 use super::{Condition, Container, Labels, Pod, ReadinessGate};
 
-/// Cheap to clone, and copied when one of its holders changes it.
+/// A value that is cheap to clone, and is copied when one of its holders changes it.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq, Hash)]
 #[serde(transparent)]
 pub struct Shared<T>(Arc<T>);
@@ -48,6 +48,7 @@ where
     }
 }
 
+/// One copy of each value that is in use.
 #[derive(Default)]
 struct Pool<T> {
     values: HashSet<Shared<T>>,
@@ -58,8 +59,10 @@ struct Pool<T> {
 impl<T: Clone + Eq + Hash> Pool<T> {
     fn share(&mut self, value: &mut Shared<T>) {
         if let Some(known) = self.values.get(value) {
-            return value.clone_from(known);
+            value.clone_from(known);
+            return;
         }
+        // Sweeping only when the pool has doubled keeps the cost for each value constant.
         if self.values.len() > 2 * self.swept_at {
             self.values.retain(|one| Arc::strong_count(&one.0) > 1);
             self.swept_at = self.values.len();
@@ -68,10 +71,10 @@ impl<T: Clone + Eq + Hash> Pool<T> {
     }
 }
 
-/// For a cache of every pod.
+/// The parts that the pods in a cache share.
 #[derive(Default)]
 pub struct PodParts {
-    marks: Pool<Labels>,
+    labels_and_annotations: Pool<Labels>,
     containers: Pool<Vec<Container>>,
     gates: Pool<Vec<ReadinessGate>>,
     conditions: Pool<Vec<Condition>>,
@@ -81,8 +84,8 @@ impl PodParts {
     /// Slims `pod`, and has it use the parts of earlier pods that equal its own.
     pub fn keep(&mut self, mut pod: Pod) -> Arc<Pod> {
         pod.slim();
-        self.marks.share(&mut pod.metadata.labels);
-        self.marks.share(&mut pod.metadata.annotations);
+        self.labels_and_annotations.share(&mut pod.metadata.labels);
+        self.labels_and_annotations.share(&mut pod.metadata.annotations);
         self.containers.share(&mut pod.spec.containers);
         self.containers.share(&mut pod.spec.init_containers);
         self.gates.share(&mut pod.spec.readiness_gates);
@@ -113,7 +116,9 @@ mod tests {
     #[test]
     fn the_parts_of_pods_that_have_gone_are_dropped() {
         let mut parts = PodParts::default();
-        (0..1000).for_each(|app| drop(parts.keep(labelled(app))));
-        assert!(parts.marks.values.len() < 10);
+        for app in 0..1000 {
+            parts.keep(labelled(app));
+        }
+        assert!(parts.labels_and_annotations.values.len() < 10);
     }
 }

@@ -32,6 +32,9 @@ pub struct Placement<'a> {
 
 const NODE_NOT_READY: &str = "is on a node that is not ready";
 
+/// A finding's message and its fix may each take half of a termination message's 4,096 bytes.
+pub(super) const MAX_TEXT: usize = 2048;
+
 /// Whether the pod behind this check was well when last heard of, and only its node has gone silent. After an
 /// outage of the control plane, Kubernetes can say that of every node at once.
 pub fn blames_only_the_node(check: &Check) -> bool {
@@ -61,7 +64,7 @@ pub fn entries(
 ) -> Result<Vec<Entry>, Finding> {
     candidate.may_keep(identity)?;
     let mut entries = Vec::new();
-    for (own, public_port) in identity.0.iter().zip(PUBLIC_PORT..) {
+    for (own, public_port) in identity.services.iter().zip(PUBLIC_PORT..) {
         let fault = fault_of(candidate, own, placement);
         let service = service_instance(candidate, identity, own, placement);
         let proxy = proxy_instance(candidate, &service, public_port);
@@ -152,15 +155,15 @@ fn service_instance(
     let mut meta = BTreeMap::new();
     for (key, text) in &settings.meta {
         // These keys are ours also where we leave them unset.
-        if ![meta::SERVICE, meta::ROLES, meta::DEPENDS_ON].contains(&key.as_str()) {
+        if ![meta::SERVICE, meta::SERVICE_COUNT, meta::DEPENDS_ON].contains(&key.as_str()) {
             meta.insert(key.clone(), with_pod_name(text, pod));
         }
     }
     if let Some(name) = own.service.as_deref().or(kubernetes_service.map(Service::name)) {
         meta.insert(meta::SERVICE.into(), name.into());
     }
-    if identity.0.len() > 1 {
-        meta.insert(meta::ROLES.into(), identity.0.len().to_string());
+    if identity.services.len() > 1 {
+        meta.insert(meta::SERVICE_COUNT.into(), identity.services.len().to_string());
     }
     if let Some(listed) = dependencies::published(pod) {
         meta.insert(meta::DEPENDS_ON.into(), listed);
@@ -207,7 +210,7 @@ pub fn blocked(pod: &Pod, counting: &[&Service], finding: &Finding, cluster: &Cl
     let mut meta = pod_meta(pod, cluster);
     meta.insert(meta::VERDICT.into(), verdict.into());
     meta.insert(meta::SERVICES.into(), truncate(&services.join(","), MAX_META_VALUE).into());
-    let short = Finding::new(finding.code, truncate(&finding.message, 2048), truncate(&finding.fix, 2048));
+    let short = Finding::new(finding.code, truncate(&finding.message, MAX_TEXT), truncate(&finding.fix, MAX_TEXT));
     meta.extend(catalog::spread(meta::FINDING, &short));
     let instance = Instance {
         id: instance_id(pod, BLOCKED_SERVICE),
@@ -221,7 +224,7 @@ pub fn blocked(pod: &Pod, counting: &[&Service], finding: &Finding, cluster: &Cl
 
 /// The finding that [`blocked`] put into an instance.
 pub fn blocking_finding(instance: &Instance) -> Option<Finding> {
-    instance.gather(meta::FINDING).filter(|_| instance.service == BLOCKED_SERVICE)
+    if instance.service == BLOCKED_SERVICE { instance.gather(meta::FINDING) } else { None }
 }
 
 fn instance_id(pod: &Pod, name: &str) -> String {
@@ -229,9 +232,11 @@ fn instance_id(pod: &Pod, name: &str) -> String {
 }
 
 fn pod_meta(pod: &Pod, cluster: &ClusterId) -> BTreeMap<String, String> {
-    let own = &pod.metadata;
-    let pairs = [(meta::POD_NAME, &own.name), (meta::POD_UID, &own.uid), (meta::NAMESPACE, &own.namespace)];
-    pairs.into_iter().map(|(key, text)| (key.into(), text.clone())).chain(cluster.mark()).collect()
+    let mut meta = cluster.mark();
+    meta.insert(meta::POD_NAME.into(), pod.metadata.name.clone());
+    meta.insert(meta::POD_UID.into(), pod.metadata.uid.clone());
+    meta.insert(meta::NAMESPACE.into(), pod.metadata.namespace.clone());
+    meta
 }
 
 pub(crate) fn entry(pod: &Pod, cluster: &ClusterId, instance: Instance, fault: Option<String>) -> Entry {

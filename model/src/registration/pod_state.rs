@@ -15,7 +15,7 @@ use crate::{
 
 #[derive(Debug, Default)]
 pub struct DesiredPodState {
-    /// `None` until the pod has its address.
+    /// A pod has no verdict until it has its address.
     pub verdict: Option<Verdict>,
     /// The identity to record. It has no entries until that is done.
     pub choice: Option<Identity>,
@@ -115,7 +115,9 @@ impl DesiredPodState {
         let is_terminating = pod.metadata.deletion_timestamp.is_some();
         let finding = match obstacle {
             Some(obstacle) if !is_terminating => Some(advice::successors_will_fail(identity, &obstacle)),
-            _ if identity.0.iter().any(|own| candidate.missed_its_port(own)) => Some(advice::started_without_port(pod)),
+            _ if identity.services.iter().any(|own| candidate.missed_its_port(own)) => {
+                Some(advice::started_without_port(pod))
+            }
             _ => None,
         };
         let checks_pass = entries.iter().all(|entry| entry.check.status == Status::Passing);
@@ -131,7 +133,7 @@ impl DesiredPodState {
     }
 
     fn stopped(candidate: &Candidate<'_>, finding: Finding, placement: Placement<'_>) -> Self {
-        let message = truncate(&finding.one_line(), 2048).into();
+        let message = truncate(&finding.one_line(), mesh::MAX_TEXT).into();
         Self {
             verdict: Some(Verdict::stopped_by(finding.code)),
             entries: vec![mesh::blocked(candidate.pod, &candidate.counting(), &finding, placement.cluster)],

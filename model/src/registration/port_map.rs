@@ -12,7 +12,7 @@ use crate::{
     text::{json::is_default, value},
 };
 
-/// In a proxy's `Config`, which unlike meta has room for any number of Services.
+/// The port map stands under this key in a proxy's `Config`, which unlike meta has room for any number of Services.
 const CONFIG_KEY: &str = "moorline_reach";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,7 +45,7 @@ impl OtherPorts {
         }
     }
 
-    /// `None` is a port that would be misdelivered.
+    /// Gives `None` for a port whose connections would reach another port of the app.
     pub fn dial_port(&self, listener: Listener, port: u16) -> Option<DialPort> {
         if port == listener.registered {
             Some(DialPort::Mesh(listener.public))
@@ -83,11 +83,16 @@ pub struct PortMap {
 
 impl PortMap {
     pub fn of(pod: &Pod, selecting: &[&Service]) -> Self {
-        let ports = |service: &Service| {
-            service.tcp_ports().filter_map(|port| Some((port.port, port.target_on(pod)?))).collect()
-        };
-        let addressed = selecting.iter().filter(|service| !service.is_headless());
-        let services = addressed.map(|service| (service.metadata.path(), ports(service))).collect();
+        let mut services = BTreeMap::new();
+        for service in selecting.iter().filter(|service| !service.is_headless()) {
+            let mut targets = BTreeMap::new();
+            for port in service.tcp_ports() {
+                if let Some(target) = port.target_on(pod) {
+                    targets.insert(port.port, target);
+                }
+            }
+            services.insert(service.metadata.path(), targets);
+        }
         Self { others: OtherPorts::of(pod), services }
     }
 
@@ -95,18 +100,21 @@ impl PortMap {
         (CONFIG_KEY.into(), serde_json::to_string(self).unwrap_or_default().into())
     }
 
-    /// `None` for a proxy that `cluster` did not register.
+    /// Gives `None` for a proxy that `cluster` did not register.
     pub fn read(proxy: &Instance, cluster: &ClusterId) -> Option<Self> {
-        let text = proxy.proxy.config.get(CONFIG_KEY)?.as_str()?;
-        serde_json::from_str(text).ok().filter(|_| cluster.owns(&proxy.meta) && proxy.meta(meta::POD_UID).is_some())
+        if !cluster.owns(&proxy.meta) || proxy.meta(meta::POD_UID).is_none() {
+            return None;
+        }
+        serde_json::from_str(proxy.proxy.config.get(CONFIG_KEY)?.as_str()?).ok()
     }
 
     pub fn names(&self, path: &str) -> bool {
         self.services.contains_key(path)
     }
 
-    /// For a connection to a port of the Service at `path`.
+    /// How to reach the pod for a connection to a port of the Service at `path`.
     pub fn dial_port(&self, listener: Listener, path: &str, port: u16) -> Option<DialPort> {
-        self.others.dial_port(listener, *self.services.get(path)?.get(&port)?)
+        let target = *self.services.get(path)?.get(&port)?;
+        self.others.dial_port(listener, target)
     }
 }

@@ -47,7 +47,7 @@ impl OwnPod {
         }
 
         // The entries of a multi-port pod say how many services it has. Any other pod has one.
-        let stated_counts = services.iter().filter_map(|service| service.meta(meta::ROLES)?.parse().ok());
+        let stated_counts = services.iter().filter_map(|service| service.meta(meta::SERVICE_COUNT)?.parse().ok());
         let expected: usize = stated_counts.min().unwrap_or(1);
         if services.len() > expected {
             return Progress::Blocked(self.several(&services));
@@ -74,18 +74,18 @@ impl OwnPod {
     }
 
     fn several(&self, instances: &[&Instance]) -> Finding {
-        let row = |instance: &&Instance| {
-            let writer = instance.meta(meta::MANAGED_BY).unwrap_or("an unknown tool");
-            format!("\n  {}  (id {}, written by {})", instance.service, quoted(&instance.id), quoted(writer))
-        };
-        let rows: String = instances.iter().take(12).map(row).collect();
-        let message = format!(
-            "{}\nConsul lists {} for {}/{}:{rows}",
+        let mut message = format!(
+            "{}\nConsul lists {} for {}/{}:",
             advice::MULTIPLE_SERVICES,
             instances.len(),
             self.namespace,
             self.name
         );
+        for instance in instances.iter().take(advice::MAX_LISTED) {
+            let writer = instance.meta(meta::MANAGED_BY).unwrap_or("an unknown tool");
+            message +=
+                &format!("\n  {}  (id {}, written by {})", instance.service, quoted(&instance.id), quoted(writer));
+        }
         let mut fix = "stop the other tool from registering this pod, and deregister its entry".to_owned();
         let mut foreign = instances.iter().filter(|instance| instance.meta(meta::CLUSTER).is_none());
         if let Some(service) = foreign.find_map(|instance| instance.meta(meta::SERVICE)) {

@@ -15,7 +15,7 @@ use crate::{
     text::{json::pointer, quoting::quoted, value},
 };
 
-/// For the meta of an endpoint, and our mark.
+/// Four pairs of meta describe an endpoint, and three are the cluster's mark.
 const RESERVED_META: usize = 7;
 
 /// How a Service appears in Consul.
@@ -26,6 +26,14 @@ pub struct Export {
     tags: Vec<String>,
     meta: BTreeMap<String, String>,
     weight: u32,
+}
+
+/// What catalog sync makes of a Service.
+#[derive(Default)]
+pub struct Synced {
+    /// This is `None` for a Service that is not synced, or may not have its name.
+    pub export: Option<Export>,
+    pub problems: Vec<Finding>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -69,54 +77,102 @@ impl Reader<'_> {
 
     fn annotation<T>(&mut self, key: &str, parse: impl FnOnce(&str) -> Result<T, String>) -> Option<T> {
         let text = self.service.metadata.annotation(key)?;
-        parse(text.trim()).map_err(|expected| self.report(key, text, &expected)).ok()
+        match parse(text.trim()) {
+            Ok(value) => Some(value),
+            Err(expected) => {
+                self.report(key, text, &expected);
+                None
+            }
+        }
     }
 
     fn name(&mut self, config: &Config) -> Option<ServiceName> {
-        let (meta, sync) = (&self.service.metadata, &config.sync_catalog);
-        let suffix = if sync.add_namespace_suffix { format!("-{}", meta.namespace) } else { String::new() };
-        let derived = format!("{}{}{suffix}", sync.consul_prefix, meta.name);
-        let (name, allowed) = if meta.annotation(keys::SYNC_NAME).is_some_and(|asked| asked.trim() != derived) {
-            let name = self.annotation(keys::SYNC_NAME, ServiceName::claim)?;
-            (name.clone(), ownership::check_request(&name, keys::SYNC_NAME, &meta.namespace, None, &config.consul))
+        let meta = &self.service.metadata;
+        let sync = &config.sync_catalog;
+        let mut derived = format!("{}{}", sync.consul_prefix, meta.name);
+        if sync.add_namespace_suffix {
+            derived += &format!("-{}", meta.namespace);
+        }
+
+        let name;
+        let permission;
+        if meta.annotation(keys::SYNC_NAME).is_some_and(|asked| asked.trim() != derived) {
+            name = self.annotation(keys::SYNC_NAME, ServiceName::claim)?;
+            permission = ownership::check_request(&name, keys::SYNC_NAME, &meta.namespace, None, &config.consul);
         } else {
-            // Consul's own Service would otherwise pass for its servers.
-            (ServiceName::claim(&derived).ok()?, ownership::check_tie(&derived, &meta.namespace, &config.consul))
-        };
-        allowed.map_err(|finding| self.problems.push(finding.at([self.place(keys::SYNC_NAME)]))).ok().map(|()| name)
+            // A reserved name is passed over in silence. Consul's own Service would otherwise pass for its servers.
+            name = ServiceName::claim(&derived).ok()?;
+            permission = ownership::check_tie(&derived, &meta.namespace, &config.consul);
+        }
+        if let Err(finding) = permission {
+            self.problems.push(finding.at([self.place(keys::SYNC_NAME)]));
+            return None;
+        }
+        Some(name)
+    }
+
+    fn export(&mut self, config: &Config) -> Option<Export> {
+        let service = self.service;
+        let sync = &config.sync_catalog;
+        if !is_in_scope(service, sync) || !self.annotation(keys::SYNC, value::boolean).unwrap_or(sync.default) {
+            return None;
+        }
+        let name = self.name(config)?;
+        let port = self.port();
+        let weight = self.annotation(keys::SYNC_WEIGHT, weight).unwrap_or(1);
+        let mut tags = vec![sync.k8s_tag.clone()];
+        tags.extend(value::tags(service.metadata.annotation(keys::TAGS).unwrap_or_default()));
+        Some(Export { name, port, tags, meta: self.meta(), weight })
+    }
+
+    fn port(&mut self) -> Port {
+        let ports = &self.service.spec.ports;
+        let asked = self.annotation(keys::SYNC_PORT, |text| {
+            if let Some(number) = value::port_number(text) {
+                Ok(Port::Number(number))
+            } else if let Some(named) = ports.iter().find(|port| port.name == text) {
+                Ok(Port::Of(named.clone()))
+            } else {
+                Err("a port, or the name of one of the Service's".into())
+            }
+        });
+        match (asked, ports.first()) {
+            (Some(asked), _) => asked,
+            (None, Some(first)) => Port::Of(first.clone()),
+            (None, None) => Port::Number(0),
+        }
+    }
+
+    fn meta(&mut self) -> BTreeMap<String, String> {
+        let service = self.service;
+        let mut meta = settings::user_meta(&service.metadata, |key, text, expected| self.report(key, text, expected));
+        meta.insert("external-source".into(), "kubernetes".into());
+        meta.insert("external-k8s-ns".into(), service.metadata.namespace.clone());
+        let room = MAX_META_PAIRS - RESERVED_META - meta.len();
+        for port in service.spec.ports.iter().take(room) {
+            meta.insert(format!("port-{}", port.name), port.port.to_string());
+        }
+        meta
     }
 }
 
-/// No export for a Service that is not synced, or cannot have its name. Any other bad annotation counts as unset.
-pub fn read(service: &Service, config: &Config) -> (Option<Export>, Vec<Finding>) {
-    let (mut reader, sync, ports) =
-        (Reader { service, problems: Vec::new() }, &config.sync_catalog, &service.spec.ports);
-    let is_synced = is_in_scope(service, sync) && reader.annotation(keys::SYNC, value::boolean).unwrap_or(sync.default);
-    let Some(name) = is_synced.then(|| reader.name(config)).flatten() else { return (None, reader.problems) };
-    let port = reader.annotation(keys::SYNC_PORT, |text| {
-        let named = || ports.iter().find(|port| port.name == text).cloned().map(Port::Of);
-        value::port_number(text)
-            .map(Port::Number)
-            .or_else(named)
-            .ok_or_else(|| "a port, or the name of one of the Service's".into())
-    });
-    let weight = reader.annotation(keys::SYNC_WEIGHT, |text| {
-        text.parse::<u16>().ok().filter(|weight| *weight > 0).ok_or_else(|| "a weight from 1 to 65535".into())
-    });
-    let mut meta = settings::user_meta(&service.metadata, |key, text, expected| reader.report(key, text, expected));
-    meta.insert("external-source".into(), "kubernetes".into());
-    meta.insert("external-k8s-ns".into(), service.metadata.namespace.clone());
-    let room = MAX_META_PAIRS - RESERVED_META - meta.len();
-    meta.extend(ports.iter().take(room).map(|port| (format!("port-{}", port.name), port.port.to_string())));
-    let own_tags = service.metadata.annotation(keys::TAGS).map(value::tags).unwrap_or_default();
-    let export = Export {
-        name,
-        port: port.or_else(|| ports.first().cloned().map(Port::Of)).unwrap_or(Port::Number(0)),
-        tags: [sync.k8s_tag.clone()].into_iter().chain(own_tags).collect(),
-        meta,
-        weight: weight.map_or(1, u32::from),
-    };
-    (Some(export), reader.problems)
+fn weight(text: &str) -> Result<u32, String> {
+    match text.parse::<u16>() {
+        Ok(weight) if weight > 0 => Ok(weight.into()),
+        _ => Err("a weight from 1 to 65535".into()),
+    }
+}
+
+/// Reads a Service's annotations. A bad name keeps it from being exported, and any other bad one counts as unset.
+pub fn read(service: &Service, config: &Config) -> Synced {
+    let mut reader = Reader { service, problems: Vec::new() };
+    let export = reader.export(config);
+    Synced { export, problems: reader.problems }
+}
+
+/// The Service's name in Consul, in lower case, if it is exported.
+pub fn exported_name(service: &Service, config: &Config) -> Option<String> {
+    Some(read(service, config).export?.name.to_ascii_lowercase())
 }
 
 /// One instance of an exported Service.
@@ -124,18 +180,22 @@ pub struct Listed<'a> {
     address: &'a str,
     port: u16,
     is_ready: bool,
-    /// `None` for an address of the Service itself.
+    /// This is `None` for an address of the Service itself.
     endpoint: Option<&'a Endpoint>,
 }
 
 impl Listed<'_> {
     pub fn pod_uid(&self) -> Option<&str> {
-        self.endpoint.map(|endpoint| endpoint.target_ref.uid.as_str()).filter(|uid| !uid.is_empty())
+        let uid = self.endpoint?.target_ref.uid.as_str();
+        if uid.is_empty() { None } else { Some(uid) }
     }
 
-    /// The same for all listings of one pod, whatever their Service, slice or family.
+    /// A key that is the same for all listings of one pod, whatever their Service, slice or family.
     pub fn key(&self) -> String {
-        self.pod_uid().map_or_else(|| format!("{}-{}", self.address.to_ascii_lowercase(), self.port), String::from)
+        match self.pod_uid() {
+            Some(uid) => uid.into(),
+            None => format!("{}-{}", self.address.to_ascii_lowercase(), self.port),
+        }
     }
 }
 
@@ -148,15 +208,51 @@ fn node_address(node: &Node, wanted: NodeAddress) -> Option<&str> {
     }
 }
 
-impl Export {
-    fn port(&self, number: impl FnOnce(&ServicePort) -> Option<u16>) -> Option<u16> {
-        match &self.port {
-            Port::Number(port) => Some(*port),
-            Port::Of(port) => number(port),
+/// The addresses of the Service itself, where it is listed under those and not under its endpoints.
+fn own_addresses<'a>(service: &'a Service, sync: &SyncCatalog) -> Option<Vec<&'a str>> {
+    if !service.spec.external_ips.is_empty() {
+        return Some(service.spec.external_ips.iter().map(String::as_str).collect());
+    }
+    if service.spec.kind != ServiceType::LoadBalancer || sync.sync_load_balancer_endpoints {
+        return None;
+    }
+    let mut addresses = Vec::new();
+    for ingress in &service.status.load_balancer.ingress {
+        if !ingress.ip.is_empty() {
+            addresses.push(ingress.ip.as_str());
+        } else if !ingress.hostname.is_empty() {
+            addresses.push(ingress.hostname.as_str());
+        }
+    }
+    Some(addresses)
+}
+
+impl Port {
+    fn on_service(&self) -> u16 {
+        match self {
+            Self::Number(number) => *number,
+            Self::Of(port) => port.port,
         }
     }
 
-    /// Those of the Service's first family come first.
+    fn on_node(&self) -> u16 {
+        match self {
+            Self::Number(number) => *number,
+            Self::Of(port) => port.node_port,
+        }
+    }
+
+    /// Gives `None` if the slice's pods do not have the port.
+    fn on_pods_of(&self, slice: &EndpointSlice) -> Option<u16> {
+        match self {
+            Self::Number(number) => Some(*number),
+            Self::Of(port) => slice.ports.iter().find(|target| target.name == port.name).map(|target| target.port),
+        }
+    }
+}
+
+impl Export {
+    /// The Service's instances. Those of its first family come first.
     pub fn instances<'a>(
         &self,
         service: &'a Service,
@@ -164,53 +260,51 @@ impl Export {
         nodes: &'a BTreeMap<String, Node>,
         sync: &SyncCatalog,
     ) -> Vec<Listed<'a>> {
-        let spec = &service.spec;
-        slices.sort_by_key(|slice| (spec.ip_families.first() != Some(&slice.address_type), &slice.metadata.name));
-        let endpoints =
-            || slices.iter().flat_map(|slice| slice.endpoints.iter().map(move |endpoint| (*slice, endpoint)));
-        let is_node_port = spec.kind == ServiceType::NodePort;
-        let own: Vec<&str> = if !spec.external_ips.is_empty() {
-            spec.external_ips.iter().map(String::as_str).collect()
-        } else if spec.kind == ServiceType::LoadBalancer && !sync.sync_load_balancer_endpoints {
-            let ingress = service.status.load_balancer.ingress.iter();
-            ingress
-                .filter_map(|one| [&one.ip, &one.hostname].into_iter().find(|text| !text.is_empty()))
-                .map(String::as_str)
-                .collect()
-        } else {
-            let listed = endpoints().filter_map(|(slice, endpoint)| {
-                let (address, port) = if is_node_port {
-                    (
-                        node_address(nodes.get(&endpoint.node_name)?, sync.node_port_sync_type)?,
-                        self.port(|port| Some(port.node_port))?,
-                    )
+        if let Some(addresses) = own_addresses(service, sync) {
+            let has_ready_endpoint = slices.iter().flat_map(|slice| &slice.endpoints).any(Endpoint::is_ready);
+            // With neither a selector nor endpoints, Kubernetes knows nothing of its health.
+            let is_ready = has_ready_endpoint || (service.selector().is_none() && slices.is_empty());
+            let port = self.port.on_service();
+            return addresses.into_iter().map(|address| Listed { address, port, is_ready, endpoint: None }).collect();
+        }
+
+        let first_family = service.spec.ip_families.first();
+        slices.sort_by_key(|slice| (Some(&slice.address_type) != first_family, &slice.metadata.name));
+        let mut instances = Vec::new();
+        for slice in slices {
+            for endpoint in &slice.endpoints {
+                let address;
+                let port;
+                if service.spec.kind == ServiceType::NodePort {
+                    address =
+                        nodes.get(&endpoint.node_name).and_then(|node| node_address(node, sync.node_port_sync_type));
+                    port = Some(self.port.on_node());
                 } else {
-                    let target =
-                        |port: &ServicePort| slice.ports.iter().find(|own| own.name == port.name).map(|own| own.port);
-                    (endpoint.addresses.first()?.as_str(), self.port(target)?)
-                };
-                Some(Listed { address, port, is_ready: endpoint.is_ready(), endpoint: Some(endpoint) })
-            });
-            return listed.collect();
-        };
-        // With neither a selector nor endpoints, Kubernetes knows nothing of its health.
-        let is_ready =
-            endpoints().any(|(_, endpoint)| endpoint.is_ready()) || service.selector().is_none() && slices.is_empty();
-        let port = self.port(|port| Some(port.port)).unwrap_or_default();
-        own.into_iter().map(|address| Listed { address, port, is_ready, endpoint: None }).collect()
+                    address = endpoint.addresses.first().map(String::as_str);
+                    port = self.port.on_pods_of(slice);
+                }
+                if let (Some(address), Some(port)) = (address, port) {
+                    instances.push(Listed { address, port, is_ready: endpoint.is_ready(), endpoint: Some(endpoint) });
+                }
+            }
+        }
+        instances
     }
 
     pub fn entry(&self, service: &Service, listed: &Listed<'_>, config: &Config, cluster: &ClusterId) -> Entry {
         let mut meta = self.meta.clone();
-        if let Some(Endpoint { target_ref, node_name, zone, .. }) = listed.endpoint {
-            let pairs = [
-                ("ref-kind", &target_ref.kind),
-                ("ref-name", &target_ref.name),
-                ("node-name", node_name),
-                ("topology-zone", zone),
+        if let Some(endpoint) = listed.endpoint {
+            let about_the_endpoint = [
+                ("external-k8s-ref-kind", &endpoint.target_ref.kind),
+                ("external-k8s-ref-name", &endpoint.target_ref.name),
+                ("external-k8s-node-name", &endpoint.node_name),
+                ("external-k8s-topology-zone", &endpoint.zone),
             ];
-            let pairs = pairs.into_iter().filter(|(_, text)| !text.is_empty());
-            meta.extend(pairs.map(|(key, text)| (format!("external-k8s-{key}"), text.clone())));
+            for (key, text) in about_the_endpoint {
+                if !text.is_empty() {
+                    meta.insert(key.into(), text.clone());
+                }
+            }
         }
         meta.extend(cluster.mark());
         let instance = Instance {

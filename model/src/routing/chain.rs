@@ -7,19 +7,19 @@ use serde_json::{Value, json};
 
 use crate::{consul::upstream::MeshGateway, text::json::or_default};
 
-/// Consul compiles at most a router, a splitter and a resolver in a row.
+/// Consul compiles at most a router, a splitter and a resolver in a row, so only a malformed chain gets this deep.
 const MAX_DEPTH: usize = 8;
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub struct Chain {
-    /// The one that it was compiled for.
+    /// The datacenter that the chain was compiled for.
     pub datacenter: String,
     start_node: String,
     #[serde(deserialize_with = "or_default")]
     nodes: BTreeMap<String, Node>,
     #[serde(deserialize_with = "or_default")]
-    targets: BTreeMap<String, Compiled>,
+    targets: BTreeMap<String, CompiledTarget>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -57,7 +57,7 @@ struct Failover {
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
-struct Compiled {
+struct CompiledTarget {
     service: String,
     datacenter: String,
     peer: String,
@@ -76,7 +76,7 @@ pub struct Subset {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Target {
     pub service: String,
-    /// Empty for our own.
+    /// This is empty for our own datacenter.
     pub datacenter: String,
     pub subset: Subset,
 }
@@ -92,23 +92,40 @@ impl Target {
     }
 }
 
+/// Where a chain sends connections.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Plan {
-    /// Each with its share of the connections, and its targets in the order of failover.
-    pub branches: Vec<(f64, Vec<Target>)>,
+    pub branches: Vec<Branch>,
     /// What only Envoy can do, and what becomes of it.
     pub unmet: BTreeSet<&'static str>,
 }
 
+/// One leg of a splitter, or the whole of a chain without one.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Branch {
+    /// Its share of the connections, from 0 to 1.
+    pub share: f64,
+    /// Its targets, in the order of failover.
+    pub targets: Vec<Target>,
+}
+
 impl Plan {
-    /// `roll` is from 0 up to 1.
+    /// The targets of the branch on which `roll` falls, which is a random number from 0 up to 1.
     pub fn branch(&self, roll: f64) -> &[Target] {
-        let mut left = roll * self.branches.iter().map(|(share, _)| share).sum::<f64>();
-        let is_hit = |(share, _): &&(f64, Vec<Target>)| {
-            left -= share;
-            left < 0.0
-        };
-        self.branches.iter().find(is_hit).or(self.branches.last()).map_or(&[], |(_, targets)| targets)
+        let total: f64 = self.branches.iter().map(|branch| branch.share).sum();
+        let mut left = roll * total;
+        for branch in &self.branches {
+            left -= branch.share;
+            if left < 0.0 {
+                return &branch.targets;
+            }
+        }
+        // Rounding can leave a little over.
+        self.branches.last().map_or(&[], |branch| &branch.targets)
+    }
+
+    pub fn targets(&self) -> impl Iterator<Item = &Target> {
+        self.branches.iter().flat_map(|branch| &branch.targets)
     }
 }
 
@@ -120,7 +137,10 @@ impl Chain {
     }
 
     fn follow(&self, node: &str, share: f64, depth: usize, own_datacenter: &str, plan: &mut Plan) {
-        let Some(node) = self.nodes.get(node).filter(|_| depth > 0 && share > 0.0) else { return };
+        let Some(node) = self.nodes.get(node) else { return };
+        if depth == 0 || share <= 0.0 {
+            return;
+        }
         // Consul ends every router with a route that matches all.
         if let Some(route) = node.routes.iter().find(|route| route.matches_all()).or(node.routes.last()) {
             plan.unmet.insert("a router, of whose routes only the default is followed");
@@ -129,22 +149,29 @@ impl Chain {
         for split in &node.splits {
             self.follow(&split.next_node, share * split.weight / 100.0, depth - 1, own_datacenter, plan);
         }
-        let Some(resolver) = &node.resolver else { return };
+        if let Some(resolver) = &node.resolver {
+            self.resolve(resolver, share, own_datacenter, plan);
+        }
+    }
+
+    fn resolve(&self, resolver: &Resolver, share: f64, own_datacenter: &str, plan: &mut Plan) {
         let mut targets = Vec::new();
-        for compiled in
-            [&resolver.target].into_iter().chain(&resolver.failover.targets).filter_map(|id| self.targets.get(id))
-        {
+        for id in std::iter::once(&resolver.target).chain(&resolver.failover.targets) {
+            let Some(compiled) = self.targets.get(id) else { continue };
             let datacenter = if compiled.datacenter == own_datacenter { "" } else { &compiled.datacenter };
             if !compiled.peer.is_empty() {
                 plan.unmet.insert("a cluster peer, which gets no connections");
             } else if !datacenter.is_empty() && compiled.mesh_gateway.is_used() {
                 plan.unmet.insert("a mesh gateway, whose datacenter gets no connections");
             } else {
-                let (service, subset) = (compiled.service.clone(), compiled.subset.clone());
-                targets.push(Target { service, datacenter: datacenter.into(), subset });
+                targets.push(Target {
+                    service: compiled.service.clone(),
+                    datacenter: datacenter.into(),
+                    subset: compiled.subset.clone(),
+                });
             }
         }
-        plan.branches.push((share, targets));
+        plan.branches.push(Branch { share, targets });
     }
 }
 

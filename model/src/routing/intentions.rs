@@ -26,6 +26,7 @@ impl Intention {
     }
 
     pub fn covers(&self, source: &str) -> bool {
+        // Namespaces and partitions other than the default belong to Consul Enterprise, and hold none of our callers.
         let is_local = |scope: &str| matches!(scope, "" | "default" | "*");
         (self.source_name == "*" || self.source_name == source)
             && is_local(&self.source_namespace)

@@ -33,15 +33,20 @@ fn amount(text: &str) -> Option<f64> {
     let unsigned = text.strip_prefix('+').unwrap_or(text);
     let end = unsigned.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(unsigned.len());
     let (number, suffix) = unsigned.split_at(end);
-    let power = |units: &[&str]| (0..).zip(units).find(|(_, unit)| **unit == suffix).map(|(index, _)| index);
-    let scale = if let Some(index) = power(&["n", "u", "m", "", "k", "M", "G", "T", "P", "E"]) {
-        1000_f64.powi(index - 3)
-    } else if let Some(index) = power(&["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"]) {
-        1024_f64.powi(index + 1)
-    } else {
-        10_f64.powi(suffix.strip_prefix(['e', 'E'])?.parse::<i8>().ok()?.into())
-    };
-    Some(number.parse::<f64>().ok()? * scale)
+    Some(number.parse::<f64>().ok()? * scale_of(suffix)?)
+}
+
+fn scale_of(suffix: &str) -> Option<f64> {
+    const DECIMAL: [&str; 10] = ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"];
+    const BINARY: [&str; 6] = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
+    if let Some((_, power)) = DECIMAL.into_iter().zip(-3..).find(|(unit, _)| *unit == suffix) {
+        return Some(1000_f64.powi(power));
+    }
+    if let Some((_, power)) = BINARY.into_iter().zip(1..).find(|(unit, _)| *unit == suffix) {
+        return Some(1024_f64.powi(power));
+    }
+    let exponent: i8 = suffix.strip_prefix(['e', 'E'])?.parse().ok()?;
+    Some(10_f64.powi(exponent.into()))
 }
 
 impl fmt::Display for Quantity {
@@ -69,6 +74,10 @@ mod tests {
         let read = |text| Quantity::parse(text).unwrap();
         assert!(read("1Gi").exceeds(&read("1G")) && read("0.5").exceeds(&read("499m")));
         assert!(read("1e3").exceeds(&read("999")) && !read("1000m").exceeds(&read("1")));
+    }
+
+    #[test]
+    fn what_kubernetes_would_refuse_is_no_quantity() {
         for bad in ["", "64MB", "Mi", "-1", "1.2.3", "1 Gi", "1K", "1e"] {
             assert!(Quantity::parse(bad).is_err(), "{bad}");
         }

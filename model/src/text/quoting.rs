@@ -8,11 +8,13 @@ pub fn shell_word(text: &str) -> String {
 
 /// Users' text in double quotes, escaped, and cut where it would swamp a message.
 pub fn quoted(text: &str) -> String {
+    // This is about a line of a terminal.
     const LIMIT: usize = 120;
     let cut = if text.len() > LIMIT { "…" } else { "" };
     format!("{:?}{cut}", truncate(text, LIMIT))
 }
 
+/// At most the first `bytes` of `text`, without cutting a character in two.
 pub fn truncate(text: &str, bytes: usize) -> &str {
     &text[..text.floor_char_boundary(bytes)]
 }

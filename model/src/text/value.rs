@@ -1,5 +1,6 @@
 //! The grammars of annotation values. Each error completes the sentence "expected …".
 
+/// These are the spellings that Go's `strconv.ParseBool` takes, and so consul-k8s.
 pub const TRUE_SPELLINGS: [&str; 6] = ["1", "t", "T", "true", "True", "TRUE"];
 pub const FALSE_SPELLINGS: [&str; 6] = ["0", "f", "F", "false", "False", "FALSE"];
 
@@ -21,11 +22,18 @@ pub fn list(text: &str) -> impl Iterator<Item = &str> {
 /// Radix prefixes count as in consul-k8s, so that a port never changes on the way over: `010` is 8.
 pub(crate) fn port_number(text: &str) -> Option<u16> {
     let lower = text.to_ascii_lowercase();
-    let (digits, radix) = [("0x", 16), ("0o", 8), ("0b", 2), ("0", 8)]
-        .into_iter()
-        .find_map(|(prefix, radix)| Some((lower.strip_prefix(prefix)?, radix)))
-        .unwrap_or((&lower, 10));
+    let (digits, radix) = split_radix(&lower);
     u16::from_str_radix(digits, radix).ok().filter(|&port| port != 0)
+}
+
+/// The digits of a whole number in lower case, and their radix. Go and YAML 1.1 have the same prefixes.
+pub fn split_radix(number: &str) -> (&str, u32) {
+    for (prefix, radix) in [("0x", 16), ("0o", 8), ("0b", 2), ("0", 8)] {
+        if let Some(digits) = number.strip_prefix(prefix) {
+            return (digits, radix);
+        }
+    }
+    (number, 10)
 }
 
 /// A comma list in which `\,` is a literal comma.
@@ -42,7 +50,9 @@ pub fn tags(text: &str) -> Vec<String> {
         }
     }
     // A backslash at the very end escaped nothing.
-    tags.extend(current.strip_suffix(',').map(|rest| format!("{rest}\\")));
+    if let Some(last) = current.strip_suffix(',') {
+        tags.push(format!("{last}\\"));
+    }
     tags.iter().map(|tag| tag.trim().to_owned()).filter(|tag| !tag.is_empty()).collect()
 }
 

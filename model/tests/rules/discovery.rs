@@ -40,7 +40,7 @@ fn synced(mut sync: Value, annotations: Value, spec: Value, is_ready: bool) -> (
     let slice: EndpointSlice =
         from_value(json!({"ports": [{"name": "api", "port": 7000}], "endpoints": [endpoint]})).expect("a slice");
     let (nodes, cluster) = (BTreeMap::from([("worker-3".into(), node())]), ClusterId::parse("east").expect("an id"));
-    let Some(export) = sync::read(&service, &config).0 else { return Default::default() };
+    let Some(export) = sync::read(&service, &config).export else { return Default::default() };
     let listed = export.instances(&service, vec![&slice], &nodes, &config.sync_catalog);
     let entries: Vec<Entry> = listed.iter().map(|listed| export.entry(&service, listed, &config, &cluster)).collect();
     let summary = |Entry { instance, check, .. }: &Entry| {

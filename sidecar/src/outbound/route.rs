@@ -65,6 +65,8 @@ async fn by_traffic_rules(service: &str, datacenter: &str, mesh: &impl Mesh, rol
 
 #[cfg(test)]
 mod tests {
+    use moorline_model::routing::chain::Branch;
+
     use super::*;
     use crate::outbound::balance::PortChoice;
 
@@ -75,7 +77,10 @@ mod tests {
 
     impl Mesh for SplitApi {
         async fn traffic_rules(&self, service: &str, _: &str) -> Option<Arc<Plan>> {
-            let branches = vec![(0.1, targets(&["canary"])), (0.9, targets(&["stable", "spare"]))];
+            let branches = vec![
+                Branch { share: 0.1, targets: targets(&["canary"]) },
+                Branch { share: 0.9, targets: targets(&["stable", "spare"]) },
+            ];
             (service == "api").then(|| Arc::new(Plan { branches, ..Plan::default() }))
         }
 

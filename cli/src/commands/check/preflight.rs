@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use moorline_consul::catalog::{self, Names, NodeServices};
+use moorline_model::registration::sync;
 use moorline_model::{
     checks::preflight::{self, Component},
     config::Config,
@@ -72,9 +73,8 @@ async fn look(
 fn names_after_the_move(inventory: &Inventory<'_>, config: &Config) -> BTreeSet<String> {
     let mut config = config.clone();
     config.connect_inject.namespace_selector = Selector::default();
-    let synced =
-        inventory.services.iter().filter_map(|service| moorline_model::registration::sync::read(service, &config).0);
-    let mut names: BTreeSet<String> = synced.map(|export| export.name.to_ascii_lowercase()).collect();
+    let mut names: BTreeSet<String> =
+        inventory.services.iter().filter_map(|service| sync::exported_name(service, &config)).collect();
     for (workload, _) in &inventory.workloads {
         // A bare pod of theirs, as it would be once recreated.
         let mut workload: Workload = workload.clone();

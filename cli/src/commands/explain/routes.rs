@@ -18,7 +18,7 @@ use moorline_model::{
     finding::Finding,
     identity::Identity,
     kubernetes::{Pod, Service},
-    routing::chain::Target,
+    routing::chain::{Branch, Target},
 };
 
 use super::{chain::State, parse};
@@ -67,7 +67,7 @@ async fn by_rules(consul: &Client, service: &str, datacenter: &str) -> Result<(b
         compiled(datacenter).await?.chain.plan(&local.datacenter)
     };
     let (mut all_served, mut lines) = (plan.unmet.is_empty(), Vec::new());
-    for (share, targets) in &plan.branches {
+    for Branch { share, targets } in &plan.branches {
         let mut is_served = false;
         for (index, target) in targets.iter().enumerate() {
             let (serves, tally) = tally(&catalog::list(&consul.send(&Health::of_target(target)).await?)?);

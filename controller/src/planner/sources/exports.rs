@@ -121,7 +121,7 @@ impl Exports {
             self.dirty_names.insert(consul_name);
         }
         let Some(service) = services.get(&name.0, &name.1) else { return Vec::new() };
-        let (export, findings) = sync::read(service, config);
+        let sync::Synced { export, problems: findings } = sync::read(service, config);
         if let Some(consul_name) = export.as_ref().map(|export| export.name.to_ascii_lowercase()) {
             self.by_name.entry(consul_name.clone()).or_default().insert(name.clone());
             self.dirty_names.insert(consul_name);

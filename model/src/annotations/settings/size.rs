@@ -12,69 +12,107 @@ use crate::{
 };
 
 /// A container's `resources`, complete unless a limit of 0 was asked for, so that a ResourceQuota admits the pod.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Size {
     requests: BTreeMap<&'static str, Quantity>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     limits: BTreeMap<&'static str, Quantity>,
 }
 
-impl Size {
-    pub fn new(asked: &Resources) -> Self {
-        Self::with_defaults(asked, ("10m", "1"), ("16Mi", "128Mi"))
+/// The amounts of one resource where none is asked for.
+struct Defaults {
+    request: &'static str,
+    limit: &'static str,
+}
+
+/// The layer-4 sidecar takes under 16 MiB with a thousand connections, and our init containers less.
+const OWN_CPU: Defaults = Defaults { request: "10m", limit: "1" };
+const OWN_MEMORY: Defaults = Defaults { request: "16Mi", limit: "128Mi" };
+/// Envoy takes about 90 MiB with a thousand connections, and runs two workers unless it is told otherwise.
+const ENVOY_CPU: Defaults = Defaults { request: "50m", limit: "2" };
+const ENVOY_MEMORY: Defaults = Defaults { request: "100Mi", limit: "512Mi" };
+
+/// What the chart or a pod's annotations ask for, of one resource.
+struct Asked {
+    request: Option<Quantity>,
+    limit: Option<Quantity>,
+}
+
+impl Asked {
+    fn cpu(resources: &Resources) -> Self {
+        Self { request: resources.requests.cpu.clone(), limit: resources.limits.cpu.clone() }
     }
 
-    fn with_defaults(asked: &Resources, cpu: (&str, &str), memory: (&str, &str)) -> Self {
-        let mut size = Self { requests: BTreeMap::new(), limits: BTreeMap::new() };
-        size.fill("cpu", (&asked.requests.cpu, &asked.limits.cpu), cpu);
-        size.fill("memory", (&asked.requests.memory, &asked.limits.memory), memory);
+    fn memory(resources: &Resources) -> Self {
+        Self { request: resources.requests.memory.clone(), limit: resources.limits.memory.clone() }
+    }
+}
+
+impl Size {
+    /// The size of one of our own containers.
+    pub fn new(asked: &Resources) -> Self {
+        let mut size = Self::default();
+        size.fill("cpu", Asked::cpu(asked), OWN_CPU);
+        size.fill("memory", Asked::memory(asked), OWN_MEMORY);
         size
     }
 
     /// A default gives way to what was asked for, so the request never exceeds the limit.
-    fn fill(&mut self, resource: &'static str, asked: (&Option<Quantity>, &Option<Quantity>), default: (&str, &str)) {
-        let given = |asked: &Option<Quantity>| asked.clone().filter(|amount| !amount.is_zero());
-        let (asked_request, asked_limit) = (given(asked.0), given(asked.1));
-        let Some(mut request) = asked_request.or(Quantity::parse(default.0).ok()) else { return };
-        // As in Kubernetes and consul-k8s, a limit of 0 is none.
-        if asked.1.as_ref().is_some_and(Quantity::is_zero) {
-            self.requests.insert(resource, request);
-            return;
-        }
-        let Some(mut limit) = asked_limit.clone().or(Quantity::parse(default.1).ok()) else { return };
-        if request.exceeds(&limit) && asked_limit.is_some() {
-            request = limit.clone();
-        } else if request.exceeds(&limit) {
-            limit = request.clone();
+    fn fill(&mut self, resource: &'static str, asked: Asked, defaults: Defaults) {
+        let default = |text| Quantity::parse(text).expect("every default is a quantity");
+        let mut request = match asked.request {
+            Some(request) if !request.is_zero() => request,
+            _ => default(defaults.request),
+        };
+        match asked.limit {
+            // As in Kubernetes and consul-k8s, a limit of 0 is none.
+            Some(limit) if limit.is_zero() => {}
+            Some(limit) => {
+                if request.exceeds(&limit) {
+                    request = limit.clone();
+                }
+                self.limits.insert(resource, limit);
+            }
+            None => {
+                let limit = default(defaults.limit);
+                self.limits.insert(resource, if request.exceeds(&limit) { request.clone() } else { limit });
+            }
         }
         self.requests.insert(resource, request);
-        self.limits.insert(resource, limit);
     }
 }
 
-fn breaks(request: &Quantity, limit: &Quantity) -> bool {
+fn is_over_limit(request: &Quantity, limit: &Quantity) -> bool {
     !limit.is_zero() && request.exceeds(limit)
 }
 
 impl Reader<'_> {
-    pub(super) fn sidecar_size(&mut self, defaults: &Resources, kind: SidecarKind) -> Size {
-        let mut asked = defaults.clone();
-        for (keys, request, limit) in [
-            ((keys::CPU_REQUEST, keys::CPU_LIMIT), &mut asked.requests.cpu, &mut asked.limits.cpu),
-            ((keys::MEMORY_REQUEST, keys::MEMORY_LIMIT), &mut asked.requests.memory, &mut asked.limits.memory),
-        ] {
-            let own_limit = self.annotation(keys.1, Quantity::parse);
-            let own_request = self.annotation(keys.0, |text| match (Quantity::parse(text)?, &own_limit) {
-                (request, Some(limit)) if breaks(&request, limit) => Err(format!("no more than the limit, {limit}")),
-                (request, _) => Ok(request),
-            });
-            let outgrown = |limit: &Quantity| own_request.as_ref().is_some_and(|request| breaks(request, limit));
-            *limit = own_limit.or(limit.take().filter(|limit| !outgrown(limit)));
-            *request = own_request.or(request.take());
+    pub(super) fn sidecar_size(&mut self, of_chart: &Resources, kind: SidecarKind) -> Size {
+        let cpu = self.amounts(keys::CPU_REQUEST, keys::CPU_LIMIT, Asked::cpu(of_chart));
+        let memory = self.amounts(keys::MEMORY_REQUEST, keys::MEMORY_LIMIT, Asked::memory(of_chart));
+        let has_envoy = kind == SidecarKind::Dataplane;
+        let mut size = Size::default();
+        size.fill("cpu", cpu, if has_envoy { ENVOY_CPU } else { OWN_CPU });
+        size.fill("memory", memory, if has_envoy { ENVOY_MEMORY } else { OWN_MEMORY });
+        size
+    }
+
+    /// The pod's annotations for one resource, over the chart's values.
+    fn amounts(&mut self, request_key: &str, limit_key: &str, mut of_chart: Asked) -> Asked {
+        let limit = self.annotation(limit_key, Quantity::parse);
+        let request = self.annotation(request_key, |text| {
+            let request = Quantity::parse(text)?;
+            match &limit {
+                Some(limit) if is_over_limit(&request, limit) => Err(format!("no more than the limit, {limit}")),
+                _ => Ok(request),
+            }
+        });
+        // A pod that requests more than the chart's limit gets its request, and not that limit.
+        if let (Some(request), Some(charts_limit)) = (&request, &of_chart.limit)
+            && is_over_limit(request, charts_limit)
+        {
+            of_chart.limit = None;
         }
-        match kind {
-            SidecarKind::Moorline => Size::new(&asked),
-            SidecarKind::Dataplane => Size::with_defaults(&asked, ("50m", "2"), ("100Mi", "512Mi")),
-        }
+        Asked { request: request.or(of_chart.request), limit: limit.or(of_chart.limit) }
     }
 }

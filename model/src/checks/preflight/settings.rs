@@ -20,7 +20,7 @@ struct Comparison<'a> {
     differences: Vec<Difference>,
 }
 
-/// `None` if the two agree. Below its first line, the fix is YAML for a values file.
+/// Gives `None` if the two agree. Below its first line, the fix is YAML for a values file.
 pub fn settings_differ(injector: &Component, config: &Config) -> Option<Finding> {
     let mut comparison = Comparison { injector, differences: Vec::new() };
     comparison.compare_the_way_to_consul(config);
@@ -79,7 +79,8 @@ impl Comparison<'_> {
     }
 
     fn compare_the_way_to_consul(&mut self, config: &Config) {
-        let (injector, consul) = (self.injector, &config.consul);
+        let injector = self.injector;
+        let consul = &config.consul;
         let uses_tls = injector.variable("CONSUL_USE_TLS") == Some("true");
         // Their host may also be a command that prints addresses.
         if let Some(host) = injector.variable("CONSUL_ADDRESSES").filter(|host| !host.starts_with("exec="))
@@ -106,14 +107,17 @@ impl Comparison<'_> {
         self.compare("consul.acls.enabled", consul.acls.enabled, auth_method.is_some());
         // An auth method of Moorline's own is as good. One that is named like theirs is meant to be theirs.
         let has_its_own = consul.acls.enabled && !consul.acls.auth_method.ends_with("k8s-auth-method");
-        if let Some(auth_method) = auth_method.filter(|_| !has_its_own) {
+        if !has_its_own && let Some(auth_method) = auth_method {
             self.compare("consul.acls.authMethod", consul.acls.auth_method.as_str(), auth_method);
         }
     }
 
     fn compare_tls(&mut self, config: &Config) {
-        let (injector, tls) = (self.injector, &config.consul.tls);
-        if let Some(secret) = injector.ca_secret.as_ref().filter(|_| tls.ca_pem.is_empty()) {
+        let injector = self.injector;
+        let tls = &config.consul.tls;
+        if tls.ca_pem.is_empty()
+            && let Some(secret) = &injector.ca_secret
+        {
             self.compare("consul.tls.caCert.secretName", tls.ca_cert.secret_name.as_str(), secret.name.as_str());
             self.compare("consul.tls.caCert.secretKey", tls.ca_cert.secret_key.as_str(), secret.key.as_str());
         }
@@ -128,7 +132,8 @@ impl Comparison<'_> {
     }
 
     fn compare_injection(&mut self, config: &Config) {
-        let (injector, inject) = (self.injector, &config.connect_inject);
+        let injector = self.injector;
+        let inject = &config.connect_inject;
         self.compare_flag("default-inject", "connectInject.default", inject.default);
         for (flag, path, ours) in [
             ("allow-k8s-namespace", "connectInject.k8sAllowNamespaces", &inject.k8s_allow_namespaces),
@@ -188,7 +193,8 @@ impl Comparison<'_> {
     /// The shutdown's grace period is left out. Theirs runs beside the app's own shutdown, and ours after it.
     fn compare_sidecars(&mut self, config: &Config) {
         let inject = &config.connect_inject;
-        let (proxy, lifecycle) = (&inject.sidecar_proxy, &inject.sidecar_proxy.lifecycle);
+        let proxy = &inject.sidecar_proxy;
+        let lifecycle = &proxy.lifecycle;
         let image = inject.image_consul_dataplane.as_str();
         self.compare_flag("consul-dataplane-image", "connectInject.imageConsulDataplane", image);
         self.compare_flag("envoy-extra-args", "connectInject.envoyExtraArgs", inject.envoy_extra_args.as_str());

@@ -18,7 +18,8 @@ pub enum Step<'a> {
     Delete(&'a Service),
 }
 
-fn is_label(name: &str) -> bool {
+/// A Service's name must be a DNS label that starts with a letter.
+fn is_service_name(name: &str) -> bool {
     name.len() <= 63
         && name.starts_with(|c: char| c.is_ascii_lowercase())
         && !name.ends_with('-')
@@ -29,13 +30,17 @@ fn is_label(name: &str) -> bool {
 /// with their tags. One with the sync tag came from some Kubernetes, and stays out so that no loop can form.
 pub fn wanted<'a>(foreign: impl Iterator<Item = (&'a str, &'a [String])>, config: &Config) -> BTreeMap<String, String> {
     let sync = &config.sync_catalog;
-    let own = foreign.filter(|(name, tags)| !tags.contains(&sync.k8s_tag) && ServiceName::claim(name).is_ok());
-    let pairs =
-        own.map(|(name, _)| (format!("{}{name}", sync.k8s_prefix), format!("{name}.service.{}", config.consul.domain)));
-    pairs
-        .map(|(name, target)| (name.to_ascii_lowercase(), target.to_ascii_lowercase()))
-        .filter(|(name, _)| is_label(name))
-        .collect()
+    let mut targets = BTreeMap::new();
+    for (consul_name, tags) in foreign {
+        if tags.contains(&sync.k8s_tag) || ServiceName::claim(consul_name).is_err() {
+            continue;
+        }
+        let name = format!("{}{consul_name}", sync.k8s_prefix).to_ascii_lowercase();
+        if is_service_name(&name) {
+            targets.insert(name, format!("{consul_name}.service.{}", config.consul.domain).to_ascii_lowercase());
+        }
+    }
+    targets
 }
 
 /// `existing` are the Services of the namespace, by name. Only those with our mark are ever changed.
@@ -45,21 +50,33 @@ pub fn steps<'a>(
     cluster: &ClusterId,
 ) -> Vec<Step<'a>> {
     let cluster = cluster.to_string();
-    let create = wanted.iter().filter(|(name, _)| !existing.contains_key(*name)).map(|(name, target)| {
-        let annotations = json!({keys::SYNC: "false", keys::CLUSTER: cluster});
-        Step::Create(json!({
-            "apiVersion": "v1",
-            "kind": "Service",
-            "metadata": {"name": name, "labels": {"consul": "true"}, "annotations": annotations},
-            "spec": {"type": "ExternalName", "externalName": target},
-        }))
-    });
-    let is_ours = |service: &&Service| {
-        service.metadata.annotation(keys::CLUSTER) == Some(&cluster) && !service.spec.external_name.is_empty()
-    };
-    let change = existing.values().filter(is_ours).filter_map(|service| match wanted.get(service.name()) {
-        Some(target) => (*target != service.spec.external_name).then(|| Step::Retarget(service, target.clone())),
-        None => Some(Step::Delete(service)),
-    });
-    create.chain(change).collect()
+    let mut steps = Vec::new();
+    for (name, target) in wanted {
+        if !existing.contains_key(name) {
+            steps.push(Step::Create(manifest(name, target, &cluster)));
+        }
+    }
+    for service in existing.values() {
+        let is_ours =
+            service.metadata.annotation(keys::CLUSTER) == Some(&cluster) && !service.spec.external_name.is_empty();
+        if !is_ours {
+            continue;
+        }
+        match wanted.get(service.name()) {
+            Some(target) if *target == service.spec.external_name => {}
+            Some(target) => steps.push(Step::Retarget(service, target.clone())),
+            None => steps.push(Step::Delete(service)),
+        }
+    }
+    steps
+}
+
+fn manifest(name: &str, target: &str, cluster: &str) -> Value {
+    let annotations = json!({keys::SYNC: "false", keys::CLUSTER: cluster});
+    json!({
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": {"name": name, "labels": {"consul": "true"}, "annotations": annotations},
+        "spec": {"type": "ExternalName", "externalName": target},
+    })
 }
