@@ -10,5 +10,5 @@ pub use lines::Lines;
 pub use objects::{Object, objects};
 pub use source::{Document, Source, gather};
 
-/// So that a step that failed before the pipe does not pass.
+/// Empty input is an error, so that a step which failed before the pipe does not pass.
 pub const EMPTY: &str = "the input holds no Kubernetes object";

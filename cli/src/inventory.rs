@@ -22,11 +22,18 @@ use crate::{
     output,
 };
 
-/// Kind, namespace and name.
-pub type Key = (String, String, String);
+/// What tells one object from every other.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Key {
+    kind: String,
+    namespace: String,
+    name: String,
+}
 
-pub fn key(kind: &str, namespace: &str, name: &str) -> Key {
-    (kind.into(), namespace.into(), name.into())
+impl Key {
+    pub fn new(kind: &str, namespace: &str, name: &str) -> Self {
+        Self { kind: kind.into(), namespace: namespace.into(), name: name.into() }
+    }
 }
 
 /// Where an object is written.
@@ -34,22 +41,56 @@ pub fn key(kind: &str, namespace: &str, name: &str) -> Key {
 pub struct Origin<'a> {
     pub source: &'a Source,
     lines: Arc<Lines>,
+    /// The JSON pointer to the object within its document.
     at: String,
 }
 
-impl Origin<'_> {
-    pub fn line(&self, pointer: &str) -> usize {
-        self.lines.of(&format!("{}{pointer}", self.at))
+/// One line of a file.
+#[derive(Clone, Copy)]
+pub struct SourceLine<'a> {
+    pub source: &'a Source,
+    pub number: usize,
+}
+
+impl<'a> Origin<'a> {
+    fn of(object: &Object<'a>) -> Self {
+        Self { source: object.source, lines: object.lines.clone(), at: object.at.clone() }
     }
+
+    /// The line of the object's field at `pointer`.
+    pub fn line(&self, pointer: &str) -> SourceLine<'a> {
+        SourceLine { source: self.source, number: self.lines.of(&format!("{}{pointer}", self.at)) }
+    }
+}
+
+pub struct FoundWorkload<'a> {
+    pub workload: Workload,
+    /// This is `None` for a workload from the cluster.
+    pub origin: Option<Origin<'a>>,
+}
+
+/// An Argo Rollout that takes its pod template from another workload.
+struct WorkloadRef {
+    /// The Rollout's index among the workloads.
+    rollout: usize,
+    target: Key,
+}
+
+/// What the rules say of one workload by itself.
+pub struct Assessed<'a> {
+    pub assessment: Assessment,
+    /// The Services that select any of its pods, sorted by name.
+    pub selecting: Vec<&'a Service>,
+    /// Its place in the graph of dependencies.
+    pub member: Member<'a>,
 }
 
 #[derive(Default)]
 pub struct Inventory<'a> {
-    /// In the order of the input, each with its origin unless it is from the cluster.
-    pub workloads: Vec<(Workload, Option<Origin<'a>>)>,
+    /// These are in the order of the input.
+    pub workloads: Vec<FoundWorkload<'a>>,
     positions: HashMap<Key, usize>,
-    /// Rollouts, and the workloads whose templates they borrow.
-    references: Vec<(usize, Key)>,
+    references: Vec<WorkloadRef>,
     pub services: ServiceIndex,
     /// The cluster's Services that the files change.
     pub replaced: ServiceIndex,
@@ -61,8 +102,7 @@ pub struct Inventory<'a> {
 
 impl<'a> Inventory<'a> {
     pub fn add(&mut self, object: &Object<'a>, namespace: &str, is_from_file: bool) -> anyhow::Result<()> {
-        let origin =
-            is_from_file.then(|| Origin { source: object.source, lines: object.lines.clone(), at: object.at.clone() });
+        let origin = is_from_file.then(|| Origin::of(object));
         if let Some(workload) = object.workload(namespace)? {
             self.add_workload(object, workload, origin);
             return Ok(());
@@ -71,52 +111,58 @@ impl<'a> Inventory<'a> {
         if meta.namespace.is_empty() && object.kind != "Namespace" {
             meta.namespace = namespace.into();
         }
-        let key = key(&object.kind, &meta.namespace, &meta.name);
+        let key = Key::new(&object.kind, &meta.namespace, &meta.name);
         match (workload::group(&object.api_version), object.kind.as_str()) {
-            ("", "Namespace") => drop(self.namespaces.insert(meta.name.clone(), meta)),
+            ("", "Namespace") => {
+                self.namespaces.insert(meta.name.clone(), meta);
+            }
             ("", "Service") => {
-                let old =
-                    self.services.insert(Service { metadata: meta, spec: object.read("/spec")?, ..Service::default() });
-                old.map(|old| self.replaced.insert(old));
+                let service = Service { metadata: meta, spec: object.read("/spec")?, ..Service::default() };
+                if let Some(old) = self.services.insert(service) {
+                    self.replaced.insert(old);
+                }
             }
             ("networking.k8s.io", "NetworkPolicy") => {
                 self.policies.insert(key.clone(), NetworkPolicy { metadata: meta, spec: object.read("/spec")? });
             }
             ("consul.hashicorp.com", kind) => {
                 self.demands.remove(&key);
-                self.demands
-                    .extend(Demand::of_resource(kind, &meta, &object.value).map(|demand| (key.clone(), demand)));
+                if let Some(demand) = Demand::of_resource(kind, &meta, &object.value) {
+                    self.demands.insert(key.clone(), demand);
+                }
             }
             _ => return Ok(()),
         }
-        self.origins.extend(origin.map(|origin| (key, origin)));
+        if let Some(origin) = origin {
+            self.origins.insert(key, origin);
+        }
         Ok(())
     }
 
     fn add_workload(&mut self, object: &Object<'a>, workload: Workload, origin: Option<Origin<'a>>) {
-        let (namespace, next) = (workload.metadata.namespace.clone(), self.workloads.len());
+        let namespace = &workload.metadata.namespace;
+        let next = self.workloads.len();
         let position = match workload.metadata.name.as_str() {
+            // Each object with a generated name is a new one.
             "" => next,
-            name => *self.positions.entry(key(&object.kind, &namespace, name)).or_insert(next),
+            name => *self.positions.entry(Key::new(&object.kind, namespace, name)).or_insert(next),
         };
         let reference = &object.value["spec"]["workloadRef"];
-        if let (Kind::Rollout, Some(kind), Some(name)) =
-            (workload.kind, reference["kind"].as_str(), reference["name"].as_str())
+        if workload.kind == Kind::Rollout
+            && let Some(kind) = reference["kind"].as_str()
+            && let Some(name) = reference["name"].as_str()
         {
-            self.references.push((position, key(kind, &namespace, name)));
+            self.references.push(WorkloadRef { rollout: position, target: Key::new(kind, namespace, name) });
         }
-        match self.workloads.get_mut(position) {
-            Some(old) => *old = (workload, origin),
-            None => self.workloads.push((workload, origin)),
+        let found = FoundWorkload { workload, origin };
+        if position == next {
+            self.workloads.push(found);
+        } else {
+            self.workloads[position] = found;
         }
     }
 
-    /// Each workload's verdict, and its place in the graph.
-    pub fn assess(&self, config: &Config) -> impl Iterator<Item = (Assessment, Vec<&Service>, Member<'_>)> {
-        self.workloads.iter().map(move |(workload, _)| self.assess_one(workload, config))
-    }
-
-    pub fn assess_one<'b>(&self, workload: &'b Workload, config: &Config) -> (Assessment, Vec<&Service>, Member<'b>) {
+    pub fn assess<'b>(&'b self, workload: &'b Workload, config: &Config) -> Assessed<'b> {
         let namespace = self.namespaces.get(&workload.metadata.namespace);
         let assessment = assess::workload(workload, namespace, |pod| self.services.selecting(pod), config);
         let mut selecting: Vec<&Service> =
@@ -124,18 +170,24 @@ impl<'a> Inventory<'a> {
         selecting.sort_by_key(|service| service.name());
         selecting.dedup_by_key(|service| service.name());
         let member = Member::new(workload, &assessment.identity, &selecting, config);
-        (assessment, selecting, member)
+        Assessed { assessment, selecting, member }
     }
 
+    /// Gives each Rollout with a `workloadRef` its template. The workload that has it may come later in the input.
     pub fn resolve_references(&mut self) {
-        for (rollout, target) in std::mem::take(&mut self.references) {
-            match self.positions.get(&target) {
-                Some(&lender) => self.workloads[rollout].0.template = self.workloads[lender].0.template.clone(),
-                None => output::note(&format!(
-                    "note: a Rollout takes its pods from {} {}/{}, which is not in the input",
-                    target.0, target.1, target.2
-                )),
+        for WorkloadRef { rollout, target } in std::mem::take(&mut self.references) {
+            if let Some(&position) = self.positions.get(&target) {
+                self.workloads[rollout].workload.template = self.workloads[position].workload.template.clone();
+            } else {
+                let Key { kind, namespace, name } = target;
+                output::note(&format!(
+                    "note: a Rollout takes its pods from {kind} {namespace}/{name}, which is not in the input"
+                ));
             }
         }
+    }
+
+    pub fn is_from_file(&self, kind: &str, meta: &Meta) -> bool {
+        self.origins.contains_key(&Key::new(kind, &meta.namespace, &meta.name))
     }
 }

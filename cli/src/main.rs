@@ -5,7 +5,7 @@ mod input;
 mod inventory;
 mod live;
 mod output;
-mod runtime;
+
 mod scope;
 mod values;
 
@@ -13,8 +13,8 @@ use std::{io, process::ExitCode};
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use commands::{acl_setup, check, explain, graph, inject, purge, serve};
+use moorline_process::block_on;
 use output::{Report, note, print};
-use runtime::block_on;
 
 /// A review makes some thousand small allocations, and glibc keeps what a list of pods has freed.
 #[global_allocator]
@@ -60,19 +60,23 @@ fn main() -> ExitCode {
     let is_plugin = std::env::args_os().next().is_some_and(|path| path.to_string_lossy().ends_with("kubectl-moorline"));
     let matches = Cli::command().bin_name(if is_plugin { "kubectl moorline" } else { "moorline" }).get_matches();
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-    let printed = run(cli.command).and_then(|report| match print(&report.text) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            Err(anyhow::anyhow!("cannot write the output: {error}"))
-        }
-        _ => Ok(report.has_errors),
-    });
-    printed.map_or_else(
-        |error| {
+    match run(cli.command).and_then(print_report) {
+        Ok(exit_code) => exit_code,
+        Err(error) => {
             note(&format!("error: {}", moorline_process::describe(&*error)));
             ExitCode::from(2)
-        },
-        |has_errors| ExitCode::from(u8::from(has_errors)),
-    )
+        }
+    }
+}
+
+fn print_report(report: Report) -> anyhow::Result<ExitCode> {
+    // A reader such as `head` may close the pipe early, and that is no failure.
+    if let Err(error) = print(&report.text)
+        && error.kind() != io::ErrorKind::BrokenPipe
+    {
+        anyhow::bail!("cannot write the output: {error}");
+    }
+    Ok(if report.has_errors { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
 fn run(command: Command) -> anyhow::Result<Report> {

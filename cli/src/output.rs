@@ -15,17 +15,17 @@ pub fn print(text: &str) -> io::Result<()> {
     stdout.flush()
 }
 
-/// Only on a terminal, and not under `NO_COLOR`.
+/// Colour is used only on a terminal, and not under `NO_COLOR`.
 pub fn wants_colour() -> bool {
     anstream::AutoStream::choice(&io::stdout()) != anstream::ColorChoice::Never
 }
 
-/// To standard error, which may be closed too.
+/// Writes to standard error, which may be closed too.
 pub fn note(text: &str) {
     let _ = writeln!(io::stderr(), "{}", printable(text));
 }
 
-/// Users' text must not steer the terminal.
+/// Replaces control characters, so that users' text cannot steer the terminal.
 pub fn printable(text: &str) -> String {
     text.chars()
         .map(|c| if c.is_control() && !matches!(c, '\n' | '\t') { char::REPLACEMENT_CHARACTER } else { c })

@@ -28,30 +28,44 @@ pub struct Scope {
 }
 
 impl Scope {
+    /// Reads all that is in scope, and gives it to `look`, with the cluster if there is one.
     pub async fn look<T>(
         &self,
         look: impl AsyncFnOnce(&Inventory<'_>, &Config, Option<&Cluster>) -> T,
     ) -> anyhow::Result<T> {
         let mut config = values::load(&self.values)?;
-        let (sources, nowhere) = (input::gather(&self.paths)?, input::Source::decode("the cluster".into(), b"")?);
+        let sources = input::gather(&self.paths)?;
+        let no_file = input::Source::decode("the cluster".into(), b"")?;
         let mut inventory = Inventory::default();
+
+        // The cluster's objects come first, so that those of the files replace them.
         let cluster = if self.live { Some(Cluster::connect(&self.target).await?) } else { None };
         if let Some(cluster) = &cluster {
             if self.values.is_empty() {
                 config = cluster.installed_config_or_default().await;
             }
             for Listed { api, value } in cluster.inventory(self.target.namespace.as_deref()).await? {
-                let (api_version, kind, lines, at) =
-                    (api.api_version.into(), api.kind.into(), Default::default(), String::new());
-                inventory.add(&input::Object { source: &nowhere, lines, at, api_version, kind, value }, "", false)?;
+                let object = input::Object {
+                    source: &no_file,
+                    lines: Default::default(),
+                    at: String::new(),
+                    api_version: api.api_version.into(),
+                    kind: api.kind.into(),
+                    value,
+                };
+                inventory.add(&object, "", false)?;
             }
         }
-        let namespace = cluster.as_ref().map(|cluster| &cluster.namespace).or(self.target.namespace.as_ref());
+
+        let namespace = match &cluster {
+            Some(cluster) => &cluster.namespace,
+            None => self.target.namespace.as_deref().unwrap_or("default"),
+        };
         let mut objects = 0;
         for source in &sources {
             for document in source.documents() {
                 for object in input::objects(source, &document?)? {
-                    inventory.add(&object, namespace.map_or("default", String::as_str), true)?;
+                    inventory.add(&object, namespace, true)?;
                     objects += 1;
                 }
             }

@@ -16,7 +16,8 @@ const THROWAWAY_ADDRESS: &str = "http://moorline-consul.moorline.svc:8500";
 
 /// Later files win, as in Helm.
 pub fn load(files: &[PathBuf]) -> anyhow::Result<Config> {
-    let (mut values, mut config) = (json!({}), Config::default());
+    let mut values = json!({});
+    let mut config = Config::default();
     for file in files {
         let source = Source::read(file)?;
         for document in source.documents() {
@@ -25,13 +26,8 @@ pub fn load(files: &[PathBuf]) -> anyhow::Result<Config> {
                 more => merge(&mut values, more, &source.name),
             }
         }
-        // consul-k8s's chart takes this one as a string of YAML.
-        if let Some(selector) = values.pointer_mut(SELECTOR)
-            && let Some(text) = selector.as_str()
-        {
-            let inner = Source::decode(format!("namespaceSelector in {}", source.name), text.as_bytes())?;
-            *selector = inner.documents().next().transpose()?.map_or_else(|| json!({}), |document| document.value);
-        }
+        parse_selector(&mut values, &source.name)?;
+        // The values are read after each file, so that an error names the file that has caused it.
         config = Config::from_values(values.clone()).map_err(|cause| anyhow!("{}: {cause}", source.name))?;
     }
     if values["consul"]["throwaway"]["enabled"] == true && config.consul.address == Config::default().consul.address {
@@ -43,8 +39,20 @@ pub fn load(files: &[PathBuf]) -> anyhow::Result<Config> {
     Ok(config)
 }
 
+/// consul-k8s's chart takes the namespace selector as a string of YAML, and so does ours.
+fn parse_selector(values: &mut Value, file: &str) -> anyhow::Result<()> {
+    let Some(selector) = values.pointer_mut(SELECTOR) else { return Ok(()) };
+    let Some(text) = selector.as_str() else { return Ok(()) };
+    let source = Source::decode(format!("namespaceSelector in {file}"), text.as_bytes())?;
+    *selector = match source.documents().next() {
+        Some(document) => document?.value,
+        None => json!({}),
+    };
+    Ok(())
+}
+
 fn merge(values: &mut Value, mut more: Value, file: &str) {
-    // Helm then removes the chart's own selector, which leaves every namespace in.
+    // For a null, Helm removes the chart's own selector, which leaves every namespace in.
     if let Some(selector) = more.pointer_mut(SELECTOR).filter(|selector| selector.is_null()) {
         *selector = "".into();
     }

@@ -17,6 +17,11 @@ use tracing_subscriber::{
     util::SubscriberInitExt,
 };
 
+/// Runs `work` on this thread alone, which is all that a command or a sidecar needs.
+pub fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
+}
+
 /// Sends logs to standard error. Libraries stay at `warn`, as below it they may print headers.
 pub fn start_logging(level: &str, json: bool) -> anyhow::Result<()> {
     let level = Level::from_str(level).ok().context("the log level must be trace, debug, info, warn or error")?;

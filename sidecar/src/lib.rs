@@ -15,7 +15,11 @@ mod net;
 mod outbound;
 mod tasks;
 
+use moorline_process::block_on;
+
 /// Runs the sidecar until it gets SIGTERM.
+///
+/// This is not `async`, because much of the sidecar's code would be compiled a second time if `main` awaited it.
 pub fn run() -> anyhow::Result<()> {
     block_on(app::run())
 }
@@ -23,9 +27,4 @@ pub fn run() -> anyhow::Result<()> {
 /// Returns once the running sidecar's listeners are up.
 pub fn await_start() -> anyhow::Result<()> {
     block_on(admin::lifecycle::await_start())
-}
-
-/// The futures stay inside this crate. If `main` awaited them, much of their code would be compiled a second time.
-fn block_on(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
 }

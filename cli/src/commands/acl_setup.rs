@@ -1,4 +1,4 @@
-//! `moorline acl-setup`: all that Consul needs before pods can log in. Safe to repeat.
+//! `moorline acl-setup` creates all that Consul needs before pods can log in. It is safe to repeat.
 
 use std::{path::PathBuf, time::Duration};
 
@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::values;
 
-/// Consul may be starting along with us.
+/// Consul may be starting along with us, and its servers can take a minute or two to elect a leader.
 const PATIENCE: Duration = Duration::from_secs(120);
 
 #[derive(clap::Args)]
@@ -45,7 +45,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     };
     let reviewer =
         json!({"Host": args.kubernetes_host, "CACert": read("ca.crt")?, "ServiceAccountJWT": read("token")?.trim()});
-    let (mut retry, started) = (consul.retry(), std::time::Instant::now());
+    let mut retry = consul.retry();
+    let started = std::time::Instant::now();
     loop {
         let Err(error) = set_up(&consul, &config, &args, &reviewer).await else { return Ok(()) };
         match error.downcast_ref::<Error>() {
@@ -60,56 +61,85 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 
 async fn set_up(consul: &Client, config: &Config, args: &Args, reviewer: &Value) -> anyhow::Result<()> {
     let method = &config.consul.acls.auth_method;
+    let role = acl::controller_role(method);
     let rules = acl::binding_rules(config, &args.namespace, &args.name).map_err(anyhow::Error::msg)?;
-    let all = async |request: Request| list::<Value>(&consul.send(&request).await?);
-    let put = async |path, id: Option<&str>, body: Value| {
-        let request = id.into_iter().fold(Request::put(path, &body), Request::segment);
-        consul.send(&request).await?.json::<Value>()
-    };
-    let named = |all: Vec<Value>, name: &str| all.into_iter().find(|one| one["Name"] == name).unwrap_or_default();
 
-    let old = named(all(Request::get("acl/auth-methods")).await?, method);
-    if !old.is_null() {
-        let old: Value = consul.send(&Request::get("acl/auth-method").segment(method)).await?.json()?;
-        let is_same = |key: &str| old["Config"][key] == reviewer[key];
-        // Every cluster calls itself kubernetes.default.svc.
-        let is_same_cluster = is_same("CACert") || is_same("Host") && !args.kubernetes_host.contains(".svc");
-        ensure!(
-            old["Description"] == acl::DESCRIPTION && is_same_cluster,
-            "the auth method {method:?} belongs to another cluster or tool; choose another name with \
-             consul.acls.authMethod"
-        );
+    // Nothing is written until all that would be replaced is known to be ours.
+    let old_method = find_named(consul, "acl/auth-methods", method).await?;
+    if !old_method.is_null() {
+        check_auth_method(consul, method, &args.kubernetes_host, reviewer).await?;
     }
-    let name = acl::controller_role(method);
-    let old_policy = named(all(Request::get("acl/policies")).await?, &name);
-    let old_role = named(all(Request::get("acl/roles")).await?, &name);
+    let old_policy = find_named(consul, "acl/policies", &role).await?;
+    let old_role = find_named(consul, "acl/roles", &role).await?;
     for (what, old) in [("policy", &old_policy), ("role", &old_role)] {
         ensure!(
             old.is_null() || old["Description"] == acl::DESCRIPTION,
-            "the {what} {name:?} is someone else's; rename it, or choose another name with consul.acls.authMethod"
+            "the {what} {role:?} is someone else's; rename it, or choose another name with consul.acls.authMethod"
         );
     }
 
     let body = json!({"Name": method, "Type": "kubernetes", "Description": acl::DESCRIPTION, "Config": reviewer});
-    put("acl/auth-method", old["Name"].as_str(), body).await?;
+    put(consul, "acl/auth-method", old_method["Name"].as_str(), &body).await?;
 
     let policy_rules = acl::controller_policy(&config.consul.acls);
-    let body = json!({"Name": name, "Description": acl::DESCRIPTION, "Rules": policy_rules});
-    let policy = put("acl/policy", old_policy["ID"].as_str(), body).await?;
-    put(
-        "acl/role",
-        old_role["ID"].as_str(),
-        json!({"Name": name, "Description": acl::DESCRIPTION, "Policies": [{"ID": policy["ID"]}]}),
-    )
-    .await?;
+    let body = json!({"Name": role, "Description": acl::DESCRIPTION, "Rules": policy_rules});
+    let policy = put(consul, "acl/policy", old_policy["ID"].as_str(), &body).await?;
 
-    let old_rules = all(Request::get("acl/binding-rules").query("authmethod", method)).await?;
-    for acl::BindingRule { kind, name, selector } in rules {
-        let old = old_rules.iter().find(|old| old["Description"] == acl::DESCRIPTION && old["BindType"] == kind);
-        let body = json!({"AuthMethod": method, "Description": acl::DESCRIPTION, "BindType": kind, "BindName": name,
-            "Selector": selector});
-        put("acl/binding-rule", old.and_then(|old| old["ID"].as_str()), body).await?;
-    }
-    tracing::info!(auth_method = method, role = name, "Consul is set up for logins");
+    let body = json!({"Name": role, "Description": acl::DESCRIPTION, "Policies": [{"ID": policy["ID"]}]});
+    put(consul, "acl/role", old_role["ID"].as_str(), &body).await?;
+
+    put_binding_rules(consul, method, &rules).await?;
+    tracing::info!(auth_method = method, role, "Consul is set up for logins");
     Ok(())
+}
+
+/// Fails unless `acl-setup` has made the existing auth method, and for this very cluster.
+async fn check_auth_method(
+    consul: &Client,
+    method: &str,
+    kubernetes_host: &str,
+    reviewer: &Value,
+) -> anyhow::Result<()> {
+    let old: Value = consul.send(&Request::get("acl/auth-method").segment(method)).await?.json()?;
+    let has_same_ca = old["Config"]["CACert"] == reviewer["CACert"];
+    // Every cluster calls itself kubernetes.default.svc, so that host proves nothing.
+    let has_same_host = old["Config"]["Host"] == reviewer["Host"] && !kubernetes_host.contains(".svc");
+    ensure!(
+        old["Description"] == acl::DESCRIPTION && (has_same_ca || has_same_host),
+        "the auth method {method:?} belongs to another cluster or tool; choose another name with \
+         consul.acls.authMethod"
+    );
+    Ok(())
+}
+
+async fn put_binding_rules(consul: &Client, method: &str, rules: &[acl::BindingRule]) -> Result<(), Error> {
+    let request = Request::get("acl/binding-rules").query("authmethod", method);
+    let old_rules: Vec<Value> = list(&consul.send(&request).await?)?;
+    for rule in rules {
+        let old = old_rules.iter().find(|old| old["Description"] == acl::DESCRIPTION && old["BindType"] == rule.kind);
+        let body = json!({
+            "AuthMethod": method,
+            "Description": acl::DESCRIPTION,
+            "BindType": rule.kind,
+            "BindName": rule.name,
+            "Selector": rule.selector,
+        });
+        put(consul, "acl/binding-rule", old.and_then(|old| old["ID"].as_str()), &body).await?;
+    }
+    Ok(())
+}
+
+/// The object of that name in the list at `path`, or null.
+async fn find_named(consul: &Client, path: &'static str, name: &str) -> Result<Value, Error> {
+    let all: Vec<Value> = list(&consul.send(&Request::get(path)).await?)?;
+    Ok(all.into_iter().find(|object| object["Name"] == name).unwrap_or_default())
+}
+
+/// Replaces the object with that `id`, or creates one where there is no id.
+async fn put(consul: &Client, path: &'static str, id: Option<&str>, body: &Value) -> Result<Value, Error> {
+    let mut request = Request::put(path, body);
+    if let Some(id) = id {
+        request = request.segment(id);
+    }
+    consul.send(&request).await?.json()
 }

@@ -1,4 +1,4 @@
-//! `moorline check`
+//! `moorline check` gives each workload its verdict, and shows the lines that its findings are about.
 
 mod judge;
 mod preflight;
@@ -6,7 +6,6 @@ mod render;
 
 use crate::{
     output::{self, Report},
-    runtime,
     scope::Scope,
 };
 
@@ -36,11 +35,12 @@ enum Format {
 }
 
 pub fn run(args: &Args) -> anyhow::Result<Report> {
-    runtime::block_on(args.scope.look(async |inventory, config, cluster| {
-        let mut results = judge::all(inventory, config, !args.scope.paths.is_empty());
-        if let Some(cluster) = cluster.filter(|_| args.scope.paths.is_empty()) {
+    moorline_process::block_on(args.scope.look(async |inventory, config, cluster| {
+        let has_files = !args.scope.paths.is_empty();
+        let mut results = judge::all(inventory, config, has_files);
+        if !has_files && let Some(cluster) = cluster {
             let found = preflight::findings(cluster, inventory, config).await;
-            results.loose.extend(found.into_iter().map(|finding| judge::Located { finding, spots: Vec::new() }));
+            results.others.extend(found.into_iter().map(|finding| judge::Located { finding, lines: Vec::new() }));
         }
         let text = match args.output {
             Format::Text => render::text(&results, output::wants_colour()),

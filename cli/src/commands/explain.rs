@@ -1,6 +1,7 @@
-//! `moorline explain`
+//! `moorline explain` follows a live pod from its injection to its upstreams, and stops at the first broken link.
 
 mod chain;
+mod link;
 mod routes;
 
 use std::path::PathBuf;
@@ -71,25 +72,12 @@ pub async fn run(args: Args) -> anyhow::Result<Report> {
 
     let mut chain = Chain::new(&cluster, config);
     if kind == Kind::Pod {
-        return chain.follow_pod(&object).await.map(|()| chain.report);
+        chain.follow_pod(&object).await?;
+        return Ok(chain.report);
     }
-    let workload = Workload::read(kind, &object, namespace).map_err(|bad| anyhow::anyhow!(bad.cause))?;
-    let labels = object.pointer("/spec/selector/matchLabels").and_then(Value::as_object).into_iter().flatten();
-    let labels: Vec<String> =
-        labels.map(|(key, value)| format!("{key}={}", value.as_str().unwrap_or_default())).collect();
-    let mut pods = cluster.list(Kind::Pod.api(), Some(namespace), &labels.join(",")).await?;
-    // A Deployment's ReplicaSets are named after it, with a hash.
-    let is_owner = |owner: &Value| match owner["name"].as_str().and_then(|own| own.rsplit_once('-')) {
-        Some((stem, _)) if kind == Kind::Deployment => stem == name && owner["kind"] == "ReplicaSet",
-        _ => owner["uid"] == object["metadata"]["uid"],
-    };
-    pods.retain(|pod| pod["metadata"]["ownerReferences"].as_array().is_some_and(|owners| owners.iter().any(is_owner)));
-    let health = |pod: &&Value| {
-        parse::<Pod>(pod)
-            .map(|pod| (pod.has_ended(), pod.metadata.deletion_timestamp.is_some(), pod.holds("Ready")))
-            .ok()
-    };
-    match pods.iter().min_by_key(health) {
+    let workload = Workload::read(kind, &object, namespace).map_err(|malformed| anyhow::anyhow!(malformed.cause))?;
+    let pods = pods_of(&cluster, kind, &object).await?;
+    match least_healthy(&pods) {
         Some(pod) => {
             chain.say(&format!(
                 "{} {namespace}/{name} has {} pod(s); this is the least healthy.",
@@ -101,6 +89,40 @@ pub async fn run(args: Args) -> anyhow::Result<Report> {
         None => chain.follow_template(&workload).await?,
     }
     Ok(chain.report)
+}
+
+async fn pods_of(cluster: &Cluster, kind: Kind, workload: &Value) -> anyhow::Result<Vec<Value>> {
+    let mut selector = Vec::new();
+    if let Some(labels) = workload["spec"]["selector"]["matchLabels"].as_object() {
+        for (key, value) in labels {
+            selector.push(format!("{key}={}", value.as_str().unwrap_or_default()));
+        }
+    }
+    let mut pods = cluster.list(Kind::Pod.api(), Some(&cluster.namespace), &selector.join(",")).await?;
+    pods.retain(|pod| match pod["metadata"]["ownerReferences"].as_array() {
+        Some(owners) => owners.iter().any(|owner| stands_for(owner, kind, workload)),
+        None => false,
+    });
+    Ok(pods)
+}
+
+/// Whether a pod's owner is the workload, or one of its ReplicaSets.
+fn stands_for(owner: &Value, kind: Kind, workload: &Value) -> bool {
+    // A Deployment's ReplicaSets are named after it, with a hash.
+    if kind == Kind::Deployment
+        && let Some((stem, _hash)) = owner["name"].as_str().unwrap_or_default().rsplit_once('-')
+    {
+        return owner["kind"] == "ReplicaSet" && workload["metadata"]["name"] == stem;
+    }
+    owner["uid"] == workload["metadata"]["uid"]
+}
+
+/// A pod that is not ready comes first. One that is terminating or has ended comes last, as it says little.
+fn least_healthy(pods: &[Value]) -> Option<&Value> {
+    pods.iter().min_by_key(|raw| {
+        let pod: Pod = parse(raw).ok()?;
+        Some((pod.has_ended(), pod.metadata.deletion_timestamp.is_some(), pod.holds("Ready")))
+    })
 }
 
 fn cluster_of(pod: &Pod) -> anyhow::Result<ClusterId> {

@@ -1,4 +1,4 @@
-//! `moorline graph`
+//! `moorline graph` draws who waits for whom and who calls whom, and gives the order in which workloads can start.
 
 mod draw;
 
@@ -9,7 +9,6 @@ use moorline_model::{checks::graph::Graph, config::Config, consul::catalog::Stat
 use crate::{
     live::{Cluster, tunnel},
     output::{self, Report},
-    runtime,
     scope::Scope,
 };
 
@@ -37,8 +36,9 @@ enum Format {
 }
 
 pub fn run(args: &Args) -> anyhow::Result<Report> {
-    runtime::block_on(args.scope.look(async |inventory, config, cluster| {
-        let members = inventory.assess(config).map(|(.., member)| member).collect();
+    moorline_process::block_on(args.scope.look(async |inventory, config, cluster| {
+        let members =
+            inventory.workloads.iter().map(|found| inventory.assess(&found.workload, config).member).collect();
         let graph = Graph::new(members, inventory.services.iter(), config);
         let mut drawing = Drawing::of(&graph);
         if let Some(cluster) = cluster

@@ -1,4 +1,4 @@
-//! `moorline inject`
+//! `moorline inject` prints manifests as the webhook would change them.
 
 use std::{collections::HashMap, path::PathBuf};
 
@@ -27,20 +27,18 @@ pub struct Args {
     namespace: String,
 }
 
+/// A document that holds at least one object.
+struct Manifest<'a> {
+    source: &'a Source,
+    document: Document,
+    objects: Vec<input::Object<'a>>,
+}
+
 pub fn run(args: &Args) -> anyhow::Result<Report> {
-    let mut config = values::load(&args.values)?;
-    if config.consul.uses_tls() && config.consul.tls.ca_pem.is_empty() {
-        installation::consul_settings(&mut config)?;
-        anyhow::ensure!(
-            !config.consul.tls.ca_pem.is_empty(),
-            "injected pods carry Consul's CA, and these values do not have it: set consul.tls.caPem, or CONSUL_CACERT \
-             to its file"
-        );
-    }
-    let cluster = Some(&config.cluster_id).filter(|id| !id.is_empty()).map(|id| ClusterId::parse(id));
-    let injector = Injector { cluster: cluster.transpose().map_err(anyhow::Error::msg)?, config };
+    let injector = injector(args)?;
     let sources = input::gather(&args.paths)?;
-    let mut documents: Vec<(&Source, Document, Vec<input::Object<'_>>)> = Vec::new();
+    let mut manifests = Vec::new();
+    // A Namespace's labels hold also for the workloads that stand before it in the input.
     let mut namespaces = HashMap::new();
     for source in &sources {
         for document in source.documents() {
@@ -50,55 +48,95 @@ pub fn run(args: &Args) -> anyhow::Result<Report> {
                 let meta: Meta = object.read("/metadata")?;
                 namespaces.insert(meta.name.clone(), meta);
             }
-            documents.extend((!objects.is_empty()).then_some((source, document, objects)));
-        }
-    }
-
-    anyhow::ensure!(!documents.is_empty(), input::EMPTY);
-
-    let (mut printed, mut has_errors) = (Vec::new(), false);
-    for (source, mut document, objects) in documents {
-        for object in objects {
-            let Some(workload) = object.workload(&args.namespace)? else { continue };
-            let Some(raw) = document.value.pointer_mut(&format!("{}{}", object.at, workload.kind.template())) else {
-                continue;
-            };
-            match injector.inject(raw, &workload.template, namespaces.get(&workload.metadata.namespace)) {
-                Outcome::Patch(patch) if patch.is_empty() => {}
-                Outcome::Patch(patch) => {
-                    json_patch::patch(raw, &patch)?;
-                    document.span = None;
-                }
-                Outcome::Refused(findings) => {
-                    let place = format!("{}:{}", source.name, object.lines.of(&object.at));
-                    let listed: String = findings.iter().map(|finding| format!("\n{finding}")).collect();
-                    output::note(&format!(
-                        "{place}: cannot inject {} {}:{listed}",
-                        object.kind,
-                        workload.metadata.path()
-                    ));
-                    has_errors = true;
-                }
+            if !objects.is_empty() {
+                manifests.push(Manifest { source, document, objects });
             }
         }
-        printed.push(match document.span {
-            Some(span) if source.text[span.clone()].ends_with('\n') => source.text[span].to_owned(),
-            // A line end added after a block scalar would become part of it.
-            Some(span) if !source.text[span.clone()].contains(['|', '>']) => format!("{}\n", &source.text[span]),
-            _ => to_yaml(&document.value)?,
-        });
+    }
+    anyhow::ensure!(!manifests.is_empty(), input::EMPTY);
+
+    let mut printed = Vec::new();
+    let mut has_errors = false;
+    for mut manifest in manifests {
+        for refusal in manifest.inject(&injector, &namespaces, &args.namespace)? {
+            output::note(&refusal);
+            has_errors = true;
+        }
+        printed.push(manifest.text()?);
     }
     // Half of the objects must not reach a `kubectl apply` at the other end of the pipe.
     Ok(Report { text: if has_errors { String::new() } else { printed.join("---\n") }, has_errors })
 }
 
+fn injector(args: &Args) -> anyhow::Result<Injector> {
+    let mut config = values::load(&args.values)?;
+    if config.consul.uses_tls() && config.consul.tls.ca_pem.is_empty() {
+        installation::consul_settings(&mut config)?;
+        anyhow::ensure!(
+            !config.consul.tls.ca_pem.is_empty(),
+            "injected pods carry Consul's CA, and these values do not have it: set consul.tls.caPem, or CONSUL_CACERT \
+             to its file"
+        );
+    }
+    let cluster = match config.cluster_id.as_str() {
+        "" => None,
+        id => Some(ClusterId::parse(id).map_err(anyhow::Error::msg)?),
+    };
+    Ok(Injector { config, cluster })
+}
+
+impl Manifest<'_> {
+    /// Patches each workload of the document, and gives a message for each that is refused.
+    fn inject(
+        &mut self,
+        injector: &Injector,
+        namespaces: &HashMap<String, Meta>,
+        default_namespace: &str,
+    ) -> anyhow::Result<Vec<String>> {
+        let mut refusals = Vec::new();
+        for object in &self.objects {
+            let Some(workload) = object.workload(default_namespace)? else { continue };
+            let template_pointer = format!("{}{}", object.at, workload.kind.template());
+            let Some(template) = self.document.value.pointer_mut(&template_pointer) else { continue };
+            match injector.inject(template, &workload.template, namespaces.get(&workload.metadata.namespace)) {
+                Outcome::Patch(patch) if patch.is_empty() => {}
+                Outcome::Patch(patch) => {
+                    json_patch::patch(template, &patch)?;
+                    self.document.span = None;
+                }
+                Outcome::Refused(findings) => {
+                    let place = format!("{}:{}", self.source.name, object.lines.of(&object.at));
+                    let mut message = format!("{place}: cannot inject {} {}:", object.kind, workload.metadata.path());
+                    for finding in findings {
+                        message += &format!("\n{finding}");
+                    }
+                    refusals.push(message);
+                }
+            }
+        }
+        Ok(refusals)
+    }
+
+    /// A document that is unchanged keeps its own text, with its comments.
+    fn text(&self) -> anyhow::Result<String> {
+        if let Some(span) = self.document.span.clone() {
+            let original = &self.source.text[span];
+            if original.ends_with('\n') {
+                return Ok(original.into());
+            }
+            // A line end that is added after a block scalar would become part of it.
+            if !original.contains(['|', '>']) {
+                return Ok(format!("{original}\n"));
+            }
+        }
+        to_yaml(&self.document.value)
+    }
+}
+
 fn to_yaml(value: &Value) -> anyhow::Result<String> {
     let text = serde_saphyr::to_string(value)?;
     // The writer and kubectl follow different versions of YAML. Where they would disagree, JSON serves both.
-    let reread = Source::decode(String::new(), text.as_bytes())?.documents().next().and_then(Result::ok);
-    Ok(if reread.is_some_and(|document| document.value == *value) {
-        text
-    } else {
-        format!("# JSON is YAML too.\n{value:#}\n")
-    })
+    let reread = Source::decode(String::new(), text.as_bytes())?.documents().next();
+    let means_the_same = matches!(reread, Some(Ok(document)) if document.value == *value);
+    Ok(if means_the_same { text } else { format!("# JSON is YAML too.\n{value:#}\n") })
 }

@@ -1,4 +1,4 @@
-//! `moorline purge`
+//! `moorline purge` removes all that one cluster has written to Consul.
 
 use std::{fmt::Write, path::PathBuf, time::Duration};
 
@@ -20,8 +20,9 @@ use crate::{
     values,
 };
 
-/// A controller that still runs puts its entries back within this.
+/// A controller that still runs puts its entries back within this time.
 const SETTLING: Duration = Duration::from_secs(5);
+/// Six passes outlast the 30 s in which an uninstalled controller's pod may still run.
 const MAX_PASSES: usize = 6;
 
 const EXAMPLES: &str = "\
@@ -54,37 +55,34 @@ enum Removal {
         id: String,
     },
     Node(String),
-    /// What to call it, the API's path for its kind, and its id there.
-    Acl(String, &'static str, String),
+    Acl {
+        description: String,
+        /// The API's path for objects of its kind.
+        path: &'static str,
+        id: String,
+    },
 }
 
 pub async fn run(args: Args) -> anyhow::Result<Report> {
     let mut config = values::load(&args.values)?;
-    let (cluster, live) = match &args.cluster_id {
-        Some(id) => (ClusterId::parse(id).map_err(anyhow::Error::msg)?, None),
-        None => {
-            let live = Cluster::connect(&args.target).await?;
-            if args.yes {
-                let installed =
-                    live.installed_webhooks().await.context("cannot tell whether Moorline is still installed")?;
-                ensure!(
-                    installed.is_empty(),
-                    "Moorline is installed, and would put all back: run helm uninstall first"
-                );
-            }
-            let id = installation::cluster_id(&live.client, &config).await;
-            (id.context("cannot read the cluster's id; --cluster-id gives it")?, Some(live))
+    let cluster;
+    let mut live = None;
+    if let Some(id) = &args.cluster_id {
+        cluster = ClusterId::parse(id).map_err(anyhow::Error::msg)?;
+    } else {
+        let connected = live.insert(Cluster::connect(&args.target).await?);
+        if args.yes {
+            ensure_uninstalled(connected).await?;
         }
-    };
-    let is_in_reach = [CONSUL_ADDRESS, "KUBERNETES_SERVICE_HOST"].into_iter().any(|name| env::optional(name).is_some());
-    let consul = match live.filter(|_| !is_in_reach) {
-        Some(live) => tunnel::reach_consul(&live, Some(&config)).await?,
-        None => Client::new(installation::consul_settings(&mut config)?)?,
-    };
+        let id = installation::cluster_id(&connected.client, &config).await;
+        cluster = id.context("cannot read the cluster's id; --cluster-id gives it")?;
+    }
+    let consul = reach_consul(live.as_ref(), &mut config).await?;
     let mut report = Report::default();
     for pass in 0..MAX_PASSES {
         let mut removals = entries(&consul, &cluster).await?;
         let has_entries = !removals.is_empty();
+        // The ACL objects go last, so that a controller which still runs shows itself by its entries first.
         if config.consul.acls.enabled && (!has_entries || !args.yes) {
             removals.extend(acl_objects(&consul, &cluster, &config).await?);
         }
@@ -92,12 +90,8 @@ pub async fn run(args: Args) -> anyhow::Result<Report> {
             if args.yes {
                 removal.carry_out(&consul).await.with_context(|| format!("cannot remove {removal}; run this again"))?;
             }
-            let _ = writeln!(
-                report.text,
-                "{} {}",
-                if args.yes { "removed" } else { "would remove" },
-                output::printable(&removal.to_string())
-            );
+            let verb = if args.yes { "removed" } else { "would remove" };
+            let _ = writeln!(report.text, "{verb} {}", output::printable(&removal.to_string()));
         }
         if !args.yes || !has_entries {
             let end = if !args.yes && !removals.is_empty() {
@@ -115,48 +109,75 @@ pub async fn run(args: Args) -> anyhow::Result<Report> {
     bail!("the entries of cluster {cluster} keep coming back: stop its Moorline controller first")
 }
 
+async fn ensure_uninstalled(live: &Cluster) -> anyhow::Result<()> {
+    let installed = live.installed_webhooks().await.context("cannot tell whether Moorline is still installed")?;
+    ensure!(installed.is_empty(), "Moorline is installed, and would put all back: run helm uninstall first");
+    Ok(())
+}
+
+async fn reach_consul(live: Option<&Cluster>, config: &mut Config) -> anyhow::Result<Client> {
+    let has_own_address = env::optional(CONSUL_ADDRESS).is_some();
+    let runs_in_the_cluster = env::optional("KUBERNETES_SERVICE_HOST").is_some();
+    match live {
+        Some(live) if !has_own_address && !runs_in_the_cluster => tunnel::reach_consul(live, Some(config)).await,
+        _ => Client::new(installation::consul_settings(config)?),
+    }
+}
+
 /// A node goes whole, unless someone else has put an entry on it.
 async fn entries(consul: &Client, cluster: &ClusterId) -> anyhow::Result<Vec<Removal>> {
     let mut removals = Vec::new();
-    for node in catalog::list::<Node>(consul.send(&catalog::nodes_of(cluster)).await?.whole()?)? {
-        let held = NodeServices::read(consul.send(&NodeServices::request(&node.name)).await?.whole()?)?.services;
-        let ours = held.iter().filter(|instance| cluster.owns(&instance.meta));
-        if ours.clone().count() == held.len() {
+    let nodes: Vec<Node> = catalog::list(consul.send(&catalog::nodes_of(cluster)).await?.whole()?)?;
+    for node in nodes {
+        let reply = consul.send(&NodeServices::request(&node.name)).await?;
+        let instances = NodeServices::read(reply.whole()?)?.services;
+        if instances.iter().all(|instance| cluster.owns(&instance.meta)) {
             removals.push(Removal::Node(node.name));
-        } else {
-            removals.extend(ours.map(|instance| Removal::Entry { node: node.name.clone(), id: instance.id.clone() }));
+            continue;
+        }
+        for instance in instances.into_iter().filter(|instance| cluster.owns(&instance.meta)) {
+            removals.push(Removal::Entry { node: node.name.clone(), id: instance.id });
         }
     }
     Ok(removals)
 }
 
-/// This cluster's tokens; and what `acl-setup` made, unless anyone else has logged in through it.
+/// This cluster's tokens, and also what `acl-setup` has made, unless anyone else has logged in through that.
 async fn acl_objects(consul: &Client, cluster: &ClusterId, config: &Config) -> anyhow::Result<Vec<Removal>> {
     let method = &config.consul.acls.auth_method;
-    let all = async |request: Request| anyhow::Ok(catalog::list::<Value>(&consul.send(&request).await?)?);
-    let tokens = consul.login_tokens(method).await?.into_iter().filter(|token| token.cluster == cluster.to_string());
-    let name = |token: &moorline_consul::acl::LoginToken| format!("the token of {}/{}", token.namespace, token.pod);
-    let mut removals: Vec<_> = tokens.map(|token| Removal::Acl(name(&token), "acl/token", token.accessor)).collect();
-    if all(Request::get("acl/tokens").query("authmethod", method)).await?.len() > removals.len() {
+    let mut removals = Vec::new();
+    for token in consul.login_tokens(method).await? {
+        if token.cluster == cluster.to_string() {
+            let description = format!("the token of {}/{}", token.namespace, token.pod);
+            removals.push(Removal::Acl { description, path: "acl/token", id: token.accessor });
+        }
+    }
+    let all_tokens: Vec<Value> =
+        catalog::list(&consul.send(&Request::get("acl/tokens").query("authmethod", method)).await?)?;
+    if all_tokens.len() > removals.len() {
         output::note(&format!("note: the auth method {method} stays, as others have logged in through it"));
         return Ok(removals);
     }
+
     let role = acl::controller_role(method);
-    let kinds = [
-        ("auth method", "acl/auth-methods", "acl/auth-method", method, "Name"),
-        ("role", "acl/roles", "acl/role", &role, "ID"),
-        ("policy", "acl/policies", "acl/policy", &role, "ID"),
-    ];
-    for (what, list, path, name, key) in kinds {
-        let ours = all(Request::get(list))
-            .await?
-            .into_iter()
-            .find(|one| one["Name"] == **name && one["Description"] == acl::DESCRIPTION);
-        removals.extend(
-            ours.and_then(|one| Some(Removal::Acl(format!("the {what} {name}"), path, one[key].as_str()?.into()))),
-        );
+    if find_ours(consul, "acl/auth-methods", method).await?["Name"].is_string() {
+        let description = format!("the auth method {method}");
+        removals.push(Removal::Acl { description, path: "acl/auth-method", id: method.clone() });
+    }
+    if let Some(id) = find_ours(consul, "acl/roles", &role).await?["ID"].as_str() {
+        removals.push(Removal::Acl { description: format!("the role {role}"), path: "acl/role", id: id.into() });
+    }
+    if let Some(id) = find_ours(consul, "acl/policies", &role).await?["ID"].as_str() {
+        removals.push(Removal::Acl { description: format!("the policy {role}"), path: "acl/policy", id: id.into() });
     }
     Ok(removals)
+}
+
+/// The object of that name in the list at `path` if `acl-setup` has made it, or else null.
+async fn find_ours(consul: &Client, path: &'static str, name: &str) -> anyhow::Result<Value> {
+    let all: Vec<Value> = catalog::list(&consul.send(&Request::get(path)).await?)?;
+    let is_ours = |object: &Value| object["Name"] == name && object["Description"] == acl::DESCRIPTION;
+    Ok(all.into_iter().find(is_ours).unwrap_or_default())
 }
 
 impl Removal {
@@ -164,7 +185,7 @@ impl Removal {
         match self {
             Self::Entry { node, id } => consul.deregister_service(node, id).await,
             Self::Node(node) => consul.deregister_node(node).await,
-            Self::Acl(_, path, id) => consul.delete(path, id).await,
+            Self::Acl { path, id, .. } => consul.delete(path, id).await,
         }
     }
 }
@@ -174,7 +195,7 @@ impl std::fmt::Display for Removal {
         match self {
             Self::Entry { node, id } => write!(formatter, "{id} from the node {node}"),
             Self::Node(node) => write!(formatter, "the node {node}, with its entries"),
-            Self::Acl(what, ..) => what.fmt(formatter),
+            Self::Acl { description, .. } => description.fmt(formatter),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! `moorline serve`: loads the chart's values, and runs the webhook and the controller.
+//! `moorline serve` loads the chart's values, and runs the webhook and the controller.
 
 use std::path::PathBuf;
 

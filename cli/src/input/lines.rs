@@ -2,7 +2,7 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-/// Stands for a JSON pointer.
+/// A digest that stands for a JSON pointer.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Path(u64);
 
@@ -14,6 +14,7 @@ impl Path {
     }
 }
 
+/// Each path with its line, sorted by both.
 #[derive(Default)]
 pub struct Lines(Box<[(Path, usize)]>);
 
@@ -25,15 +26,19 @@ impl Lines {
 
     /// The line, from 1, of what `pointer` names, or else of the nearest thing around it.
     pub fn of(&self, pointer: &str) -> usize {
-        let keys = pointer.split('/').skip(1).map(|key| key.replace("~1", "/").replace("~0", "~"));
-        let inner = keys.scan(Path::default(), |path, key| {
-            *path = path.child(&key);
-            Some(*path)
-        });
-        // Of a repeated key the last counts.
-        let line = |path: Path| {
-            self.0[..self.0.partition_point(|(known, _)| *known <= path)].last().filter(|(known, _)| *known == path)
-        };
-        [Path::default()].into_iter().chain(inner).filter_map(line).last().map_or(1, |(_, line)| *line)
+        let mut path = Path::default();
+        let mut line = self.of_path(path).unwrap_or(1);
+        for key in pointer.split('/').skip(1) {
+            path = path.child(&key.replace("~1", "/").replace("~0", "~"));
+            line = self.of_path(path).unwrap_or(line);
+        }
+        line
+    }
+
+    /// Of a key that is repeated, the last counts.
+    fn of_path(&self, path: Path) -> Option<usize> {
+        let end = self.0.partition_point(|(known, _)| *known <= path);
+        let &(last, line) = self.0[..end].last()?;
+        (last == path).then_some(line)
     }
 }

@@ -1,4 +1,4 @@
-//! Documents into Kubernetes objects, refusing what the API server would.
+//! Turns documents into Kubernetes objects, and refuses what the API server would.
 
 use std::sync::Arc;
 
@@ -33,57 +33,89 @@ pub struct Object<'a> {
 }
 
 pub fn objects<'a>(source: &'a Source, document: &Document) -> anyhow::Result<Vec<Object<'a>>> {
-    let mut found = Vec::new();
-    collect(source, document, &document.value, String::new(), None, &mut found)?;
-    Ok(found)
+    let mut collector = Collector { source, lines: &document.lines, found: Vec::new() };
+    collector.collect(&document.value, String::new(), None)?;
+    Ok(collector.found)
 }
 
-fn collect<'a>(
+#[derive(Clone, Copy)]
+struct TypeMeta<'a> {
+    api_version: &'a str,
+    kind: &'a str,
+}
+
+fn text_field<'a>(object: &'a Value, key: &str) -> Option<&'a str> {
+    object[key].as_str().filter(|text| !text.is_empty())
+}
+
+/// Walks one document, and the Lists in it.
+struct Collector<'a, 'b> {
     source: &'a Source,
-    document: &Document,
-    value: &Value,
-    at: String,
-    implied: Option<(&str, &str)>,
-    found: &mut Vec<Object<'a>>,
-) -> anyhow::Result<()> {
-    let text = |key: &str| value.get(key).and_then(Value::as_str).filter(|text| !text.is_empty());
-    let Some((api_version, kind)) = text("apiVersion").zip(text("kind")).or(implied.filter(|_| value.is_object()))
-    else {
-        let line = document.lines.of(&at);
-        if source.was_found
-            && at.is_empty()
-            && !value.is_null()
-            && text("kind").is_none()
-            && value.get("metadata").is_none()
-        {
-            output::note(&format!("note: skipping {}:{line}, which is no Kubernetes object", source.name));
-        } else if !value.is_null() {
-            return Err(source.error(line, "this is no Kubernetes object: it needs apiVersion and kind"));
+    lines: &'b Arc<Lines>,
+    found: Vec<Object<'a>>,
+}
+
+impl Collector<'_, '_> {
+    /// `implied` is the type of the items of a list such as a PodList, which need not state it themselves.
+    fn collect(&mut self, value: &Value, at: String, implied: Option<TypeMeta<'_>>) -> anyhow::Result<()> {
+        if value.is_null() {
+            return Ok(());
         }
-        return Ok(());
-    };
-    if let Some(item_kind) = kind.strip_suffix("List").filter(|_| value.get("items").is_some()) {
-        let Some(items) = value["items"].as_array().map(Vec::as_slice).or(value["items"].is_null().then_some(&[]))
-        else {
-            return Err(source.error(document.lines.of(&format!("{at}/items")), "items must be a list"));
+        let TypeMeta { api_version, kind } = match (text_field(value, "apiVersion"), text_field(value, "kind"), implied)
+        {
+            (Some(api_version), Some(kind), _) => TypeMeta { api_version, kind },
+            (_, _, Some(implied)) if value.is_object() => implied,
+            _ => return self.skip_or_refuse(value, &at),
         };
-        let implied = (!item_kind.is_empty()).then_some((api_version, item_kind));
-        let mut each = items.iter().enumerate();
-        return each.try_for_each(|(index, item)| {
-            collect(source, document, item, format!("{at}/items/{index}"), implied, found)
-        });
+        if let Some(item_kind) = kind.strip_suffix("List")
+            && let Some(items) = value.get("items")
+        {
+            let implied = if item_kind.is_empty() { None } else { Some(TypeMeta { api_version, kind: item_kind }) };
+            return self.collect_items(items, &format!("{at}/items"), implied);
+        }
+
+        let mut value = value.clone();
+        store_as_kubectl_does(&mut value);
+        drop_nulls(&mut value);
+        let object = Object {
+            source: self.source,
+            lines: self.lines.clone(),
+            at,
+            api_version: api_version.into(),
+            kind: kind.into(),
+            value,
+        };
+        object.check_metadata("/metadata")?;
+        if api_version == "v1" && kind == "Service" {
+            object.check_labels("/spec/selector")?;
+        }
+        self.found.push(object);
+        Ok(())
     }
-    let mut value = value.clone();
-    store_as_kubectl_does(&mut value);
-    drop_nulls(&mut value);
-    let object =
-        Object { source, lines: document.lines.clone(), at, api_version: api_version.into(), kind: kind.into(), value };
-    object.check_metadata("/metadata")?;
-    if (api_version, kind) == ("v1", "Service") {
-        object.check_labels("/spec/selector")?;
+
+    fn collect_items(&mut self, items: &Value, at: &str, implied: Option<TypeMeta<'_>>) -> anyhow::Result<()> {
+        let items = match items {
+            Value::Array(items) => items,
+            Value::Null => return Ok(()),
+            _ => return Err(self.source.error(self.lines.of(at), "items must be a list")),
+        };
+        for (index, item) in items.iter().enumerate() {
+            self.collect(item, format!("{at}/{index}"), implied)?;
+        }
+        Ok(())
     }
-    found.push(object);
-    Ok(())
+
+    /// A directory may hold other YAML too, such as a values file. Anything that looks like a manifest must be one.
+    fn skip_or_refuse(&self, value: &Value, at: &str) -> anyhow::Result<()> {
+        let line = self.lines.of(at);
+        let looks_like_a_manifest =
+            !at.is_empty() || text_field(value, "kind").is_some() || value.get("metadata").is_some();
+        if looks_like_a_manifest || !self.source.was_found {
+            return Err(self.source.error(line, "this is no Kubernetes object: it needs apiVersion and kind"));
+        }
+        output::note(&format!("note: skipping {}:{line}, which is no Kubernetes object", self.source.name));
+        Ok(())
+    }
 }
 
 /// A label or an annotation without a value is stored as an empty one, and kubectl sends 80.0 as 80.
@@ -92,8 +124,12 @@ fn store_as_kubectl_does(value: &mut Value) {
         Value::Array(items) => items.iter_mut().for_each(store_as_kubectl_does),
         Value::Object(members) => {
             for (key, member) in members {
-                if let ("labels" | "annotations", Some(marks)) = (key.as_str(), member.as_object_mut()) {
-                    marks.values_mut().filter(|mark| mark.is_null()).for_each(|mark| *mark = "".into());
+                if (key == "labels" || key == "annotations")
+                    && let Some(pairs) = member.as_object_mut()
+                {
+                    for text in pairs.values_mut().filter(|text| text.is_null()) {
+                        *text = "".into();
+                    }
                 }
                 store_as_kubectl_does(member);
             }
@@ -101,6 +137,16 @@ fn store_as_kubectl_does(value: &mut Value) {
         Value::Number(number) if number.is_f64() => *value = super::scalar::resolve(&number.to_string()),
         _ => {}
     }
+}
+
+/// Kubernetes allows a key's prefix 253 bytes, and its name and the value 63 each.
+fn is_label(key: &str, value: &str) -> bool {
+    let is_word = |text: &str, longest: usize| {
+        let is_allowed = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_' | '.');
+        text.len() <= longest && text.chars().all(is_allowed) && text.trim_matches(['-', '_', '.']) == text
+    };
+    let (prefix, name) = key.split_once('/').unwrap_or(("", key));
+    !name.is_empty() && is_word(prefix, 253) && is_word(name, 63) && is_word(value, 63)
 }
 
 impl Object<'_> {
@@ -133,14 +179,10 @@ impl Object<'_> {
 
     /// A label that cannot exist would otherwise just fail to match, and change a verdict in silence.
     fn check_labels(&self, at: &str) -> anyhow::Result<()> {
-        let is_word = |text: &str, longest: usize| {
-            let is_inner = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_' | '.');
-            text.len() <= longest && text.chars().all(is_inner) && text.trim_matches(['-', '_', '.']) == text
-        };
         for (key, text) in self.read::<Labels>(at)? {
-            let (prefix, name) = key.split_once('/').unwrap_or(("", &key));
-            if name.is_empty() || !is_word(prefix, 253) || !is_word(name, 63) || !is_word(&text, 63) {
-                let (key_text, value) = (quoted(&key), quoted(&text));
+            if !is_label(&key, &text) {
+                let key_text = quoted(&key);
+                let value = quoted(&text);
                 let cause = format!(
                     "{key_text}: {value} is no label: expected up to 63 of A-Z, a-z, 0-9, '-', '_' and '.', with a \
                      letter or digit at each end"
@@ -151,16 +193,17 @@ impl Object<'_> {
         Ok(())
     }
 
+    /// Gives `None` for an object that is no workload. `namespace` is for one that names none.
     pub fn workload(&self, namespace: &str) -> anyhow::Result<Option<Workload>> {
         let missing =
             |pointer: &str, cause: &str| self.refuse(Malformed { pointer: pointer.into(), cause: cause.into() });
         let Some(kind) = Kind::of(&self.api_version, &self.kind) else {
-            // Groups that Kubernetes has dropped, or a mistyped one; a custom resource's group has a dot.
-            let known = Kind::ALL
-                .into_iter()
-                .find(|kind| kind.name() == self.kind && !workload::group(&self.api_version).contains('.'));
-            return known
-                .map_or(Ok(None), |kind| Err(missing("/apiVersion", &format!("expected {}", kind.api().api_version))));
+            // A custom resource's group has a dot. Any other is one that Kubernetes has dropped, or a mistyped one.
+            let is_custom_resource = workload::group(&self.api_version).contains('.');
+            if !is_custom_resource && let Some(meant) = Kind::ALL.into_iter().find(|kind| kind.name() == self.kind) {
+                return Err(missing("/apiVersion", &format!("expected {}", meant.api().api_version)));
+            }
+            return Ok(None);
         };
         let workload = Workload::read(kind, &self.value, namespace).map_err(|malformed| self.refuse(malformed))?;
         self.check_metadata(&format!("{}/metadata", kind.template()))?;

@@ -1,4 +1,4 @@
-//! Files: finding them, decoding them and cutting them into documents.
+//! Finds files, decodes them, and cuts them into documents.
 
 use std::{
     fs::File,
@@ -13,16 +13,17 @@ use serde_json::Value;
 
 use super::{
     Lines,
-    yaml::{self, Problem},
+    yaml::{self, Parsed, Problem},
 };
 
+/// A file is held in memory whole. A dump of a large cluster's workloads is still well below this.
 const MAX_BYTES: u64 = 256 << 20;
 
 pub struct Source {
     pub name: String,
     /// Whether it was found in a directory, where other YAML may lie too.
     pub was_found: bool,
-    /// With `\n` for every line end.
+    /// Every line of it ends in `\n`, however the file was saved.
     pub text: String,
     line_starts: Vec<usize>,
 }
@@ -38,25 +39,48 @@ pub struct Document {
 pub fn gather(arguments: &[PathBuf]) -> anyhow::Result<Vec<Source>> {
     let mut sources = Vec::new();
     for argument in arguments {
-        if !argument.is_dir() {
+        if argument.is_dir() {
+            gather_directory(argument, &mut sources)?;
+        } else {
             sources.push(Source::read(argument)?);
-            continue;
-        }
-        let walk = walkdir::WalkDir::new(argument).follow_links(true).sort_by_file_name().into_iter();
-        for entry in
-            walk.filter_entry(|entry| entry.depth() == 0 || !entry.file_name().to_string_lossy().starts_with('.'))
-        {
-            let entry = match entry {
-                Err(error) if error.loop_ancestor().is_some() => continue,
-                entry => entry.with_context(|| format!("cannot list {}", argument.display()))?,
-            };
-            let extension = entry.path().extension().unwrap_or_default().to_ascii_lowercase();
-            if entry.file_type().is_file() && ["yaml", "yml", "json"].iter().any(|known| extension == *known) {
-                sources.push(Source { was_found: true, ..Source::read(entry.path())? });
-            }
         }
     }
     Ok(sources)
+}
+
+fn gather_directory(directory: &Path, sources: &mut Vec<Source>) -> anyhow::Result<()> {
+    let is_hidden =
+        |entry: &walkdir::DirEntry| entry.depth() > 0 && entry.file_name().to_string_lossy().starts_with('.');
+    let walk = walkdir::WalkDir::new(directory).follow_links(true).sort_by_file_name();
+    for entry in walk.into_iter().filter_entry(|entry| !is_hidden(entry)) {
+        let entry = match entry {
+            // A link to a folder above leads only to files that are read anyway.
+            Err(error) if error.loop_ancestor().is_some() => continue,
+            entry => entry.with_context(|| format!("cannot list {}", directory.display()))?,
+        };
+        let extension = entry.path().extension().unwrap_or_default().to_ascii_lowercase();
+        if entry.file_type().is_file() && matches!(extension.to_str(), Some("yaml" | "yml" | "json")) {
+            sources.push(Source { was_found: true, ..Source::read(entry.path())? });
+        }
+    }
+    Ok(())
+}
+
+/// Reads one byte past the limit at most, which is enough to tell that there are too many.
+fn read_limited(reader: impl Read) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    reader.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+fn is_blank_or_comment(text: &str) -> bool {
+    let text = text.trim_start();
+    text.is_empty() || text.starts_with('#')
+}
+
+/// Files that were joined with `cat` can have a byte order mark before a separator.
+fn is_separator(line: &str) -> bool {
+    line.trim_start_matches('\u{feff}').strip_prefix("---").is_some_and(is_blank_or_comment)
 }
 
 impl Source {
@@ -65,12 +89,8 @@ impl Source {
         let name = if is_stdin { "<stdin>".into() } else { path.display().to_string() };
         let too_large = format!("{name} is larger than {} MiB, which is the limit; split it", MAX_BYTES >> 20);
         ensure!(is_stdin || !path.metadata().is_ok_and(|file| file.len() > MAX_BYTES), too_large);
-        let mut bytes = Vec::new();
-        let reader: io::Result<Box<dyn Read>> =
-            if is_stdin { Ok(Box::new(io::stdin())) } else { File::open(path).map(|file| Box::new(file) as _) };
-        reader
-            .and_then(|reader| reader.take(MAX_BYTES + 1).read_to_end(&mut bytes))
-            .with_context(|| format!("cannot read {name}"))?;
+        let bytes = if is_stdin { read_limited(io::stdin()) } else { File::open(path).and_then(read_limited) };
+        let bytes = bytes.with_context(|| format!("cannot read {name}"))?;
         ensure!(bytes.len() as u64 <= MAX_BYTES, too_large);
         Self::decode(name, &bytes)
     }
@@ -83,11 +103,12 @@ impl Source {
             bail!("{name}:{line}: this is not text in UTF-8, or in UTF-16 with a byte order mark; save it as UTF-8");
         }
         let text = text.replace("\r\n", "\n").replace('\r', "\n");
-        let line_starts = [0].into_iter().chain(text.match_indices('\n').map(|(at, _)| at + 1)).collect();
+        let mut line_starts = vec![0];
+        line_starts.extend(text.match_indices('\n').map(|(at, _)| at + 1));
         Ok(Self { name, was_found: false, text, line_starts })
     }
 
-    /// Counted from 1, without its line end.
+    /// The line with this number, counted from 1, without its line end. It is empty past the end.
     pub fn line(&self, number: usize) -> &str {
         let start = self.line_starts.get(number.wrapping_sub(1)).copied().unwrap_or(self.text.len());
         self.text[start..].split('\n').next().unwrap_or_default()
@@ -102,62 +123,72 @@ impl Source {
         anyhow!("{}:{line}: {cause}\n{line:>5} | {quoted}", self.name)
     }
 
+    /// YAML is parsed one document at a time, so that a large file need not be in memory twice.
     pub fn documents(&self) -> Box<dyn Iterator<Item = anyhow::Result<Document>> + '_> {
-        if let Some(documents) = self.json_documents() {
-            return Box::new(documents.into_iter().map(Ok));
+        match self.json_documents() {
+            Some(documents) => Box::new(documents.into_iter().map(Ok)),
+            None => Box::new(self.pieces().into_iter().flat_map(|piece| self.yaml_documents(piece))),
         }
-        Box::new(self.pieces().flat_map(|span| {
-            match yaml::parse(&self.text[span.clone()], self.lines_before(span.start)) {
-                Ok(parsed) => {
-                    let span = (parsed.len() == 1).then_some(span);
-                    parsed
-                        .into_iter()
-                        .map(|(value, lines)| Ok(Document { value, lines: lines.into(), span: span.clone() }))
-                        .collect()
-                }
-                Err(problem) => vec![Err(self.explain(&problem, span))],
-            }
-        }))
     }
 
-    /// JSON objects may follow each other with nothing between them, which YAML does not allow.
+    fn parse(&self, span: Range<usize>) -> Result<Vec<Parsed>, Problem> {
+        yaml::parse(&self.text[span.clone()], self.lines_before(span.start))
+    }
+
+    fn yaml_documents(&self, piece: Range<usize>) -> Vec<anyhow::Result<Document>> {
+        let parsed = match self.parse(piece.clone()) {
+            Ok(parsed) => parsed,
+            Err(problem) => return vec![Err(self.explain(&problem, piece))],
+        };
+        let span = if parsed.len() == 1 { Some(piece) } else { None };
+        let document = |Parsed { value, lines }| Ok(Document { value, lines: lines.into(), span: span.clone() });
+        parsed.into_iter().map(document).collect()
+    }
+
+    /// Gives `None` unless the whole text is JSON objects. They may follow each other with nothing between them, which
+    /// YAML does not allow.
     fn json_documents(&self) -> Option<Vec<Document>> {
         let mut stream = serde_json::Deserializer::from_str(&self.text).into_iter::<Value>();
-        let (mut documents, mut start) = (Vec::new(), 0);
+        let mut documents = Vec::new();
+        let mut start = 0;
         while let Some(value) = stream.next() {
             let value = value.ok().filter(Value::is_object)?;
-            let span = std::mem::replace(&mut start, stream.byte_offset())..start;
-            let parsed = yaml::parse(&self.text[span.clone()], self.lines_before(span.start));
-            let lines = parsed.ok().and_then(|mut parsed| parsed.pop()).map(|(_, lines)| lines).unwrap_or_default();
+            let end = stream.byte_offset();
+            // Only the YAML parser tells on which line each part stands.
+            let as_yaml = self.parse(start..end).unwrap_or_default().pop();
+            let lines = as_yaml.map(|parsed| parsed.lines).unwrap_or_default();
             documents.push(Document { value, lines: lines.into(), span: None });
+            start = end;
         }
         Some(documents)
     }
 
-    /// kubectl cuts at each `---` line before it parses.
-    fn pieces(&self) -> impl Iterator<Item = Range<usize>> {
-        let is_blank = |text: &str| text.trim().is_empty() || text.trim_start().starts_with('#');
-        let is_separator =
-            move |line: &str| line.trim_start_matches('\u{feff}').strip_prefix("---").is_some_and(is_blank);
-        let separators = self.line_starts.iter().enumerate().filter_map(move |(index, &start)| {
-            let line = self.line(index + 1);
-            is_separator(line).then(|| start..self.text.len().min(start + line.len() + 1))
-        });
-        let end = self.text.len();
-        let pieces = separators
-            .chain(std::iter::once(end..end))
-            .scan(0, |start, separator| Some(std::mem::replace(start, separator.end)..separator.start));
-        pieces.filter(move |span| !self.text[span.clone()].lines().all(|line| is_blank(line) || line.starts_with('%')))
+    /// Cuts the text at each `---` line, as kubectl does before it parses, and drops the pieces that hold no value.
+    fn pieces(&self) -> Vec<Range<usize>> {
+        let mut pieces = Vec::new();
+        let mut start = 0;
+        for (number, &line_start) in (1..).zip(&self.line_starts) {
+            let line = self.line(number);
+            if is_separator(line) {
+                pieces.push(start..line_start);
+                start = self.text.len().min(line_start + line.len() + 1);
+            }
+        }
+        pieces.push(start..self.text.len());
+
+        let holds_a_value = |line: &str| !is_blank_or_comment(line) && !line.starts_with('%');
+        pieces.retain(|piece| self.text[piece.clone()].lines().any(holds_a_value));
+        pieces
     }
 
     /// The parser's own words rarely name the commonest causes.
     fn explain(&self, problem: &Problem, span: Range<usize>) -> anyhow::Error {
-        let (first, last) =
-            (self.lines_before(span.start) + 1, self.lines_before(span.end.saturating_sub(1).max(span.start)) + 1);
+        let first = self.lines_before(span.start) + 1;
+        let last = self.lines_before(span.end.saturating_sub(1).max(span.start)) + 1;
         let line = problem.line.clamp(first, last);
         let is_template = |&number: &usize| {
             let text = self.line(number).trim_start();
-            text.starts_with("{{") || number == line && text.contains("{{")
+            text.starts_with("{{") || (number == line && text.contains("{{"))
         };
         let has_tab = |&number: &usize| {
             self.line(number).chars().take_while(|c| c.is_whitespace() || *c == '-').any(|c| c == '\t')

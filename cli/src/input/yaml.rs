@@ -1,4 +1,4 @@
-//! YAML events into a JSON value, with its lines and within limits.
+//! Builds a JSON value from a YAML parser's events, with the line of each part, and within limits.
 
 use std::collections::HashMap;
 
@@ -7,9 +7,11 @@ use serde_json::{Map, Value};
 
 use super::{Lines, lines::Path, scalar};
 
-pub const MAX_DEPTH: usize = 100;
-/// What anchors and aliases may copy in one document, counted roughly in bytes.
+/// Values are built and dropped by recursion. No manifest nests half as deep, not even a CRD's schema.
+const MAX_DEPTH: usize = 100;
+/// Anchors and aliases may copy roughly this many bytes in one document, which is ten times the largest object.
 const MAX_COPIED: usize = 32 << 20;
+/// Each value counts as this many bytes beside its text.
 const NODE_SIZE: usize = 32;
 
 pub struct Problem {
@@ -17,15 +19,29 @@ pub struct Problem {
     pub cause: String,
 }
 
+/// One document.
+pub struct Parsed {
+    pub value: Value,
+    pub lines: Lines,
+}
+
 /// The documents in `text`, which begins after `lines_before` lines of its file.
-pub fn parse(text: &str, lines_before: usize) -> Result<Vec<(Value, Lines)>, Problem> {
+pub fn parse(text: &str, lines_before: usize) -> Result<Vec<Parsed>, Problem> {
     let mut options = granit_parser::Options::default();
-    // As lenient as kubectl about the indentation of closing brackets and quotes.
-    (options.strict_indentation, options.emit_comments) = (false, false);
-    let (anchors, lines) = Default::default();
-    let events = Parser::new_from_str_with_options(text, options);
-    let mut builder =
-        Builder { events, lines_before, line: lines_before + 1, anchors, lines, size: 0, copied: 0, deepest: 0 };
+    // kubectl is as lenient about the indentation of closing brackets and quotes.
+    options.strict_indentation = false;
+    options.emit_comments = false;
+    let mut builder = Builder {
+        events: Parser::new_from_str_with_options(text, options),
+        lines_before,
+
+        line: lines_before + 1,
+        anchors: HashMap::new(),
+        lines: Vec::new(),
+        size: 0,
+        copied: 0,
+        deepest: 0,
+    };
     let mut documents = Vec::new();
     loop {
         match builder.next()? {
@@ -33,7 +49,7 @@ pub fn parse(text: &str, lines_before: usize) -> Result<Vec<(Value, Lines)>, Pro
             event if event.is_node() => {
                 builder.lines.push((Path::default(), builder.line));
                 let value = builder.node(event, Path::default(), 0)?;
-                documents.push((value, Lines::new(std::mem::take(&mut builder.lines))));
+                documents.push(Parsed { value, lines: Lines::new(std::mem::take(&mut builder.lines)) });
             }
             _ => {}
         }
@@ -42,18 +58,23 @@ pub fn parse(text: &str, lines_before: usize) -> Result<Vec<(Value, Lines)>, Pro
 
 struct Anchor {
     value: Value,
+    /// The size of all that has been built so far.
     size: usize,
+    /// How many levels the value has below its own.
     height: usize,
 }
 
 struct Builder<'a> {
     events: Parser<'a, StrInput<'a>>,
     lines_before: usize,
+    /// The line of the last event.
     line: usize,
     anchors: HashMap<usize, Anchor>,
     lines: Vec<(Path, usize)>,
     size: usize,
+    /// The size of all that anchors and aliases have copied.
     copied: usize,
+    /// The greatest depth within the value that is being built.
     deepest: usize,
 }
 
@@ -92,7 +113,9 @@ impl<'a> Builder<'a> {
     }
 
     fn node(&mut self, event: Event<'a>, path: Path, depth: usize) -> Result<Value, Problem> {
-        let (anchor, size_before, deepest_before) = (event.anchor_id(), self.size, std::mem::take(&mut self.deepest));
+        let anchor = event.anchor_id();
+        let size_before = self.size;
+        let deepest_before = std::mem::take(&mut self.deepest);
         self.reach(depth)?;
         self.size += NODE_SIZE;
         let value = match event {
@@ -104,28 +127,30 @@ impl<'a> Builder<'a> {
                     _ => text.into_owned().into(),
                 }
             }
-            Event::Alias(id) => {
-                let (size, height) = self
-                    .anchors
-                    .get(&id)
-                    .map(|anchor| (anchor.size, anchor.height))
-                    .ok_or_else(|| self.problem("an alias refers to itself"))?;
-                self.size += size;
-                self.copy(size)?;
-                self.reach(depth + height)?;
-                self.anchors[&id].value.clone()
-            }
+            Event::Alias(id) => self.alias(id, depth)?,
             Event::SequenceStart(..) => self.sequence(path, depth)?,
             Event::MappingStart(..) => self.mapping(path, depth)?,
             _ => return Err(self.problem("expected a value")),
         };
         if let Some(id) = anchor {
-            let (size, height) = (self.size - size_before, self.deepest - depth);
+            let size = self.size - size_before;
+            let height = self.deepest - depth;
             self.copy(size)?;
             self.anchors.insert(id, Anchor { value: value.clone(), size, height });
         }
         self.deepest = self.deepest.max(deepest_before);
         Ok(value)
+    }
+
+    fn alias(&mut self, id: usize, depth: usize) -> Result<Value, Problem> {
+        // An anchor is known only once its value is complete.
+        let Some(&Anchor { size, height, .. }) = self.anchors.get(&id) else {
+            return Err(self.problem("an alias refers to itself"));
+        };
+        self.size += size;
+        self.copy(size)?;
+        self.reach(depth + height)?;
+        Ok(self.anchors[&id].value.clone())
     }
 
     fn sequence(&mut self, path: Path, depth: usize) -> Result<Value, Problem> {
@@ -149,29 +174,36 @@ impl<'a> Builder<'a> {
             if event == Event::MappingEnd {
                 return Ok(members.into());
             }
-            let (line, is_merge) = (self.line, event.scalar() == Some(("<<", ScalarStyle::Plain)));
+            let line = self.line;
+            let is_merge = event.scalar() == Some(("<<", ScalarStyle::Plain));
             let key = match self.node(event, path, depth + 1)? {
                 Value::String(key) => key,
                 key @ (Value::Bool(_) | Value::Number(_)) => key.to_string(),
                 _ => return Err(Problem { line, cause: "a key must be text".into() }),
             };
-            let path = if is_merge { path } else { path.child(&key) };
-            self.lines.extend((!is_merge).then_some((path, line)));
             let event = self.next()?;
-            let merged = match self.node(event, path, depth + 1)? {
-                value if !is_merge => {
-                    members.insert(key, value);
-                    continue;
-                }
-                Value::Array(several) => several,
-                one => vec![one],
-            };
-            for source in merged.into_iter().rev() {
-                let Value::Object(source) = source else {
-                    return Err(Problem { line, cause: "<< merges only mappings".into() });
-                };
-                members.extend(source);
+            if is_merge {
+                merge(&mut members, self.node(event, path, depth + 1)?, line)?;
+            } else {
+                let path = path.child(&key);
+                self.lines.push((path, line));
+                members.insert(key, self.node(event, path, depth + 1)?);
             }
         }
     }
+}
+
+/// Takes in the value of a `<<` key. Of several mappings in it, the first wins.
+fn merge(members: &mut Map<String, Value>, value: Value, line: usize) -> Result<(), Problem> {
+    let merged = match value {
+        Value::Array(several) => several,
+        one => vec![one],
+    };
+    for source in merged.into_iter().rev() {
+        let Value::Object(source) = source else {
+            return Err(Problem { line, cause: "<< merges only mappings".into() });
+        };
+        members.extend(source);
+    }
+    Ok(())
 }

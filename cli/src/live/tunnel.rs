@@ -5,9 +5,13 @@ use std::net::{Ipv4Addr, SocketAddr};
 use anyhow::Context;
 use http::Uri;
 use moorline_consul::{Client, Settings};
-use moorline_model::{config::Config, contract::injected_pod::env::CONSUL_ADDRESS, kubernetes::Service};
+use moorline_model::{
+    config::Config,
+    contract::injected_pod::env::CONSUL_ADDRESS,
+    kubernetes::{EndpointSlice, Service},
+};
 use moorline_process::env;
-use serde_json::Value;
+
 use tokio::net::TcpListener;
 
 use super::{Cluster, ENDPOINT_SLICES, SECRETS, SERVICES, explain_error};
@@ -21,19 +25,23 @@ pub async fn reach_consul(cluster: &Cluster, config: Option<&Config>) -> anyhow:
     let consul = &config.context("its address is in the chart's values; set CONSUL_HTTP_ADDR or pass --values")?.consul;
     settings.set_address(&consul.address)?;
     if settings.tls.ca_pem.is_empty() && consul.uses_tls() {
-        settings.tls.ca_pem = authority(cluster, consul).await?;
+        settings.tls.ca_pem = ca_certificate(cluster, consul).await?;
     }
     let server = settings.servers[0].clone();
-    settings.tls.server_name =
-        settings.tls.server_name.or(Some(consul.tls.server_name.clone()).filter(|name| !name.is_empty()));
+    if settings.tls.server_name.is_none() && !consul.tls.server_name.is_empty() {
+        settings.tls.server_name = Some(consul.tls.server_name.clone());
+    }
     if let Some(address) = locate(cluster, &server).await? {
-        settings.tls.server_name = settings.tls.server_name.or(server.host().map(String::from));
+        // The certificate is for the name in the chart, and not for the address that leads there.
+        if settings.tls.server_name.is_none() {
+            settings.tls.server_name = server.host().map(String::from);
+        }
         settings.set_address(&format!("{}://{address}", server.scheme_str().unwrap_or("http")))?;
     }
     Client::new(settings)
 }
 
-async fn authority(cluster: &Cluster, consul: &moorline_model::config::Consul) -> anyhow::Result<String> {
+async fn ca_certificate(cluster: &Cluster, consul: &moorline_model::config::Consul) -> anyhow::Result<String> {
     let reference = &consul.tls.ca_cert;
     if !consul.tls.ca_pem.is_empty() || reference.secret_name.is_empty() {
         return Ok(consul.tls.ca_pem.clone());
@@ -45,9 +53,11 @@ async fn authority(cluster: &Cluster, consul: &moorline_model::config::Consul) -
     );
     let secret =
         cluster.get(SECRETS, Some(&reference.namespace), &reference.secret_name).await.context("set CONSUL_CACERT")?;
-    let data: Option<k8s_openapi::ByteString> =
-        secret.and_then(|mut secret| serde_json::from_value(secret["data"][&reference.secret_key].take()).ok());
-    Ok(String::from_utf8(data.context("the Secret with Consul's CA is missing; set CONSUL_CACERT")?.0)?)
+    let encoded = secret.unwrap_or_default()["data"][&reference.secret_key].clone();
+    let Ok(k8s_openapi::ByteString(pem)) = serde_json::from_value(encoded) else {
+        anyhow::bail!("the Secret with Consul's CA is missing; set CONSUL_CACERT");
+    };
+    Ok(String::from_utf8(pem)?)
 }
 
 /// An address that works from here, if `server` names a Service of the cluster.
@@ -61,27 +71,30 @@ async fn locate(cluster: &Cluster, server: &Uri) -> anyhow::Result<Option<Socket
     let port = server.port_u16().unwrap_or(if server.scheme_str() == Some("https") { 443 } else { 80 });
     let port_name = service.spec.ports.iter().find(|known| known.port == port).map(|known| known.name.as_str());
 
-    let slices = cluster.list(ENDPOINT_SLICES, Some(namespace), &format!("kubernetes.io/service-name={name}")).await?;
-    let items = |slice: &'_ Value, key| slice[key].as_array().cloned().unwrap_or_default();
-    let found = slices.iter().find_map(|slice| {
-        let target = items(slice, "ports")
-            .into_iter()
-            .find(|target| Some(target["name"].as_str().unwrap_or_default()) == port_name);
-        let port = target.and_then(|target| u16::try_from(target["port"].as_u64()?).ok()).unwrap_or(port);
-        Some((items(slice, "endpoints").into_iter().find(|endpoint| endpoint["conditions"]["ready"] != false)?, port))
-    });
-    let (endpoint, port) = found.with_context(|| format!("Service {namespace}/{name} has no ready endpoint"))?;
-    match endpoint["targetRef"]["name"].as_str() {
-        Some(pod) => forward(cluster, namespace, pod, port).await.map(Some),
+    let selector = format!("kubernetes.io/service-name={name}");
+    for slice in cluster.list(ENDPOINT_SLICES, Some(namespace), &selector).await? {
+        let slice: EndpointSlice = super::parse(&slice)?;
+        let Some(endpoint) = slice.endpoints.iter().find(|endpoint| endpoint.conditions.ready != Some(false)) else {
+            continue;
+        };
+        let target = slice.ports.iter().find(|target| Some(target.name.as_str()) == port_name && target.port != 0);
+        let port = target.map_or(port, |target| target.port);
+        let pod = &endpoint.target_ref.name;
+        if !pod.is_empty() {
+            return Ok(Some(forward(cluster, namespace, pod, port).await?));
+        }
         // The Service only points at a server outside the cluster.
-        None => Ok(Some(SocketAddr::new(endpoint["addresses"][0].as_str().unwrap_or_default().parse()?, port))),
+        let address = endpoint.addresses.first().map_or("", String::as_str).parse()?;
+        return Ok(Some(SocketAddr::new(address, port)));
     }
+    anyhow::bail!("Service {namespace}/{name} has no ready endpoint")
 }
 
 /// A port on loopback that leads to the pod's, for as long as this process runs.
 async fn forward(cluster: &Cluster, namespace: &str, pod: &str, port: u16) -> anyhow::Result<SocketAddr> {
     let pods = kube::Api::<k8s_openapi::api::core::v1::Pod>::namespaced(cluster.client.clone(), namespace);
-    let (namespace, pod) = (namespace.to_owned(), pod.to_owned());
+    let namespace = namespace.to_owned();
+    let pod = pod.to_owned();
     let open = async move || {
         let tunnel = pods.portforward(&pod, &[port]).await;
         let mut tunnel =

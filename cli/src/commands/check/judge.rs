@@ -14,22 +14,23 @@ use moorline_model::{
     },
     config::Config,
     finding::{Finding, Place, Verdict},
-    kubernetes::{Service, ServiceSpec, workload::Workload},
+    kubernetes::{Meta, Service, ServiceSpec, workload::Workload},
 };
 
-use crate::{
-    input::Source,
-    inventory::{Inventory, Origin, key},
-};
+use crate::inventory::{Assessed, FoundWorkload, Inventory, Key, SourceLine};
 
 /// With more idle Services than this in a namespace, a workload is compared only with the one of its own name.
 const MAX_NEAR_MISS_CANDIDATES: usize = 100;
-const MAX_SPOTS: usize = 8;
+/// These three keep one finding, or one kind of finding, from filling the screen.
+const MAX_LINES: usize = 8;
+const MAX_NEAR_MISSES: usize = 3;
+const MAX_OTHER_NAMESPACES: usize = 5;
 
+/// A finding, and the lines of the files that it is about.
 pub struct Located<'a> {
     pub finding: Finding,
-    /// Files and lines, the main one first.
-    pub spots: Vec<(&'a Source, usize)>,
+    /// The main line comes first.
+    pub lines: Vec<SourceLine<'a>>,
 }
 
 pub struct Judged<'a> {
@@ -40,73 +41,98 @@ pub struct Judged<'a> {
 
 pub struct Results<'a> {
     pub workloads: Vec<Judged<'a>>,
-    /// About the cluster, Namespaces, and Services that select none of the workloads.
-    pub loose: Vec<Located<'a>>,
+    /// The findings about the cluster, about Namespaces, and about Services that select none of the workloads.
+    pub others: Vec<Located<'a>>,
 }
 
 impl<'a> Results<'a> {
     pub fn findings(&self) -> impl Iterator<Item = &Located<'a>> {
-        self.workloads.iter().flat_map(|judged| &judged.findings).chain(&self.loose)
+        self.workloads.iter().flat_map(|judged| &judged.findings).chain(&self.others)
     }
 }
 
-/// With `files_only`, the cluster's own workloads are reported only where the files bear on them.
+/// A workload, with what the rules say of it so far.
+struct Draft<'a> {
+    found: &'a FoundWorkload<'a>,
+    assessment: Assessment,
+    selecting: Vec<&'a Service>,
+}
+
+/// With `files_only`, the cluster's own objects are reported only where the files bear on them.
 pub fn all<'a>(inventory: &'a Inventory<'a>, config: &Config, files_only: bool) -> Results<'a> {
-    let mut busy = HashSet::new();
-    let (mut first_pass, mut members) = (Vec::new(), Vec::new());
-    for ((workload, origin), (mut assessment, selecting, member)) in
-        inventory.workloads.iter().zip(inventory.assess(config))
-    {
-        members.push(member);
-        assessment.findings.extend(selecting.iter().flat_map(|service| keys::on_service(service, config)));
-        busy.extend(selecting.iter().map(|service| service.metadata.path()));
-        let is_touched = || {
-            selecting.iter().any(|service| inventory.is_from_file(service))
-                || workload.pods().any(|pod| !inventory.replaced.selecting(&pod.metadata).is_empty())
-        };
-        first_pass.push((workload, origin, !files_only || origin.is_some() || is_touched(), assessment));
-    }
+    let drafts = assess_all(inventory, config);
+    let idle_services = idle_services(inventory, &drafts);
+    let surroundings = Surroundings::new(inventory, &idle_services, &drafts);
 
-    let graph = Graph::new(members, inventory.services.iter(), config);
-    for (index, (.., assessment)) in first_pass.iter_mut().enumerate() {
-        assessment.findings.extend(graph.findings(index));
-    }
-
-    let mut idle: Vec<&Service> =
-        inventory.services.iter().filter(|service| !busy.contains(&service.metadata.path())).collect();
-    idle.sort_by_key(|service| (&service.metadata.namespace, service.name()));
-    let surroundings = Surroundings::new(
-        inventory,
-        &idle,
-        first_pass.iter().map(|(workload, .., assessment)| (*workload, assessment)),
-    );
-    let reported = first_pass.into_iter().filter(|(_, _, is_reported, _)| *is_reported);
-    let workloads = reported.map(|(workload, origin, _, mut assessment)| {
-        let mut findings = std::mem::take(&mut assessment.findings);
-        findings.extend(surroundings.findings(workload, &assessment, config));
-        let owner = origin.as_ref().map(|origin| (workload, origin));
-        Judged {
-            workload,
-            assessment,
-            findings: findings.into_iter().map(|finding| inventory.locate(finding, owner)).collect(),
+    let mut workloads = Vec::new();
+    for Draft { found, mut assessment, selecting } in drafts {
+        if files_only && !files_bear_on(inventory, found, &selecting) {
+            continue;
         }
-    });
-    let loose = idle
-        .iter()
-        .filter(|service| !files_only || inventory.is_from_file(service))
-        .flat_map(|service| keys::on_service(service, config));
+        let mut findings = std::mem::take(&mut assessment.findings);
+        findings.extend(surroundings.findings(&found.workload, &assessment, config));
+        let findings = findings.into_iter().map(|finding| locate(finding, Some(found), inventory)).collect();
+        workloads.push(Judged { workload: &found.workload, assessment, findings });
+    }
+
+    let mut others = Vec::new();
+    for service in idle_services {
+        if !files_only || inventory.is_from_file("Service", &service.metadata) {
+            others.extend(keys::on_service(service, config));
+        }
+    }
     let mut namespaces: Vec<_> = inventory.namespaces.values().collect();
-    namespaces.retain(|meta| !files_only || inventory.origins.contains_key(&key("Namespace", "", &meta.name)));
-    namespaces.sort_by_key(|meta| &meta.name);
-    let loose = loose.chain(namespaces.into_iter().flat_map(|meta| keys::on_namespace(meta, config)));
-    Results { workloads: workloads.collect(), loose: loose.map(|finding| inventory.locate(finding, None)).collect() }
+    namespaces.sort_by_key(|namespace| &namespace.name);
+    for namespace in namespaces {
+        if !files_only || inventory.origins.contains_key(&Key::new("Namespace", "", &namespace.name)) {
+            others.extend(keys::on_namespace(namespace, config));
+        }
+    }
+    Results { workloads, others: others.into_iter().map(|finding| locate(finding, None, inventory)).collect() }
+}
+
+/// Judges each workload by itself, by its Services, and by its dependencies.
+fn assess_all<'a>(inventory: &'a Inventory<'a>, config: &Config) -> Vec<Draft<'a>> {
+    let mut drafts = Vec::new();
+    let mut members = Vec::new();
+    for found in &inventory.workloads {
+        let Assessed { mut assessment, selecting, member } = inventory.assess(&found.workload, config);
+        for service in &selecting {
+            assessment.findings.extend(keys::on_service(service, config));
+        }
+        drafts.push(Draft { found, assessment, selecting });
+        members.push(member);
+    }
+    let graph = Graph::new(members, inventory.services.iter(), config);
+    for (index, draft) in drafts.iter_mut().enumerate() {
+        draft.assessment.findings.extend(graph.findings(index));
+    }
+    drafts
+}
+
+/// The Services that select none of the workloads, sorted by namespace and name.
+fn idle_services<'a>(inventory: &'a Inventory<'a>, drafts: &[Draft<'_>]) -> Vec<&'a Service> {
+    let selecting = drafts.iter().flat_map(|draft| &draft.selecting);
+    let in_use: HashSet<String> = selecting.map(|service| service.metadata.path()).collect();
+    let mut idle: Vec<&Service> =
+        inventory.services.iter().filter(|service| !in_use.contains(&service.metadata.path())).collect();
+    idle.sort_by_key(|service| (&service.metadata.namespace, service.name()));
+    idle
+}
+
+/// Whether the files hold the workload, or a Service that selects it, or one that selected it until now.
+fn files_bear_on(inventory: &Inventory<'_>, found: &FoundWorkload<'_>, selecting: &[&Service]) -> bool {
+    found.origin.is_some()
+        || selecting.iter().any(|service| inventory.is_from_file("Service", &service.metadata))
+        || found.workload.pods().any(|pod| !inventory.replaced.selecting(&pod.metadata).is_empty())
 }
 
 /// What lies around the workloads, indexed so that each finds its own share at once.
 #[derive(Default)]
 struct Surroundings<'a> {
-    /// By namespace, sorted by name.
+    /// For each namespace, its idle Services, sorted by name.
     idle_services: HashMap<&'a str, Vec<&'a Service>>,
+    /// For each Consul name, in lower case, the namespaces whose pods hold it.
     namespaces_by_name: HashMap<String, BTreeSet<&'a str>>,
     demands: Vec<&'a Demand>,
     /// The policies with `matchLabels`, each standing in the index as a Service with that selector.
@@ -116,98 +142,102 @@ struct Surroundings<'a> {
 }
 
 impl<'a> Surroundings<'a> {
-    fn new<'b>(
-        inventory: &'a Inventory<'a>,
-        idle: &[&'a Service],
-        judged: impl Iterator<Item = (&'a Workload, &'b Assessment)>,
-    ) -> Self {
-        let mut this = Self::default();
-        for service in idle.iter().filter(|service| !service.is_ignored()) {
+    fn new(inventory: &'a Inventory<'a>, idle_services: &[&'a Service], drafts: &[Draft<'a>]) -> Self {
+        let mut this = Self { demands: inventory.demands.values().collect(), ..Self::default() };
+        for service in idle_services.iter().filter(|service| !service.is_ignored()) {
             this.idle_services.entry(&service.metadata.namespace).or_default().push(service);
         }
-        for (workload, assessment) in judged {
-            for name in &assessment.identity {
-                this.namespaces_by_name
-                    .entry(name.to_ascii_lowercase())
-                    .or_default()
-                    .insert(&workload.metadata.namespace);
+        for draft in drafts {
+            let namespace = &draft.found.workload.metadata.namespace;
+            for name in &draft.assessment.identity {
+                this.namespaces_by_name.entry(name.to_ascii_lowercase()).or_default().insert(namespace);
             }
         }
-        this.demands = inventory.demands.values().collect();
         for policy in inventory.policies.values() {
-            let selector = policy.spec.pod_selector.match_labels.clone();
-            if selector.is_empty() {
-                this.other_policies.entry(&policy.metadata.namespace).or_default().push(policy);
-            } else {
-                this.labelled_policies.insert(Service {
-                    metadata: policy.metadata.clone(),
-                    spec: ServiceSpec { selector, ..ServiceSpec::default() },
-                    ..Service::default()
-                });
-                this.policies.insert(policy.metadata.path(), policy);
-            }
+            this.add_policy(policy);
         }
         this
+    }
+
+    fn add_policy(&mut self, policy: &'a NetworkPolicy) {
+        let selector = policy.spec.pod_selector.match_labels.clone();
+        if selector.is_empty() {
+            self.other_policies.entry(&policy.metadata.namespace).or_default().push(policy);
+            return;
+        }
+        let spec = ServiceSpec { selector, ..ServiceSpec::default() };
+        self.labelled_policies.insert(Service { metadata: policy.metadata.clone(), spec, ..Service::default() });
+        self.policies.insert(policy.metadata.path(), policy);
     }
 
     fn findings(&self, workload: &Workload, assessment: &Assessment, config: &Config) -> Vec<Finding> {
         if assessment.verdict == Verdict::NotInjected {
             return Vec::new();
         }
-        let (pod, namespace) = (&workload.template, workload.metadata.namespace.as_str());
-        let mut idle = self.idle_services.get(namespace).map(Vec::as_slice).unwrap_or_default();
-        if idle.len() > MAX_NEAR_MISS_CANDIDATES {
-            idle =
-                idle.binary_search_by_key(&workload.name(), |service| service.name()).map_or(&[], |at| &idle[at..=at]);
-        }
-        let lacks_a_service = assessment.verdict == Verdict::NoService;
-        let mut findings: Vec<Finding> = idle
-            .iter()
-            .filter_map(|service| cross_workload::near_miss(workload, service, lacks_a_service))
-            .take(3)
-            .collect();
-
-        for name in &assessment.identity {
-            let users = self.namespaces_by_name.get(&name.to_ascii_lowercase()).into_iter().flatten();
-            let others: Vec<&str> = users.copied().filter(|other| *other != namespace).take(5).collect();
-            findings.extend((!others.is_empty()).then(|| cross_workload::shared_name(workload, name, &others)));
-        }
+        let pod = &workload.template;
+        let mut findings = self.near_misses(workload, assessment.verdict == Verdict::NoService);
+        findings.extend(assessment.identity.iter().filter_map(|name| self.shared_name(workload, name)));
         if !assessment.has_envoy {
             findings.extend(layer_seven::on_pod(pod, &assessment.identity, self.demands.iter().copied()));
         }
-
-        let labelled = self
-            .labelled_policies
-            .selecting(&pod.metadata)
-            .into_iter()
-            .filter_map(|stand_in| self.policies.get(&stand_in.metadata.path()));
-        let mut policies: Vec<&NetworkPolicy> =
-            labelled.chain(self.other_policies.get(namespace).into_iter().flatten()).copied().collect();
-        policies.sort_by_key(|policy| &policy.metadata.name);
-        findings.extend(network_policy::shut_out(pod, assessment, &policies, config));
+        findings.extend(network_policy::shut_out(
+            pod,
+            assessment,
+            &self.policies_that_may_select(&pod.metadata),
+            config,
+        ));
         findings
+    }
+
+    fn near_misses(&self, workload: &Workload, lacks_a_service: bool) -> Vec<Finding> {
+        let Some(idle) = self.idle_services.get(workload.metadata.namespace.as_str()) else { return Vec::new() };
+        let mut candidates = idle.as_slice();
+        if idle.len() > MAX_NEAR_MISS_CANDIDATES {
+            candidates = match idle.binary_search_by_key(&workload.name(), |service| service.name()) {
+                Ok(position) => &idle[position..=position],
+                Err(_) => &[],
+            };
+        }
+        let findings =
+            candidates.iter().filter_map(|service| cross_workload::near_miss(workload, service, lacks_a_service));
+        findings.take(MAX_NEAR_MISSES).collect()
+    }
+
+    fn shared_name(&self, workload: &Workload, name: &str) -> Option<Finding> {
+        let holders = self.namespaces_by_name.get(&name.to_ascii_lowercase())?;
+        let others = holders.iter().copied().filter(|other| *other != workload.metadata.namespace);
+        let others: Vec<&str> = others.take(MAX_OTHER_NAMESPACES).collect();
+        if others.is_empty() { None } else { Some(cross_workload::shared_name(workload, name, &others)) }
+    }
+
+    fn policies_that_may_select(&self, pod: &Meta) -> Vec<&'a NetworkPolicy> {
+        let mut policies = self.other_policies.get(pod.namespace.as_str()).cloned().unwrap_or_default();
+        for stand_in in self.labelled_policies.selecting(pod) {
+            policies.extend(self.policies.get(&stand_in.metadata.path()));
+        }
+        policies.sort_by_key(|policy| &policy.metadata.name);
+        policies
     }
 }
 
-impl<'a> Inventory<'a> {
-    fn is_from_file(&self, service: &Service) -> bool {
-        self.origins.contains_key(&key("Service", &service.metadata.namespace, service.name()))
-    }
-
-    fn locate(&self, finding: Finding, owner: Option<(&Workload, &Origin<'a>)>) -> Located<'a> {
-        let in_owner = |pointer: &str| owner.map(|(_, origin)| (origin.source, origin.line(pointer)));
-        let spot = |place: &Place| match place {
-            Place::Pod(pointer) => in_owner(&format!("{}{pointer}", owner?.0.kind.template())),
-            Place::Workload(pointer) => in_owner(pointer),
-            Place::Object { kind, namespace, name, pointer } => {
-                self.origins.get(&key(kind, namespace, name)).map(|origin| (origin.source, origin.line(pointer)))
-            }
-        };
-        let mut spots: Vec<_> = finding.places.iter().filter_map(spot).take(MAX_SPOTS).collect();
-        // An error is the workload's, even where its cause lies in other objects.
-        if spots.is_empty() || finding.is_error() && matches!(finding.places[0], Place::Object { .. }) {
-            spots.splice(..0, in_owner("/metadata/name"));
+/// Finds the lines of a finding's places. `owner` is the workload that it is about, if any.
+fn locate<'a>(finding: Finding, owner: Option<&FoundWorkload<'a>>, inventory: &Inventory<'a>) -> Located<'a> {
+    let in_owner = |pointer: &str| Some(owner?.origin.as_ref()?.line(pointer));
+    let line_of = |place: &Place| match place {
+        Place::Pod(pointer) => in_owner(&format!("{}{pointer}", owner?.workload.kind.template())),
+        Place::Workload(pointer) => in_owner(pointer),
+        Place::Object { kind, namespace, name, pointer } => {
+            Some(inventory.origins.get(&Key::new(kind, namespace, name))?.line(pointer))
         }
-        Located { finding, spots }
+    };
+    let mut lines: Vec<SourceLine<'a>> = finding.places.iter().filter_map(line_of).take(MAX_LINES).collect();
+
+    // An error is the workload's, even where its cause lies in other objects.
+    let is_caused_elsewhere = finding.is_error() && matches!(finding.places.first(), Some(Place::Object { .. }));
+    if (lines.is_empty() || is_caused_elsewhere)
+        && let Some(name_line) = in_owner("/metadata/name")
+    {
+        lines.insert(0, name_line);
     }
+    Located { finding, lines }
 }

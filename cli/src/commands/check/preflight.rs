@@ -2,8 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use moorline_consul::catalog::{self, Names, NodeServices};
-use moorline_model::registration::sync;
+use moorline_consul::{
+    Client,
+    catalog::{self, Names, NodeServices},
+};
+
 use moorline_model::{
     checks::preflight::{self, Component},
     config::Config,
@@ -14,6 +17,7 @@ use moorline_model::{
         selector::Selector,
         workload::{Kind, Workload},
     },
+    registration::sync,
 };
 
 use crate::{
@@ -40,34 +44,52 @@ async fn look(
     let selectors: Vec<Selector> = webhooks.iter().flat_map(preflight::their_selectors).collect();
     let deployments = cluster.list(Kind::Deployment.api(), None, "").await?;
     let component = |subcommand| deployments.iter().find_map(|deployment| Component::read(deployment, subcommand));
-    let (injector, sync) = (component("inject-connect"), component("sync-catalog"));
-    findings.extend(injector.as_ref().and_then(|injector| preflight::settings_differ(injector, config)));
+    let injector = component("inject-connect");
+    let catalog_sync = component("sync-catalog");
+
+    if let Some(injector) = &injector {
+        findings.extend(preflight::settings_differ(injector, config));
+    }
     let injector = injector.unwrap_or_default();
     findings.extend(preflight::injector_overlap(&selectors, &injector, inventory.namespaces.values(), config));
-    findings.extend(sync.as_ref().and_then(|sync| preflight::sync_overlap(sync, config)));
-    if selectors.is_empty() && sync.is_none() {
+    if let Some(catalog_sync) = &catalog_sync {
+        findings.extend(preflight::sync_overlap(catalog_sync, config));
+    }
+    if selectors.is_empty() && catalog_sync.is_none() {
         return Ok(());
     }
 
     let consul = tunnel::reach_consul(cluster, Some(config)).await?;
-    let synthetic = consul.others_synthetic_nodes().await?;
-    let nodes = synthetic.iter().map(|node| node.name.as_str());
-    let mut theirs = BTreeSet::new();
-    for node in nodes.chain(sync.as_ref().map(Component::sync_node)) {
-        for instance in NodeServices::read(consul.send(&NodeServices::request(node)).await?.whole()?)?.services {
-            let namespace = instance.meta(meta::NAMESPACE).or(instance.meta("external-k8s-ns"));
-            let name = if instance.is_proxy() { &instance.proxy.destination_service_name } else { &instance.service };
-            theirs.extend(
-                namespace
-                    .is_some_and(|namespace| inventory.namespaces.contains_key(namespace))
-                    .then(|| name.to_ascii_lowercase()),
-            );
-        }
-    }
-    let all =
-        consul.send(&catalog::names()).await?.json::<Names>()?.keys().map(|name| name.to_ascii_lowercase()).collect();
+    let theirs = names_of_consul_k8s(&consul, catalog_sync.as_ref(), inventory).await?;
+    let all: Names = consul.send(&catalog::names()).await?.json()?;
+    let all = all.keys().map(|name| name.to_ascii_lowercase()).collect();
     findings.extend(preflight::catalog_change(&theirs, &names_after_the_move(inventory, config), &all));
     Ok(())
+}
+
+/// The names that consul-k8s has registered for the namespaces of the inventory, in lower case.
+async fn names_of_consul_k8s(
+    consul: &Client,
+    catalog_sync: Option<&Component>,
+    inventory: &Inventory<'_>,
+) -> anyhow::Result<BTreeSet<String>> {
+    let mut nodes: Vec<String> = consul.others_synthetic_nodes().await?.into_iter().map(|node| node.name).collect();
+    if let Some(catalog_sync) = catalog_sync {
+        nodes.push(catalog_sync.sync_node().into());
+    }
+    let mut names = BTreeSet::new();
+    for node in &nodes {
+        let reply = consul.send(&NodeServices::request(node)).await?;
+        for instance in NodeServices::read(reply.whole()?)?.services {
+            let namespace = instance.meta(meta::NAMESPACE).or(instance.meta("external-k8s-ns"));
+            if namespace.is_some_and(|namespace| inventory.namespaces.contains_key(namespace)) {
+                let name =
+                    if instance.is_proxy() { &instance.proxy.destination_service_name } else { &instance.service };
+                names.insert(name.to_ascii_lowercase());
+            }
+        }
+    }
+    Ok(names)
 }
 
 fn names_after_the_move(inventory: &Inventory<'_>, config: &Config) -> BTreeSet<String> {
@@ -75,19 +97,21 @@ fn names_after_the_move(inventory: &Inventory<'_>, config: &Config) -> BTreeSet<
     config.connect_inject.namespace_selector = Selector::default();
     let mut names: BTreeSet<String> =
         inventory.services.iter().filter_map(|service| sync::exported_name(service, &config)).collect();
-    for (workload, _) in &inventory.workloads {
-        // A bare pod of theirs, as it would be once recreated.
-        let mut workload: Workload = workload.clone();
-        if !workload.template.is_injected_by_us()
-            && workload.template.metadata.annotations.remove(keys::STATUS).is_some()
-        {
-            let spec = &mut workload.template.spec;
-            [&mut spec.containers, &mut spec.init_containers]
-                .into_iter()
-                .for_each(|list| list.retain(|one| !one.is_ours()));
-            spec.volumes.clear();
-        }
-        names.extend(inventory.assess_one(&workload, &config).2.names);
+    for found in &inventory.workloads {
+        let workload = as_recreated(&found.workload);
+        names.extend(inventory.assess(&workload, &config).member.names);
     }
     names
+}
+
+/// A bare pod that consul-k8s has injected is judged as it would be once recreated.
+fn as_recreated(workload: &Workload) -> Workload {
+    let mut workload = workload.clone();
+    let pod = &mut workload.template;
+    if !pod.is_injected_by_us() && pod.metadata.annotations.remove(keys::STATUS).is_some() {
+        pod.spec.containers.retain(|container| !container.is_ours());
+        pod.spec.init_containers.retain(|container| !container.is_ours());
+        pod.spec.volumes.clear();
+    }
+    workload
 }

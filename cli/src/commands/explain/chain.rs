@@ -1,13 +1,12 @@
 //! The links from a pod's injection to its upstreams.
 
-use std::fmt::Write;
-
-use moorline_consul::Client;
+use moorline_cluster::ServiceIndex;
+use moorline_consul::{Client, catalog::NodeServices};
 use moorline_model::{
     annotations::settings,
     checks::{assess, cross_workload, keys},
     config::Config,
-    consul::catalog::{Status, meta},
+    consul::catalog::{Check, Instance, Status, meta},
     contract::{
         self,
         injected_pod::{
@@ -22,18 +21,22 @@ use moorline_model::{
 };
 use serde_json::Value;
 
-use super::{parse, routes};
+use super::{
+    link::{Link, State},
+    parse, routes,
+};
 use crate::{
     live::{self, Cluster, tunnel},
     output::{self, Report, printable},
 };
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum State {
-    Holds,
-    Unknown,
-    Broken,
-}
+/// More near misses than this would bury the verdict.
+const MAX_NEAR_MISSES: usize = 3;
+
+/// The escape codes of a terminal's colours.
+const GREEN: u8 = 32;
+const YELLOW: u8 = 33;
+const RED: u8 = 31;
 
 fn sidecar_of(pod: &Pod) -> &str {
     let mut names = pod.spec.init_containers.iter().map(|container| container.name.as_str());
@@ -48,66 +51,62 @@ pub struct Chain<'a> {
     pub report: Report,
 }
 
+/// What Consul holds on a pod's node.
+struct OnNode {
+    consul: Client,
+    node: String,
+    services: NodeServices,
+    checks: Vec<Check>,
+}
+
 impl<'a> Chain<'a> {
     pub fn new(cluster: &'a Cluster, config: anyhow::Result<Config>) -> Self {
-        let (config, config_error) =
-            config.map_or_else(|error| (Config::default(), Some(error)), |config| (config, None));
-        Self { cluster, config, config_error, report: Report::default() }
+        let report = Report::default();
+        match config {
+            Ok(config) => Self { cluster, config, config_error: None, report },
+            Err(error) => Self { cluster, config: Config::default(), config_error: Some(error), report },
+        }
     }
 
     pub fn say(&mut self, text: &str) {
-        let _ = writeln!(self.report.text, "{}", printable(text));
+        self.report.text += &printable(text);
+        self.report.text.push('\n');
     }
 
-    /// Says whether to go on.
-    fn link(&mut self, state: State, name: &str, text: &str) -> bool {
-        let (mark, colour) = match state {
-            State::Holds => ("ok    ", 32),
-            State::Unknown => ("?     ", 33),
-            State::Broken => ("BROKEN", 31),
+    fn add(&mut self, name: &str, link: Link) {
+        let (mark, colour) = match link.state {
+            State::Holds => ("ok    ", GREEN),
+            State::Unknown => ("?     ", YELLOW),
+            State::Broken => ("BROKEN", RED),
         };
         let mark = if output::wants_colour() { format!("\x1b[{colour}m{mark}\x1b[0m") } else { mark.into() };
-        let _ = writeln!(
-            self.report.text,
-            "  {mark} {name:12} {}",
-            printable(text.trim_end()).replace('\n', &format!("\n{:22}", ""))
-        );
-        self.report.has_errors |= state == State::Broken;
-        state != State::Broken
+        // Further lines of the text stand under its first.
+        let text = printable(link.text.trim_end()).replace('\n', &format!("\n{:22}", ""));
+        self.report.text += &format!("  {mark} {name:12} {text}\n");
+        self.report.has_errors |= link.state == State::Broken;
     }
 
-    fn judged(&mut self, holds: bool, name: &str, text: &str) -> bool {
-        self.link(if holds { State::Holds } else { State::Broken }, name, text)
+    fn is_broken(&self) -> bool {
+        self.report.has_errors
     }
 
     fn show(&mut self, findings: &[Finding]) {
-        findings.iter().for_each(|finding| self.say(&format!("\n{finding}")));
-    }
-
-    async fn namespace(&mut self) -> Option<Meta> {
-        if let Some(error) =
-            self.config_error.as_ref().map(|error| format!("taking the chart's defaults, as {error:#}"))
-        {
-            self.link(State::Unknown, "values", &error);
-        }
-        match self.cluster.get(live::NAMESPACES, None, &self.cluster.namespace).await {
-            Ok(namespace) => parse::<Namespace>(&namespace?).ok().map(|namespace| namespace.metadata),
-            Err(error) => {
-                self.link(State::Unknown, "namespace", &format!("its labels are left out, as {error:#}"));
-                None
-            }
+        for finding in findings {
+            self.say(&format!("\n{finding}"));
         }
     }
 
+    /// Follows a workload that has no pod, as far as its template goes.
     pub async fn follow_template(&mut self, workload: &Workload) -> anyhow::Result<()> {
         self.say(&format!("{} {}", workload.kind.name(), workload.metadata.path()));
         let namespace = self.namespace().await;
-        let (may_start, findings) = self.services(workload, namespace.as_ref()).await?;
+        let findings = self.services(workload, namespace.as_ref()).await?;
         let hint = format!(
             "it has none; kubectl -n {} get events shows why any were refused",
             shell_word(&self.cluster.namespace)
         );
-        self.link(if may_start { State::Broken } else { State::Unknown }, "pods", &hint);
+        // Only the first broken link is shown as such.
+        self.add("pods", if self.is_broken() { Link::unknown(hint) } else { Link::broken(hint) });
         self.show(&findings);
         Ok(())
     }
@@ -117,215 +116,277 @@ impl<'a> Chain<'a> {
         self.say(&format!("Pod {}", pod.metadata.path()));
         let namespace = self.namespace().await;
         let workload = Workload::of_pod(pod.clone());
-        if !self.injection(&workload, namespace.as_ref()) {
+        self.injection(&workload, namespace.as_ref());
+        if self.is_broken() {
             return Ok(());
         }
-        let (may_start, mut findings) = self.services(&workload, namespace.as_ref()).await?;
-        if may_start && self.placement(&pod) {
-            let consul = self.consul(&pod).await;
-            if !self.report.has_errors
-                && self.containers(&pod, raw)
-                && self.gate(&pod)
-                && let Some(consul) = consul
-            {
-                let (settings, _) = settings::read(&pod, namespace.as_ref(), &self.config);
-                for declared in &settings.upstreams {
-                    let (state, text) =
-                        routes::of_upstream(&consul, &declared.upstream, settings.dataplane.is_some()).await;
-                    self.link(state, "upstream", &text);
-                }
-                if pod.has_layer_four_sidecar() {
-                    findings.extend(routes::beyond_layer_four(&consul, &pod).await);
-                }
-                if let Some(redirect) = settings.redirect.as_ref().filter(|_| pod.has_layer_four_sidecar()) {
-                    self.judged(true, "redirect", &routes::exclusions(redirect));
-                    let read = routes::of_services(self.cluster, &consul, &pod).await;
-                    for (state, text) in
-                        read.unwrap_or_else(|error| vec![(State::Unknown, format!("not read: {error:#}"))])
-                    {
-                        self.link(state, "route", &text);
-                    }
-                }
-            }
+        let mut findings = self.services(&workload, namespace.as_ref()).await?;
+        if !self.is_broken()
+            && let Some(consul) = self.start(&pod, raw).await
+        {
+            findings.extend(self.calls(&pod, namespace.as_ref(), &consul).await);
         }
         self.show(&findings);
         Ok(())
     }
 
-    fn injection(&mut self, workload: &Workload, namespace: Option<&Meta>) -> bool {
-        let pod = &workload.template;
-        if pod.is_injected_by_us() {
-            return self.judged(true, "injection", &format!("it has {INIT_CONTAINER} and {}", sidecar_of(pod)));
+    async fn namespace(&mut self) -> Option<Meta> {
+        if let Some(error) = &self.config_error {
+            self.add("values", Link::unknown(format!("taking the chart's defaults, as {error:#}")));
         }
-        let (reason, mut findings) = match decision::decide(pod, namespace, &self.config) {
-            Decision::Skip(Skip::NotAsked) => {
-                (format!("not injected: {}\nthe annotation belongs in the pod template", Skip::NotAsked), Vec::new())
+        match self.cluster.get(live::NAMESPACES, None, &self.cluster.namespace).await {
+            Ok(namespace) => Some(parse::<Namespace>(&namespace?).ok()?.metadata),
+            Err(error) => {
+                self.add("namespace", Link::unknown(format!("its labels are left out, as {error:#}")));
+                None
             }
-            Decision::Skip(reason) => (format!("not injected: {reason}"), Vec::new()),
-            Decision::Refuse(finding) => ("not injected".into(), vec![finding]),
-            Decision::Inject | Decision::Injected => ("not injected".into(), vec![advice::not_injected(pod)]),
-        };
-        findings.extend(keys::on_workload(workload, false));
-        self.judged(false, "injection", &reason);
-        self.show(&findings);
-        false
+        }
     }
 
-    async fn services(
-        &mut self,
-        workload: &Workload,
-        namespace: Option<&Meta>,
-    ) -> anyhow::Result<(bool, Vec<Finding>)> {
-        let listed = self.cluster.list(live::SERVICES, Some(&self.cluster.namespace), "").await?;
-        let index = listed.iter().map(parse::<Service>).collect::<anyhow::Result<moorline_cluster::ServiceIndex>>()?;
-        let mut assessment = assess::workload(workload, namespace, |pod| index.selecting(pod), &self.config);
+    fn injection(&mut self, workload: &Workload, namespace: Option<&Meta>) {
         let pod = &workload.template;
-        let selecting = index.selecting(&pod.metadata);
-        let picked =
-            pod.metadata.annotation(contract::keys::KUBERNETES_SERVICE).map(str::trim).filter(|name| !name.is_empty());
-        let mut text = match assessment.identity.join(" and ") {
-            names if names.is_empty() => format!("verdict {}", assessment.verdict.as_str()),
-            names => format!("verdict ok, as {names}"),
+        if pod.is_injected_by_us() {
+            self.add("injection", Link::holds(format!("it has {INIT_CONTAINER} and {}", sidecar_of(pod))));
+            return;
+        }
+        let mut text = String::from("not injected");
+        let mut findings = Vec::new();
+        match decision::decide(pod, namespace, &self.config) {
+            Decision::Skip(reason @ Skip::NotAsked) => {
+                text += &format!(": {reason}\nthe annotation belongs in the pod template")
+            }
+            Decision::Skip(reason) => text += &format!(": {reason}"),
+            Decision::Refuse(finding) => findings.push(finding),
+            Decision::Inject | Decision::Injected => findings.push(advice::not_injected(pod)),
+        }
+        findings.extend(keys::on_workload(workload, false));
+        self.add("injection", Link::broken(text));
+        self.show(&findings);
+    }
+
+    /// Adds the link for the Services that select the workload, and gives its findings.
+    async fn services(&mut self, workload: &Workload, namespace: Option<&Meta>) -> anyhow::Result<Vec<Finding>> {
+        let listed = self.cluster.list(live::SERVICES, Some(&self.cluster.namespace), "").await?;
+        let services = listed.iter().map(parse::<Service>).collect::<anyhow::Result<ServiceIndex>>()?;
+        let assessment = assess::workload(workload, namespace, |pod| services.selecting(pod), &self.config);
+        let mut findings = assessment.findings;
+        let mut text = if assessment.identity.is_empty() {
+            format!("verdict {}", assessment.verdict.as_str())
+        } else {
+            format!("verdict ok, as {}", assessment.identity.join(" and "))
         };
+
+        let pod = &workload.template;
+        let selecting = services.selecting(&pod.metadata);
         for service in &selecting {
-            let standing = match picked {
-                _ if service.is_ignored() => format!("does not count: it has {}", contract::keys::SERVICE_IGNORE),
-                Some(picked) if picked != service.name() => {
-                    format!("does not count: {} names {picked}", contract::keys::KUBERNETES_SERVICE)
-                }
-                _ => "counts".into(),
-            };
-            let _ = write!(text, "\n{} ({}) {standing}", service.name(), service.type_name());
-            assessment.findings.extend(keys::on_service(service, &self.config));
+            text += &format!("\n{} ({}) {}", service.name(), service.type_name(), standing_of(service, pod));
+            findings.extend(keys::on_service(service, &self.config));
         }
         if selecting.is_empty() {
             text.push_str("\nno Service selects it");
-            assessment
-                .findings
-                .extend(index.iter().filter_map(|service| cross_workload::near_miss(workload, service, false)).take(3));
+            let near_misses = services.iter().filter_map(|service| cross_workload::near_miss(workload, service, false));
+            findings.extend(near_misses.take(MAX_NEAR_MISSES));
         }
-        Ok((self.judged(!assessment.findings.iter().any(Finding::is_error), "Services", &text), assessment.findings))
+        self.add("Services", Link::holds_if(!findings.iter().any(Finding::is_error), text));
+        Ok(findings)
     }
 
-    fn placement(&mut self, pod: &Pod) -> bool {
-        if pod.has_ended() {
-            self.judged(true, "pod", &format!("it has ended ({}), so Consul no longer lists it", pod.status.phase));
-            return false;
+    /// Follows the pod from its address to its readiness gate. Gives a client if all of that holds and Consul can be read.
+    async fn start(&mut self, pod: &Pod, raw: &Value) -> Option<Client> {
+        if let Some(link) = why_it_has_no_address(pod) {
+            self.add("pod", link);
+            return None;
         }
-        let unscheduled = pod.condition("PodScheduled").filter(|condition| !condition.holds());
-        let detail = unscheduled.map_or("the kubelet has not set up its network", |condition| &condition.message);
-        pod.address().is_some()
-            || self.judged(false, "pod", &format!("it has no address yet, and is registered only then: {detail}"))
+        let consul = self.entries(pod).await;
+        if self.is_broken() {
+            return None;
+        }
+        self.containers(pod, raw);
+        if self.is_broken() {
+            return None;
+        }
+        self.add("gate", gate(pod));
+        if self.is_broken() { None } else { consul }
     }
 
-    /// Gives the client, if Consul can be read.
-    async fn consul(&mut self, pod: &Pod) -> Option<Client> {
-        let read = async {
-            let cluster = super::cluster_of(pod)?;
-            let consul =
-                tunnel::reach_consul(self.cluster, self.config_error.is_none().then_some(&self.config)).await?;
-            let node = cluster.node_name(&pod.spec.node_name);
-            anyhow::Ok((consul.read_node(&node).await?, node, consul))
-        };
-        let ((held, checks), node, consul) = match read.await {
-            Ok(read) => read,
+    async fn read_node(&self, pod: &Pod) -> anyhow::Result<OnNode> {
+        let node = super::cluster_of(pod)?.node_name(&pod.spec.node_name);
+        let known_config = if self.config_error.is_none() { Some(&self.config) } else { None };
+        let consul = tunnel::reach_consul(self.cluster, known_config).await?;
+        let (services, checks) = consul.read_node(&node).await?;
+        Ok(OnNode { consul, node, services, checks })
+    }
+
+    /// Adds the link for the pod's entries. Gives a client if Consul can be read.
+    async fn entries(&mut self, pod: &Pod) -> Option<Client> {
+        let OnNode { consul, node, services, checks } = match self.read_node(pod).await {
+            Ok(on_node) => on_node,
             Err(error) => {
-                self.link(State::Unknown, "Consul", &format!("not read: {error:#}"));
+                self.add("Consul", Link::unknown(format!("not read: {error:#}")));
                 return None;
             }
         };
-        let own = held.services.iter().filter(|instance| instance.meta(meta::POD_UID) == Some(&pod.metadata.uid));
-        let rows = own.map(|instance| {
-            let check = checks.iter().filter(|check| check.service_id == instance.id).max_by_key(|check| check.status);
-            let (status, output) = check.map_or((Status::Critical, "no check"), |check| (check.status, &check.output));
-            format!(
-                "{} at {} port {}: {} ({output})",
-                instance.service,
-                instance.address,
-                instance.port,
-                format!("{status:?}").to_lowercase()
-            )
-        });
-        match rows.collect::<Vec<_>>().join("\n") {
-            rows if !rows.is_empty() => self.judged(true, "Consul", &rows),
-            _ if self.config.consul.acls.enabled && held.node.is_none() => {
-                self.link(
-                    State::Unknown,
-                    "Consul",
-                    "it shows nothing; ACLs hide entries unless CONSUL_HTTP_TOKEN may read nodes and services",
-                );
-                return None;
-            }
-            _ => {
-                let lead = format!(
-                    "kubectl -n {} logs {} -c {INIT_CONTAINER}",
-                    shell_word(&pod.metadata.namespace),
-                    shell_word(&pod.metadata.name)
-                );
-                let controller = "kubectl get pods -A -l app.kubernetes.io/name=moorline";
-                self.judged(
-                    false,
-                    "Consul",
-                    &format!(
-                        "node {node} has no entry for this pod\nconnect-init's log: {lead}\n\
-                         the controller's pods: {controller}"
-                    ),
-                )
-            }
-        };
+        let own = services.services.iter().filter(|instance| instance.meta(meta::POD_UID) == Some(&pod.metadata.uid));
+        let rows: Vec<String> = own.map(|instance| describe_entry(instance, &checks)).collect();
+        if !rows.is_empty() {
+            self.add("Consul", Link::holds(rows.join("\n")));
+        } else if self.config.consul.acls.enabled && services.node.is_none() {
+            let text = "it shows nothing; ACLs hide entries unless CONSUL_HTTP_TOKEN may read nodes and services";
+            self.add("Consul", Link::unknown(text));
+            return None;
+        } else {
+            let text = format!(
+                "node {node} has no entry for this pod\nconnect-init's log: {}\n\
+                 the controller's pods: kubectl get pods -A -l app.kubernetes.io/name=moorline",
+                logs_command(pod, INIT_CONTAINER)
+            );
+            self.add("Consul", Link::broken(text));
+        }
         Some(consul)
     }
 
-    fn containers(&mut self, pod: &Pod, raw: &Value) -> bool {
-        let statuses = raw["status"]["initContainerStatuses"].as_array();
-        let status = |name: &str| {
-            statuses.and_then(|all| all.iter().find(|status| status["name"] == name)).unwrap_or(&Value::Null)
-        };
-        let last_words = |name: &str| {
-            let status = status(name);
-            let said = [
-                "/state/terminated/message",
-                "/lastState/terminated/message",
-                "/state/waiting/message",
-                "/state/waiting/reason",
-            ];
-            let said = said
-                .iter()
-                .find_map(|pointer| status.pointer(pointer)?.as_str())
-                .map(|text| format!("; it last said:\n{}", text.trim_end()));
-            let (namespace, pod) = (shell_word(&pod.metadata.namespace), shell_word(&pod.metadata.name));
-            format!("{}\nits log: kubectl -n {namespace} logs {pod} -c {name}", said.unwrap_or_default())
-        };
-        if status(INIT_CONTAINER)["state"]["terminated"]["exitCode"] != 0 {
-            return self.judged(false, "connect-init", &format!("it has not finished{}", last_words(INIT_CONTAINER)));
+    /// Adds the links for our init containers, in the order in which they start.
+    fn containers(&mut self, pod: &Pod, raw: &Value) {
+        let status = |name| InitStatus::of(pod, raw, name);
+        let init = status(INIT_CONTAINER);
+        if !init.has_succeeded() {
+            self.add("connect-init", init.broken("it has not finished"));
+            return;
         }
-        self.judged(true, "connect-init", "it found exactly this pod's service, and ended");
-        let check = status(REDIRECT_CHECK_CONTAINER);
-        if !check.is_null() && check["state"]["terminated"]["exitCode"] != 0 {
-            let text = format!("the CNI plugin's rules are not shown to work{}", last_words(REDIRECT_CHECK_CONTAINER));
-            return self.judged(false, "redirect", &text);
+        self.add("connect-init", Link::holds("it found exactly this pod's service, and ended"));
+
+        let redirect_check = status(REDIRECT_CHECK_CONTAINER);
+        let sidecar = status(sidecar_of(pod));
+        let wait = status(WAIT_CONTAINER);
+        if redirect_check.exists() && !redirect_check.has_succeeded() {
+            self.add("redirect", redirect_check.broken("the CNI plugin's rules are not shown to work"));
+        } else if !sidecar.has_started() {
+            self.add("sidecar", sidecar.broken("it is not up"));
+        } else if wait.exists() && !wait.has_succeeded() {
+            self.add("dependencies", wait.broken("it still waits for them"));
         }
-        if status(sidecar_of(pod))["started"] != true {
-            return self.judged(false, "sidecar", &format!("it is not up{}", last_words(sidecar_of(pod))));
-        }
-        status(WAIT_CONTAINER).is_null()
-            || status(WAIT_CONTAINER)["state"]["terminated"]["exitCode"] == 0
-            || self.judged(false, "dependencies", &format!("it still waits for them{}", last_words(WAIT_CONTAINER)))
     }
 
-    fn gate(&mut self, pod: &Pod) -> bool {
-        let unready = pod.condition("ContainersReady").filter(|condition| !condition.holds());
-        match (unready, pod.condition(contract::keys::REGISTERED)) {
-            (Some(unready), _) => self.judged(
-                false,
-                "gate",
-                &format!("Consul lists a pod as passing only when it is ready: {}", unready.message),
-            ),
-            _ if !pod.has_gate(contract::keys::REGISTERED) => self.judged(true, "gate", "switched off"),
-            (None, Some(gate)) => {
-                self.judged(gate.holds(), "gate", &format!("{} is {}: {}", gate.kind, gate.status, gate.message))
-            }
-            (None, None) => self.judged(false, "gate", "the controller has not set it"),
+    /// Adds a link for each upstream and each route. Gives the findings about traffic rules that need Envoy.
+    async fn calls(&mut self, pod: &Pod, namespace: Option<&Meta>, consul: &Client) -> Vec<Finding> {
+        let (settings, _) = settings::read(pod, namespace, &self.config);
+        for declared in &settings.upstreams {
+            let link = routes::of_upstream(consul, &declared.upstream, settings.dataplane.is_some()).await;
+            self.add("upstream", link);
         }
+        if !pod.has_layer_four_sidecar() {
+            return Vec::new();
+        }
+        let findings = routes::beyond_layer_four(consul, pod).await;
+        if let Some(redirect) = &settings.redirect {
+            self.add("redirect", Link::holds(routes::exclusions(redirect)));
+            match routes::of_services(self.cluster, consul, pod).await {
+                Ok(links) => {
+                    for link in links {
+                        self.add("route", link);
+                    }
+                }
+                Err(error) => self.add("route", Link::unknown(format!("not read: {error:#}"))),
+            }
+        }
+        findings
+    }
+}
+
+/// Says whether a Service that selects the pod counts for its identity.
+fn standing_of(service: &Service, pod: &Pod) -> String {
+    let chosen = pod.metadata.annotation(contract::keys::KUBERNETES_SERVICE).unwrap_or_default().trim();
+    if service.is_ignored() {
+        format!("does not count: it has {}", contract::keys::SERVICE_IGNORE)
+    } else if !chosen.is_empty() && chosen != service.name() {
+        format!("does not count: {} names {chosen}", contract::keys::KUBERNETES_SERVICE)
+    } else {
+        "counts".into()
+    }
+}
+
+fn why_it_has_no_address(pod: &Pod) -> Option<Link> {
+    if pod.has_ended() {
+        return Some(Link::holds(format!("it has ended ({}), so Consul no longer lists it", pod.status.phase)));
+    }
+    if pod.address().is_some() {
+        return None;
+    }
+    let cause = match pod.condition("PodScheduled") {
+        Some(scheduled) if !scheduled.holds() => &scheduled.message,
+        _ => "the kubelet has not set up its network",
+    };
+    Some(Link::broken(format!("it has no address yet, and is registered only then: {cause}")))
+}
+
+fn describe_entry(instance: &Instance, checks: &[Check]) -> String {
+    let worst = checks.iter().filter(|check| check.service_id == instance.id).max_by_key(|check| check.status);
+    let (status, output) = match worst {
+        Some(check) => (check.status, check.output.as_str()),
+        None => (Status::Critical, "no check"),
+    };
+    let status = format!("{status:?}").to_lowercase();
+    format!("{} at {} port {}: {status} ({output})", instance.service, instance.address, instance.port)
+}
+
+fn gate(pod: &Pod) -> Link {
+    if let Some(ready) = pod.condition("ContainersReady")
+        && !ready.holds()
+    {
+        return Link::broken(format!("Consul lists a pod as passing only when it is ready: {}", ready.message));
+    }
+    if !pod.has_gate(contract::keys::REGISTERED) {
+        return Link::holds("switched off");
+    }
+    match pod.condition(contract::keys::REGISTERED) {
+        Some(gate) => Link::holds_if(gate.holds(), format!("{} is {}: {}", gate.kind, gate.status, gate.message)),
+        None => Link::broken("the controller has not set it"),
+    }
+}
+
+fn logs_command(pod: &Pod, container: &str) -> String {
+    format!("kubectl -n {} logs {} -c {container}", shell_word(&pod.metadata.namespace), shell_word(&pod.metadata.name))
+}
+
+/// What the kubelet says of one init container.
+struct InitStatus<'a> {
+    pod: &'a Pod,
+    name: &'a str,
+    /// This is null for a container that the pod does not have.
+    status: &'a Value,
+}
+
+impl<'a> InitStatus<'a> {
+    fn of(pod: &'a Pod, raw: &'a Value, name: &'a str) -> Self {
+        let statuses = raw["status"]["initContainerStatuses"].as_array();
+        let status = statuses.and_then(|all| all.iter().find(|status| status["name"] == name));
+        Self { pod, name, status: status.unwrap_or(&Value::Null) }
+    }
+
+    fn exists(&self) -> bool {
+        !self.status.is_null()
+    }
+
+    fn has_started(&self) -> bool {
+        self.status["started"] == true
+    }
+
+    fn has_succeeded(&self) -> bool {
+        self.status["state"]["terminated"]["exitCode"] == 0
+    }
+
+    /// A broken link, with the container's last words and the command for its log.
+    fn broken(&self, what: &str) -> Link {
+        let places = [
+            "/state/terminated/message",
+            "/lastState/terminated/message",
+            "/state/waiting/message",
+            "/state/waiting/reason",
+        ];
+        let mut text = what.to_owned();
+        if let Some(said) = places.iter().find_map(|pointer| self.status.pointer(pointer)?.as_str()) {
+            text += &format!("; it last said:\n{}", said.trim_end());
+        }
+        Link::broken(format!("{text}\nits log: {}", logs_command(self.pod, self.name)))
     }
 }

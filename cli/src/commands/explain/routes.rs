@@ -1,7 +1,5 @@
 //! Where a pod's connections go, read from Consul as its sidecar would.
 
-use std::fmt::Write;
-
 use moorline_consul::{
     Client, Error,
     catalog::{self, Health, QueryAnswer},
@@ -11,22 +9,27 @@ use moorline_model::{
     address_index::{self, Listing, Page, Part},
     checks::layer_seven,
     consul::{
-        catalog::Status,
+        catalog::{ClusterId, Status},
         upstream::{DestinationType, Upstream},
     },
     contract::redirect::Redirect,
     finding::Finding,
     identity::Identity,
     kubernetes::{Pod, Service},
-    routing::chain::{Branch, Target},
+    routing::chain::{Branch, Plan, Target},
 };
+use std::net::IpAddr;
 
-use super::{chain::State, parse};
+use super::{
+    link::{Link, State},
+    parse,
+};
 use crate::{
     live::{self, Cluster},
     output,
 };
 
+/// Each route costs several reads of Consul, and more would not fit a screen.
 const MAX_ROUTES: usize = 20;
 
 fn joined<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
@@ -46,73 +49,94 @@ pub fn exclusions(redirect: &Redirect) -> String {
         ("users", joined(&redirect.users)),
     ];
     for (what, list) in lists.iter().filter(|(_, list)| !list.is_empty()) {
-        let _ = write!(text, "\nexcluded {what}: {list}");
+        text += &format!("\nexcluded {what}: {list}");
     }
     text
 }
 
-fn tally(listed: &[Health]) -> (bool, String) {
+/// The link holds if any instance can take a connection.
+fn count_instances(listed: &[Health]) -> Link {
     let passing = listed.iter().filter(|health| health.status() != Status::Critical).count();
-    (passing > 0, format!("{passing} of {} instances passing", listed.len()))
+    Link::holds_if(passing > 0, format!(" {passing} of {} instances passing", listed.len()))
 }
 
-/// Whether every connection finds an instance, and where they go.
-async fn by_rules(consul: &Client, service: &str, datacenter: &str) -> Result<(bool, String), Error> {
+async fn plan_of(consul: &Client, service: &str, datacenter: &str) -> Result<Plan, Error> {
     let compiled =
         async |datacenter| consul.send(&CompiledChain::request(service, datacenter)).await?.json::<CompiledChain>();
+    // The local chain also tells which datacenter is our own.
     let local = compiled("").await?.chain;
-    let plan = if datacenter.is_empty() {
-        local.plan(&local.datacenter)
-    } else {
-        compiled(datacenter).await?.chain.plan(&local.datacenter)
-    };
-    let (mut all_served, mut lines) = (plan.unmet.is_empty(), Vec::new());
+    if datacenter.is_empty() {
+        return Ok(local.plan(&local.datacenter));
+    }
+    Ok(compiled(datacenter).await?.chain.plan(&local.datacenter))
+}
+
+/// Says where a service's traffic rules send connections. The link holds if every connection finds an instance.
+async fn by_rules(consul: &Client, service: &str, datacenter: &str) -> Result<Link, Error> {
+    let plan = plan_of(consul, service, datacenter).await?;
+    let mut all_are_served = plan.unmet.is_empty();
+    let mut text = String::new();
     for Branch { share, targets } in &plan.branches {
         let mut is_served = false;
         for (index, target) in targets.iter().enumerate() {
-            let (serves, tally) = tally(&catalog::list(&consul.send(&Health::of_target(target)).await?)?);
-            is_served |= serves;
-            let lead = if index == 0 { format!("{:.0}% to", share * 100.0) } else { "  failing that,".into() };
-            let is_plain = plan.branches.len() == 1
-                && targets.len() == 1
-                && target.service == service
-                && target.subset.filter.is_empty();
-            lines.push(if is_plain { format!(" {tally}") } else { format!("\n{lead} {}: {tally}", describe(target)) });
+            let instances = count_instances(&catalog::list(&consul.send(&Health::of_target(target)).await?)?);
+            is_served |= instances.state == State::Holds;
+
+            let is_only_target = plan.branches.len() == 1 && targets.len() == 1;
+            let has_no_rules = is_only_target && target.service == service && target.subset.filter.is_empty();
+            if !has_no_rules {
+                let lead = if index == 0 { format!("{:.0}% to", share * 100.0) } else { "  failing that,".into() };
+                text += &format!("\n{lead} {}:", describe(target));
+            }
+            text += &instances.text;
         }
-        all_served &= is_served;
+        all_are_served &= is_served;
     }
-    lines.extend(plan.unmet.iter().map(|unmet| format!("\n[needs-dataplane] its traffic rules have {unmet}")));
-    Ok((all_served, lines.concat()))
+    for unmet in &plan.unmet {
+        text += &format!("\n[needs-dataplane] its traffic rules have {unmet}");
+    }
+    Ok(Link::holds_if(all_are_served, text))
 }
 
-fn describe(Target { service, datacenter, subset }: &Target) -> String {
-    let with = |word: &str, text: &str| if text.is_empty() { String::new() } else { format!(" {word} {text}") };
-    format!("{service}{}{}", with("in", datacenter), with("where", &subset.filter))
+fn describe(target: &Target) -> String {
+    let mut text = target.service.clone();
+    if !target.datacenter.is_empty() {
+        text += &format!(" in {}", target.datacenter);
+    }
+    if !target.subset.filter.is_empty() {
+        text += &format!(" where {}", target.subset.filter);
+    }
+    text
 }
 
-pub async fn of_upstream(consul: &Client, upstream: &Upstream, has_envoy: bool) -> (State, String) {
+pub async fn of_upstream(consul: &Client, upstream: &Upstream, has_envoy: bool) -> Link {
+    let mut link = match follow_upstream(consul, upstream, has_envoy).await {
+        Ok(link) => link,
+        Err(error) => Link::unknown(format!(" {error}")),
+    };
+    link.text = format!("{} on {}:{}", upstream.destination_name, upstream.listen_address(), link.text);
+    link
+}
+
+async fn follow_upstream(consul: &Client, upstream: &Upstream, has_envoy: bool) -> Result<Link, Error> {
     let name = &upstream.destination_name;
-    let outcome = match (upstream.beyond_layer_four(), upstream.destination_type) {
-        (Some(feature), _) if has_envoy => Ok((true, format!(" through {feature}, which is not followed here"))),
-        (None, DestinationType::Service) if has_envoy => {
-            let listed = consul
-                .send(&Health::of_proxies(name, &upstream.datacenter))
-                .await
-                .and_then(|reply| catalog::list(&reply));
-            listed.map(|listed| (true, format!(" {}, before Envoy's traffic rules", tally(&listed).1)))
+    if let Some(feature) = upstream.beyond_layer_four() {
+        if has_envoy {
+            return Ok(Link::holds(format!(" through {feature}, which is not followed here")));
         }
-        (Some(feature), _) => Ok((false, format!(" [needs-dataplane] it needs {feature}"))),
-        (None, DestinationType::Service) => by_rules(consul, name, &upstream.datacenter).await,
-        (None, DestinationType::PreparedQuery) => {
-            let answer = consul.send(&QueryAnswer::request(name)).await.and_then(|reply| reply.json::<QueryAnswer>());
-            answer.map(|answer| tally(&answer.nodes)).map(|(serves, tally)| (serves, format!(" {tally}")))
+        return Ok(Link::broken(format!(" [needs-dataplane] it needs {feature}")));
+    }
+    match upstream.destination_type {
+        DestinationType::Service if has_envoy => {
+            let listed = catalog::list(&consul.send(&Health::of_proxies(name, &upstream.datacenter)).await?)?;
+            Ok(Link::holds(format!("{}, before Envoy's traffic rules", count_instances(&listed).text)))
         }
-    };
-    let (state, text) = match outcome {
-        Ok((serves, text)) => (if serves { State::Holds } else { State::Broken }, text),
-        Err(error) => (State::Unknown, format!(" {error}")),
-    };
-    (state, format!("{name} on {}:{text}", upstream.listen_address()))
+        DestinationType::Service => by_rules(consul, name, &upstream.datacenter).await,
+        DestinationType::PreparedQuery => {
+            let answer: QueryAnswer = consul.send(&QueryAnswer::request(name)).await?.json()?;
+            Ok(count_instances(&answer.nodes))
+        }
+    }
 }
 
 /// What Consul's config entries ask of this pod that its sidecar cannot do.
@@ -127,47 +151,44 @@ pub async fn beyond_layer_four(consul: &Client, pod: &Pod) -> Vec<Finding> {
             Err(error) => output::note(&format!("note: Consul's {entry} entries are left out, as {error}")),
         }
     }
-    layer_seven::on_pod(
-        pod,
-        &Identity::recorded(pod).map(|identity| identity.names()).unwrap_or_default(),
-        demands.iter(),
-    )
+    let names = Identity::recorded(pod).map(|identity| identity.names()).unwrap_or_default();
+    layer_seven::on_pod(pod, &names, demands.iter())
 }
 
-/// The Services of the pod's namespace. It may never call them, so none counts as broken.
-pub async fn of_services(cluster: &Cluster, consul: &Client, pod: &Pod) -> anyhow::Result<Vec<(State, String)>> {
-    let id = super::cluster_of(pod)?;
+/// A link for each Service of the pod's namespace. The pod may never call one, so none counts as broken.
+pub async fn of_services(cluster: &Cluster, consul: &Client, pod: &Pod) -> anyhow::Result<Vec<Link>> {
+    let cluster_id = super::cluster_of(pod)?;
     let services = cluster.list(live::SERVICES, Some(&pod.metadata.namespace), "").await?;
-    let mut routes = Vec::new();
+    let mut links = Vec::new();
     for service in services.iter().take(MAX_ROUTES) {
         let service: Service = parse(service)?;
-        let Some(address) = service.cluster_ips().next() else {
-            let text = format!("{} (headless): each meshed pod's own address by mTLS", service.name());
-            routes.extend(service.is_headless().then_some((State::Holds, text)));
-            continue;
-        };
-        let reply = consul.send(&Health::of_address_index(Part::Page(address_index::page_of(address)), &id)).await?;
-        let (holds, text) = match catalog::address_index_part::<Page>(&reply)?
-            .and_then(|mut page| page.remove(&address))
-        {
-            Some(Listing::OutsideMesh) => (true, "outside the mesh".into()),
-            Some(Listing::Service(listing)) => match listing.main {
-                Some(main) => {
-                    let (serves, text) = by_rules(consul, &main.name, "").await?;
-                    (serves, format!("mTLS to {} on port {}:{text}", main.name, joined(&main.ports)))
-                }
-                None => {
-                    (!listing.names.is_empty(), format!("mTLS to the pods that it selects: {}", joined(&listing.names)))
-                }
-            },
-            _ => (false, "refused, as the address index does not list it".into()),
-        };
-        routes.push((
-            if holds { State::Holds } else { State::Unknown },
-            format!("{} ({address}): {text}", service.name()),
-        ));
+        if let Some(address) = service.cluster_ips().next() {
+            let link = of_cluster_ip(consul, address, &cluster_id).await?;
+            let text = format!("{} ({address}): {}", service.name(), link.text);
+            links.push(if link.state == State::Holds { Link::holds(text) } else { Link::unknown(text) });
+        } else if service.is_headless() {
+            links.push(Link::holds(format!("{} (headless): each meshed pod's own address by mTLS", service.name())));
+        }
     }
-    let rest = services.len().saturating_sub(MAX_ROUTES);
-    routes.extend((rest > 0).then(|| (State::Unknown, format!("and {rest} more Services"))));
-    Ok(routes)
+    if services.len() > MAX_ROUTES {
+        links.push(Link::unknown(format!("and {} more Services", services.len() - MAX_ROUTES)));
+    }
+    Ok(links)
+}
+
+async fn of_cluster_ip(consul: &Client, address: IpAddr, cluster: &ClusterId) -> Result<Link, Error> {
+    let request = Health::of_address_index(Part::Page(address_index::page_of(address)), cluster);
+    let mut page: Page = catalog::address_index_part(&consul.send(&request).await?)?.unwrap_or_default();
+    let listing = match page.remove(&address) {
+        Some(Listing::Service(listing)) => listing,
+        Some(Listing::OutsideMesh) => return Ok(Link::holds("outside the mesh")),
+        _ => return Ok(Link::broken("refused, as the address index does not list it")),
+    };
+    let Some(main) = listing.main else {
+        let text = format!("mTLS to the pods that it selects: {}", joined(&listing.names));
+        return Ok(Link::holds_if(!listing.names.is_empty(), text));
+    };
+    let mut link = by_rules(consul, &main.name, "").await?;
+    link.text = format!("mTLS to {} on port {}:{}", main.name, joined(&main.ports), link.text);
+    Ok(link)
 }

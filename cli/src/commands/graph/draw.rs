@@ -5,7 +5,10 @@ use std::{
     fmt::Write,
 };
 
-use moorline_model::{annotations::dependencies::Dependency, checks::graph::Graph};
+use moorline_model::{
+    annotations::dependencies::Dependency,
+    checks::graph::{self, Graph, Member},
+};
 use serde::Serialize;
 
 use crate::output;
@@ -13,7 +16,7 @@ use crate::output;
 /// Deeper branches are drawn as trees of their own.
 const MAX_DEPTH: usize = 24;
 
-/// Its JSON is `-o json`.
+/// The graph as it is shown. `-o json` prints this struct, so its fields are a promise to users.
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Drawing {
@@ -23,6 +26,9 @@ pub struct Drawing {
     start_order: Vec<Vec<String>>,
     /// Workloads on a cycle, or behind one.
     blocked: Vec<String>,
+    /// The index of each node, by its id.
+    #[serde(skip)]
+    indexes: HashMap<String, usize>,
 }
 
 #[derive(Default, Serialize)]
@@ -30,9 +36,10 @@ pub struct Node {
     /// `Kind/namespace/name`, or the dependency as written if no workload provides it.
     id: String,
     label: String,
-    /// In Consul.
+    /// Its names in Consul.
     pub names: BTreeSet<String>,
     pub health: BTreeMap<String, Health>,
+    /// The edges that leave it, by their index.
     #[serde(skip)]
     edges: Vec<usize>,
 }
@@ -50,16 +57,18 @@ struct Edge {
     kind: &'static str,
     target: String,
     #[serde(skip)]
-    ends: (usize, usize),
+    from_index: usize,
+    #[serde(skip)]
+    to_index: usize,
 }
 
 impl Node {
     fn caption(&self) -> String {
-        let health = self
-            .health
-            .iter()
-            .map(|(name, health)| format!(" [{name}: {}/{} passing]", health.passing, health.instances));
-        format!("{}{}", self.label, health.collect::<String>())
+        let mut caption = self.label.clone();
+        for (name, health) in &self.health {
+            caption += &format!(" [{name}: {}/{} passing]", health.passing, health.instances);
+        }
+        caption
     }
 }
 
@@ -72,56 +81,72 @@ impl Edge {
 impl Drawing {
     /// Leaves out the workloads that neither call nor are called.
     pub fn of(graph: &Graph<'_>) -> Self {
-        let (mut drawing, mut places) = (Self::default(), HashMap::new());
-        let of_member = |index: usize| {
-            let member = &graph.members[index];
-            let id = format!("{}/{}", member.workload.kind.name(), member.label());
-            (Node { id, label: member.label(), names: member.names.clone(), ..Node::default() }, Some(member.wave))
-        };
-        for (index, member) in graph.members.iter().enumerate() {
+        let mut drawing = Self::default();
+        for member in &graph.members {
             for edge in &member.edges {
-                let (kind, target) =
-                    (if edge.is_upstream { "upstream" } else { "depends-on" }, edge.target.to_string());
-                let outside = edge.providers.is_empty().then(|| {
-                    let name =
-                        if let Dependency::Service { name, .. } = &edge.target { Some(name.to_string()) } else { None };
-                    let id = name.clone().unwrap_or_else(|| target.clone());
-                    (
-                        Node {
-                            label: format!("{id} (outside)"),
-                            id,
-                            names: name.into_iter().collect(),
-                            ..Node::default()
-                        },
-                        None,
-                    )
-                });
-                for provider in edge.providers.iter().copied().map(of_member).chain(outside) {
-                    let [from, to] = [of_member(index), provider].map(|node| drawing.place(node, &mut places));
-                    drawing.nodes[from].edges.push(drawing.edges.len());
-                    let ends = (from, to);
-                    let [from, to] = [from, to].map(|end| drawing.nodes[end].id.clone());
-                    drawing.edges.push(Edge { from, to, kind, target: target.clone(), ends });
+                let from = drawing.add_member(member);
+                for &provider in &edge.providers {
+                    let to = drawing.add_member(&graph.members[provider]);
+                    drawing.add_edge(from, to, edge);
+                }
+                if edge.providers.is_empty() {
+                    let to = drawing.add_outsider(&edge.target);
+                    drawing.add_edge(from, to, edge);
                 }
             }
         }
         drawing
     }
 
-    /// The wave is absent for what lies outside, and empty for a workload that cannot start.
-    fn place(&mut self, (node, wave): (Node, Option<Option<usize>>), places: &mut HashMap<String, usize>) -> usize {
-        *places.entry(node.id.clone()).or_insert_with(|| {
-            match wave {
-                Some(Some(wave)) => {
-                    self.start_order.resize(self.start_order.len().max(wave + 1), Vec::new());
-                    self.start_order[wave].push(node.id.clone());
+    /// Gives the index of the workload's node.
+    fn add_member(&mut self, member: &Member<'_>) -> usize {
+        let id = format!("{}/{}", member.workload.kind.name(), member.label());
+        if let Some(&index) = self.indexes.get(&id) {
+            return index;
+        }
+        match member.wave {
+            Some(wave) => {
+                if self.start_order.len() <= wave {
+                    self.start_order.resize(wave + 1, Vec::new());
                 }
-                Some(None) => self.blocked.push(node.id.clone()),
-                None => {}
+                self.start_order[wave].push(id.clone());
             }
-            self.nodes.push(node);
-            self.nodes.len() - 1
-        })
+            None => self.blocked.push(id.clone()),
+        }
+        self.add_node(Node { id, label: member.label(), names: member.names.clone(), ..Node::default() })
+    }
+
+    /// Gives the index of the node for a target that no workload provides.
+    fn add_outsider(&mut self, target: &Dependency) -> usize {
+        let mut node = Node { id: target.to_string(), ..Node::default() };
+        if let Dependency::Service { name, .. } = target {
+            node.id = name.to_string();
+            node.names.insert(name.to_string());
+        }
+        node.label = format!("{} (outside)", node.id);
+        match self.indexes.get(&node.id) {
+            Some(&index) => index,
+            None => self.add_node(node),
+        }
+    }
+
+    fn add_node(&mut self, node: Node) -> usize {
+        let index = self.nodes.len();
+        self.indexes.insert(node.id.clone(), index);
+        self.nodes.push(node);
+        index
+    }
+
+    fn add_edge(&mut self, from_index: usize, to_index: usize, edge: &graph::Edge) {
+        self.nodes[from_index].edges.push(self.edges.len());
+        self.edges.push(Edge {
+            from: self.nodes[from_index].id.clone(),
+            to: self.nodes[to_index].id.clone(),
+            kind: if edge.is_upstream { "upstream" } else { "depends-on" },
+            target: edge.target.to_string(),
+            from_index,
+            to_index,
+        });
     }
 
     pub fn json(&self) -> String {
@@ -132,8 +157,10 @@ impl Drawing {
         if self.nodes.is_empty() {
             return "No workload has dependencies or upstreams.\n".into();
         }
-        let called: BTreeSet<usize> = self.edges.iter().map(|edge| edge.ends.1).collect();
-        let (mut text, mut drawn) = (String::new(), vec![false; self.nodes.len()]);
+        let called: BTreeSet<usize> = self.edges.iter().map(|edge| edge.to_index).collect();
+        let mut text = String::new();
+        let mut drawn = vec![false; self.nodes.len()];
+        // The nodes that nobody calls come first. Of the others, only those on a cycle or past the depth limit are left.
         let (roots, others): (Vec<usize>, Vec<usize>) = (0..self.nodes.len()).partition(|node| !called.contains(node));
         for root in roots.into_iter().chain(others) {
             if !drawn[root] && !self.nodes[root].edges.is_empty() {
@@ -141,9 +168,10 @@ impl Drawing {
                 self.branch(root, "", 0, &mut drawn, &mut text);
             }
         }
-        let labels: HashMap<&str, &str> =
-            self.nodes.iter().map(|node| (node.id.as_str(), node.label.as_str())).collect();
-        let listed = |ids: &[String]| ids.iter().map(|id| labels[id.as_str()]).collect::<Vec<_>>().join(", ");
+        let listed = |ids: &[String]| {
+            let labels: Vec<&str> = ids.iter().map(|id| self.nodes[self.indexes[id]].label.as_str()).collect();
+            labels.join(", ")
+        };
         text.push_str("\nStart order:\n");
         for (number, wave) in (1..).zip(&self.start_order) {
             let _ = writeln!(text, "  {number}. {}", listed(wave));
@@ -160,7 +188,8 @@ impl Drawing {
         let edges = &self.nodes[node].edges;
         for (position, edge) in edges.iter().map(|edge| &self.edges[*edge]).enumerate() {
             let (mark, rail) = if position + 1 == edges.len() { ("└─", "   ") } else { ("├─", "│  ") };
-            let (next, verb) = (edge.ends.1, if edge.is_upstream() { "calls" } else { "waits for" });
+            let next = edge.to_index;
+            let verb = if edge.is_upstream() { "calls" } else { "waits for" };
             let goes_on = !drawn[next] && depth < MAX_DEPTH;
             let elsewhere = if goes_on || self.nodes[next].edges.is_empty() { "" } else { " …" };
             let _ = writeln!(text, "{indent}{mark} {verb} {}: {}{elsewhere}", edge.target, self.nodes[next].caption());
@@ -171,30 +200,44 @@ impl Drawing {
     }
 
     pub fn dot(&self) -> String {
-        let quote = |text: &str| format!("\"{}\"", output::printable(text).replace('\\', "\\\\").replace('"', "\\\""));
-        let nodes = self
-            .nodes
-            .iter()
-            .enumerate()
-            .map(|(index, node)| format!("  n{index} [label={}];\n", quote(&node.caption())));
-        let edges = self.edges.iter().map(|edge| {
+        let mut text = String::from("digraph moorline {\n");
+        for (index, node) in self.nodes.iter().enumerate() {
+            text += &format!("  n{index} [label={}];\n", dot_string(&node.caption()));
+        }
+        for edge in &self.edges {
             let style = if edge.is_upstream() { ", style=dashed" } else { "" };
-            format!("  n{} -> n{} [label={}{style}];\n", edge.ends.0, edge.ends.1, quote(&edge.target))
-        });
-        format!("digraph moorline {{\n{}}}\n", nodes.chain(edges).collect::<String>())
+            text +=
+                &format!("  n{} -> n{} [label={}{style}];\n", edge.from_index, edge.to_index, dot_string(&edge.target));
+        }
+        text + "}\n"
     }
 
     pub fn mermaid(&self) -> String {
-        let escape = |c: char| {
-            if c.is_alphanumeric() || " /:.-=()[]".contains(c) { c.to_string() } else { format!("#{};", c as u32) }
-        };
-        let quote = |text: &str| format!("\"{}\"", text.chars().map(escape).collect::<String>());
-        let nodes =
-            self.nodes.iter().enumerate().map(|(index, node)| format!("  n{index}[{}]\n", quote(&node.caption())));
-        let edges = self.edges.iter().map(|edge| {
+        let mut text = String::from("flowchart LR\n");
+        for (index, node) in self.nodes.iter().enumerate() {
+            text += &format!("  n{index}[{}]\n", mermaid_string(&node.caption()));
+        }
+        for edge in &self.edges {
             let arrow = if edge.is_upstream() { "-.->" } else { "-->" };
-            format!("  n{} {arrow}|{}| n{}\n", edge.ends.0, quote(&edge.target), edge.ends.1)
-        });
-        format!("flowchart LR\n{}", nodes.chain(edges).collect::<String>())
+            text += &format!("  n{} {arrow}|{}| n{}\n", edge.from_index, mermaid_string(&edge.target), edge.to_index);
+        }
+        text
     }
+}
+
+fn dot_string(text: &str) -> String {
+    format!("\"{}\"", output::printable(text).replace('\\', "\\\\").replace('"', "\\\""))
+}
+
+/// Mermaid takes any character as `#CODE;`, so all but the harmless ones are written so.
+fn mermaid_string(text: &str) -> String {
+    let mut escaped = String::new();
+    for character in text.chars() {
+        if character.is_alphanumeric() || " /:.-=()[]".contains(character) {
+            escaped.push(character);
+        } else {
+            escaped += &format!("#{};", u32::from(character));
+        }
+    }
+    format!("\"{escaped}\"")
 }
