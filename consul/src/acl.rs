@@ -31,11 +31,13 @@ struct Listed {
 }
 
 impl Listed {
+    /// Consul keeps a login's meta only in the token's description. Gives `None` for a token that no pod of ours has made.
     fn into_login(self) -> Option<LoginToken> {
         let json = self.description.strip_prefix("token created via login: ")?;
-        let mut said: BTreeMap<String, String> = serde_json::from_str(json).ok()?;
-        let (cluster, uid) = (said.remove(meta::CLUSTER)?, said.remove(meta::POD_UID)?);
-        let (namespace, pod) = said.get(POD)?.split_once('/')?;
+        let mut login_meta: BTreeMap<String, String> = serde_json::from_str(json).ok()?;
+        let cluster = login_meta.remove(meta::CLUSTER)?;
+        let uid = login_meta.remove(meta::POD_UID)?;
+        let (namespace, pod) = login_meta.get(POD)?.split_once('/')?;
         Some(LoginToken { accessor: self.accessor, cluster, namespace: namespace.into(), pod: pod.into(), uid })
     }
 }

@@ -111,7 +111,7 @@ impl Health {
         Request::get("health/service").segment(service).query("dc", datacenter).streamed()
     }
 
-    /// Its id holds only an address and the cluster's id, so it is safe in a filter.
+    /// One part of the address index. Its id holds only an address and the cluster's id, so it is safe in a filter.
     pub fn of_address_index(part: address_index::Part, cluster: &ClusterId) -> Request {
         Self::of_service(&part.service(), "").query("filter", format!("Service.ID == \"{}\"", part.id(cluster)))
     }
@@ -141,7 +141,8 @@ impl QueryAnswer {
     }
 }
 
-/// `None` if the address index has no such part. A part that cannot be read is an error, so that it is not taken for deleted.
+/// Gives `None` if the address index has no such part. A part that cannot be read is an error, so that it is not taken
+/// for deleted.
 pub fn address_index_part<T: serde::de::DeserializeOwned>(reply: &Reply) -> Result<Option<T>, Error> {
     let listed: Option<Vec<Item<Health>>> = reply.whole()?.json()?;
     let Some(first) = listed.into_iter().flatten().next() else { return Ok(None) };

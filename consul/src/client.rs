@@ -14,11 +14,10 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderValue, Uri, response::Parts};
-use http_body_util::{BodyExt, Full, Limited};
+use http::{HeaderValue, Uri};
 use login::Session;
 use moorline_model::text::quoting::truncate;
-use moorline_process::{calls, describe};
+use moorline_process::calls;
 use servers::Learnt;
 use tokio::{sync::Mutex, time::Instant};
 
@@ -27,10 +26,11 @@ use crate::{
     message::{reply::Reply, request::Request},
     retry::{Budget, Retry},
     settings::{Credentials, Settings},
-    transport::{self, Pool},
+    transport::{Pools, Response, Transport},
 };
 
-const MAX_REPLY: usize = 256 << 20;
+/// This much of an error's body holds Consul's own words, and keeps a proxy's whole page out of the log.
+const MAX_ERROR_BODY: usize = 400;
 /// Consul has no distances from a node that does not exist, so it leaves the order as it is.
 const NO_NODE: &str = "moorline";
 
@@ -39,8 +39,8 @@ pub struct Client(pub(crate) Arc<Shared>);
 
 pub(crate) struct Shared {
     pub settings: Settings,
-    api: Pool,
-    pub grpc: Pool,
+    transport: Box<dyn Transport>,
+    /// The index of the server that is tried first.
     current: AtomicUsize,
     pub session: Mutex<Option<Session>>,
     /// Whether any request has succeeded with the token of the present login.
@@ -59,12 +59,15 @@ pub(crate) struct Block {
 
 impl Client {
     pub fn new(settings: Settings) -> anyhow::Result<Self> {
+        let pools = Pools::new(&settings)?;
+        Self::with_transport(settings, pools)
+    }
+
+    pub fn with_transport(settings: Settings, transport: impl Transport + 'static) -> anyhow::Result<Self> {
         anyhow::ensure!(!settings.servers.is_empty(), "no address for Consul");
-        let (api, grpc) = transport::pools(&settings)?;
         Ok(Self(Arc::new(Shared {
             settings,
-            api,
-            grpc,
+            transport: Box::new(transport),
             current: AtomicUsize::default(),
             session: Mutex::default(),
             token_has_worked: AtomicBool::default(),
@@ -73,12 +76,12 @@ impl Client {
         })))
     }
 
-    /// For a loop that tries something again until Consul takes it.
+    /// The back-off for a loop that tries something again until Consul takes it.
     pub fn retry(&self) -> Retry {
         Retry::within(self.0.retries.clone())
     }
 
-    /// For a caller that keeps its own back-off: waits until this client may make one more retry.
+    /// Waits until this client may make one more retry. This is for a caller that keeps its own back-off.
     pub async fn await_retry_budget(&self) {
         self.0.retries.spend().await;
     }
@@ -104,6 +107,7 @@ impl Client {
         self.send_blocking(request, None).await
     }
 
+    /// A token that Consul has lost is replaced by a new login, and the request is then sent again.
     pub(crate) async fn send_blocking(&self, request: &Request, block: Option<Block>) -> Result<Reply, Error> {
         let mut retry = self.retry();
         loop {
@@ -139,8 +143,11 @@ impl Client {
         token: Option<&str>,
         block: Option<Block>,
     ) -> Result<Reply, Error> {
-        self.on_any_server(|server| self.exchange(server, request, token, block.filter(|block| block.server == server)))
-            .await
+        self.on_any_server(|server| {
+            let block = block.filter(|block| block.server == server);
+            self.exchange(server, request, token, block)
+        })
+        .await
     }
 
     /// Tries each server once, from the one that answered last.
@@ -187,55 +194,45 @@ impl Client {
         let origin = origin(&self.0.settings.servers[server]);
         let head = http::Request::builder().method(&request.method).uri(format!("{origin}{}", request.target()));
         let started = Instant::now();
-        let outcome =
-            round_trip(&self.0.api, &origin, head, token, request.body, patience).await.and_then(|(head, body, _)| {
-                if head.status.is_success() {
-                    return Ok(Reply { headers: head.headers, server, body });
-                }
-                Err(Error::Status {
-                    status: head.status,
-                    body: truncate(String::from_utf8_lossy(&body).trim(), 400).into(),
-                })
-            });
+        let response = self.round_trip(&origin, head, token, request.body, patience).await;
         if block.is_none() {
             calls::record(calls::CONSUL, started.elapsed());
         }
-        outcome.inspect_err(|_| calls::count_error(calls::CONSUL))
+        response.and_then(|response| to_reply(response, server)).inspect_err(|_| calls::count_error(calls::CONSUL))
+    }
+
+    /// Sends one request to the server at `origin`, and waits at most `patience` for the whole answer.
+    pub(crate) async fn round_trip(
+        &self,
+        origin: &str,
+        mut head: http::request::Builder,
+        token: Option<&str>,
+        body: Bytes,
+        patience: Duration,
+    ) -> Result<Response, Error> {
+        if let Some(token) = token {
+            let mut value = HeaderValue::from_str(token)
+                .map_err(|_| Error::Local("the Consul token is not one line of text".into()))?;
+            value.set_sensitive(true);
+            head = head.header("x-consul-token", value);
+        }
+        let request = head.body(body).map_err(|error| Error::Local(error.to_string()))?;
+        let cause = match tokio::time::timeout(patience, self.0.transport.send(request)).await {
+            Ok(Ok(response)) => return Ok(response),
+            Ok(Err(cause)) => cause,
+            Err(_) => format!("no answer in {} s", patience.as_secs()),
+        };
+        Err(Error::Transport { server: origin.into(), cause })
     }
 }
 
-/// The answer's head, body and trailers.
-pub(crate) async fn round_trip(
-    pool: &Pool,
-    origin: &str,
-    mut head: http::request::Builder,
-    token: Option<&str>,
-    body: Bytes,
-    patience: Duration,
-) -> Result<(Parts, Bytes, HeaderMap), Error> {
-    if let Some(token) = token {
-        let mut value = HeaderValue::from_str(token)
-            .map_err(|_| Error::Local("the Consul token is not one line of text".into()))?;
-        value.set_sensitive(true);
-        head = head.header("x-consul-token", value);
+fn to_reply(response: Response, server: usize) -> Result<Reply, Error> {
+    let Response { status, headers, body, .. } = response;
+    if !status.is_success() {
+        let body = truncate(String::from_utf8_lossy(&body).trim(), MAX_ERROR_BODY).into();
+        return Err(Error::Status { status, body });
     }
-    let request = head.body(Full::new(body)).map_err(|error| Error::Local(error.to_string()))?;
-    let exchange = async {
-        let (head, body) = pool.request(request).await.map_err(|error| describe(&error))?.into_parts();
-        let (mut frames, mut body, mut trailers) = (Limited::new(body, MAX_REPLY), Vec::new(), HeaderMap::new());
-        // Frame by frame, as collecting them first would hold a large answer twice.
-        while let Some(frame) = frames.frame().await {
-            match frame.map_err(|error| describe(&*error))?.into_data() {
-                Ok(data) => body.extend_from_slice(&data),
-                Err(other) => trailers.extend(other.into_trailers().unwrap_or_default()),
-            }
-        }
-        Ok((head, body.into(), trailers))
-    };
-    let outcome = tokio::time::timeout(patience, exchange).await;
-    outcome
-        .unwrap_or_else(|_| Err(format!("no answer in {} s", patience.as_secs())))
-        .map_err(|cause| Error::Transport { server: origin.into(), cause })
+    Ok(Reply { headers, server, body })
 }
 
 fn origin(server: &Uri) -> String {
@@ -243,7 +240,8 @@ fn origin(server: &Uri) -> String {
 }
 
 pub(crate) fn read_secret(path: &std::path::Path) -> Result<String, Error> {
-    let text = std::fs::read_to_string(path);
-    text.map(|text| text.trim().into())
-        .map_err(|error| Error::Local(format!("cannot read {}: {error}", path.display())))
+    match std::fs::read_to_string(path) {
+        Ok(text) => Ok(text.trim().into()),
+        Err(error) => Err(Error::Local(format!("cannot read {}: {error}", path.display()))),
+    }
 }

@@ -20,8 +20,10 @@ use crate::{
     message::{item::Item, reply::Reply, request::Request},
 };
 
-/// After this many, the default counts as deny until the next refresh.
+/// After this many stale answers, the default counts as deny until the next refresh.
 const MAX_STALE_ANSWERS: usize = 4;
+/// The server's cache follows a change of the intentions within moments.
+const STALE_PAUSE: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Debug, Deserialize, PartialEq)]
 #[serde(rename_all = "PascalCase")]
@@ -46,7 +48,7 @@ impl Roots {
     }
 }
 
-/// No `Debug`: it holds a key.
+/// A service's certificate. This has no `Debug`, because it holds a key.
 #[derive(Clone, Deserialize, PartialEq)]
 pub struct Leaf {
     #[serde(rename = "CertPEM")]
@@ -96,6 +98,7 @@ impl Client {
         Ok(if has_index { matching(service) } else { Request::get("connect/intentions") })
     }
 
+    /// The intentions toward `service`, and what holds where none of them matches.
     pub async fn policy(&self, service: &SpiffeId) -> Result<Policy, Error> {
         #[derive(Deserialize)]
         struct Answer {
@@ -109,20 +112,22 @@ impl Client {
         let question = json!({"Target": service.service, "ClientCertURI": nobody.to_string()});
         let question = Request::post("agent/connect/authorize", &question);
         let matches = matching(&service.service);
-        let mut tries = 0..MAX_STALE_ANSWERS;
+        let mut stale_answers = 0;
         loop {
             let (matches, answer) = tokio::try_join!(self.send(&matches), self.send(&question))?;
-            let (intentions, answer): (_, Answer) = (intentions(&matches)?, answer.json()?);
-            // An answer from a wildcard intention says nothing of the default. It comes from the server's cache, so
-            // that intention may be gone already.
-            let is_default = !answer.reason.starts_with("Matched");
-            if is_default
-                || intentions.iter().any(|intention| intention.covers(&nobody.service))
-                || tries.next().is_none()
-            {
-                return Ok(Policy { intentions, allow_by_default: is_default && answer.authorized });
+            let intentions = intentions(&matches)?;
+            let answer: Answer = answer.json()?;
+            if !answer.reason.starts_with("Matched") {
+                return Ok(Policy { intentions, allow_by_default: answer.authorized });
             }
-            tokio::time::sleep(Duration::from_millis(50)).await;
+            // A wildcard intention has answered, which says nothing of the default. While it exists the default does not
+            // matter. But the answer comes from the server's cache, so that intention may be gone already.
+            let has_wildcard = intentions.iter().any(|intention| intention.covers(&nobody.service));
+            if has_wildcard || stale_answers == MAX_STALE_ANSWERS {
+                return Ok(Policy { intentions, allow_by_default: false });
+            }
+            stale_answers += 1;
+            tokio::time::sleep(STALE_PAUSE).await;
         }
     }
 }

@@ -17,5 +17,6 @@ pub use client::{Client, watch::Watch};
 pub use error::Error;
 pub use message::{reply::Reply, request::Request};
 pub use retry::Retry;
-pub use settings::{Credentials, Settings, Tls};
+pub use settings::{ClientCertificate, Credentials, Settings, Tls};
 pub use suitability::Unsuited;
+pub use transport::{Response, Transport};

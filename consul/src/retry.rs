@@ -14,11 +14,11 @@ use tokio::{
 
 use crate::error::Error;
 
-/// Enough for each watch of an ordinary sidecar to get over a single lost connection at once.
+/// This is enough for each watch of an ordinary sidecar to get over a single lost connection at once.
 const BURST: f64 = 16.0;
-/// While nothing succeeds. The end of an outage is then noticed within a quarter of a second.
+/// This is the rate while nothing succeeds. The end of an outage is then noticed within a quarter of a second.
 const RETRIES_PER_SECOND: f64 = 4.0;
-/// More than one, so that after an outage each retry that succeeds lets out a growing number of others.
+/// This is more than one, so that after an outage each retry that succeeds lets out a growing number of others.
 const RETRIES_PER_SUCCESS: f64 = 2.0;
 /// A refusal lasts until a person changes something, so it is asked about much less often than an outage.
 const AFTER_REFUSAL: Duration = Duration::from_secs(15);
@@ -80,7 +80,7 @@ pub struct Retry {
     budget: Arc<Budget>,
     after_outage: Backoff,
     after_refusal: Backoff,
-    /// `None` unless the last try failed.
+    /// This is `None` unless the last try has failed.
     not_before: Option<Instant>,
 }
 
@@ -139,7 +139,8 @@ mod tests {
 
     /// How many retries `requests` requests make in that time, if each always fails with `status`.
     async fn retries_of(requests: usize, status: StatusCode, time: Duration) -> usize {
-        let (budget, count) = (Arc::new(Budget::default()), Arc::new(AtomicUsize::new(0)));
+        let budget = Arc::new(Budget::default());
+        let count = Arc::new(AtomicUsize::new(0));
         let mut tasks = JoinSet::new();
         for _ in 0..requests {
             let (mut retry, count) = (Retry::within(budget.clone()), count.clone());

@@ -9,24 +9,30 @@ use moorline_model::{
 };
 use moorline_process::env;
 
-/// No `Debug`: it holds secrets.
+/// This has no `Debug`, because it holds secrets.
 #[derive(Clone, Default)]
 pub struct Settings {
     pub servers: Vec<Uri>,
     pub grpc_port: u16,
     pub tls: Tls,
     pub credentials: Credentials,
-    /// To each server. Past it, a request waits for a connection.
+    /// The most connections to each server. Past it, a request waits for one.
     pub max_connections: Option<usize>,
 }
 
 #[derive(Clone, Default)]
 pub struct Tls {
-    /// Empty for the system's roots.
+    /// When this is empty, the system's roots are trusted.
     pub ca_pem: String,
     pub server_name: Option<String>,
-    /// The files of a client certificate and its key.
-    pub client: Option<(PathBuf, PathBuf)>,
+    pub client: Option<ClientCertificate>,
+}
+
+/// The files of a client certificate and its key.
+#[derive(Clone)]
+pub struct ClientCertificate {
+    pub certificate: PathBuf,
+    pub key: PathBuf,
 }
 
 impl Tls {
@@ -44,7 +50,7 @@ pub enum Credentials {
     #[default]
     None,
     Token(String),
-    /// Read for each request, so that a rotated Secret takes effect.
+    /// The file is read for each request, so that a rotated Secret takes effect.
     TokenFile(PathBuf),
     Login {
         method: String,
@@ -63,17 +69,23 @@ impl Settings {
             );
         }
         let client = match (env::optional(names::CONSUL_CLIENT_CERT), env::optional(names::CONSUL_CLIENT_KEY)) {
-            (Some(certificate), Some(key)) => Some((certificate.into(), key.into())),
+            (Some(certificate), Some(key)) => {
+                Some(ClientCertificate { certificate: certificate.into(), key: key.into() })
+            }
             (None, None) => None,
             _ => bail!("set both {} and {}, or neither", names::CONSUL_CLIENT_CERT, names::CONSUL_CLIENT_KEY),
         };
         Ok(Self {
             servers: parse_servers(&address, secure)?,
             grpc_port: env::parsed(names::CONSUL_GRPC_PORT)?.unwrap_or(8502),
-            tls: Tls { ca_pem: authorities()?, server_name: env::optional(names::CONSUL_SERVER_NAME), client },
+            tls: Tls { ca_pem: ca_certificates()?, server_name: env::optional(names::CONSUL_SERVER_NAME), client },
             credentials: credentials()?,
             max_connections: None,
         })
+    }
+
+    pub(crate) fn uses_tls(&self) -> bool {
+        self.servers.iter().any(|server| server.scheme_str() == Some("https"))
     }
 
     /// Replaces the servers with those of a comma list of URLs.
@@ -84,23 +96,32 @@ impl Settings {
 }
 
 fn parse_servers(address: &str, secure: bool) -> anyhow::Result<Vec<Uri>> {
-    let parse = |item: &str| {
-        let scheme = if secure { "https" } else { "http" };
-        let url = if item.contains("://") { item.to_owned() } else { format!("{scheme}://{item}") };
-        let uri: Uri = url.parse().ok()?;
-        let (authority, host) = (uri.authority()?.as_str(), uri.host().filter(|host| !host.is_empty())?);
-        let is_plain = authority == host || authority == format!("{host}:{}", uri.port_u16()?);
-        let is_bare = uri.path_and_query().is_none_or(|rest| rest == "/");
-        (matches!(uri.scheme_str()?, "http" | "https") && is_plain && is_bare).then_some(uri)
-    };
-    // The address is not echoed: a mistaken one may hold a password.
-    value::list(address).map(parse).collect::<Option<Vec<_>>>().filter(|servers| !servers.is_empty()).context(
-        "Consul's address must be URLs with only a host and a port, such as https://consul.example:8501 or \
-         http://[::1]:8500, with commas between them",
-    )
+    let servers: Option<Vec<Uri>> = value::list(address).map(|item| parse_server(item, secure)).collect();
+    match servers {
+        Some(servers) if !servers.is_empty() => Ok(servers),
+        // The address is not echoed, because a mistaken one may hold a password.
+        _ => bail!(
+            "Consul's address must be URLs with only a host and a port, such as https://consul.example:8501 or \
+             http://[::1]:8500, with commas between them"
+        ),
+    }
 }
 
-fn authorities() -> anyhow::Result<String> {
+/// `secure` decides the scheme of an address that names none.
+fn parse_server(address: &str, secure: bool) -> Option<Uri> {
+    let scheme = if secure { "https" } else { "http" };
+    let url = if address.contains("://") { address.to_owned() } else { format!("{scheme}://{address}") };
+    let uri: Uri = url.parse().ok()?;
+    let host = uri.host().filter(|host| !host.is_empty())?;
+    let authority = uri.authority()?.as_str();
+
+    let is_http = matches!(uri.scheme_str()?, "http" | "https");
+    let has_only_host_and_port = authority == host || authority == format!("{host}:{}", uri.port_u16()?);
+    let has_no_path = uri.path_and_query().is_none_or(|rest| rest == "/");
+    (is_http && has_only_host_and_port && has_no_path).then_some(uri)
+}
+
+fn ca_certificates() -> anyhow::Result<String> {
     let mut files: Vec<PathBuf> = env::optional("CONSUL_CACERT").into_iter().map(PathBuf::from).collect();
     if let Some(directory) = env::optional("CONSUL_CAPATH") {
         let entries =
@@ -121,16 +142,27 @@ fn credentials() -> anyhow::Result<Credentials> {
         let meta = login_meta(&env::own_pod()?, env::optional(names::CLUSTER));
         return Ok(Credentials::Login { method, bearer_file: env::required(names::CONSUL_BEARER_FILE)?.into(), meta });
     }
-    let file = env::optional("CONSUL_HTTP_TOKEN_FILE").map(|path| Credentials::TokenFile(path.into()));
-    Ok(file.or(env::optional("CONSUL_HTTP_TOKEN").map(Credentials::Token)).unwrap_or_default())
+    if let Some(path) = env::optional("CONSUL_HTTP_TOKEN_FILE") {
+        Ok(Credentials::TokenFile(path.into()))
+    } else if let Some(token) = env::optional("CONSUL_HTTP_TOKEN") {
+        Ok(Credentials::Token(token))
+    } else {
+        Ok(Credentials::None)
+    }
 }
 
+/// The key of a login's meta that holds `namespace/name`.
 pub(crate) const POD: &str = "pod";
 
 /// What a login says of itself, so that the controller can remove its token when the pod is gone.
 pub fn login_meta(pod: &OwnPod, cluster: Option<String>) -> BTreeMap<String, String> {
-    let own = [(POD.into(), format!("{}/{}", pod.namespace, pod.name)), (meta::POD_UID.into(), pod.uid.clone())];
-    own.into_iter().chain(cluster.map(|cluster| (meta::CLUSTER.into(), cluster))).collect()
+    let mut meta = BTreeMap::new();
+    meta.insert(POD.into(), format!("{}/{}", pod.namespace, pod.name));
+    meta.insert(meta::POD_UID.into(), pod.uid.clone());
+    if let Some(cluster) = cluster {
+        meta.insert(meta::CLUSTER.into(), cluster);
+    }
+    meta
 }
 
 #[cfg(test)]
@@ -142,6 +174,10 @@ mod tests {
         let servers = parse_servers("a:8501, http://[::1]:8500/,https://c", true).unwrap();
         let printed: Vec<String> = servers.iter().map(ToString::to_string).collect();
         assert_eq!(printed, ["https://a:8501/", "http://[::1]:8500/", "https://c/"]);
+    }
+
+    #[test]
+    fn an_address_with_more_than_a_host_and_a_port_is_refused() {
         for bad in ["", "ftp://a", "http://a/ui", "http://u:p@a:1", "::1:8500", "http://a:99999", "a b"] {
             assert!(parse_servers(bad, false).is_err(), "{bad}");
         }

@@ -1,4 +1,4 @@
-//! Asks Consul whether it suits this installation. `moorline_model::mismatch` has the rules and the wording.
+//! Asks Consul whether it suits this installation. `moorline_model::checks::mismatch` has the rules and the wording.
 
 use std::net::IpAddr;
 
@@ -58,26 +58,33 @@ impl Client {
     /// Whether this sidecar could get its certificate. `pod_address` is the pod's first address, where there is a pod.
     pub async fn check_for(&self, sidecar: &Sidecar, pod_address: Option<IpAddr>) -> Result<(), Unsuited> {
         let servers = self.servers().await?;
-        let checks = async {
-            sidecar.check_versions(&servers, pod_address)?;
-            self.send(&Roots::request()).await?;
-            if sidecar.needs_grpc(&servers)
-                && let Err(error) = self.probe_grpc().await
-            {
-                return Err(self.no_grpc(&servers, &error).into());
-            }
-            Ok(())
-        };
-        let outcome = checks.await;
+        let outcome = self.check_against(&servers, sidecar, pod_address).await;
+        // Someone may be about to change the servers, so the next check must not go by what is known now.
         if let Err(Unsuited::Mismatch(_)) = outcome {
             self.forget_servers().await;
         }
         outcome
     }
 
+    async fn check_against(
+        &self,
+        servers: &Servers,
+        sidecar: &Sidecar,
+        pod_address: Option<IpAddr>,
+    ) -> Result<(), Unsuited> {
+        sidecar.check_versions(servers, pod_address)?;
+        self.send(&Roots::request()).await?;
+        if sidecar.needs_grpc(servers)
+            && let Err(error) = self.probe_grpc().await
+        {
+            return Err(self.no_grpc(servers, &error).into());
+        }
+        Ok(())
+    }
+
     pub fn no_grpc(&self, servers: &Servers, error: &Error) -> Finding {
         let settings = &self.0.settings;
-        let uses_tls = settings.servers.iter().any(|server| server.scheme_str() == Some("https"));
+        let uses_tls = settings.uses_tls();
         mismatch::no_grpc(GrpcPort { port: settings.grpc_port, uses_tls }, servers, &error.to_string())
     }
 
@@ -118,11 +125,11 @@ fn authorize(rights: &[Right]) -> Request {
 /// Reads the answer to [`authorize`].
 fn refused(rights: &[Right], answer: Result<Reply, Error>) -> Result<Vec<Right>, Error> {
     #[derive(Deserialize)]
-    struct Verdict {
+    struct Authorization {
         #[serde(rename = "Allow")]
         is_allowed: bool,
     }
-    let verdicts: Vec<Verdict> = match answer {
+    let authorizations: Vec<Authorization> = match answer {
         Ok(reply) => reply::list(&reply)?,
         Err(error) if error.is_transient() || error.is_refused_login() || error.is_unknown_token() => {
             return Err(error);
@@ -130,6 +137,6 @@ fn refused(rights: &[Right], answer: Result<Reply, Error>) -> Result<Vec<Right>,
         // ACLs are off, or a proxy keeps us from this internal path. Neither shows that a right is lacking.
         Err(_) => return Ok(Vec::new()),
     };
-    let refused = rights.iter().zip(verdicts).filter(|(_, verdict)| !verdict.is_allowed);
+    let refused = rights.iter().zip(authorizations).filter(|(_, authorization)| !authorization.is_allowed);
     Ok(refused.map(|(right, _)| right.clone()).collect())
 }

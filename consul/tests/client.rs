@@ -34,10 +34,16 @@ async fn stub(header: (&'static str, &'static str), body: &'static str) -> (Clie
 }
 
 #[tokio::test]
-async fn an_answer_thinned_by_acls_is_no_answer_and_an_empty_id_is_never_sent() {
-    let (consul, requests) = stub(("x-consul-results-filtered-by-acls", "true"), "null").await;
-    assert!(consul.deregister_service("n", "").await.is_err() && requests.try_recv().is_err());
+async fn an_answer_that_acls_have_thinned_out_is_an_error() {
+    let (consul, _requests) = stub(("x-consul-results-filtered-by-acls", "true"), "null").await;
     assert!(matches!(consul.read_node("n").await, Err(Error::Partial)));
+}
+
+#[tokio::test]
+async fn a_deregistration_with_an_empty_id_is_never_sent() {
+    let (consul, requests) = stub(("x-consul-index", "1"), "true").await;
+    assert!(consul.deregister_service("n", "").await.is_err());
+    assert!(requests.try_recv().is_err());
 }
 
 #[tokio::test]

@@ -16,6 +16,9 @@ const REPLICATION: Duration = Duration::from_secs(2);
 /// The longest time between logins to a Consul that accepts them, and then never knows their tokens.
 const LONGEST_BETWEEN_LOGINS: Duration = Duration::from_secs(60);
 
+/// A logout holds up a pod's start or its end, and the controller removes a token that is left.
+const LOGOUT_TIMEOUT: Duration = Duration::from_secs(1);
+
 pub(crate) struct Session {
     token: String,
     since: Instant,
@@ -36,9 +39,11 @@ impl Client {
             #[serde(rename = "SecretID")]
             secret: String,
         }
-        // Held across the login, so that many watches make one token.
+        // The lock is held across the login, so that many watches make one token.
         let mut session = self.0.session.lock().await;
-        if let Some(session) = session.as_ref().filter(|session| !session.is_gone) {
+        if let Some(session) = &*session
+            && !session.is_gone
+        {
             return Ok(session.token.clone());
         }
         let body = json!({"AuthMethod": method, "BearerToken": read_secret(bearer_file)?, "Meta": meta});
@@ -54,7 +59,7 @@ impl Client {
         Ok(created.secret)
     }
 
-    /// Answers "ACL not found" for `used`. Says whether the request is worth sending again.
+    /// Deals with Consul's answer "ACL not found" for the token `used`. Says whether the request is worth sending again.
     pub(crate) async fn replace_token(&self, used: Option<&str>) -> bool {
         let Credentials::Login { .. } = self.0.settings.credentials else { return false };
         let mut guard = self.0.session.lock().await;
@@ -81,10 +86,13 @@ impl Client {
             let Some(session) = self.0.session.lock().await.take() else { return Ok(()) };
             self.send_as(&Request::new(Method::POST, "acl/logout"), Some(&session.token), None).await.map(drop)
         };
-        match tokio::time::timeout(Duration::from_secs(1), farewell).await {
+        match tokio::time::timeout(LOGOUT_TIMEOUT, farewell).await {
             Ok(Ok(())) => {}
             Ok(Err(error)) => tracing::debug!(%error, "cannot log out of Consul"),
             Err(_) => tracing::debug!("no time left to log out of Consul"),
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

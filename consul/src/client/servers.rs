@@ -20,7 +20,7 @@ use crate::{
 
 /// After an upgrade of Consul, its new features are in use within this time.
 const RELEARN_AFTER: Duration = Duration::from_secs(10 * 60);
-/// Stands for servers whose version is hidden from us, but which lack the header that came in 1.9.
+/// This stands for servers whose version is hidden from us, and which lack the header that came in 1.9.
 const OLDEST_KNOWN: Version = Version::new(1, 7, 0);
 
 pub(crate) struct Learnt {
@@ -37,9 +37,9 @@ struct Listed {
 }
 
 impl Client {
-    /// Costs a request only the first time, and once what is known has grown old.
+    /// What the servers can do. This costs a request only the first time, and once what is known has grown old.
     pub async fn servers(&self) -> Result<Arc<Servers>, Error> {
-        // Held across the request, so that many callers make one.
+        // The lock is held across the request, so that many callers make one.
         let mut learnt = self.0.learnt.lock().await;
         if let Some(known) = &mut *learnt {
             if known.at.elapsed() >= RELEARN_AFTER {
@@ -56,7 +56,7 @@ impl Client {
         Ok(servers)
     }
 
-    /// For a check that waits for someone to change the servers.
+    /// Makes the next call of [`Self::servers`] ask again.
     pub(crate) async fn forget_servers(&self) {
         *self.0.learnt.lock().await = None;
     }

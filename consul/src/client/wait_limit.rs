@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-/// Consul's own default.
+/// This is Consul's own default.
 const LONG_WAIT: Duration = Duration::from_secs(300);
-/// With Consul's jitter, still under 30 s.
+/// With Consul's jitter, this is still under 30 s.
 const SHORT_WAIT: Duration = Duration::from_secs(25);
 /// One cut may be a server's restart.
 const CUTS_THAT_SHORTEN: u32 = 2;

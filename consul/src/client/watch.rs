@@ -11,20 +11,26 @@ use crate::{
     retry::Retry,
 };
 
-/// Keeps a query that returns at once, with nothing new, from spinning.
+/// This keeps a query that returns at once, with nothing new, from spinning.
 const IDLE_PAUSE: Duration = Duration::from_millis(500);
 
 /// One query, asked again and again. The first answer comes at once, and each later one after a change or the wait.
 pub struct Watch {
     client: Client,
     request: Request,
-    /// The server that gave the last answer, and that answer's index.
-    seen: Option<(usize, u64)>,
+    seen: Option<Position>,
     wanted_wait: Duration,
     wait_limit: WaitLimit,
     not_before: Instant,
     retry: Retry,
     is_failing: bool,
+}
+
+/// The server that gave an answer, and that answer's index.
+#[derive(Clone, Copy, PartialEq)]
+struct Position {
+    server: usize,
+    index: u64,
 }
 
 impl Client {
@@ -91,12 +97,13 @@ impl Watch {
 
         let started = Instant::now();
         let wait = self.wanted_wait.min(self.wait_limit.longest_wait());
-        let block = self.seen.map(|(server, index)| Block { server, index, wait });
+        let block = self.seen.map(|Position { server, index }| Block { server, index, wait });
         let outcome = self.client.send_blocking(&self.request, block).await;
         match &outcome {
             Ok(reply) => {
                 self.wait_limit.note_answer(started.elapsed());
-                let now = reply.index().map(|index| (reply.server, index.max(1)));
+                // With an index of 0, Consul would not block.
+                let now = reply.index().map(|index| Position { server: reply.server, index: index.max(1) });
                 if now.is_none() || now == self.seen {
                     self.not_before = started + IDLE_PAUSE;
                 }

@@ -60,7 +60,7 @@ fn report<T: DeserializeOwned>(json: &Value) {
     }
 }
 
-/// For a field that holds a list, or null.
+/// Reads a field that holds a list or null, and skips the items that cannot be read.
 pub(crate) fn readable_items<'de, D, T>(deserializer: D) -> Result<Vec<T>, D::Error>
 where
     D: Deserializer<'de>,

@@ -26,10 +26,10 @@ impl Reply {
     /// Hands over the readable items of a list one by one, so that a long one is never held whole.
     pub fn each<T: DeserializeOwned>(&self, take: impl FnMut(T)) -> Result<(), Error> {
         let mut json = serde_json::Deserializer::from_slice(&self.body);
-        json.deserialize_any(Each(take, PhantomData)).and_then(|()| json.end()).map_err(undecodable)
+        json.deserialize_any(Each { take, item: PhantomData }).and_then(|()| json.end()).map_err(undecodable)
     }
 
-    /// For a reader that draws conclusions from what is absent.
+    /// Fails if ACLs have hidden a part of the answer. A reader that draws conclusions from what is absent needs this.
     pub fn whole(&self) -> Result<&Self, Error> {
         if self.headers.contains_key("x-consul-results-filtered-by-acls") { Err(Error::Partial) } else { Ok(self) }
     }
@@ -49,7 +49,10 @@ fn undecodable(error: serde_json::Error) -> Error {
     Error::Decode(format!("{:?} error at byte {}; is this Consul's HTTP API?", error.classify(), error.column()))
 }
 
-struct Each<T, F>(F, PhantomData<T>);
+struct Each<T, F> {
+    take: F,
+    item: PhantomData<T>,
+}
 
 impl<'de, T: DeserializeOwned, F: FnMut(T)> Visitor<'de> for Each<T, F> {
     type Value = ();
@@ -66,7 +69,7 @@ impl<'de, T: DeserializeOwned, F: FnMut(T)> Visitor<'de> for Each<T, F> {
     fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<(), A::Error> {
         while let Some(item) = items.next_element::<Item<T>>()? {
             if let Item::Readable(item) = item {
-                self.0(item);
+                (self.take)(item);
             }
         }
         Ok(())

@@ -47,10 +47,13 @@ impl Request {
         self
     }
 
-    /// Left out when `text` is empty.
+    /// Adds a parameter, unless `text` is empty.
     #[must_use]
     pub fn query(mut self, key: &'static str, text: impl Into<String>) -> Self {
-        self.query.extend(Some((key, text.into())).filter(|(_, text)| !text.is_empty()));
+        let text = text.into();
+        if !text.is_empty() {
+            self.query.push((key, text));
+        }
         self
     }
 

@@ -22,14 +22,24 @@ use tower::Service;
 #[derive(Clone)]
 pub(crate) struct Limited {
     tcp: HttpConnector,
-    /// Empty without a limit.
-    room: Arc<[(Uri, Arc<Semaphore>)]>,
+    /// This is empty where there is no limit.
+    limits: Arc<[ServerLimit]>,
+}
+
+struct ServerLimit {
+    server: Uri,
+    room: Arc<Semaphore>,
 }
 
 impl Limited {
     pub fn new(tcp: HttpConnector, servers: &[Uri], limit: Option<usize>) -> Self {
-        let room = servers.iter().filter_map(|server| Some((server.clone(), Arc::new(Semaphore::new(limit?)))));
-        Self { tcp, room: room.collect() }
+        let mut limits = Vec::new();
+        if let Some(limit) = limit {
+            for server in servers {
+                limits.push(ServerLimit { server: server.clone(), room: Arc::new(Semaphore::new(limit)) });
+            }
+        }
+        Self { tcp, limits: limits.into() }
     }
 }
 
@@ -45,19 +55,23 @@ impl Service<Uri> for Limited {
     }
 
     fn call(&mut self, to: Uri) -> Self::Future {
-        let room = self.room.iter().find(|(server, _)| server.authority() == to.authority());
-        let (room, dial) = (room.map(|(_, room)| room.clone()), self.tcp.call(to));
+        let limit = self.limits.iter().find(|limit| limit.server.authority() == to.authority());
+        let room = limit.map(|limit| limit.room.clone());
+        let dial = self.tcp.call(to);
         Box::pin(async move {
-            let _place = if let Some(room) = room { room.acquire_owned().await.ok() } else { None };
-            Ok(Counted { stream: dial.await?, _place })
+            let permit = match room {
+                Some(room) => room.acquire_owned().await.ok(),
+                None => None,
+            };
+            Ok(Counted { stream: dial.await?, _permit: permit })
         })
     }
 }
 
-/// Gives its place back when it closes.
+/// A connection that gives its permit back when it closes.
 pub(crate) struct Counted {
     stream: TokioIo<TcpStream>,
-    _place: Option<OwnedSemaphorePermit>,
+    _permit: Option<OwnedSemaphorePermit>,
 }
 
 impl Connection for Counted {
