@@ -46,7 +46,7 @@ pub(crate) struct Pools {
     grpc: Pool,
 }
 
-/// The checks of 150,000 pods, which is the longest answer that we ask for, take about half of this.
+/// The longest answer that we ask for is the list of all checks. This leaves room for 300,000 of 800 bytes each.
 const MAX_BODY: usize = 256 << 20;
 
 /// A burst opens more connections than it uses, and idle ones count toward Consul's limit too.

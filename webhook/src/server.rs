@@ -38,7 +38,7 @@ use crate::{admission::Admission, review::Request};
 
 /// The API server takes objects of 3 MiB, and an update's review holds two.
 const MAX_BODY: usize = 6 << 20;
-/// An API server keeps a few dozen connections at most, so only a flood comes near this.
+/// An API server needs one connection for each review under way, so only a flood comes near this.
 const MAX_CONNECTIONS: usize = 1024;
 /// A client has this long for each of its handshake, its first request's head, and any body.
 const STALL: Duration = Duration::from_secs(3);

@@ -22,7 +22,7 @@ use crate::{
 
 /// A controller that still runs puts its entries back within this time.
 const SETTLING: Duration = Duration::from_secs(5);
-/// Six passes outlast the 30 s in which an uninstalled controller's pod may still run.
+/// Six passes take the 30 s for which an uninstalled controller's pod may still run.
 const MAX_PASSES: usize = 6;
 
 const EXAMPLES: &str = "\

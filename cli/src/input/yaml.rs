@@ -58,7 +58,7 @@ pub fn parse(text: &str, lines_before: usize) -> Result<Vec<Parsed>, Problem> {
 
 struct Anchor {
     value: Value,
-    /// The size of all that has been built so far.
+
     size: usize,
     /// How many levels the value has below its own.
     height: usize,
@@ -71,6 +71,7 @@ struct Builder<'a> {
     line: usize,
     anchors: HashMap<usize, Anchor>,
     lines: Vec<(Path, usize)>,
+    /// The size of all that has been built so far.
     size: usize,
     /// The size of all that anchors and aliases have copied.
     copied: usize,
