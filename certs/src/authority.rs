@@ -8,9 +8,11 @@ use rcgen::{
 use rustls::{crypto::aws_lc_rs, sign::CertifiedKey};
 use time::{Duration, OffsetDateTime};
 
+/// A CA is replaced when a third of this is left, so a rotation has four months in which to succeed.
 pub(crate) const CA_LIFETIME: Duration = Duration::days(365);
+/// A replica signs its own certificate and needs nobody for that, so the life can be short.
 pub(crate) const LEAF_LIFETIME: Duration = Duration::days(7);
-/// For an API server whose clock is behind ours.
+/// A certificate is valid from this long ago, for an API server whose clock is behind ours.
 const BACKDATE: Duration = Duration::hours(1);
 
 #[derive(Clone, PartialEq)]

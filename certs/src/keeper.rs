@@ -34,10 +34,11 @@ use crate::{
     serving::Serving,
 };
 
-/// Put on the Secret, with any value, to start a rotation.
+/// This annotation on the Secret, with any value, starts a rotation.
 const ROTATE: &str = "moorline.dev/rotate";
-/// Watches report every change; this is for the steps that time alone brings.
+/// Watches report every change, so this is only for the steps that time alone brings.
 const RECHECK: Duration = Duration::from_secs(60);
+/// A rotation's next step is due seconds after a new bundle has been published.
 const RECHECK_WHILE_NEW: Duration = Duration::from_secs(2);
 
 pub struct Names {
@@ -45,7 +46,7 @@ pub struct Names {
     pub secret: String,
     /// Whether someone else keeps the serving certificate in that Secret. Otherwise it holds our CA.
     pub is_provided: bool,
-    /// Of both webhook configurations.
+    /// The name of both webhook configurations.
     pub configuration: String,
     pub hosts: Vec<String>,
 }
@@ -56,7 +57,13 @@ pub struct Keeper {
     serving: Arc<Serving>,
     /// The last CAs read, which outlive a deleted Secret or an absent API server.
     known: Option<Authorities>,
-    published: Option<(String, Instant)>,
+    published: Option<Published>,
+}
+
+/// The `caBundle` that every webhook has.
+struct Published {
+    bundle: String,
+    since: Instant,
 }
 
 impl Keeper {
@@ -98,7 +105,7 @@ impl Keeper {
     }
 
     fn published_for(&self) -> Duration {
-        self.published.as_ref().map(|(_, since)| since.elapsed()).unwrap_or_default()
+        self.published.as_ref().map(|published| published.since.elapsed()).unwrap_or_default()
     }
 
     fn renew(&self) {
@@ -122,9 +129,13 @@ impl Keeper {
         let authorities = self.settle_secret().await.with_context(secret)?;
         let bundle = authorities.bundle();
         self.known = Some(authorities);
-        let published = self.published.take().filter(|(old, _)| *old == bundle);
+        // Taking it out leaves nothing published if the call below fails.
+        let before = self.published.take();
         let has_changed = self.publish_to_both(&bundle).await?;
-        self.published = published.filter(|_| !has_changed).or_else(|| Some((bundle, Instant::now())));
+        self.published = match before {
+            Some(before) if before.bundle == bundle && !has_changed => Some(before),
+            _ => Some(Published { bundle, since: Instant::now() }),
+        };
         self.renew();
         Ok(())
     }
@@ -147,6 +158,7 @@ impl Keeper {
         Ok(mutating || validating)
     }
 
+    /// Reads the CAs from the Secret, and stores the next step of a rotation if one is due.
     async fn settle_secret(&self) -> anyhow::Result<Authorities> {
         let (secrets, now) = (self.secrets(), OffsetDateTime::now_utc());
         let stored = calls::kubernetes(secrets.get_opt(&self.names.secret)).await?;
@@ -155,14 +167,19 @@ impl Keeper {
         let rotation_asked = secret.annotations_mut().remove(ROTATE).is_some();
         let wanted = match secret.data.as_ref().and_then(Authorities::from_data) {
             Some(current) => {
-                let is_published = self.published.as_ref().is_some_and(|(bundle, _)| *bundle == current.bundle());
+                let is_published =
+                    self.published.as_ref().is_some_and(|published| published.bundle == current.bundle());
                 let published_for = if is_published { self.published_for().try_into()? } else { time::Duration::ZERO };
                 match current.advance(Situation { now, published_for, rotation_asked })? {
                     Some(next) => next,
                     None => return Ok(current),
                 }
             }
-            None => self.known.clone().map_or_else(|| Authorities::first(now), Ok)?,
+            // A Secret that was deleted or damaged gets back the CAs that the API server still trusts.
+            None => match &self.known {
+                Some(known) => known.clone(),
+                None => Authorities::first(now)?,
+            },
         };
         secret.metadata.name = Some(self.names.secret.clone());
         secret.data = Some(wanted.to_data());
@@ -186,9 +203,12 @@ impl Keeper {
         let (api, name) = (Api::<K>::all(self.client.clone()), &self.names.configuration);
         let Some(configuration) = calls::kubernetes(api.get_opt(name)).await? else { return Ok(false) };
         let bundle = ByteString(bundle.as_bytes().to_vec());
-        let stale = hooks(&configuration).into_iter().filter(|(_, config)| config.ca_bundle.as_ref() != Some(&bundle));
-        let stale: Vec<_> =
-            stale.map(|(name, _)| json!({"name": name, "clientConfig": {"caBundle": bundle}})).collect();
+        let mut stale = Vec::new();
+        for (hook, client_config) in hooks(&configuration) {
+            if client_config.ca_bundle.as_ref() != Some(&bundle) {
+                stale.push(json!({"name": hook, "clientConfig": {"caBundle": bundle}}));
+            }
+        }
         if stale.is_empty() {
             return Ok(false);
         }

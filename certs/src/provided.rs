@@ -20,14 +20,15 @@ pub(crate) struct Provided {
 }
 
 impl Provided {
-    /// It must be for one of `hosts`.
+    /// Reads the data of a TLS Secret, whose certificate must be for one of `hosts`.
     pub fn read(data: &BTreeMap<String, ByteString>, hosts: &[String]) -> anyhow::Result<Self> {
         let field = |name: &str| data.get(name).map(|bytes| &bytes.0[..]).with_context(|| format!("it has no {name}"));
         let chain = CertificateDer::pem_slice_iter(field("tls.crt")?).collect::<Result<Vec<_>, _>>()?;
         let key = PrivateKeyDer::from_pem_slice(field("tls.key")?).ok().context("tls.key holds no private key")?;
         let leaf = chain.first().context("tls.crt holds no certificate")?;
-        let (parsed, expires) =
-            (ParsedCertificate::try_from(leaf)?, x509_parser::parse_x509_certificate(leaf)?.1.validity().not_after);
+        let parsed = ParsedCertificate::try_from(leaf)?;
+        let (_, x509) = x509_parser::parse_x509_certificate(leaf)?;
+        let expires = x509.validity().not_after;
         let mut names = hosts.iter().filter_map(|host| ServerName::try_from(host.as_str()).ok());
         ensure!(
             names.any(|name| verify_server_name(&parsed, &name).is_ok()),

@@ -7,9 +7,9 @@ use time::{Duration, OffsetDateTime};
 
 use crate::authority::{Authority, CA_LIFETIME};
 
-/// Time for every API server to load a new `caBundle`.
+/// Every API server has loaded a new `caBundle` within this time.
 const SETTLE: Duration = Duration::seconds(10);
-/// Time for every replica to serve a certificate from the new CA, even one whose watch has stalled.
+/// Every replica serves a certificate from the new CA within this time, even one whose watch has stalled.
 const OVERLAP: Duration = Duration::hours(1);
 
 pub(crate) type Data = BTreeMap<String, ByteString>;
@@ -43,19 +43,28 @@ impl Authorities {
     }
 
     pub fn to_data(&self) -> Data {
-        let next = self.next.iter().flat_map(|next| [("next.crt", &next.certificate), ("next.key", &next.key)]);
-        let previous = self.previous.iter().map(|previous| ("previous.crt", previous));
-        let all = [("ca.crt", &self.signing.certificate), ("ca.key", &self.signing.key)]
-            .into_iter()
-            .chain(next)
-            .chain(previous);
-        all.map(|(key, text)| (key.into(), ByteString(text.clone().into_bytes()))).collect()
+        let mut data = Data::new();
+        let mut put = |key: &str, pem: &str| data.insert(key.into(), ByteString(pem.into()));
+        put("ca.crt", &self.signing.certificate);
+        put("ca.key", &self.signing.key);
+        if let Some(next) = &self.next {
+            put("next.crt", &next.certificate);
+            put("next.key", &next.key);
+        }
+        if let Some(previous) = &self.previous {
+            put("previous.crt", previous);
+        }
+        data
     }
 
-    /// Oldest first, so that moving on to the next CA leaves it unchanged.
+    /// The `caBundle`. The oldest CA comes first, so that moving on to the next one leaves it unchanged.
     pub fn bundle(&self) -> String {
-        let next = self.next.iter().map(|next| &next.certificate);
-        self.previous.iter().chain([&self.signing.certificate]).chain(next).map(String::as_str).collect()
+        let mut bundle = self.previous.clone().unwrap_or_default();
+        bundle += &self.signing.certificate;
+        if let Some(next) = &self.next {
+            bundle += &next.certificate;
+        }
+        bundle
     }
 
     /// The next step, if one is due.

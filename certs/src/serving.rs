@@ -36,7 +36,7 @@ impl Serving {
         self.0.read().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
-    /// In Unix time. `None` until there is a certificate.
+    /// When the certificate expires, in Unix time. This is `None` until there is one.
     pub fn expires(&self) -> Option<i64> {
         self.issued().map(|issued| issued.expires.unix_timestamp())
     }
@@ -52,7 +52,8 @@ impl Serving {
         *self.0.write().unwrap_or_else(PoisonError::into_inner) = Some(issued);
     }
 
-    /// Goes by the wall clock, so a renewal that fell into a pause of the process is made up for.
+    /// Signs a new certificate if the CA has changed, or a third of the old one's life is left. It goes by the wall clock,
+    /// so a renewal that fell into a pause of the process is made up for.
     pub(crate) fn renew(
         &self,
         authority: &Authority,
@@ -62,7 +63,8 @@ impl Serving {
         let is_good =
             |issued: Issued| issued.issuer == authority.certificate && now - issued.at < LEAF_LIFETIME * 2 / 3;
         if !self.issued().is_some_and(is_good) {
-            let (key, issuer) = (Arc::new(authority.issue(host_names, now)?), authority.certificate.clone());
+            let key = Arc::new(authority.issue(host_names, now)?);
+            let issuer = authority.certificate.clone();
             let expires = authority.expires.min(now + LEAF_LIFETIME);
             self.serve(Issued { key, issuer, at: now, expires });
         }
@@ -93,5 +95,21 @@ mod tests {
         let first = on_day(0);
         assert_eq!(on_day(4), first);
         assert_ne!(on_day(5), first);
+    }
+
+    #[test]
+    fn asked_every_minute_for_a_month_it_signs_seven_certificates_and_none_nears_its_end() {
+        let serving = Serving::default();
+        let start = OffsetDateTime::now_utc();
+        let authority = Authority::generate(start).unwrap();
+        let mut signed_at = std::collections::BTreeSet::new();
+        for minute in 0..30 * 24 * 60 {
+            let now = start + Duration::minutes(minute);
+            serving.renew(&authority, &["webhook.test".into()], now).unwrap();
+            let issued = serving.issued().unwrap();
+            assert!(issued.expires - now > Duration::days(2));
+            signed_at.insert(issued.at);
+        }
+        assert_eq!(signed_at.len(), 7);
     }
 }
