@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard},
 };
 
-use futures::StreamExt;
+use futures::{Stream, StreamExt};
 use k8s_openapi::api::{apps::v1 as apps, batch::v1 as batch};
 use kube::{Client, api::ListParams};
 use moorline_model::{
@@ -23,15 +23,19 @@ use moorline_process::calls;
 
 use crate::{
     index::ServiceIndex,
-    object::WorkloadOf,
+    object::{Object, WorkloadOf},
     watch::{Change, changes, changes_labelled},
 };
 
+/// The pods that one Service selects are mostly alike, so a few show any conflict.
+const SAMPLE_OF_PODS: u32 = 8;
+
+/// What the watches have seen so far.
 #[derive(Debug, Default)]
 pub struct View {
     pub services: ServiceIndex,
     pub namespaces: HashMap<String, Meta>,
-    /// By namespace, then by kind and UID; only those whose pods are injected.
+    /// The workloads whose pods are injected, by namespace, and then by kind and UID.
     workloads: HashMap<String, BTreeMap<(Kind, String), Workload>>,
     has_services: bool,
     has_namespaces: bool,
@@ -73,32 +77,40 @@ impl View {
 
     /// Gives the Services that the change touched, as they were and as they are.
     pub fn apply_service(&mut self, change: Change<Service>) -> Vec<Service> {
+        let mut touched = Vec::new();
         match change {
-            Change::Put(service) => self.services.insert(service.clone()).into_iter().chain([service]).collect(),
-            Change::Gone(service) => self.services.remove(&service.metadata).into_iter().chain([service]).collect(),
+            Change::Put(service) => {
+                touched.extend(self.services.insert(service.clone()));
+                touched.push(service);
+            }
+            Change::Gone(service) => {
+                touched.extend(self.services.remove(&service.metadata));
+                touched.push(service);
+            }
             Change::Listed(uids) => {
                 self.has_services = true;
-                let gone: Vec<Service> =
-                    self.services.iter().filter(|old| !uids.contains(&old.metadata.uid)).cloned().collect();
-                gone.iter().filter_map(|service| self.services.remove(&service.metadata)).collect()
+                touched.extend(self.services.iter().filter(|old| !uids.contains(&old.metadata.uid)).cloned());
+                for gone in &touched {
+                    self.services.remove(&gone.metadata);
+                }
             }
         }
+        touched
     }
 
     pub fn workloads(&self, namespace: &str) -> impl Iterator<Item = &Workload> {
         self.workloads.get(namespace).into_iter().flat_map(BTreeMap::values)
     }
 
-    fn apply_workload<K>(&mut self, kind: Kind, change: Change<WorkloadOf<K>>, config: &Config) {
+    fn apply_workload(&mut self, kind: Kind, change: Change<Workload>, config: &Config) {
+        let is_injected =
+            |workload: &Workload| !matches!(decision::decide(&workload.template, None, config), Decision::Skip(_));
         match change {
-            Change::Put(WorkloadOf(workload, ..))
-                if !matches!(decision::decide(&workload.template, None, config), Decision::Skip(_)) =>
-            {
+            Change::Put(workload) if is_injected(&workload) => {
                 let in_namespace = self.workloads.entry(workload.metadata.namespace.clone()).or_default();
                 in_namespace.insert((kind, workload.metadata.uid.clone()), workload);
             }
-            Change::Put(WorkloadOf(Workload { metadata, .. }, ..))
-            | Change::Gone(WorkloadOf(Workload { metadata, .. }, ..)) => {
+            Change::Put(Workload { metadata, .. }) | Change::Gone(Workload { metadata, .. }) => {
                 let Some(in_namespace) = self.workloads.get_mut(&metadata.namespace) else { return };
                 in_namespace.remove(&(kind, metadata.uid));
                 if in_namespace.is_empty() {
@@ -106,17 +118,21 @@ impl View {
                 }
             }
             Change::Listed(uids) => {
-                self.workloads
-                    .values_mut()
-                    .for_each(|in_namespace| in_namespace.retain(|(of, uid), _| *of != kind || uids.contains(uid)));
+                for in_namespace in self.workloads.values_mut() {
+                    in_namespace.retain(|(its_kind, uid), _| *its_kind != kind || uids.contains(uid));
+                }
             }
         }
     }
 
     pub fn apply_namespace(&mut self, change: Change<Namespace>) {
         match change {
-            Change::Put(Namespace { metadata }) => drop(self.namespaces.insert(metadata.name.clone(), metadata)),
-            Change::Gone(Namespace { metadata }) => drop(self.namespaces.remove(&metadata.name)),
+            Change::Put(Namespace { metadata }) => {
+                self.namespaces.insert(metadata.name.clone(), metadata);
+            }
+            Change::Gone(Namespace { metadata }) => {
+                self.namespaces.remove(&metadata.name);
+            }
             Change::Listed(uids) => {
                 self.has_namespaces = true;
                 self.namespaces.retain(|_, namespace| uids.contains(&namespace.uid));
@@ -145,7 +161,7 @@ impl Cache {
         self.view.write().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Whether consul-k8s's CNI plugin is installed; `None` until that is known.
+    /// Whether consul-k8s's CNI plugin is installed. This is `None` until that is known.
     pub fn has_cni_plugin(&self) -> Option<bool> {
         let installers = &self.read().cni_installers;
         installers.are_listed.then(|| installers.exist())
@@ -155,33 +171,42 @@ impl Cache {
         self.has_cni_plugin().is_some() && self.read().is_complete()
     }
 
+    /// Keeps the cache current, and never returns.
     pub async fn follow(self, config: Config) {
-        let (cache, client) = (&self, &self.client);
-        macro_rules! workloads {
-            ($group:ident::$kind:ident) => {
-                changes::<WorkloadOf<$group::$kind>>(client)
-                    .map(|change| cache.write().apply_workload(Kind::$kind, change, &config))
-                    .count()
-            };
-        }
+        let services = self.apply_each(changes(&self.client), |view, change| {
+            view.apply_service(change);
+        });
+        let namespaces = self.apply_each(changes(&self.client), View::apply_namespace);
+        let installers = changes_labelled::<Pod>(&self.client, &cni_plugin::INSTALLER_LABELS);
+        let installers = self.apply_each(installers, |view, change| view.cni_installers.apply(&change));
         let workloads = async {
             if config.connect_inject.warn_on_apply {
                 tokio::join!(
-                    workloads!(apps::Deployment),
-                    workloads!(apps::StatefulSet),
-                    workloads!(apps::DaemonSet),
-                    workloads!(batch::CronJob)
+                    self.follow_workloads::<apps::Deployment>(Kind::Deployment, &config),
+                    self.follow_workloads::<apps::StatefulSet>(Kind::StatefulSet, &config),
+                    self.follow_workloads::<apps::DaemonSet>(Kind::DaemonSet, &config),
+                    self.follow_workloads::<batch::CronJob>(Kind::CronJob, &config),
                 );
             }
         };
-        tokio::join!(
-            changes(client).map(|change| cache.write().apply_service(change)).count(),
-            changes(client).map(|change| cache.write().apply_namespace(change)).count(),
-            changes_labelled::<Pod>(client, &cni_plugin::INSTALLER_LABELS)
-                .map(|change| cache.write().cni_installers.apply(&change))
-                .count(),
-            workloads,
-        );
+        tokio::join!(services, namespaces, installers, workloads);
+    }
+
+    async fn follow_workloads<K>(&self, kind: Kind, config: &Config)
+    where
+        WorkloadOf<K>: Object,
+    {
+        let apply = |view: &mut View, change: Change<WorkloadOf<K>>| {
+            view.apply_workload(kind, change.map(|read| read.workload), config)
+        };
+        self.apply_each(changes(&self.client), apply).await;
+    }
+
+    async fn apply_each<T>(&self, changes: impl Stream<Item = Change<T>>, apply: impl Fn(&mut View, Change<T>)) {
+        let mut changes = std::pin::pin!(changes);
+        while let Some(change) = changes.next().await {
+            apply(&mut self.write(), change);
+        }
     }
 
     /// A few of the injected pods that `service` selects. Pods are not cached, so this is a read.
@@ -190,18 +215,16 @@ impl Cache {
         let pairs = service.spec.selector.iter().map(|(key, value)| format!("{key}={value},"));
         let selector = format!("{}{}=moorline", pairs.collect::<String>(), keys::MANAGED_BY);
         let api = crate::object::api::<Pod>(&self.client, Some(&service.metadata.namespace));
-        let pods = calls::kubernetes(api.list(&ListParams::default().labels(&selector).limit(8))).await?;
+        let pods = calls::kubernetes(api.list(&ListParams::default().labels(&selector).limit(SAMPLE_OF_PODS))).await?;
         Ok(pods.into_iter().map(|item| item.object).filter(|pod| service.selects(&pod.metadata)).collect())
     }
 
-    /// Costs a read only when the namespace is newer than the cache.
+    /// This costs a read only when the namespace is newer than the cache.
     pub async fn namespace(&self, name: &str) -> anyhow::Result<Option<Meta>> {
-        let cached = self.read().namespaces.get(name).cloned();
-        match cached {
-            Some(namespace) => Ok(Some(namespace)),
-            None => {
-                Ok(crate::object::get::<Namespace>(&self.client, None, name).await?.map(|namespace| namespace.metadata))
-            }
+        if let Some(cached) = self.read().namespaces.get(name) {
+            return Ok(Some(cached.clone()));
         }
+        let read = crate::object::get::<Namespace>(&self.client, None, name).await?;
+        Ok(read.map(|namespace| namespace.metadata))
     }
 }

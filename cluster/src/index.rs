@@ -12,7 +12,8 @@ pub struct ServiceIndex {
 #[derive(Clone, Debug, Default)]
 struct NamespaceIndex {
     services: BTreeMap<String, Service>,
-    /// Label key → value → Services. Each is filed under one pair of its selector, the least crowded.
+    /// The Services' names by a label's key, and then by its value. Each Service is filed under one pair of its selector
+    /// only, which is the least crowded one.
     filed: HashMap<String, HashMap<String, BTreeSet<String>>>,
 }
 
@@ -25,8 +26,11 @@ impl NamespaceIndex {
         let service = self.services.remove(name)?;
         for (key, value) in &service.spec.selector {
             let Some(values) = self.filed.get_mut(key) else { continue };
-            if values.get_mut(value).is_some_and(|names| names.remove(name) && names.is_empty()) {
-                values.remove(value);
+            if let Some(names) = values.get_mut(value) {
+                names.remove(name);
+                if names.is_empty() {
+                    values.remove(value);
+                }
             }
             if values.is_empty() {
                 self.filed.remove(key);
@@ -43,13 +47,8 @@ impl ServiceIndex {
         let old = in_namespace.remove(service.name());
         let crowd = |(key, value): &(&String, &String)| in_namespace.filed_under(key, value).map_or(0, BTreeSet::len);
         if let Some((key, value)) = service.selector().and_then(|pairs| pairs.iter().min_by_key(crowd)) {
-            in_namespace
-                .filed
-                .entry(key.clone())
-                .or_default()
-                .entry(value.clone())
-                .or_default()
-                .insert(service.name().into());
+            let values = in_namespace.filed.entry(key.clone()).or_default();
+            values.entry(value.clone()).or_default().insert(service.name().into());
         }
         in_namespace.services.insert(service.name().into(), service);
         old
@@ -72,7 +71,7 @@ impl ServiceIndex {
         self.namespaces.values().flat_map(|in_namespace| in_namespace.services.values())
     }
 
-    /// Sorted by name.
+    /// The Services that select `pod`, sorted by name.
     pub fn selecting(&self, pod: &Meta) -> Vec<&Service> {
         let Some(in_namespace) = self.namespaces.get(&pod.namespace) else { return Vec::new() };
         let names = pod.labels.iter().filter_map(|(key, value)| in_namespace.filed_under(key, value)).flatten();
@@ -86,7 +85,9 @@ impl ServiceIndex {
 impl FromIterator<Service> for ServiceIndex {
     fn from_iter<I: IntoIterator<Item = Service>>(services: I) -> Self {
         let mut index = Self::default();
-        services.into_iter().for_each(|service| drop(index.insert(service)));
+        for service in services {
+            index.insert(service);
+        }
         index
     }
 }
@@ -108,7 +109,9 @@ mod tests {
             let (mut index, mut all) = (ServiceIndex::default(), BTreeMap::new());
             for (namespace, name, selector, stays) in steps {
                 let mut service = Service::default();
-                (service.metadata.namespace, service.metadata.name, service.spec.selector) = (namespace, name, selector);
+                service.metadata.namespace = namespace;
+                service.metadata.name = name;
+                service.spec.selector = selector;
                 let key = service.metadata.path();
                 if stays {
                     prop_assert_eq!(index.insert(service.clone()), all.insert(key, service));

@@ -21,6 +21,7 @@ use serde::{
     de::{DeserializeOwned, Error},
 };
 
+/// One of the model's trimmed objects. `Full` is the whole object, from which `kube` takes its kind and its URL.
 pub trait Object: Clone + Debug + DeserializeOwned + Send + 'static {
     type Full: Resource<DynamicType = ()>;
 
@@ -50,13 +51,17 @@ objects!(
 
 /// A workload of the kind `K`.
 #[derive(Clone, Debug)]
-pub(crate) struct WorkloadOf<K>(pub Workload, pub PhantomData<K>);
+pub(crate) struct WorkloadOf<K> {
+    pub workload: Workload,
+    kind: PhantomData<K>,
+}
 
 impl<'de, K: Resource<DynamicType = ()>> Deserialize<'de> for WorkloadOf<K> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let kind = Kind::of(&K::api_version(&()), &K::kind(&())).ok_or_else(|| D::Error::custom("no workload"))?;
         let workload = Workload::read(kind, &serde_json::Value::deserialize(deserializer)?, "");
-        workload.map(|workload| Self(workload, PhantomData)).map_err(|bad| D::Error::custom(bad.cause))
+        let workload = workload.map_err(|malformed| D::Error::custom(malformed.cause))?;
+        Ok(Self { workload, kind: PhantomData })
     }
 }
 
@@ -64,14 +69,15 @@ impl<K: Resource<DynamicType = ()> + Clone + Debug + Send + 'static> Object for 
     type Full = K;
 
     fn meta(&self) -> &Meta {
-        &self.0.metadata
+        &self.workload.metadata
     }
 
     fn meta_mut(&mut self) -> &mut Meta {
-        &mut self.0.metadata
+        &mut self.workload.metadata
     }
 }
 
+/// A trimmed object, with the one field of its metadata that `kube`'s watcher needs in its own type.
 #[derive(Clone, Debug)]
 pub struct Trimmed<T> {
     header: ObjectMeta,
@@ -126,13 +132,13 @@ pub fn api<T: Object>(client: &Client, namespace: Option<&str>) -> Api<Trimmed<T
     }
 }
 
-/// A consistent read: no older than any write that came before it.
+/// Lists objects by a consistent read, which is no older than any write that came before it.
 pub async fn list<T: Object>(client: &Client, namespace: Option<&str>) -> anyhow::Result<Vec<T>> {
     let listed = calls::kubernetes(api::<T>(client, namespace).list(&ListParams::default())).await?;
     Ok(listed.items.into_iter().map(|item| item.object).collect())
 }
 
-/// A consistent read. Text that is no Kubernetes name names nothing.
+/// Gets one object by a consistent read. Text that is no Kubernetes name names nothing.
 pub async fn get<T: Object>(client: &Client, namespace: Option<&str>, name: &str) -> anyhow::Result<Option<T>> {
     if !is_name(name) || !namespace.is_none_or(is_name) {
         return Ok(None);

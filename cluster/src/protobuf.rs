@@ -32,7 +32,8 @@ async fn send(client: Client, request: Request<Body>) -> kube::Result<Response<B
             return Ok(Response::new(json.into()));
         }
     }
-    // Also for a refusal, which only JSON can explain to the watcher, and for a proxy that passes no protobuf.
+    // JSON is also asked for after a refusal, which only it can explain to the watcher, and where a proxy passes no
+    // protobuf.
     client.send(request).await
 }
 
@@ -40,7 +41,9 @@ fn to_json(body: Bytes) -> Option<Vec<u8>> {
     let Envelope { object } = Envelope::decode(body.slice_ref(body.strip_prefix(MAGIC)?)).ok()?;
     let list = PodList::decode(object).ok()?;
     // A page that is not understood must not pass for an empty one.
-    list.metadata.as_ref().filter(|meta| !meta.resource_version.is_empty())?;
+    if list.metadata.as_ref()?.resource_version.is_empty() {
+        return None;
+    }
     serde_json::to_vec(&list).ok()
 }
 
@@ -62,8 +65,8 @@ impl Serialize for Time {
     }
 }
 
-/// Each field with its number in Kubernetes' `generated.proto`, which never changes, and its name in JSON if it has an
-/// odd one.
+/// Declares messages that are read from protobuf and written as JSON. Each field has its number from Kubernetes'
+/// `generated.proto`, which never changes, and after `as` its name in JSON if that is an odd one.
 macro_rules! messages {
     ($($name:ident { $([$($proto:tt)+] $field:ident $(as $json:literal)?: $kind:ty,)* })+) => {$(
         #[derive(Message, Serialize)]

@@ -2,14 +2,17 @@
 
 use std::collections::HashSet;
 
-use futures::{Stream, StreamExt, stream};
+use futures::{
+    Stream, StreamExt,
+    stream::{self, BoxStream},
+};
 use kube::{
     Client, Resource,
     runtime::watcher::{self, Event},
 };
 use moorline_process::{Backoff, calls, describe};
 
-use crate::object::{Object, api};
+use crate::object::{Object, Trimmed, api};
 
 #[derive(Clone, Debug)]
 pub enum Change<T> {
@@ -40,7 +43,7 @@ pub fn changes_in<T: Object>(
     changes_matching(client, namespace, watcher::Config::default())
 }
 
-/// Of the objects that have all these labels, in any namespace.
+/// The changes of the objects that have all these labels, in any namespace.
 pub(crate) fn changes_labelled<T: Object>(
     client: &Client,
     labels: &[(&str, &str)],
@@ -56,18 +59,31 @@ fn changes_matching<T: Object>(
 ) -> impl Stream<Item = Change<T>> + Send + use<T> {
     let client = if T::Full::plural(&()) == "pods" { crate::protobuf::pod_client(client) } else { client.clone() };
     let events = watcher::watcher(api::<T>(&client, namespace), selection).boxed();
-    stream::unfold((events, HashSet::new()), |(mut events, mut listed)| async move {
+    stream::unfold(Follower { events, listed: HashSet::new() }, |mut follower| async move {
+        let change = follower.next_change().await?;
+        Some((change, follower))
+    })
+}
+
+struct Follower<T> {
+    events: BoxStream<'static, watcher::Result<Event<Trimmed<T>>>>,
+    /// The UIDs of the list that is under way.
+    listed: HashSet<String>,
+}
+
+impl<T: Object> Follower<T> {
+    async fn next_change(&mut self) -> Option<Change<T>> {
         let mut outage: Option<Backoff> = None;
-        let change = loop {
-            match events.next().await? {
-                Ok(Event::Init) => listed.clear(),
+        loop {
+            match self.events.next().await? {
+                Ok(Event::Init) => self.listed.clear(),
                 Ok(Event::InitApply(item)) => {
-                    listed.insert(item.object.meta().uid.clone());
-                    break Change::Put(item.object);
+                    self.listed.insert(item.object.meta().uid.clone());
+                    return Some(Change::Put(item.object));
                 }
-                Ok(Event::InitDone) => break Change::Listed(std::mem::take(&mut listed)),
-                Ok(Event::Apply(item)) => break Change::Put(item.object),
-                Ok(Event::Delete(item)) => break Change::Gone(item.object),
+                Ok(Event::InitDone) => return Some(Change::Listed(std::mem::take(&mut self.listed))),
+                Ok(Event::Apply(item)) => return Some(Change::Put(item.object)),
+                Ok(Event::Delete(item)) => return Some(Change::Gone(item.object)),
                 Err(error) => {
                     calls::count_error(calls::KUBERNETES);
                     if outage.is_none() {
@@ -76,9 +92,8 @@ fn changes_matching<T: Object>(
                     outage.get_or_insert_default().wait().await;
                 }
             }
-        };
-        Some((change, (events, listed)))
-    })
+        }
+    }
 }
 
 /// Whether the API server has this kind, and lets us list it. Waits out an outage.

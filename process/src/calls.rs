@@ -14,7 +14,7 @@ use tokio::time::Instant;
 
 pub const CONSUL: &str = "consul";
 pub const KUBERNETES: &str = "kubernetes";
-/// For a call that does not block on purpose.
+/// A call that does not block on purpose has this long. Consul itself holds one for 7 s while it elects a leader.
 pub const TIMEOUT: Duration = Duration::from_secs(10);
 
 type Labels = [(&'static str, &'static str); 1];

@@ -39,7 +39,7 @@ pub fn cluster() -> anyhow::Result<ClusterId> {
     ClusterId::parse(&text).map_err(anyhow::Error::msg)
 }
 
-/// One for each family. Empty in a container that is not given them.
+/// The pod's address in each family. The list is empty in a container that is not given them.
 pub fn pod_addresses() -> anyhow::Result<Vec<IpAddr>> {
     let text = optional(injected_pod::env::POD_IPS).unwrap_or_default();
     let parse = |item: &str| item.parse().with_context(|| format!("{} has {item:?} in it", injected_pod::env::POD_IPS));

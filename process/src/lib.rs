@@ -37,7 +37,7 @@ pub fn start_logging(level: &str, json: bool) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// As the webhook configures an injected container. Says whether the logs are JSON.
+/// Starts the logs as the webhook has configured this container. Says whether they are JSON.
 pub fn start_logging_from_env() -> anyhow::Result<bool> {
     let json = env::parsed(injected_pod::env::LOG_JSON)?.unwrap_or(false);
     start_logging(&env::optional(injected_pod::env::LOG_LEVEL).unwrap_or_else(|| "info".into()), json)?;

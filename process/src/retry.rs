@@ -33,7 +33,7 @@ impl Backoff {
 }
 
 impl Default for Backoff {
-    /// Short enough that the catalog is right again within 5 s of an outage's end.
+    /// The delays stay short enough that the catalog is right again within 5 s of an outage's end.
     fn default() -> Self {
         Self::up_to(Duration::from_millis(800))
     }
