@@ -3,6 +3,7 @@
 
 mod dependencies;
 mod netlink;
+mod nftables;
 mod redirect_check;
 mod rules;
 mod suitability;
@@ -18,12 +19,14 @@ use moorline_model::{
     contract::{
         injected_pod::{self, env as names},
         keys,
+        redirect::Redirect,
     },
     text::quoting::truncate,
 };
 use moorline_process::env;
 use wait::Wait;
 
+/// The kubelet keeps no more of a container's termination message.
 const MAX_TERMINATION_MESSAGE: usize = 4096;
 
 #[tokio::main(flavor = "current_thread")]
@@ -87,15 +90,7 @@ async fn run() -> anyhow::Result<Option<String>> {
         Err(message) => return Ok(Some(message)),
     }
     if let Some(redirect) = env::json(names::REDIRECT)? {
-        // Another webhook may have set hostNetwork after ours, and this program may be run by hand.
-        let (pod, node) = (env::parsed::<IpAddr>(names::POD_IP)?, env::parsed(names::HOST_IP)?);
-        anyhow::ensure!(
-            pod != node && pod.is_some_and(|pod| !pod.is_loopback()),
-            "this pod has no network of its own, so its redirect rules would land on the node; set {}: \"false\"",
-            keys::TRANSPARENT_PROXY
-        );
-        rules::apply(&redirect, env::name_server())?;
-        tracing::info!("redirected this pod's traffic to its sidecar");
+        redirect_traffic(&redirect)?;
     }
     let has_redirected_envoy = matches!(sidecar, Some(Sidecar::Dataplane { is_redirected: true, .. }));
     if has_redirected_envoy && env::pod_addresses()?.iter().skip(1).any(IpAddr::is_ipv6) {
@@ -106,6 +101,21 @@ async fn run() -> anyhow::Result<Option<String>> {
     Ok(None)
 }
 
+fn redirect_traffic(redirect: &Redirect) -> anyhow::Result<()> {
+    // Another webhook may have set hostNetwork after ours, and this program may be run by hand.
+    let pod_address: Option<IpAddr> = env::parsed(names::POD_IP)?;
+    let node_address = env::parsed(names::HOST_IP)?;
+    anyhow::ensure!(
+        pod_address != node_address && pod_address.is_some_and(|address| !address.is_loopback()),
+        "this pod has no network of its own, so its redirect rules would land on the node; set {}: \"false\"",
+        keys::TRANSPARENT_PROXY
+    );
+    rules::apply(redirect, env::name_server())?;
+    tracing::info!("redirected this pod's traffic to its sidecar");
+    Ok(())
+}
+
+/// Leaves in the shared volume what the sidecar needs.
 fn hand_over(proxies: &[Instance]) -> anyhow::Result<()> {
     for (index, proxy) in proxies.iter().enumerate() {
         let service = &proxy.proxy.destination_service_name;
@@ -117,16 +127,21 @@ fn hand_over(proxies: &[Instance]) -> anyhow::Result<()> {
             write(&format!("{}-{}", injected_pod::PROXY_ID_FILE, service.replace('/', "_")), &proxy.id)?;
         }
     }
-    env::optional(names::CONSUL_CA_PEM).map(|pem| write(injected_pod::CA_FILE, &pem)).transpose()?;
+    if let Some(pem) = env::optional(names::CONSUL_CA_PEM) {
+        write(injected_pod::CA_FILE, &pem)?;
+    }
     write(injected_pod::PROXIES_FILE, &serde_json::to_string(proxies)?)
 }
 
-/// By a rename, because a rerun finds the old file read-only, and a running sidecar may be reading it.
+/// Writes by a rename, because a rerun finds the old file read-only, and a running sidecar may be reading it.
 fn write(name: &str, text: &str) -> anyhow::Result<()> {
-    let (path, draft) = (env::data_directory().join(name), env::data_directory().join(".draft"));
+    let path = env::data_directory().join(name);
+    let draft = env::data_directory().join(".draft");
     let _ = fs::remove_file(&draft);
-    fs::write(&draft, text)
-        .and_then(|()| fs::set_permissions(&draft, fs::Permissions::from_mode(0o444)))
-        .and_then(|()| fs::rename(&draft, &path))
-        .with_context(|| format!("cannot write {}", path.display()))
+    let replace = || {
+        fs::write(&draft, text)?;
+        fs::set_permissions(&draft, fs::Permissions::from_mode(0o444))?;
+        fs::rename(&draft, &path)
+    };
+    replace().with_context(|| format!("cannot write {}", path.display()))
 }

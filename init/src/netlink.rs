@@ -13,8 +13,9 @@ const ERROR_MESSAGE: u16 = 2;
 const BATCH_BEGIN: u16 = 16;
 const BATCH_END: u16 = 17;
 const NF_TABLES: u16 = 10;
-/// IPv4 and IPv6 together.
+/// This family stands for IPv4 and IPv6 together.
 const FAMILY_INET: u8 = 1;
+/// The size of a `struct nlmsghdr`.
 const HEADER: usize = 16;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -25,10 +26,21 @@ pub enum Verb {
     NewRule = 6,
 }
 
+/// One message of a transaction.
+pub struct Step {
+    pub verb: Verb,
+    pub attributes: Vec<Attribute>,
+}
+
+/// An encoded attribute: its length, its kind, and its payload, padded to four bytes.
 pub type Attribute = Vec<u8>;
 
 pub fn bytes(kind: u16, payload: &[u8]) -> Attribute {
-    let mut attribute = [&(payload.len() as u16 + 4).to_ne_bytes()[..], &kind.to_ne_bytes(), payload].concat();
+    let length = payload.len() as u16 + 4;
+    let mut attribute = Vec::new();
+    attribute.extend(length.to_ne_bytes());
+    attribute.extend(kind.to_ne_bytes());
+    attribute.extend(payload);
     attribute.resize(attribute.len().next_multiple_of(4), 0);
     attribute
 }
@@ -47,14 +59,23 @@ pub fn nested(kind: u16, attributes: &[Attribute]) -> Attribute {
 
 fn message(kind: u16, flags: u16, family: u8, resource: u16, body: &[u8]) -> Vec<u8> {
     let length = (HEADER + 4 + body.len()) as u32;
-    let header = [&length.to_ne_bytes()[..], &kind.to_ne_bytes(), &(flags | REQUEST).to_ne_bytes(), &[0; 8]].concat();
-    [&header[..], &[family, 0], &resource.to_be_bytes(), body].concat()
+    let mut message = Vec::new();
+    message.extend(length.to_ne_bytes());
+    message.extend(kind.to_ne_bytes());
+    message.extend((flags | REQUEST).to_ne_bytes());
+    // The sequence number and the sender's port are not needed for a single exchange.
+    message.extend([0; 8]);
+    // A `struct nfgenmsg` follows, with its version of 0.
+    message.extend([family, 0]);
+    message.extend(resource.to_be_bytes());
+    message.extend(body);
+    message
 }
 
 /// The kernel carries out all of `steps`, or none.
-pub fn commit(steps: &[(Verb, Vec<Attribute>)]) -> io::Result<()> {
+pub fn commit(steps: &[Step]) -> io::Result<()> {
     let mut batch = message(BATCH_BEGIN, 0, 0, NF_TABLES, &[]);
-    for (index, (verb, attributes)) in steps.iter().enumerate() {
+    for (index, Step { verb, attributes }) in steps.iter().enumerate() {
         let flags = if *verb == Verb::DeleteTable { 0 } else { CREATE | APPEND };
         let flags = if index + 1 == steps.len() { flags | ACKNOWLEDGE } else { flags };
         batch.extend(message(NF_TABLES << 8 | *verb as u16, flags, FAMILY_INET, 0, &attributes.concat()));
@@ -67,8 +88,10 @@ pub fn commit(steps: &[(Verb, Vec<Attribute>)]) -> io::Result<()> {
     // The kernel has answered by now, and any failure comes before the last step's acknowledgement.
     let mut answer = [0; HEADER + 4];
     net::recv(&socket, &mut answer, RecvFlags::DONTWAIT)?;
-    let [_, _, _, _, kind_0, kind_1, .., a, b, c, d] = answer;
-    match (u16::from_ne_bytes([kind_0, kind_1]), i32::from_ne_bytes([a, b, c, d])) {
+    // An acknowledgement is an error message whose code, right after the header, is 0.
+    let kind = u16::from_ne_bytes([answer[4], answer[5]]);
+    let code = i32::from_ne_bytes([answer[HEADER], answer[HEADER + 1], answer[HEADER + 2], answer[HEADER + 3]]);
+    match (kind, code) {
         (ERROR_MESSAGE, 0) => Ok(()),
         (ERROR_MESSAGE, code) => Err(io::Error::from_raw_os_error(-code)),
         _ => Err(io::Error::other("the kernel did not acknowledge the rules")),

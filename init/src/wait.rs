@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use moorline_consul::{Client, Error, Unsuited, catalog::NodeServices};
+use moorline_consul::{Client, Error, Reply, Request, Unsuited, catalog::NodeServices};
 use moorline_model::{
     checks::mismatch::Sidecar,
     consul::catalog::{Instance, meta},
@@ -53,52 +53,60 @@ impl Wait {
             node = self.node,
             "waiting for this pod's service in Consul"
         );
-        let mut request = NodeServices::request(&self.node);
-        // A filter has no escape for every character, and only saves bytes: the model picks by UID again.
-        if uid.chars().all(|c| c.is_ascii_alphanumeric() || c == '-') {
-            request = request.query("filter", format!("Meta[\"{}\"] == \"{uid}\"", meta::POD_UID));
-        }
-        let mut watch = self.consul.watch(request);
+        let mut watch = self.consul.watch(entries_of(&self.node, uid));
         watch.set_wait(REMINDER);
-        let (timeout, mut grace, mut reminded) = (self.deadline(), None, self.started);
+
+        // What keeps the pod from starting, as far as is known.
         let mut obstacle = Some(startup::consul_unreachable(&self.consul.address(), "no answer yet"));
         let mut shown: Option<Finding> = None;
-        while let Ok(answer) = timeout_at(grace.unwrap_or(timeout), watch.next()).await {
-            obstacle =
-                match answer.and_then(|reply| NodeServices::read(&reply)).map(|node| self.pod.progress(&node.services))
-                {
-                    Ok(Progress::Registered(proxies)) => {
-                        self.is_registered.set(true);
-                        return Ok(proxies);
-                    }
-                    Ok(Progress::Blocked(finding)) => Some(finding),
-                    Ok(Progress::Waiting) => None,
-                    Err(error) => Some(self.explain(&error)),
-                };
-            if obstacle.is_none() && reminded.elapsed() >= REMINDER {
-                reminded = Instant::now();
-                tracing::info!(
-                    "still waiting, as Moorline's controller has not registered this pod; if it may not, this \
-                     pod's Events and the controller's log name the value to set"
-                );
+        let mut end_of_grace = None;
+        let mut reminded_at = self.started;
+        while let Ok(answer) = timeout_at(end_of_grace.unwrap_or(self.deadline()), watch.next()).await {
+            obstacle = match self.progress(answer) {
+                Progress::Registered(proxies) => {
+                    self.is_registered.set(true);
+                    return Ok(proxies);
+                }
+                Progress::Blocked(finding) => Some(finding),
+                Progress::Waiting => None,
+            };
+            let Some(finding) = &obstacle else {
+                end_of_grace = None;
+                if reminded_at.elapsed() >= REMINDER {
+                    reminded_at = Instant::now();
+                    tracing::info!(
+                        "still waiting, as Moorline's controller has not registered this pod; if it may not, this \
+                         pod's Events and the controller's log name the value to set"
+                    );
+                }
+                continue;
+            };
+
+            if !needs_a_person(finding) {
+                end_of_grace = None;
+            } else if end_of_grace.is_none() {
+                end_of_grace = Some(Instant::now() + self.grace());
             }
-            // A Service may be about to be created, and Consul may come back. The rest needs a person.
-            let is_final = obstacle
-                .as_ref()
-                .is_some_and(|finding| !matches!(finding.code, Code::NoService | Code::ConsulUnreachable));
-            grace = is_final.then(|| grace.unwrap_or_else(|| Instant::now() + self.grace()));
-            if let Some(finding) = obstacle.as_ref().filter(|finding| is_news(finding, shown.as_ref())) {
+            if is_news(finding, shown.as_ref()) {
                 self.show(finding);
-                let left = grace.unwrap_or(timeout).saturating_duration_since(Instant::now());
+                let left = end_of_grace.unwrap_or(self.deadline()).saturating_duration_since(Instant::now());
                 tracing::info!("watching for another {:.0} s, in case this is resolved", left.as_secs_f32());
-                shown.clone_from(&obstacle);
+                shown = Some(finding.clone());
             }
         }
+
         let finding = obstacle.unwrap_or_else(|| self.pod.not_registered(&self.node, self.timeout_seconds.into()));
         if is_news(&finding, shown.as_ref()) {
             self.show(&finding);
         }
         Err(finding)
+    }
+
+    fn progress(&self, answer: Result<Reply, Error>) -> Progress {
+        match answer.and_then(|reply| NodeServices::read(&reply)) {
+            Ok(node) => self.pod.progress(&node.services),
+            Err(error) => Progress::Blocked(self.explain(&error)),
+        }
     }
 
     pub fn explain(&self, error: &Error) -> Finding {
@@ -131,7 +139,24 @@ impl Wait {
     }
 }
 
-/// With several servers, an outage has another wording at each try.
 fn is_news(finding: &Finding, shown: Option<&Finding>) -> bool {
-    shown.is_none_or(|shown| shown.code != finding.code || shown != finding && finding.code != Code::ConsulUnreachable)
+    let Some(shown) = shown else { return true };
+    // With several servers, one outage has another wording at each try.
+    let is_same_outage = finding.code == Code::ConsulUnreachable && shown.code == Code::ConsulUnreachable;
+    finding != shown && !is_same_outage
+}
+
+/// A Service may be about to be created, and Consul may come back. Nothing else mends itself.
+fn needs_a_person(finding: &Finding) -> bool {
+    !matches!(finding.code, Code::NoService | Code::ConsulUnreachable)
+}
+
+/// The request for a pod's entries on its node.
+fn entries_of(node: &str, uid: &str) -> Request {
+    let request = NodeServices::request(node);
+    // A filter has no escape for every character. It only saves bytes, as the model picks by UID again.
+    if !uid.chars().all(|c| c.is_ascii_alphanumeric() || c == '-') {
+        return request;
+    }
+    request.query("filter", format!("Meta[\"{}\"] == \"{uid}\"", meta::POD_UID))
 }

@@ -1,0 +1,250 @@
+//! The few nftables expressions that the redirect rules are made of, and the table that holds them.
+//!
+//! The numbers are those of the kernel's `nf_tables.h`, and each has its name from there without the prefix `NFTA_` or
+//! `NFT_`.
+
+use std::io;
+
+use ipnet::IpNet;
+use moorline_model::contract::redirect::Span;
+
+use crate::netlink::{self, Attribute, Step, Verb, bytes, nested, number, text};
+
+/// Every expression here loads into this register, or reads from it.
+const REG_1: u32 = 1;
+const LOOPBACK_INDEX: u32 = 1;
+/// This puts our chains just ahead of other destination NAT, whose priority is -100.
+const PRIORITY: i32 = -101;
+
+#[derive(Clone, Copy)]
+pub enum Protocol {
+    Tcp = 6,
+    Udp = 17,
+}
+
+#[derive(Clone, Copy)]
+pub enum Hook {
+    Prerouting = 0,
+    Output = 3,
+}
+
+/// What the kernel knows of a packet beside its bytes.
+#[derive(Clone, Copy)]
+enum Meta {
+    OutputInterface = 5,
+    User = 10,
+    Group = 11,
+    Family = 15,
+    Protocol = 16,
+}
+
+#[derive(Clone, Copy)]
+enum Header {
+    Network = 1,
+    Transport = 2,
+}
+
+pub struct Chain {
+    pub name: &'static str,
+    pub hook: Hook,
+    pub rules: Vec<Rule>,
+}
+
+/// Expressions that pick out packets. Each must hold for the next to be looked at.
+pub struct Match(Vec<Attribute>);
+
+/// A match, with what becomes of its packets.
+pub struct Rule(Vec<Attribute>);
+
+/// Replaces the table whole, so that a rerun is safe and no packet meets half of the rules.
+pub fn replace_table(table: &str, chains: &[Chain]) -> io::Result<()> {
+    const TABLE_NAME: u16 = 1;
+    let mut steps = Vec::new();
+    // Deleting a table that does not exist fails, so it is created first.
+    for verb in [Verb::NewTable, Verb::DeleteTable, Verb::NewTable] {
+        steps.push(Step { verb, attributes: vec![text(TABLE_NAME, table)] });
+    }
+    for chain in chains {
+        steps.push(new_chain(table, chain));
+        for rule in &chain.rules {
+            steps.push(new_rule(table, chain, rule));
+        }
+    }
+    netlink::commit(&steps)
+}
+
+fn new_chain(table: &str, chain: &Chain) -> Step {
+    const CHAIN_TABLE: u16 = 1;
+    const CHAIN_NAME: u16 = 3;
+    const CHAIN_HOOK: u16 = 4;
+    const CHAIN_TYPE: u16 = 7;
+    const HOOK_HOOKNUM: u16 = 1;
+    const HOOK_PRIORITY: u16 = 2;
+    let hook = [number(HOOK_HOOKNUM, chain.hook as u32), number(HOOK_PRIORITY, PRIORITY.cast_unsigned())];
+    let attributes = vec![
+        text(CHAIN_TABLE, table),
+        text(CHAIN_NAME, chain.name),
+        nested(CHAIN_HOOK, &hook),
+        text(CHAIN_TYPE, "nat"),
+    ];
+    Step { verb: Verb::NewChain, attributes }
+}
+
+fn new_rule(table: &str, chain: &Chain, Rule(expressions): &Rule) -> Step {
+    const RULE_TABLE: u16 = 1;
+    const RULE_CHAIN: u16 = 2;
+    const RULE_EXPRESSIONS: u16 = 4;
+    let attributes = vec![text(RULE_TABLE, table), text(RULE_CHAIN, chain.name), nested(RULE_EXPRESSIONS, expressions)];
+    Step { verb: Verb::NewRule, attributes }
+}
+
+impl Match {
+    pub fn protocol(protocol: Protocol) -> Self {
+        Self::meta_is(Meta::Protocol, &[protocol as u8])
+    }
+
+    pub fn through_loopback() -> Self {
+        Self::meta_is(Meta::OutputInterface, &LOOPBACK_INDEX.to_ne_bytes())
+    }
+
+    pub fn from_user(id: i64) -> Self {
+        Self::meta_is(Meta::User, &(id as u32).to_ne_bytes())
+    }
+
+    pub fn from_group(id: i64) -> Self {
+        Self::meta_is(Meta::Group, &(id as u32).to_ne_bytes())
+    }
+
+    pub fn from_users(Span { low, high }: Span) -> Self {
+        Self(vec![load_meta(Meta::User), to_network_order(), within(&low.to_be_bytes(), &high.to_be_bytes())])
+    }
+
+    pub fn to_ports(protocol: Protocol, Span { low, high }: Span) -> Self {
+        // TCP and UDP both have the destination port in the two bytes from offset 2.
+        let load_port = load_header(Header::Transport, 2, 2);
+        let ports = within(&(low as u16).to_be_bytes(), &(high as u16).to_be_bytes());
+        Self::protocol(protocol).and(Self(vec![load_port, ports]))
+    }
+
+    pub fn to_network(network: IpNet) -> Self {
+        const NFPROTO_IPV4: u8 = 2;
+        const NFPROTO_IPV6: u8 = 10;
+        // The destination address stands at offset 16 of an IPv4 header, and at offset 24 of an IPv6 header.
+        match network {
+            IpNet::V4(network) => {
+                let addresses = within(&network.network().octets(), &network.broadcast().octets());
+                Self::meta_is(Meta::Family, &[NFPROTO_IPV4])
+                    .and(Self(vec![load_header(Header::Network, 16, 4), addresses]))
+            }
+            IpNet::V6(network) => {
+                let addresses = within(&network.network().octets(), &network.broadcast().octets());
+                Self::meta_is(Meta::Family, &[NFPROTO_IPV6])
+                    .and(Self(vec![load_header(Header::Network, 24, 16), addresses]))
+            }
+        }
+    }
+
+    pub fn and(mut self, other: Self) -> Self {
+        self.0.extend(other.0);
+        self
+    }
+
+    /// The packets go on as they are, and no later rule sees them.
+    pub fn leave_alone(mut self) -> Rule {
+        const REG_VERDICT: u32 = 0;
+        const DATA_VERDICT: u16 = 2;
+        const VERDICT_CODE: u16 = 1;
+        const NF_ACCEPT: u32 = 1;
+        self.0.push(immediate(REG_VERDICT, nested(DATA_VERDICT, &[number(VERDICT_CODE, NF_ACCEPT)])));
+        Rule(self.0)
+    }
+
+    /// The packets go to this port of the pod itself.
+    pub fn redirect_to(mut self, port: u16) -> Rule {
+        const REDIR_REG_PROTO_MIN: u16 = 1;
+        self.0.push(immediate(REG_1, value(&port.to_be_bytes())));
+        self.0.push(expression("redir", &[number(REDIR_REG_PROTO_MIN, REG_1)]));
+        Rule(self.0)
+    }
+
+    fn meta_is(key: Meta, expected: &[u8]) -> Self {
+        const CMP_SREG: u16 = 1;
+        const CMP_OP: u16 = 2;
+        const CMP_DATA: u16 = 3;
+        const CMP_EQ: u32 = 0;
+        let compare = [number(CMP_SREG, REG_1), number(CMP_OP, CMP_EQ), nested(CMP_DATA, &[value(expected)])];
+        Self(vec![load_meta(key), expression("cmp", &compare)])
+    }
+}
+
+fn expression(name: &str, attributes: &[Attribute]) -> Attribute {
+    const LIST_ELEM: u16 = 1;
+    const EXPR_NAME: u16 = 1;
+    const EXPR_DATA: u16 = 2;
+    nested(LIST_ELEM, &[text(EXPR_NAME, name), nested(EXPR_DATA, attributes)])
+}
+
+fn value(payload: &[u8]) -> Attribute {
+    const DATA_VALUE: u16 = 1;
+    bytes(DATA_VALUE, payload)
+}
+
+fn immediate(register: u32, data: Attribute) -> Attribute {
+    const IMMEDIATE_DREG: u16 = 1;
+    const IMMEDIATE_DATA: u16 = 2;
+    expression("immediate", &[number(IMMEDIATE_DREG, register), nested(IMMEDIATE_DATA, &[data])])
+}
+
+fn load_meta(key: Meta) -> Attribute {
+    const META_DREG: u16 = 1;
+    const META_KEY: u16 = 2;
+    expression("meta", &[number(META_DREG, REG_1), number(META_KEY, key as u32)])
+}
+
+fn load_header(header: Header, offset: u32, length: u32) -> Attribute {
+    const PAYLOAD_DREG: u16 = 1;
+    const PAYLOAD_BASE: u16 = 2;
+    const PAYLOAD_OFFSET: u16 = 3;
+    const PAYLOAD_LEN: u16 = 4;
+    let attributes = [
+        number(PAYLOAD_DREG, REG_1),
+        number(PAYLOAD_BASE, header as u32),
+        number(PAYLOAD_OFFSET, offset),
+        number(PAYLOAD_LEN, length),
+    ];
+    expression("payload", &attributes)
+}
+
+/// Turns the four bytes in the register into network order.
+fn to_network_order() -> Attribute {
+    const BYTEORDER_SREG: u16 = 1;
+    const BYTEORDER_DREG: u16 = 2;
+    const BYTEORDER_OP: u16 = 3;
+    const BYTEORDER_LEN: u16 = 4;
+    const BYTEORDER_SIZE: u16 = 5;
+    const BYTEORDER_HTON: u32 = 1;
+    let attributes = [
+        number(BYTEORDER_SREG, REG_1),
+        number(BYTEORDER_DREG, REG_1),
+        number(BYTEORDER_OP, BYTEORDER_HTON),
+        number(BYTEORDER_LEN, 4),
+        number(BYTEORDER_SIZE, 4),
+    ];
+    expression("byteorder", &attributes)
+}
+
+/// The kernel compares byte by byte, so the register and both ends must be in network order.
+fn within(low: &[u8], high: &[u8]) -> Attribute {
+    const RANGE_SREG: u16 = 1;
+    const RANGE_OP: u16 = 2;
+    const RANGE_FROM_DATA: u16 = 3;
+    const RANGE_TO_DATA: u16 = 4;
+    const RANGE_EQ: u32 = 0;
+    let attributes = [
+        number(RANGE_SREG, REG_1),
+        number(RANGE_OP, RANGE_EQ),
+        nested(RANGE_FROM_DATA, &[value(low)]),
+        nested(RANGE_TO_DATA, &[value(high)]),
+    ];
+    expression("range", &attributes)
+}
