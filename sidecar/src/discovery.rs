@@ -31,18 +31,21 @@ use watches::{Sender, Watched, Watches};
 
 use crate::tasks::BackgroundTasks;
 
+/// With the address index's 40 pages and DNS's 16 names, these stay within the 200 connections that Consul allows one
+/// client.
 const MAX_SERVICES: usize = 64;
 const MAX_TARGETS: usize = 72;
-/// A prepared query cannot block.
+/// A prepared query cannot block, so it is asked this often.
 const QUERY_PERIOD: Duration = Duration::from_secs(2);
 
+/// One instance of a service, as a caller needs it.
 pub struct Endpoint {
     pub host: Host,
     pub listener: Listener,
-    /// Lower is better; `None` is not ready. Critical is an instance whose node has gone silent.
-    pub rank: Option<Status>,
+    /// This is `None` for an instance that is not ready. A critical one is on a node that has gone silent.
+    pub status: Option<Status>,
     pub virtual_ip: Option<IpAddr>,
-    /// Only for this cluster's pods.
+    /// Only this cluster's pods have one.
     pub port_map: Option<PortMap>,
 }
 
@@ -66,7 +69,15 @@ pub struct Instances {
     pub service: String,
     pub datacenter: String,
     pub endpoints: Vec<Endpoint>,
+    /// This counts the calls, so that the instances take turns.
     pub turn: AtomicUsize,
+}
+
+/// Which discovery chain is meant.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct ChainKey {
+    service: String,
+    datacenter: String,
 }
 
 #[derive(Clone)]
@@ -74,18 +85,19 @@ pub struct Discovery {
     consul: Client,
     cluster: Option<ClusterId>,
     own_datacenter: String,
-    plans: Arc<Watches<(String, String), Arc<Plan>>>,
+    plans: Arc<Watches<ChainKey, Arc<Plan>>>,
     targets: Arc<Watches<Target, Arc<Instances>>>,
 }
 
 impl Discovery {
     pub fn new(consul: Client, cluster: Option<ClusterId>, own_datacenter: String) -> Self {
-        let (plans, targets) = (Watches::new(MAX_SERVICES).into(), Watches::new(MAX_TARGETS).into());
+        let plans = Arc::new(Watches::new(MAX_SERVICES));
+        let targets = Arc::new(Watches::new(MAX_TARGETS));
         Self { consul, cluster, own_datacenter, plans, targets }
     }
 
     pub fn plan(&self, service: &str, datacenter: &str) -> Watched<Arc<Plan>> {
-        let key = (service.to_owned(), datacenter.to_owned());
+        let key = ChainKey { service: service.into(), datacenter: datacenter.into() };
         self.plans.get(&key, |sender| self.clone().follow_chain(key.clone(), sender))
     }
 
@@ -109,7 +121,7 @@ impl Discovery {
         Watched::start_among(tasks, |sender| self.clone().poll_query(name.into(), sender))
     }
 
-    async fn follow_chain(self, (service, datacenter): (String, String), sender: Sender<Arc<Plan>>) {
+    async fn follow_chain(self, ChainKey { service, datacenter }: ChainKey, sender: Sender<Arc<Plan>>) {
         let mut watch = self.consul.watch(CompiledChain::request(&service, &datacenter));
         let what = format!("the traffic rules of {service}");
         loop {
@@ -121,7 +133,7 @@ impl Discovery {
             for unmet in &plan.unmet {
                 tracing::error!(upstream = service, "[needs-dataplane] its traffic rules have {unmet}");
             }
-            // Read now, so that a failover also works while Consul is away.
+            // Every target is read now, so that a failover also works while Consul is away.
             for target in plan.targets() {
                 self.instances(target);
             }
@@ -131,7 +143,8 @@ impl Discovery {
 
     async fn follow_target(self, target: Target, sender: Sender<Arc<Instances>>) {
         let mut watch = self.consul.watch(Health::of_target(&target));
-        let (what, mut had_any) = (format!("the instances of {}", target.service), false);
+        let what = format!("the instances of {}", target.service);
+        let mut had_any = false;
         loop {
             let listed: Vec<Health> = watches::next_lasting(&mut watch, &what, catalog::list, had_any).await;
             had_any = !listed.is_empty();
@@ -151,16 +164,14 @@ impl Discovery {
     }
 
     fn read(&self, listed: &[Health], target: &Target) -> Arc<Instances> {
-        let is_bearable = |check: &Check| match check.status {
-            Status::Passing => true,
-            Status::Warning => !target.subset.only_passing,
-            Status::Critical => mesh::blames_only_the_node(check),
-        };
         let endpoint = |health: &Health| Endpoint {
-            host: health.host().parse().map_or_else(|_| Host::Name(health.host().into()), Host::Address),
+            host: match health.host().parse() {
+                Ok(address) => Host::Address(address),
+                Err(_) => Host::Name(health.host().into()),
+            },
             virtual_ip: health.service.tagged_address(tagged::VIRTUAL_IP).map(|address| address.ip()),
             listener: Listener::of(&health.service),
-            rank: health.checks.iter().all(is_bearable).then(|| health.status()),
+            status: health.checks.iter().all(|check| allows_calls(check, target)).then(|| health.status()),
             port_map: self.cluster.as_ref().and_then(|cluster| PortMap::read(&health.service, cluster)),
         };
         Arc::new(Instances {
@@ -170,5 +181,13 @@ impl Discovery {
             // Short-lived pods would otherwise all call the first instance.
             turn: fastrand::usize(..).into(),
         })
+    }
+}
+
+fn allows_calls(check: &Check, target: &Target) -> bool {
+    match check.status {
+        Status::Passing => true,
+        Status::Warning => !target.subset.only_passing,
+        Status::Critical => mesh::blames_only_the_node(check),
     }
 }

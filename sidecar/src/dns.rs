@@ -29,11 +29,15 @@ use crate::{
     tasks::BackgroundTasks,
 };
 
+/// Each name's watch holds one of the 200 connections that Consul allows one client.
 const MAX_NAMES: usize = 16;
+/// Each forwarded query holds a socket and a buffer. Past this many, a query is dropped, and its client asks again.
 const MAX_QUERIES: usize = 512;
+/// This is the largest size that resolvers commonly offer through EDNS.
 const MAX_DATAGRAM: usize = 4096;
-/// Fit the 512 bytes of a plain answer.
+/// This many fit the 512 bytes of an answer without EDNS.
 const MAX_RECORDS: usize = 8;
+/// glibc's and musl's resolvers have given up by then.
 const FORWARD_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -64,7 +68,10 @@ impl Question {
             return health.service.tagged_address(tagged::VIRTUAL_IP).map(|tagged| tagged.ip());
         }
         let has_tag = self.tag.is_empty() || health.service.tags.iter().any(|tag| tag.eq_ignore_ascii_case(&self.tag));
-        health.host().parse().ok().filter(|_| has_tag && health.status() != Status::Critical)
+        if !has_tag || health.status() == Status::Critical {
+            return None;
+        }
+        health.host().parse().ok()
     }
 }
 
@@ -76,34 +83,38 @@ struct Resolver {
 }
 
 pub fn start(consul: &Client, domain: &str, name_server: IpAddr, tasks: &mut BackgroundTasks) -> anyhow::Result<()> {
-    let (domain, names) = (domain.to_ascii_lowercase(), Watches::new(MAX_NAMES));
-    let resolver = Arc::new(Resolver { consul: consul.clone(), domain, name_server: (name_server, 53).into(), names });
-    let bind = |address: SocketAddr| {
-        let socket =
-            std::net::UdpSocket::bind(address).and_then(|socket| socket.set_nonblocking(true).map(|()| socket));
-        socket.and_then(UdpSocket::from_std).with_context(|| format!("cannot listen for DNS on {address}"))
-    };
+    let resolver = Arc::new(Resolver {
+        consul: consul.clone(),
+        domain: domain.to_ascii_lowercase(),
+        name_server: SocketAddr::new(name_server, 53),
+        names: Watches::new(MAX_NAMES),
+    });
+    let bind = |address| bind(address).with_context(|| format!("cannot listen for DNS on {address}"));
     for socket in connections::on_loopback(DNS_PORT, bind)? {
         tasks.spawn(resolver.clone().serve(socket.into()));
     }
     Ok(())
 }
 
+fn bind(address: SocketAddr) -> std::io::Result<UdpSocket> {
+    let socket = std::net::UdpSocket::bind(address)?;
+    socket.set_nonblocking(true)?;
+    UdpSocket::from_std(socket)
+}
+
 impl Resolver {
     async fn serve(self: Arc<Self>, socket: Arc<UdpSocket>) {
-        let (room, mut buffer) = (Arc::new(Semaphore::new(MAX_QUERIES)), vec![0; MAX_DATAGRAM]);
+        let room = Arc::new(Semaphore::new(MAX_QUERIES));
+        let mut buffer = vec![0; MAX_DATAGRAM];
         loop {
             let Ok((length, from)) = socket.recv_from(&mut buffer).await else { continue };
             let Ok(permit) = room.clone().try_acquire_owned() else { continue };
-            let (this, socket, query) = (self.clone(), socket.clone(), buffer[..length].to_vec());
+            let query = buffer[..length].to_vec();
+            let resolver = self.clone();
+            let socket = socket.clone();
             tokio::spawn(async move {
-                let answer = match this.answer(&query).await {
-                    Some(answer) => Ok(answer),
-                    None => this.forward(&query).await,
-                };
-                match answer {
-                    Ok(answer) => drop(socket.send_to(&answer, from).await),
-                    Err(error) => tracing::debug!(%error, "the name server did not answer"),
+                if let Some(answer) = resolver.answer(&query).await {
+                    let _ = socket.send_to(&answer, from).await;
                 }
                 drop(permit);
             });
@@ -111,27 +122,41 @@ impl Resolver {
     }
 
     async fn answer(&self, query: &[u8]) -> Option<Vec<u8>> {
+        if let Some(answer) = self.answer_from_the_catalog(query).await {
+            return Some(answer);
+        }
+        self.forward(query).await.inspect_err(|error| tracing::debug!(%error, "the name server did not answer")).ok()
+    }
+
+    /// Gives `None` for a query that is not for a service's addresses, and for a service that has none.
+    async fn answer_from_the_catalog(&self, query: &[u8]) -> Option<Vec<u8>> {
         let query = Packet::parse(query).ok()?;
         let [asked] = &query.questions[..] else { return None };
-        let (name, QTYPE::TYPE(kind @ (TYPE::A | TYPE::AAAA))) = (asked.qname.clone(), asked.qtype) else {
-            return None;
-        };
-        let question = Question::parse(&name.to_string(), &self.domain)?;
+        let QTYPE::TYPE(kind @ (TYPE::A | TYPE::AAAA)) = asked.qtype else { return None };
+        let question = Question::parse(&asked.qname.to_string(), &self.domain)?;
+
         let mut known = self.names.get(&question, |sender| follow(self.consul.clone(), question.clone(), sender));
-        let mut addresses = known.known_by(Instant::now() + LOOKUP).await.filter(|all| !all.is_empty())?.to_vec();
+        let mut addresses = known.known_by(Instant::now() + LOOKUP).await?.to_vec();
+        if addresses.is_empty() {
+            return None;
+        }
+        addresses.retain(|address| address.is_ipv4() == (kind == TYPE::A));
         fastrand::shuffle(&mut addresses);
-        let record = |address| match (address, kind) {
-            (IpAddr::V4(address), TYPE::A) => Some(RData::A(address.into())),
-            (IpAddr::V6(address), TYPE::AAAA) => Some(RData::AAAA(address.into())),
-            _ => None,
-        };
+        addresses.truncate(MAX_RECORDS);
+
         let mut reply = Packet::new_reply(query.id());
         reply.set_flags(
             PacketFlag::AUTHORITATIVE_ANSWER | PacketFlag::RECURSION_DESIRED | PacketFlag::RECURSION_AVAILABLE,
         );
         reply.questions.push(asked.clone());
-        let records = addresses.into_iter().filter_map(record).take(MAX_RECORDS);
-        reply.answers.extend(records.map(|data| ResourceRecord::new(name.clone(), CLASS::IN, 0, data)));
+        for address in addresses {
+            let data = match address {
+                IpAddr::V4(address) => RData::A(address.into()),
+                IpAddr::V6(address) => RData::AAAA(address.into()),
+            };
+            // As in Consul's own answers, a time to live of 0 keeps clients from caching a pod's address.
+            reply.answers.push(ResourceRecord::new(asked.qname.clone(), CLASS::IN, 0, data));
+        }
         reply.build_bytes_vec_compressed().ok()
     }
 

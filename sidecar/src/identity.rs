@@ -4,9 +4,13 @@ mod certificate;
 mod leaf;
 pub(crate) mod tls;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::SystemTime};
 
-use moorline_consul::{Client, connect::Roots};
+use leaf::Renewal;
+use moorline_consul::{
+    Client,
+    connect::{Leaf, Roots},
+};
 use moorline_model::{config::LeafSource, consul::servers::Servers};
 pub use tls::{Identity, unchecked_connector};
 use tokio::sync::watch;
@@ -24,50 +28,69 @@ pub async fn follow(
 ) -> anyhow::Result<Current> {
     let mut roots_watch = consul.watch(Roots::request());
     let read = |reply: &moorline_consul::Reply| reply.json::<Roots>();
-    // Asked side by side to save a round trip. A failure to learn the servers is met again, and logged, just below.
+    // Asking side by side saves a round trip. A failure to learn the servers is met again, and logged, just below.
     let (first, _) = tokio::join!(roots_watch.next_good("the mesh's roots", read), consul.servers());
     let servers = await_servers(consul).await;
-    let (roots_sender, mut roots) = watch::channel(first);
+    let (roots_sender, roots) = watch::channel(first);
     tasks.spawn(async move {
         loop {
             let new = roots_watch.next_good("the mesh's roots", read).await;
-            roots_sender.send_if_modified(|old| std::mem::replace(old, new) != *old);
+            if *roots_sender.borrow() != new {
+                roots_sender.send_replace(new);
+            }
         }
     });
 
-    let (leaf_sender, mut leaf) = watch::channel(None);
-    let (consul, service) = (consul.clone(), service.to_owned());
-    // Never by falling back: a blocked gRPC port must not move the key to the server.
+    let (leaf_sender, leaf) = watch::channel(None);
+    let renewal =
+        Renewal { consul: consul.clone(), service: service.into(), wall_clock: SystemTime::now, sender: leaf_sender };
+    // There is no falling back from one way to the other, as a blocked gRPC port must not move the key to the server.
     if source.signs_over_grpc(&servers) {
-        tasks.spawn(leaf::sign_own_keys(consul, service, roots.clone(), leaf_sender));
+        tasks.spawn(renewal.sign_own_keys(roots.clone()));
     } else {
-        tasks.spawn(leaf::fetch_from_server(consul, service, leaf_sender));
+        tasks.spawn(renewal.fetch_from_server());
     }
 
-    let mut next = async move || loop {
-        tokio::select! {
-            changed = roots.changed() => changed?,
-            changed = leaf.changed() => changed?,
-        }
-        let Some(leaf) = leaf.borrow_and_update().clone() else { continue };
-        match Identity::new(&roots.borrow_and_update(), &leaf) {
-            Ok(identity) => {
-                tracing::info!(identity = %identity.id, "loaded the certificate and the roots");
-                METRICS.certificate_expires(&identity.id.service, identity.expires);
-                return anyhow::Ok(Arc::new(identity));
-            }
-            Err(error) => {
-                tracing::error!(error = format!("{error:#}"), "cannot use the certificate or the roots from Consul")
-            }
-        }
-    };
-    let (sender, current) = watch::channel(next().await?);
+    let mut parts = Parts { roots, leaf };
+    let (sender, current) = watch::channel(parts.next_identity().await?);
     tasks.spawn(async move {
-        while let Ok(identity) = next().await {
+        while let Ok(identity) = parts.next_identity().await {
             sender.send_replace(identity);
         }
     });
     Ok(current)
+}
+
+/// What an identity is made of. Each changes on its own.
+struct Parts {
+    roots: watch::Receiver<Roots>,
+    leaf: watch::Receiver<Option<Leaf>>,
+}
+
+impl Parts {
+    /// Waits for a change after which the two can be used together.
+    async fn next_identity(&mut self) -> anyhow::Result<Arc<Identity>> {
+        loop {
+            tokio::select! {
+                changed = self.roots.changed() => changed?,
+                changed = self.leaf.changed() => changed?,
+            }
+            let Some(leaf) = self.leaf.borrow_and_update().clone() else { continue };
+            match Identity::new(&self.roots.borrow_and_update(), &leaf) {
+                Ok(identity) => {
+                    tracing::info!(identity = %identity.id, "loaded the certificate and the roots");
+                    METRICS.certificate_expires(&identity.id.service, identity.expires);
+                    return Ok(Arc::new(identity));
+                }
+                Err(error) => {
+                    tracing::error!(
+                        error = format!("{error:#}"),
+                        "cannot use the certificate or the roots from Consul"
+                    );
+                }
+            }
+        }
+    }
 }
 
 async fn await_servers(consul: &Client) -> Arc<Servers> {

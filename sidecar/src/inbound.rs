@@ -1,4 +1,4 @@
-//! The public listener. It takes a caller's mTLS, checks the intentions, and delivers plain TCP to the app.
+//! The public listener. It takes a caller's mTLS, checks the intentions, and delivers plaintext to the app.
 
 use std::{
     net::{IpAddr, Ipv4Addr, SocketAddr},
@@ -152,8 +152,8 @@ impl Inbound {
         ensure!(port != 0, "this pod has no port");
         let mut addresses = Vec::new();
         if is_meshed && port == proxy.local_service_port {
-            addresses
-                .push(SocketAddr::new(proxy.local_service_address.parse().unwrap_or(Ipv4Addr::LOCALHOST.into()), port));
+            let local_address = proxy.local_service_address.parse().unwrap_or(Ipv4Addr::LOCALHOST.into());
+            addresses.push(SocketAddr::new(local_address, port));
         }
         // An upstream's listener would pass the connection on under this pod's identity.
         let is_upstream = proxy.upstreams.iter().any(|upstream| upstream.local_bind_port == port);
@@ -173,8 +173,12 @@ async fn await_denial(mut policy: watch::Receiver<Policy>, source: &str) -> Opti
 
 /// Whether the caller opens with a TLS handshake for a server name in the mesh's `trust_domain`.
 async fn is_sidecar(stream: &TcpStream, trust_domain: &str) -> bool {
+    // A TLS record begins with its type, which is 22 for a handshake, and the major version 3.
+    const HANDSHAKE_RECORD: [u8; 2] = [22, 3];
+    // A sidecar's hello is a few hundred bytes long.
     let mut first = vec![0; 2048];
-    let length = timeout(FIRST_WORD, stream.peek(&mut first)).await.map_or(0, Result::unwrap_or_default);
-    first.starts_with(&[0x16, 3])
-        && first[..length].windows(trust_domain.len().max(1)).any(|part| part == trust_domain.as_bytes())
+    let Ok(Ok(length)) = timeout(FIRST_WORD, stream.peek(&mut first)).await else { return false };
+    let hello = &first[..length];
+    let names_the_mesh = hello.windows(trust_domain.len().max(1)).any(|part| part == trust_domain.as_bytes());
+    hello.starts_with(&HANDSHAKE_RECORD) && names_the_mesh
 }

@@ -2,5 +2,5 @@
 
 use tokio::task::JoinSet;
 
-/// The tasks that must run as long as the proxy does.
+/// None of them ends by itself, so the end of one ends the sidecar.
 pub type BackgroundTasks = JoinSet<()>;

@@ -24,8 +24,12 @@ use tokio_util::task::AbortOnDropHandle;
 use super::endpoint;
 use crate::{config::Config, identity, net::connections, tasks::BackgroundTasks};
 
-/// As many as the kubelet follows.
+/// The kubelet follows as many.
 const MAX_REDIRECTS: usize = 10;
+/// An answer of gRPC's health service is a few bytes long.
+const MAX_GRPC_ANSWER: usize = 1024;
+/// This is the value of `SERVING` in gRPC's health service.
+const SERVING: i32 = 1;
 const UNSAFE_IN_A_PATH: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'`');
 
 #[derive(Clone, PartialEq, prost::Message)]
@@ -36,7 +40,6 @@ struct HealthRequest {
 
 #[derive(Clone, PartialEq, prost::Message)]
 struct HealthResponse {
-    /// 1 is `SERVING`.
     #[prost(int32, tag = "1")]
     status: i32,
 }
@@ -58,12 +61,14 @@ async fn answer(probe: Arc<Probe>, pod: IpAddr) -> (StatusCode, String) {
         Action::Http { tls, path, headers } => by_http(address, *tls, path, headers).await,
         Action::Grpc { service } => by_grpc(address, service).await,
     };
-    let failed =
-        |error: &anyhow::Error| tracing::info!(port = probe.port, error = format!("{error:#}"), "a probe failed");
-    (outcome.inspect_err(failed).unwrap_or(StatusCode::SERVICE_UNAVAILABLE), String::new())
+    let status = outcome.unwrap_or_else(|error| {
+        tracing::info!(port = probe.port, error = format!("{error:#}"), "a probe failed");
+        StatusCode::SERVICE_UNAVAILABLE
+    });
+    (status, String::new())
 }
 
-/// As the kubelet would, and else as Envoy would, for an app that listens only for its sidecar.
+/// Tries the pod's address, as the kubelet would, and then loopback, for an app that listens only for its sidecar.
 async fn connect(address: SocketAddr) -> anyhow::Result<TcpStream> {
     connections::connect_to_app(&[address, (Ipv4Addr::LOCALHOST, address.port()).into()]).await
 }
@@ -82,7 +87,8 @@ fn header_map(address: SocketAddr, headers: &[Header]) -> anyhow::Result<HeaderM
 async fn by_http(mut address: SocketAddr, mut tls: bool, path: &str, headers: &[Header]) -> anyhow::Result<StatusCode> {
     let mut path = utf8_percent_encode(path, UNSAFE_IN_A_PATH).to_string();
     for _ in 0..MAX_REDIRECTS {
-        let (stream, mut request) = (connect(address).await?, Request::get(&path).body(Empty::new())?);
+        let stream = connect(address).await?;
+        let mut request = Request::get(&path).body(Empty::new())?;
         *request.headers_mut() = header_map(address, headers)?;
         let head = if tls {
             get(identity::unchecked_connector()?.connect(address.ip().into(), stream).await?, request).await?
@@ -125,9 +131,12 @@ async fn by_grpc(address: SocketAddr, service: &str) -> anyhow::Result<StatusCod
         .header(header::CONTENT_TYPE, "application/grpc")
         .header(header::TE, "trailers")
         .body(Full::new(grpc::frame(&HealthRequest { service: service.into() })))?;
-    let body = Limited::new(sender.send_request(request).await?.into_body(), 1024).collect().await;
-    let body = body.map_err(anyhow::Error::from_boxed)?;
-    let is_ok = body.trailers().and_then(|trailers| trailers.get("grpc-status")).is_some_and(|status| status == "0");
-    ensure!(is_ok && grpc::unframe::<HealthResponse>(&body.to_bytes())?.status == 1, "the app is not serving");
+    let response = sender.send_request(request).await?;
+    let body =
+        Limited::new(response.into_body(), MAX_GRPC_ANSWER).collect().await.map_err(anyhow::Error::from_boxed)?;
+    let grpc_status = body.trailers().and_then(|trailers| trailers.get("grpc-status"));
+    ensure!(grpc_status.is_some_and(|status| status == "0"), "the app is not serving");
+    let health: HealthResponse = grpc::unframe(&body.to_bytes())?;
+    ensure!(health.status == SERVING, "the app is not serving");
     Ok(StatusCode::OK)
 }

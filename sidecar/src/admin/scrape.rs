@@ -12,8 +12,9 @@ use moorline_model::contract::scrape::{Location, Scrape};
 use super::endpoint;
 use crate::{config::Config, metrics::METRICS, net::connections, tasks::BackgroundTasks};
 
-/// Within Prometheus's default of 10 s, so that a stuck app does not take the proxy's metrics along.
+/// This is within Prometheus's default of 10 s, so that a stuck app does not take the sidecar's metrics along.
 const APP_TIMEOUT: Duration = Duration::from_secs(5);
+/// The app's metrics are held whole, and must leave room under the sidecar's memory limit.
 const MAX_APP_METRICS: usize = 4 << 20;
 
 pub fn start(config: &Config, tasks: &mut BackgroundTasks) -> anyhow::Result<()> {
@@ -28,19 +29,18 @@ async fn answer(path: String, scrape: Scrape) -> (StatusCode, String) {
         return endpoint::NOT_FOUND;
     }
     let Some(app) = &scrape.app else { return (StatusCode::OK, METRICS.render()) };
-    let fetched = tokio::time::timeout(APP_TIMEOUT, fetch(app)).await.unwrap_or_else(|elapsed| Err(elapsed.into()));
-    let fetched =
-        fetched.inspect_err(|error| tracing::warn!(error = format!("{error:#}"), "cannot read the app's metrics"));
+    let fetched = match tokio::time::timeout(APP_TIMEOUT, fetch(app)).await {
+        Ok(fetched) => fetched,
+        Err(elapsed) => Err(elapsed.into()),
+    };
     let is_up = u8::from(fetched.is_ok());
-    let theirs = fetched.unwrap_or_default();
-    (
-        StatusCode::OK,
-        format!(
-            "{}\nmoorline_sidecar_app_metrics_up {is_up}\n{}",
-            theirs.trim_end().trim_end_matches("# EOF"),
-            METRICS.render()
-        ),
-    )
+    let of_app = fetched.unwrap_or_else(|error| {
+        tracing::warn!(error = format!("{error:#}"), "cannot read the app's metrics");
+        String::new()
+    });
+    // Prometheus would read nothing after the app's own end mark.
+    let of_app = of_app.trim_end().trim_end_matches("# EOF");
+    (StatusCode::OK, format!("{of_app}\nmoorline_sidecar_app_metrics_up {is_up}\n{}", METRICS.render()))
 }
 
 async fn fetch(app: &Location) -> anyhow::Result<String> {

@@ -15,8 +15,9 @@ use tokio::time::{Instant, sleep};
 
 use super::watches::{self, LOOKUP, Sender, Watched, Watches};
 
+/// Each page's watch holds one of the 200 connections that Consul allows one client.
 const MAX_PAGES: usize = 40;
-/// A page's watch also wakes for the other pages under its service name.
+/// A page's watch also wakes for the other pages under its service name, so it pauses this long between answers.
 const PACE: Duration = Duration::from_millis(50);
 
 pub struct AddressIndex {
@@ -35,7 +36,7 @@ impl AddressIndex {
         Self { consul, cluster, ranges, pages: Watches::new(MAX_PAGES) }
     }
 
-    /// Never [`Listing::Closed`], and [`Listing::OutsideMesh`] only on the address index's word.
+    /// This never gives [`Listing::Closed`], and gives [`Listing::OutsideMesh`] only on the address index's word.
     pub async fn look_up(&self, address: IpAddr) -> anyhow::Result<Listing> {
         let scope = self.ranges.now().map_or(Scope::Own, |ranges| ranges.scope(address));
         if scope == Scope::Outside {
@@ -43,8 +44,11 @@ impl AddressIndex {
         }
         let part = Part::Page(address_index::page_of(address));
         let follow = |sender| follow_page(self.consul.watch(Health::of_address_index(part, &self.cluster)), sender);
-        let is_settled =
-            |page: &Arc<Page>| page.get(&address).map_or(scope == Scope::Shared, |one| *one != Listing::Closed);
+        // A pod that has just started may be a moment ahead of its listing, so the call waits a little for that.
+        let is_settled = |page: &Arc<Page>| match page.get(&address) {
+            Some(listing) => *listing != Listing::Closed,
+            None => scope == Scope::Shared,
+        };
         let page = self.pages.get(&part, follow).until(Instant::now() + LOOKUP, is_settled).await;
         match page.context("Consul has not said whether this address is in the mesh")?.get(&address) {
             Some(Listing::Closed) => bail!("it is a meshed pod that is not registered yet"),
@@ -63,13 +67,19 @@ async fn follow_ranges(mut watch: moorline_consul::Watch, sender: Sender<Arc<Ran
         }
         sender.send_modify(|known| match listed {
             Some(ranges) => *known = Some(ranges.into()),
-            None => known.iter_mut().for_each(|known| Arc::make_mut(known).distrust()),
+            None => {
+                if let Some(known) = known {
+                    Arc::make_mut(known).distrust();
+                }
+            }
         });
     }
 }
 
 async fn follow_page(mut watch: moorline_consul::Watch, sender: Sender<Arc<Page>>) {
-    let (read, mut had_any) = (|reply: &Reply| catalog::address_index_part::<Page>(reply).map(Vec::from_iter), false);
+    // The page is read as a list of one or none, so that it is held back like any other list that vanishes.
+    let read = |reply: &Reply| catalog::address_index_part::<Page>(reply).map(Vec::from_iter);
+    let mut had_any = false;
     loop {
         let page = watches::next_lasting(&mut watch, "the address index", read, had_any).await.pop();
         had_any = page.is_some();

@@ -20,14 +20,19 @@ pub const LOOKUP: Duration = Duration::from_secs(2);
 /// What vanishes all at once was most likely lost by Consul, and its controller will put it back.
 const VANISHED_GRACE: Duration = Duration::from_secs(10);
 
-/// `None` until Consul has answered.
+/// The value is `None` until Consul has answered.
 pub type Sender<V> = watch::Sender<Option<V>>;
 
 /// Over HTTP/1.1 each watch holds one of the 200 connections that Consul allows a client. Past `capacity`, the one
 /// that was used longest ago ends.
 pub struct Watches<K, V> {
     capacity: usize,
-    open: Mutex<HashMap<K, (Instant, Watched<V>)>>,
+    open: Mutex<HashMap<K, Open<V>>>,
+}
+
+struct Open<V> {
+    watched: Watched<V>,
+    last_used: Instant,
 }
 
 #[derive(Clone)]
@@ -47,16 +52,18 @@ impl<K: Clone + Eq + Hash, V: Clone> Watches<K, V> {
         F: Future<Output = ()> + Send + 'static,
     {
         let mut open = self.open.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some((used, watched)) = open.get_mut(key) {
-            *used = Instant::now();
-            return watched.clone();
+        if let Some(known) = open.get_mut(key) {
+            known.last_used = Instant::now();
+            return known.watched.clone();
         }
-        if open.len() >= self.capacity {
-            let idlest = open.iter().min_by_key(|(_, (used, _))| *used).map(|(key, _)| key.clone());
-            idlest.map(|key| open.remove(&key));
+        if open.len() >= self.capacity
+            && let Some((idlest, _)) = open.iter().min_by_key(|(_, known)| known.last_used)
+        {
+            let idlest = idlest.clone();
+            open.remove(&idlest);
         }
         let watched = Watched::start(follow);
-        open.insert(key.clone(), (Instant::now(), watched.clone()));
+        open.insert(key.clone(), Open { watched: watched.clone(), last_used: Instant::now() });
         watched
     }
 }
@@ -90,7 +97,7 @@ impl<V: Clone> Watched<V> {
         self.until(deadline, |_| true).await
     }
 
-    /// The first value that `is_enough`; at `deadline`, the latest.
+    /// The first value that `is_enough`, or at `deadline` the latest one.
     pub async fn until(&mut self, deadline: Instant, is_enough: impl Fn(&V) -> bool) -> Option<V> {
         let holds = |value: &Option<V>| value.as_ref().is_some_and(&is_enough);
         if !holds(&self.value.borrow()) {

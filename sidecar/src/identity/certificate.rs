@@ -16,9 +16,15 @@ pub struct Facts {
 impl Facts {
     pub fn of(chain: &[CertificateDer<'_>]) -> anyhow::Result<Self> {
         let (_, leaf) = x509_parser::parse_x509_certificate(chain.first().context("no certificate")?)?;
-        let names = leaf.subject_alternative_name()?.into_iter().flat_map(|extension| &extension.value.general_names);
-        let mut uris = names.filter_map(|name| if let GeneralName::URI(uri) = name { Some(*uri) } else { None });
-        let uri = uris.next().filter(|_| uris.next().is_none()).context("the certificate must have exactly one URI")?;
+        let mut uris = Vec::new();
+        if let Some(extension) = leaf.subject_alternative_name()? {
+            for name in &extension.value.general_names {
+                if let GeneralName::URI(uri) = name {
+                    uris.push(*uri);
+                }
+            }
+        }
+        let [uri] = uris[..] else { anyhow::bail!("the certificate must have exactly one URI") };
         let id = SpiffeId::parse(uri).with_context(|| format!("{uri:?} is not the identity of a Consul service"))?;
         let time =
             |time: ASN1Time| SystemTime::UNIX_EPOCH + Duration::from_secs(time.timestamp().try_into().unwrap_or(0));

@@ -1,4 +1,4 @@
-//! The two ways to get a leaf certificate.
+//! The two ways to get a leaf certificate, and to renew it.
 
 use std::time::{Duration, SystemTime};
 
@@ -17,72 +17,109 @@ use super::certificate::Facts;
 /// Consul signs about 50 certificates a second, so after a rotation the proxies spread out over this long.
 const ROTATION_SPREAD: Duration = Duration::from_secs(30);
 
+/// When the old root is gone at once, calls fail until the renewal, so this only keeps the loop from spinning.
+const FORCED_ROTATION_PAUSE: Duration = Duration::from_millis(100);
+/// A sidecar renews at a random point in this part of its certificate's life, so that pods which started together do not
+/// all ask together.
+const RENEW_FROM: f64 = 0.6;
+const RENEW_BY: f64 = 0.8;
+/// Consul renews a certificate that it keeps by 90 % of its life, so past this share its query has gone quiet.
+const OVERDUE_FROM: f64 = 0.92;
+/// A timer stands still while a machine is suspended, so the wall clock is looked at this often.
+const CLOCK_CHECK: Duration = Duration::from_secs(60);
+
+/// Keeps one service's certificate current.
+pub struct Renewal {
+    pub consul: Client,
+    pub service: String,
+    /// Certificates expire by the wall clock. Tests put one here that follows Tokio's paused clock.
+    pub wall_clock: fn() -> SystemTime,
+    pub sender: watch::Sender<Option<Leaf>>,
+}
+
+struct Signed {
+    leaf: Leaf,
+    renew_at: SystemTime,
+}
+
 fn facts(leaf: &Leaf) -> anyhow::Result<Facts> {
     Facts::of(&CertificateDer::pem_slice_iter(leaf.chain_pem.as_bytes()).collect::<Result<Vec<_>, _>>()?)
 }
 
-/// By the wall clock, which unlike a timer runs on while a machine is suspended. Never at once, so that a
-/// certificate which is already due cannot make a loop spin.
-async fn until(moment: SystemTime) {
-    sleep(Duration::from_secs(1)).await;
-    while let Ok(left) = moment.duration_since(SystemTime::now()) {
-        sleep(left.min(Duration::from_secs(60))).await;
-    }
-}
-
-/// For old servers, which make the key and renew the certificate under a blocking query.
-pub async fn fetch_from_server(consul: Client, service: String, sender: watch::Sender<Option<Leaf>>) {
-    let mut watch = consul.watch(Leaf::request(&service));
-    loop {
-        // A blocking query can go quiet for good, so near the end of the certificate's life we ask afresh.
-        let overdue = sender.borrow().as_ref().and_then(|leaf| facts(leaf).ok()).map(|facts| facts.aged(0.92));
-        tokio::select! {
-            leaf = watch.next_good("this service's certificate", |reply| reply.json::<Leaf>()) => {
-                sender.send_if_modified(|old| old.replace(leaf) != *old);
-            }
-            () = until(overdue.unwrap_or_else(SystemTime::now)), if overdue.is_some() => watch = consul.watch(Leaf::request(&service)),
-        }
-    }
-}
-
-/// The key never leaves this process.
-pub async fn sign_own_keys(
-    consul: Client,
-    service: String,
-    mut roots: watch::Receiver<Roots>,
-    sender: watch::Sender<Option<Leaf>>,
-) {
-    let (mut retry, mut reported) = (consul.retry(), None);
-    loop {
-        let under = roots.borrow_and_update().clone();
-        let (leaf, renew_at) = match sign(&consul, &service, &under.trust_domain).await {
-            Ok(signed) => signed,
-            Err(error) => {
-                let error = error.downcast().unwrap_or_else(|other| Error::Local(format!("{other:#}")));
-                let cause = explain(&consul, &error).await;
-                if reported.as_ref() != Some(&cause) {
-                    tracing::warn!(cause, "Consul did not sign this service's certificate over gRPC; retrying");
-                    reported = Some(cause);
+impl Renewal {
+    /// This is for old servers, which make the key themselves, and renew the certificate under a blocking query.
+    pub async fn fetch_from_server(self) {
+        let mut watch = self.consul.watch(Leaf::request(&self.service));
+        loop {
+            tokio::select! {
+                leaf = watch.next_good("this service's certificate", |reply| reply.json::<Leaf>()) => {
+                    if self.sender.borrow().as_ref() != Some(&leaf) {
+                        self.sender.send_replace(Some(leaf));
+                    }
                 }
-                retry.after(&error).await;
-                continue;
+                // A blocking query can go quiet for good, so near the end of the certificate's life we ask afresh.
+                () = self.until_overdue() => watch = self.consul.watch(Leaf::request(&self.service)),
             }
-        };
-        tracing::info!("Consul has signed this sidecar's own key");
-        retry.note_success();
-        reported = None;
-        sender.send_replace(Some(leaf));
-        let rotation = async {
-            let is_still_trusted = |roots: &Roots| roots.roots.iter().any(|root| under.roots.contains(root));
-            let spread =
-                roots.wait_for(|roots| roots.active != under.active).await.is_ok_and(|roots| is_still_trusted(&roots));
-            sleep(if spread { ROTATION_SPREAD.mul_f64(fastrand::f64()) } else { Duration::from_millis(100) }).await;
-        };
-        tokio::select! {
-            () = until(renew_at) => {}
-            () = rotation => {}
         }
     }
+
+    async fn until_overdue(&self) {
+        let facts = self.sender.borrow().as_ref().map(facts);
+        match facts {
+            Some(Ok(facts)) => self.until(facts.aged(OVERDUE_FROM)).await,
+            _ => std::future::pending().await,
+        }
+    }
+
+    /// Makes a new key for each certificate. No key ever leaves this process.
+    pub async fn sign_own_keys(self, mut roots: watch::Receiver<Roots>) {
+        let mut retry = self.consul.retry();
+        let mut reported_cause = None;
+        loop {
+            let signed_under = roots.borrow_and_update().clone();
+            let Signed { leaf, renew_at } = match sign(&self.consul, &self.service, &signed_under.trust_domain).await {
+                Ok(signed) => signed,
+                Err(error) => {
+                    let error = error.downcast().unwrap_or_else(|other| Error::Local(format!("{other:#}")));
+                    let cause = explain(&self.consul, &error).await;
+                    if reported_cause.as_ref() != Some(&cause) {
+                        tracing::warn!(cause, "Consul did not sign this service's certificate over gRPC; retrying");
+                        reported_cause = Some(cause);
+                    }
+                    retry.after(&error).await;
+                    continue;
+                }
+            };
+            tracing::info!("Consul has signed this sidecar's own key");
+            retry.note_success();
+            reported_cause = None;
+            self.sender.send_replace(Some(leaf));
+
+            tokio::select! {
+                () = self.until(renew_at) => {}
+                () = after_rotation(&mut roots, &signed_under) => {}
+            }
+        }
+    }
+
+    /// Waits until `moment`, but at least a second, so that a certificate which is already due cannot make a loop spin.
+    async fn until(&self, moment: SystemTime) {
+        sleep(Duration::from_secs(1)).await;
+        while let Ok(left) = moment.duration_since((self.wall_clock)())
+            && !left.is_zero()
+        {
+            sleep(left.min(CLOCK_CHECK)).await;
+        }
+    }
+}
+
+/// Returns when it is this sidecar's turn to renew after the CA has changed.
+async fn after_rotation(roots: &mut watch::Receiver<Roots>, signed_under: &Roots) {
+    let old_root_stays = match roots.wait_for(|roots| roots.active != signed_under.active).await {
+        Ok(rotated) => rotated.roots.iter().any(|root| signed_under.roots.contains(root)),
+        Err(_) => false,
+    };
+    sleep(if old_root_stays { ROTATION_SPREAD.mul_f64(fastrand::f64()) } else { FORCED_ROTATION_PAUSE }).await;
 }
 
 async fn explain(consul: &Client, error: &Error) -> String {
@@ -106,7 +143,7 @@ async fn own_datacenter(consul: &Client, service: &str) -> anyhow::Result<String
     anyhow::bail!("Consul lists no node to tell the datacenter by")
 }
 
-async fn sign(consul: &Client, service: &str, trust_domain: &str) -> anyhow::Result<(Leaf, SystemTime)> {
+async fn sign(consul: &Client, service: &str, trust_domain: &str) -> anyhow::Result<Signed> {
     let datacenter = own_datacenter(consul, service).await?;
     let id = SpiffeId { trust_domain: trust_domain.into(), datacenter, service: service.into() };
 
@@ -117,6 +154,9 @@ async fn sign(consul: &Client, service: &str, trust_domain: &str) -> anyhow::Res
     params.subject_alt_names = vec![SanType::URI(id.to_string().try_into()?)];
     let chain_pem = consul.sign(&params.serialize_request(&key)?.pem()?).await?;
     let leaf = Leaf { chain_pem, key_pem: key.serialize_pem() };
-    let renew_at = facts(&leaf)?.aged(0.6 + 0.2 * fastrand::f64());
-    Ok((leaf, renew_at))
+    let renew_at = facts(&leaf)?.aged(RENEW_FROM + (RENEW_BY - RENEW_FROM) * fastrand::f64());
+    Ok(Signed { leaf, renew_at })
 }
+
+#[cfg(test)]
+mod tests;

@@ -25,7 +25,7 @@ use crate::net::{
     tls_stream::{ClientStream, ServerStream, TlsStream},
 };
 
-/// Made anew when the roots or the certificate change, which also drops every resumable session.
+/// This is made anew when the roots or the certificate change, which also drops every resumable session.
 pub struct Identity {
     pub id: SpiffeId,
     pub expires: SystemTime,
@@ -44,7 +44,7 @@ impl Identity {
         let Facts { id, not_after: expires, .. } = Facts::of(&chain)?;
         let (store, provider) = (Arc::new(store), Arc::new(ciphers::provider()));
 
-        // No ALPN: Consul's own proxy offers only h2, even for plain TCP, and would be refused.
+        // No ALPN is set, because Consul's own proxy offers only h2, even for plain TCP, and would be refused.
         let callers = WebPkiClientVerifier::builder_with_provider(store.clone(), provider.clone()).build()?;
         let mut server = ServerConfig::builder_with_provider(provider.clone())
             .with_safe_default_protocol_versions()?
@@ -82,7 +82,7 @@ impl Identity {
         Ok(stream)
     }
 
-    /// Checked after the handshake, because a resumed one skips the verifiers.
+    /// Who the other end is. This is checked after the handshake, because a resumed one skips the verifiers.
     fn peer(&self, connection: &CommonState) -> anyhow::Result<SpiffeId> {
         let Facts { id, not_after, .. } = Facts::of(connection.peer_certificates().unwrap_or_default())?;
         ensure!(id.trust_domain == self.id.trust_domain, "{id} is of another trust domain");
@@ -91,7 +91,7 @@ impl Identity {
     }
 }
 
-/// Only for probes of this pod's own app, whose certificate the kubelet would not check either.
+/// This is only for probes of this pod's own app, whose certificate the kubelet would not check either.
 pub fn unchecked_connector() -> anyhow::Result<TlsConnector> {
     let provider = ciphers::provider();
     let anyone = ChainVerifier { roots: None, algorithms: provider.signature_verification_algorithms };
@@ -102,7 +102,7 @@ pub fn unchecked_connector() -> anyhow::Result<TlsConnector> {
 /// Consul's certificates have no DNS name. This checks the chain, and [`Identity::connect`] the identity.
 #[derive(Debug)]
 struct ChainVerifier {
-    /// `None` trusts any certificate.
+    /// With `None`, any certificate is trusted.
     roots: Option<Arc<RootCertStore>>,
     algorithms: WebPkiSupportedAlgorithms,
 }

@@ -13,14 +13,15 @@ use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-/// The limit holds for inbound and for outbound connections, each on their own.
+/// This holds for inbound and for outbound connections, each on their own. Both together fit the default memory limit.
 pub const MAX_CONNECTIONS: usize = 4096;
 /// The last quarter of the inbound room is kept for callers that hold fewer than this.
 const FAIR_SHARE: usize = 32;
 /// Callers that have not proved an identity yet. One more pushes out the oldest from the address that has most.
 const MAX_HANDSHAKES: usize = 256;
+/// This is Envoy's connect timeout in Consul's mesh.
 pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
-/// So that a connection to a peer which has vanished is not held for ever.
+/// These keep a connection to a peer that has vanished from being held for ever.
 const PROBES: TcpKeepalive =
     TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10));
 
@@ -35,7 +36,7 @@ pub fn listen(address: SocketAddr) -> anyhow::Result<TcpListener> {
             socket.set_only_v6(false)?;
         }
         socket.bind(&address.into())?;
-        socket.listen(4096)?;
+        socket.listen(MAX_CONNECTIONS as i32)?;
         TcpListener::from_std(socket.into())
     };
     bind().with_context(|| format!("cannot listen on {address}"))
@@ -49,36 +50,39 @@ pub fn listen_publicly(bind_address: Option<IpAddr>, port: u16) -> anyhow::Resul
     listen((Ipv6Addr::UNSPECIFIED, port).into()).or_else(|_| listen((Ipv4Addr::UNSPECIFIED, port).into()))
 }
 
-/// On the loopback address of each family that the pod has.
+/// Binds `port` on the loopback address of each family that the pod has.
 pub fn on_loopback<T>(port: u16, bind: impl Fn(SocketAddr) -> anyhow::Result<T>) -> anyhow::Result<Vec<T>> {
-    let first = bind((Ipv4Addr::LOCALHOST, port).into())?;
-    Ok([first].into_iter().chain(bind((Ipv6Addr::LOCALHOST, port).into()).ok()).collect())
+    let mut bound = vec![bind((Ipv4Addr::LOCALHOST, port).into())?];
+    if let Ok(on_ipv6) = bind((Ipv6Addr::LOCALHOST, port).into()) {
+        bound.push(on_ipv6);
+    }
+    Ok(bound)
 }
 
 /// Where a redirected connection was going.
 pub fn original_destination(stream: &TcpStream) -> Option<SocketAddr> {
-    let (socket, is_v4) = (SockRef::from(stream), stream.local_addr().ok()?.ip().to_canonical().is_ipv4());
-    if is_v4 { socket.original_dst_v4() } else { socket.original_dst_v6() }.ok()?.as_socket()
+    let socket = SockRef::from(stream);
+    let is_ipv4 = stream.local_addr().ok()?.ip().to_canonical().is_ipv4();
+    let destination = if is_ipv4 { socket.original_dst_v4() } else { socket.original_dst_v6() };
+    destination.ok()?.as_socket()
 }
 
-/// At the first of `addresses` where it listens.
+/// Connects to the app at the first of `addresses` where it listens.
 pub async fn connect_to_app(addresses: &[SocketAddr]) -> anyhow::Result<TcpStream> {
-    let app = tokio::time::timeout(HANDSHAKE_TIMEOUT, TcpStream::connect(addresses)).await;
-    let app = app
-        .map_err(std::io::Error::from)
-        .flatten()
-        .with_context(|| format!("the app does not answer on {addresses:?}"))?;
+    let connect = async { tokio::time::timeout(HANDSHAKE_TIMEOUT, TcpStream::connect(addresses)).await? };
+    let app = connect.await.with_context(|| format!("the app does not answer on {addresses:?}"))?;
     app.set_nodelay(true)?;
     Ok(app)
 }
 
-/// Outlasts errors, such as running out of file descriptors.
+/// Gives the next connection and its caller. It outlasts errors, such as running out of file descriptors.
 pub async fn accept(listener: &TcpListener) -> (TcpStream, IpAddr) {
     let mut was_failing = false;
     loop {
         match listener.accept().await {
             Ok((stream, peer)) => return (stream, peer.ip().to_canonical()),
-            Err(error) if !std::mem::replace(&mut was_failing, true) => {
+            Err(error) if !was_failing => {
+                was_failing = true;
                 tracing::warn!(%error, "cannot accept a connection")
             }
             Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
@@ -141,6 +145,7 @@ enum Held {
 impl Connections {
     pub fn new() -> Arc<Self> {
         use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+        // Each connection takes two file descriptors, and the usual soft limit is 1,024.
         let maximum = getrlimit(Resource::Nofile).maximum;
         let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
         Arc::default()

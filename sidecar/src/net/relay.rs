@@ -33,13 +33,13 @@ pub fn reset(stream: &TcpStream) {
 /// The other end of one of the app's connections.
 pub trait Remote: AsyncRead + AsyncWrite + Unpin {
     /// Whether a read of nothing means that the sender said it was done, and not only that the socket is.
-    const ENDS_WITH_FAREWELL: bool;
+    const ENDS_WITH_CLOSE_NOTIFY: bool;
 
     fn socket(&self) -> &TcpStream;
 }
 
 impl Remote for TcpStream {
-    const ENDS_WITH_FAREWELL: bool = false;
+    const ENDS_WITH_CLOSE_NOTIFY: bool = false;
 
     fn socket(&self) -> &TcpStream {
         self
@@ -47,7 +47,7 @@ impl Remote for TcpStream {
 }
 
 impl<S: Side> Remote for TlsStream<S> {
-    const ENDS_WITH_FAREWELL: bool = true;
+    const ENDS_WITH_CLOSE_NOTIFY: bool = true;
 
     fn socket(&self) -> &TcpStream {
         &self.socket
@@ -56,7 +56,8 @@ impl<S: Side> Remote for TlsStream<S> {
 
 /// Ends when both directions have. The end of one is passed on as a half-close.
 pub async fn both_ways(app: &mut TcpStream, peer: &mut impl Remote, meter: Meter) {
-    let (mut outward, mut inward) = (Direction::counting(&meter.sent), Direction::counting(&meter.received));
+    let mut outward = Direction::counting(&meter.sent);
+    let mut inward = Direction::counting(&meter.received);
     let outcome = poll_fn(|context| {
         let sent = outward.poll(context, Pin::new(&mut *app), Pin::new(&mut *peer), inward.has_met_reset)?;
         let received = inward.poll(context, Pin::new(&mut *peer), Pin::new(&mut *app), outward.has_met_reset)?;
@@ -85,7 +86,7 @@ struct Direction {
 
 enum State {
     Copying,
-    /// With the reader's error, if that is what ended it.
+    /// The reader has ended, with this error if it has failed, and the writer is being flushed or shut down.
     Finishing(Option<io::Error>),
     Done,
 }
@@ -108,11 +109,14 @@ impl Direction {
         mut to: Pin<&mut impl AsyncWrite>,
         is_reader_reset: bool,
     ) -> Poll<io::Result<()>> {
-        // A writer that fails has closed, but its last answer may still be on its way in the other direction.
         if let State::Copying = self.state {
             let copied = ready!(self.copy(context, from, to.as_mut(), is_reader_reset));
             self.has_met_reset = is_reset(&copied);
-            self.state = copied.map_or(State::Done, State::Finishing);
+            self.state = match copied {
+                Ok(readers_error) => State::Finishing(readers_error),
+                // A writer that fails has closed, but its last answer may still be on its way in the other direction.
+                Err(_) => State::Done,
+            };
         }
         if let State::Finishing(error) = &mut self.state {
             let finished = ready!(if error.is_some() { to.poll_flush(context) } else { to.poll_shutdown(context) });
@@ -124,7 +128,7 @@ impl Direction {
         Poll::Ready(Ok(()))
     }
 
-    /// `Ok` when the reader has ended, with its error if any; `Err` when the writer has failed.
+    /// Gives `Ok` when the reader has ended, with its error if it had one, and `Err` when the writer has failed.
     fn copy<R: Remote>(
         &mut self,
         context: &mut Context<'_>,
@@ -132,7 +136,8 @@ impl Direction {
         mut to: Pin<&mut impl AsyncWrite>,
         is_reader_reset: bool,
     ) -> Poll<io::Result<Option<io::Error>>> {
-        let bare_end = || is_reader_reset.then(|| ErrorKind::ConnectionReset.into());
+        // A socket that just ends has ended in order, unless the other direction has taken its reset.
+        let error_at_socket_end = || is_reader_reset.then(|| ErrorKind::ConnectionReset.into());
         SCRATCH.with_borrow_mut(|scratch| {
             loop {
                 ready!(tls_stream::drain(context, to.as_mut(), &mut self.unwritten))?;
@@ -146,22 +151,26 @@ impl Direction {
                         ready!(to.poll_flush(context))?;
                         return Poll::Pending;
                     }
-                    // Envoy and others may close without TLS's farewell.
+                    // Envoy and others may close without TLS's close_notify.
                     Poll::Ready(Err(error)) if error.kind() == ErrorKind::UnexpectedEof => {
-                        return Poll::Ready(Ok(bare_end()));
+                        return Poll::Ready(Ok(error_at_socket_end()));
                     }
                     Poll::Ready(Err(error)) => return Poll::Ready(Ok(Some(error))),
                     Poll::Ready(Ok(())) if buffer.filled().is_empty() => {
-                        return Poll::Ready(Ok(bare_end().filter(|_| !R::ENDS_WITH_FAREWELL)));
+                        let error = if R::ENDS_WITH_CLOSE_NOTIFY { None } else { error_at_socket_end() };
+                        return Poll::Ready(Ok(error));
                     }
-                    Poll::Ready(Ok(())) => _ = self.bytes.inc_by(buffer.filled().len() as u64),
+                    Poll::Ready(Ok(())) => {}
                 }
-                let written = if let Poll::Ready(written) = to.as_mut().poll_write(context, buffer.filled())? {
-                    written
-                } else {
-                    0
+
+                let read = buffer.filled();
+                self.bytes.inc_by(read.len() as u64);
+                let written = match to.as_mut().poll_write(context, read)? {
+                    Poll::Ready(written) => written,
+                    Poll::Pending => 0,
                 };
-                (self.unwritten, self.has_written) = (Bytes::copy_from_slice(&buffer.filled()[written..]), true);
+                self.unwritten = Bytes::copy_from_slice(&read[written..]);
+                self.has_written = true;
             }
         })
     }
@@ -172,9 +181,10 @@ mod tests {
     use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 
     use super::*;
-    use crate::metrics::METRICS;
-    use crate::metrics::Peer;
-    use crate::net::tls_stream::tests::sockets;
+    use crate::{
+        metrics::{METRICS, Peer},
+        net::tls_stream::tests::sockets,
+    };
 
     #[tokio::test]
     async fn a_reset_that_a_write_meets_first_still_reaches_the_app() -> anyhow::Result<()> {

@@ -25,7 +25,7 @@ use tokio::{
 pub const BATCH: usize = 128 << 10;
 /// A handshake's last flight of up to this size leaves together with the first data.
 const FLIGHT: usize = 4 << 10;
-/// For the records' headers and tags, and a key update.
+/// This leaves room for the records' headers and tags, and for a key update.
 const OVERHEAD: usize = 1 << 10;
 /// The longest handshake message that rustls takes. A peer cannot make us hold more.
 const MAX_INCOMPLETE: usize = 64 << 10;
@@ -72,7 +72,7 @@ pub struct TlsStream<S> {
     unread: Vec<u8>,
     unsent: Bytes,
     health: Health,
-    has_said_farewell: bool,
+    has_sent_close_notify: bool,
 }
 
 enum Health {
@@ -82,6 +82,18 @@ enum Health {
     Broken(rustls::Error),
 }
 
+/// How one step of the session has gone.
+struct Step {
+    /// How many bytes of the records it is done with.
+    consumed: usize,
+    outcome: Result<Next, rustls::Error>,
+}
+
+enum Next {
+    Continue,
+    AwaitBytes,
+}
+
 fn broken(error: &rustls::Error) -> io::Error {
     io::Error::new(ErrorKind::InvalidData, error.clone())
 }
@@ -89,9 +101,16 @@ fn broken(error: &rustls::Error) -> io::Error {
 impl<S: Side> TlsStream<S> {
     /// With TLS 1.3 the last flight is left for the first write or flush. With 1.2 the peer is waiting for it.
     pub async fn handshake(socket: TcpStream, session: S) -> io::Result<Self> {
-        let (incomplete, unread, unsent) = Default::default();
-        let mut this =
-            Self { socket, session, incomplete, unread, unsent, health: Health::Open, has_said_farewell: false };
+        let mut this = Self {
+            socket,
+            session,
+            incomplete: Vec::new(),
+            unread: Vec::new(),
+            unsent: Bytes::new(),
+            health: Health::Open,
+            has_sent_close_notify: false,
+        };
+        // With nothing to decrypt, this makes a client produce its hello.
         this.decrypt(&mut [], &mut ReadBuf::new(&mut []));
         poll_fn(|context| {
             loop {
@@ -130,7 +149,7 @@ impl<S: Side> TlsStream<S> {
             buffer[..held].copy_from_slice(&self.incomplete);
             self.decrypt(&mut buffer[..end], into);
             if matches!(self.health, Health::Broken(_)) {
-                // The alert that says why, if the socket takes it.
+                // This sends the alert that says why, if the socket takes it.
                 let _ = self.send_unsent(context);
             }
             Poll::Ready(Ok(()))
@@ -140,39 +159,23 @@ impl<S: Side> TlsStream<S> {
     /// Takes every complete record, and keeps the rest.
     fn decrypt(&mut self, mut records: &mut [u8], into: &mut ReadBuf<'_>) {
         let failure = loop {
-            let UnbufferedStatus { mut discard, state } = self.session.process(records);
-            let outcome = match state {
-                Ok(ConnectionState::ReadTraffic(mut traffic)) => {
-                    let record = traffic.next_record().transpose();
-                    record.map(|record| {
-                        let plaintext = record.inspect(|record| discard += record.discard).map(|one| one.payload);
-                        let plaintext = plaintext.unwrap_or_default();
-                        let (fitting, rest) = plaintext.split_at(plaintext.len().min(into.remaining()));
-                        into.put_slice(fitting);
-                        self.unread.extend_from_slice(rest);
-                        true
-                    })
-                }
-                Ok(ConnectionState::EncodeTlsData(data)) => append(data, &mut self.unsent).map(|()| true),
-                Ok(ConnectionState::TransmitTlsData(queued)) => {
-                    queued.done();
-                    Ok(true)
-                }
-                Ok(ConnectionState::PeerClosed) => {
-                    self.health = Health::PeerClosed;
-                    Ok(true)
-                }
-                other => other.map(|_| false),
-            };
-            records = &mut records[discard..];
+            let Step { consumed, outcome } = self.step(records, into);
+            records = &mut records[consumed..];
             match outcome {
-                Ok(true) => {}
-                Ok(false) if matches!(self.health, Health::PeerClosed) => return self.incomplete = Vec::new(),
-                Ok(false) if records.len() <= MAX_INCOMPLETE => return self.incomplete = records.to_vec(),
-                Ok(false) => break rustls::InvalidMessage::HandshakePayloadTooLarge.into(),
+                Ok(Next::Continue) => {}
+                Ok(Next::AwaitBytes) if matches!(self.health, Health::PeerClosed) => {
+                    self.incomplete = Vec::new();
+                    return;
+                }
+                Ok(Next::AwaitBytes) if records.len() <= MAX_INCOMPLETE => {
+                    self.incomplete = records.to_vec();
+                    return;
+                }
+                Ok(Next::AwaitBytes) => break rustls::InvalidMessage::HandshakePayloadTooLarge.into(),
                 Err(error) => break error,
             }
         };
+        // rustls has queued the alert that tells the peer why.
         while self.session.state().wants_write()
             && let Ok(ConnectionState::EncodeTlsData(alert)) = self.session.process(records).state
         {
@@ -181,7 +184,38 @@ impl<S: Side> TlsStream<S> {
         self.health = Health::Broken(failure);
     }
 
-    /// Encrypts `data`, or else the farewell. Gives the length of the records.
+    /// Does the one thing that rustls asks for next.
+    fn step(&mut self, records: &mut [u8], into: &mut ReadBuf<'_>) -> Step {
+        let UnbufferedStatus { discard: mut consumed, state } = self.session.process(records);
+        let outcome = match state {
+            Ok(ConnectionState::ReadTraffic(mut traffic)) => match traffic.next_record() {
+                Some(Ok(record)) => {
+                    consumed += record.discard;
+                    let (fitting, rest) = record.payload.split_at(record.payload.len().min(into.remaining()));
+                    into.put_slice(fitting);
+                    self.unread.extend_from_slice(rest);
+                    Ok(Next::Continue)
+                }
+                Some(Err(error)) => Err(error),
+                None => Ok(Next::Continue),
+            },
+            Ok(ConnectionState::EncodeTlsData(data)) => append(data, &mut self.unsent).map(|()| Next::Continue),
+            // The bytes are in `unsent` by now, and leave with the next write.
+            Ok(ConnectionState::TransmitTlsData(queued)) => {
+                queued.done();
+                Ok(Next::Continue)
+            }
+            Ok(ConnectionState::PeerClosed) => {
+                self.health = Health::PeerClosed;
+                Ok(Next::Continue)
+            }
+            Ok(_) => Ok(Next::AwaitBytes),
+            Err(error) => Err(error),
+        };
+        Step { consumed, outcome }
+    }
+
+    /// Encrypts `data`, or else the close_notify. Gives the length of the records.
     fn encrypt(&mut self, data: Option<&[u8]>, into: &mut [u8]) -> io::Result<usize> {
         if let Health::Broken(error) = &self.health {
             return Err(broken(error));
@@ -197,7 +231,7 @@ impl<S: Side> TlsStream<S> {
         .map_err(io::Error::other)
     }
 
-    /// Sends `data`, or else the farewell, after what is unsent. What the socket does not take is kept.
+    /// Sends `data`, or else the close_notify, after what is unsent. What the socket does not take is kept.
     fn send(&mut self, context: &mut Context<'_>, data: Option<&[u8]>) -> Poll<io::Result<()>> {
         if self.unsent.len() > FLIGHT {
             ready!(self.send_unsent(context))?;
@@ -274,9 +308,9 @@ impl<S: Side> AsyncWrite for TlsStream<S> {
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if !self.has_said_farewell {
+        if !self.has_sent_close_notify {
             ready!(self.send(context, None))?;
-            self.has_said_farewell = true;
+            self.has_sent_close_notify = true;
         }
         ready!(self.send_unsent(context))?;
         Pin::new(&mut self.socket).poll_shutdown(context)

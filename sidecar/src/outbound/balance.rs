@@ -67,8 +67,8 @@ impl PortChoice {
     /// `None` if this instance is not ready for the call.
     fn status_of(&self, endpoint: &Endpoint) -> Option<Status> {
         match self {
-            Self::BehindService(service) if service.includes_unready => endpoint.rank.or(Some(Status::Passing)),
-            _ => endpoint.rank,
+            Self::BehindService(service) if service.includes_unready => endpoint.status.or(Some(Status::Passing)),
+            _ => endpoint.status,
         }
     }
 }
@@ -108,9 +108,9 @@ mod tests {
 
     use super::*;
 
-    fn endpoint(host: &str, rank: Option<Status>) -> Endpoint {
+    fn endpoint(host: &str, status: Option<Status>) -> Endpoint {
         let listener = Listener { public: 20000, registered: 8080 };
-        Endpoint { host: Host::Name(host.into()), listener, rank, virtual_ip: None, port_map: None }
+        Endpoint { host: Host::Name(host.into()), listener, status, virtual_ip: None, port_map: None }
     }
 
     /// A passing pod of this cluster, which the Service at `service_path` selects.
@@ -168,7 +168,7 @@ mod tests {
     #[test]
     fn an_unready_pod_is_called_only_through_a_service_that_publishes_unready_addresses() {
         let api = Target::whole("api");
-        let pools = pool(&api, vec![Endpoint { rank: None, ..pod_behind("starting", "shop/api") }]);
+        let pools = pool(&api, vec![Endpoint { status: None, ..pod_behind("starting", "shop/api") }]);
 
         assert!(hosts(&pools, &PortChoice::BehindService(port_80_of_api())).is_empty());
         let publishing = ServicePort { includes_unready: true, ..port_80_of_api() };

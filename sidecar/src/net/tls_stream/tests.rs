@@ -17,15 +17,17 @@ use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream as BufferedStream};
 use super::*;
 use crate::net::ciphers::provider;
 
+struct Configs {
+    client: Arc<ClientConfig>,
+    server: Arc<ServerConfig>,
+}
+
 /// `fragment` is the longest record that either side sends.
-fn configs(
-    version: &'static SupportedProtocolVersion,
-    fragment: Option<usize>,
-) -> Result<(Arc<ClientConfig>, Arc<ServerConfig>)> {
+fn configs(version: &'static SupportedProtocolVersion, fragment: Option<usize>) -> Result<Configs> {
     let (issued, mut roots) = (rcgen::generate_simple_self_signed(["api".into()])?, RootCertStore::empty());
     roots.add(issued.cert.der().clone())?;
     let key = PrivateKeyDer::Pkcs8(issued.signing_key.serialize_der().into());
-    // The stock provider on one side, so that a cipher of the mesh's own choice meets another implementation.
+    // The client has rustls's stock provider, and so offers more than the mesh's own choice.
     let mut client = ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
         .with_protocol_versions(&[version])?
         .with_root_certificates(roots)
@@ -35,7 +37,7 @@ fn configs(
         .with_no_client_auth()
         .with_single_cert(vec![issued.cert.der().clone()], key)?;
     (client.max_fragment_size, server.ignore_client_order) = (fragment, true);
-    Ok((client.into(), server.into()))
+    Ok(Configs { client: client.into(), server: server.into() })
 }
 
 pub async fn sockets() -> Result<(TcpStream, TcpStream)> {
@@ -62,7 +64,7 @@ async fn flushed<S: Side>(socket: TcpStream, session: S) -> io::Result<TlsStream
 }
 
 async fn accepted(
-    (client, server): (Arc<ClientConfig>, Arc<ServerConfig>),
+    Configs { client, server }: Configs,
     (near, far): (TcpStream, TcpStream),
 ) -> Result<(ServerStream, BufferedStream<TcpStream>)> {
     let theirs = TlsConnector::from(client).connect("api".try_into()?, near);
@@ -71,7 +73,7 @@ async fn accepted(
 }
 
 async fn dialled(
-    (client, server): (Arc<ClientConfig>, Arc<ServerConfig>),
+    Configs { client, server }: Configs,
     (near, far): (TcpStream, TcpStream),
 ) -> Result<(ClientStream, BufferedStream<TcpStream>)> {
     let ours = flushed(near, UnbufferedClientConnection::new(client, "api".try_into()?)?);
@@ -115,7 +117,18 @@ async fn every_byte_arrives_however_it_is_cut_and_each_half_closes_alone() -> Re
 }
 
 #[tokio::test]
-async fn a_peer_may_change_its_keys_and_a_stream_at_rest_holds_nothing() -> Result<()> {
+async fn a_stream_at_rest_holds_no_buffer() -> Result<()> {
+    let (mut ours, mut theirs) = accepted(configs(&TLS13, None)?, sockets().await?).await?;
+    theirs.write_u32(7).await?;
+    ours.read_u32().await?;
+    ours.write_u32(7).await?;
+    theirs.read_u32().await?;
+    assert_eq!(ours.incomplete.capacity() + ours.unread.capacity() + ours.unsent.len(), 0);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_peer_may_change_its_keys() -> Result<()> {
     let (mut ours, mut theirs) = accepted(configs(&TLS13, None)?, sockets().await?).await?;
     for round in 0..3 {
         let BufferedStream::Client(client) = &mut theirs else { unreachable!() };
@@ -125,7 +138,6 @@ async fn a_peer_may_change_its_keys_and_a_stream_at_rest_holds_nothing() -> Resu
         ours.write_u32(round).await?;
         assert_eq!(theirs.read_u32().await?, round);
     }
-    assert_eq!(ours.incomplete.capacity() + ours.unread.capacity() + ours.unsent.len(), 0);
     Ok(())
 }
 
@@ -160,7 +172,7 @@ async fn a_handshake_that_never_ends_is_cut_off_at_the_limit() -> Result<()> {
     // A hello of 60,000 bytes, one to a record.
     let hello = [1, 0, 0xea, 0x60].into_iter().chain([0; 20_000]);
     let records: Vec<u8> = hello.flat_map(|byte| [22, 3, 3, 0, 1, byte]).collect();
-    let session = UnbufferedServerConnection::new(configs(&TLS13, None)?.1)?;
+    let session = UnbufferedServerConnection::new(configs(&TLS13, None)?.server)?;
     let (outcome, _) = tokio::join!(TlsStream::handshake(far, session), say(&mut near, &records));
     let cause = outcome.err().map(io::Error::downcast::<rustls::Error>).transpose()?;
     assert_eq!(cause, Some(rustls::InvalidMessage::HandshakePayloadTooLarge.into()));
