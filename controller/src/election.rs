@@ -13,7 +13,9 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 const DURATION: Duration = Duration::from_secs(12);
 /// The leader stops writing well before that.
 const RENEW_DEADLINE: Duration = Duration::from_secs(8);
+/// Three renewals in a row may fail before the deadline.
 const RENEW_PERIOD: Duration = Duration::from_secs(2);
+/// A follower looks at the Lease this often, and so takes over within half a second of its release.
 const RETRY: Duration = Duration::from_millis(500);
 
 pub struct Lease {

@@ -25,9 +25,13 @@ use tokio::sync::Semaphore;
 
 use crate::planner::{Effect, Input, NodeContents, Subject, Write, WriteOutcome};
 
-/// Toward each of Consul and the API server. With the watches, well within Consul's 200 connections per client.
+/// This many calls may be under way toward each of Consul and the API server. With the watches, that is well within
+/// the 200 connections that Consul allows one client.
 const CONCURRENCY: usize = 32;
+/// Kubernetes allows an Event's note no more.
 const MAX_EVENT_MESSAGE: usize = 1024;
+/// An Event's name may have 253 bytes, and ends in a digest.
+const MAX_NAME_STEM: usize = 200;
 
 pub(crate) struct Executor {
     kubernetes: kube::Client,
@@ -35,17 +39,23 @@ pub(crate) struct Executor {
     cluster: ClusterId,
     kubernetes_room: Semaphore,
     consul_room: Semaphore,
-    /// So that an outage is one line in the log, not one for each entry.
+    /// With this, an outage is one line in the log, and not one for each entry.
     consul_is_away: AtomicBool,
-    /// The same for a token that may not write, which would bury the one line that names the value to set.
+    /// This does the same for a token that may not write, which would bury the one line that names the value to set.
     writes_are_forbidden: AtomicBool,
 }
 
 impl Executor {
     pub fn new(kubernetes: kube::Client, consul: moorline_consul::Client, cluster: ClusterId) -> Self {
-        let (kubernetes_room, consul_room) = (Semaphore::new(CONCURRENCY), Semaphore::new(CONCURRENCY));
-        let (consul_is_away, writes_are_forbidden) = (AtomicBool::new(false), AtomicBool::new(false));
-        Self { kubernetes, consul, cluster, kubernetes_room, consul_room, consul_is_away, writes_are_forbidden }
+        Self {
+            kubernetes,
+            consul,
+            cluster,
+            kubernetes_room: Semaphore::new(CONCURRENCY),
+            consul_room: Semaphore::new(CONCURRENCY),
+            consul_is_away: AtomicBool::new(false),
+            writes_are_forbidden: AtomicBool::new(false),
+        }
     }
 
     pub async fn run(&self, effect: Effect) -> Option<Input> {
@@ -56,7 +66,7 @@ impl Executor {
         if is_for_consul && self.consul_is_away.load(Relaxed) {
             self.consul.await_retry_budget().await;
         }
-        // On the heap only now, so that thousands of waiting effects stay small.
+        // The work goes on the heap only now, so that thousands of waiting effects stay small.
         Box::pin(self.carry_out(effect)).await
     }
 
@@ -64,24 +74,25 @@ impl Executor {
         Some(match effect {
             Effect::ListServices { namespace } => {
                 let listed = moorline_cluster::list(&self.kubernetes, Some(&namespace)).await;
-                Input::ServicesListed { services: note("list Services", listed), namespace }
+                Input::ServicesListed { services: log_failure("list Services", listed), namespace }
             }
             Effect::SetConditions { pod, version, conditions } => {
-                let stored = note("set a pod's conditions", self.set_conditions(&pod, version, &conditions).await);
+                let stored =
+                    log_failure("set a pod's conditions", self.set_conditions(&pod, version, &conditions).await);
                 Input::ConditionsSet { uid: pod.uid, stored: stored == Some(true) }
             }
             Effect::OpenGate { pod, gate } => {
-                let stored = note("set a pod's conditions", self.set_conditions(&pod, None, &[gate]).await);
+                let stored = log_failure("set a pod's conditions", self.set_conditions(&pod, None, &[gate]).await);
                 Input::GateOpened { uid: pod.uid, stored: stored == Some(true) }
             }
             Effect::MarkForCniPlugin { pod } => {
-                let stored = note("annotate a pod for the CNI plugin", self.mark_for_cni_plugin(&pod).await);
+                let stored = log_failure("annotate a pod for the CNI plugin", self.mark_for_cni_plugin(&pod).await);
                 Input::MarkedForCniPlugin { uid: pod.uid, stored: stored == Some(true) }
             }
             Effect::Report { subject, finding } => {
                 let object = format!("{} {}/{}", subject.kind, subject.namespace, subject.name);
                 tracing::warn!(object, "{}", finding.one_line());
-                note("record an Event", self.report(&subject, &finding).await);
+                log_failure("record an Event", self.report(&subject, &finding).await);
                 return None;
             }
             Effect::ReadNode { node } => {
@@ -157,7 +168,7 @@ impl Executor {
         }
     }
 
-    /// `false` when the pod has changed or gone meanwhile, which is no fault.
+    /// Gives `false` when the pod has changed or gone meanwhile, which is no fault.
     async fn set_conditions(
         &self,
         pod: &Subject,
@@ -165,10 +176,11 @@ impl Executor {
         conditions: &[Condition],
     ) -> anyhow::Result<bool> {
         let now = Time(Timestamp::now());
-        let conditions = conditions.iter().map(|Condition { kind, status, reason, message }| {
-            json!({"type": kind, "status": status, "reason": reason, "message": message, "lastTransitionTime": now})
-        });
-        let mut patch = json!({"metadata": {"uid": pod.uid}, "status": {"conditions": conditions.collect::<Vec<_>>()}});
+        let mut as_json = Vec::new();
+        for Condition { kind, status, reason, message } in conditions {
+            as_json.push(json!({"type": kind, "status": status, "reason": reason, "message": message, "lastTransitionTime": now}));
+        }
+        let mut patch = json!({"metadata": {"uid": pod.uid}, "status": {"conditions": as_json}});
         if let Some(version) = version {
             patch["metadata"]["resourceVersion"] = json!(version);
         }
@@ -183,18 +195,16 @@ impl Executor {
 
     async fn patch_status(&self, pod: &Subject, patch: Value) -> anyhow::Result<bool> {
         let pods = moorline_cluster::api::<Pod>(&self.kubernetes, Some(&pod.namespace));
-        calls::kubernetes(async {
-            tolerate(pods.patch_status(&pod.name, &PatchParams::default(), &Patch::Strategic(patch)).await)
-        })
-        .await
+        try_write(pods.patch_status(&pod.name, &PatchParams::default(), &Patch::Strategic(patch))).await
     }
 
     async fn report(&self, subject: &Subject, finding: &Finding) -> anyhow::Result<bool> {
         let message = finding.one_line();
-        // The same name for the same news, so that a new leader does not repeat it.
+        // The same news gets the same name, so that a new leader does not repeat it.
         let mut hasher = DefaultHasher::new();
         (&subject.uid, &message).hash(&mut hasher);
-        let name = format!("{}.{:016x}", truncate(&subject.name, 200).trim_end_matches(['-', '.']), hasher.finish());
+        let name =
+            format!("{}.{:016x}", truncate(&subject.name, MAX_NAME_STEM).trim_end_matches(['-', '.']), hasher.finish());
         let now = Time(Timestamp::now());
         let event: Event = serde_json::from_value(json!({
             "metadata": {"name": name},
@@ -209,24 +219,30 @@ impl Executor {
             "count": 1,
         }))?;
         let events = Api::<Event>::namespaced(self.kubernetes.clone(), &subject.namespace);
-        calls::kubernetes(async { tolerate(events.create(&PostParams::default(), &event).await) }).await
+        try_write(events.create(&PostParams::default(), &event)).await
     }
 }
 
-/// The answers that say the object has gone, changed or been replaced, or that its namespace is going.
-pub(crate) fn tolerate<T>(outcome: kube::Result<T>) -> kube::Result<bool> {
-    match outcome {
-        Err(kube::Error::Api(status))
-            if matches!(status.code, 404 | 409)
-                || status.message.contains("metadata.uid")
-                || status.message.contains("being terminated") =>
-        {
-            Ok(false)
+/// Makes one write to the API server. Gives `false` if the object has gone, changed or been replaced meanwhile, or if its
+/// namespace is being deleted. A watch tells of all those, so they are no errors.
+pub(crate) async fn try_write<T>(write: impl Future<Output = kube::Result<T>>) -> anyhow::Result<bool> {
+    calls::kubernetes(async {
+        match write.await {
+            Ok(_) => Ok(true),
+            Err(error) if is_overtaken(&error) => Ok(false),
+            Err(error) => Err(error),
         }
-        outcome => outcome.map(|_| true),
-    }
+    })
+    .await
 }
 
-fn note<T>(what: &str, outcome: anyhow::Result<T>) -> Option<T> {
+fn is_overtaken(error: &kube::Error) -> bool {
+    let kube::Error::Api(status) = error else { return false };
+    matches!(status.code, 404 | 409)
+        || status.message.contains("metadata.uid")
+        || status.message.contains("being terminated")
+}
+
+fn log_failure<T>(what: &str, outcome: anyhow::Result<T>) -> Option<T> {
     outcome.inspect_err(|error| tracing::warn!(error = moorline_process::describe(&**error), "cannot {what}")).ok()
 }

@@ -28,8 +28,9 @@ use crate::{
     upkeep::{imports::Importer, tokens::TokenCleaner, virtual_ips::VirtualIps},
 };
 
-/// Inputs that arrive together are planned for together.
+/// Up to this many inputs that arrive together are planned for together.
 const BATCH: usize = 256;
+/// Counting goes through every pod, so it is done this often, and not for each input.
 const METRICS_PERIOD: Duration = Duration::from_secs(1);
 
 pub struct Controller {
@@ -176,8 +177,9 @@ impl Controller {
 
     /// Kubernetes has ServiceCIDRs from 1.33 on. Before that, the planner is told that there are none.
     fn forward_service_ranges(&self, sender: &mpsc::Sender<Input>) -> impl Future<Output = ()> + use<> {
-        let (forward, client, sender) =
-            (self.forward(Input::ServiceRange, sender), self.kubernetes.clone(), sender.clone());
+        let forward = self.forward(Input::ServiceRange, sender);
+        let client = self.kubernetes.clone();
+        let sender = sender.clone();
         async move {
             if is_served::<ServiceCidr>(&client).await {
                 forward.await;

@@ -39,7 +39,7 @@ impl Metrics {
         metrics
     }
 
-    /// `None` on a replica that does not lead.
+    /// `counts` is `None` on a replica that does not lead.
     pub(crate) fn show(&self, counts: Option<Counts>) {
         self.leader.set(counts.is_some().into());
         let counts = counts.unwrap_or_default();
@@ -49,7 +49,7 @@ impl Metrics {
         }
         self.failing_successors.set(counts.failing_successors as i64);
         self.pending_writes.set(counts.pending_writes as i64);
-        self.oldest_pending
-            .set(counts.oldest_pending.as_ref().map(Instant::elapsed).unwrap_or_default().as_secs() as i64);
+        let pending_for = counts.oldest_pending.as_ref().map(Instant::elapsed).unwrap_or_default();
+        self.oldest_pending.set(pending_for.as_secs() as i64);
     }
 }

@@ -8,7 +8,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
 pub use catalog::node::{CheckTally, NodeContents, Observation};
 use catalog::{Owner, Reconciler};
-use moorline_cluster::Change;
+use moorline_cluster::{Change, View};
 use moorline_model::{
     checks::layer_seven::Demand,
     config::Config,
@@ -19,14 +19,33 @@ use moorline_model::{
 use sources::{address_index::AddressIndex, catalog_only::CatalogOnlyPods, exports::Exports, pods::Pods};
 pub use sources::{address_index::ForeignEntries, assignments::VirtualIpChange};
 
-/// A namespace and a name.
-type Name = (String, String);
-
-fn name_of(service: &Service) -> Name {
-    (service.metadata.namespace.clone(), service.name().into())
+/// The namespace and the name of a Service or a pod.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+struct Name {
+    namespace: String,
+    name: String,
 }
 
-/// An object of the core group.
+impl Name {
+    fn new(namespace: &str, name: &str) -> Self {
+        Self { namespace: namespace.into(), name: name.into() }
+    }
+
+    fn of(object: &Meta) -> Self {
+        Self::new(&object.namespace, &object.name)
+    }
+}
+
+/// What the sources of entries read of the cluster, beside their own objects.
+#[derive(Clone, Copy)]
+struct Surroundings<'a> {
+    config: &'a Config,
+    cluster: &'a ClusterId,
+    view: &'a View,
+    nodes: &'a BTreeMap<String, Node>,
+}
+
+/// The pod or the Service that an effect is about.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Subject {
     pub kind: &'static str,
@@ -135,7 +154,7 @@ pub struct Planner {
 impl Planner {
     pub fn new(config: Config, cluster: ClusterId) -> Self {
         Self {
-            address_index: AddressIndex::new(&config, cluster.clone()),
+            address_index: AddressIndex::default(),
             pod_parts: PodParts::default(),
             pods: Pods::new(config, cluster),
             catalog_only: CatalogOnlyPods::default(),
@@ -184,18 +203,22 @@ impl Planner {
             Input::MarkedForCniPlugin { uid, stored } => self.pods.marked_for_cni_plugin(&uid, stored, now),
             Input::Observed(observation) => self.catalog.observed(observation, now),
             Input::NodeRead { node, contents } => {
-                self.catalog.node_read(&node, contents, now).into_iter().for_each(|owner| self.revisit(owner));
+                for owner in self.catalog.node_read(&node, contents, now) {
+                    self.revisit(owner);
+                }
             }
             Input::Written { node, write, outcome } => {
                 if let (Write::Register(entry), WriteOutcome::Rejected(answer)) = (&write, &outcome) {
                     self.pods.entry_rejected(entry, answer);
                 }
-                self.catalog.written(&node, &write, &outcome, now).into_iter().for_each(|owner| self.revisit(owner));
+                if let Some(owner) = self.catalog.written(&node, &write, &outcome, now) {
+                    self.revisit(owner);
+                }
             }
         }
     }
 
-    /// For an owner whose entries may now be in Consul, which opens a pod's gate.
+    /// Plans again for an owner whose entries may now be in Consul, which opens a pod's gate.
     fn revisit(&mut self, owner: Owner) {
         match owner {
             Owner::MeshedPod(uid) => self.pods.revisit(&uid),
@@ -204,20 +227,23 @@ impl Planner {
         }
     }
 
-    /// What to start now. Nothing, until every kind of object has been listed whole.
+    /// What to start now. That is nothing, until every kind of object has been listed whole.
     pub fn plan(&mut self, now: Instant) -> Vec<Effect> {
         let mut effects = Vec::new();
-        if self.is_complete() {
-            if self.address_index.is_complete() {
-                self.pods.address_index_is_kept();
-            }
-            self.pods.plan(&mut self.catalog, now, &mut effects);
-            let Pods { config, cluster, view, nodes, .. } = &self.pods;
-            effects.extend(self.catalog_only.plan((config, cluster), view, nodes, &mut self.catalog, now));
-            effects.extend(self.exports.plan((config, cluster), &view.services, nodes, &mut self.catalog));
-            self.address_index.plan(&view.services, nodes, &mut self.catalog);
-            self.catalog.plan(now, &|owner| self.pods.entries_of(owner), &mut effects);
+        if !self.is_complete() {
+            return effects;
         }
+        if self.address_index.is_complete() {
+            self.pods.address_index_is_kept();
+        }
+        // The pods come before the exports, which leave out a pod that has an entry of its own under the same name.
+        self.pods.plan(&mut self.catalog, now, &mut effects);
+        let Pods { config, cluster, view, nodes, .. } = &self.pods;
+        let surroundings = Surroundings { config, cluster, view, nodes };
+        self.catalog_only.plan(surroundings, &mut self.catalog, now, &mut effects);
+        self.exports.plan(surroundings, &mut self.catalog, &mut effects);
+        self.address_index.plan(surroundings, &mut self.catalog);
+        self.catalog.plan(now, &|owner| self.pods.entries_of(owner), &mut effects);
         effects
     }
 
@@ -228,11 +254,11 @@ impl Planner {
 
     /// When to plan again if no input comes.
     pub fn next_deadline(&self) -> Option<Instant> {
-        [self.pods.next_deadline(), self.catalog_only.next_deadline(), self.catalog.next_deadline()]
-            .into_iter()
-            .flatten()
-            .min()
-            .filter(|_| self.is_complete())
+        if !self.is_complete() {
+            return None;
+        }
+        let deadlines = [self.pods.next_deadline(), self.catalog_only.next_deadline(), self.catalog.next_deadline()];
+        deadlines.into_iter().flatten().min()
     }
 
     pub fn is_complete(&self) -> bool {

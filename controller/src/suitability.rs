@@ -12,7 +12,7 @@ use moorline_model::{
 };
 use tokio::time::sleep;
 
-/// Soon enough to confirm a fix while someone still reads the log.
+/// This is soon enough to confirm a fix while someone still reads the log.
 const WHILE_UNSUITED: Duration = Duration::from_secs(5);
 /// Servers are reconfigured and policies edited while we run.
 const WHILE_SUITED: Duration = Duration::from_secs(10 * 60);

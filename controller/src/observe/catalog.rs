@@ -22,12 +22,17 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::planner::{CheckTally, Input, Observation};
 
-/// Each holds a connection. With more nodes than this, they take turns.
+/// Each watch of a node holds one of our 160 connections. With more nodes than this, they take turns.
 const NODE_WATCHES: usize = 64;
+/// A node is watched for this long before the next gets its turn.
 const TURN: Duration = Duration::from_secs(5);
+/// Where no node waits for a turn, a query blocks for longer, but still under the 30 s at which proxies cut it.
+const UNCROWDED_WAIT: Duration = Duration::from_secs(25);
+/// A watch pauses at least this long between two answers, so that a burst of writes costs few reads.
 const PACE: Duration = Duration::from_millis(200);
 /// The list of checks is read whole, so a long one is read less often: 20,000 every 3 s.
 const PACE_PER_CHECK: Duration = Duration::from_micros(150);
+/// A node's entries are read whole too, and each is several times the size of a check.
 const PACE_PER_SERVICE: Duration = Duration::from_micros(500);
 
 /// Whether writes wait for room. Watches then pause, as they would only see those writes, and slow them down.
@@ -35,7 +40,7 @@ const PACE_PER_SERVICE: Duration = Duration::from_micros(500);
 pub(crate) struct WriteBackpressure(pub watch::Receiver<bool>);
 
 impl WriteBackpressure {
-    pub async fn over(&self) {
+    pub async fn until_off(&self) {
         let _ = self.0.clone().wait_for(|is_on| !is_on).await;
     }
 }
@@ -71,13 +76,14 @@ impl CatalogWatch {
         loop {
             let read = |reply: &Reply| {
                 let mut tally = CheckTally::default();
-                reply.whole()?.each(|check| tally.add(check)).map(|()| tally)
+                reply.whole()?.each(|check| tally.add(check))?;
+                Ok(tally)
             };
             let tally = watch.next_good("health checks", read).await;
             let pause = PACE.max(PACE_PER_CHECK * tally.count);
             self.tell(tally.into()).await;
             sleep(pause).await;
-            self.backpressure.over().await;
+            self.backpressure.until_off().await;
         }
     }
 
@@ -91,15 +97,18 @@ impl CatalogWatch {
             self.tell(Observation::Nodes(names.clone())).await;
             let mut before = std::mem::take(&mut watchers);
             for name in names {
-                let start = || AbortOnDropHandle::new(tokio::spawn(self.clone().services(name.clone())));
-                watchers.insert(name.clone(), before.remove(&name).unwrap_or_else(start));
+                let watcher = match before.remove(&name) {
+                    Some(running) => running,
+                    None => AbortOnDropHandle::new(tokio::spawn(self.clone().services(name.clone()))),
+                };
+                watchers.insert(name, watcher);
             }
             // A node that has left the list may only have lost its mark.
             for node in before.into_keys() {
                 self.tell(Observation::of_services(&node, &NodeServices::default(), &self.cluster)).await;
             }
             sleep(PACE).await;
-            self.backpressure.over().await;
+            self.backpressure.until_off().await;
         }
     }
 
@@ -107,13 +116,14 @@ impl CatalogWatch {
         let mut watch = self.consul.watch(NodeServices::request(&node));
         loop {
             let _turn = self.turns.acquire().await;
-            self.backpressure.over().await;
+            self.backpressure.until_off().await;
             let (started, is_crowded) = (Instant::now(), self.is_crowded.load(Relaxed));
-            watch.set_wait(if is_crowded { TURN } else { 5 * TURN });
-            // The other two watches log an outage.
+            watch.set_wait(if is_crowded { TURN } else { UNCROWDED_WAIT });
+            // The request goes on the heap only now, so that the thousands of nodes which wait for their turn stay small.
+            let reply = Box::pin(watch.next()).await;
             let mut pace = PACE;
-            // On the heap only now, so that the thousands that wait for their turn stay small.
-            if let Ok(services) = Box::pin(watch.next()).await.and_then(|reply| NodeServices::read(reply.whole()?)) {
+            // A failure is passed over, as the other two watches log an outage.
+            if let Ok(services) = reply.and_then(|reply| NodeServices::read(reply.whole()?)) {
                 pace = PACE.max(PACE_PER_SERVICE * services.services.len() as u32);
                 self.tell(Observation::of_services(&node, &services, &self.cluster)).await;
             }

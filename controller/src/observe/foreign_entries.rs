@@ -22,38 +22,38 @@ use tokio::{
 use super::catalog::WriteBackpressure;
 use crate::planner::{ForeignEntries, Input};
 
-/// The list of names does not wake for every change of an instance.
+/// The list of names does not wake for every change of an instance, so all is read again this often.
 const PERIOD: Duration = Duration::from_secs(5);
+/// The pause between two rounds is at least this, and grows with the number of proxies that a round reads.
 const PACE: Duration = Duration::from_millis(500);
 const PACE_PER_PROXY: Duration = Duration::from_millis(1);
+/// A server that lacks a kind of config entry gets it only by an upgrade.
 const UNTIL_UPGRADED: Duration = Duration::from_secs(600);
-/// A service that went and came back between two surveys may have another. Sidecars refuse the old one meanwhile.
+/// A service that went and came back between two rounds may have another virtual IP, so each is read again after this
+/// time. Sidecars refuse the old one meanwhile.
 const VIRTUAL_IPS_LAST: Duration = Duration::from_secs(300);
+/// This many reads at once leave most of our connections to the writes.
 const CONCURRENCY: usize = 8;
 
 pub(crate) async fn run(consul: Client, inputs: mpsc::Sender<Input>, backpressure: WriteBackpressure) {
     let mut watch = consul.watch(catalog::names());
     watch.set_wait(PERIOD);
-    let (mut virtual_ips, mut told, mut retry) = (BTreeMap::new(), None, consul.retry());
-    let mut read_at = Instant::now();
+    let mut retry = consul.retry();
+    let mut virtual_ips = BTreeMap::new();
+    let mut virtual_ips_since = Instant::now();
+    let mut told = None;
     loop {
         let names: Names = watch.next_good("the names of services", |reply| reply.whole()?.json()).await;
-        if read_at.elapsed() > VIRTUAL_IPS_LAST {
-            (virtual_ips, read_at) = (BTreeMap::new(), Instant::now());
+        if virtual_ips_since.elapsed() > VIRTUAL_IPS_LAST {
+            virtual_ips.clear();
+            virtual_ips_since = Instant::now();
         }
-        let foreign = async {
-            refresh(&consul, &names, &mut virtual_ips).await?;
-            let by_address = virtual_ips.iter().filter_map(|(name, address)| Some(((*address)?, name.clone())));
-            Ok::<_, Error>(ForeignEntries {
-                their_proxies: their_proxies(&consul).await?,
-                virtual_ips: by_address.collect(),
-            })
-        };
-        match foreign.await {
+        match read(&consul, &names, &mut virtual_ips).await {
             Ok(foreign) => {
                 retry.note_success();
                 if told.as_ref() != Some(&foreign) {
-                    let _ = inputs.send(Input::ForeignEntries(told.insert(foreign).clone())).await;
+                    told = Some(foreign.clone());
+                    let _ = inputs.send(Input::ForeignEntries(foreign)).await;
                 }
             }
             Err(error) => {
@@ -67,7 +67,7 @@ pub(crate) async fn run(consul: Client, inputs: mpsc::Sender<Input>, backpressur
         sleep(PACE.max(PACE_PER_PROXY * proxies as u32)).await;
         // The address index waits for the first read.
         if told.is_some() {
-            backpressure.over().await;
+            backpressure.until_off().await;
         }
     }
 }
@@ -91,19 +91,36 @@ pub(crate) async fn demands(consul: Client, entry_kind: EntryKind, inputs: mpsc:
     }
 }
 
+/// For each service in the mesh, its virtual IP. Old servers give none.
+type VirtualIps = BTreeMap<String, Option<IpAddr>>;
+
+async fn read(consul: &Client, names: &Names, known: &mut VirtualIps) -> Result<ForeignEntries, Error> {
+    refresh(consul, names, known).await?;
+    let mut virtual_ips = BTreeMap::new();
+    for (name, address) in known {
+        if let Some(address) = address {
+            virtual_ips.insert(*address, name.clone());
+        }
+    }
+    Ok(ForeignEntries { their_proxies: their_proxies(consul).await?, virtual_ips })
+}
+
 /// A service keeps its virtual IP while it has instances, so each is read once.
-async fn refresh(consul: &Client, names: &Names, known: &mut BTreeMap<String, Option<IpAddr>>) -> Result<(), Error> {
+async fn refresh(consul: &Client, names: &Names, known: &mut VirtualIps) -> Result<(), Error> {
     known.retain(|name, _| names.contains_key(&format!("{name}{PROXY_SUFFIX}")));
     let meshed = names.keys().filter_map(|name| name.strip_suffix(PROXY_SUFFIX));
     let new: Vec<String> = meshed.filter(|name| !known.contains_key(*name)).map(String::from).collect();
-    let read = |name: String| async move {
+    let read_proxies = |name: String| async move {
         let proxies: Vec<Health> = catalog::list(consul.send(&Health::of_proxies(&name, "")).await?.whole()?)?;
-        let address = proxies.iter().find_map(|proxy| proxy.service.tagged_address(tagged::VIRTUAL_IP));
-        Ok::<_, Error>((!proxies.is_empty()).then(|| (name, address.map(|address| address.ip()))))
+        Ok::<_, Error>((name, proxies))
     };
-    let mut found = stream::iter(new).map(read).buffer_unordered(CONCURRENCY);
-    while let Some(found) = found.try_next().await? {
-        known.extend(found);
+    let mut answers = stream::iter(new).map(read_proxies).buffer_unordered(CONCURRENCY);
+    while let Some((name, proxies)) = answers.try_next().await? {
+        // A service without a proxy is asked about again in the next round.
+        if !proxies.is_empty() {
+            let tagged = proxies.iter().find_map(|proxy| proxy.service.tagged_address(tagged::VIRTUAL_IP));
+            known.insert(name, tagged.map(|address| address.ip()));
+        }
     }
     Ok(())
 }

@@ -15,16 +15,16 @@ use node_state::{NodeState, Supply, Wanted};
 
 use super::{Counts, Effect, NodeContents, Observation, Write, WriteOutcome, timers::Timers};
 
-/// Enough to keep the executor busy, and few enough that their entries take little memory.
+/// This many keep the executor busy, and are few enough that their entries take little memory.
 const MAX_WRITES_UNDER_WAY: usize = 128;
 
 /// Who wants an entry.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Owner {
-    /// By UID.
+    /// A pod is known by its UID.
     MeshedPod(Arc<str>),
     CatalogOnlyPod(Arc<str>),
-    /// By Consul name, in lower case.
+    /// The synced Services of one Consul name, which is in lower case.
     Export(Arc<str>),
     AddressIndex(address_index::Part),
 }
@@ -49,7 +49,7 @@ pub(crate) struct Reconciler {
     /// Nodes that stay when they are empty, because their Kubernetes node exists.
     kept: BTreeSet<String>,
     /// Nodes that are left alone, because their source has not seen all that it needs.
-    held: BTreeSet<String>,
+    paused: BTreeSet<String>,
     /// The names, in lower case, that a pod has taken or given up.
     changed_pod_names: BTreeSet<String>,
     dirty: BTreeSet<String>,
@@ -137,11 +137,16 @@ impl Reconciler {
 
     /// Whether the pod wants an entry of its own under `name`.
     pub fn lists_pod(&self, uid: &str, name: &str) -> bool {
-        let owners = [Owner::MeshedPod(uid.into()), Owner::CatalogOnlyPod(uid.into())];
-        let places = owners.iter().filter_map(|owner| self.owners.get(owner)).flatten();
-        places
-            .filter_map(|Place { node, id }| self.nodes.get(&**node)?.wanted.get(id))
-            .any(|wanted| wanted.service.eq_ignore_ascii_case(name))
+        let has_the_name = |place: &Place| {
+            let wanted = self.nodes.get(&*place.node).and_then(|state| state.wanted.get(&place.id));
+            wanted.is_some_and(|wanted| wanted.service.eq_ignore_ascii_case(name))
+        };
+        self.places_of(&Owner::MeshedPod(uid.into())).iter().any(has_the_name)
+            || self.places_of(&Owner::CatalogOnlyPod(uid.into())).iter().any(has_the_name)
+    }
+
+    fn places_of(&self, owner: &Owner) -> &[Place] {
+        self.owners.get(owner).map_or(&[], |places| places)
     }
 
     pub fn keep_node(&mut self, node: String, is_kept: bool) {
@@ -153,21 +158,18 @@ impl Reconciler {
         }
     }
 
-    pub fn hold_node(&mut self, node: &str, is_held: bool) {
-        if is_held {
-            self.held.insert(node.into());
-        } else if self.held.remove(node) {
+    pub fn pause_node(&mut self, node: &str, is_paused: bool) {
+        if is_paused {
+            self.paused.insert(node.into());
+        } else if self.paused.remove(node) {
             self.dirty.insert(node.into());
         }
     }
 
     /// Whether Consul is known to hold all that `owner` wants.
     pub fn is_settled(&self, owner: &Owner) -> bool {
-        self.owners
-            .get(owner)
-            .into_iter()
-            .flatten()
-            .all(|Place { node, id }| self.nodes.get(&**node).is_some_and(|state| state.holds(id)))
+        let is_held = |place: &Place| self.nodes.get(&*place.node).is_some_and(|state| state.holds(&place.id));
+        self.places_of(owner).iter().all(is_held)
     }
 
     pub fn holds(&self, entry: &Entry) -> bool {
@@ -222,7 +224,9 @@ impl Reconciler {
         let first = effects.len();
         self.dirty.extend(self.timers.due(now));
         // Those that have waited come first, so that one large node cannot keep all the room.
-        while let Some(node) = self.queue.pop_front_if(|_| supply.room > 0) {
+        while supply.room > 0
+            && let Some(node) = self.queue.pop_front()
+        {
             self.queued.remove(&node);
             self.dirty.remove(&node);
             self.plan_node(node, now, &mut supply, effects);
@@ -237,8 +241,12 @@ impl Reconciler {
     }
 
     fn plan_node(&mut self, node: String, now: Instant, supply: &mut Supply<'_>, effects: &mut Vec<Effect>) {
-        let Some(state) = self.nodes.get_mut(&node).filter(|_| !self.held.contains(&node)) else { return };
-        if state.plan(&node, self.kept.contains(&node), now, supply, effects) {
+        if self.paused.contains(&node) {
+            return;
+        }
+        let Some(state) = self.nodes.get_mut(&node) else { return };
+        let waits_for_room = state.plan(&node, self.kept.contains(&node), now, supply, effects);
+        if waits_for_room {
             self.queued.insert(node.clone());
             self.queue.push_back(node);
         } else if state.can_be_forgotten() {

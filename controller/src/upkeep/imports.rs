@@ -19,14 +19,15 @@ use moorline_model::{
     kubernetes::Service,
     registration::sync::import::{self, Step},
 };
-use moorline_process::calls;
+
 use serde_json::json;
 use tokio::{sync::watch, time::sleep};
 
-use crate::execute::tolerate;
+use crate::execute::try_write;
 
-/// Each read is of all names.
+/// Each read is of all names, so a burst of changes is taken together.
 const PACE: Duration = Duration::from_millis(500);
+/// A refusal, such as a full quota's, is in the log once for each try.
 const AFTER_FAILURE: Duration = Duration::from_secs(2);
 
 pub(crate) struct Importer {
@@ -37,7 +38,7 @@ pub(crate) struct Importer {
     pub namespace: String,
 }
 
-/// Each is `None` until it has been read whole.
+/// Each side is `None` until it has been read whole.
 #[derive(Clone, Default, PartialEq)]
 struct Seen {
     wanted: Option<BTreeMap<String, String>>,
@@ -54,19 +55,25 @@ impl Importer {
         let mut watch = self.consul.watch(catalog::names());
         loop {
             watch.next_good("the names of services", |reply| reply.whole().map(drop)).await;
-            let mut retry = self.consul.retry();
-            let wanted = loop {
-                let error = match self.read_wanted().await {
-                    Ok(wanted) => break Some(wanted),
-                    Err(error) => error,
-                };
-                if !retry.is_failing() {
-                    tracing::warn!(%error, "cannot read which services to bring into Kubernetes; retrying");
-                }
-                retry.after(&error).await;
-            };
-            sender.send_if_modified(|seen| std::mem::replace(&mut seen.wanted, wanted) != seen.wanted);
+            let wanted = Some(self.await_wanted().await);
+            if sender.borrow().wanted != wanted {
+                sender.send_modify(|seen| seen.wanted = wanted);
+            }
             sleep(PACE).await;
+        }
+    }
+
+    async fn await_wanted(&self) -> BTreeMap<String, String> {
+        let mut retry = self.consul.retry();
+        loop {
+            let error = match self.read_wanted().await {
+                Ok(wanted) => return wanted,
+                Err(error) => error,
+            };
+            if !retry.is_failing() {
+                tracing::warn!(%error, "cannot read which services to bring into Kubernetes; retrying");
+            }
+            retry.after(&error).await;
         }
     }
 
@@ -89,17 +96,18 @@ impl Importer {
 
     async fn follow_services(&self, sender: &watch::Sender<Seen>) {
         let mut changes = moorline_cluster::changes_in::<Service>(&self.kubernetes, Some(&self.namespace)).boxed();
-        let mut listing = Some(BTreeMap::new());
+        let mut first_list = BTreeMap::new();
         while let Some(change) = changes.next().await {
+            let is_end_of_list = matches!(change, Change::Listed(_));
             sender.send_modify(|seen| {
-                let is_end = matches!(change, Change::Listed(_));
-                let Some(services) = seen.existing.as_mut().or(listing.as_mut()) else { return };
-                match change {
-                    Change::Put(service) => drop(services.insert(service.name().into(), service)),
-                    Change::Gone(service) => drop(services.remove(service.name())),
-                    Change::Listed(uids) => services.retain(|_, service| uids.contains(&service.metadata.uid)),
+                if let Some(existing) = &mut seen.existing {
+                    apply_change(existing, change);
+                    return;
                 }
-                seen.existing = seen.existing.take().or(listing.take_if(|_| is_end));
+                apply_change(&mut first_list, change);
+                if is_end_of_list {
+                    seen.existing = Some(std::mem::take(&mut first_list));
+                }
             });
         }
     }
@@ -111,7 +119,9 @@ impl Importer {
             };
             let mut failure = None;
             for step in import::steps(&wanted, &existing, &self.cluster) {
-                failure = self.take(step).await.err().or(failure);
+                if let Err(error) = self.take(step).await {
+                    failure = Some(error);
+                }
             }
             if let Some(error) = failure {
                 tracing::warn!(
@@ -130,25 +140,31 @@ impl Importer {
         let api = Api::<core::Service>::namespaced(self.kubernetes.clone(), &self.namespace);
         match step {
             Step::Create(service) => {
-                let service = serde_json::from_value(service)?;
-                calls::kubernetes(async { tolerate(api.create(&PostParams::default(), &service).await) }).await?
+                try_write(api.create(&PostParams::default(), &serde_json::from_value(service)?)).await?;
             }
             Step::Retarget(service, target) => {
-                let patch = json!({"metadata": {"resourceVersion": service.metadata.resource_version}, "spec": {"externalName": target}});
-                calls::kubernetes(async {
-                    tolerate(api.patch(service.name(), &PatchParams::default(), &Patch::Merge(patch)).await)
-                })
-                .await?
+                let version = &service.metadata.resource_version;
+                let patch = json!({"metadata": {"resourceVersion": version}, "spec": {"externalName": target}});
+                try_write(api.patch(service.name(), &PatchParams::default(), &Patch::Merge(patch))).await?;
             }
             Step::Delete(service) => {
-                let only =
+                let same_version =
                     Preconditions { resource_version: Some(service.metadata.resource_version.clone()), uid: None };
-                calls::kubernetes(async {
-                    tolerate(api.delete(service.name(), &DeleteParams::default().preconditions(only)).await)
-                })
-                .await?
+                try_write(api.delete(service.name(), &DeleteParams::default().preconditions(same_version))).await?;
             }
-        };
+        }
         Ok(())
+    }
+}
+
+fn apply_change(services: &mut BTreeMap<String, Service>, change: Change<Service>) {
+    match change {
+        Change::Put(service) => {
+            services.insert(service.name().into(), service);
+        }
+        Change::Gone(service) => {
+            services.remove(service.name());
+        }
+        Change::Listed(uids) => services.retain(|_, service| uids.contains(&service.metadata.uid)),
     }
 }

@@ -5,9 +5,12 @@ use std::{collections::HashSet, time::Duration};
 use moorline_model::{consul::catalog::ClusterId, kubernetes::Pod};
 use tokio::sync::watch;
 
-/// For the tokens of pods that the planner never saw.
+/// A pod's end starts a sweep at once, so this is only for the tokens of pods that the planner never saw.
 const PERIOD: Duration = Duration::from_secs(60);
+/// A token of an ended pod should not outlast an outage by much.
 const AFTER_FAILURE: Duration = Duration::from_secs(2);
+/// Tokens can only be listed whole, so a long list is read less often: that of 10,000 pods every 10 s.
+const PACE_PER_POD: Duration = Duration::from_millis(1);
 
 pub(crate) struct TokenCleaner {
     pub kubernetes: kube::Client,
@@ -19,20 +22,28 @@ pub(crate) struct TokenCleaner {
 impl TokenCleaner {
     /// `running` holds UIDs, and changes when a pod has gone.
     pub async fn run(self, mut running: watch::Receiver<HashSet<String>>) {
-        let (mut pause, mut was_failing) = (PERIOD, false);
-        while !matches!(tokio::time::timeout(pause, running.changed()).await, Ok(Err(_))) {
+        let mut is_failing = false;
+        loop {
+            let wait = if is_failing { AFTER_FAILURE } else { PERIOD };
+            let has_term_ended = matches!(tokio::time::timeout(wait, running.changed()).await, Ok(Err(_)));
+            if has_term_ended {
+                return;
+            }
             let known = running.borrow_and_update().clone();
-            let outcome = self.sweep(&known).await;
-            if let Some(error) = outcome.as_ref().err().filter(|_| !was_failing) {
-                tracing::warn!(error = format!("{error:#}"), "cannot remove the tokens of ended pods; retrying");
+            match self.sweep(&known).await {
+                Ok(()) => is_failing = false,
+                Err(error) => {
+                    if !is_failing {
+                        tracing::warn!(
+                            error = format!("{error:#}"),
+                            "cannot remove the tokens of ended pods; retrying"
+                        );
+                    }
+                    is_failing = true;
+                    self.consul.await_retry_budget().await;
+                }
             }
-            was_failing = outcome.is_err();
-            if was_failing {
-                self.consul.await_retry_budget().await;
-            }
-            pause = if was_failing { AFTER_FAILURE } else { PERIOD };
-            // Tokens can only be listed whole, so a long list is read less often.
-            tokio::time::sleep(Duration::from_millis(known.len() as u64)).await;
+            tokio::time::sleep(PACE_PER_POD * known.len() as u32).await;
         }
     }
 

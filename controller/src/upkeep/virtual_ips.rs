@@ -21,15 +21,19 @@ const RECHECK: Duration = Duration::from_secs(5 * 60);
 /// A row appears with the service's first proxy, which is usually a moment away, and may be rejected for good.
 const LONGEST_WAIT_FOR_A_ROW: Duration = Duration::from_secs(15);
 
-/// A service's name, and a cluster IP.
-type Pair = (String, Ipv4Addr);
+/// One address in one service's row of the table.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct ManualIp {
+    service: String,
+    address: Ipv4Addr,
+}
 
 pub(crate) struct VirtualIps {
     consul: Client,
     /// What the planner has asked to be assigned, and not withdrawn since.
     assigned: BTreeMap<Ipv4Addr, String>,
-    /// Whether each is to be in the table.
-    pending: BTreeMap<Pair, bool>,
+    /// What is still to be written, and whether each address is to be in its row or out of it.
+    pending: BTreeMap<ManualIp, bool>,
     has_asked_for_the_right: bool,
 }
 
@@ -56,7 +60,9 @@ impl VirtualIps {
             }
             if Instant::now() >= recheck_at {
                 recheck_at = Instant::now() + RECHECK;
-                self.pending.extend(self.assigned.iter().map(|(address, service)| ((service.clone(), *address), true)));
+                for (&address, service) in &self.assigned {
+                    self.pending.insert(ManualIp { service: service.clone(), address }, true);
+                }
             }
             match self.write_pending().await {
                 Ok(()) => retry.note_success(),
@@ -73,16 +79,16 @@ impl VirtualIps {
     fn note(&mut self, change: VirtualIpChange) {
         match change {
             VirtualIpChange::Assign { address, service } => {
-                self.pending.insert((service.clone(), address), true);
+                self.pending.insert(ManualIp { service: service.clone(), address }, true);
                 if let Some(former) = self.assigned.insert(address, service.clone())
                     && former != service
                 {
-                    self.pending.remove(&(former, address));
+                    self.pending.remove(&ManualIp { service: former, address });
                 }
             }
             VirtualIpChange::Withdraw { address, service } => {
                 self.assigned.remove(&address);
-                self.pending.insert((service, address), false);
+                self.pending.insert(ManualIp { service, address }, false);
             }
         }
     }
@@ -92,7 +98,7 @@ impl VirtualIps {
             self.pending.clear();
             return Ok(());
         }
-        for ((service, address), is_assigned) in self.pending.clone() {
+        for (ManualIp { service, address }, is_assigned) in self.pending.clone() {
             let is_done = match self.write(&service, address, is_assigned).await {
                 Ok(is_done) => is_done,
                 Err(error) if error.is_transient() => return Err(error),
@@ -103,7 +109,7 @@ impl VirtualIps {
                 }
             };
             if is_done {
-                self.pending.remove(&(service, address));
+                self.pending.remove(&ManualIp { service, address });
             }
         }
         Ok(())
@@ -114,7 +120,8 @@ impl VirtualIps {
             return Ok(false);
         }
         let has_the_right = self.consul.lacking(&[Right::to_write_the_mesh()]).await?.is_empty();
-        if !has_the_right && !std::mem::replace(&mut self.has_asked_for_the_right, true) {
+        if !has_the_right && !self.has_asked_for_the_right {
+            self.has_asked_for_the_right = true;
             tracing::info!(
                 "Envoy callers cannot fail over from a Service whose last pod is gone; for that, {GRANT_MESH_WRITE}"
             );
@@ -122,7 +129,7 @@ impl VirtualIps {
         Ok(has_the_right)
     }
 
-    /// `false` while the service has no row to hold the address.
+    /// Gives `false` while the service has no row to hold the address.
     async fn write(&self, service: &str, address: Ipv4Addr, is_assigned: bool) -> Result<bool, Error> {
         let row = self.consul.virtual_ips(service).await?;
         let Some(manual) = cluster_ip::edited(&row.manual, address, is_assigned) else { return Ok(true) };

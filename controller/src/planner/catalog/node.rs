@@ -9,14 +9,29 @@ use crate::planner::timers::digest;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct NodeContents {
+    /// This is `None` for a node that does not exist.
     pub(super) record: Option<Record>,
     pub(super) instances: BTreeMap<Arc<str>, Held>,
-    /// By the digests of the id of their service, and of their own.
-    checks: BTreeMap<(u64, u64), u64>,
+    /// The digest of each check.
+    checks: BTreeMap<CheckKey, u64>,
     /// An entry may lack a field that the servers do not take.
     fields: NewerFields,
 }
 
+/// The digests of a check's two ids. A service's checks sort together, so that they can be removed with it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct CheckKey {
+    service: u64,
+    check: u64,
+}
+
+impl CheckKey {
+    fn of(check: &Check) -> Self {
+        Self { service: digest(&check.service_id), check: digest(&check.id) }
+    }
+}
+
+/// The node's own fields in the catalog.
 #[derive(Clone, Debug, PartialEq, Hash)]
 pub(super) struct Record {
     pub address: u64,
@@ -34,7 +49,7 @@ pub(super) struct Held {
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
 struct InstanceDigest {
     older_fields: u64,
-    /// Kept apart, because it may be missing on an old server.
+    /// This is kept apart, because it may be missing on an old server.
     proxy_mode: Option<NonZeroU32>,
 }
 
@@ -59,7 +74,7 @@ impl InstanceDigest {
 pub(super) struct EntryDigest {
     instance: InstanceDigest,
     check: u64,
-    check_key: (u64, u64),
+    check_key: CheckKey,
     pub node_address: u64,
 }
 
@@ -68,7 +83,7 @@ impl EntryDigest {
         Self {
             instance: InstanceDigest::of(&entry.instance),
             check: digest(&entry.check),
-            check_key: check_key(&entry.check),
+            check_key: CheckKey::of(&entry.check),
             node_address: digest(&entry.node_address),
         }
     }
@@ -83,7 +98,7 @@ pub enum Observation {
         node: String,
         digest: u64,
     },
-    /// For every node of ours that has checks.
+    /// One digest of all its checks, for every node of ours that has any.
     Checks(BTreeMap<String, u64>),
 }
 
@@ -116,33 +131,26 @@ impl From<CheckTally> for Observation {
     }
 }
 
-fn check_key(check: &Check) -> (u64, u64) {
-    (digest(&check.service_id), digest(&check.id))
-}
-
 impl NodeContents {
     pub fn new(services: &NodeServices, checks: &[Check], cluster: &ClusterId, fields: NewerFields) -> Self {
-        let instances = services.services.iter().map(|instance| {
-            (
-                instance.id.as_str().into(),
-                Held { digest: InstanceDigest::of(instance), is_ours: cluster.owns(&instance.meta) },
-            )
-        });
-        Self {
-            record: services
-                .node
-                .as_ref()
-                .map(|node| Record { address: digest(&node.address), is_ours: cluster.owns(&node.meta) }),
-            instances: instances.collect(),
-            checks: checks.iter().map(|check| (check_key(check), digest(check))).collect(),
-            fields,
+        let record = services
+            .node
+            .as_ref()
+            .map(|node| Record { address: digest(&node.address), is_ours: cluster.owns(&node.meta) });
+        let mut instances = BTreeMap::new();
+        for instance in &services.services {
+            let held = Held { digest: InstanceDigest::of(instance), is_ours: cluster.owns(&instance.meta) };
+            instances.insert(instance.id.as_str().into(), held);
         }
+        let checks = checks.iter().map(|check| (CheckKey::of(check), digest(check))).collect();
+        Self { record, instances, checks, fields }
     }
 
     pub(super) fn services_digest(&self) -> u64 {
         digest(&(&self.record, &self.instances))
     }
 
+    /// The digests are combined so that their order does not matter, as in [`CheckTally`].
     pub(super) fn checks_digest(&self) -> u64 {
         self.checks.values().fold(0, |all, one| all ^ one)
     }
@@ -164,7 +172,8 @@ impl NodeContents {
     pub(super) fn deregistered(&mut self, id: &str) {
         self.instances.remove(id);
         let service = digest(&id);
-        self.checks.extract_if((service, 0)..=(service, u64::MAX), |_, _| true).for_each(drop);
+        let of_service = CheckKey { service, check: 0 }..=CheckKey { service, check: u64::MAX };
+        self.checks.extract_if(of_service, |_, _| true).for_each(drop);
     }
 }
 

@@ -14,16 +14,17 @@ use crate::planner::{
     timers::{AFTER_OUTAGE, AFTER_REJECTION, Retry, Timers},
 };
 
-/// Time for a watch to catch up with our own writes, before what it saw counts as someone else's doing.
+/// A watch has this long to catch up with our own writes, before what it saw counts as someone else's doing.
 const CATCH_UP: Duration = Duration::from_millis(300);
-/// Stands for the node itself among the ids of its services, none of which is empty.
+/// This stands for the node itself among the ids of its services, none of which is empty.
 const WHOLE_NODE: &str = "";
 
 pub(super) struct Wanted {
     pub owner: Owner,
     pub service: Box<str>,
     pub entry_digest: EntryDigest,
-    /// `None` where the owner makes it again when it is to be written, as that of most pods is far larger than the pod.
+    /// This is `None` where the owner makes the entry again when it is to be written. A pod's entries take far more memory
+    /// than the pod.
     pub entry: Option<Arc<Entry>>,
 }
 
@@ -36,7 +37,7 @@ pub(super) struct Supply<'a> {
 #[derive(Default)]
 pub(super) struct NodeState {
     pub wanted: BTreeMap<Arc<str>, Box<Wanted>>,
-    /// From a read and our writes since. `None` until the next read.
+    /// What the last read has shown, with our writes since. This is `None` when the node needs a read.
     pub known: Option<NodeContents>,
     pub seen_services: Option<u64>,
     pub seen_checks: Option<u64>,
@@ -82,7 +83,7 @@ fn id_of(write: &Write) -> &str {
 }
 
 impl NodeState {
-    /// Says whether that changes anything.
+    /// Says whether the entry differs from the one that was wanted before.
     pub fn want(&mut self, id: Arc<str>, wanted: Wanted) -> bool {
         let is_news = self.wanted.get(&id).is_none_or(|old| old.entry_digest != wanted.entry_digest);
         if is_news {
@@ -94,15 +95,11 @@ impl NodeState {
 
     /// Whether it is known to hold that entry, with no write under way that could change that.
     pub fn holds(&self, id: &str) -> bool {
-        let held = self
-            .known
-            .as_ref()
-            .zip(self.wanted.get(id))
-            .is_some_and(|(known, wanted)| known.holds(id, wanted.entry_digest));
-        held && !self.writing.contains(id)
+        let (Some(known), Some(wanted)) = (&self.known, self.wanted.get(id)) else { return false };
+        known.holds(id, wanted.entry_digest) && !self.writing.contains(id)
     }
 
-    /// For a node that a watch has seen to exist.
+    /// Notes that a watch has seen the node. If it was known to be absent, it needs a read.
     pub fn exists(&mut self) {
         if self.writing.is_empty() {
             self.known.take_if(|known| known.record.is_none());
@@ -150,7 +147,8 @@ impl NodeState {
                 }
             }
             WriteOutcome::Rejected(_) => {
-                timers.set(name, self.rejected.entry(id.into()).or_default().failed(id, AFTER_REJECTION, now))
+                let retry = self.rejected.entry(id.into()).or_default();
+                timers.set(name, retry.failed(id, AFTER_REJECTION, now));
             }
             WriteOutcome::Unknown => {
                 self.known = None;
@@ -176,12 +174,20 @@ impl NodeState {
         })
     }
 
+    /// Holds what a watch has just seen against what is known. If they differ, they are compared again a moment later.
     pub fn doubt(&mut self, name: &str, timers: &mut Timers, now: Instant) {
         if self.is_idle() && self.agrees_with_watches() {
-            (self.seen_services, self.seen_checks, self.compare_at) = (None, None, None);
+            self.end_comparison();
         } else if self.compare_at.is_none() {
-            timers.set(name, *self.compare_at.insert(now + CATCH_UP));
+            self.compare_at = Some(now + CATCH_UP);
+            timers.set(name, now + CATCH_UP);
         }
+    }
+
+    fn end_comparison(&mut self) {
+        self.seen_services = None;
+        self.seen_checks = None;
+        self.compare_at = None;
     }
 
     /// A difference that has outlasted the catch-up time calls for a read.
@@ -190,7 +196,7 @@ impl NodeState {
             if !self.agrees_with_watches() {
                 self.known = None;
             }
-            (self.seen_services, self.seen_checks, self.compare_at) = (None, None, None);
+            self.end_comparison();
         }
     }
 

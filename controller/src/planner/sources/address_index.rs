@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap, HashSet},
-    net::IpAddr,
+    net::{IpAddr, Ipv4Addr},
     sync::Arc,
 };
 
@@ -10,20 +10,18 @@ use ipnet::IpNet;
 use moorline_cluster::{Change, ServiceIndex};
 use moorline_model::{
     address_index::{self, ConsulK8sProxy, ListedPod, Listing, Page, Part, Ranges, Scope, cluster_ip::Assignment},
-    config::Config,
     consul::catalog::ClusterId,
-    kubernetes::{Node, Pod, Service, ServiceCidr},
+    kubernetes::{Pod, Service, ServiceCidr},
 };
 
 use super::assignments::{Assignments, VirtualIpChange};
 use crate::planner::{
-    Name,
+    Name, Surroundings,
     catalog::{Owner, Reconciler},
-    name_of,
 };
 
 /// Where Consul allocates its virtual IPs.
-const VIRTUAL_RANGE: &str = "240.0.0.0/4";
+const VIRTUAL_RANGE: IpNet = IpNet::new_assert(IpAddr::V4(Ipv4Addr::new(240, 0, 0, 0)), 4);
 
 /// What others have put into Consul that meshed pods may call.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -35,6 +33,7 @@ pub struct ForeignEntries {
 /// One copy serves all the maps that hold a pod.
 type Uid = Arc<str>;
 
+/// What an address belongs to.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 enum Holder {
     Pod { uid: Uid },
@@ -48,278 +47,333 @@ impl Holder {
     }
 }
 
-pub(crate) struct AddressIndex {
-    cluster: ClusterId,
-    is_default: bool,
-    configured: Vec<IpNet>,
-    state: State,
+/// What one holder says of one of its addresses.
+struct Claim {
+    holder: Holder,
+    /// Whether the holder is a terminating pod.
+    is_leaving: bool,
+    listing: Listing,
 }
 
 #[derive(Default)]
-struct State {
-    /// By UID, each with the names of the Services that select it.
-    pods: HashMap<Uid, (Arc<Pod>, Vec<Name>)>,
+struct TrackedPod {
+    pod: Arc<Pod>,
+    /// The Services with a cluster IP that select it.
+    selecting: Vec<Name>,
+}
+
+#[derive(Default)]
+pub(crate) struct AddressIndex {
+    pods: HashMap<Uid, TrackedPod>,
+    /// The pods that each Service selects.
     members: HashMap<Name, BTreeSet<Uid>>,
+    /// The pods whose sidecars read the address index.
     redirected: HashSet<Uid>,
+    /// The ranges of each ServiceCIDR, by its UID.
     service_ranges: BTreeMap<String, Vec<IpNet>>,
     has_service_ranges: bool,
     foreign: Option<ForeignEntries>,
     their_proxies_by_pod: HashMap<Name, Vec<ConsulK8sProxy>>,
     their_proxies_by_service: HashMap<Name, Vec<ConsulK8sProxy>>,
-    /// An address has two holders for a moment when it is reused. The flag: whether this one is leaving.
-    listings: BTreeMap<IpAddr, Vec<(Holder, bool, Listing)>>,
-    held: HashMap<Holder, Vec<IpAddr>>,
+    /// An address has two claims for a moment when it is reused.
+    claims: BTreeMap<IpAddr, Vec<Claim>>,
+    addresses: HashMap<Holder, Vec<IpAddr>>,
     dirty: BTreeSet<Holder>,
     dirty_pages: BTreeSet<IpNet>,
-    /// `None` when they may have changed.
+    /// This is `None` when the ranges may have changed.
     ranges: Option<Ranges>,
     is_published: bool,
     assignments: Assignments,
 }
 
 impl AddressIndex {
-    pub fn new(config: &Config, cluster: ClusterId) -> Self {
-        let inject = &config.connect_inject;
-        let (is_default, configured) = (
-            inject.enabled && inject.transparent_proxy.default_enabled,
-            inject.transparent_proxy.cluster_ranges.clone(),
-        );
-        Self { cluster, is_default, configured, state: State::default() }
-    }
-
     pub fn pod_changed(&mut self, change: &Change<Arc<Pod>>) {
-        let state = &mut self.state;
         match change {
             Change::Put(pod) if !pod.has_ended() => {
-                let uid = pod.metadata.uid.as_str();
-                let uid = state.pods.get_key_value(uid).map_or_else(|| uid.into(), |(known, _)| known.clone());
+                let uid: Uid = match self.pods.get_key_value(pod.metadata.uid.as_str()) {
+                    Some((known, _)) => known.clone(),
+                    None => pod.metadata.uid.as_str().into(),
+                };
                 if pod.has_layer_four_sidecar() && pod.is_redirected() {
-                    state.redirected.insert(uid.clone());
+                    self.redirected.insert(uid.clone());
                 }
-                state.pods.entry(uid.clone()).or_default().0 = pod.clone();
-                state.dirty.insert(Holder::Pod { uid });
+                self.pods.entry(uid.clone()).or_default().pod = pod.clone();
+                self.dirty.insert(Holder::Pod { uid });
             }
-            Change::Put(pod) | Change::Gone(pod) => state.forget(&pod.metadata.uid),
+            Change::Put(pod) | Change::Gone(pod) => self.forget(&pod.metadata.uid),
             Change::Listed(uids) => {
-                let gone: Vec<Uid> = state.pods.keys().filter(|uid| !uids.contains(&***uid)).cloned().collect();
-                gone.iter().for_each(|uid| state.forget(uid));
+                let gone: Vec<Uid> = self.pods.keys().filter(|uid| !uids.contains(uid.as_ref())).cloned().collect();
+                for uid in gone {
+                    self.forget(&uid);
+                }
             }
         }
     }
 
     /// `touched` are Services as they were and as they are.
     pub fn services_changed(&mut self, touched: &[Service]) {
-        let state = &mut self.state;
-        state.dirty.extend(touched.iter().map(name_of).map(Holder::service));
-        // Until then every pod is dirty anyway.
-        if !state.held.is_empty() {
-            state.revisit_pods(|pod| touched.iter().any(|service| service.selects(&pod.metadata)));
+        for service in touched {
+            self.dirty.insert(Holder::service(Name::of(&service.metadata)));
         }
-        state.ranges = None;
+        // Before the first plan, every pod is dirty anyway.
+        if !self.addresses.is_empty() {
+            for (uid, TrackedPod { pod, .. }) in &self.pods {
+                if touched.iter().any(|service| service.selects(&pod.metadata)) {
+                    self.dirty.insert(Holder::Pod { uid: uid.clone() });
+                }
+            }
+        }
+        self.ranges = None;
     }
 
     pub fn nodes_changed(&mut self) {
-        self.state.ranges = None;
+        self.ranges = None;
     }
 
     pub fn service_range_changed(&mut self, change: Change<ServiceCidr>) {
-        let state = &mut self.state;
         match change {
-            Change::Put(range) => drop(state.service_ranges.insert(range.metadata.uid, range.spec.cidrs)),
-            Change::Gone(range) => drop(state.service_ranges.remove(&range.metadata.uid)),
+            Change::Put(range) => {
+                self.service_ranges.insert(range.metadata.uid, range.spec.cidrs);
+            }
+            Change::Gone(range) => {
+                self.service_ranges.remove(&range.metadata.uid);
+            }
             Change::Listed(uids) => {
-                state.service_ranges.retain(|uid, _| uids.contains(uid));
-                state.has_service_ranges = true;
+                self.service_ranges.retain(|uid, _| uids.contains(uid));
+                self.has_service_ranges = true;
             }
         }
-        state.ranges = None;
+        self.ranges = None;
     }
 
     pub fn foreign_entries_changed(&mut self, foreign: ForeignEntries) {
-        let state = &mut self.state;
-        let group = |name: fn(&ConsulK8sProxy) -> &String| {
-            let mut groups = HashMap::<Name, Vec<ConsulK8sProxy>>::new();
-            for one in &foreign.their_proxies {
-                groups.entry((one.namespace.clone(), name(one).clone())).or_default().push(one.clone());
+        let mut by_pod = HashMap::<Name, Vec<ConsulK8sProxy>>::new();
+        let mut by_service = HashMap::<Name, Vec<ConsulK8sProxy>>::new();
+        for proxy in &foreign.their_proxies {
+            by_pod.entry(Name::new(&proxy.namespace, &proxy.pod)).or_default().push(proxy.clone());
+            by_service.entry(Name::new(&proxy.namespace, &proxy.service)).or_default().push(proxy.clone());
+        }
+
+        for (uid, TrackedPod { pod, .. }) in &self.pods {
+            let name = Name::of(&pod.metadata);
+            if by_pod.get(&name) != self.their_proxies_by_pod.get(&name) {
+                self.dirty.insert(Holder::Pod { uid: uid.clone() });
             }
-            groups
-        };
-        let before = std::mem::replace(&mut state.their_proxies_by_pod, group(|one| &one.pod));
-        let changed = state.pods.iter().filter(|(_, (pod, _))| {
-            let name = (pod.metadata.namespace.clone(), pod.metadata.name.clone());
-            before.get(&name) != state.their_proxies_by_pod.get(&name)
-        });
-        state.dirty.extend(changed.map(|(uid, _)| Holder::Pod { uid: uid.clone() }));
-        let before = std::mem::replace(&mut state.their_proxies_by_service, group(|one| &one.service));
-        state
-            .dirty
-            .extend(before.into_keys().chain(state.their_proxies_by_service.keys().cloned()).map(Holder::service));
-        state.dirty.insert(Holder::Virtual);
-        (state.foreign, state.ranges) = (Some(foreign), None);
+        }
+        for name in self.their_proxies_by_service.keys().chain(by_service.keys()) {
+            self.dirty.insert(Holder::service(name.clone()));
+        }
+        self.dirty.insert(Holder::Virtual);
+
+        self.their_proxies_by_pod = by_pod;
+        self.their_proxies_by_service = by_service;
+        self.foreign = Some(foreign);
+        self.ranges = None;
     }
 
     pub fn take_virtual_ip_changes(&mut self) -> Vec<VirtualIpChange> {
-        self.state.assignments.take_changes()
+        self.assignments.take_changes()
     }
 
     pub fn is_complete(&self) -> bool {
-        self.state.foreign.is_some() && self.state.has_service_ranges
+        self.foreign.is_some() && self.has_service_ranges
     }
 
-    pub fn plan(&mut self, services: &ServiceIndex, nodes: &BTreeMap<String, Node>, catalog: &mut Reconciler) {
-        let is_complete = self.is_complete();
-        let (state, cluster) = (&mut self.state, &self.cluster);
-        catalog.hold_node(&address_index::node_name(cluster), !is_complete);
-        if !is_complete {
+    pub fn plan(&mut self, surroundings: Surroundings<'_>, catalog: &mut Reconciler) {
+        let Surroundings { config, cluster, view, .. } = surroundings;
+        catalog.pause_node(&address_index::node_name(cluster), !self.is_complete());
+        if !self.is_complete() {
             return;
         }
         // Pods sort first, and make their Services dirty.
-        while let Some(holder) = state.dirty.pop_first() {
-            let listings = state.listings_of(&holder, services);
-            state.set(holder, listings);
+        while let Some(holder) = self.dirty.pop_first() {
+            self.renew_claims(holder, &view.services);
         }
-        let is_wanted = self.is_default || !state.redirected.is_empty();
-        if std::mem::replace(&mut state.is_published, is_wanted) != is_wanted {
-            state.dirty_pages.extend(state.listings.keys().copied().map(address_index::page_of));
-            state.ranges = None;
+
+        // A cluster in which no pod is redirected, or is about to be, needs no address index.
+        let inject = &config.connect_inject;
+        let is_needed = (inject.enabled && inject.transparent_proxy.default_enabled) || !self.redirected.is_empty();
+        if self.is_published != is_needed {
+            self.is_published = is_needed;
+            self.dirty_pages.extend(self.claims.keys().copied().map(address_index::page_of));
+            self.ranges = None;
         }
-        for network in std::mem::take(&mut state.dirty_pages) {
-            let page = Some(state.page(network)).filter(|page| is_wanted && !page.is_empty());
-            if page.is_none() && is_wanted {
-                state.ranges = None;
-            }
-            catalog.want(
-                &Owner::AddressIndex(Part::Page(network)),
-                Vec::from_iter(page.map(|page| address_index::page_entry(network, page, cluster))),
-            );
-        }
-        if state.ranges.is_none() {
-            let ranges = state.work_out_ranges(&self.configured, services, nodes);
-            catalog.want(
-                &Owner::AddressIndex(Part::Ranges),
-                Vec::from_iter(is_wanted.then(|| address_index::ranges_entry(&ranges, cluster))),
-            );
-            state.ranges = Some(ranges);
+        self.plan_pages(cluster, catalog);
+        if self.ranges.is_none() {
+            let ranges = self.work_out_ranges(surroundings);
+            let entries = if is_needed { vec![address_index::ranges_entry(&ranges, cluster)] } else { Vec::new() };
+            catalog.want(&Owner::AddressIndex(Part::Ranges), entries);
+            self.ranges = Some(ranges);
         }
     }
-}
 
-impl State {
-    fn revisit_pods(&mut self, is_affected: impl Fn(&Pod) -> bool) {
-        let affected = self.pods.iter().filter(|(_, (pod, _))| is_affected(pod));
-        self.dirty.extend(affected.map(|(uid, _)| Holder::Pod { uid: uid.clone() }));
+    fn plan_pages(&mut self, cluster: &ClusterId, catalog: &mut Reconciler) {
+        for network in std::mem::take(&mut self.dirty_pages) {
+            let mut entries = Vec::new();
+            if self.is_published {
+                let page = self.page(network);
+                if page.is_empty() {
+                    // These may have been the last addresses of a shared range.
+                    self.ranges = None;
+                } else {
+                    entries.push(address_index::page_entry(network, page, cluster));
+                }
+            }
+            catalog.want(&Owner::AddressIndex(Part::Page(network)), entries);
+        }
     }
 
     fn forget(&mut self, uid: &str) {
-        let Some((_, services)) = self.pods.remove(uid) else { return };
+        let Some(tracked) = self.pods.remove(uid) else { return };
         self.redirected.remove(uid);
-        self.leave(uid, services);
+        self.leave(uid, tracked.selecting);
         self.dirty.insert(Holder::Pod { uid: uid.into() });
     }
 
+    /// Takes the pod out of the members of these Services.
     fn leave(&mut self, uid: &str, services: Vec<Name>) {
         for name in services {
-            if self.members.get_mut(&name).is_some_and(|members| members.remove(uid) && members.is_empty()) {
-                self.members.remove(&name);
+            if let Some(members) = self.members.get_mut(&name) {
+                members.remove(uid);
+                if members.is_empty() {
+                    self.members.remove(&name);
+                }
             }
             self.dirty.insert(Holder::service(name));
         }
     }
 
-    fn listed_pod<'a>(&'a self, pod: &'a Pod, selecting: &[Name], services: &ServiceIndex) -> ListedPod<'a> {
-        let counting =
-            selecting.iter().filter_map(|name| services.get(&name.0, &name.1)).filter(|one| !one.is_ignored());
-        let name = || (pod.metadata.namespace.clone(), pod.metadata.name.clone());
-        let their_proxies =
-            Some(&self.their_proxies_by_pod).filter(|all| !all.is_empty()).and_then(|all| all.get(&name()));
-        ListedPod {
-            pod,
-            has_one_service: counting.count() == 1,
-            their_proxies: their_proxies.map_or(&[], Vec::as_slice),
-        }
-    }
-
-    fn listings_of(&mut self, holder: &Holder, services: &ServiceIndex) -> Vec<(IpAddr, bool, Listing)> {
-        match holder {
-            Holder::Pod { uid } => {
-                let Some((pod, selecting)) = self.pods.get_mut(uid) else { return Vec::new() };
-                let addressed = services.selecting(&pod.metadata).into_iter().filter(|service| !service.is_headless());
-                let (pod, now): (_, Vec<Name>) = (pod.clone(), addressed.map(name_of).collect());
-                let before = std::mem::replace(selecting, now.clone());
-                self.leave(uid, before);
-                for name in now {
-                    self.members.entry(name.clone()).or_default().insert(uid.clone());
-                    self.dirty.insert(Holder::service(name));
-                }
-                let (listing, is_leaving) =
-                    (Listing::of_pod(self.listed_pod(&pod, &[], services)), pod.metadata.deletion_timestamp.is_some());
-                pod.addresses().filter(|_| !pod.spec.host_network).map(|at| (at, is_leaving, listing.clone())).collect()
-            }
-            Holder::Service(name) => {
-                let service = services.get(&name.0, &name.1);
-                for &former in self.held.get(holder).into_iter().flatten() {
-                    if !service.is_some_and(|service| service.cluster_ips().any(|own| own == former)) {
-                        self.assignments.release(former, &name.1);
-                    }
-                }
-                let Some(service) = service else { return Vec::new() };
-                let members = self.members.get(&**name).into_iter().flatten().filter_map(|uid| self.pods.get(uid));
-                let selected: Vec<ListedPod<'_>> =
-                    members.map(|(pod, selecting)| self.listed_pod(pod, selecting, services)).collect();
-                let their_proxies = self.their_proxies_by_service.get(&**name).map_or(&[][..], Vec::as_slice);
-                let listing = Listing::of_service(service, &selected, their_proxies);
-                let assignment = Assignment::of(&listing, &selected);
-                for address in service.cluster_ips() {
-                    self.assignments.set(address, &assignment);
-                }
-                service.cluster_ips().map(|at| (at, false, listing.clone())).collect()
-            }
+    fn renew_claims(&mut self, holder: Holder, services: &ServiceIndex) {
+        let former_addresses = self.withdraw_claims(&holder);
+        match &holder {
+            Holder::Pod { uid } => self.claim_for_pod(uid, services),
+            Holder::Service(name) => self.claim_for_service(name, &former_addresses, services),
             Holder::Virtual => {
-                let all = self.foreign.iter().flat_map(|foreign| &foreign.virtual_ips);
-                all.map(|(at, name)| (*at, false, Listing::Virtual(name.clone()))).collect()
+                let virtual_ips = self.foreign.as_ref().map(|foreign| foreign.virtual_ips.clone()).unwrap_or_default();
+                for (address, name) in virtual_ips {
+                    self.add_claim(
+                        address,
+                        Claim { holder: Holder::Virtual, is_leaving: false, listing: Listing::Virtual(name) },
+                    );
+                }
             }
         }
     }
 
-    fn set(&mut self, holder: Holder, listings: Vec<(IpAddr, bool, Listing)>) {
-        for address in self.held.remove(&holder).into_iter().flatten() {
-            let Some(holders) = self.listings.get_mut(&address) else { continue };
-            holders.retain(|(other, ..)| *other != holder);
-            if holders.is_empty() {
-                self.listings.remove(&address);
+    /// Gives the addresses that the holder had.
+    fn withdraw_claims(&mut self, holder: &Holder) -> Vec<IpAddr> {
+        let addresses = self.addresses.remove(holder).unwrap_or_default();
+        for address in &addresses {
+            let Some(claims) = self.claims.get_mut(address) else { continue };
+            claims.retain(|claim| claim.holder != *holder);
+            if claims.is_empty() {
+                self.claims.remove(address);
             }
-            self.dirty_pages.insert(address_index::page_of(address));
+            self.dirty_pages.insert(address_index::page_of(*address));
         }
-        for (address, is_leaving, listing) in listings {
-            self.ranges.take_if(|ranges| ranges.scope(address) == Scope::Outside);
-            self.held.entry(holder.clone()).or_insert_with(|| Vec::with_capacity(1)).push(address);
-            self.listings.entry(address).or_insert_with(|| Vec::with_capacity(1)).push((
-                holder.clone(),
-                is_leaving,
-                listing,
-            ));
-            self.dirty_pages.insert(address_index::page_of(address));
+        addresses
+    }
+
+    fn add_claim(&mut self, address: IpAddr, claim: Claim) {
+        if self.ranges.as_ref().is_some_and(|ranges| ranges.scope(address) == Scope::Outside) {
+            self.ranges = None;
         }
+        // Nearly all of these lists have one item, and a new `Vec` would take room for four.
+        self.addresses.entry(claim.holder.clone()).or_insert_with(|| Vec::with_capacity(1)).push(address);
+        self.claims.entry(address).or_insert_with(|| Vec::with_capacity(1)).push(claim);
+        self.dirty_pages.insert(address_index::page_of(address));
+    }
+
+    fn claim_for_pod(&mut self, uid: &Uid, services: &ServiceIndex) {
+        let Some(tracked) = self.pods.get_mut(uid) else { return };
+        let pod = tracked.pod.clone();
+        let with_cluster_ip = services.selecting(&pod.metadata).into_iter().filter(|service| !service.is_headless());
+        let selecting: Vec<Name> = with_cluster_ip.map(|service| Name::of(&service.metadata)).collect();
+        let selected_before = std::mem::replace(&mut tracked.selecting, selecting.clone());
+        self.leave(uid, selected_before);
+        for name in selecting {
+            self.members.entry(name.clone()).or_default().insert(uid.clone());
+            self.dirty.insert(Holder::service(name));
+        }
+
+        // Such a pod's address is its node's.
+        if pod.spec.host_network {
+            return;
+        }
+        let listing = Listing::of_pod(self.listed_pod(&pod, &[], services));
+        let is_leaving = pod.metadata.deletion_timestamp.is_some();
+        for address in pod.addresses() {
+            self.add_claim(
+                address,
+                Claim { holder: Holder::Pod { uid: uid.clone() }, is_leaving, listing: listing.clone() },
+            );
+        }
+    }
+
+    fn claim_for_service(&mut self, name: &Name, former_addresses: &[IpAddr], services: &ServiceIndex) {
+        let service = services.get(&name.namespace, &name.name);
+        for &former in former_addresses {
+            if !service.is_some_and(|service| service.cluster_ips().any(|own| own == former)) {
+                self.assignments.release(former, &name.name);
+            }
+        }
+        let Some(service) = service else { return };
+
+        let mut selected = Vec::new();
+        for uid in self.members.get(name).into_iter().flatten() {
+            if let Some(TrackedPod { pod, selecting }) = self.pods.get(uid) {
+                selected.push(self.listed_pod(pod, selecting, services));
+            }
+        }
+        let their_proxies = self.their_proxies_by_service.get(name).map_or(&[][..], Vec::as_slice);
+        let listing = Listing::of_service(service, &selected, their_proxies);
+        let assignment = Assignment::of(&listing, &selected);
+        for address in service.cluster_ips() {
+            self.assignments.set(address, &assignment);
+            self.add_claim(
+                address,
+                Claim { holder: Holder::service(name.clone()), is_leaving: false, listing: listing.clone() },
+            );
+        }
+    }
+
+    fn listed_pod<'a>(&'a self, pod: &'a Pod, selecting: &[Name], services: &ServiceIndex) -> ListedPod<'a> {
+        let selecting = selecting.iter().filter_map(|name| services.get(&name.namespace, &name.name));
+        let has_one_service = selecting.filter(|service| !service.is_ignored()).count() == 1;
+        let mut their_proxies: &[ConsulK8sProxy] = &[];
+        // Most clusters have no pod of consul-k8s's, and are spared making the name.
+        if !self.their_proxies_by_pod.is_empty()
+            && let Some(found) = self.their_proxies_by_pod.get(&Name::of(&pod.metadata))
+        {
+            their_proxies = found;
+        }
+        ListedPod { pod, has_one_service, their_proxies }
     }
 
     fn page(&self, network: IpNet) -> Page {
-        let listed = self.listings.range(network.network()..=network.broadcast()).filter_map(|(address, holders)| {
-            let likeliest = holders
+        let mut page = Page::new();
+        for (address, claims) in self.claims.range(network.network()..=network.broadcast()) {
+            // Of two claims, that of a pod which stays counts, and otherwise the one that keeps calls in the mesh.
+            let likeliest = claims
                 .iter()
-                .max_by_key(|(holder, is_leaving, listing)| (!is_leaving, *listing != Listing::OutsideMesh, holder));
-            Some((*address, likeliest?.2.clone()))
-        });
-        listed.collect()
+                .max_by_key(|claim| (!claim.is_leaving, claim.listing != Listing::OutsideMesh, &claim.holder));
+            if let Some(claim) = likeliest {
+                page.insert(*address, claim.listing.clone());
+            }
+        }
+        page
     }
 
-    fn work_out_ranges(&self, configured: &[IpNet], services: &ServiceIndex, nodes: &BTreeMap<String, Node>) -> Ranges {
+    fn work_out_ranges(&self, Surroundings { config, view, nodes, .. }: Surroundings<'_>) -> Ranges {
         let mut declared: Vec<IpNet> = self.service_ranges.values().flatten().copied().collect();
         if declared.is_empty() {
-            declared = Ranges::spanning(services.iter().flat_map(Service::cluster_ips));
+            declared = Ranges::spanning(view.services.iter().flat_map(Service::cluster_ips));
         }
-        declared.extend(configured);
-        declared.extend(VIRTUAL_RANGE.parse::<IpNet>().ok().filter(|_| self.held.contains_key(&Holder::Virtual)));
+        declared.extend(&config.connect_inject.transparent_proxy.cluster_ranges);
+        if self.addresses.contains_key(&Holder::Virtual) {
+            declared.push(VIRTUAL_RANGE);
+        }
         let of_nodes = nodes.values().flat_map(|node| node.spec.pod_cidrs.iter().copied()).collect();
-        Ranges::new(declared, of_nodes, self.listings.keys().copied())
+        Ranges::new(declared, of_nodes, self.claims.keys().copied())
     }
 }

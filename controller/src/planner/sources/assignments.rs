@@ -54,7 +54,10 @@ impl Assignments {
     /// service of the same name.
     pub fn release(&mut self, cluster_ip: IpAddr, name: &str) {
         let IpAddr::V4(address) = cluster_ip else { return };
-        let service = self.assigned.remove(&address).map_or_else(|| name.into(), |assigned| assigned.service);
+        let service = match self.assigned.remove(&address) {
+            Some(assigned) => assigned.service,
+            None => name.into(),
+        };
         self.changes.push(VirtualIpChange::Withdraw { address, service });
     }
 

@@ -6,27 +6,27 @@ use std::{
     time::Instant,
 };
 
-use moorline_cluster::{Change, View};
+use moorline_cluster::Change;
 use moorline_model::{
     config::Config,
-    consul::catalog::ClusterId,
+    consul::catalog::Entry,
     contract::keys::katalog,
     finding::Finding,
     identity::Identity,
     injection::non_mesh::NonMeshFeatures,
-    kubernetes::{Node, Pod},
+    kubernetes::Pod,
     registration::{catalog_only, mesh::Placement},
 };
 
 use crate::planner::{
-    Effect, Subject,
+    Effect, Subject, Surroundings,
     catalog::{Owner, Reconciler},
     timers::{AFTER_OUTAGE, Retry, Timers},
 };
 
 #[derive(Default)]
 pub(crate) struct CatalogOnlyPods {
-    /// By UID.
+    /// The pods, by UID.
     pods: BTreeMap<String, Tracked>,
     dirty: BTreeSet<String>,
     timers: Timers,
@@ -43,20 +43,23 @@ struct Tracked {
 
 impl CatalogOnlyPods {
     pub fn pod_changed(&mut self, change: &Change<Arc<Pod>>, config: &Config) {
+        let is_catalog_only = |pod: &Pod| {
+            pod.metadata.annotation(katalog::NAMES).is_some() && NonMeshFeatures::are_asked_for(pod, config)
+        };
         match change {
-            Change::Put(pod)
-                if !pod.has_ended()
-                    && pod.metadata.annotation(katalog::NAMES).is_some()
-                    && NonMeshFeatures::are_asked_for(pod, config) =>
-            {
+            Change::Put(pod) if !pod.has_ended() && is_catalog_only(pod) => {
                 self.pods.entry(pod.metadata.uid.clone()).or_default().pod = pod.clone();
                 self.dirty.insert(pod.metadata.uid.clone());
             }
             Change::Put(pod) | Change::Gone(pod) => {
-                self.dirty.extend(self.pods.remove_entry(&pod.metadata.uid).map(|(uid, _)| uid))
+                if self.pods.remove(&pod.metadata.uid).is_some() {
+                    self.dirty.insert(pod.metadata.uid.clone());
+                }
             }
             Change::Listed(uids) => {
-                self.dirty.extend(self.pods.extract_if(.., |uid, _| !uids.contains(uid)).map(|(uid, _)| uid))
+                for (gone, _) in self.pods.extract_if(.., |uid, _| !uids.contains(uid)) {
+                    self.dirty.insert(gone);
+                }
             }
         }
     }
@@ -71,7 +74,7 @@ impl CatalogOnlyPods {
     }
 
     pub fn gate_opened(&mut self, uid: &str, stored: bool, now: Instant) {
-        if let Some(tracked) = self.pods.get_mut(uid).filter(|_| !stored) {
+        if !stored && let Some(tracked) = self.pods.get_mut(uid) {
             tracked.is_opening = false;
             self.timers.set(uid, tracked.retry.failed(uid, AFTER_OUTAGE, now));
         }
@@ -83,13 +86,11 @@ impl CatalogOnlyPods {
 
     pub fn plan(
         &mut self,
-        (config, cluster): (&Config, &ClusterId),
-        view: &View,
-        nodes: &BTreeMap<String, Node>,
+        surroundings: Surroundings<'_>,
         catalog: &mut Reconciler,
         now: Instant,
-    ) -> Vec<Effect> {
-        let mut effects = Vec::new();
+        effects: &mut Vec<Effect>,
+    ) {
         self.dirty.extend(self.timers.due(now));
         for uid in std::mem::take(&mut self.dirty) {
             let owner = Owner::CatalogOnlyPod(uid.as_str().into());
@@ -97,36 +98,67 @@ impl CatalogOnlyPods {
                 catalog.want(&owner, Vec::new());
                 continue;
             };
-            let pod = &*tracked.pod;
-            let placement = Placement { cluster, node: nodes.get(&pod.spec.node_name) };
-            let NonMeshFeatures { catalog_only, problems: mut findings, .. } =
-                NonMeshFeatures::read(pod, view.namespaces.get(&pod.metadata.namespace), config);
-            let (mut entries, mut may_open) = (Vec::new(), false);
-            if let Some(catalog_only) = catalog_only {
-                let allowed = catalog_only.allowed_names(pod, config);
-                let refused = catalog_only.refused_names(pod, config);
-                let meshed = Identity::recorded(pod).map(|identity| identity.names()).unwrap_or_default();
-                let is_wanted =
-                    |name: &str| allowed.contains(&name) && !meshed.iter().any(|own| own.eq_ignore_ascii_case(name));
-                entries = catalog_only.entries(pod, placement, is_wanted);
-                may_open = refused.is_empty() && catalog_only.fault(pod, placement).is_none();
-                findings.extend(refused);
-            }
+            let Desired { entries, findings, may_open_gate } = Desired::of(&tracked.pod, surroundings);
             catalog.want(&owner, entries);
-
-            let news = findings.iter().filter(|finding| !tracked.reported.contains(finding));
-            effects.extend(news.map(|finding| Effect::Report {
-                subject: Subject::of("Pod", &pod.metadata),
-                finding: finding.clone(),
-            }));
-            tracked.reported = findings;
-            let is_closed = pod.has_gate(katalog::GATE) && !pod.holds(katalog::GATE) && !tracked.is_opening;
-            if may_open && is_closed && !tracked.retry.is_waiting(now) && catalog.is_settled(&owner) {
-                tracked.is_opening = true;
-                effects
-                    .push(Effect::OpenGate { pod: Subject::of("Pod", &pod.metadata), gate: catalog_only::open_gate() });
+            tracked.report(findings, effects);
+            if may_open_gate && catalog.is_settled(&owner) {
+                tracked.open_gate(now, effects);
             }
         }
-        effects
+    }
+}
+
+/// What the controller should make true for one pod.
+struct Desired {
+    entries: Vec<Entry>,
+    findings: Vec<Finding>,
+    /// Whether the gate may open once Consul has the entries.
+    may_open_gate: bool,
+}
+
+impl Desired {
+    fn of(pod: &Pod, Surroundings { config, cluster, view, nodes }: Surroundings<'_>) -> Self {
+        let non_mesh = NonMeshFeatures::read(pod, view.namespaces.get(&pod.metadata.namespace), config);
+        let mut findings = non_mesh.problems;
+        let Some(asked) = non_mesh.catalog_only else {
+            return Self { entries: Vec::new(), findings, may_open_gate: false };
+        };
+
+        // A name that the pod has in the mesh is registered there already.
+        let in_mesh = Identity::recorded(pod).map(|identity| identity.names()).unwrap_or_default();
+        let allowed = asked.allowed_names(pod, config);
+        let is_wanted =
+            |name: &str| allowed.contains(&name) && !in_mesh.iter().any(|own| own.eq_ignore_ascii_case(name));
+        let placement = Placement { cluster, node: nodes.get(&pod.spec.node_name) };
+        let entries = asked.entries(pod, placement, is_wanted);
+
+        let refused = asked.refused_names(pod, config);
+        let may_open_gate = refused.is_empty() && asked.fault(pod, placement).is_none();
+        findings.extend(refused);
+        Self { entries, findings, may_open_gate }
+    }
+}
+
+impl Tracked {
+    /// Each finding makes one Event for as long as it stands.
+    fn report(&mut self, findings: Vec<Finding>, effects: &mut Vec<Effect>) {
+        for finding in &findings {
+            if !self.reported.contains(finding) {
+                effects
+                    .push(Effect::Report { subject: Subject::of("Pod", &self.pod.metadata), finding: finding.clone() });
+            }
+        }
+        self.reported = findings;
+    }
+
+    fn open_gate(&mut self, now: Instant, effects: &mut Vec<Effect>) {
+        let is_closed = self.pod.has_gate(katalog::GATE) && !self.pod.holds(katalog::GATE);
+        if is_closed && !self.is_opening && !self.retry.is_waiting(now) {
+            self.is_opening = true;
+            effects.push(Effect::OpenGate {
+                pod: Subject::of("Pod", &self.pod.metadata),
+                gate: catalog_only::open_gate(),
+            });
+        }
     }
 }

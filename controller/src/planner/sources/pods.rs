@@ -38,15 +38,15 @@ pub(crate) struct Pods {
     pub cluster: ClusterId,
     pub view: View,
     pub nodes: BTreeMap<String, Node>,
-    /// By UID, and only those that concern us.
+    /// The pods that concern us, by UID.
     pods: BTreeMap<String, Tracked>,
     has_pods: bool,
     has_nodes: bool,
-    /// Until then no redirected pod starts: callers could take its address for one outside the mesh.
+    /// Until this is so, no redirected pod starts, because callers could take its address for one outside the mesh.
     has_address_index: bool,
     /// The fresh reads of Services that are under way or due, by namespace.
     reads: BTreeMap<String, ServicesRead>,
-    /// By kind.
+    /// The config entries that need Envoy, by their kind.
     demands: BTreeMap<&'static str, Vec<Demand>>,
     tags: Tags,
     dirty: BTreeSet<String>,
@@ -56,11 +56,11 @@ pub(crate) struct Pods {
 #[derive(Default)]
 struct Tracked {
     pod: Arc<Pod>,
-    /// Recorded in the pod, whether or not our watch shows that yet.
+    /// The identity that is recorded in the pod, whether or not our watch shows that yet.
     identity: Option<Identity>,
     /// The gate as we last stored it, for the same reason.
     gate: Option<Box<Condition>>,
-    /// The namespace's Services as read for this pod. Used once.
+    /// The namespace's Services as they were read for this pod. They are used once.
     fresh: Option<Arc<ServiceIndex>>,
     /// The write to the pod's status that is under way.
     patching: Option<Box<StatusPatch>>,
@@ -69,7 +69,7 @@ struct Tracked {
     reported: Option<Code>,
     /// The digests of what was reported as needing Envoy.
     reported_demands: Vec<u64>,
-    /// As counted in `Pods::tags`.
+    /// The tag as which this pod is counted in `Pods::tags`.
     tag: Option<Tag>,
     rejection: Option<Box<Rejection>>,
     /// Whether the annotations for the CNI plugin are on their way, or stored.
@@ -98,21 +98,20 @@ struct Rejection {
 
 impl Pods {
     pub fn new(config: Config, cluster: ClusterId) -> Self {
-        let (view, nodes, pods, reads, demands, dirty, timers) = Default::default();
         Self {
             config,
             cluster,
-            view,
-            nodes,
-            pods,
+            view: View::default(),
+            nodes: BTreeMap::new(),
+            pods: BTreeMap::new(),
             has_pods: false,
             has_nodes: false,
             has_address_index: false,
-            reads,
-            demands,
+            reads: BTreeMap::new(),
+            demands: BTreeMap::new(),
             tags: Tags::default(),
-            dirty,
-            timers,
+            dirty: BTreeSet::new(),
+            timers: Timers::default(),
         }
     }
 
@@ -120,7 +119,7 @@ impl Pods {
         self.has_pods && self.has_nodes && self.view.is_complete()
     }
 
-    /// For a pod whose entries may now be in Consul, which matters only to a closed gate or after a rejection.
+    /// Plans again for a pod whose entries may now be in Consul. That matters only to a closed gate, or after a rejection.
     pub fn revisit(&mut self, uid: &str) {
         let Some(tracked) = self.pods.get(uid) else { return };
         if !tracked.pod.holds(keys::REGISTERED) || tracked.rejection.is_some() {
@@ -149,7 +148,7 @@ impl Pods {
         }
     }
 
-    /// Those of a pod with an identity, as its last plan wanted them.
+    /// Makes the entries of a pod with an identity again, as its last plan wanted them.
     pub fn entries_of(&self, owner: &Owner) -> Vec<Entry> {
         let Owner::MeshedPod(uid) = owner else { return Vec::new() };
         let Some(tracked) = self.pods.get(&**uid) else { return Vec::new() };
@@ -212,8 +211,11 @@ impl Pods {
     fn revisit_where(&mut self, is_affected: impl Fn(&Pod) -> bool) {
         // Before the first plan every pod is dirty anyway.
         if self.dirty.len() < self.pods.len() || self.is_complete() {
-            self.dirty
-                .extend(self.pods.iter().filter(|(_, tracked)| is_affected(&tracked.pod)).map(|(uid, _)| uid.clone()));
+            for (uid, tracked) in &self.pods {
+                if is_affected(&tracked.pod) {
+                    self.dirty.insert(uid.clone());
+                }
+            }
         }
     }
 
@@ -272,7 +274,8 @@ impl Pods {
     }
 
     pub fn address_index_is_kept(&mut self) {
-        if !std::mem::replace(&mut self.has_address_index, true) {
+        if !self.has_address_index {
+            self.has_address_index = true;
             self.revisit_where(|pod| Identity::recorded(pod).is_none());
         }
     }
@@ -294,21 +297,27 @@ impl Pods {
 
     /// Gives the names of the nodes that changed in what the rules read.
     pub fn node_changed(&mut self, change: Change<Node>, catalog: &mut Reconciler) -> Vec<String> {
-        let touched: Vec<String> = match change {
+        let mut touched = Vec::new();
+        match change {
             Change::Put(node) => {
-                let is_same = self.nodes.get(&node.metadata.name).is_some_and(|old| old.is_like(&node));
                 let name = node.metadata.name.clone();
-                self.nodes.insert(name.clone(), node);
-                (!is_same).then_some(name).into_iter().collect()
+                if !self.nodes.get(&name).is_some_and(|old| old.is_like(&node)) {
+                    touched.push(name.clone());
+                }
+                self.nodes.insert(name, node);
             }
             Change::Gone(node) => {
-                self.nodes.remove(&node.metadata.name).map(|_| node.metadata.name).into_iter().collect()
+                if self.nodes.remove(&node.metadata.name).is_some() {
+                    touched.push(node.metadata.name);
+                }
             }
             Change::Listed(uids) => {
                 self.has_nodes = true;
-                self.nodes.extract_if(.., |_, node| !uids.contains(&node.metadata.uid)).map(|(name, _)| name).collect()
+                for (name, _) in self.nodes.extract_if(.., |_, node| !uids.contains(&node.metadata.uid)) {
+                    touched.push(name);
+                }
             }
-        };
+        }
         for name in &touched {
             catalog.keep_node(self.cluster.node_name(name), self.nodes.contains_key(name));
             self.revisit_where(|pod| pod.spec.node_name == *name);

@@ -1,12 +1,14 @@
 //! Counts the names under which each cluster IP would be tagged, to find those that several names share.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     net::IpAddr,
     sync::Arc,
 };
 
 use moorline_model::address_index::ConsulK8sProxy;
+
+use crate::planner::Name;
 
 /// One pod's cluster IP, and its name in Consul.
 #[derive(Clone, PartialEq)]
@@ -19,8 +21,8 @@ pub(crate) struct Tag {
 pub(crate) struct Tags {
     /// How many of our pods have each name.
     ours: HashMap<IpAddr, BTreeMap<Arc<str>, usize>>,
-    /// The namespace and the name of consul-k8s's pods.
-    theirs: HashMap<IpAddr, Vec<(String, String)>>,
+    /// The Consul names of consul-k8s's pods, each with its pod's namespace.
+    theirs: HashMap<IpAddr, BTreeSet<Name>>,
     /// The addresses whose set of names has changed.
     changed: Vec<IpAddr>,
 }
@@ -56,15 +58,11 @@ impl Tags {
     }
 
     pub fn set_theirs(&mut self, their_proxies: &[ConsulK8sProxy]) {
-        let mut theirs = HashMap::<IpAddr, Vec<(String, String)>>::new();
+        let mut theirs = HashMap::<IpAddr, BTreeSet<Name>>::new();
         for their_proxy in their_proxies {
             if let Some((address, name)) = their_proxy.tag() {
-                theirs.entry(address).or_default().push((their_proxy.namespace.clone(), name.into()));
+                theirs.entry(address).or_default().insert(Name::new(&their_proxy.namespace, name));
             }
-        }
-        for names in theirs.values_mut() {
-            names.sort();
-            names.dedup();
         }
         self.changed.extend(self.ours.keys().filter(|address| self.theirs.get(address) != theirs.get(address)));
         self.theirs = theirs;
@@ -74,7 +72,7 @@ impl Tags {
     pub fn is_shared(&self, address: IpAddr, name: &str, namespace: &str) -> bool {
         let mut ours = self.ours.get(&address).into_iter().flat_map(BTreeMap::keys);
         let mut theirs = self.theirs.get(&address).into_iter().flatten();
-        ours.any(|other| **other != *name) || theirs.any(|(theirs, other)| theirs == namespace && other != name)
+        ours.any(|other| **other != *name) || theirs.any(|other| other.namespace == namespace && other.name != name)
     }
 
     pub fn take_changed(&mut self) -> Vec<IpAddr> {
