@@ -31,7 +31,8 @@ impl Authority {
             .push(DnType::CommonName, format!("Moorline webhook CA {}", now.unix_timestamp_nanos()));
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
-        (params.not_before, params.not_after) = (now - BACKDATE, now + CA_LIFETIME);
+        params.not_before = now - BACKDATE;
+        params.not_after = now + CA_LIFETIME;
         Self::parse(params.self_signed(&key)?.pem(), key.serialize_pem())
     }
 
@@ -50,7 +51,8 @@ impl Authority {
         params.distinguished_name.push(DnType::CommonName, "Moorline webhook");
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         params.use_authority_key_identifier_extension = true;
-        (params.not_before, params.not_after) = (now - BACKDATE, now + LEAF_LIFETIME);
+        params.not_before = now - BACKDATE;
+        params.not_after = now + LEAF_LIFETIME;
         let chain = vec![params.signed_by(&key, &issuer)?.der().clone()];
         Ok(CertifiedKey::from_der(chain, key.into(), &aws_lc_rs::default_provider())?)
     }

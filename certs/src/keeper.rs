@@ -160,7 +160,8 @@ impl Keeper {
 
     /// Reads the CAs from the Secret, and stores the next step of a rotation if one is due.
     async fn settle_secret(&self) -> anyhow::Result<Authorities> {
-        let (secrets, now) = (self.secrets(), OffsetDateTime::now_utc());
+        let secrets = self.secrets();
+        let now = OffsetDateTime::now_utc();
         let stored = calls::kubernetes(secrets.get_opt(&self.names.secret)).await?;
         let is_stored = stored.is_some();
         let mut secret = stored.unwrap_or_default();
@@ -200,7 +201,8 @@ impl Keeper {
     where
         K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned,
     {
-        let (api, name) = (Api::<K>::all(self.client.clone()), &self.names.configuration);
+        let api = Api::<K>::all(self.client.clone());
+        let name = &self.names.configuration;
         let Some(configuration) = calls::kubernetes(api.get_opt(name)).await? else { return Ok(false) };
         let bundle = ByteString(bundle.as_bytes().to_vec());
         let mut stale = Vec::new();

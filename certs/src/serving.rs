@@ -86,7 +86,8 @@ mod tests {
 
     #[test]
     fn the_certificate_is_replaced_with_a_third_of_its_life_left() {
-        let (serving, start) = (Serving::default(), OffsetDateTime::now_utc());
+        let serving = Serving::default();
+        let start = OffsetDateTime::now_utc();
         let authority = Authority::generate(start).unwrap();
         let on_day = |day| {
             serving.renew(&authority, &["webhook.test".into()], start + Duration::days(day)).unwrap();

@@ -106,7 +106,8 @@ mod tests {
             steps in collection::vec(("[ab]", "[a-f]", collection::btree_map("[a-c]", "[xy]", 0..3), any::<bool>()), 0..40),
             labels in collection::btree_map("[a-c]", "[xy]", 0..4),
         ) {
-            let (mut index, mut all) = (ServiceIndex::default(), BTreeMap::new());
+            let mut index = ServiceIndex::default();
+            let mut all = BTreeMap::new();
             for (namespace, name, selector, stays) in steps {
                 let mut service = Service::default();
                 service.metadata.namespace = namespace;

@@ -143,7 +143,8 @@ mod tests {
         let count = Arc::new(AtomicUsize::new(0));
         let mut tasks = JoinSet::new();
         for _ in 0..requests {
-            let (mut retry, count) = (Retry::within(budget.clone()), count.clone());
+            let mut retry = Retry::within(budget.clone());
+            let count = count.clone();
             tasks.spawn(async move {
                 loop {
                     retry.after(&answer(status)).await;
@@ -176,7 +177,8 @@ mod tests {
         for _ in 0..BURST as usize {
             budget.spend().await;
         }
-        let (started, mut tasks) = (Instant::now(), JoinSet::new());
+        let started = Instant::now();
+        let mut tasks = JoinSet::new();
         for _ in 0..200 {
             let budget = budget.clone();
             tasks.spawn(async move {

@@ -13,10 +13,12 @@ use tokio::net::TcpListener;
 /// Gives a client, and the target and body of each request that it sends.
 async fn stub(header: (&'static str, &'static str), body: &'static str) -> (Client, mpsc::Receiver<(String, Value)>) {
     let listener = TcpListener::bind("[::1]:0").await.expect("IPv6 loopback");
-    let (mut settings, (sender, requests)) = (Settings::default(), mpsc::channel());
+    let mut settings = Settings::default();
+    let (sender, requests) = mpsc::channel();
     settings.set_address(&listener.local_addr().expect("an address").to_string()).expect("it is accepted");
     let service = service_fn(move |request: Request<Incoming>| {
-        let (sender, target) = (sender.clone(), request.uri().to_string());
+        let sender = sender.clone();
+        let target = request.uri().to_string();
         async move {
             let sent = request.collect().await.expect("a body").to_bytes();
             let _ = sender.send((target, serde_json::from_slice(&sent).unwrap_or_default()));
@@ -51,7 +53,8 @@ async fn a_burst_of_requests_shares_the_connections_that_are_allowed() {
     let listener = TcpListener::bind("[::1]:0").await.unwrap();
     let mut settings = Settings { max_connections: Some(3), ..Settings::default() };
     settings.set_address(&listener.local_addr().unwrap().to_string()).unwrap();
-    let (consul, (accepted, connections)) = (Client::new(settings).unwrap(), mpsc::channel());
+    let consul = Client::new(settings).unwrap();
+    let (accepted, connections) = mpsc::channel();
     tokio::spawn(async move {
         while let Ok((stream, _)) = listener.accept().await {
             accepted.send(()).unwrap();

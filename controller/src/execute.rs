@@ -151,7 +151,8 @@ impl Executor {
         match write {
             Write::Register(entry) => {
                 let fields = self.consul.register(entry, &self.cluster).await?;
-                let (service, pod) = (&entry.instance.service, entry.instance.meta(meta::POD_NAME));
+                let service = &entry.instance.service;
+                let pod = entry.instance.meta(meta::POD_NAME);
                 tracing::info!(service, pod, status = ?entry.check.status, "registered");
                 Ok(WriteOutcome::Registered(fields))
             }

@@ -111,7 +111,8 @@ impl Controller {
                 planner.take(input, Instant::now());
             }
             for effect in planner.plan(Instant::now()) {
-                let (executor, sender) = (executor.clone(), sender.clone());
+                let executor = executor.clone();
+                let sender = sender.clone();
                 tasks.spawn(async move {
                     if let Some(result) = executor.run(effect).await {
                         let _ = sender.send(result).await;
@@ -193,7 +194,8 @@ impl Controller {
         wrap: fn(Box<Change<T>>) -> Input,
         sender: &mpsc::Sender<Input>,
     ) -> impl Future<Output = ()> + use<T> {
-        let (mut changes, sender) = (changes::<T>(&self.kubernetes).boxed(), sender.clone());
+        let mut changes = changes::<T>(&self.kubernetes).boxed();
+        let sender = sender.clone();
         async move {
             while let Some(change) = changes.next().await {
                 let _ = sender.send(wrap(change.into())).await;

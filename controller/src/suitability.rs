@@ -40,7 +40,8 @@ pub async fn watch_suitability(consul: Client, config: Config, cluster: ClusterI
 
 async fn findings(consul: &Client, config: &Config, cluster: &ClusterId) -> Vec<Finding> {
     let mut findings = Vec::new();
-    let (node, acls) = (cluster.node_name("any"), &config.consul.acls);
+    let node = cluster.node_name("any");
+    let acls = &config.consul.acls;
     let rights = Right::of_controller(&node, acls.enabled);
     match consul.lacking(&rights).await {
         Ok(lacking) if lacking.is_empty() => {}

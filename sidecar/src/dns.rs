@@ -163,7 +163,8 @@ impl Resolver {
     async fn forward(&self, query: &[u8]) -> std::io::Result<Vec<u8>> {
         let any: IpAddr =
             if self.name_server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-        let (socket, mut answer) = (UdpSocket::bind((any, 0)).await?, Vec::with_capacity(MAX_DATAGRAM));
+        let socket = UdpSocket::bind((any, 0)).await?;
+        let mut answer = Vec::with_capacity(MAX_DATAGRAM);
         socket.connect(self.name_server).await?;
         socket.send(query).await?;
         timeout(FORWARD_TIMEOUT, socket.recv_buf(&mut answer)).await??;
@@ -174,7 +175,8 @@ impl Resolver {
 async fn follow(consul: Client, question: Question, sender: Sender<Arc<[IpAddr]>>) {
     let request = if question.is_virtual { Health::of_proxies } else { Health::of_service };
     let mut watch = consul.watch(request(&question.service, &question.datacenter));
-    let (what, mut had_any) = (format!("the addresses of {}", question.service), false);
+    let what = format!("the addresses of {}", question.service);
+    let mut had_any = false;
     loop {
         let listed: Vec<Health> = watches::next_lasting(&mut watch, &what, catalog::list, had_any).await;
         had_any = !listed.is_empty();

@@ -25,7 +25,8 @@ fn latency(connection: &mut Connection, requests: &[Vec<u8>]) -> f64 {
 }
 
 fn rate(connect: impl Fn() -> Connection + Sync, requests: &[Vec<u8>], status: u16) -> f64 {
-    let (started, period) = (Instant::now(), Duration::from_secs(2));
+    let started = Instant::now();
+    let period = Duration::from_secs(2);
     let client = || {
         let mut connection = connect();
         let answered = requests.iter().cycle().take_while(|_| started.elapsed() < period).map(|request| {
@@ -41,9 +42,11 @@ fn rate(connect: impl Fn() -> Connection + Sync, requests: &[Vec<u8>], status: u
 }
 
 pub fn measure() {
-    let (consul, cluster) = (Consul::start(), Cluster::lab());
+    let consul = Consul::start();
+    let cluster = Cluster::lab();
     let values = json!({"connectInject": {"transparentProxy": {"defaultEnabled": true}}});
-    let (rig, outside) = (Rig::in_cluster(&cluster, "reviews", &consul.url, values), cluster.namespace("outside"));
+    let rig = Rig::in_cluster(&cluster, "reviews", &consul.url, values);
+    let outside = cluster.namespace("outside");
     let ca = rig
         .namespace
         .cluster
@@ -77,7 +80,8 @@ pub fn measure() {
             service["spec"]["clusterIP"] = "None".into();
             api.exchange(&request("POST", "/api/v1/namespaces/reviews/services", &service.to_string()));
         });
-        let (mut ours, mut api) = (webhook(), Connection::to_api_server());
+        let mut ours = webhook();
+        let mut api = Connection::to_api_server();
         let (ours, theirs): (Vec<_>, Vec<_>) =
             (0..ROUNDS).map(|_| (latency(&mut ours, &mutate), latency(&mut api, &plain))).unzip();
         record(

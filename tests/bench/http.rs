@@ -53,8 +53,8 @@ impl Connection {
     pub fn secure(port: u16, ca_pem: &[u8]) -> Self {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(CertificateDer::pem_slice_iter(ca_pem).flatten());
-        let (chain, key) =
-            (CertificateDer::from_pem_file(lab_file("admin.crt")), PrivateKeyDer::from_pem_file(lab_file("admin.key")));
+        let chain = CertificateDer::from_pem_file(lab_file("admin.crt"));
+        let key = PrivateKeyDer::from_pem_file(lab_file("admin.key"));
         let settings = ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
         let settings = settings.with_safe_default_protocol_versions().unwrap().with_root_certificates(roots);
         let settings = Arc::new(settings.with_client_auth_cert(vec![chain.unwrap()], key.unwrap()).unwrap());
@@ -80,7 +80,8 @@ impl Connection {
 
     /// The status and the body.
     pub fn answer(&mut self) -> (u16, Vec<u8>) {
-        let (status, mut length) = (self.line()[9..12].parse().unwrap(), None);
+        let status = self.line()[9..12].parse().unwrap();
+        let mut length = None;
         while let Some((name, value)) = self.line().split_once(':') {
             length = length.or(name.eq_ignore_ascii_case("content-length").then(|| value.trim().parse().unwrap()));
         }

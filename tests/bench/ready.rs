@@ -13,7 +13,8 @@ const GATE: &str = "example.com/gate";
 pub fn measure() {
     let cluster = Cluster::lab();
     cluster.install(&json!({"consul": {"address": "http://consul.default.svc:8500"}}));
-    let (namespace, app) = (cluster.namespace("ready"), App::new("app"));
+    let namespace = cluster.namespace("ready");
+    let app = App::new("app");
     namespace.create(&app.service());
     let idle = json!([{"name": "init", "image": "busybox:lab", "command": ["true"]},
         {"name": "sidecar", "image": "busybox:lab", "command": ["lab-app", "serve", "9000"], "restartPolicy": "Always"}]);
@@ -29,7 +30,8 @@ pub fn measure() {
         for (index, app) in apps.iter().enumerate() {
             // The kubelet looks at its containers once a second, so each round starts at another point of that.
             std::thread::sleep(Duration::from_secs(1) + Duration::from_secs(1) * round as u32 / ROUNDS as u32);
-            let (name, started) = (format!("pod-{round}-{index}"), Instant::now());
+            let name = format!("pod-{round}-{index}");
+            let started = Instant::now();
             if namespace.create(&app.pod(&name))["spec"]["readinessGates"][0]["conditionType"] == GATE {
                 // As ours, which may open only for an app that is ready.
                 let path = format!("pods/{name}");

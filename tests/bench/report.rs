@@ -61,7 +61,8 @@ pub fn publish() {
 
     let bars: Vec<(&str, f64)> =
         rows.iter().filter_map(|row| Some((row["what"].as_str()?, row["margin"].as_f64()?))).collect();
-    let (zero, height) = (640.0, 60 + bars.len() * 22);
+    let zero = 640.0;
+    let height = 60 + bars.len() * 22;
     let mut chart = format!(
         r##"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 900 {height}" font-family="sans-serif" font-size="13">
 <rect width="900" height="{height}" fill="#fff"/>
@@ -71,7 +72,8 @@ pub fn publish() {
         height - 12
     );
     for (index, (what, margin)) in bars.into_iter().enumerate() {
-        let (y, width) = (40 + index * 22, (margin.log2() * 60.0).clamp(-190.0, 190.0));
+        let y = 40 + index * 22;
+        let width = (margin.log2() * 60.0).clamp(-190.0, 190.0);
         let (colour, end, anchor) = if margin < 1.0 { ("#c4541a", -5.0, "end") } else { ("#2166ac", 5.0, "start") };
         let _ = writeln!(
             chart,

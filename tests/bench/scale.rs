@@ -34,15 +34,17 @@ fn populate(template: &Value, pods: std::ops::Range<usize>) {
         let mut send = |method, path: &str, body: Value| {
             drop(api.exchange(&request(method, &format!("/api/v1/{path}"), &body.to_string())))
         };
-        let (app, node) = (format!("app-{}", index / 10), format!("node-{}", index / 1000 * 100 + index % 100));
+        let app = format!("app-{}", index / 10);
+        let node = format!("node-{}", index / 1000 * 100 + index % 100);
         if index % 10 == 0 {
             let status = json!({"conditions": [{"type": "Ready", "status": "True"}]});
             send("POST", "nodes", json!({"metadata": {"name": format!("node-{}", index / 10)}, "status": status}));
             send("POST", "namespaces/scale/services", service(&app, &app));
         }
         let mut pod = template.clone();
-        (pod["metadata"]["name"], pod["metadata"]["labels"]["app"], pod["spec"]["nodeName"]) =
-            (format!("pod-{index}").into(), app.into(), node.into());
+        pod["metadata"]["name"] = format!("pod-{index}").into();
+        pod["metadata"]["labels"]["app"] = app.into();
+        pod["spec"]["nodeName"] = node.into();
         send("POST", "namespaces/scale/pods", pod);
         let conditions =
             ["PodScheduled", "Initialized", "ContainersReady"].map(|kind| json!({"type": kind, "status": "True"}));
@@ -58,7 +60,10 @@ fn sync(rig: &mut Rig, pods: usize, runs: &mut Runs) -> (f64, Consul) {
     std::fs::write(rig.values_file(), rig.values.to_string()).unwrap();
     let mut server = rig.replica(free_port());
     server.process.await_log("leading");
-    let (started, mut log, mut written, mut connections) = (Instant::now(), server.process.follow_log(), 0, 0);
+    let started = Instant::now();
+    let mut log = server.process.follow_log();
+    let mut written = 0;
+    let mut connections = 0;
     let peer = format!(":{:04X} 01 ", port_of(&consul.url));
     for tick in 0.. {
         let mut more = String::new();
@@ -97,7 +102,8 @@ fn replay(consul: Consul) -> f64 {
     let mut requests = Vec::new();
     for name in consul.get("catalog/services").as_object().unwrap().keys().filter(|name| name.starts_with("app-")) {
         for held in consul.instances(name) {
-            let (node, check) = (&held["Node"], &held["Checks"][0]);
+            let node = &held["Node"];
+            let check = &held["Checks"][0];
             let check = ["CheckID", "ServiceID", "Name", "Type", "Status", "Output"]
                 .map(|key| (key.to_owned(), check[key].clone()));
             let entry = json!({"Node": node["Node"], "Address": node["Address"], "NodeMeta": node["Meta"],
@@ -106,7 +112,8 @@ fn replay(consul: Consul) -> f64 {
         }
     }
     drop(consul);
-    let (empty, started) = (Consul::start(), Instant::now());
+    let empty = Consul::start();
+    let started = Instant::now();
     in_parallel(
         0..requests.len(),
         32,
@@ -118,7 +125,8 @@ fn replay(consul: Consul) -> f64 {
 
 /// The API server's time to list the pods, to a client that only reads.
 fn list() -> f64 {
-    let (mut api, started) = (Connection::to_api_server(), Instant::now());
+    let mut api = Connection::to_api_server();
+    let started = Instant::now();
     api.exchange(&request_for(PROTOBUF, "GET", "/api/v1/pods", ""));
     started.elapsed().as_secs_f64()
 }
@@ -153,7 +161,8 @@ pub fn measure() {
     }
 
     let [small, large] = [0..1000, 1000..10_000].map(|new| {
-        let (mut runs, pods) = (Runs::default(), new.end);
+        let mut runs = Runs::default();
+        let pods = new.end;
         populate(&template, new);
         runs.unseen = sync(&mut rig, pods, &mut runs).0;
         for _ in 0..ROUNDS {

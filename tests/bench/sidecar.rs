@@ -72,7 +72,8 @@ fn envoy(directory: &Path, from: u16, to: u16, tls: &Value, is_server: bool) -> 
 
 /// In the order of [`NAMES`], each in front of the app at `app`.
 fn pairs(consul: &Consul, directory: &Path, service: &str, app: u16) -> [Pair; 4] {
-    let (server, caller) = (Sidecar::serving(consul, service, app), Sidecar::calling(consul, "caller", service));
+    let server = Sidecar::serving(consul, service, app);
+    let caller = Sidecar::calling(consul, "caller", service);
     let ours = Pair { port: caller.local_port, processes: [server.process, caller.process] };
 
     let leaf = consul.get(&format!("agent/connect/ca/leaf/{service}"));
@@ -131,8 +132,10 @@ fn wrk(port: u16, options: &[&str]) -> [f64; 2] {
 }
 
 pub fn measure() {
-    let (consul, directory) = (Consul::start(), tempfile::TempDir::new().unwrap());
-    let (web, bulk) = (free_port(), free_port());
+    let consul = Consul::start();
+    let directory = tempfile::TempDir::new().unwrap();
+    let web = free_port();
+    let bulk = free_port();
     let _web = haproxy(
         directory.path(),
         web,
@@ -158,10 +161,8 @@ pub fn measure() {
     for _ in 0..ROUNDS {
         for index in 0..NAMES.len() {
             // wrk counts the opening handshakes as a stall, so the round must dwarf them for a p99 to be of requests.
-            let ([rate, p99], [fresh, _]) = (
-                wrk(webs[index].port, &["-c32", "-d10s"]),
-                wrk(webs[index].port, &["-c8", "-d2s", "-H", "Connection: close"]),
-            );
+            let [rate, p99] = wrk(webs[index].port, &["-c32", "-d10s"]);
+            let [fresh, _] = wrk(webs[index].port, &["-c8", "-d2s", "-H", "Connection: close"]);
             let all = [gigabits(bulks[index].port, bulk), rate, p99, fresh];
             figures.iter_mut().zip(all).for_each(|(by_proxy, figure)| by_proxy[index].push(figure));
         }

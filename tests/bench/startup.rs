@@ -46,7 +46,8 @@ fn floor(rig: &Rig, consul: &Consul, api: &mut Connection, index: usize) -> Dura
     let name = format!("bare-{index}");
     let pod =
         rig.namespace.create(&App::new("bare").outside_the_mesh().with_spec("nodeName", "startup".into()).pod(&name));
-    let (mut watch, version) = (Connection::to_api_server(), text(&pod["metadata"]["resourceVersion"]));
+    let mut watch = Connection::to_api_server();
+    let version = text(&pod["metadata"]["resourceVersion"]);
     watch.send(&request("GET", &format!("/api/v1/namespaces/startup/pods?watch=1&resourceVersion={version}"), ""));
     let [mut writer, mut reader] = [(); 2].map(|()| Connection::plain(port_of(&consul.url)));
     let node = "catalog/node-services/floor";
@@ -68,7 +69,8 @@ fn floor(rig: &Rig, consul: &Consul, api: &mut Connection, index: usize) -> Dura
 
 pub fn measure() {
     let consul = Consul::start();
-    let (rig, mut api) = (Rig::new("startup", &consul), Connection::to_api_server());
+    let rig = Rig::new("startup", &consul);
+    let mut api = Connection::to_api_server();
     rig.namespace.create(&App::new("app").service());
     let milliseconds = |took: Duration| took.as_secs_f64() * 1e3;
     let pairs = (0..ROUNDS * PODS)

@@ -14,8 +14,10 @@ struct Logins {
 
 impl Logins {
     fn set_up(consul: &Consul, name: &str) -> Self {
-        let (cluster, directory) = (Cluster::lab(), TempDir::new().expect("a folder"));
-        let (namespace, folder) = (cluster.namespace(name), directory.path().display().to_string());
+        let cluster = Cluster::lab();
+        let directory = TempDir::new().expect("a folder");
+        let namespace = cluster.namespace(name);
+        let folder = directory.path().display().to_string();
         cluster.shell(&format!(
             "kubectl create clusterrolebinding {name} --clusterrole=cluster-admin --serviceaccount={name}:default \
              && kubectl -n {name} create token default >{folder}/token && cp $LAB_DIR/ca.crt {folder}"
@@ -29,7 +31,8 @@ impl Logins {
 
     /// Starts a sidecar that logs in with a new account of its service's name.
     fn sidecar(&self, consul: &Consul, service: &str, proxy: Value) -> Sidecar {
-        let (namespace, file) = (&self.namespace.name, self.directory.path().join(service));
+        let namespace = &self.namespace.name;
+        let file = self.directory.path().join(service);
         self.namespace.cluster.shell(&format!(
             "kubectl -n {namespace} create serviceaccount {service} && kubectl -n {namespace} create token {service} >{}",
             file.display()

@@ -62,7 +62,8 @@ fn a_cluster_ip_outlives_the_pods_and_goes_with_its_service() {
     let failover = json!({"*": {"Service": "spare"}});
     consul.put("config", &json!({"Kind": "service-resolver", "Name": "api", "Failover": failover}));
     consul.put("internal/service-virtual-ip", &json!({"Service": "api", "ManualVIPs": ["172.20.0.9"]}));
-    let (rig, app) = (Rig::new("current-table", &consul), redirected("api"));
+    let rig = Rig::new("current-table", &consul);
+    let app = redirected("api");
     rig.deploy(&app);
     let cluster_ip = rig.namespace.get("services/api")["spec"]["clusterIP"].take();
     let holds = |addresses: Value| manual_virtual_ips(&consul, "api") == addresses;

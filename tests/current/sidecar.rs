@@ -55,7 +55,8 @@ fn a_service_intentions_entry_decides_at_once() {
     let consul = Consul::start();
     consul.put("config", &json!({"Kind": "service-defaults", "Name": "api", "Protocol": "http"}));
     let api = Sidecar::serving(&consul, "api", echo("api"));
-    let (web, reader) = (Sidecar::calling(&consul, "web", "api"), Sidecar::calling(&consul, "reader", "api"));
+    let web = Sidecar::calling(&consul, "web", "api");
+    let reader = Sidecar::calling(&consul, "reader", "api");
     let intend = |sources: Value| {
         consul.put("config", &json!({"Kind": "service-intentions", "Name": "api", "Sources": sources}))
     };

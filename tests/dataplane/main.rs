@@ -33,9 +33,11 @@ fn assert_never_restarted(namespace: &Namespace, pod: &str) {
 #[ignore = "needs LAB_CONSUL and LAB_DATAPLANE: make test"]
 fn envoy_and_our_sidecar_call_each_other_through_rollouts_and_obey_a_deny() {
     let (stage, consul) = stage("both-ways");
-    let (seven, four) = (envoy("seven").probed().annotated("enable-metrics", "true"), App::new("four").probed());
+    let seven = envoy("seven").probed().annotated("enable-metrics", "true");
+    let four = App::new("four").probed();
     stage.apply(&[seven.service(), seven.deployment(2), four.service(), four.deployment(2)]);
-    let (sevens, fours) = (stage.await_ready("seven", 2), stage.await_ready("four", 2));
+    let sevens = stage.await_ready("seven", 2);
+    let fours = stage.await_ready("four", 2);
     assert_never_restarted(&stage, &sevens[0]);
 
     assert_has(&stage.await_answer(&fours[0], "http://seven"), &["hello from seven-"]);
@@ -116,7 +118,9 @@ fn envoy_fails_over_from_a_service_whose_last_pod_is_gone() {
     }
     let (stage, consul) = stage("failover");
     consul.put("config", &json!({"Kind": "service-resolver", "Name": "main", "Failover": {"*": {"Service": "spare"}}}));
-    let (main, spare, caller) = (App::new("main"), App::new("spare"), envoy("patron"));
+    let main = App::new("main");
+    let spare = App::new("spare");
+    let caller = envoy("patron");
     stage.apply(&[main.service(), spare.service(), caller.service()]);
     stage.start(&[&main, &spare, &caller]);
     assert_has(&stage.await_answer("patron", "http://main"), &["hello from main"]);
@@ -130,7 +134,8 @@ fn envoy_fails_over_from_a_service_whose_last_pod_is_gone() {
 #[ignore = "needs LAB_CONSUL and LAB_DATAPLANE: make test"]
 fn a_service_with_two_names_does_not_cost_envoy_its_outbound_listener() {
     let (stage, _) = stage("two-names");
-    let (blue, other) = (App::new("blue"), App::new("bystander"));
+    let blue = App::new("blue");
+    let other = App::new("bystander");
     let green = blue.clone().annotated("connect-service", "green");
     stage.apply(&[blue.service(), other.service(), blue.pod("blue"), green.pod("green")]);
     stage.await_ready("blue", 2);

@@ -34,11 +34,13 @@ fn intentions(destination: &str, sources: &[&str]) -> Value {
 impl Traffic {
     /// All of its pods are consul-k8s's.
     pub fn start(cluster: &Cluster) -> Self {
-        let (shop, lobby) = (cluster.namespace("shop"), cluster.namespace("lobby"));
+        let shop = cluster.namespace("shop");
+        let lobby = cluster.namespace("lobby");
         soon("their webhook injects", || {
             shop.admit(&App::new("probe").pod("probe")).is_ok_and(|pod| pod["spec"]["initContainers"].is_array())
         });
-        let (api, desk) = (app("api"), app("desk"));
+        let api = app("api");
+        let desk = app("desk");
         shop.apply(&[account("api"), api.service(), api.deployment(3), intentions("api", &["web", "guest"])]);
         lobby.apply(&[account("desk"), desk.service(), desk.deployment(2), intentions("desk", &["clerk-out", "api"])]);
         shop.await_ready("api", 3);

@@ -42,7 +42,8 @@ fn the_same_chain_without_the_annotation_crash_loops() {
 #[test]
 #[ignore = "needs the lab: make test"]
 fn the_wait_is_bounded_needs_no_mesh_and_is_not_fooled_by_the_sidecar() {
-    let (stage, late) = (Stage::new("patience"), App::new("late"));
+    let stage = Stage::new("patience");
+    let late = App::new("late");
     let waits = |app: App, on: &str| app.annotated("moorline.dev/depends-on", on);
     let brief = |name| {
         waits(App::new(name).outside_the_mesh(), "never>=2, tcp://127.0.0.1:1")

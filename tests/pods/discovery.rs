@@ -13,7 +13,9 @@ fn plain(name: &str) -> App {
 }
 
 fn dns_answers(service: &str) -> usize {
-    let (socket, mut query, mut answer) = (UdpSocket::bind("127.0.0.1:0").unwrap(), Packet::new_query(1), [0; 512]);
+    let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
+    let mut query = Packet::new_query(1);
+    let mut answer = [0; 512];
     let name = format!("{service}.service.consul");
     query.questions.push(Question::new(Name::new_unchecked(&name), TYPE::A.into(), CLASS::IN.into(), false));
     socket.set_read_timeout(Some(Duration::from_secs(10))).unwrap();
@@ -25,14 +27,15 @@ fn dns_answers(service: &str) -> usize {
 #[test]
 #[ignore = "needs the lab: make test"]
 fn entries_at_the_nodes_address_survive_an_agent_of_its_name() {
-    let (stage, port) = (Stage::new("agent"), free_port());
+    let stage = Stage::new("agent");
+    let port = free_port();
     let on_host =
         plain("on-host").running(&["lab-app", "serve", &port.to_string()]).with_spec("hostNetwork", true.into());
     let on_host = on_host.with_container("ports", json!([{"containerPort": port}]));
     let mut services = [service("by-node-port", "on-host"), service("by-endpoint", "on-host")];
     for service in &mut services {
-        (service["metadata"]["annotations"][key("service-sync")], service["spec"]["ports"][0]["targetPort"]) =
-            ("true".into(), port.into());
+        service["metadata"]["annotations"][key("service-sync")] = "true".into();
+        service["spec"]["ports"][0]["targetPort"] = port.into();
     }
     services[0]["spec"]["type"] = "NodePort".into();
     stage.apply(&services);
@@ -47,7 +50,8 @@ fn entries_at_the_nodes_address_survive_an_agent_of_its_name() {
 
     // A blocking query returns when this moves.
     let indexes = || names.each_ref().map(|(name, _)| stage.consul.index(&format!("health/service/{name}")));
-    let (before, directory) = (indexes(), tempfile::TempDir::new().unwrap());
+    let before = indexes();
+    let directory = tempfile::TempDir::new().unwrap();
     let ports = format!("ports {{ http = -1, dns = -1, serf_lan = {} }} disable_update_check = true", free_port());
     for _ in 0..2 {
         // The agent removes what is on its own node, which shows that anti-entropy has run.
@@ -104,7 +108,8 @@ fn a_killed_container_leaves_dns_and_returns_while_an_excluded_one_counts_for_no
 #[test]
 #[ignore = "needs the lab: make test"]
 fn without_consul_a_rollout_stalls_and_then_finishes() {
-    let (stage, app) = (Stage::alone("stalled"), plain("gated"));
+    let stage = Stage::alone("stalled");
+    let app = plain("gated");
     stage.apply(&[app.deployment(2)]);
     let old = stage.await_ready("gated", 2);
     stage.cluster.shell("tests/lab/cluster kill consul");

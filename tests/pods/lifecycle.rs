@@ -6,7 +6,8 @@ use crate::Stage;
 #[test]
 #[ignore = "needs the lab: make test"]
 fn ten_rolling_updates_and_a_scale_down_fail_no_request() {
-    let (stage, server) = (Stage::new("rollout"), App::new("rolled").probed());
+    let stage = Stage::new("rollout");
+    let server = App::new("rolled").probed();
     stage.apply(&[server.service(), server.deployment(2)]);
     stage.await_ready("rolled", 2);
     let load = App::worker("steady");
@@ -43,7 +44,8 @@ fn an_init_container_reaches_the_mesh_and_the_metrics_show_it() {
     assert_eq!(stage.log("migrator", "migrate"), "hello from store port 8080\n".repeat(2));
 
     let pod = stage.get("pods/store");
-    let (address, marks) = (text(&pod["status"]["podIP"]), &pod["metadata"]["annotations"]);
+    let address = text(&pod["status"]["podIP"]);
+    let marks = &pod["metadata"]["annotations"];
     assert_eq!(stage.fetch("migrator", &format!("http://{address}:20000")), None);
     let url = format!("http://{address}:{}{}", text(&marks["prometheus.io/port"]), text(&marks["prometheus.io/path"]));
     assert_has(

@@ -10,10 +10,13 @@ use crate::Stage;
 #[test]
 #[ignore = "needs the lab: make test"]
 fn our_pods_call_theirs_by_every_kind_of_address_and_are_called_back() {
-    let (stage, ours) = (Stage::new("neighbours"), App::new("newcomer"));
+    let stage = Stage::new("neighbours");
+    let ours = App::new("newcomer");
     stage.apply(&[ours.service(), service("veteran-svc", "veteran")]);
     let cluster_ip = stage.get("services/veteran-svc")["spec"]["clusterIP"].clone();
-    let (app, public, local) = (free_port(), free_port(), free_port());
+    let app = free_port();
+    let public = free_port();
+    let local = free_port();
     let _app = Process::start(Command::new(env!("CARGO_BIN_EXE_lab-app")).args(["serve", &app.to_string()]));
     let mut proxy = Command::new("consul");
     proxy.args(["connect", "proxy", "-service=veteran", &format!("-service-addr=127.0.0.1:{app}")]);

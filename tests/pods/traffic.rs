@@ -8,7 +8,8 @@ use crate::Stage;
 fn web_and_a_job_call_api_as_intentions_allow() {
     let shop = Stage::new("shop");
     shop.apply_example("web-and-api.yaml");
-    let (web, _) = (shop.await_ready("web", 1).remove(0), shop.await_ready("api", 1));
+    let web = shop.await_ready("web", 1).remove(0);
+    let _ = shop.await_ready("api", 1);
     assert_eq!([shop.consul.health("web"), shop.consul.health("api")].concat(), ["passing"; 4]);
     let call = || shop.fetch(&web, "http://api");
     assert_eq!(until("api answers", call), "hello from api\n");
@@ -30,7 +31,8 @@ fn web_and_a_job_call_api_as_intentions_allow() {
 #[test]
 #[ignore = "needs the lab: make test"]
 fn consul_follows_a_pod_from_ready_to_unready_to_gone() {
-    let (stage, app) = (Stage::new("readiness"), App::new("moody").probed());
+    let stage = Stage::new("readiness");
+    let app = App::new("moody").probed();
     stage.apply(&[app.service(), app.pod("moody")]);
     stage.await_ready("moody", 1);
     assert_eq!(stage.consul.health("moody"), ["passing"; 2]);
@@ -67,7 +69,8 @@ fn a_multi_port_pod_serves_both_of_its_names() {
 #[test]
 #[ignore = "needs the lab: make test"]
 fn explain_finds_the_chart_and_reaches_a_consul_in_the_cluster() {
-    let (stage, app) = (Stage::new("tunnel"), App::new("curious"));
+    let stage = Stage::new("tunnel");
+    let app = App::new("curious");
     let door = App::new("door").annotated("connect-inject", "false").running(&[
         "nc",
         "-ll",

@@ -15,7 +15,9 @@ fn hello(pod: &str, port: u16) -> String {
 #[ignore = "needs the lab: make test"]
 fn the_mesh_is_encrypted_outsiders_are_refused_and_the_rest_passes_through() {
     let stage = Stage::new("bridge");
-    let (vault, caller, kiosk) = (App::new("vault"), App::worker("teller"), App::new("kiosk").outside_the_mesh());
+    let vault = App::new("vault");
+    let caller = App::worker("teller");
+    let kiosk = App::new("kiosk").outside_the_mesh();
     let recluse = App::worker("recluse").annotated("moorline.dev/mesh-destinations-only", "true");
     stage.apply(&[vault.service(), kiosk.service()]);
     stage.start(&[&vault, &caller, &kiosk, &recluse]);
@@ -63,7 +65,8 @@ fn every_port_is_carried_but_only_the_registered_one_reaches_loopback() {
     let depot = depot.annotated("connect-service-upstreams", "depot:7000:local_bind_address=0.0.0.0");
     let direct =
         App::worker("direct").running(&["lab-app", "serve", "8080", "9090"]).annotated("transparent-proxy", "false");
-    let (clerk, stranger) = (App::worker("clerk"), App::new("stranger").outside_the_mesh());
+    let clerk = App::worker("clerk");
+    let stranger = App::new("stranger").outside_the_mesh();
     let mut first_only = service("depot-first", "depot");
     first_only["metadata"]["labels"][key("service-ignore")] = "true".into();
     first_only["spec"]["selector"]["statefulset.kubernetes.io/pod-name"] = "depot-0".into();

@@ -48,7 +48,8 @@ fn replicas_share_one_ca_and_repair_what_is_reset() {
 #[test]
 #[ignore = "needs the lab: make test"]
 fn a_provided_certificate_is_served_published_and_followed() {
-    let (consul, cluster) = (Consul::start(), Cluster::lab());
+    let consul = Consul::start();
+    let cluster = Cluster::lab();
     let provide = |host: &str| {
         let made = rcgen::generate_simple_self_signed([host.into()]).unwrap();
         let data =

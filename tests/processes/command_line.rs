@@ -78,7 +78,8 @@ fn what_inject_prints_applies_and_starts() {
     let (code, applied) = output(&mut rig.namespace.kubectl(&["apply", "--validate=strict", "-f", "-"]), &injected);
     assert_eq!((code, applied.matches(" created").count()), (0, 4), "{applied}");
 
-    let (offline, online) = (rig.namespace.get("pods/early"), rig.namespace.admit(&app.pod("online")).unwrap());
+    let offline = rig.namespace.get("pods/early");
+    let online = rig.namespace.admit(&app.pod("online")).unwrap();
     for pointer in [
         "/spec/initContainers/0/env",
         "/spec/initContainers/1/env",

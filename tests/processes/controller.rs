@@ -73,7 +73,8 @@ fn health_follows_the_pod_its_gates_and_its_node() {
 #[ignore = "needs the lab: make test"]
 fn a_pod_keeps_its_identity_until_its_service_is_ignored() {
     let consul = Consul::start();
-    let (mut rig, app) = (Rig::new("keeps", &consul), App::new("cart"));
+    let mut rig = Rig::new("keeps", &consul);
+    let app = App::new("cart");
     rig.deploy(&app);
     rig.namespace.create(&app.headless_service());
     assert_has(&rig.namespace.await_event("SuccessorsWillFail"), &["stays cart in Consul", "label service cart-peers"]);
@@ -106,7 +107,8 @@ fn what_went_while_the_controller_was_down_is_removed_and_nothing_else_is_writte
     for name in ["stays", "goes"] {
         rig.deploy(&App::new(name));
     }
-    let (node, before) = (nodes(&consul).remove(0), consul.instances("stays"));
+    let node = nodes(&consul).remove(0);
+    let before = consul.instances("stays");
     consul.put(
         "catalog/register",
         &json!({"Node": node, "SkipNodeUpdate": true, "Service": {"ID": "theirs", "Service": "theirs"}}),
@@ -160,7 +162,8 @@ fn a_pod_that_asked_but_has_no_sidecar_is_reported() {
 #[ignore = "needs the lab: make test"]
 fn with_more_nodes_than_watches_an_edit_on_each_is_still_repaired() {
     let consul = Consul::start();
-    let (rig, app) = (Rig::new("crowd", &consul), App::new("many"));
+    let rig = Rig::new("crowd", &consul);
+    let app = App::new("many");
     rig.namespace.create(&app.service());
     for index in 0..70 {
         let name = format!("many-{index}");
@@ -182,7 +185,8 @@ fn with_more_nodes_than_watches_an_edit_on_each_is_still_repaired() {
 #[test]
 #[ignore = "needs the lab: make test"]
 fn two_clusters_with_the_same_names_leave_each_other_alone() {
-    let (consul, other) = (Consul::start(), OtherLab::start("twin"));
+    let consul = Consul::start();
+    let other = OtherLab::start("twin");
     let clusters = [Cluster::lab(), other.cluster()];
     let [mut first, second] =
         clusters.map(|cluster| Rig::in_cluster(&cluster, "twin", &consul.url, json!({"clusterId": ""})));
@@ -204,10 +208,12 @@ fn two_clusters_with_the_same_names_leave_each_other_alone() {
 #[test]
 #[ignore = "needs the lab: make test"]
 fn a_pods_change_costs_the_same_few_writes_however_many_pods_there_are() {
-    let (consul, port) = (Consul::start(), free_port());
+    let consul = Consul::start();
+    let port = free_port();
     let front = Front::start(&consul, port);
     let rig = Rig::in_cluster(&Cluster::lab(), "thrifty", &format!("http://127.0.0.1:{port}"), json!({}));
-    let (app, mut costs) = (App::new("counted"), Vec::new());
+    let app = App::new("counted");
+    let mut costs = Vec::new();
     rig.deploy(&app);
     for pods in [1, 30] {
         for index in 1..pods {

@@ -110,8 +110,8 @@ fn its_registration_and_its_files_are_what_it_reads() {
     // Without this variable connect-init does not ask whether Consul suits the sidecar.
     run(rig.container(&pod, 0).env_remove("MOORLINE_SIDECAR"));
     for (index, name) in [(1, "twin"), (2, "twin-admin")] {
-        let (container, listed) =
-            (&pod["spec"]["initContainers"][index], &consul.instances(&format!("{name}-sidecar-proxy"))[0]);
+        let container = &pod["spec"]["initContainers"][index];
+        let listed = &consul.instances(&format!("{name}-sidecar-proxy"))[0];
         let file = format!("proxyid-{name}");
         assert_has(&assert_defined(container), &[&format!("/{file} "), &format!("-- --base-id {}", index - 1)]);
         assert_eq!(listed["Service"]["ID"], std::fs::read_to_string(rig.pod_directory(&pod).join(file)).unwrap());

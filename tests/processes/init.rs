@@ -5,14 +5,16 @@ use serde_json::json;
 #[ignore = "needs the lab: make test"]
 fn each_way_of_not_starting_has_its_own_message() {
     let consul = Consul::start();
-    let (rig, app) = (Rig::new("stuck", &consul), App::new("till"));
+    let rig = Rig::new("stuck", &consul);
+    let app = App::new("till");
     let pod = rig.schedule(&app, "till-0");
     let give_up = |variables: &[(&str, &str)]| {
         let mut init = rig.container(&pod, 0);
         init.env("MOORLINE_TIMEOUT_SECONDS", "2")
             .env("MOORLINE_CONFLICT_GRACE_SECONDS", "0")
             .envs(variables.iter().copied());
-        let ((code, log), words) = (output(&mut init, ""), rig.last_words(&pod));
+        let (code, log) = output(&mut init, "");
+        let words = rig.last_words(&pod);
         assert_eq!(code, 1, "{log}");
         assert_has(&log, &words.lines().collect::<Vec<_>>());
         assert_has(&words, &["fix: ", "kubectl -n stuck delete pod till-0"]);
@@ -43,7 +45,8 @@ fn each_way_of_not_starting_has_its_own_message() {
 #[ignore = "needs the lab: make test"]
 fn it_waits_for_a_late_service_runs_again_and_ends_on_sigterm() {
     let consul = Consul::start();
-    let (rig, app) = (Rig::new("late", &consul), App::new("late"));
+    let rig = Rig::new("late", &consul);
+    let app = App::new("late");
     let pod = rig.schedule(&app, "late-0");
     let [mut patient, mut stopped] = [(); 2].map(|()| Process::start(&mut rig.container(&pod, 0)));
     for init in [&patient, &stopped] {

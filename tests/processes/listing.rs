@@ -31,7 +31,9 @@ fn a_pod_reads_the_same_from_protobuf_as_from_json() {
     namespace.create(&App::worker("bare").outside_the_mesh().with_spec("schedulerName", "none".into()).pod("bare"));
 
     namespace.cluster.with_client(async |client| {
-        let (compact, mut page, mut pods) = (pod_client(client), ListParams::default().limit(1), Vec::new());
+        let compact = pod_client(client);
+        let mut page = ListParams::default().limit(1);
+        let mut pods = Vec::new();
         loop {
             let listed = api::<Pod>(&compact, Some("listing")).list(&page).await.unwrap();
             pods.extend(listed.items.into_iter().map(|item| item.object));

@@ -79,7 +79,8 @@ fn the_preflight_finds_the_overlaps_and_one_label_moves_a_namespace_there_and_ba
         "-ec",
         "exec consul-k8s-control-plane sync-catalog \\\n -k8s-default-sync=true",
     ]);
-    let (mover, worker) = (App::new("mover"), App::worker("worker"));
+    let mover = App::new("mover");
+    let worker = App::worker("worker");
     rig.namespace.apply(&[sync.deployment(1), mover.service(), mover.deployment(1), worker.deployment(1)]);
     for name in ["mover", "mover-peers"] {
         consul.put("catalog/register", &their_proxy("moving", name, "10.9.0.1", 20000));

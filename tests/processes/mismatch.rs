@@ -32,7 +32,8 @@ fn with_token(name: &str, consul: &Consul, token: &str, values: Value) -> Rig {
 #[test]
 #[ignore = "needs the lab: make test"]
 fn a_wrong_grpc_port_is_named_with_the_one_that_the_servers_have() {
-    let (consul, recording) = (Consul::start(), Recording::of("1.16.1"));
+    let consul = Consul::start();
+    let recording = Recording::of("1.16.1");
     let Body::Json(servers) = &recording.0["servers"].body else { panic!("the recorded servers are no JSON") };
     let fix = format!("set the chart value consul.grpcPort={}", text(&servers[0]["ServiceMeta"]["grpc_port"]));
     let front = Front::answering(&consul, free_port(), move |asked| {
@@ -76,7 +77,8 @@ fn a_token_without_a_right_is_told_which_and_the_mend_is_noticed() {
 #[ignore = "needs the lab: make test"]
 fn a_controller_with_a_token_of_its_own_sees_that_pods_could_not_log_in() {
     let values = json!({"consul": {"acls": {"enabled": true, "authMethod": "absent"}}});
-    let (open, closed) = (Consul::start(), Consul::start_with_acls());
+    let open = Consul::start();
+    let closed = Consul::start_with_acls();
     let without_acls = with_token("no-acls", &open, ROOT_TOKEN, values.clone());
     without_acls.server().process.await_log("set the chart value consul.acls.enabled=false");
     let without_method = with_token("no-method", &closed, ROOT_TOKEN, values);
@@ -132,7 +134,8 @@ fn a_path_that_fails_alone_is_named_and_one_that_is_filtered_is_done_without() {
 #[test]
 #[ignore = "needs the lab: make test"]
 fn acls_on_one_side_only_are_named() {
-    let (open, closed) = (Consul::start(), Consul::start_with_acls());
+    let open = Consul::start();
+    let closed = Consul::start_with_acls();
     let rig = Rig::new("acls-unset", &closed);
     let fix = "set the chart values consul.acls.enabled=true";
     rig.server().process.await_log(fix);
@@ -150,7 +153,8 @@ fn acls_on_one_side_only_are_named() {
 #[test]
 #[ignore = "needs the lab: make test"]
 fn a_registration_that_consul_rejects_is_explained_to_its_pod_until_it_is_taken() {
-    let (consul, recording) = (Consul::start(), Recording::of("1.16.1"));
+    let consul = Consul::start();
+    let recording = Recording::of("1.16.1");
     let may_write_the_mesh = Arc::new(AtomicBool::new(false));
     let is_allowed = may_write_the_mesh.clone();
     // Consul 2 refuses raw Envoy settings for want of the right for which 1.16 refuses a virtual IP.

@@ -15,7 +15,8 @@ use tokio::{net::TcpListener, runtime::Runtime};
 
 /// Signs until the runtime is dropped.
 fn sign_on(port: u16, issuer: Issuer<'static, KeyPair>) -> Runtime {
-    let (runtime, issuer) = (Runtime::new().unwrap(), Arc::new(issuer));
+    let runtime = Runtime::new().unwrap();
+    let issuer = Arc::new(issuer);
     let service = service_fn(move |request| sign(request, issuer.clone()));
     let listener = runtime.block_on(TcpListener::bind(("127.0.0.1", port))).unwrap();
     runtime.spawn(async move {
@@ -55,7 +56,9 @@ async fn sign(
 #[test]
 #[ignore = "needs the lab: make test"]
 fn with_a_modern_server_the_key_stays_in_the_pod_even_while_grpc_is_shut() {
-    let (consul, http, grpc) = (Consul::start(), free_port(), free_port());
+    let consul = Consul::start();
+    let http = free_port();
+    let grpc = free_port();
     let key = KeyPair::generate().unwrap();
     let mut settings = consul.get("connect/ca/configuration")["Config"].clone();
     settings["PrivateKey"] = key.serialize_pem().into();

@@ -24,8 +24,10 @@ pub fn web_server() -> (Process, u16) {
 #[test]
 #[ignore = "needs the lab: make test"]
 fn consuls_own_proxy_talks_to_ours_in_both_directions() {
-    let (consul, (_app, app_port)) = (Consul::start(), web_server());
-    let (theirs, their_upstream) = (free_port(), free_port());
+    let consul = Consul::start();
+    let (_app, app_port) = web_server();
+    let theirs = free_port();
+    let their_upstream = free_port();
     register_proxy(&consul, "theirs", theirs, json!({}));
     let _server = builtin_proxy(
         &consul,
@@ -42,7 +44,9 @@ fn consuls_own_proxy_talks_to_ours_in_both_directions() {
 #[test]
 #[ignore = "needs the lab: make test"]
 fn plaintext_a_foreign_ca_and_a_wrong_identity_are_refused() {
-    let (consul, foreign, (_app, app_port)) = (Consul::start(), Consul::start(), web_server());
+    let consul = Consul::start();
+    let foreign = Consul::start();
+    let (_app, app_port) = web_server();
     let api = Sidecar::serving(&consul, "api", app_port);
     assert_eq!(get(api.port), None);
 
@@ -55,7 +59,8 @@ fn plaintext_a_foreign_ca_and_a_wrong_identity_are_refused() {
     let leaf = consul.get("agent/connect/ca/leaf/web");
     assert_has(&curl(text(&leaf["CertPEM"]), text(&leaf["PrivateKeyPEM"])), &["hello from"]);
     // The very same identity, so that only the signature is wrong.
-    let (mut forged, key) = (rcgen::CertificateParams::default(), rcgen::KeyPair::generate().unwrap());
+    let mut forged = rcgen::CertificateParams::default();
+    let key = rcgen::KeyPair::generate().unwrap();
     forged.subject_alt_names = vec![rcgen::SanType::URI(text(&leaf["ServiceURI"]).try_into().unwrap())];
     assert_eq!(curl(&forged.self_signed(&key).unwrap().pem(), &key.serialize_pem()), "");
     let leaf = foreign.get("agent/connect/ca/leaf/web");
@@ -130,7 +135,9 @@ fn a_new_deny_closes_open_connections_and_the_last_state_outlasts_consul() {
 #[test]
 #[ignore = "needs the lab: make test"]
 fn nothing_listens_and_the_hook_holds_until_consul_has_answered() {
-    let (consul, late, lifecycle) = (Consul::start(), free_port(), free_port().to_string());
+    let consul = Consul::start();
+    let late = free_port();
+    let lifecycle = free_port().to_string();
     let api = Sidecar::spawn(&consul, "api", json!({"LocalServicePort": echo("api")}), |command| {
         command.env("CONSUL_HTTP_ADDR", format!("http://127.0.0.1:{late}")).env("MOORLINE_LIFECYCLE_PORT", &lifecycle);
     });
@@ -147,7 +154,8 @@ fn nothing_listens_and_the_hook_holds_until_consul_has_answered() {
 #[ignore = "needs the lab: make test"]
 fn the_default_holds_again_when_a_wildcard_is_removed() {
     let consul = Consul::start();
-    let (_api, web) = (Sidecar::serving(&consul, "api", echo("api")), Sidecar::calling(&consul, "web", "api"));
+    let _api = Sidecar::serving(&consul, "api", echo("api"));
+    let web = Sidecar::calling(&consul, "web", "api");
     for destination in ["api", "*", "api", "*"] {
         let wildcard = consul.intend("*", destination, "deny");
         within(1, "the wildcard denies", || call(web.local_port, "").is_empty());
@@ -174,7 +182,8 @@ fn a_pod_on_a_silent_node_is_the_last_resort_and_an_unready_one_is_none() {
 #[test]
 #[ignore = "needs the lab: make test"]
 fn an_answer_that_breaks_off_does_not_look_complete() {
-    let (consul, app) = (Consul::start(), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+    let consul = Consul::start();
+    let app = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let _api = Sidecar::serving(&consul, "api", app.local_addr().unwrap().port());
     let web = Sidecar::calling(&consul, "web", "api");
     let mut caller = connect(web.local_port).unwrap();
@@ -188,7 +197,8 @@ fn an_answer_that_breaks_off_does_not_look_complete() {
 #[ignore = "needs the lab: make test"]
 fn stalled_handshakes_and_a_want_of_descriptors_do_not_shut_out_other_callers() {
     let consul = Consul::start();
-    let (api, web) = (Sidecar::serving(&consul, "api", echo("api")), Sidecar::calling(&consul, "web", "api"));
+    let api = Sidecar::serving(&consul, "api", echo("api"));
+    let web = Sidecar::calling(&consul, "web", "api");
     let descriptors = || std::fs::read_dir(format!("/proc/{}/fd", api.process.id())).unwrap().count();
     let stall = |count| (0..count).map(|_| connect(api.port).unwrap()).collect::<Vec<_>>();
     let mut flood = stall(400);
@@ -206,7 +216,8 @@ fn stalled_handshakes_and_a_want_of_descriptors_do_not_shut_out_other_callers() 
 #[test]
 #[ignore = "needs the lab: make test"]
 fn a_stopping_sidecar_finishes_its_connections_and_then_leaves() {
-    let (consul, metrics) = (Consul::start(), free_port());
+    let consul = Consul::start();
+    let metrics = free_port();
     let mut api = Sidecar::start(&consul, "api", json!({"LocalServicePort": echo("api")}), |command| {
         let scrape = json!({"own": {"port": metrics, "path": "/"}});
         command.env("MOORLINE_DRAIN_SECONDS", "600").env("MOORLINE_METRICS", scrape.to_string());

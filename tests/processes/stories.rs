@@ -17,7 +17,8 @@ pub fn start_pod(rig: &Rig, app: &App) -> (Value, Process) {
 #[ignore = "needs the lab: make test"]
 fn one_web_calls_api_unless_an_intention_denies_it() {
     let consul = Consul::start();
-    let (rig, local) = (Rig::new("shop", &consul), free_port());
+    let rig = Rig::new("shop", &consul);
+    let local = free_port();
     let _api = start_pod(&rig, &App::new("api").annotated("connect-service-port", &echo("hello from api").to_string()));
     let _web = start_pod(&rig, &App::new("web").annotated("connect-service-upstreams", &format!("api:{local}")));
     assert_eq!([consul.health("web"), consul.health("api")].concat(), ["passing"; 4]);
@@ -36,7 +37,8 @@ fn one_web_calls_api_unless_an_intention_denies_it() {
 #[ignore = "needs the lab: make test"]
 fn two_a_second_service_stops_the_pod_until_the_printed_command_is_run() {
     let consul = Consul::start();
-    let (rig, app) = (Rig::new("books", &consul), App::new("ledger"));
+    let rig = Rig::new("books", &consul);
+    let app = App::new("ledger");
     rig.namespace.apply(&[app.service(), app.headless_service()]);
     let pod = rig.schedule(&app, "ledger-0");
     let mut init = Process::start(rig.container(&pod, 0).env("MOORLINE_CONFLICT_GRACE_SECONDS", "120"));

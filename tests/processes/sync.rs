@@ -4,7 +4,8 @@ use moorline_tests::*;
 use serde_json::{Value, json};
 
 fn rig(name: &str, consul: &Consul, mut sync: Value) -> Rig {
-    (sync["enabled"], sync["k8sSourceNamespace"]) = (true.into(), name.into());
+    sync["enabled"] = true.into();
+    sync["k8sSourceNamespace"] = name.into();
     Rig::in_cluster(&Cluster::lab(), name, &consul.url, json!({"syncCatalog": sync}))
 }
 

@@ -20,7 +20,8 @@ fn set_status(consul: &Consul, service: &str, sidecar: &Sidecar, version: &str, 
 }
 
 fn configure(consul: &Consul, kind: &str, name: &str, mut entry: Value) {
-    (entry["Kind"], entry["Name"]) = (kind.into(), name.into());
+    entry["Kind"] = kind.into();
+    entry["Name"] = name.into();
     consul.put("config", &entry);
 }
 
@@ -94,7 +95,8 @@ fn another_datacenter_answers_as_an_upstream_and_as_a_failover_but_not_through_a
 fn a_router_is_named_in_the_log_in_explain_and_in_an_event() {
     let consul = Consul::start();
     let rig = Rig::new("routed", &consul);
-    let (_api, _admin) = (instance(&consul, "api", "api"), instance(&consul, "admin", "admin"));
+    let _api = instance(&consul, "api", "api");
+    let _admin = instance(&consul, "admin", "admin");
     let pod = rig.deploy(&App::new("web").annotated("connect-service-upstreams", &format!("api:{}", free_port())));
     configure(&consul, "proxy-defaults", "global", json!({"Config": {"protocol": "http"}}));
     let route = json!({"Match": {"HTTP": {"PathPrefix": "/admin"}}, "Destination": {"Service": "admin"}});

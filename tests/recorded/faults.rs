@@ -19,7 +19,8 @@ const WINDOW: Duration = Duration::from_secs(5);
 
 /// Lets `count` watches fail, and gives how many retries the client's budget allows in the time that this took.
 async fn keep_watching(consul: Client, count: usize) -> usize {
-    let (started, mut watches) = (Instant::now(), JoinSet::new());
+    let started = Instant::now();
+    let mut watches = JoinSet::new();
     for index in 0..count {
         let mut watch = consul.watch(Health::of_proxies(&format!("service-{index}"), ""));
         watches.spawn(async move { watch.next_good("instances", |_| Ok(())).await });

@@ -39,7 +39,8 @@ fn anonymously<T>(stub: &Stub, story: impl AsyncFnOnce(Client) -> T) -> T {
 
 /// Registers three entries that have both of the newer fields. `agent` is the version that decodes them.
 fn register_with(servers: &str, agent: &str) -> (NewerFields, Vec<Value>) {
-    let (servers, agent) = (Recording::of(servers), Recording::of(agent));
+    let servers = Recording::of(servers);
+    let agent = Recording::of(agent);
     let stub = Stub::start(move |asked| match asked.target.as_str() {
         SERVERS => servers.reply("servers"),
         _ if asked.body.contains("Locality") => agent.reply("register-locality"),

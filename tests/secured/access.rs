@@ -7,8 +7,10 @@ use crate::{account, app, site};
 #[ignore = "needs the lab: make test"]
 fn web_reaches_api_only_with_an_allow_intention() {
     let site = site();
-    let (shop, consul) = (site.namespace("shop"), site.servers.admin());
-    let (api, web) = (app("api"), app("web").annotated("connect-service-upstreams", "api:9000"));
+    let shop = site.namespace("shop");
+    let consul = site.servers.admin();
+    let api = app("api");
+    let web = app("web").annotated("connect-service-upstreams", "api:9000");
     shop.apply(&[account("api"), account("web"), api.service(), web.service(), api.pod("api"), web.pod("web")]);
     shop.await_ready("api", 1);
     shop.await_ready("web", 1);
@@ -61,7 +63,8 @@ fn web_reaches_api_only_with_an_allow_intention() {
 fn a_pod_can_only_be_the_service_that_its_account_is_named_after() {
     let site = site();
     let books = site.namespace("books");
-    let (fits, misfit) = (app("ledger"), app("journal").with_spec("serviceAccountName", "clerk".into()));
+    let fits = app("ledger");
+    let misfit = app("journal").with_spec("serviceAccountName", "clerk".into());
     let three = |app: &App| [app.service(), app.headless_service(), app.stateful_set(1)];
     books.apply(&[&["ledger", "clerk", "payments"].map(account)[..], &three(&fits), &three(&misfit)].concat());
     books.apply(&[
@@ -92,7 +95,8 @@ fn a_pod_can_only_be_the_service_that_its_account_is_named_after() {
 #[ignore = "needs the lab: make test"]
 fn a_pod_replaced_under_its_name_and_address_leaves_nothing_stale() {
     let site = site();
-    let (rings, quorum) = (site.namespace("rings"), app("quorum"));
+    let rings = site.namespace("rings");
+    let quorum = app("quorum");
     rings.apply(&[account("quorum"), quorum.service(), quorum.stateful_set(1)]);
     rings.await_ready("quorum", 1);
     let old = rings.get("pods/quorum-0");
@@ -142,7 +146,8 @@ fn a_pod_replaced_under_its_name_and_address_leaves_nothing_stale() {
 #[ignore = "needs the lab: make test"]
 fn etcd_forms_its_quorum_once_it_has_the_intention_that_check_names() {
     let site = site();
-    let (namespace, objects) = (site.namespace("quorum"), app("raft").etcd());
+    let namespace = site.namespace("quorum");
+    let objects = app("raft").etcd();
     namespace.apply(&[account("raft"), account("voter")]);
     namespace.apply(&objects);
     namespace.start(&[&app("voter").annotated("connect-service", "voter")]);

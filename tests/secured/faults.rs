@@ -133,8 +133,9 @@ fn traffic_flows_and_the_catalog_recovers_through_every_fault() {
 
     let consul = site.servers.admin();
     let entries = consul.instances(&format!("{SERVER}-sidecar-proxy"));
-    let (node, mut moved, mut sick) =
-        (&entries[0]["Node"]["Node"], consul.instances(SERVER)[0]["Service"].clone(), entries[0]["Checks"][0].clone());
+    let node = &entries[0]["Node"]["Node"];
+    let mut moved = consul.instances(SERVER)[0]["Service"].clone();
+    let mut sick = entries[0]["Checks"][0].clone();
     moved = json!({"ID": moved["ID"], "Service": SERVER, "Port": 1, "Meta": moved["Meta"]});
     sick =
         json!({"CheckID": sick["CheckID"], "Name": sick["Name"], "ServiceID": sick["ServiceID"], "Status": "critical"});

@@ -55,7 +55,8 @@ impl Site {
 
     /// Two pods of `NAME-server`, and a pod `NAME-load` that keeps calling them. Gives the latter.
     fn start_traffic(&self, namespace: &Namespace) -> String {
-        let (server, load) = (format!("{}-server", namespace.name), format!("{}-load", namespace.name));
+        let server = format!("{}-server", namespace.name);
+        let load = format!("{}-load", namespace.name);
         self.servers.admin().intend(&load, &server, "allow");
         namespace.apply(&[account(&server), account(&load), app(&server).service(), app(&server).deployment(2)]);
         namespace.await_ready(&server, 2);
@@ -79,7 +80,8 @@ impl Site {
 
     /// Whether Consul lists exactly the app's pods, service and proxy alike, each passing at its address and port.
     fn catalog_is_right(&self, namespace: &Namespace, app: &str) -> bool {
-        let (consul, pods) = (self.servers.admin(), namespace.pods(app));
+        let consul = self.servers.admin();
+        let pods = namespace.pods(app);
         [(app.to_owned(), 8080), (format!("{app}-sidecar-proxy"), 20000)].iter().all(|(name, port)| {
             let wanted: BTreeSet<String> = pods
                 .iter()

@@ -17,8 +17,9 @@ impl Drop for StopOnDrop<'_> {
 #[ignore = "needs the lab: make test"]
 fn no_admission_or_connection_fails_through_restarts_an_upgrade_and_both_ca_rotations() {
     let site = site();
-    let (renewal, system, stop) =
-        (site.namespace("renewal"), site.cluster.namespace("moorline"), AtomicBool::new(false));
+    let renewal = site.namespace("renewal");
+    let system = site.cluster.namespace("moorline");
+    let stop = AtomicBool::new(false);
     let load = site.start_traffic(&renewal);
     site.servers.admin().rotate_ca();
 

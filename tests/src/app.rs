@@ -50,8 +50,10 @@ impl App {
             .running(&["sh", "-c", &command])
             .with_container("ports", ports)
             .with_container("readinessProbe", probe);
-        let (mut clients, mut peers) = (app.service(), app.headless_service());
-        (clients["spec"]["ports"], peers["spec"]["ports"]) = (json!([{"port": 2379}]), json!([{"port": 2380}]));
+        let mut clients = app.service();
+        let mut peers = app.headless_service();
+        clients["spec"]["ports"] = json!([{"port": 2379}]);
+        peers["spec"]["ports"] = json!([{"port": 2380}]);
         peers["spec"]["publishNotReadyAddresses"] = true.into();
         peers["metadata"]["labels"][key("service-ignore")] = "true".into();
         [clients, peers, app.stateful_set(3)]
@@ -108,7 +110,9 @@ impl App {
 
     pub fn pod(&self, name: &str) -> Value {
         let mut pod = self.template.clone();
-        (pod["apiVersion"], pod["kind"], pod["metadata"]["name"]) = ("v1".into(), "Pod".into(), name.into());
+        pod["apiVersion"] = "v1".into();
+        pod["kind"] = "Pod".into();
+        pod["metadata"]["name"] = name.into();
         pod
     }
 

@@ -83,7 +83,8 @@ impl Consul {
     }
 
     fn federation_with(more: &[String]) -> [Self; 2] {
-        let (first, second) = (free_port(), free_port());
+        let first = free_port();
+        let second = free_port();
         let start = |datacenter: &str, port: u16| {
             let own = [
                 format!("-datacenter={datacenter}"),
@@ -97,7 +98,10 @@ impl Consul {
     }
 
     pub fn start_with(arguments: &[String]) -> Self {
-        let (http, grpc, lan, server) = (free_port(), free_port(), free_port(), free_port());
+        let http = free_port();
+        let grpc = free_port();
+        let lan = free_port();
+        let server = free_port();
         let tls = if consul_is_at_least(1, 14) { ", grpc_tls = -1" } else { "" };
         let ports =
             format!("ports {{ http = {http}, serf_lan = {lan}, server = {server}, dns = -1, grpc = {grpc}{tls} }}");

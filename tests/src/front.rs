@@ -33,7 +33,8 @@ impl Front {
         port: u16,
         answer: impl Fn(&Asked) -> Option<Response<Vec<u8>>> + Send + Sync + 'static,
     ) -> Self {
-        let (targets, answered) = (Arc::<Mutex<Vec<_>>>::default(), Arc::<Mutex<Vec<_>>>::default());
+        let targets = Arc::<Mutex<Vec<_>>>::default();
+        let answered = Arc::<Mutex<Vec<_>>>::default();
         let client = Client::builder(TokioExecutor::new()).build_http();
         let shared = Arc::new((consul.url.clone(), client, answer, targets.clone(), answered.clone()));
         let forward = service_fn(move |request: Request<Incoming>| {
@@ -41,7 +42,8 @@ impl Front {
             async move {
                 let (consul_url, client, answer, targets, answered) = &*shared;
                 let (mut head, body) = request.into_parts();
-                let (target, body) = (head.uri.to_string(), body.collect().await?.to_bytes());
+                let target = head.uri.to_string();
+                let body = body.collect().await?.to_bytes();
                 targets.lock().unwrap().push(target.clone());
                 let text = String::from_utf8_lossy(&body).into();
                 if let Some(own) =

@@ -66,7 +66,8 @@ impl Rig {
             values["consul"]["grpcPort"] = port.into();
         }
         values["connectInject"]["k8sAllowNamespaces"] = json!([name]);
-        let (namespace, directory) = (cluster.namespace(name), TempDir::new().unwrap());
+        let namespace = cluster.namespace(name);
+        let directory = TempDir::new().unwrap();
         let mut rig = Self {
             namespace,
             consul_url: consul_url.into(),

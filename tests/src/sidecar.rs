@@ -50,7 +50,8 @@ impl Sidecar {
     }
 
     pub fn spawn(consul: &Consul, service: &str, proxy: Value, adjust: impl Fn(&mut Command)) -> Self {
-        let (directory, port) = (TempDir::new().unwrap(), free_port());
+        let directory = TempDir::new().unwrap();
+        let port = free_port();
         let local_port = proxy["Upstreams"][0]["LocalBindPort"].as_u64().unwrap_or(0) as u16;
         std::fs::write(
             directory.path().join("proxies.json"),

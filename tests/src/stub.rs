@@ -44,9 +44,11 @@ impl Stub {
         let port = listener.local_addr().unwrap().port();
         let asked = Arc::<Mutex<Vec<Asked>>>::default();
 
-        let (answer, log) = (Arc::new(answer), asked.clone());
+        let answer = Arc::new(answer);
+        let log = asked.clone();
         let service = service_fn(move |request: Request<Incoming>| {
-            let (answer, log) = (answer.clone(), log.clone());
+            let answer = answer.clone();
+            let log = log.clone();
             async move {
                 let method = request.method().to_string();
                 let target = request.uri().path_and_query().map(ToString::to_string).unwrap_or_default();
@@ -61,7 +63,8 @@ impl Stub {
         });
         runtime.spawn(async move {
             while let Ok((stream, _)) = listener.accept().await {
-                let (server, service) = (auto::Builder::new(TokioExecutor::new()), service.clone());
+                let server = auto::Builder::new(TokioExecutor::new());
+                let service = service.clone();
                 tokio::spawn(async move { server.serve_connection(TokioIo::new(stream), service).await.ok() });
             }
         });

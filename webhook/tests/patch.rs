@@ -36,7 +36,8 @@ fn containers(stem: &'static str, least: usize) -> impl Strategy<Value = Value> 
     ]);
     collection::vec((unknown(), env, ports, hooks, any::<bool>()), least..4).prop_map(move |all| {
         let container = |(index, (fields, env, ports, hooks, stays)): (usize, (_, _, _, _, bool))| {
-            let (name, policy) = (json!(format!("{stem}{index}")), stays.then(|| json!("Always")));
+            let name = json!(format!("{stem}{index}"));
+            let policy = stays.then(|| json!("Always"));
             object(
                 fields,
                 [("name", Some(name)), ("env", env), ("ports", ports), ("lifecycle", hooks), ("restartPolicy", policy)],
@@ -112,7 +113,8 @@ proptest! {
         let config = Config::from_values(json!({"connectInject": {"default": true},
             "consul": {"acls": {"enabled": acls}}})).expect("values");
         let injector = Injector { config, cluster: ClusterId::parse("east").ok() };
-        let (first, mut after) = (patch(&injector, &before), before.clone());
+        let first = patch(&injector, &before);
+        let mut after = before.clone();
         prop_assert!(first.iter().all(|operation| matches!(operation, json_patch::PatchOperation::Add(_))));
         json_patch::patch(&mut after, &first)?;
 
@@ -129,7 +131,8 @@ fn the_shutdown_delay_goes_to_serving_containers_and_fits_the_grace_period() {
     let injector =
         Injector { config: Config::from_values(json!({"connectInject": {"default": true}})).unwrap(), cluster: None };
     for (grace, seconds) in [(json!(null), json!(3)), (json!(4), json!(2)), (json!(1), json!(null))] {
-        let (ports, own) = (json!([{"containerPort": 80}]), json!({"preStop": {"exec": {}}}));
+        let ports = json!([{"containerPort": 80}]);
+        let own = json!({"preStop": {"exec": {}}});
         let containers =
             json!([{"name": "a", "ports": ports}, {"name": "b"}, {"name": "c", "ports": ports, "lifecycle": own}]);
         let mut pod = json!({"spec": {"terminationGracePeriodSeconds": grace, "containers": containers}});
@@ -208,7 +211,8 @@ fn with_the_cni_plugin_the_rules_go_into_its_annotation_and_nothing_is_privilege
     let init = &pod["spec"]["initContainers"][0];
     assert_eq!(init["securityContext"], {
         let mut same = pod["spec"]["initContainers"][2]["securityContext"].clone();
-        (same["runAsUser"], same["runAsGroup"]) = (5996.into(), 5996.into());
+        same["runAsUser"] = 5996.into();
+        same["runAsGroup"] = 5996.into();
         same
     });
     assert!(!init.to_string().contains("MOORLINE_REDIRECT"));

@@ -156,7 +156,8 @@ fn keys_that_a_namespace_does_not_pass_on() {
 
 #[test]
 fn services_that_miss_or_catch_the_wrong_pods() {
-    let (app, own) = (deployment("gallery", ""), service("gallery", "app: gallery"));
+    let app = deployment("gallery", "");
+    let own = service("gallery", "app: gallery");
     assert_finds(
         &[&app, &service("front", "app: galery")],
         "selector-near-miss",

@@ -74,7 +74,8 @@ fn replica(name: &str, api_server: &Arc<Mutex<ApiServer>>) -> Replica {
 #[tokio::test(start_paused = true)]
 async fn a_leader_renews_every_two_seconds_while_a_follower_only_reads_twice_a_second() {
     let api_server = Arc::default();
-    let (mut leader, mut follower) = (replica("leader", &api_server), replica("follower", &api_server));
+    let mut leader = replica("leader", &api_server);
+    let mut follower = replica("follower", &api_server);
     let since = leader.lease.acquire().await;
 
     tokio::select! {
@@ -92,7 +93,8 @@ async fn a_leader_renews_every_two_seconds_while_a_follower_only_reads_twice_a_s
 #[tokio::test(start_paused = true)]
 async fn a_leader_that_is_cut_off_stops_four_seconds_before_another_takes_over() {
     let api_server = Arc::default();
-    let (mut leader, mut follower) = (replica("leader", &api_server), replica("follower", &api_server));
+    let mut leader = replica("leader", &api_server);
+    let mut follower = replica("follower", &api_server);
     let since = leader.lease.acquire().await;
     let last_write = api_server.lock().unwrap().last_write.unwrap();
     leader.is_cut_off.store(true, Relaxed);
@@ -110,7 +112,8 @@ async fn a_leader_that_is_cut_off_stops_four_seconds_before_another_takes_over()
 #[tokio::test(start_paused = true)]
 async fn a_released_lease_is_taken_at_once_and_only_its_holder_can_release_it() {
     let api_server = Arc::default();
-    let (mut leader, mut follower) = (replica("leader", &api_server), replica("follower", &api_server));
+    let mut leader = replica("leader", &api_server);
+    let mut follower = replica("follower", &api_server);
     leader.lease.acquire().await;
 
     follower.lease.release().await;

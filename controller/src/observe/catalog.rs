@@ -117,7 +117,8 @@ impl CatalogWatch {
         loop {
             let _turn = self.turns.acquire().await;
             self.backpressure.until_off().await;
-            let (started, is_crowded) = (Instant::now(), self.is_crowded.load(Relaxed));
+            let started = Instant::now();
+            let is_crowded = self.is_crowded.load(Relaxed);
             watch.set_wait(if is_crowded { TURN } else { UNCROWDED_WAIT });
             // The request goes on the heap only now, so that the thousands of nodes which wait for their turn stay small.
             let reply = Box::pin(watch.next()).await;

@@ -48,7 +48,8 @@ impl TokenCleaner {
     }
 
     async fn sweep(&self, running: &HashSet<String>) -> anyhow::Result<()> {
-        let (tokens, cluster) = (self.consul.login_tokens(&self.auth_method).await?, self.cluster.to_string());
+        let tokens = self.consul.login_tokens(&self.auth_method).await?;
+        let cluster = self.cluster.to_string();
         for token in tokens.iter().filter(|token| token.cluster == cluster && !running.contains(&token.uid)) {
             // A pod can log in before our watch shows it, so only the API server's word counts.
             let pod = moorline_cluster::get::<Pod>(&self.kubernetes, Some(&token.namespace), &token.pod).await?;

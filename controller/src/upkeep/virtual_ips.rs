@@ -43,7 +43,8 @@ impl VirtualIps {
     }
 
     pub async fn run(mut self, mut changes: mpsc::UnboundedReceiver<VirtualIpChange>) {
-        let (mut retry, mut row_backoff) = (self.consul.retry(), Backoff::up_to(LONGEST_WAIT_FOR_A_ROW));
+        let mut retry = self.consul.retry();
+        let mut row_backoff = Backoff::up_to(LONGEST_WAIT_FOR_A_ROW);
         let mut recheck_at = Instant::now() + RECHECK;
         loop {
             let wake_at = if self.pending.is_empty() { recheck_at } else { Instant::now() + row_backoff.delay() };

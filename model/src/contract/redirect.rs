@@ -20,7 +20,8 @@ impl Span {
     /// iptables writes a range of ports with a colon, and one of users with a dash. Either serves for both.
     pub fn parse(text: &str) -> Option<Self> {
         let (low, high) = text.split_once([':', '-']).unwrap_or((text, text));
-        let (low, high) = (low.parse().ok()?, high.parse().ok()?);
+        let low = low.parse().ok()?;
+        let high = high.parse().ok()?;
         (low <= high).then_some(Self { low, high })
     }
 

@@ -16,8 +16,10 @@ use crate::{config, judge, pod, service};
 const DIRECT: (&str, &str) = ("transparent-proxy", "false");
 
 fn entries(pod: &Pod, services: &[&str]) -> Vec<Entry> {
-    let (config, services) = (Config::default(), Vec::from_iter(services.iter().map(|name| service(name))));
-    let ((settings, problems), selecting) = (settings::read(pod, None, &config), Vec::from_iter(&services));
+    let config = Config::default();
+    let services = Vec::from_iter(services.iter().map(|name| service(name)));
+    let (settings, problems) = settings::read(pod, None, &config);
+    let selecting = Vec::from_iter(&services);
     assert_eq!(problems, []);
     let candidate = Candidate { pod, settings: &settings, selecting: &selecting, config: &config };
     let node = serde_json::from_value(json!({"status": {"conditions": [{"type": "Ready", "status": "True"}]}}))

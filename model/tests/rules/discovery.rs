@@ -39,7 +39,8 @@ fn synced(mut sync: Value, annotations: Value, spec: Value, is_ready: bool) -> (
     let endpoint = json!({"addresses": ["10.4.0.7"], "conditions": {"ready": is_ready}, "nodeName": "worker-3"});
     let slice: EndpointSlice =
         from_value(json!({"ports": [{"name": "api", "port": 7000}], "endpoints": [endpoint]})).expect("a slice");
-    let (nodes, cluster) = (BTreeMap::from([("worker-3".into(), node())]), ClusterId::parse("east").expect("an id"));
+    let nodes = BTreeMap::from([("worker-3".into(), node())]);
+    let cluster = ClusterId::parse("east").expect("an id");
     let Some(export) = sync::read(&service, &config).export else { return Default::default() };
     let listed = export.instances(&service, vec![&slice], &nodes, &config.sync_catalog);
     let entries: Vec<Entry> = listed.iter().map(|listed| export.entry(&service, listed, &config, &cluster)).collect();
@@ -51,7 +52,9 @@ fn synced(mut sync: Value, annotations: Value, spec: Value, is_ready: bool) -> (
 
 #[test]
 fn each_type_of_service_gives_its_addresses_and_follows_readiness() {
-    let (none, node_port, balanced) = (json!({}), json!({"type": "NodePort"}), json!({"type": "LoadBalancer"}));
+    let none = json!({});
+    let node_port = json!({"type": "NodePort"});
+    let balanced = json!({"type": "LoadBalancer"});
     let renamed = json!({"service-name": " storefront ", "service-port": "tls", "service-weight": "5"});
     for (sync, annotations, spec, expected) in [
         (&none, &none, &none, Some("orders-shop 10.4.0.7:7000")),

@@ -105,10 +105,12 @@ fn the_advice_fits_the_service() {
 
 #[test]
 fn a_finding_about_hundreds_of_services_fits_consuls_meta_and_a_termination_message() {
-    let (pod, config) = (pod(&[]), Config::default());
+    let pod = pod(&[]);
+    let config = Config::default();
     for count in [13, 300] {
         let services: Vec<Service> = (0..count).map(|index| service(&format!("{index:x>56}-public"))).collect();
-        let (settings, selecting) = (settings::read(&pod, None, &config).0, Vec::from_iter(&services));
+        let settings = settings::read(&pod, None, &config).0;
+        let selecting = Vec::from_iter(&services);
         let candidate = Candidate { pod: &pod, settings: &settings, selecting: &selecting, config: &config };
         let finding = candidate.resolve().unwrap_err();
         let instance =

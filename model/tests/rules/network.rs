@@ -75,7 +75,8 @@ fn an_app_may_not_take_the_dns_port_while_the_sidecar_answers_there() {
     {
         let mut pod = pod(&[("consul-dns", dns)]);
         let port = &mut pod.spec.containers[0].ports[1];
-        (port.container_port, port.protocol) = (8600, protocol);
+        port.container_port = 8600;
+        port.protocol = protocol;
         assert_eq!(refusal(&pod).contains("port 8600"), is_refused, "{protocol:?} {dns}");
     }
 }

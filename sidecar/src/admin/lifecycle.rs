@@ -24,7 +24,8 @@ const POLL_INTERVAL: Duration = Duration::from_millis(10);
 pub fn start(lifecycle: &Lifecycle, tasks: &mut BackgroundTasks) -> anyhow::Result<CancellationToken> {
     let listener = connections::listen((Ipv4Addr::LOCALHOST, lifecycle.port).into())?;
     let started = CancellationToken::new();
-    let (lifecycle, token) = (lifecycle.clone(), started.clone());
+    let lifecycle = lifecycle.clone();
+    let token = started.clone();
     tasks.spawn(endpoint::serve(listener, move |path| answer(path, lifecycle.clone(), token.clone())));
     Ok(started)
 }

@@ -144,7 +144,8 @@ mod tests {
 
     #[tokio::test]
     async fn the_watch_that_was_used_longest_ago_makes_room() {
-        let (watches, started) = (Watches::<u8, ()>::new(2), Mutex::new(Vec::new()));
+        let watches = Watches::<u8, ()>::new(2);
+        let started = Mutex::new(Vec::new());
         for key in [1, 2, 1, 3, 1, 2] {
             watches.get(&key, |_| {
                 started.lock().unwrap().push(key);

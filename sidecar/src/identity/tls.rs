@@ -42,7 +42,8 @@ impl Identity {
         let chain = CertificateDer::pem_slice_iter(leaf.chain_pem.as_bytes()).collect::<Result<Vec<_>, _>>()?;
         let key = PrivateKeyDer::from_pem_slice(leaf.key_pem.as_bytes()).ok().context("no private key")?;
         let Facts { id, not_after: expires, .. } = Facts::of(&chain)?;
-        let (store, provider) = (Arc::new(store), Arc::new(ciphers::provider()));
+        let store = Arc::new(store);
+        let provider = Arc::new(ciphers::provider());
 
         // No ALPN is set, because Consul's own proxy offers only h2, even for plain TCP, and would be refused.
         let callers = WebPkiClientVerifier::builder_with_provider(store.clone(), provider.clone()).build()?;
@@ -159,8 +160,10 @@ pub(crate) mod tests {
 
     /// The service `api` in the datacenter `dc1`, under a CA of its own.
     pub fn identity_of_api() -> anyhow::Result<Identity> {
-        let (mut authority, mut leaf) = (CertificateParams::default(), CertificateParams::default());
-        let (authority_key, key) = (KeyPair::generate()?, KeyPair::generate()?);
+        let mut authority = CertificateParams::default();
+        let mut leaf = CertificateParams::default();
+        let authority_key = KeyPair::generate()?;
+        let key = KeyPair::generate()?;
         authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         leaf.subject_alt_names = vec![SanType::URI("spiffe://x.consul/ns/default/dc/dc1/svc/api".try_into()?)];
         let roots = serde_json::json!({"ActiveRootID": "", "TrustDomain": "x.consul",

@@ -248,7 +248,8 @@ mod tests {
     #[test]
     fn one_caller_cannot_take_all_the_room() {
         let connections = Arc::<Connections>::default();
-        let (greedy, other) = (IpAddr::from([10, 0, 0, 1]), IpAddr::from([10, 0, 0, 2]));
+        let greedy = IpAddr::from([10, 0, 0, 1]);
+        let other = IpAddr::from([10, 0, 0, 2]);
         let flood: Vec<Slot> = std::iter::from_fn(|| connections.admit_inbound(greedy)).collect();
         assert_eq!(flood.len(), 3072);
         assert!(connections.admit_inbound(other).is_some());

@@ -188,7 +188,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_reset_that_a_write_meets_first_still_reaches_the_app() -> anyhow::Result<()> {
-        let ((mut app, mut near), (mut far, mut peer)) = (sockets().await?, sockets().await?);
+        let (mut app, mut near) = sockets().await?;
+        let (mut far, mut peer) = sockets().await?;
         app.write_all(b"more").await?;
         peer.write_all(b"half").await?;
         reset(&peer);

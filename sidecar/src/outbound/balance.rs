@@ -87,7 +87,8 @@ pub fn best_instances<'a>(pools: &'a [Pool<'_>], ports: &PortChoice) -> BestInst
                 best.candidates.clear();
             }
             if best.status == Some(status) {
-                let (service, datacenter) = (&instances.service, &instances.datacenter);
+                let service = &instances.service;
+                let datacenter = &instances.datacenter;
                 best.candidates.push(Candidate { service, datacenter, host: &endpoint.host, port });
             }
         }
@@ -140,7 +141,8 @@ mod tests {
     #[test]
     fn the_healthiest_instances_take_turns() {
         let api = Target::whole("api");
-        let (passing, warning) = (Some(Status::Passing), Some(Status::Warning));
+        let passing = Some(Status::Passing);
+        let warning = Some(Status::Warning);
         let pools = pool(
             &api,
             vec![endpoint("w", warning), endpoint("a", passing), endpoint("x", None), endpoint("b", passing)],

@@ -40,7 +40,8 @@ pub fn start_for_upstream(
         tracing::error!(upstream = name, "[needs-dataplane] refusing this upstream's connections: it needs {feature}");
     }
 
-    let (upstream, outbound) = (Arc::new(upstream.clone()), outbound.clone());
+    let upstream = Arc::new(upstream.clone());
+    let outbound = outbound.clone();
     let handle = move |app| call_upstream(app, upstream.clone(), outbound.clone());
     tasks.spawn(accept_calls(listener, name, connections.clone(), handle));
     Ok(())

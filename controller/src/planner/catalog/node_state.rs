@@ -112,7 +112,9 @@ impl NodeState {
     }
 
     pub fn read(&mut self, name: &str, contents: Option<NodeContents>, timers: &mut Timers, now: Instant) {
-        (self.is_reading, self.is_freshly_read, self.known) = (false, true, contents);
+        self.is_reading = false;
+        self.is_freshly_read = true;
+        self.known = contents;
         if let Some(known) = &mut self.known {
             known.instances = known.instances.iter().map(|(id, held)| (shared(&self.wanted, id), *held)).collect();
         } else {

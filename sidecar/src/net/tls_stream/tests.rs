@@ -24,7 +24,8 @@ struct Configs {
 
 /// `fragment` is the longest record that either side sends.
 fn configs(version: &'static SupportedProtocolVersion, fragment: Option<usize>) -> Result<Configs> {
-    let (issued, mut roots) = (rcgen::generate_simple_self_signed(["api".into()])?, RootCertStore::empty());
+    let issued = rcgen::generate_simple_self_signed(["api".into()])?;
+    let mut roots = RootCertStore::empty();
     roots.add(issued.cert.der().clone())?;
     let key = PrivateKeyDer::Pkcs8(issued.signing_key.serialize_der().into());
     // The client has rustls's stock provider, and so offers more than the mesh's own choice.
@@ -36,7 +37,8 @@ fn configs(version: &'static SupportedProtocolVersion, fragment: Option<usize>) 
         .with_protocol_versions(&[version])?
         .with_no_client_auth()
         .with_single_cert(vec![issued.cert.der().clone()], key)?;
-    (client.max_fragment_size, server.ignore_client_order) = (fragment, true);
+    client.max_fragment_size = fragment;
+    server.ignore_client_order = true;
     Ok(Configs { client: client.into(), server: server.into() })
 }
 
@@ -50,7 +52,8 @@ pub async fn sockets() -> Result<(TcpStream, TcpStream)> {
 
 /// Two sockets between which the bytes pass at most `step` at a time.
 async fn link(step: usize) -> Result<(TcpStream, TcpStream)> {
-    let ((near, mut left), (mut right, far)) = (sockets().await?, sockets().await?);
+    let (near, mut left) = sockets().await?;
+    let (mut right, far) = sockets().await?;
     tokio::spawn(async move { tokio::io::copy_bidirectional_with_sizes(&mut left, &mut right, step, step).await });
     Ok((near, far))
 }
@@ -94,7 +97,8 @@ where
 {
     let mut random = fastrand::Rng::with_seed(1);
     let sent: Vec<u8> = std::iter::repeat_with(|| random.u8(..)).take(length).collect();
-    let (mut heard, mut echo) = (Vec::new(), Vec::new());
+    let mut heard = Vec::new();
+    let mut echo = Vec::new();
     tokio::try_join!(say(&mut first, &sent), second.read_to_end(&mut heard))?;
     tokio::try_join!(say(&mut second, &heard), first.read_to_end(&mut echo))?;
     assert!(echo == sent, "{} of {length} bytes came back", echo.len());

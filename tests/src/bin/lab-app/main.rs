@@ -51,7 +51,8 @@ async fn main() -> anyhow::Result<()> {
 }
 
 async fn flood(address: &str, count: usize) -> anyhow::Result<()> {
-    let (address, mut held) = (tokio::net::lookup_host(address).await?.next().context("no address")?, Vec::new());
+    let address = tokio::net::lookup_host(address).await?.next().context("no address")?;
+    let mut held = Vec::new();
     for _ in 0..count {
         held.extend(TcpStream::connect(address).await);
         sleep(Duration::from_millis(2)).await;
@@ -63,12 +64,14 @@ async fn flood(address: &str, count: usize) -> anyhow::Result<()> {
 /// `requests` is closed on SIGTERM.
 async fn load(address: String, requests: TaskTracker) {
     let call = async || {
-        let (mut stream, mut answer) = (TcpStream::connect(&address).await?, String::new());
+        let mut stream = TcpStream::connect(&address).await?;
+        let mut answer = String::new();
         stream.write_all(b"GET / HTTP/1.1\r\nhost: app\r\n\r\n").await?;
         stream.read_to_string(&mut answer).await?;
         answer.contains("hello from").then_some(()).with_context(|| format!("answered {answer:?}"))
     };
-    let (mut good, mut failed) = (0, 0);
+    let mut good = 0;
+    let mut failed = 0;
     while !Path::new("/tmp/stop").exists() && !requests.is_closed() {
         match timeout(Duration::from_secs(10), call()).await.unwrap_or_else(|elapsed| Err(elapsed.into())) {
             Ok(()) if good == 0 => {

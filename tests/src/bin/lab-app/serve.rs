@@ -22,9 +22,11 @@ pub async fn serve(port: &str, requests: &TaskTracker) -> anyhow::Result<()> {
     let (kind, address) = port.split_once(':').filter(|(kind, _)| ["tls", "grpc"].contains(kind)).unwrap_or(("", port));
     let listener =
         TcpListener::bind(if address.contains(':') { address.into() } else { format!("[::]:{address}") }).await?;
-    let (port, tls) = (listener.local_addr()?.port(), acceptor()?);
+    let port = listener.local_addr()?.port();
+    let tls = acceptor()?;
     loop {
-        let ((stream, _), tls) = (listener.accept().await?, tls.clone());
+        let (stream, _) = listener.accept().await?;
+        let tls = tls.clone();
         match kind {
             "tls" => drop(requests.spawn(async move { answer(tls.accept(stream).await?, port).await })),
             "grpc" => {
@@ -44,7 +46,8 @@ fn acceptor() -> anyhow::Result<TlsAcceptor> {
 }
 
 async fn answer(mut stream: impl AsyncRead + AsyncWrite + Unpin, port: u16) -> anyhow::Result<()> {
-    let (mut reader, mut head) = (BufReader::with_capacity(512, &mut stream), String::new());
+    let mut reader = BufReader::with_capacity(512, &mut stream);
+    let mut head = String::new();
     while !head.ends_with("\r\n\r\n") {
         ensure!(reader.read_line(&mut head).await? > 0);
     }
