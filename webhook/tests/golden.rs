@@ -143,7 +143,7 @@ fn dependencies_outside_the_mesh() {
 }
 
 #[test]
-fn a_plain_pod() {
+fn a_catalog_only_pod() {
     let pod = pod(&[("connect-inject", "false"), ("katalog-sync.wish.com/service-names", "api")]);
     assert_golden("plain-pod", config(json!({})), &pod);
 }

@@ -5,83 +5,98 @@ use moorline_webhook::{Injector, Outcome};
 use proptest::{collection, option, prelude::*, test_runner::RngSeed};
 use serde_json::{Map, Value, json};
 
-/// Fields that no version of Kubernetes has yet.
-fn unknown() -> impl Strategy<Value = Map<String, Value>> + Clone {
+/// Fields that no version of Kubernetes has yet. Their names have the characters that a JSON pointer must escape.
+fn unknown_fields() -> impl Strategy<Value = Map<String, Value>> {
     let leaf = prop_oneof![Just(Value::Null), any::<i64>().prop_map(Value::from), ".{0,6}".prop_map(Value::from)];
     let value =
         leaf.prop_recursive(2, 6, 3, |inner| collection::vec(inner, 0..3).prop_map(|items| json!({"a/b~": items})));
     collection::btree_map("future[a-z/~]{1,4}", value, 0..3).prop_map(Map::from_iter)
 }
 
-fn object<const N: usize>(mut fields: Map<String, Value>, known: [(&str, Option<Value>); N]) -> Value {
-    fields.extend(known.into_iter().filter_map(|(key, value)| Some((key.into(), value?))));
-    fields.into()
+/// An object with the `unknown` fields, and those of the `known` ones that have a value.
+fn object<const N: usize>(mut unknown: Map<String, Value>, known: [(&str, Option<Value>); N]) -> Value {
+    for (key, value) in known {
+        if let Some(value) = value {
+            unknown.insert(key.into(), value);
+        }
+    }
+    unknown.into()
 }
 
+/// A list that is absent, empty or short. The patch differs for each.
+fn optional_list(item: impl Strategy<Value = Value>) -> impl Strategy<Value = Option<Value>> {
+    option::of(collection::vec(item, 0..3).prop_map(Value::from))
+}
+
+fn optional_labels() -> impl Strategy<Value = Option<Value>> {
+    let labels = collection::btree_map("[a-z]{1,3}(/[a-z~]{1,3})?", "[a-z]{0,3}", 0..3);
+    option::of(labels.prop_map(|labels| json!(labels)))
+}
+
+/// Some have the name of a variable that injection adds.
+fn variable() -> impl Strategy<Value = Value> {
+    "DB_CONNECT_SERVICE_HOST|[A-Z]{2}".prop_map(|name| json!({"name": name, "value": "$(X)"}))
+}
+
+fn lifecycle() -> impl Strategy<Value = Value> {
+    prop_oneof![Just(json!({})), Just(json!({"postStart": {"exec": {}}})), Just(json!({"preStop": {"exec": {}}}))]
+}
+
+prop_compose! {
+    fn nameless_container()(
+        unknown in unknown_fields(),
+        env in optional_list(variable()),
+        ports in optional_list((1000..2000).prop_map(|port| json!({"containerPort": port}))),
+        lifecycle in option::of(lifecycle()),
+        restart_policy in option::of(Just(json!("Always"))),
+    ) -> Value {
+        object(unknown, [("env", env), ("ports", ports), ("lifecycle", lifecycle), ("restartPolicy", restart_policy)])
+    }
+}
+
+/// At least `least` containers, whose names are `stem` and a number.
 fn containers(stem: &'static str, least: usize) -> impl Strategy<Value = Value> {
-    let env = option::of(
-        collection::vec(
-            "DB_CONNECT_SERVICE_HOST|[A-Z]{2}".prop_map(|name| json!({"name": name, "value": "$(X)"})),
-            0..3,
-        )
-        .prop_map(Value::from),
-    );
-    let ports = option::of(
-        collection::vec((1000..2000).prop_map(|port| json!({"containerPort": port})), 0..3).prop_map(Value::from),
-    );
-    let hooks = option::of(prop_oneof![
-        Just(json!({})),
-        Just(json!({"postStart": {"exec": {}}})),
-        Just(json!({"preStop": {"exec": {}}}))
-    ]);
-    collection::vec((unknown(), env, ports, hooks, any::<bool>()), least..4).prop_map(move |all| {
-        let container = |(index, (fields, env, ports, hooks, stays)): (usize, (_, _, _, _, bool))| {
-            let name = json!(format!("{stem}{index}"));
-            let policy = stays.then(|| json!("Always"));
-            object(
-                fields,
-                [("name", Some(name)), ("env", env), ("ports", ports), ("lifecycle", hooks), ("restartPolicy", policy)],
-            )
-        };
-        all.into_iter().enumerate().map(container).collect()
+    collection::vec(nameless_container(), least..4).prop_map(move |mut containers| {
+        for (index, container) in containers.iter_mut().enumerate() {
+            container["name"] = format!("{stem}{index}").into();
+        }
+        containers.into()
     })
 }
 
-fn pods() -> impl Strategy<Value = Value> {
-    let marks = || {
-        option::of(
-            collection::btree_map("[a-z]{1,3}(/[a-z~]{1,3})?", "[a-z]{0,3}", 0..3).prop_map(|marks| json!(marks)),
-        )
-    };
-    let metadata =
-        (unknown(), marks(), marks(), any::<bool>()).prop_map(|(fields, labels, mut annotations, has_upstreams)| {
-            if has_upstreams {
-                annotations.get_or_insert(json!({}))["consul.hashicorp.com/connect-service-upstreams"] =
-                    json!("db:5432, cache:6379");
-            }
-            object(fields, [("labels", labels), ("annotations", annotations)])
-        });
-    let list = |item: Value| option::of(collection::vec(Just(item), 0..2).prop_map(Value::from));
-    let spec = (
-        unknown(),
-        containers("app", 1),
-        option::of(containers("init", 0)),
-        list(json!({"name": "v", "future": {}})),
-        list(json!({"conditionType": "x/y"})),
-    )
-        .prop_map(|(fields, apps, inits, volumes, gates)| {
-            object(
-                fields,
-                [
-                    ("containers", Some(apps)),
-                    ("initContainers", inits),
-                    ("volumes", volumes),
-                    ("readinessGates", gates),
-                ],
-            )
-        });
-    (unknown(), option::of(metadata), spec)
-        .prop_map(|(fields, metadata, spec)| object(fields, [("metadata", metadata), ("spec", Some(spec))]))
+prop_compose! {
+    fn metadata()(
+        unknown in unknown_fields(),
+        labels in optional_labels(),
+        mut annotations in optional_labels(),
+        has_upstreams in any::<bool>(),
+    ) -> Value {
+        if has_upstreams {
+            let annotations = annotations.get_or_insert(json!({}));
+            annotations["consul.hashicorp.com/connect-service-upstreams"] = json!("db:5432, cache:6379");
+        }
+        object(unknown, [("labels", labels), ("annotations", annotations)])
+    }
+}
+
+prop_compose! {
+    fn spec()(
+        unknown in unknown_fields(),
+        apps in containers("app", 1),
+        inits in option::of(containers("init", 0)),
+        volumes in optional_list(Just(json!({"name": "v", "future": {}}))),
+        gates in optional_list(Just(json!({"conditionType": "x/y"}))),
+    ) -> Value {
+        let known =
+            [("containers", Some(apps)), ("initContainers", inits), ("volumes", volumes), ("readinessGates", gates)];
+        object(unknown, known)
+    }
+}
+
+prop_compose! {
+    fn pods()(unknown in unknown_fields(), metadata in option::of(metadata()), spec in spec()) -> Value {
+        object(unknown, [("metadata", metadata), ("spec", Some(spec))])
+    }
 }
 
 /// Whether every field of `before` is in `after`, with the items of its lists in their order.
@@ -200,21 +215,20 @@ fn with_the_cni_plugin_the_rules_go_into_its_annotation_and_nothing_is_privilege
     });
     let pod = json!({"metadata": {"annotations": annotations}, "spec": {"containers": [{"name": "a"}]}});
     let pod = injected(json!({"connectInject": {"default": true, "cni": {"enabled": true}}}), pod);
-    let mark = |name: &str| pod["metadata"]["annotations"][format!("consul.hashicorp.com/{name}")].as_str().unwrap();
+    let annotation =
+        |name: &str| pod["metadata"]["annotations"][format!("consul.hashicorp.com/{name}")].as_str().unwrap();
     assert_eq!(
-        serde_json::from_str::<Value>(mark("redirect-traffic-config")).unwrap(),
+        serde_json::from_str::<Value>(annotation("redirect-traffic-config")).unwrap(),
         json!({"ProxyUserID": "5995", "ProxyInboundPort": 20000, "ProxyOutboundPort": 15001,
             "ExcludeInboundPorts": ["20200", "9100", "9200"], "ExcludeOutboundPorts": null,
             "ExcludeOutboundCIDRs": ["192.0.2.0/24"], "ExcludeUIDs": ["5996", "1234"]})
     );
-    assert_eq!([mark("transparent-proxy-status"), mark("connect-inject-status")], ["enabled", "injected"]);
+    assert_eq!([annotation("transparent-proxy-status"), annotation("connect-inject-status")], ["enabled", "injected"]);
     let init = &pod["spec"]["initContainers"][0];
-    assert_eq!(init["securityContext"], {
-        let mut same = pod["spec"]["initContainers"][2]["securityContext"].clone();
-        same["runAsUser"] = 5996.into();
-        same["runAsGroup"] = 5996.into();
-        same
-    });
+    let mut like_the_sidecars = pod["spec"]["initContainers"][2]["securityContext"].clone();
+    like_the_sidecars["runAsUser"] = 5996.into();
+    like_the_sidecars["runAsGroup"] = 5996.into();
+    assert_eq!(init["securityContext"], like_the_sidecars);
     assert!(!init.to_string().contains("MOORLINE_REDIRECT"));
 }
 

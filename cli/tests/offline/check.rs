@@ -1,8 +1,10 @@
+//! `moorline check`: its verdicts, its warnings and its formats.
+
 use std::process::{Command, Stdio};
 
 use serde_json::json;
 
-use crate::{TWO_SERVICES, WEB_AND_API, deployment, moorline, report, service};
+use crate::{TWO_SERVICES, WEB_AND_API, deployment, moorline, report, service, with_values};
 
 /// The first workload has just this finding, with `part` in its text.
 #[track_caller]
@@ -14,7 +16,7 @@ fn assert_finds(manifests: &[&str], code: &str, part: &str) {
 }
 
 #[test]
-fn the_conflict_in_each_format() {
+fn json_gives_a_conflicts_services_and_its_line() {
     let mut workload = report(TWO_SERVICES)["workloads"][0].take();
     let finding = workload["findings"].take()[0].take();
     assert_eq!(
@@ -28,7 +30,10 @@ fn the_conflict_in_each_format() {
         [&finding["code"], &finding["severity"], &finding["file"], &finding["line"]],
         [&json!("multiple-services"), &json!("error"), &json!("<stdin>"), &json!(23)]
     );
+}
 
+#[test]
+fn text_quotes_both_selectors_of_a_conflict_and_gives_the_fix() {
     let text = moorline(&["check", "-"], TWO_SERVICES);
     assert!(text.code == 1 && !text.out.contains('\x1b'));
     for part in [
@@ -39,44 +44,59 @@ fn the_conflict_in_each_format() {
     ] {
         assert!(text.out.contains(part), "{part} is not in {}", text.out);
     }
+}
+
+#[test]
+fn the_format_for_github_has_one_line_for_a_finding() {
     let github = moorline(&["check", "-o", "github", "-"], TWO_SERVICES).out;
-    assert!(
-        github
-            .starts_with("::error file=<stdin>,line=23,title=multiple-services in StatefulSet books/ledger::multiple")
-            && github.lines().count() == 1
-    );
+    let start = "::error file=<stdin>,line=23,title=multiple-services in StatefulSet books/ledger::multiple";
+    assert!(github.starts_with(start), "{github}");
+    assert_eq!(github.lines().count(), 1);
+}
+
+#[test]
+fn the_exit_code_tells_good_manifests_from_bad_ones_and_from_none() {
     assert_eq!(moorline(&["check", "-"], WEB_AND_API).code, 0);
+    assert_eq!(moorline(&["check", "-"], TWO_SERVICES).code, 1);
+    assert_eq!(moorline(&["check"], "").code, 2);
+    assert_eq!(moorline(&["check", "no-such-file"], "").code, 2);
 }
 
 #[test]
 fn values_change_the_verdict() {
-    let values = tempfile::NamedTempFile::new().unwrap();
-    let with = |text: &str| {
-        std::fs::write(&values, text).unwrap();
-        moorline(&["check", "--values", values.path().to_str().unwrap(), "-"], TWO_SERVICES)
-    };
-    assert!(with("connectInject: {identity: auto, k8sDenyNamespaces: null}").out.contains("ok, as ledger"));
-    assert!(
-        with("consul: {acls: {enabled: true}}")
-            .out
-            .contains(r#"ServiceAccount "default" doesn't match Consul service name "ledger""#)
-    );
-    assert!(with("connectInject: {k8sDenyNamespaces: [books]}").out.contains("warning[namespace-excluded]"));
-    assert!(with("connectInject: {namespaceSelector: 'matchLabels: {mesh: enabled}'}").out.contains("not-injected"));
-    let everywhere = std::fs::write(&values, "connectInject: {namespaceSelector: null}").map(|()| {
-        moorline(&["check", "--values", values.path().to_str().unwrap(), "-"], TWO_SERVICES.replace("books", "openebs"))
-    });
-    assert!(everywhere.unwrap().out.contains("error[multiple-services]"));
-    let noted = with("{conect: 1, consul: {tls: {caCert: {secretname: a}}}, global: {any: 1}}").err;
-    assert!(
-        noted.lines().count() == 2
-            && noted.contains("no value conect,")
-            && noted.contains("consul.tls.caCert.secretname"),
-        "{noted}"
-    );
-    assert_eq!(with(include_str!("../../../helm/values.yaml")).err, "");
-    let bad = with("connectInject: {default: maybe}");
-    assert!(bad.code == 2 && bad.err.contains("connectInject.default"), "{}", bad.err);
+    let cases = [
+        ("connectInject: {identity: auto, k8sDenyNamespaces: null}", "ok, as ledger"),
+        ("consul: {acls: {enabled: true}}", r#"ServiceAccount "default" doesn't match Consul service name "ledger""#),
+        ("connectInject: {k8sDenyNamespaces: [books]}", "warning[namespace-excluded]"),
+        ("connectInject: {namespaceSelector: 'matchLabels: {mesh: enabled}'}", "not-injected"),
+    ];
+    for (values, expected) in cases {
+        let printed = with_values("check", values, TWO_SERVICES).out;
+        assert!(printed.contains(expected), "{values}: {printed}");
+    }
+}
+
+#[test]
+fn a_selector_of_null_takes_in_a_namespace_that_the_default_leaves_out() {
+    let in_openebs = TWO_SERVICES.replace("books", "openebs");
+    let printed = with_values("check", "connectInject: {namespaceSelector: null}", &in_openebs).out;
+    assert!(printed.contains("error[multiple-services]"), "{printed}");
+}
+
+#[test]
+fn a_value_that_the_chart_lacks_draws_a_note() {
+    let misspelt = "{conect: 1, consul: {tls: {caCert: {secretname: a}}}, global: {any: 1}}";
+    let notes = with_values("check", misspelt, TWO_SERVICES).err;
+    assert_eq!(notes.lines().count(), 2, "{notes}");
+    assert!(notes.contains("no value conect,") && notes.contains("consul.tls.caCert.secretname"), "{notes}");
+
+    assert_eq!(with_values("check", include_str!("../../../helm/values.yaml"), TWO_SERVICES).err, "");
+}
+
+#[test]
+fn a_value_of_the_wrong_type_is_named() {
+    let ran = with_values("check", "connectInject: {default: maybe}", TWO_SERVICES);
+    assert!(ran.code == 2 && ran.err.contains("connectInject.default"), "{}", ran.err);
 }
 
 #[test]
@@ -107,7 +127,7 @@ fn a_rollout_may_borrow_its_template_and_a_foreign_job_is_no_workload() {
 }
 
 #[test]
-fn keys_that_have_no_effect() {
+fn a_key_that_is_misplaced_misspelt_or_unsupported_is_named() {
     let own = service("a", "app: a");
     let misplaced =
         deployment("a", "").replace("{name: a}", "{name: a, annotations: {consul.hashicorp.com/connect-service: b}}");
@@ -132,9 +152,7 @@ fn keys_that_have_no_effect() {
         "unsupported-key",
         "envoy-extra-args",
     );
-    let strict = "---\napiVersion: v1\nkind: Namespace\n\
-        metadata: {name: default, labels: {pod-security.kubernetes.io/enforce: baseline}}\n";
-    assert_finds(&[&deployment("a", ""), &own, strict], "pod-security", "connectInject.cni.enabled");
+
     let marked =
         |mark: &str| own.replace("{name: a}", &format!("{{name: a, labels: {{consul.hashicorp.com/{mark}}}}}"));
     assert_finds(&[&deployment("a", ""), &marked("service-ignore: 'yes'")], "ineffective-ignore", "therefore counts");
@@ -144,7 +162,18 @@ fn keys_that_have_no_effect() {
 }
 
 #[test]
-fn keys_that_a_namespace_does_not_pass_on() {
+fn a_redirected_pod_under_pod_security_is_pointed_to_the_cni_plugin() {
+    let namespace = "---\napiVersion: v1\nkind: Namespace\n\
+        metadata: {name: default, labels: {pod-security.kubernetes.io/enforce: baseline}}\n";
+    assert_finds(
+        &[&deployment("a", ""), &service("a", "app: a"), namespace],
+        "pod-security",
+        "connectInject.cni.enabled",
+    );
+}
+
+#[test]
+fn a_key_that_a_namespace_does_not_pass_on_is_named() {
     let found = |label: &str| {
         let namespace = format!("{{apiVersion: v1, kind: Namespace, metadata: {{name: shop, labels: {{{label}}}}}}}");
         moorline(&["check", "-"], namespace).out
@@ -155,7 +184,7 @@ fn keys_that_a_namespace_does_not_pass_on() {
 }
 
 #[test]
-fn services_that_miss_or_catch_the_wrong_pods() {
+fn a_service_that_misses_its_pods_or_selects_the_wrong_ones_is_named() {
     let app = deployment("gallery", "");
     let own = service("gallery", "app: gallery");
     assert_finds(
@@ -222,21 +251,25 @@ fn layer_seven_resources_are_not_passed_over() {
 }
 
 #[test]
-fn it_works_as_a_kubectl_plugin_and_ends_quietly_on_a_closed_pipe() {
+fn as_a_kubectl_plugin_it_calls_itself_that() {
     let directory = tempfile::tempdir().unwrap();
     let plugin = directory.path().join("kubectl-moorline");
     std::os::unix::fs::symlink(env!("CARGO_BIN_EXE_moorline"), &plugin).unwrap();
-    assert!(
-        String::from_utf8(Command::new(&plugin).arg("--help").output().unwrap().stdout)
-            .unwrap()
-            .contains("Usage: kubectl moorline")
-    );
+    let help = Command::new(&plugin).arg("--help").output().unwrap().stdout;
+    assert!(String::from_utf8(help).unwrap().contains("Usage: kubectl moorline"));
+}
 
+#[test]
+fn completions_have_the_commands() {
+    assert!(moorline(&["completions", "zsh"], "").out.contains("explain"));
+}
+
+#[test]
+fn it_ends_quietly_on_a_closed_pipe() {
     let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);
-    let ended =
-        Command::new(plugin).args(["completions", "bash"]).stdout(writer).stderr(Stdio::piped()).output().unwrap();
-    assert_eq!((ended.status.code(), ended.stderr), (Some(0), Vec::new()));
-    assert!(moorline(&["completions", "zsh"], "").out.contains("explain"));
-    assert_eq!([moorline(&["check"], "").code, moorline(&["check", "no-such-file"], "").code], [2, 2]);
+    let mut command = Command::new(env!("CARGO_BIN_EXE_moorline"));
+    let ended = command.args(["completions", "bash"]).stdout(writer).stderr(Stdio::piped()).output().unwrap();
+    assert_eq!(ended.status.code(), Some(0));
+    assert!(ended.stderr.is_empty());
 }

@@ -17,7 +17,7 @@ use moorline_model::{
 };
 use serde_json::{Value, json};
 
-use crate::{TWO_SERVICES, deployment, moorline, service};
+use crate::{TWO_SERVICES, deployment, service, with_values};
 
 const ACLS: &str = "consul: {acls: {enabled: true}}";
 
@@ -27,9 +27,7 @@ fn checked(manifests: &[&str]) -> String {
 }
 
 fn checked_with(values: &str, manifests: &[&str]) -> String {
-    let file = tempfile::NamedTempFile::new().expect("a file");
-    std::fs::write(&file, values).expect("it is writable");
-    let ran = moorline(&["check", "--values", file.path().to_str().expect("UTF-8"), "-"], manifests.concat());
+    let ran = with_values("check", values, &manifests.concat());
     assert_eq!(ran.err, "");
     ran.out
 }

@@ -1,3 +1,5 @@
+//! `moorline graph`, and the findings about start-up dependencies.
+
 use serde_json::{Value, json};
 
 use crate::{deployment, moorline, report, service};
@@ -10,16 +12,14 @@ fn waiting(name: &str, on: &str) -> String {
     app(name, &format!("moorline.dev/depends-on: '{on}'"))
 }
 
+/// The codes of each workload's findings.
 fn codes(manifests: &str) -> Vec<Vec<String>> {
-    let of = |workload: &Value| {
-        workload["findings"]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .map(|one| one["code"].as_str().unwrap_or_default().into())
-            .collect()
-    };
-    report(manifests)["workloads"].as_array().into_iter().flatten().map(of).collect()
+    let mut codes = Vec::new();
+    for workload in report(manifests)["workloads"].as_array().expect("workloads") {
+        let findings = workload["findings"].as_array().expect("findings");
+        codes.push(findings.iter().map(|finding| finding["code"].as_str().expect("a code").to_owned()).collect());
+    }
+    codes
 }
 
 #[test]
@@ -58,25 +58,21 @@ fn a_cycle_is_an_error_on_its_members_unless_another_provider_breaks_it() {
     assert!(moorline(&["check", "-"], &cycle).out.contains("default/a -> default/b -> default/a"));
     assert_eq!(["check", "graph"].map(|verb| moorline(&[verb, "-"], &cycle).code), [1, 1]);
     assert_eq!(codes(&waiting("a", "a>=2")), [["dependency-cycle"]]);
-    assert!(
-        codes(
-            &(cycle
-                + &deployment(
-                    "spare",
-                    "katalog-sync.wish.com/service-names: b, consul.hashicorp.com/connect-service: spare"
-                ))
-        )
-        .concat()
-        .is_empty()
-    );
+    let spare =
+        deployment("spare", "katalog-sync.wish.com/service-names: b, consul.hashicorp.com/connect-service: spare");
+    assert!(codes(&(cycle + &spare)).concat().is_empty());
 }
 
 #[test]
-fn what_nothing_provides_and_what_katalog_sync_left_are_warnings() {
+fn a_dependency_inside_the_cluster_that_nothing_provides_is_a_warning() {
     assert_eq!(
         codes(&waiting("a", "ghost, tcp://ghost:1, http://example.com/, tcp://192.0.2.1:1")),
         [["unknown-dependency"; 2]]
     );
+}
+
+#[test]
+fn a_key_that_only_katalog_sync_read_is_a_warning() {
     let leftovers = ["service-names: a", "sidecar: sync", "sync-interval: 2s", "service-nams: b"]
         .map(|pair| format!("katalog-sync.wish.com/{pair}"));
     assert_eq!(codes(&app("a", &leftovers.join(", "))), [["katalog-leftover", "katalog-leftover", "unknown-key"]]);

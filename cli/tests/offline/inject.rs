@@ -1,4 +1,6 @@
-use crate::{WEB_AND_API, deployment, moorline, report};
+//! `moorline inject`: what it changes, what it leaves, and when it prints nothing.
+
+use crate::{WEB_AND_API, deployment, moorline, report, with_values};
 
 #[test]
 fn other_objects_stay_as_written_and_a_second_pass_changes_nothing() {
@@ -44,9 +46,7 @@ fn a_failed_step_before_the_pipe_does_not_pass() {
 
 #[test]
 fn pods_are_sent_to_the_throwaway_consul() {
-    let values = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&values, "consul: {address: 'http://consul-server.consul.svc:8500', throwaway: {enabled: true}}")
-        .unwrap();
-    let ran = moorline(&["inject", "--values", values.path().to_str().unwrap(), "-"], WEB_AND_API);
+    let values = "consul: {address: 'http://consul-server.consul.svc:8500', throwaway: {enabled: true}}";
+    let ran = with_values("inject", values, WEB_AND_API);
     assert!(ran.out.contains("http://moorline-consul.moorline.svc:8500") && !ran.out.contains("consul-server"));
 }

@@ -1,3 +1,5 @@
+//! Manifests as users really save them, and as they get damaged.
+
 use proptest::{collection, prelude::*, sample, test_runner::RngSeed};
 use serde_json::{Value, json};
 

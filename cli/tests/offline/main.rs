@@ -18,6 +18,7 @@ use serde_json::Value;
 const WEB_AND_API: &str = include_str!("../../../examples/web-and-api.yaml");
 const TWO_SERVICES: &str = include_str!("../../../examples/two-services.yaml");
 
+/// A command's exit code, standard output and standard error.
 struct Ran {
     code: i32,
     out: String,
@@ -40,6 +41,14 @@ fn moorline(arguments: &[&str], input: impl AsRef<[u8]>) -> Ran {
     Ran { code: ended.status.code().expect("no signal"), out: text(ended.stdout), err: text(ended.stderr) }
 }
 
+/// Runs a command on `manifests`, with a file that has these chart values.
+fn with_values(command: &str, values: &str, manifests: &str) -> Ran {
+    let file = tempfile::NamedTempFile::new().expect("a file");
+    std::fs::write(&file, values).expect("it is writable");
+    moorline(&[command, "--values", file.path().to_str().expect("UTF-8"), "-"], manifests)
+}
+
+/// What `moorline check` says of the input, as JSON.
 fn report(input: impl AsRef<[u8]>) -> Value {
     let ran = moorline(&["check", "-o", "json", "-"], input);
     serde_json::from_str(&ran.out).unwrap_or_else(|_| panic!("{}", ran.err))

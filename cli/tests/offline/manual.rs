@@ -19,7 +19,7 @@ fn troubleshooting_has_exactly_the_finding_codes() {
 #[test]
 fn annotations_lists_every_key_on_the_right_side() {
     let (working, unsupported) = include_str!("../../../docs/annotations.md").split_once("## Not supported").unwrap();
-    for key in [keys::ON_PODS, keys::FOR_DATAPLANE].concat() {
+    for key in [keys::ON_PODS, keys::FOR_DATAPLANE, keys::ON_SERVICES, keys::ON_NAMESPACES].concat() {
         assert!(working.contains(&format!("`{}`", key.trim_start_matches(keys::CONSUL_PREFIX))), "{key}");
     }
     let listed =

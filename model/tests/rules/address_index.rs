@@ -16,23 +16,23 @@ fn at(text: &str) -> IpAddr {
 }
 
 #[test]
-fn a_service_that_is_moving_into_the_mesh_is_plain_only_while_no_meshed_pod_serves() {
+fn a_service_that_is_moving_into_the_mesh_is_outside_it_only_while_no_meshed_pod_serves() {
     let member = |is_meshed: bool, is_ready| {
         let mut pod = pod(&[("connect-inject-status", if is_meshed { "injected" } else { "" })]);
         pod.status.conditions.push(Condition::new("ContainersReady", is_ready, "", String::new()));
         pod
     };
-    let is_plain = |pods: &[Pod]| {
+    let is_outside_the_mesh = |pods: &[Pod]| {
         let selected =
             Vec::from_iter(pods.iter().map(|pod| ListedPod { pod, their_proxies: &[], has_one_service: true }));
         Listing::of_service(&service("orders"), &selected, &[]) == Listing::OutsideMesh
     };
-    assert!(is_plain(&[member(false, true), member(true, false)]));
-    assert!(!is_plain(&[member(false, true), member(true, true)]));
+    assert!(is_outside_the_mesh(&[member(false, true), member(true, false)]));
+    assert!(!is_outside_the_mesh(&[member(false, true), member(true, true)]));
     let mut gated = member(true, true);
     gated.spec.readiness_gates.push(ReadinessGate { condition_type: "example.com/balancer".into() });
-    assert!(is_plain(&[member(false, true), gated]));
-    assert!(!is_plain(&[member(false, false), member(true, false)]));
+    assert!(is_outside_the_mesh(&[member(false, true), gated]));
+    assert!(!is_outside_the_mesh(&[member(false, false), member(true, false)]));
     assert_eq!(
         Listing::of_pod(ListedPod { pod: &member(true, false), their_proxies: &[], has_one_service: true }),
         Listing::Closed
@@ -50,7 +50,7 @@ fn pods_outside_the_known_ranges_bring_a_shared_one() {
 }
 
 #[test]
-fn the_largest_book_fits_consuls_meta_and_loses_nothing_to_plaintext() {
+fn the_largest_index_fits_consuls_meta_and_loses_nothing_to_plaintext() {
     let cluster = ClusterId::parse("east").unwrap();
     let scattered = (0..5000_u128).map(|index| IpAddr::V6(((0xfd00 + index * 3) << 100).into()));
     let ranges = Ranges::new(Vec::new(), scattered.clone().map(Into::into).collect(), scattered.clone());

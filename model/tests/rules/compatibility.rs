@@ -29,7 +29,7 @@ fn entries(pod: &Pod, services: &[&str]) -> Vec<Entry> {
 }
 
 #[test]
-fn the_injection_decision() {
+fn the_annotation_and_the_lists_of_namespaces_decide_on_injection() {
     let decide = |namespace: &str, annotations: &[(&str, &str)], values: Value| {
         let mut pod = pod(annotations);
         pod.metadata.namespace = namespace.into();
@@ -67,7 +67,7 @@ fn the_default_port_annotation_lists_the_first_container() {
 }
 
 #[test]
-fn every_form_of_upstream() {
+fn each_form_of_upstream_is_registered_with_its_fields() {
     for (text, name, more) in [
         ("\n  ledger:7101 ,", "ledger", json!({})),
         ("ledger:to-ledger", "ledger", json!({})),
@@ -91,6 +91,10 @@ fn every_form_of_upstream() {
             json!([expected])
         );
     }
+}
+
+#[test]
+fn a_bad_upstream_is_refused_with_its_cause() {
     for (text, phrase) in [
         ("ledger", "upstream structured incorrectly"),
         ("ledger.svc.finance.ns:7101", "upstream structured incorrectly"),
@@ -122,7 +126,7 @@ fn upstreams_become_variables() {
 }
 
 #[test]
-fn the_registration_of_an_unready_pod() {
+fn an_unready_pod_is_registered_as_a_critical_service_and_proxy() {
     let annotations = [
         DIRECT,
         ("connect-service", "orders"),
@@ -191,10 +195,13 @@ fn the_second_name_gets_the_second_port_and_no_upstreams() {
             ("admin-sidecar-proxy", 20001, 0)
         ]
     );
+}
 
-    let transparent =
-        judge(&pod(&[annotations[0], ("transparent-proxy", "true")]), &["admin", "orders"], &Config::default());
-    assert!(transparent.findings[0].message.contains("not compatible with transparent proxy"));
+#[test]
+fn a_multi_port_pod_cannot_be_redirected() {
+    let pod = pod(&[("connect-service", "orders,admin"), ("transparent-proxy", "true")]);
+    let assessment = judge(&pod, &["admin", "orders"], &Config::default());
+    assert!(assessment.findings[0].message.contains("not compatible with transparent proxy"));
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Catalog sync and plain pods, beside what consul-k8s and katalog-sync do with the same input.
+//! Catalog sync and catalog-only pods, beside what consul-k8s and katalog-sync do with the same input.
 
 use std::collections::BTreeMap;
 
@@ -18,36 +18,32 @@ fn node() -> Node {
     from_value(json!({"status": status})).expect("a node")
 }
 
-/// For a Service `shop/orders` with one pod, each instance's name, address, port and status.
-fn synced(mut sync: Value, annotations: Value, spec: Value, is_ready: bool) -> (Vec<String>, Vec<Entry>) {
+/// The entries for a Service `shop/orders` with one pod, under these `syncCatalog` values.
+fn synced(mut sync: Value, annotations: Value, spec: Value, is_ready: bool) -> Vec<Entry> {
     sync["enabled"] = true.into();
     let config = config(json!({"syncCatalog": sync}));
-    let status = json!({"loadBalancer": {"ingress": [{"ip": "203.0.113.9"}]}});
-    let mut service: Service =
-        from_value(json!({"metadata": {"namespace": "shop", "name": "orders"}, "spec": spec, "status": status}))
-            .expect("a Service");
-    let prefixed = |(key, text): (String, String)| (format!("consul.hashicorp.com/{key}"), text);
-    service.metadata.annotations = from_value::<BTreeMap<_, _>>(annotations)
-        .expect("annotations")
-        .into_iter()
-        .map(prefixed)
-        .collect::<BTreeMap<_, _>>()
-        .into();
-    service.spec.ports =
-        from_value(json!([{"name": "api", "port": 80, "nodePort": 30080}, {"name": "tls", "port": 443}]))
-            .expect("ports");
+
+    let mut service = json!({"metadata": {"namespace": "shop", "name": "orders"}, "spec": spec});
+    for (name, value) in annotations.as_object().expect("annotations") {
+        service["metadata"]["annotations"][format!("consul.hashicorp.com/{name}")] = value.clone();
+    }
+    service["spec"]["ports"] = json!([{"name": "api", "port": 80, "nodePort": 30080}, {"name": "tls", "port": 443}]);
+    service["status"] = json!({"loadBalancer": {"ingress": [{"ip": "203.0.113.9"}]}});
+    let service: Service = from_value(service).expect("a Service");
+
     let endpoint = json!({"addresses": ["10.4.0.7"], "conditions": {"ready": is_ready}, "nodeName": "worker-3"});
-    let slice: EndpointSlice =
-        from_value(json!({"ports": [{"name": "api", "port": 7000}], "endpoints": [endpoint]})).expect("a slice");
+    let slice = json!({"ports": [{"name": "api", "port": 7000}], "endpoints": [endpoint]});
+    let slice: EndpointSlice = from_value(slice).expect("a slice");
     let nodes = BTreeMap::from([("worker-3".into(), node())]);
     let cluster = ClusterId::parse("east").expect("an id");
-    let Some(export) = sync::read(&service, &config).export else { return Default::default() };
-    let listed = export.instances(&service, vec![&slice], &nodes, &config.sync_catalog);
-    let entries: Vec<Entry> = listed.iter().map(|listed| export.entry(&service, listed, &config, &cluster)).collect();
-    let summary = |Entry { instance, check, .. }: &Entry| {
-        format!("{} {}:{} {:?}", instance.service, instance.address, instance.port, check.status)
-    };
-    (entries.iter().map(summary).collect(), entries)
+
+    let Some(export) = sync::read(&service, &config).export else { return Vec::new() };
+    let instances = export.instances(&service, vec![&slice], &nodes, &config.sync_catalog);
+    instances.iter().map(|instance| export.entry(&service, instance, &config, &cluster)).collect()
+}
+
+fn summary(Entry { instance, check, .. }: &Entry) -> String {
+    format!("{} {}:{} {:?}", instance.service, instance.address, instance.port, check.status)
 }
 
 #[test]
@@ -81,7 +77,8 @@ fn each_type_of_service_gives_its_addresses_and_follows_readiness() {
         (&json!({"k8sDenyNamespaces": ["shop"]}), &none, &none, None),
     ] {
         for (is_ready, status) in [(true, "Passing"), (false, "Critical")] {
-            let (listed, _) = synced(sync.clone(), annotations.clone(), spec.clone(), is_ready);
+            let entries = synced(sync.clone(), annotations.clone(), spec.clone(), is_ready);
+            let listed: Vec<String> = entries.iter().map(summary).collect();
             assert_eq!(
                 listed,
                 Vec::from_iter(expected.map(|text| format!("{text} {status}"))),
@@ -89,17 +86,20 @@ fn each_type_of_service_gives_its_addresses_and_follows_readiness() {
             );
         }
     }
+}
+
+#[test]
+fn a_synced_entry_has_the_services_weight_tags_and_meta() {
     let annotations = json!({"service-weight": "5", "service-tags": "a,b", "service-meta-team": "x"});
-    let Entry { node, instance, .. } = synced(none.clone(), annotations, none, true).1.remove(0);
-    assert_eq!(
-        (node.as_str(), instance.weights.passing, json!(instance.tags)),
-        ("k8s-sync-moorline-east", 5, json!(["k8s", "a", "b"]))
-    );
+    let Entry { node, instance, .. } = synced(json!({}), annotations, json!({}), true).remove(0);
+    assert_eq!(node, "k8s-sync-moorline-east");
+    assert_eq!(instance.weights.passing, 5);
+    assert_eq!(json!(instance.tags), json!(["k8s", "a", "b"]));
     let meta = ["external-source", "external-k8s-ns", "port-api", "team"].map(|key| instance.meta(key).unwrap());
     assert_eq!(meta, ["kubernetes", "shop", "80", "x"]);
 }
 
-fn plain_entries(annotations: &[(&str, &str)], adjust: impl Fn(&mut Pod)) -> Vec<Entry> {
+fn catalog_only_entries(annotations: &[(&str, &str)], adjust: impl Fn(&mut Pod)) -> Vec<Entry> {
     let mut pod = pod(&[]);
     pod.metadata
         .annotations
@@ -125,7 +125,7 @@ fn a_value_for_one_name_replaces_the_general_one() {
         ("service-meta", "team: shop,docs:http://wiki"),
         ("service-meta-orders-admin", "tier:ops"),
     ];
-    let all = plain_entries(&annotations, |_| {});
+    let all = catalog_only_entries(&annotations, |_| {});
     let summary = all.iter().map(|Entry { instance, .. }| {
         json!([instance.service, instance.port, instance.tags, instance.meta("docs"), instance.meta("tier")])
     });
@@ -139,13 +139,21 @@ fn a_value_for_one_name_replaces_the_general_one() {
 }
 
 #[test]
-fn health_leaves_out_excluded_containers_and_a_pin_ends_with_the_pod() {
-    let status = |more: (&str, &str), is_leaving: bool| {
-        let leave = |pod: &mut Pod| pod.metadata.deletion_timestamp = is_leaving.then(|| "now".into());
-        plain_entries(&[("service-names", "orders"), more], leave)[0].check.status
+fn health_leaves_out_an_excluded_container() {
+    let status_without = |container| {
+        let annotations = [("service-names", "orders"), ("container-exclude", container)];
+        catalog_only_entries(&annotations, |_| {})[0].check.status
     };
-    assert_eq!(status(("container-exclude", "other"), false), Status::Critical);
-    assert_eq!(status(("container-exclude", "log-shipper"), false), Status::Passing);
-    assert_eq!(status(("service-health-orders", "warning"), false), Status::Warning);
-    assert_eq!(status(("service-health", "passing"), true), Status::Critical);
+    assert_eq!(status_without("other"), Status::Critical);
+    assert_eq!(status_without("log-shipper"), Status::Passing);
+}
+
+#[test]
+fn a_status_that_an_annotation_fixes_holds_until_the_pod_terminates() {
+    let warning = [("service-names", "orders"), ("service-health-orders", "warning")];
+    assert_eq!(catalog_only_entries(&warning, |_| {})[0].check.status, Status::Warning);
+
+    let passing = [("service-names", "orders"), ("service-health", "passing")];
+    let terminate = |pod: &mut Pod| pod.metadata.deletion_timestamp = Some("now".into());
+    assert_eq!(catalog_only_entries(&passing, terminate)[0].check.status, Status::Critical);
 }
