@@ -24,16 +24,22 @@ fn latency(connection: &mut Connection, requests: &[Vec<u8>]) -> f64 {
     median(&requests.iter().cycle().take(500).map(timed).collect::<Vec<_>>())
 }
 
+/// How many requests a second [`CLIENTS`] connections get answered, each with `status`.
 fn rate(connect: impl Fn() -> Connection + Sync, requests: &[Vec<u8>], status: u16) -> f64 {
     let started = Instant::now();
     let period = Duration::from_secs(2);
     let client = || {
         let mut connection = connect();
-        let answered = requests.iter().cycle().take_while(|_| started.elapsed() < period).map(|request| {
+        let mut answered = 0;
+        for request in requests.iter().cycle() {
+            if started.elapsed() >= period {
+                break;
+            }
             connection.send(request);
-            assert_eq!(connection.answer().0, status);
-        });
-        answered.fold(0, |count, ()| count + 1)
+            assert_eq!(connection.answer().status, status);
+            answered += 1;
+        }
+        answered
     };
     let total: u32 = std::thread::scope(|scope| {
         [(); CLIENTS].map(|()| scope.spawn(client)).map(|one| one.join().unwrap()).iter().sum()
@@ -57,7 +63,7 @@ pub fn measure() {
     let pods = (0..10).map(|index| {
         App::new(&format!("app-{index}")).probed().annotated("service-tags", &format!("v{index}")).pod("p")
     });
-    let plain = pods
+    let uninjected = pods
         .clone()
         .map(|pod| request("POST", "/api/v1/namespaces/outside/pods?dryRun=All", &pod.to_string()))
         .collect::<Vec<_>>();
@@ -83,11 +89,11 @@ pub fn measure() {
         let mut ours = webhook();
         let mut api = Connection::to_api_server();
         let (ours, theirs): (Vec<_>, Vec<_>) =
-            (0..ROUNDS).map(|_| (latency(&mut ours, &mutate), latency(&mut api, &plain))).unzip();
+            (0..ROUNDS).map(|_| (latency(&mut ours, &mutate), latency(&mut api, &uninjected))).unzip();
         record(
             &format!("A review with {label} Services, µs"),
             &ours,
-            "A plain pod's dry-run create",
+            "An uninjected pod's dry-run create",
             &theirs,
             Target::AtMost(0.1),
         );

@@ -17,6 +17,11 @@ impl<T: Read + Write + Send> Stream for T {}
 
 pub struct Connection(BufReader<Box<dyn Stream>>);
 
+pub struct Answer {
+    pub status: u16,
+    pub body: Vec<u8>,
+}
+
 fn lab_file(name: &str) -> PathBuf {
     PathBuf::from(std::env::var_os("LAB_DIR").unwrap()).join(name)
 }
@@ -78,19 +83,36 @@ impl Connection {
         line
     }
 
-    /// The status and the body.
-    pub fn answer(&mut self) -> (u16, Vec<u8>) {
+    pub fn answer(&mut self) -> Answer {
+        // The line reads `HTTP/1.1 200 OK`.
         let status = self.line()[9..12].parse().unwrap();
         let mut length = None;
         while let Some((name, value)) = self.line().split_once(':') {
-            length = length.or(name.eq_ignore_ascii_case("content-length").then(|| value.trim().parse().unwrap()));
+            if name.eq_ignore_ascii_case("content-length") {
+                length = Some(value.trim().parse().unwrap());
+            }
         }
+
         let mut body = Vec::new();
+        match length {
+            Some(length) => self.read_into(&mut body, length),
+            None => self.read_chunks_into(&mut body),
+        }
+        Answer { status, body }
+    }
+
+    fn read_into(&mut self, body: &mut Vec<u8>, length: u64) {
+        self.0.by_ref().take(length).read_to_end(body).unwrap();
+    }
+
+    fn read_chunks_into(&mut self, body: &mut Vec<u8>) {
         loop {
-            let size = length.unwrap_or_else(|| u64::from_str_radix(self.line().trim(), 16).unwrap());
-            self.0.by_ref().take(size).read_to_end(&mut body).unwrap();
-            if length.is_some() || self.line().trim().is_empty() && size == 0 {
-                return (status, body);
+            let size = u64::from_str_radix(self.line().trim(), 16).unwrap();
+            self.read_into(body, size);
+            // A line break follows every chunk, also the empty one at the end.
+            self.line();
+            if size == 0 {
+                return;
             }
         }
     }
@@ -98,7 +120,7 @@ impl Connection {
     /// The body of an answer that must be a success.
     pub fn exchange(&mut self, request: &[u8]) -> Vec<u8> {
         self.send(request);
-        let (status, body) = self.answer();
+        let Answer { status, body } = self.answer();
         assert!(status < 300, "{status}: {}", String::from_utf8_lossy(&body));
         body
     }

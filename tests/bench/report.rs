@@ -26,7 +26,7 @@ pub fn median(samples: &[f64]) -> f64 {
     quantile(samples, 0.5)
 }
 
-/// To three figures.
+/// Rounds to three significant figures.
 fn figure(value: f64) -> String {
     let decimals = (2.0 - value.abs().log10().floor()).clamp(0.0, 3.0) as usize;
     format!("{value:.decimals$}")
@@ -57,7 +57,9 @@ pub fn publish() {
     let rows: Vec<Value> =
         std::fs::read_to_string(file("rows.jsonl")).unwrap().lines().map(|row| row.parse().unwrap()).collect();
     println!("| What | Moorline | Beside | Its figure | Ratio | Target |\n|---|---|---|---|---|---|");
-    rows.iter().for_each(|row| println!("{}", moorline_tests::text(&row["line"])));
+    for row in &rows {
+        println!("{}", moorline_tests::text(&row["line"]));
+    }
 
     let bars: Vec<(&str, f64)> =
         rows.iter().filter_map(|row| Some((row["what"].as_str()?, row["margin"].as_f64()?))).collect();

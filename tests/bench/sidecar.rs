@@ -14,6 +14,11 @@ use crate::{
 const ROUNDS: usize = 5;
 const NAMES: [&str; 4] = ["Moorline", "Envoy", "HAProxy", "consul connect proxy"];
 
+const OURS: usize = 0;
+const ALL_PEERS: [usize; 3] = [1, 2, 3];
+/// These are the sidecars that Consul's users have. HAProxy is here for its speed alone.
+const CONSULS_SIDECARS: [usize; 2] = [1, 3];
+
 /// The port on which the calling side takes plain TCP, and the processes of both sides.
 struct Pair {
     port: u16,
@@ -54,9 +59,10 @@ fn envoy(directory: &Path, from: u16, to: u16, tls: &Value, is_server: bool) -> 
         json!({"@type": typed(&format!("transport_sockets.tls.v3.{side}TlsContext")), "common_tls_context": tls});
     if is_server {
         context["require_client_certificate"] = true.into();
+        chain["transport_socket"] = json!({"name": "tls", "typed_config": context});
+    } else {
+        cluster["transport_socket"] = json!({"name": "tls", "typed_config": context});
     }
-    (if is_server { &mut chain } else { &mut cluster })["transport_socket"] =
-        json!({"name": "tls", "typed_config": context});
     let settings = json!({"static_resources": {"listeners": [{"address": address(from), "filter_chains": [chain]}], "clusters": [cluster]}});
     let file = written(directory, &format!("{from}.json"), &settings.to_string());
     Process::start(Command::new("envoy").args([
@@ -115,20 +121,50 @@ fn pairs(consul: &Consul, directory: &Path, service: &str, app: u16) -> [Pair; 4
 fn gigabits(port: u16, server: u16) -> f64 {
     let _server = Process::start(Command::new("iperf3").args(["-s", "-B", "127.0.0.1", "-p", &server.to_string()]));
     until("a run of iperf3", || {
-        let (_, printed) =
-            output(Command::new("iperf3").args(["-J", "-t2", "-c127.0.0.1", "-p", &port.to_string()]), "");
-        Some(printed.parse::<Value>().ok()?["end"]["sum_received"]["bits_per_second"].as_f64()? / 1e9)
+        let mut client = Command::new("iperf3");
+        client.args(["-J", "-t2", "-c127.0.0.1", "-p", &port.to_string()]);
+        let report: Value = output(&mut client, "").printed.parse().ok()?;
+        Some(report["end"]["sum_received"]["bits_per_second"].as_f64()? / 1e9)
     })
 }
 
-/// Requests a second, and their p99 in ms.
-fn wrk(port: u16, options: &[&str]) -> [f64; 2] {
+struct Requests {
+    per_second: f64,
+    p99_milliseconds: f64,
+}
+
+fn wrk(port: u16, options: &[&str]) -> Requests {
     let printed =
         run(Command::new("wrk").args(["-t1", "--latency", &format!("http://127.0.0.1:{port}/")]).args(options));
     let after = |label| printed.lines().find_map(|line| line.trim().strip_prefix(label)).unwrap().trim();
-    let mut units = [("us", 1e-3), ("ms", 1.0), ("s", 1e3)].into_iter();
-    let p99 = units.find_map(|(unit, scale)| Some(after("99%").strip_suffix(unit)?.parse::<f64>().ok()? * scale));
-    [after("Requests/sec:").parse().unwrap(), p99.unwrap()]
+    Requests { per_second: after("Requests/sec:").parse().unwrap(), p99_milliseconds: milliseconds(after("99%")) }
+}
+
+/// Reads a time as wrk prints it, such as `850.00us`.
+fn milliseconds(time: &str) -> f64 {
+    for (unit, scale) in [("us", 1e-3), ("ms", 1.0), ("s", 1e3)] {
+        if let Some(number) = time.strip_suffix(unit) {
+            return number.parse::<f64>().unwrap() * scale;
+        }
+    }
+    panic!("{time} has no unit")
+}
+
+/// One measure's figure from each round, for each proxy in the order of [`NAMES`].
+type Figures = [Vec<f64>; 4];
+
+/// Records our figures beside those of the best among `peers`, which are positions in [`NAMES`].
+fn record_beside_the_best(what: &str, figures: &Figures, peers: &[usize], target: Target) {
+    let by_median = |left: &&usize, right: &&usize| median(&figures[**left]).total_cmp(&median(&figures[**right]));
+    let best = match target {
+        Target::AtMost(_) => peers.iter().min_by(by_median),
+        Target::AtLeast(_) | Target::None => peers.iter().max_by(by_median),
+    };
+    let best = *best.unwrap();
+    record(what, &figures[OURS], NAMES[best], &figures[best], target);
+    for peer in ALL_PEERS {
+        println!("    {}: {}", NAMES[peer], spread(&figures[peer]));
+    }
 }
 
 pub fn measure() {
@@ -143,9 +179,9 @@ pub fn measure() {
     );
     let [webs, bulks] =
         [("web", web), ("bulk", bulk)].map(|(service, app)| pairs(&consul, directory.path(), service, app));
-    webs.iter().for_each(|pair| {
-        soon("the pair carries a request", || ureq::get(format!("http://127.0.0.1:{}", pair.port)).call().is_ok())
-    });
+    for pair in &webs {
+        soon("the pair carries a request", || get(pair.port).is_some());
+    }
 
     let idle = webs.each_ref().map(|pair| vec![pair.memory()]);
     println!("    of our idle memory, {:.2} MiB is the process's own", memory(&webs[0].processes[1], "RssAnon"));
@@ -157,31 +193,25 @@ pub fn measure() {
         }
         vec![pair.memory()]
     });
-    let mut figures: [[Vec<f64>; 4]; 4] = Default::default();
+    let mut throughput = Figures::default();
+    let mut requests = Figures::default();
+    let mut p99 = Figures::default();
+    let mut new_connections = Figures::default();
     for _ in 0..ROUNDS {
-        for index in 0..NAMES.len() {
+        for proxy in 0..NAMES.len() {
             // wrk counts the opening handshakes as a stall, so the round must dwarf them for a p99 to be of requests.
-            let [rate, p99] = wrk(webs[index].port, &["-c32", "-d10s"]);
-            let [fresh, _] = wrk(webs[index].port, &["-c8", "-d2s", "-H", "Connection: close"]);
-            let all = [gigabits(bulks[index].port, bulk), rate, p99, fresh];
-            figures.iter_mut().zip(all).for_each(|(by_proxy, figure)| by_proxy[index].push(figure));
+            let kept_alive = wrk(webs[proxy].port, &["-c32", "-d10s"]);
+            requests[proxy].push(kept_alive.per_second);
+            p99[proxy].push(kept_alive.p99_milliseconds);
+            new_connections[proxy].push(wrk(webs[proxy].port, &["-c8", "-d2s", "-H", "Connection: close"]).per_second);
+            throughput[proxy].push(gigabits(bulks[proxy].port, bulk));
         }
     }
 
-    let [gigabits, rate, p99, fresh] = &figures;
-    let rows = [
-        ("Sidecar pair, Gbit/s", gigabits, &[1, 2, 3][..], Target::AtLeast(1.15)),
-        ("Sidecar pair, requests a second", rate, &[1, 2, 3], Target::AtLeast(1.15)),
-        ("Their p99, ms", p99, &[1, 2, 3], Target::AtMost(1.0)),
-        ("New connections a second", fresh, &[1, 2, 3], Target::AtLeast(1.5)),
-        ("Sidecar when idle, MiB", &idle, &[1, 3], Target::AtMost(0.1)),
-        ("Sidecar with 1,000 connections, MiB", &loaded, &[1, 3], Target::AtMost(0.25)),
-    ];
-    for (what, by_proxy, peers, target) in rows {
-        let merit =
-            |peer: &usize| median(&by_proxy[*peer]) * if matches!(target, Target::AtMost(_)) { -1.0 } else { 1.0 };
-        let best = *peers.iter().max_by(|left, right| merit(left).total_cmp(&merit(right))).unwrap();
-        record(what, &by_proxy[0], NAMES[best], &by_proxy[best], target);
-        NAMES.iter().zip(by_proxy).skip(1).for_each(|(name, figures)| println!("    {name}: {}", spread(figures)));
-    }
+    record_beside_the_best("Sidecar pair, Gbit/s", &throughput, &ALL_PEERS, Target::AtLeast(1.15));
+    record_beside_the_best("Sidecar pair, requests a second", &requests, &ALL_PEERS, Target::AtLeast(1.15));
+    record_beside_the_best("Their p99, ms", &p99, &ALL_PEERS, Target::AtMost(1.0));
+    record_beside_the_best("New connections a second", &new_connections, &ALL_PEERS, Target::AtLeast(1.5));
+    record_beside_the_best("Sidecar when idle, MiB", &idle, &CONSULS_SIDECARS, Target::AtMost(0.1));
+    record_beside_the_best("Sidecar with 1,000 connections, MiB", &loaded, &CONSULS_SIDECARS, Target::AtMost(0.25));
 }

@@ -60,7 +60,7 @@ fn floor(rig: &Rig, consul: &Consul, api: &mut Connection, index: usize) -> Dura
             writer.exchange(&request("PUT", "/v1/catalog/register", &entry));
         });
         let started = give_address(api, &name, index);
-        assert_eq!(reader.answer().0, 200);
+        assert_eq!(reader.answer().status, 200);
         started.elapsed()
     });
     rig.namespace.remove(&format!("pods/{name}"));

@@ -49,7 +49,7 @@ impl Logins {
 fn a_logout_leaves_no_stream_behind_that_fills_consuls_log() {
     let consul = Consul::start_with_acls();
     let logins = Logins::set_up(&consul, "logout");
-    consul.intend("web", "api", "allow");
+    consul.create_intention("web", "api", "allow");
     let _api = logins.sidecar(&consul, "api", json!({"LocalServicePort": echo("api")}));
     let upstreams = json!({"Upstreams": [{"DestinationName": "api", "LocalBindPort": free_port()}]});
     let mut web = logins.sidecar(&consul, "web", upstreams);
@@ -78,7 +78,7 @@ fn another_datacenter_is_reached_once_its_anonymous_token_may_read() {
     let [home, west] = Consul::federation_with_acls();
     soon("the datacenters know each other", || home.send("GET", "catalog/nodes?dc=west", &Value::Null).is_ok());
     let logins = Logins::set_up(&home, "datacenters");
-    home.intend("web", "api", "allow");
+    home.create_intention("web", "api", "allow");
     soon("the first token has reached the second datacenter", || west.send("GET", "acl/tokens", &Value::Null).is_ok());
     let _api = Sidecar::start(&west, "api", json!({"LocalServicePort": echo("west")}), |command| {
         command.env("CONSUL_HTTP_TOKEN", ROOT_TOKEN);

@@ -49,7 +49,7 @@ fn envoy_and_our_sidecar_call_each_other_through_rollouts_and_obey_a_deny() {
     assert_has(&until("Envoy's metrics", || http_get(&format!("http://{address}:20200/metrics"))), &["envoy_cluster_"]);
 
     for (caller, source, destination) in [(&fours[0], "four", "seven"), (&sevens[0], "seven", "four")] {
-        let intention = consul.intend(source, destination, "deny");
+        let intention = consul.create_intention(source, destination, "deny");
         soon("the call is denied", || (0..4).all(|_| stage.fetch(caller, &format!("http://{destination}")).is_none()));
         consul.delete(&intention);
         soon("it is let in again", || (0..4).all(|_| stage.fetch(caller, &format!("http://{destination}")).is_some()));
@@ -149,9 +149,9 @@ fn the_conflict_is_named_for_an_envoy_pod_and_the_printed_fix_starts_it() {
     let (stage, consul) = stage("conflict");
     let ledger = envoy("ledger");
     stage.apply(&[ledger.service(), ledger.headless_service(), ledger.stateful_set(1)]);
-    let words = stage.await_last_words("ledger-0");
-    assert_has(&words, &["multiple Consul services registered for this pod", "ledger-peers  headless"]);
-    stage.cluster.shell(printed_fix(&words));
+    let message = stage.await_termination_message("ledger-0");
+    assert_has(&message, &["multiple Consul services registered for this pod", "ledger-peers  headless"]);
+    stage.cluster.shell(printed_fix(&message));
     stage.await_ready("ledger", 1);
     assert_eq!(consul.health("ledger"), ["passing"; 2]);
 }

@@ -32,8 +32,8 @@ fn await_pods_of(shop: &Namespace, injector: &str) {
 fn assert_two_services_are_told_apart(shop: &Namespace) {
     let ledger = App::new("ledger").with_spec("serviceAccountName", "clerk".into());
     shop.apply(&[traffic::account("clerk"), ledger.service(), ledger.headless_service(), ledger.pod("stray")]);
-    let words = shop.await_last_words("stray");
-    assert_has(&words, &["ledger-peers", "serviceAccountName: ledger"]);
+    let message = shop.await_termination_message("stray");
+    assert_has(&message, &["ledger-peers", "serviceAccountName: ledger"]);
     shop.remove("pods/stray");
 
     let fixed = ledger.with_spec("serviceAccountName", "ledger".into());

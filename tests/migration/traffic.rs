@@ -5,9 +5,18 @@ use std::collections::BTreeMap;
 use moorline_tests::*;
 use serde_json::{Value, json};
 
-/// The namespace, the name and the target of each app that keeps calling.
-const LOADS: [(&str, &str, &str); 3] =
-    [("lobby", "guest", "api.shop:80"), ("shop", "web", "api:80"), ("shop", "clerk-out", "desk.lobby:80")];
+/// An app that keeps calling `target`.
+struct Load {
+    namespace: &'static str,
+    name: &'static str,
+    target: &'static str,
+}
+
+const LOADS: [Load; 3] = [
+    Load { namespace: "lobby", name: "guest", target: "api.shop:80" },
+    Load { namespace: "shop", name: "web", target: "api:80" },
+    Load { namespace: "shop", name: "clerk-out", target: "desk.lobby:80" },
+];
 
 pub struct Traffic {
     cluster: Cluster,
@@ -46,7 +55,7 @@ impl Traffic {
         shop.await_ready("api", 3);
         lobby.await_ready("desk", 2);
 
-        for (namespace, name, target) in LOADS {
+        for Load { namespace, name, target } in LOADS {
             // consul-k8s starts an app beside its sidecar, so the count begins with the first answer.
             let load = format!(
                 "until timeout 2 wget -qO /dev/null http://{target}; do sleep 0.2; done; exec lab-app load {target}"
@@ -60,7 +69,7 @@ impl Traffic {
     }
 
     pub fn follow_new_pods(&mut self) {
-        for (namespace, name, _) in LOADS {
+        for Load { namespace, name, .. } in LOADS {
             let namespace = self.cluster.namespace(namespace);
             let pod = namespace.await_load(name);
             let follow = || Process::start(&mut namespace.kubectl(&["logs", "--follow", &pod, "-c", name]));
@@ -73,14 +82,15 @@ impl Traffic {
         let shop = self.cluster.namespace("shop");
         let fetch = |app: &str, url: &str| {
             let pod = shop.await_ready(app, 1).remove(0);
-            output(&mut shop.kubectl(&["exec", &pod, "-c", app, "--", "timeout", "5", "wget", "-qO-", url]), "").0 == 0
+            output(&mut shop.kubectl(&["exec", &pod, "-c", app, "--", "timeout", "5", "wget", "-qO-", url]), "").code
+                == 0
         };
         assert!(fetch("web", "http://api"));
         assert!(!fetch("clerk-out", "http://api"));
     }
 
     pub fn assert_lossless(&self) {
-        for (namespace, name, _) in LOADS {
+        for Load { namespace, name, .. } in LOADS {
             let namespace = self.cluster.namespace(namespace);
             let pod = namespace.await_ready(name, 1).remove(0);
             run(&mut namespace.kubectl(&["exec", &pod, "-c", name, "--", "touch", "/tmp/stop"]));

@@ -22,7 +22,7 @@ fn injected_for_the_plugin(name: &str, cni: Value) -> Value {
     std::fs::write(&file, values.to_string()).expect("it is writable");
     let mut inject = binary("moorline");
     inject.args(["inject", "-", "--values"]).arg(file.path());
-    let (code, printed) = output(&mut inject, &App::worker(name).pod(name).to_string());
+    let Output { code, printed } = output(&mut inject, &App::worker(name).pod(name).to_string());
     assert_eq!(code, 0, "{printed}");
     serde_saphyr::from_str(&printed).expect("a pod")
 }
@@ -85,15 +85,22 @@ fn a_pod_starts_only_when_the_plugins_rules_are_seen_to_work_in_each_family() {
     let mut marked = injected_for_the_plugin("marked", both_families.clone());
     marked["metadata"]["annotations"][key("transparent-proxy-status")] = "complete".into();
     stage.create(&marked);
-    assert_has(&stage.await_last_words_of("marked", CHECK), &["error[invalid-pod]", "has not redirected", "node node"]);
-    let (code, explained) = output(binary("moorline").args(["explain", "-n", &stage.name, "marked"]), "");
+    assert_has(
+        &stage.await_termination_message_of("marked", CHECK),
+        &["error[invalid-pod]", "has not redirected", "node node"],
+    );
+    let Output { code, printed: explained } =
+        output(binary("moorline").args(["explain", "-n", &stage.name, "marked"]), "");
     assert_eq!(code, 1);
     assert_has(&explained, &["BROKEN redirect", "connectInject.cni.enabled=false"]);
 
     // This release cannot mark the pod, and redirects IPv4 alone.
     play_plugin(&stage, "1.2");
     stage.create(&injected_for_the_plugin("half", both_families.clone()));
-    assert_has(&stage.await_last_words_of("half", CHECK), &["IPv6", "connectInject.cni.dualStack=true", "1.9"]);
+    assert_has(
+        &stage.await_termination_message_of("half", CHECK),
+        &["IPv6", "connectInject.cni.dualStack=true", "1.9"],
+    );
 
     play_plugin(&stage, "1.9");
     for name in ["whole", "whole-caller"] {

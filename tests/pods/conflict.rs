@@ -1,3 +1,5 @@
+//! A pod that several Services select.
+
 use moorline_tests::*;
 use serde_json::json;
 
@@ -12,8 +14,8 @@ fn a_stateful_set_with_two_services_waits_for_the_printed_command() {
     let books = Stage::new("books");
     assert_has(&books.apply_example("two-services.yaml"), &["Warning: [multiple-services]"]);
     let names_both = [PHRASE, "ledger        ClusterIP", "ledger-peers  headless", "label service ledger-peers"];
-    let words = books.await_last_words("ledger-0");
-    assert_has(&words, &["kubectl -n books delete pod ledger-0"]);
+    let message = books.await_termination_message("ledger-0");
+    assert_has(&message, &["kubectl -n books delete pod ledger-0"]);
     assert_has(&books.cluster.shell("kubectl -n books get pod ledger-0"), &["Init:"]);
     let described = books.cluster.shell("kubectl -n books describe pod ledger-0");
     assert_has(&described, &names_both);
@@ -33,11 +35,14 @@ fn the_conflict_fires_fifty_times_of_fifty_in_any_order() {
     let stage = Stage::alone("fifty");
     for batch in 0..5 {
         let apps: Vec<App> = (0..10).map(|index| App::new(&format!("race{batch}{index}"))).collect();
-        let objects = apps.iter().enumerate().flat_map(|(index, app)| {
-            let three = [app.stateful_set(1), app.service(), app.headless_service()];
-            ORDERS[(batch + index) % 6].map(|position| three[position].clone())
-        });
-        stage.apply(&objects.collect::<Vec<_>>());
+        let mut objects = Vec::new();
+        for (index, app) in apps.iter().enumerate() {
+            let of_this_app = [app.stateful_set(1), app.service(), app.headless_service()];
+            for position in ORDERS[(batch + index) % ORDERS.len()] {
+                objects.push(of_this_app[position].clone());
+            }
+        }
+        stage.apply(&objects);
         for App { name, .. } in &apps {
             let pod = format!("{name}-0");
             let has_decided = |log: &String| log.contains(PHRASE) || log.contains("completed");

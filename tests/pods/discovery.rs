@@ -1,4 +1,4 @@
-//! Catalog sync and plain pods.
+//! Catalog sync and catalog-only pods.
 
 use std::{net::UdpSocket, process::Command, time::Duration};
 
@@ -8,10 +8,11 @@ use simple_dns::{CLASS, Name, Packet, Question, TYPE};
 
 use crate::Stage;
 
-fn plain(name: &str) -> App {
+fn catalog_only(name: &str) -> App {
     App::new(name).outside_the_mesh().annotated("katalog-sync.wish.com/service-names", name)
 }
 
+/// How many addresses Consul's DNS has for a service.
 fn dns_answers(service: &str) -> usize {
     let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
     let mut query = Packet::new_query(1);
@@ -30,7 +31,7 @@ fn entries_at_the_nodes_address_survive_an_agent_of_its_name() {
     let stage = Stage::new("agent");
     let port = free_port();
     let on_host =
-        plain("on-host").running(&["lab-app", "serve", &port.to_string()]).with_spec("hostNetwork", true.into());
+        catalog_only("on-host").running(&["lab-app", "serve", &port.to_string()]).with_spec("hostNetwork", true.into());
     let on_host = on_host.with_container("ports", json!([{"containerPort": port}]));
     let mut services = [service("by-node-port", "on-host"), service("by-endpoint", "on-host")];
     for service in &mut services {
@@ -83,44 +84,45 @@ fn entries_at_the_nodes_address_survive_an_agent_of_its_name() {
 #[ignore = "needs the lab: make test"]
 fn a_killed_container_leaves_dns_and_returns_while_an_excluded_one_counts_for_nothing() {
     let stage = Stage::new("killed");
-    let gated = "lab-app serve 8080 & echo $! >/tmp/pid; wait; exit 1";
+    let killable = "lab-app serve 8080 & echo $! >/tmp/pid; wait; exit 1";
     let shipper = json!({"name": "shipper", "image": "busybox:lab", "command": ["lab-app", "serve", "9"],
         "readinessProbe": {"exec": {"command": ["false"]}}});
-    let mut app =
-        plain("mortal").running(&["sh", "-c", gated]).annotated("katalog-sync.wish.com/container-exclude", "shipper");
+    let mut app = catalog_only("mortal")
+        .running(&["sh", "-c", killable])
+        .annotated("katalog-sync.wish.com/container-exclude", "shipper");
     app = app.with_container(
         "readinessProbe",
         json!({"exec": {"command": ["test", "-f", "/tmp/ready"]}, "periodSeconds": 1}),
     );
     app.template["spec"]["containers"].as_array_mut().unwrap().push(shipper);
     stage.apply(&[app.with_spec("terminationGracePeriodSeconds", 1.into()).pod("mortal")]);
-    let revive =
+    let make_ready =
         || soon("it is in DNS", || stage.exec("mortal", "touch /tmp/ready").is_some() && dns_answers("mortal") == 1);
-    revive();
+    make_ready();
 
     stage.exec("mortal", "kill -9 $(cat /tmp/pid)");
     soon("it is unready", || stage.get("pods/mortal")["status"]["containerStatuses"][0]["ready"] == false);
     within(1, "it has left DNS", || dns_answers("mortal") == 0);
     assert_eq!(stage.get("pods/mortal")["status"]["phase"], "Running");
-    revive();
+    make_ready();
 }
 
 #[test]
 #[ignore = "needs the lab: make test"]
 fn without_consul_a_rollout_stalls_and_then_finishes() {
     let stage = Stage::alone("stalled");
-    let app = plain("gated");
+    let app = catalog_only("gated");
     stage.apply(&[app.deployment(2)]);
     let old = stage.await_ready("gated", 2);
     stage.cluster.shell("tests/lab/cluster kill consul");
     stage.apply(&[app.annotated("example.com/round", "2").deployment(2)]);
-    let holding = |kind| -> Vec<String> {
+    let pods_with_condition = |kind| -> Vec<String> {
         let pods = stage.pods("gated").into_iter().filter(|pod| condition(pod, kind)["status"] == "True");
         pods.map(|pod| text(&pod["metadata"]["name"]).into()).collect()
     };
-    soon("the new pod's app is up", || holding("ContainersReady").len() == 3);
-    let stalled = output(&mut stage.kubectl(&["rollout", "status", "deployment/gated", "--timeout=4s"]), "").0 != 0;
-    let ready = holding("Ready");
+    soon("the new pod's app is up", || pods_with_condition("ContainersReady").len() == 3);
+    let stalled = output(&mut stage.kubectl(&["rollout", "status", "deployment/gated", "--timeout=4s"]), "").code != 0;
+    let ready = pods_with_condition("Ready");
     stage.cluster.shell("tests/lab/cluster revive consul");
     assert!(stalled && ready == old, "{ready:?}");
 

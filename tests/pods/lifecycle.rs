@@ -1,3 +1,5 @@
+//! The sidecar through a pod's life: its start, rollouts and overload.
+
 use moorline_tests::*;
 use serde_json::json;
 
@@ -26,35 +28,49 @@ fn ten_rolling_updates_and_a_scale_down_fail_no_request() {
 
 #[test]
 #[ignore = "needs the lab: make test"]
-fn an_init_container_reaches_the_mesh_and_the_metrics_show_it() {
+fn an_init_container_reaches_the_mesh_and_cannot_stop_the_sidecar() {
+    let stage = Stage::new("migration");
+    let database = App::new("database");
+    stage.apply(&[database.service()]);
+    stage.start(&[&database]);
+
+    let calls = "wget -qO- http://database && wget -qO- http://127.0.0.1:20600/graceful_shutdown && wget -qO- http://127.0.0.1:9000";
+    let migration = json!([{"name": "migrate", "image": "busybox:lab", "command": ["sh", "-c", calls]}]);
+    let migrator = App::worker("migrator")
+        .annotated("connect-service-upstreams", "database:9000")
+        .with_spec("initContainers", migration)
+        .with_spec("restartPolicy", "Never".into());
+    stage.start(&[&migrator]);
+
+    assert_eq!(stage.log("migrator", "migrate"), "hello from database port 8080\n".repeat(2));
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn the_address_in_the_prometheus_annotations_gives_the_apps_metrics_and_the_sidecars() {
     let stage = Stage::new("measured");
     let store = App::new("store").annotated("enable-metrics", "true").annotated("enable-metrics-merging", "true");
-    stage.apply(&[store.service(), store.pod("store")]);
-    stage.await_ready("store", 1);
-    let calls =
-        ["store", "127.0.0.1:20600/graceful_shutdown", "127.0.0.1:9000"].map(|to| format!("wget -qO- http://{to}"));
-    let calls = calls.join(" && ");
-    let client = App::worker("migrator").annotated("connect-service-upstreams", "store:9000");
-    let migration = json!([{"name": "migrate", "image": "busybox:lab", "command": ["sh", "-c", calls]}]);
-    stage.apply(&[client
-        .with_spec("initContainers", migration)
-        .with_spec("restartPolicy", "Never".into())
-        .pod("migrator")]);
-    stage.await_ready("migrator", 1);
-    assert_eq!(stage.log("migrator", "migrate"), "hello from store port 8080\n".repeat(2));
+    stage.apply(&[store.service()]);
+    stage.start(&[&store]);
+    stage.start(&[&App::worker("shopper")]);
 
-    let pod = stage.get("pods/store");
-    let address = text(&pod["status"]["podIP"]);
-    let marks = &pod["metadata"]["annotations"];
-    assert_eq!(stage.fetch("migrator", &format!("http://{address}:20000")), None);
-    let url = format!("http://{address}:{}{}", text(&marks["prometheus.io/port"]), text(&marks["prometheus.io/path"]));
+    let address = stage.address("store");
+    for _ in 0..2 {
+        assert!(stage.fetch("shopper", "http://store").is_some());
+    }
+    // The sidecar's own port is not redirected, so this is plaintext and fails the handshake.
+    assert_eq!(stage.fetch("shopper", &format!("http://{address}:20000")), None);
+
+    let annotations = &stage.get("pods/store")["metadata"]["annotations"];
+    let port = text(&annotations["prometheus.io/port"]);
+    let path = text(&annotations["prometheus.io/path"]);
     assert_has(
-        &stage.fetch("migrator", &url).unwrap(),
+        &stage.fetch("shopper", &format!("http://{address}:{port}{path}")).unwrap(),
         &[
             "hello from store",
             "moorline_sidecar_app_metrics_up 1",
-            r#"moorline_sidecar_connections_total{direction="inbound",peer="migrator"} 2"#,
-            r#"moorline_sidecar_sent_bytes_total{direction="inbound",peer="migrator"} 1"#,
+            r#"moorline_sidecar_connections_total{direction="inbound",peer="shopper"} 2"#,
+            r#"moorline_sidecar_sent_bytes_total{direction="inbound",peer="shopper"} 1"#,
             r#"moorline_sidecar_connection_failures_total{direction="inbound",peer="",reason="handshake"} 1"#,
             r#"moorline_sidecar_certificate_expiry_timestamp_seconds{service="store"}"#,
         ],
@@ -80,6 +96,7 @@ fn stalled_handshakes_and_a_flood_disturb_no_other_caller_and_memory_stays_bound
     stage.assert_lossless("patient", "patient");
     let peak = stage.exec("besieged", "grep VmHWM /proc/$(pidof moorline-sidecar)/status").unwrap();
     println!("{peak}");
-    assert!(peak.split_whitespace().nth(1).unwrap().parse::<u32>().unwrap() < 100 << 10, "{peak}");
+    let peak_kibibytes: u32 = peak.split_whitespace().nth(1).unwrap().parse().unwrap();
+    assert!(peak_kibibytes < 100 * 1024, "{peak}");
     assert_eq!(stage.get("pods/besieged")["status"]["initContainerStatuses"][1]["restartCount"], 0);
 }

@@ -21,20 +21,24 @@ struct Stage {
     _turn: Turn,
 }
 
-/// Shared or sole use of the node.
-type Turn = (Option<RwLockReadGuard<'static, ()>>, Option<RwLockWriteGuard<'static, ()>>);
+/// A test's hold on the node, which lasts until it is dropped.
+enum Turn {
+    Shared { _guard: RwLockReadGuard<'static, ()> },
+    Alone { _guard: RwLockWriteGuard<'static, ()> },
+}
 static NODE: RwLock<()> = RwLock::new(());
 
 impl Stage {
     fn new(name: &str) -> Self {
-        let turn = NODE.read().unwrap_or_else(PoisonError::into_inner);
-        Self::with_turn(name, (Some(turn), None))
+        let guard = NODE.read().unwrap_or_else(PoisonError::into_inner);
+        Self::with_turn(name, Turn::Shared { _guard: guard })
     }
 
-    /// For a test that would starve the others, some of which hold the product to a time.
+    /// Waits until no other test runs. It is for a test that would starve the others, some of which hold the product to a
+    /// time.
     fn alone(name: &str) -> Self {
-        let turn = NODE.write().unwrap_or_else(PoisonError::into_inner);
-        Self::with_turn(name, (None, Some(turn)))
+        let guard = NODE.write().unwrap_or_else(PoisonError::into_inner);
+        Self::with_turn(name, Turn::Alone { _guard: guard })
     }
 
     fn with_turn(name: &str, turn: Turn) -> Self {

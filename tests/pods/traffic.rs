@@ -1,3 +1,5 @@
+//! Registration and calls, for the usual kinds of workload.
+
 use moorline_tests::*;
 use serde_json::{Value, json};
 
@@ -9,12 +11,12 @@ fn web_and_a_job_call_api_as_intentions_allow() {
     let shop = Stage::new("shop");
     shop.apply_example("web-and-api.yaml");
     let web = shop.await_ready("web", 1).remove(0);
-    let _ = shop.await_ready("api", 1);
+    shop.await_ready("api", 1);
     assert_eq!([shop.consul.health("web"), shop.consul.health("api")].concat(), ["passing"; 4]);
     let call = || shop.fetch(&web, "http://api");
     assert_eq!(until("api answers", call), "hello from api\n");
 
-    let intention = shop.consul.intend("web", "api", "deny");
+    let intention = shop.consul.create_intention("web", "api", "deny");
     within(1, "a deny intention stops new connections", || call().is_none());
     shop.consul.delete(&intention);
     within(1, "removing it lets them through", || call().is_some());
@@ -71,7 +73,8 @@ fn a_multi_port_pod_serves_both_of_its_names() {
 fn explain_finds_the_chart_and_reaches_a_consul_in_the_cluster() {
     let stage = Stage::new("tunnel");
     let app = App::new("curious");
-    let door = App::new("door").annotated("connect-inject", "false").running(&[
+    // The lab's Consul runs outside the cluster. This pod stands for one inside, and passes connections on.
+    let relay = App::new("relay").annotated("connect-inject", "false").running(&[
         "nc",
         "-ll",
         "-p",
@@ -81,22 +84,24 @@ fn explain_finds_the_chart_and_reaches_a_consul_in_the_cluster() {
         "10.10.0.1",
         "8500",
     ]);
-    stage.apply(&[app.service(), app.deployment(1), door.service(), door.pod("door")]);
+    stage.apply(&[app.service(), app.deployment(1), relay.service(), relay.pod("relay")]);
     stage.await_ready("curious", 1);
-    stage.await_ready("door", 1);
+    stage.await_ready("relay", 1);
     let arguments = ["explain", "-n", "tunnel", "deploy/curious"];
     assert_has(&run(binary("moorline").args(arguments)), &["ok     Consul       curious at 10.244.", "ok     gate"]);
 
     // Outside the cluster this name does not resolve, so only a port-forward can have reached it.
-    let through_door = || {
+    let explain_through_the_relay = || {
         output(
             binary("moorline").args(arguments).args(["--values", "-"]),
-            "consul: {address: 'http://door.tunnel.svc'}",
+            "consul: {address: 'http://relay.tunnel.svc'}",
         )
-        .1
+        .printed
     };
-    soon("Consul is read through a port-forward", || through_door().contains("ok     Consul       curious at 10.244."));
-    let (_, listed) =
-        output(binary("moorline").args(["purge", "--values", "-"]), "consul: {address: 'http://door.tunnel.svc'}");
+    soon("Consul is read through a port-forward", || {
+        explain_through_the_relay().contains("ok     Consul       curious at 10.244.")
+    });
+    let Output { printed: listed, .. } =
+        output(binary("moorline").args(["purge", "--values", "-"]), "consul: {address: 'http://relay.tunnel.svc'}");
     assert_has(&listed, &["would remove the node"]);
 }

@@ -13,14 +13,13 @@ fn hello(pod: &str, port: u16) -> String {
 
 #[test]
 #[ignore = "needs the lab: make test"]
-fn the_mesh_is_encrypted_outsiders_are_refused_and_the_rest_passes_through() {
+fn a_call_into_the_mesh_is_encrypted_at_every_address_and_an_outsider_is_refused() {
     let stage = Stage::new("bridge");
     let vault = App::new("vault");
     let caller = App::worker("teller");
     let kiosk = App::new("kiosk").outside_the_mesh();
-    let recluse = App::worker("recluse").annotated("moorline.dev/mesh-destinations-only", "true");
     stage.apply(&[vault.service(), kiosk.service()]);
-    stage.start(&[&vault, &caller, &kiosk, &recluse]);
+    stage.start(&[&vault, &caller, &kiosk]);
 
     let capture = Process::start(
         Command::new("sh")
@@ -29,9 +28,9 @@ fn the_mesh_is_encrypted_outsiders_are_refused_and_the_rest_passes_through() {
     capture.await_log("listening on");
     assert_eq!(stage.await_answer("teller", "http://vault"), hello("vault", 8080));
     let addresses = stage.get("pods/vault")["status"]["podIPs"].clone();
-    for host in
-        [text(&addresses[0]["ip"]).into(), format!("[{}]", text(&addresses[1]["ip"])), "vault.service.consul".into()]
-    {
+    let ipv4 = text(&addresses[0]["ip"]);
+    let ipv6 = format!("[{}]", text(&addresses[1]["ip"]));
+    for host in [ipv4, &ipv6, "vault.service.consul"] {
         assert_eq!(stage.await_answer("teller", &format!("http://{host}:8080")), hello("vault", 8080));
         assert_eq!(stage.fetch("kiosk", &format!("http://{host}:8080")), None);
     }
@@ -41,19 +40,42 @@ fn the_mesh_is_encrypted_outsiders_are_refused_and_the_rest_passes_through() {
     assert!(capture.log().contains("vault.default.dc1.internal") && !capture.log().contains("hello from vault"));
 
     assert_eq!(stage.fetch("kiosk", "http://vault"), None);
-    assert!(stage.fetch("teller", "http://10.10.0.1:8500/v1/status/leader").is_some());
-    assert_eq!(stage.await_answer("recluse", "http://vault"), hello("vault", 8080));
-    assert_eq!(stage.fetch("recluse", "http://kiosk"), None);
-    for unknown in ["10.244.0.250", "10.96.255.250"] {
-        assert_eq!(stage.fetch("teller", &format!("http://{unknown}")), None);
-        assert_has(
-            &stage.log("teller", "moorline-sidecar"),
-            &[&format!("{unknown}:80: it is in the cluster's ranges")],
-        );
-    }
+
     let explained =
         run(binary("moorline").args(["explain", "-n", "bridge", "teller"]).env("CONSUL_HTTP_ADDR", "127.0.0.1:8500"));
     assert_has(&explained, &["): outside the mesh", "): mTLS to vault on port 80: 1 of 1 instances passing"]);
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn a_call_out_of_the_cluster_passes_and_one_to_an_unknown_address_inside_is_refused() {
+    let stage = Stage::new("unknown-addresses");
+    stage.start(&[&App::worker("wanderer")]);
+
+    stage.await_answer("wanderer", "http://10.10.0.1:8500/v1/status/leader");
+    // One is in the pods' range, and one in the Services'.
+    for unknown in ["10.244.0.250", "10.96.255.250"] {
+        assert_eq!(stage.fetch("wanderer", &format!("http://{unknown}")), None);
+        assert_has(
+            &stage.log("wanderer", "moorline-sidecar"),
+            &[&format!("{unknown}:80: it is in the cluster's ranges")],
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn a_pod_with_mesh_destinations_only_calls_nothing_outside_the_mesh() {
+    let stage = Stage::new("mesh-only");
+    let cloister = App::new("cloister");
+    let market = App::new("market").outside_the_mesh();
+    let recluse = App::worker("recluse").annotated("moorline.dev/mesh-destinations-only", "true");
+    stage.apply(&[cloister.service(), market.service()]);
+    stage.start(&[&cloister, &market, &recluse]);
+
+    assert_eq!(stage.await_answer("recluse", "http://cloister"), hello("cloister", 8080));
+    assert_eq!(stage.await_answer("cloister", "http://market"), hello("market", 8080));
+    assert_eq!(stage.fetch("recluse", "http://market"), None);
 }
 
 #[test]
@@ -81,25 +103,27 @@ fn every_port_is_carried_but_only_the_registered_one_reaches_loopback() {
     assert_eq!(stage.exec("clerk", calls).unwrap(), (hello("depot-0", 8080) + &hello("depot-0", 9090)).repeat(4));
     assert_eq!(stage.await_answer("depot-0", "http://depot-first:90"), hello("depot-0", 9090));
 
-    let answers = |caller, pod, ports: &[u16]| -> Vec<u16> {
+    let open_ports = |caller, pod, ports: &[u16]| -> Vec<u16> {
         let address = stage.address(pod);
-        let answered = |port: &u16| {
-            stage
-                .fetch(caller, &format!("http://{address}:{port}"))
-                .inspect(|said| assert_eq!(*said, hello(pod, *port)))
-        };
-        ports.iter().copied().filter(|port| answered(port).is_some()).collect()
+        let mut answering = Vec::new();
+        for &port in ports {
+            if let Some(answer) = stage.fetch(caller, &format!("http://{address}:{port}")) {
+                assert_eq!(answer, hello(pod, port));
+                answering.push(port);
+            }
+        }
+        answering
     };
-    assert_eq!(answers("clerk", "depot-1", &[8080, 9090, 9091, 9100, 7000, 15001, 20600]), [8080, 9090, 9100]);
-    assert_eq!(answers("stranger", "depot-1", &[8080, 9090, 9100]), [9100]);
-    assert_eq!(answers("clerk", "direct", &[8080, 9090]), [8080]);
-    stage.consul.intend("clerk", "depot", "deny");
-    soon("an intention covers every port", || answers("clerk", "depot-1", &[9090]).is_empty());
+    assert_eq!(open_ports("clerk", "depot-1", &[8080, 9090, 9091, 9100, 7000, 15001, 20600]), [8080, 9090, 9100]);
+    assert_eq!(open_ports("stranger", "depot-1", &[8080, 9090, 9100]), [9100]);
+    assert_eq!(open_ports("clerk", "direct", &[8080, 9090]), [8080]);
+    stage.consul.create_intention("clerk", "depot", "deny");
+    soon("an intention covers every port", || open_ports("clerk", "depot-1", &[9090]).is_empty());
 }
 
 #[test]
 #[ignore = "needs the lab: make test"]
-fn exclusions_bypass_the_proxy_and_a_permissive_service_takes_both_kinds_of_caller() {
+fn each_kind_of_exclusion_reaches_a_permissive_service_without_the_proxy() {
     let stage = Stage::new("exclusions");
     let open = App::worker("lenient")
         .running(&["lab-app", "serve", "8080", "9090"])
@@ -116,7 +140,7 @@ fn exclusions_bypass_the_proxy_and_a_permissive_service_takes_both_kinds_of_call
     // The intention stops whoever goes through the mesh, and so shows who does not.
     let reaches = |caller| [8080, 9090].map(|port| stage.fetch(caller, &format!("http://{address}:{port}")).is_some());
     soon("the mesh gets in", || reaches("inside") == [true; 2]);
-    stage.consul.intend("*", "lenient", "deny");
+    stage.consul.create_intention("*", "lenient", "deny");
     soon("the mesh is denied", || reaches("inside") == [false; 2]);
     assert_eq!(["by-user", "by-port", "by-network"].map(reaches), [[true; 2]; 3]);
 }
@@ -124,33 +148,60 @@ fn exclusions_bypass_the_proxy_and_a_permissive_service_takes_both_kinds_of_call
 #[test]
 #[ignore = "needs the lab: make test"]
 fn probes_of_every_kind_reflect_the_app_and_open_nothing_else() {
+    struct Probed {
+        /// The argument of `lab-app serve`.
+        serves: &'static str,
+        kind: &'static str,
+        handler: Value,
+        /// A shell line that makes the probe fail.
+        fault: &'static str,
+    }
     let stage = Stage::new("probes");
     let headers = json!([{"name": "X-Probe", "value": "yes"}]);
-    let handlers = [
-        ("8080", "httpGet", json!({"port": "http", "path": "/probe?deep=1", "httpHeaders": headers})),
-        ("tls:8443", "httpGet", json!({"port": 8443, "scheme": "HTTPS"})),
-        ("grpc:9000", "grpc", json!({"port": 9000, "service": "deep"})),
-        ("7000", "tcpSocket", json!({"port": 7000})),
+    let turn_unready = "touch /tmp/unready";
+    let cases = [
+        Probed {
+            serves: "8080",
+            kind: "httpGet",
+            handler: json!({"port": "http", "path": "/probe?deep=1", "httpHeaders": headers}),
+            fault: turn_unready,
+        },
+        Probed {
+            serves: "tls:8443",
+            kind: "httpGet",
+            handler: json!({"port": 8443, "scheme": "HTTPS"}),
+            fault: turn_unready,
+        },
+        Probed {
+            serves: "grpc:9000",
+            kind: "grpc",
+            handler: json!({"port": 9000, "service": "deep"}),
+            fault: turn_unready,
+        },
+        Probed { serves: "7000", kind: "tcpSocket", handler: json!({"port": 7000}), fault: "kill $(cat /tmp/pid)" },
     ];
-    let containers = handlers.iter().enumerate().map(|(index, (port, kind, handler))| {
-        let command = format!("lab-app serve {port} & echo $! >/tmp/pid; exec sleep 600");
-        let mut container = json!({"name": format!("c{index}"), "image": "busybox:lab", "command": ["sh", "-c", command],
-            "readinessProbe": {*kind: handler, "periodSeconds": 1, "failureThreshold": 1, "timeoutSeconds": 5}});
-        container["ports"] = if index == 0 { json!([{"name": "http", "containerPort": 8080}]) } else { Value::Null };
-        container
-    });
-    let app = App::worker("probed").with_spec("containers", containers.collect());
+    let mut containers = Vec::new();
+    for (index, case) in cases.iter().enumerate() {
+        let command = format!("lab-app serve {} & echo $! >/tmp/pid; exec sleep 600", case.serves);
+        let probe = json!({case.kind: case.handler, "periodSeconds": 1, "failureThreshold": 1, "timeoutSeconds": 5});
+        let mut container = json!({"name": format!("c{index}"), "image": "busybox:lab", "readinessProbe": probe});
+        container["command"] = json!(["sh", "-c", command]);
+        containers.push(container);
+    }
+    containers[0]["ports"] = json!([{"name": "http", "containerPort": 8080}]);
+    let app = App::worker("probed").with_spec("containers", containers.into());
     stage.start(&[&app.with_spec("terminationGracePeriodSeconds", 1.into()), &App::new("snoop").outside_the_mesh()]);
     assert_eq!(stage.fetch("snoop", &format!("http://{}:20400/admin", stage.address("probed"))).unwrap(), "");
 
-    for (index, fault) in ["touch /tmp/unready"; 3].into_iter().chain(["kill $(cat /tmp/pid)"]).enumerate() {
-        run(&mut stage.kubectl(&["exec", "probed", "-c", &format!("c{index}"), "--", "sh", "-c", fault]));
+    let mut expected = [true; 4];
+    for (index, case) in cases.iter().enumerate() {
+        run(&mut stage.kubectl(&["exec", "probed", "-c", &format!("c{index}"), "--", "sh", "-c", case.fault]));
+        expected[index] = false;
         soon("just that container turns unready", || {
             let pod = stage.get("pods/probed");
-            items(&pod["status"]["containerStatuses"])
-                .iter()
-                .map(|status| status["ready"] == true)
-                .eq((0..4).map(|other| other > index))
+            let statuses = items(&pod["status"]["containerStatuses"]);
+            let is_ready: Vec<bool> = statuses.iter().map(|status| status["ready"] == true).collect();
+            is_ready == expected
         });
     }
 }
@@ -190,6 +241,6 @@ fn a_rerun_of_connect_init_leaves_the_same_rules() {
         .env("MOORLINE_DATA_DIR", directory.path());
     run(&mut rerun);
     // Outside the pod's files, it finds another name server.
-    let but_dns = |rules: String| rules.lines().filter(|line| !line.contains(":8600")).collect::<String>();
-    assert_eq!(but_dns(rules()), but_dns(before));
+    let without_dns = |rules: String| rules.lines().filter(|line| !line.contains(":8600")).collect::<String>();
+    assert_eq!(without_dns(rules()), without_dns(before));
 }

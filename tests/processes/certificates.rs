@@ -1,48 +1,63 @@
+//! The webhook's certificate: the CA that the replicas make, or a certificate that the user provides.
+
 use moorline_tests::*;
 use serde_json::{Value, json};
 
+/// The CA's certificate as the Secret has it, in base64.
+fn stored_ca(rig: &Rig) -> Value {
+    rig.namespace.get("secrets/moorline-ca")["data"]["ca.crt"].take()
+}
+
 #[test]
 #[ignore = "needs the lab: make test"]
-fn replicas_share_one_ca_and_repair_what_is_reset() {
+fn replicas_that_start_together_share_one_ca_and_elect_one_leader() {
     let consul = Consul::start();
     let mut rig = Rig::new("certs", &consul);
-    let cluster = rig.namespace.cluster.clone();
-    let paths = ["mutating", "validating"]
-        .map(|kind| format!("/apis/admissionregistration.k8s.io/v1/{kind}webhookconfigurations/moorline-certs"));
-    let hook = |path: &str| cluster.send("GET", path, &Value::Null).unwrap()["webhooks"][0].clone();
-    let stored = |rig: &Rig| rig.namespace.get("secrets/moorline-ca")["data"]["ca.crt"].clone();
-
-    // Three replicas race for a Secret that is not there.
     rig.server = None;
     rig.namespace.remove("secrets/moorline-ca");
+
     let replicas = [free_port(), free_port(), free_port()].map(|port| rig.replica(port));
     soon("every replica is ready", || replicas.iter().all(|replica| replica.status("readyz").is_some()));
-    let ca = stored(&rig);
-    cluster.shell(&format!("echo {} | base64 -d >{}/ca.crt", text(&ca), rig.directory.path().display()));
+
+    let cluster = &rig.namespace.cluster;
+    let ca_file = rig.directory.path().join("ca.crt").display().to_string();
+    cluster.shell(&format!("echo {} | base64 -d >{ca_file}", text(&stored_ca(&rig))));
     for replica in &replicas {
-        cluster.shell(&format!(
-            "curl -sS --cacert {}/ca.crt https://127.0.0.1:{}",
-            rig.directory.path().display(),
-            replica.port
-        ));
+        cluster.shell(&format!("curl -sS --cacert {ca_file} https://127.0.0.1:{}", replica.port));
     }
-    let leaders =
-        || replicas.iter().filter(|replica| replica.status("metrics").unwrap().contains("\nmoorline_leader 1")).count();
+    let leads = |replica: &&Server| replica.status("metrics").unwrap().contains("\nmoorline_leader 1");
+    let leaders = || replicas.iter().filter(leads).count();
     soon("one replica leads", || leaders() > 0);
     assert_eq!(leaders(), 1);
+}
 
-    for path in &paths {
-        cluster
-            .send(
-                "PATCH",
-                path,
-                &json!({"webhooks": [{"name": hook(path)["name"], "clientConfig": {"caBundle": null}}]}),
-            )
-            .unwrap();
-        within(2, "caBundle is repaired", || hook(path)["clientConfig"]["caBundle"] == ca);
+#[test]
+#[ignore = "needs the lab: make test"]
+fn a_ca_bundle_that_is_reset_is_repaired() {
+    let consul = Consul::start();
+    let rig = Rig::new("ca-bundle", &consul);
+    let cluster = &rig.namespace.cluster;
+    let ca = stored_ca(&rig);
+
+    for kind in ["mutating", "validating"] {
+        let path = format!("/apis/admissionregistration.k8s.io/v1/{kind}webhookconfigurations/moorline-ca-bundle");
+        let webhook = || cluster.send("GET", &path, &Value::Null).unwrap()["webhooks"][0].take();
+        let reset = json!({"webhooks": [{"name": webhook()["name"], "clientConfig": {"caBundle": null}}]});
+        cluster.send("PATCH", &path, &reset).unwrap();
+        within(2, "caBundle is repaired", || webhook()["clientConfig"]["caBundle"] == ca);
     }
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn a_deleted_secret_is_stored_again_with_the_same_ca() {
+    let consul = Consul::start();
+    let rig = Rig::new("lost-ca", &consul);
+    let ca = stored_ca(&rig);
+    assert!(ca.is_string());
+
     rig.namespace.remove("secrets/moorline-ca");
-    soon("the same CA is stored again", || stored(&rig) == ca);
+    soon("the same CA is stored again", || stored_ca(&rig) == ca);
 }
 
 #[test]

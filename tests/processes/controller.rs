@@ -1,3 +1,5 @@
+//! The controller: what it writes to Consul's catalog as pods, Services and nodes change.
+
 use moorline_tests::*;
 use serde_json::{Value, json};
 
@@ -6,6 +8,7 @@ use crate::other_lab::OtherLab;
 const PASSING: [&str; 2] = ["passing"; 2];
 const CRITICAL: [&str; 2] = ["critical"; 2];
 
+/// The names of Moorline's nodes in the catalog.
 fn nodes(consul: &Consul) -> Vec<String> {
     items(&consul.get("catalog/nodes?node-meta=managed-by:moorline"))
         .iter()
@@ -21,49 +24,86 @@ fn assert_quiet(rig: &Rig) {
 
 #[test]
 #[ignore = "needs the lab: make test"]
-fn health_follows_the_pod_its_gates_and_its_node() {
+fn an_entry_has_the_pods_address_port_and_tags_and_its_real_uid() {
     let consul = Consul::start();
-    let rig = Rig::new("health", &consul);
+    let rig = Rig::new("entry", &consul);
     let app =
         App::new("orders").annotated("service-tags", "blue, $POD_NAME").annotated("service-meta-pod-uid", "forged");
     let pod = rig.deploy(&app);
+
     assert_eq!(consul.health("orders"), PASSING);
     let entry = &consul.instances("orders")[0]["Service"];
-    assert_eq!(
-        (&entry["Address"], &entry["Port"], &entry["Tags"]),
-        (&pod["status"]["podIP"], &json!(8080), &json!(["blue", "orders-0"]))
-    );
+    assert_eq!(entry["Address"], pod["status"]["podIP"]);
+    assert_eq!(entry["Port"], 8080);
+    assert_eq!(entry["Tags"], json!(["blue", "orders-0"]));
     assert_eq!(entry["Meta"]["pod-uid"], pod["metadata"]["uid"]);
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn health_follows_the_pod_and_its_node() {
+    let consul = Consul::start();
+    let rig = Rig::new("health", &consul);
+    rig.deploy(&App::new("orders"));
 
     rig.set_ready("orders-0", false);
     consul.await_health("orders", &CRITICAL);
     rig.set_ready("orders-0", true);
     consul.await_health("orders", &PASSING);
+
     rig.set_node_ready(false);
     consul.await_health("orders", &CRITICAL);
     rig.set_node_ready(true);
     consul.await_health("orders", &PASSING);
+
     rig.namespace.send("DELETE", "pods/orders-0", &json!({"gracePeriodSeconds": 600})).unwrap();
     consul.await_health("orders", &CRITICAL);
     assert_eq!(consul.instances("orders")[0]["Checks"][0]["Output"], "Pod \"health/orders-0\" is terminating");
     rig.namespace.remove("pods/orders-0");
     consul.await_health("orders", &[]);
+    assert_quiet(&rig);
+}
 
-    // Pods that are gone before they could be registered, in every order of their steps.
+#[test]
+#[ignore = "needs the lab: make test"]
+fn pods_that_are_gone_at_once_leave_no_entry_and_no_warning() {
+    let consul = Consul::start();
+    let rig = Rig::new("brief", &consul);
+    let app = App::new("orders");
+    rig.namespace.create(&app.service());
+
+    // The rounds differ in how often the pod's readiness changes before it goes, and in how it starts.
     for round in 0..12 {
         let name = format!("brief-{round}");
         rig.schedule(&app, &name);
-        (0..round % 4).for_each(|step| rig.set_ready(&name, (step + round) % 2 == 0));
+        for step in 0..round % 4 {
+            rig.set_ready(&name, (step + round) % 2 == 0);
+        }
         rig.namespace.remove(&format!("pods/{name}"));
     }
-    rig.schedule(&app.with_spec("readinessGates", json!([{"conditionType": "example.com/warm"}])), "gated");
+
+    // Once the controller has registered a later pod, it has seen all of those.
+    rig.schedule(&app, "last");
+    rig.set_ready("last", true);
+    rig.await_gate("last", "Registered");
+    consul.await_health("orders", &PASSING);
+    assert_quiet(&rig);
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn a_pod_is_critical_until_its_other_readiness_gates_are_open() {
+    let consul = Consul::start();
+    let rig = Rig::new("other-gate", &consul);
+    let app = App::new("orders").with_spec("readinessGates", json!([{"conditionType": "example.com/warm"}]));
+    rig.namespace.create(&app.service());
+    rig.schedule(&app, "gated");
     rig.set_ready("gated", true);
     rig.await_gate("gated", "Ok");
     consul.await_health("orders", &CRITICAL);
-    rig.namespace.patch(
-        "pods/gated/status",
-        &json!({"status": {"conditions": [{"type": "example.com/warm", "status": "True"}]}}),
-    );
+
+    let warm = json!({"status": {"conditions": [{"type": "example.com/warm", "status": "True"}]}});
+    rig.namespace.patch("pods/gated/status", &warm);
     rig.await_gate("gated", "Registered");
     consul.await_health("orders", &PASSING);
     assert_quiet(&rig);
@@ -192,16 +232,17 @@ fn two_clusters_with_the_same_names_leave_each_other_alone() {
         clusters.map(|cluster| Rig::in_cluster(&cluster, "twin", &consul.url, json!({"clusterId": ""})));
     first.deploy(&App::new("api"));
     let uid = second.deploy(&App::new("api"))["metadata"]["uid"].clone();
-    assert_eq!((consul.health("api"), nodes(&consul).len()), (vec!["passing".to_owned(); 4], 2));
-    let mut seconds = consul.instances("api");
-    seconds.retain(|instance| instance["Service"]["Meta"]["pod-uid"] == uid);
+    assert_eq!(consul.health("api"), ["passing"; 4]);
+    assert_eq!(nodes(&consul).len(), 2);
+    let mut of_the_second = consul.instances("api");
+    of_the_second.retain(|instance| instance["Service"]["Meta"]["pod-uid"] == uid);
 
     first.server = None;
     first.namespace.remove("pods/api-0");
     first.namespace.cluster.send("DELETE", "/api/v1/nodes/twin", &Value::Null).unwrap();
     first.start();
     soon("the first cluster's node is gone", || nodes(&consul).len() == 1);
-    assert_eq!(consul.instances("api"), seconds);
+    assert_eq!(consul.instances("api"), of_the_second);
     assert!(!second.server().process.log().contains("deregistered"));
 }
 

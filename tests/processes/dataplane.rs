@@ -3,7 +3,8 @@
 use moorline_tests::*;
 use serde_json::{Value, json};
 
-/// Of those that consul-dataplane 1.2.8 defines. It refuses a flag that it does not know, and ignores such a variable.
+/// These are among the flags and variables that consul-dataplane 1.2.8 defines. It refuses a flag that it does not know,
+/// and ignores such a variable.
 const FLAGS: &str = "addresses ca-certs consul-dns-bind-addr consul-dns-bind-port credential-type \
     envoy-admin-bind-address envoy-admin-bind-port envoy-concurrency envoy-ready-bind-address \
     envoy-ready-bind-port graceful-port graceful-shutdown-path grpc-port log-json log-level login-auth-method \
@@ -19,7 +20,7 @@ fn envoy(name: &str) -> App {
     App::new(name).annotated("moorline.dev/sidecar", "dataplane")
 }
 
-/// Gives its arguments.
+/// Checks that consul-dataplane knows every flag and variable of the container, and gives its arguments as one line.
 #[track_caller]
 fn assert_defined(container: &Value) -> String {
     let arguments: Vec<&str> = items(&container["args"]).iter().map(text).collect();
@@ -84,7 +85,7 @@ fn with_every_setting_the_pod_is_admitted_and_its_arguments_are_defined() {
 
 #[test]
 #[ignore = "needs the lab: make test"]
-fn its_registration_and_its_files_are_what_it_reads() {
+fn its_registration_has_envoys_settings_and_exposes_the_probes() {
     let consul = Consul::start();
     let rig = Rig::new("envoy", &consul);
     let app = envoy("seven").annotated("transparent-proxy", "true").annotated("enable-metrics", "true").probed();
@@ -94,13 +95,20 @@ fn its_registration_and_its_files_are_what_it_reads() {
     assert_eq!(json!(config), json!(["0.0.0.0:20200", 9000, {"a": ["b"]}]));
     let exposed = &proxy["Expose"]["Paths"][0];
     assert_eq!(json!([exposed["ListenerPort"], exposed["LocalPathPort"], exposed["Path"]]), json!([20400, 8080, "/"]));
+}
 
+#[test]
+#[ignore = "needs the lab: make test"]
+fn each_envoy_of_a_multi_port_pod_is_told_its_own_proxy_and_node() {
+    let consul = Consul::start();
+    let rig = Rig::new("two-envoys", &consul);
     rig.namespace.create(&service("twin-admin", "twin"));
     let pod = rig.deploy(
         &envoy("twin").annotated("connect-service", "twin,twin-admin").annotated("connect-service-port", "80,81"),
     );
     if !consul_is_at_least(1, 14) {
-        let (code, log) = output(rig.container(&pod, 0).env("MOORLINE_CONFLICT_GRACE_SECONDS", "1"), "");
+        let Output { code, printed: log } =
+            output(rig.container(&pod, 0).env("MOORLINE_CONFLICT_GRACE_SECONDS", "1"), "");
         assert_eq!(code, 1);
         assert_has(
             &log,
@@ -116,10 +124,11 @@ fn its_registration_and_its_files_are_what_it_reads() {
         assert_has(&assert_defined(container), &[&format!("/{file} "), &format!("-- --base-id {}", index - 1)]);
         assert_eq!(listed["Service"]["ID"], std::fs::read_to_string(rig.pod_directory(&pod).join(file)).unwrap());
         let variables: Vec<_> = variables_of(&pod, index).collect();
-        let node = variables.iter().find(|(name, _)| *name == "DP_SERVICE_NODE_NAME").unwrap().1.to_owned();
-        assert_eq!(
-            listed["Node"]["Node"],
-            variables.iter().fold(node, |node, (name, value)| node.replace(&format!("$({name})"), value))
-        );
+        let mut node = variables.iter().find(|(name, _)| *name == "DP_SERVICE_NODE_NAME").unwrap().1.to_owned();
+        // The kubelet expands references to other variables.
+        for (name, value) in variables {
+            node = node.replace(&format!("$({name})"), value);
+        }
+        assert_eq!(listed["Node"]["Node"], node);
     }
 }

@@ -1,6 +1,7 @@
 //! A real API server and real Consul servers, with our binaries as processes. The tests play the kubelet.
 
 mod certificates;
+mod chart;
 mod command_line;
 mod controller;
 mod dataplane;

@@ -23,17 +23,18 @@ fn a_sweep_and_a_purge_leave_what_is_not_ours() {
         consul.put("catalog/register", &node);
     }
     let foreign = || {
-        ["api-sidecar-proxy", "guest", "far"].map(|name| {
-            consul
-                .instances(name)
-                .into_iter()
-                .map(|mut one| one["Service"].take())
-                .filter(|one| one["Meta"]["managed-by"] != "moorline")
-                .collect::<Vec<_>>()
-        })
+        let mut entries = Vec::new();
+        for name in ["api-sidecar-proxy", "guest", "far"] {
+            for instance in consul.instances(name) {
+                if instance["Service"]["Meta"]["managed-by"] != "moorline" {
+                    entries.push(instance["Service"].clone());
+                }
+            }
+        }
+        entries
     };
     let before = foreign();
-    assert!(before.iter().all(|listed| listed.len() == 1));
+    assert_eq!(before.len(), 3);
     let values = json!({"connectInject": {"transparentProxy": {"defaultEnabled": true}}, "syncCatalog": {"enabled": true, "toK8S": false}});
     let mut rig = Rig::in_cluster(&Cluster::lab(), "purged", &consul.url, values);
     // A redirected pod would have every other test's controller keep an address index too.
@@ -43,7 +44,8 @@ fn a_sweep_and_a_purge_leave_what_is_not_ours() {
     });
     assert_eq!(foreign(), before);
 
-    let (code, refusal) = output(&mut rig.moorline(&["purge", "--yes", "--values", &rig.values_file()]), "");
+    let Output { code, printed: refusal } =
+        output(&mut rig.moorline(&["purge", "--yes", "--values", &rig.values_file()]), "");
     assert!(code == 2 && refusal.contains("Moorline is installed"), "{refusal}");
     rig.server = None;
     let purge =
@@ -52,7 +54,8 @@ fn a_sweep_and_a_purge_leave_what_is_not_ours() {
     assert_eq!(consul.instances("api").len(), 1);
     purge(&["--yes"]);
     assert_eq!(consul.get("catalog/services"), json!({"api-sidecar-proxy": [], "consul": [], "far": [], "guest": []}));
-    assert_eq!((foreign(), consul.instances("api-sidecar-proxy").len()), (before, 1));
+    assert_eq!(foreign(), before);
+    assert_eq!(consul.instances("api-sidecar-proxy").len(), 1);
 }
 
 #[test]
@@ -87,7 +90,7 @@ fn the_preflight_finds_the_overlaps_and_one_label_moves_a_namespace_there_and_ba
         consul.put("catalog/register", &json!({"Node": "node-virtual", "Address": "10.9.0.1", "SkipNodeUpdate": true, "Service": {"Service": name}}));
     }
     let check = || output(&mut rig.moorline(&["check", "--live", "-n", "moving", "--values", &rig.values_file()]), "");
-    let (code, found) = check();
+    let Output { code, printed: found } = check();
     assert_eq!(code, 1);
     assert_has(
         &found,
@@ -105,7 +108,7 @@ fn the_preflight_finds_the_overlaps_and_one_label_moves_a_namespace_there_and_ba
     let patch = json!({"webhooks": [{"name": hook["name"], "namespaceSelector": theirs}]});
     cluster.send("PATCH", &format!("{path}/consul-connect-injector"), &patch).unwrap();
     cluster.shell("kubectl -n moving scale deployment consul-sync-catalog --replicas=0");
-    assert_eq!(check().0, 0);
+    assert_eq!(check().code, 0);
     soon("the namespace is ours", || {
         rig.namespace.admit(&mover.pod("a")).is_ok_and(|pod| pod["spec"]["initContainers"].is_array())
     });
@@ -117,36 +120,4 @@ fn the_preflight_finds_the_overlaps_and_one_label_moves_a_namespace_there_and_ba
     });
     assert!(rig.namespace.admit(&worker.pod("a")).unwrap()["spec"]["initContainers"].is_null());
     cluster.send("DELETE", &format!("{path}/consul-connect-injector"), &Value::Null).unwrap();
-}
-
-#[test]
-#[ignore = "needs the lab: make test"]
-fn the_chart_takes_the_recipe_and_refuses_what_it_would_not_act_on() {
-    let render = |arguments: &[&str]| {
-        output(Cluster::lab().command("helm").args(["template", "moorline", "./helm"]).args(arguments), "")
-    };
-    let (code, rendered) = render(&[
-        "-f",
-        "examples/migration/moorline-values.yaml",
-        "--set=webhook.tls.certManager.issuerRef.name=own,purgeOnUninstall=true",
-    ]);
-    assert_eq!(code, 0, "{rendered}");
-    assert_has(
-        &rendered,
-        &["kind: Certificate", r#"resourceNames: ["moorline-tls"], verbs: [get, list, watch]"#, "post-delete"],
-    );
-    assert!(!rendered.contains("resources: [secrets], verbs: [create]") && !rendered.contains("endpointslices"));
-    assert!(!rendered.contains("reviewer, namespace"));
-    let (code, rendered) =
-        render(&["--set=connectInject.k8sAllowNamespaces=null,connectInject.k8sDenyNamespaces=null"]);
-    assert!(code == 0 && rendered.contains("kube-public") && !rendered.contains("in null"), "{rendered}");
-    for value in [
-        "global.domain=mesh",
-        "global.tls.enabled=true",
-        "syncCatalog.ingress.enabled=true",
-        "syncCatalog.consulWriteInterval=5s",
-        "connectInject.apiGateway.x=1",
-    ] {
-        assert_eq!(render(&["--set", value]).0, 1, "{value}");
-    }
 }

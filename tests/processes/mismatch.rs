@@ -10,14 +10,14 @@ use serde_json::{Value, json};
 
 /// Runs the pod's connect-init, which must fail, and gives its termination message.
 #[track_caller]
-fn last_words(rig: &Rig, pod: &Value, variables: &[(&str, &str)]) -> String {
+fn fail_to_start(rig: &Rig, pod: &Value, variables: &[(&str, &str)]) -> String {
     let mut init = rig.container(pod, 0);
     init.env("MOORLINE_CONFLICT_GRACE_SECONDS", "1").envs(variables.iter().copied());
-    let (code, log) = output(&mut init, "");
-    let words = rig.last_words(pod);
+    let Output { code, printed: log } = output(&mut init, "");
+    let message = rig.termination_message(pod);
     assert_eq!(code, 1, "{log}");
-    assert_eq!(log.matches(words.lines().next().unwrap_or("no message")).count(), 1, "{log}");
-    words
+    assert_eq!(log.matches(message.lines().next().unwrap_or("no message")).count(), 1, "{log}");
+    message
 }
 
 /// An installation whose controller has this token.
@@ -27,6 +27,22 @@ fn with_token(name: &str, consul: &Consul, token: &str, values: Value) -> Rig {
     rig.server = None;
     rig.start();
     rig
+}
+
+/// A proxy that answers every request under `path` with `status`, and leaves the rest to Consul.
+fn front_that_fails(consul: &Consul, path: &'static str, status: u16) -> Front {
+    Front::answering(consul, free_port(), move |asked| {
+        if !asked.target.starts_with(path) {
+            return None;
+        }
+        Some(http::Response::builder().status(status).body(b"not through this proxy".to_vec()).unwrap())
+    })
+}
+
+fn sidecar_behind(consul: &Consul, front: &Front) -> Sidecar {
+    Sidecar::spawn(consul, "web", json!({}), |command| {
+        command.env("CONSUL_HTTP_ADDR", &front.url);
+    })
 }
 
 #[test]
@@ -44,7 +60,7 @@ fn a_wrong_grpc_port_is_named_with_the_one_that_the_servers_have() {
 
     rig.server().process.await_log(&fix);
     let pod = rig.deploy(&App::new("api"));
-    assert_has(&last_words(&rig, &pod, &[]), &["error[consul-mismatch]", "does not answer without TLS", &fix]);
+    assert_has(&fail_to_start(&rig, &pod, &[]), &["error[consul-mismatch]", "does not answer without TLS", &fix]);
     assert_eq!(rig.server().process.log().matches("[consul-mismatch]").count(), 1);
 }
 
@@ -66,9 +82,10 @@ fn a_token_without_a_right_is_told_which_and_the_mend_is_noticed() {
     // The pod's own token sees its entries, and is not its service's.
     let pod = rig.deploy(&App::new("api"));
     let reader = consul.token_with(r#"node_prefix "" { policy = "read" } service_prefix "" { policy = "read" }"#);
-    let words = last_words(&rig, &pod, &[("CONSUL_HTTP_TOKEN", &reader)]);
-    assert_has(&words, &["error[consul-mismatch]", "consul.acls.enabled=true"]);
+    let message = fail_to_start(&rig, &pod, &[("CONSUL_HTTP_TOKEN", &reader)]);
+    assert_has(&message, &["error[consul-mismatch]", "consul.acls.enabled=true"]);
 
+    // This is the anonymous token, which a pod without one of its own uses.
     consul.put("acl/token/00000000-0000-0000-0000-000000000002", &json!({"Policies": [{"ID": policy["ID"]}]}));
     rig.server().process.await_log("suits this installation");
 }
@@ -101,34 +118,31 @@ fn writes_that_are_all_forbidden_are_logged_once() {
 
 #[test]
 #[ignore = "needs the lab: make test"]
-fn a_path_that_fails_alone_is_named_and_one_that_is_filtered_is_done_without() {
+fn a_path_that_fails_alone_is_named() {
     let consul = Consul::start();
-    let failing = |path: &'static str, status: u16| {
-        Front::answering(&consul, free_port(), move |asked| {
-            let refusal = http::Response::builder().status(status).body(b"not through this proxy".to_vec());
-            asked.target.starts_with(path).then(|| refusal.unwrap())
-        })
-    };
-    let sidecar_behind = |front: &Front| {
-        Sidecar::spawn(&consul, "web", json!({}), |command| {
-            command.env("CONSUL_HTTP_ADDR", &front.url);
-        })
-    };
     let rig = Rig::new("one-path", &consul);
     let pod = rig.deploy(&App::new("api"));
 
-    let no_roots = failing("/v1/connect/ca/roots", 503);
+    let no_roots = front_that_fails(&consul, "/v1/connect/ca/roots", 503);
     let variables = [("CONSUL_HTTP_ADDR", no_roots.url.as_str()), ("MOORLINE_TIMEOUT_SECONDS", "5")];
-    assert_has(&last_words(&rig, &pod, &variables), &["error[consul-unreachable]", "not through this proxy"]);
+    assert_has(&fail_to_start(&rig, &pod, &variables), &["error[consul-unreachable]", "not through this proxy"]);
 
-    let no_servers = failing("/v1/catalog/service/consul", 503);
-    sidecar_behind(&no_servers).process.await_log("cannot learn the version of Consul's servers");
+    let no_servers = front_that_fails(&consul, "/v1/catalog/service/consul", 503);
+    sidecar_behind(&consul, &no_servers).process.await_log("cannot learn the version of Consul's servers");
+}
 
-    let filtered = failing("/v1/catalog/service/consul", 403);
-    let (code, log) = output(rig.container(&pod, 0).env("CONSUL_HTTP_ADDR", &filtered.url), "");
+#[test]
+#[ignore = "needs the lab: make test"]
+fn a_pod_starts_behind_a_proxy_that_hides_the_list_of_servers() {
+    let consul = Consul::start();
+    let rig = Rig::new("filtered", &consul);
+    let pod = rig.deploy(&App::new("api"));
+
+    let filtered = front_that_fails(&consul, "/v1/catalog/service/consul", 403);
+    let Output { code, printed: log } = output(rig.container(&pod, 0).env("CONSUL_HTTP_ADDR", &filtered.url), "");
     assert_eq!(code, 0, "{log}");
     assert_has(&log, &["the servers' version is a guess"]);
-    sidecar_behind(&filtered).process.await_log("listeners are up");
+    sidecar_behind(&consul, &filtered).process.await_log("listeners are up");
 }
 
 #[test]
@@ -140,14 +154,14 @@ fn acls_on_one_side_only_are_named() {
     let fix = "set the chart values consul.acls.enabled=true";
     rig.server().process.await_log(fix);
     let pod = rig.schedule(&App::worker("api"), "api-0");
-    assert_has(&last_words(&rig, &pod, &[]), &["error[consul-mismatch]", fix]);
+    assert_has(&fail_to_start(&rig, &pod, &[]), &["error[consul-mismatch]", fix]);
 
     let login = [
         ("CONSUL_HTTP_ADDR", open.url.as_str()),
         ("CONSUL_LOGIN_AUTH_METHOD", "moorline"),
         ("CONSUL_LOGIN_BEARER_TOKEN_FILE", &rig.values_file()),
     ];
-    assert_has(&last_words(&rig, &pod, &login), &["error[consul-mismatch]", "consul.acls.enabled=false"]);
+    assert_has(&fail_to_start(&rig, &pod, &login), &["error[consul-mismatch]", "consul.acls.enabled=false"]);
 }
 
 #[test]
@@ -171,7 +185,7 @@ fn a_registration_that_consul_rejects_is_explained_to_its_pod_until_it_is_taken(
     let fix = "consul.acls.meshWrite=true";
     assert_has(&rig.namespace.await_event("NotRegistered"), &["mesh:write", fix]);
     // An empty variable leaves out the check of Consul's version, which the lab's own would fail.
-    assert_has(&last_words(&rig, &pod, &[("MOORLINE_SIDECAR", "")]), &["error[not-registered]", fix]);
+    assert_has(&fail_to_start(&rig, &pod, &[("MOORLINE_SIDECAR", "")]), &["error[not-registered]", fix]);
 
     may_write_the_mesh.store(true, Relaxed);
     consul.await_health("traced", &["critical"; 2]);

@@ -28,7 +28,10 @@ fn sign_on(port: u16, issuer: Issuer<'static, KeyPair>) -> Runtime {
     runtime
 }
 
-/// The request is one string in field 1, and the answer one in field 2. Their lengths take two bytes.
+/// Answers `Sign`. The messages are read and written by hand, so that the test shares no code with the client.
+///
+/// A gRPC frame has one byte that says "not compressed", four for the length, and the message. The request is one string
+/// in field 1, and the answer one in field 2. Such a field has one byte for its tag and, at this size, two for its length.
 async fn sign(
     request: Request<Incoming>,
     issuer: Arc<Issuer<'static, KeyPair>>,
@@ -39,16 +42,15 @@ async fn sign(
         ["application/grpc", "secret"]
     );
     let body = request.into_body().collect().await.unwrap().to_bytes();
-    assert_eq!(
-        (body[0], u32::from_be_bytes(body[1..5].try_into().unwrap()) as usize, body[5]),
-        (0, body.len() - 5, 0x0a)
-    );
+    assert_eq!(body[0], 0);
+    assert_eq!(u32::from_be_bytes(body[1..5].try_into().unwrap()) as usize, body.len() - 5);
+    assert_eq!(body[5], 0x0a);
     let mut request = CertificateSigningRequestParams::from_pem(std::str::from_utf8(&body[8..]).unwrap()).unwrap();
     assert_eq!(request.public_key.algorithm(), &rcgen::PKCS_ECDSA_P256_SHA256, "Envoy takes no other curve");
     request.params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth, ExtendedKeyUsagePurpose::ServerAuth];
     let pem = request.signed_by(&issuer).unwrap().pem();
-    let length = [0x12, pem.len() as u8 | 0x80, (pem.len() >> 7) as u8];
-    let frame = [&[0][..], &(pem.len() as u32 + 3).to_be_bytes(), &length, pem.as_bytes()].concat();
+    let tag_and_length = [0x12, pem.len() as u8 | 0x80, (pem.len() >> 7) as u8];
+    let frame = [&[0][..], &(pem.len() as u32 + 3).to_be_bytes(), &tag_and_length, pem.as_bytes()].concat();
     let trailers = HeaderMap::from_iter([("grpc-status".parse().unwrap(), "0".parse().unwrap())]);
     Ok(Response::new(Full::new(Bytes::from(frame)).with_trailers(async { Some(Ok(trailers)) })))
 }

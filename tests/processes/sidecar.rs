@@ -1,8 +1,11 @@
+//! The sidecar as a process, beside a real Consul: identities, intentions, balancing, overload and stopping.
+
 use std::{collections::BTreeSet, io::Read, process::Command};
 
 use moorline_tests::*;
 use serde_json::json;
 
+/// Consul's own proxy, `consul connect proxy`.
 fn builtin_proxy(consul: &Consul, arguments: &str) -> Process {
     Process::start(
         Command::new("consul")
@@ -12,7 +15,7 @@ fn builtin_proxy(consul: &Consul, arguments: &str) -> Process {
     )
 }
 
-/// `lab-app serve`, with its port.
+/// Starts `lab-app serve`, and gives the process and its port.
 pub fn web_server() -> (Process, u16) {
     let port = free_port();
     let process =
@@ -43,7 +46,7 @@ fn consuls_own_proxy_talks_to_ours_in_both_directions() {
 
 #[test]
 #[ignore = "needs the lab: make test"]
-fn plaintext_a_foreign_ca_and_a_wrong_identity_are_refused() {
+fn a_caller_without_a_certificate_of_the_meshs_ca_is_refused() {
     let consul = Consul::start();
     let foreign = Consul::start();
     let (_app, app_port) = web_server();
@@ -54,23 +57,38 @@ fn plaintext_a_foreign_ca_and_a_wrong_identity_are_refused() {
     let curl = |certificate: &str, key: &str| {
         std::fs::write(directory.path().join("both.pem"), format!("{certificate}\n{key}")).unwrap();
         let url = format!("https://127.0.0.1:{}", api.port);
-        output(Command::new("curl").current_dir(&directory).args(["-sk", "--cert", "./both.pem", &url]), "").1
+        output(Command::new("curl").current_dir(&directory).args(["-sk", "--cert", "./both.pem", &url]), "").printed
     };
     let leaf = consul.get("agent/connect/ca/leaf/web");
     assert_has(&curl(text(&leaf["CertPEM"]), text(&leaf["PrivateKeyPEM"])), &["hello from"]);
-    // The very same identity, so that only the signature is wrong.
+    // This certificate has the very same identity, so that only its signature is wrong.
     let mut forged = rcgen::CertificateParams::default();
     let key = rcgen::KeyPair::generate().unwrap();
     forged.subject_alt_names = vec![rcgen::SanType::URI(text(&leaf["ServiceURI"]).try_into().unwrap())];
     assert_eq!(curl(&forged.self_signed(&key).unwrap().pem(), &key.serialize_pem()), "");
     let leaf = foreign.get("agent/connect/ca/leaf/web");
     assert_eq!(curl(text(&leaf["CertPEM"]), text(&leaf["PrivateKeyPEM"])), "");
+}
 
+#[test]
+#[ignore = "needs the lab: make test"]
+fn a_server_with_another_services_identity_is_not_called() {
+    let consul = Consul::start();
+    let (_app, app_port) = web_server();
+    let api = Sidecar::serving(&consul, "api", app_port);
     register_proxy(&consul, "vault", api.port, json!({}));
+
     let web = Sidecar::calling(&consul, "web", "vault");
     assert_eq!(get(web.local_port), None);
     web.process.await_log("the server has the wrong identity");
+}
 
+#[test]
+#[ignore = "needs the lab: make test"]
+fn a_server_with_a_certificate_of_a_foreign_ca_is_not_called() {
+    let consul = Consul::start();
+    let foreign = Consul::start();
+    let (_app, app_port) = web_server();
     let impostor = Sidecar::serving(&foreign, "bank", app_port);
     register_proxy(&consul, "bank", impostor.port, json!({}));
     let web = Sidecar::calling(&consul, "web", "bank");
@@ -86,16 +104,24 @@ fn calls_are_spread_over_passing_instances_and_tried_on_another() {
     let sick = json!({"CheckID": "sick", "Name": "sick", "Status": "critical",
         "ServiceID": format!("api-sidecar-proxy-{}", servers[2].port)});
     consul.put("catalog/register", &json!({"Node": "test", "Address": "127.0.0.1", "Check": sick}));
-    register_proxy(&consul, "api", free_port(), json!({}));
-    let web = Sidecar::calling(&consul, "web", "api");
-    assert_eq!(
-        (0..12).map(|_| call(web.local_port, "")).collect::<BTreeSet<_>>(),
-        ["one:".into(), "two:".into()].into()
-    );
+    let nothing_listens_here = free_port();
+    register_proxy(&consul, "api", nothing_listens_here, json!({}));
 
-    // The answer begins only after the half-close, and is far larger than any buffer on the way.
-    let large = "0123456789abcdef".repeat(1 << 19);
-    assert!(call(web.local_port, &large)[4..] == large);
+    let web = Sidecar::calling(&consul, "web", "api");
+    let answers: BTreeSet<String> = (0..12).map(|_| call(web.local_port, "")).collect();
+    assert_eq!(answers, BTreeSet::from(["one:".into(), "two:".into()]));
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn a_large_answer_that_begins_after_a_half_close_arrives_whole() {
+    let consul = Consul::start();
+    let _api = Sidecar::serving(&consul, "api", echo("api"));
+    let web = Sidecar::calling(&consul, "web", "api");
+
+    // 8 MiB is far more than any buffer on the way holds.
+    let large = "0123456789abcdef".repeat(512 * 1024);
+    assert!(call(web.local_port, &large) == format!("api:{large}"));
 }
 
 #[test]
@@ -111,21 +137,30 @@ fn a_prepared_query_is_an_upstream() {
 
 #[test]
 #[ignore = "needs the lab: make test"]
-fn a_new_deny_closes_open_connections_and_the_last_state_outlasts_consul() {
+fn a_new_deny_closes_the_open_connections_of_that_caller_alone() {
     let consul = Consul::start();
     let api = Sidecar::serving(&consul, "api", echo("api"));
     let [web, other] = ["web", "other"].map(|name| Sidecar::calling(&consul, name, "api"));
     let [mut denied, spared] = [&web, &other].map(|caller| connect(caller.local_port).unwrap());
     assert_eq!([call(web.local_port, ""), call(other.local_port, "")], ["api:"; 2]);
 
-    consul.intend("web", "api", "deny");
-    assert!(
-        denied
-            .read(&mut [0])
-            .map_or_else(|error| error.kind() == std::io::ErrorKind::ConnectionReset, |read| read == 0)
-    );
+    consul.create_intention("web", "api", "deny");
+    match denied.read(&mut [0]) {
+        Ok(bytes) => assert_eq!(bytes, 0),
+        Err(error) => assert_eq!(error.kind(), std::io::ErrorKind::ConnectionReset),
+    }
     api.process.await_log(r#"denied a connection: an intention denies it source="web" destination="api""#);
     assert_eq!(finish(spared, "still here"), "api:still here");
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn the_last_intentions_hold_while_consul_is_away() {
+    let consul = Consul::start();
+    consul.create_intention("web", "api", "deny");
+    let api = Sidecar::serving(&consul, "api", echo("api"));
+    let [web, other] = ["web", "other"].map(|name| Sidecar::calling(&consul, name, "api"));
+    assert_eq!([call(web.local_port, ""), call(other.local_port, "")], ["", "api:"]);
 
     drop(consul);
     api.process.await_log("cannot read intentions");
@@ -145,7 +180,7 @@ fn nothing_listens_and_the_hook_holds_until_consul_has_answered() {
     api.process.await_log("cannot read the mesh's roots");
     assert!(hook.exit_code().is_none() && connect(api.port).is_err());
 
-    let _door = Front::start(&consul, late);
+    let _front = Front::start(&consul, late);
     assert_eq!(hook.await_exit(), 0);
     assert!(connect(api.port).is_ok());
 }
@@ -157,7 +192,7 @@ fn the_default_holds_again_when_a_wildcard_is_removed() {
     let _api = Sidecar::serving(&consul, "api", echo("api"));
     let web = Sidecar::calling(&consul, "web", "api");
     for destination in ["api", "*", "api", "*"] {
-        let wildcard = consul.intend("*", destination, "deny");
+        let wildcard = consul.create_intention("*", destination, "deny");
         within(1, "the wildcard denies", || call(web.local_port, "").is_empty());
         consul.delete(&wildcard);
         within(1, "the default allows", || call(web.local_port, "") == "api:");
@@ -203,6 +238,7 @@ fn stalled_handshakes_and_a_want_of_descriptors_do_not_shut_out_other_callers() 
     let stall = |count| (0..count).map(|_| connect(api.port).unwrap()).collect::<Vec<_>>();
     let mut flood = stall(400);
     assert_eq!(call(web.local_port, ""), "api:");
+    // The sidecar holds 256 unfinished handshakes at most, and has a few descriptors of its own.
     assert!(descriptors() < 256 + 32, "{} descriptors", descriptors());
     assert_eq!(flood[399].read(&mut [0]).unwrap(), 0);
 

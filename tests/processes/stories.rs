@@ -27,7 +27,7 @@ fn one_web_calls_api_unless_an_intention_denies_it() {
     });
     println!("web and api are passing in Consul, and web gets an answer over mTLS: {}", call(local, " hi"));
 
-    let intention = consul.intend("web", "api", "deny");
+    let intention = consul.create_intention("web", "api", "deny");
     within(1, "a deny intention stops new connections", || call(local, "").is_empty());
     consul.delete(&intention);
     within(1, "removing it lets them through", || !call(local, "").is_empty());

@@ -45,14 +45,14 @@ fn a_service_with_2500_endpoints_is_complete_and_a_restart_writes_nothing() {
 
 #[test]
 #[ignore = "needs the lab: make test"]
-fn no_pod_is_listed_twice_under_one_name_and_a_bad_annotation_is_an_event() {
+fn no_pod_is_listed_twice_under_one_name() {
     let consul = Consul::start();
     let rig = rig("once", &consul, json!({"addK8SNamespaceSuffix": false}));
     let meshed = rig.deploy(&App::new("api").annotated("katalog-sync.wish.com/service-names", "API"));
     let endpoint =
         |uid: &Value| json!({"addresses": ["10.9.0.1"], "targetRef": {"kind": "Pod", "name": "any", "uid": uid}});
     let mut twin = service("twin", "other");
-    twin["metadata"]["annotations"] = json!({key("service-name"): "api", key("service-weight"): "heavy"});
+    twin["metadata"]["annotations"] = json!({key("service-name"): "api"});
     rig.namespace.create(&twin);
     for (service, name) in [("api", "a"), ("api", "b"), ("twin", "c")] {
         rig.namespace.create(&slice(
@@ -68,7 +68,20 @@ fn no_pod_is_listed_twice_under_one_name_and_a_bad_annotation_is_an_event() {
         Some(consul.instances("api")).filter(|all| all.iter().any(|one| one["Checks"][0]["Status"] == "critical"))
     });
     assert_eq!(listed.len(), 3, "{listed:#?}");
-    assert_has(&rig.namespace.await_event("InvalidAnnotation"), &["service-weight", "Service twin"]);
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn a_bad_annotation_on_a_service_is_an_event_and_the_service_is_still_synced() {
+    let consul = Consul::start();
+    let rig = rig("bad-weight", &consul, json!({"addK8SNamespaceSuffix": false}));
+    let mut heavy = service("heavy", "heavy");
+    heavy["metadata"]["annotations"] = json!({key("service-weight"): "very"});
+    rig.namespace.create(&heavy);
+    rig.namespace.create(&slice("heavy", "a", json!([{"addresses": ["10.9.0.1"]}])));
+
+    assert_has(&rig.namespace.await_event("InvalidAnnotation"), &["service-weight", "Service heavy"]);
+    consul.await_health("heavy", &["passing"]);
 }
 
 #[test]

@@ -25,9 +25,12 @@ fn configure(consul: &Consul, kind: &str, name: &str, mut entry: Value) {
     consul.put("config", &entry);
 }
 
+/// Makes that many calls, and counts each answer.
 fn tally(port: u16, calls: usize) -> BTreeMap<String, usize> {
     let mut answers = BTreeMap::new();
-    (0..calls).for_each(|_| *answers.entry(call(port, "")).or_default() += 1);
+    for _ in 0..calls {
+        *answers.entry(call(port, "")).or_default() += 1;
+    }
     answers
 }
 
@@ -38,7 +41,7 @@ fn await_only(caller: &Sidecar, version: &str) {
 
 #[test]
 #[ignore = "needs the lab: make test"]
-fn a_subset_a_failover_a_redirect_and_a_split_each_steer_traffic() {
+fn a_running_caller_follows_a_subset_a_failover_a_redirect_and_a_split_in_turn() {
     let consul = Consul::start();
     let [old, _new, _spare] =
         [("api", "v1"), ("api", "v2"), ("spare", "spare")].map(|(name, version)| instance(&consul, name, version));
@@ -67,7 +70,7 @@ fn a_subset_a_failover_a_redirect_and_a_split_each_steer_traffic() {
     let splits = json!([{"Weight": 90, "ServiceSubset": "v1"}, {"Weight": 10, "ServiceSubset": "v2"}]);
     configure(&consul, "service-splitter", "api", json!({"Splits": splits}));
     soon("the split applies", || call(web.local_port, "") == "v2:");
-    // Six standard deviations either way.
+    // A tenth of 1,000 calls is 100, and the range is six standard deviations either way.
     let answers = tally(web.local_port, 1000);
     assert!(answers.len() == 2 && (43..=157).contains(&answers["v2:"]), "{answers:?}");
 }
@@ -112,7 +115,7 @@ fn a_router_is_named_in_the_log_in_explain_and_in_an_event() {
         &format!("pods/{}/status", text(&pod["metadata"]["name"])),
         &json!({"status": {"initContainerStatuses": statuses}}),
     );
-    let (_, explained) =
+    let Output { printed: explained, .. } =
         output(&mut rig.moorline(&["explain", "-n", "routed", "web-0", "--values", &rig.values_file()]), "");
     assert_has(
         &explained,

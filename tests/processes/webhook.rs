@@ -1,3 +1,5 @@
+//! The webhook behind a real API server: what it refuses, what it warns of, and what its outage blocks.
+
 use std::{
     io::{Read, Write},
     process::Command,
@@ -23,18 +25,30 @@ fn a_refusal_names_every_bad_annotation() {
         ("connect-service-upstreams", "db"),
         ("sidecar-proxy-memory-limit", "64MB"),
     ];
-    let app = bad.iter().fold(App::new("bad"), |app, (name, value)| app.annotated(name, value));
+    let mut app = App::new("bad");
+    for (name, value) in bad {
+        app = app.annotated(name, value);
+    }
     let refusal = rig.namespace.admit(&app.pod("bad")).unwrap_err();
     for (name, value) in bad {
         assert_has(&refusal, &[&format!("{} is \"{value}\": expected ", key(name))]);
     }
-    let spaced = App::new("good").annotated("connect-service-upstreams", " db:5432 ,\n  cache:6379,\n");
-    assert_eq!(items(&rig.namespace.admit(&spaced.pod("good")).unwrap()["spec"]["containers"][0]["env"]).len(), 4);
 }
 
 #[test]
 #[ignore = "needs the lab: make test"]
-fn bad_requests_and_stalled_connections_are_refused() {
+fn a_list_of_upstreams_may_have_spaces_line_breaks_and_a_last_comma() {
+    let rig = rig("spaced", json!({}));
+    let app = App::new("good").annotated("connect-service-upstreams", " db:5432 ,\n  cache:6379,\n");
+    let pod = rig.namespace.admit(&app.pod("good")).unwrap();
+
+    // The app gets a host and a port for each upstream.
+    assert_eq!(items(&pod["spec"]["containers"][0]["env"]).len(), 4);
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn a_request_that_is_too_large_malformed_or_late_is_refused_with_its_reason() {
     let rig = rig("limits", json!({}));
     let port = rig.server().port;
     let post = |body: &str, more: &[&str]| {
@@ -59,8 +73,14 @@ fn bad_requests_and_stalled_connections_are_refused() {
         &post(&format!("{review}{}", " ".repeat(5 << 20)), &[]),
         &[r#""uid":"7","allowed":false"#, "/spec/containers"],
     );
+}
 
-    let mut stalled = connect(port).unwrap();
+#[test]
+#[ignore = "needs the lab: make test"]
+fn a_stalled_handshake_is_closed_and_holds_up_no_review() {
+    let rig = rig("stalled-review", json!({}));
+    let mut stalled = connect(rig.server().port).unwrap();
+    // These are the first bytes of a TLS handshake.
     stalled.write_all(&[0x16, 3, 1]).unwrap();
     assert!(rig.namespace.admit(&App::new("meanwhile").pod("meanwhile")).is_ok());
     assert_eq!(stalled.read(&mut [0]).unwrap(), 0);
@@ -78,20 +98,17 @@ fn an_outage_blocks_only_the_pods_that_would_be_injected() {
             pod["metadata"]["labels"][label] = value.into();
             pod
         };
-        let mut silent = App::new("a").pod("a");
-        silent["metadata"] = json!({"name": "a"});
+        let mut unannotated = App::new("a").pod("a");
+        unannotated["metadata"] = json!({"name": "a"});
 
-        assert!(
-            !is_admitted(&App::new("a").pod("a"))
-                && !is_admitted(&App::new("a").annotated("connect-inject", "yes").pod("a"))
-        );
+        assert!(!is_admitted(&App::new("a").pod("a")));
+        assert!(!is_admitted(&App::new("a").annotated("connect-inject", "yes").pod("a")));
         assert!(is_admitted(&App::new("a").annotated("connect-inject", "False").pod("a")));
-        assert!(
-            is_admitted(&labelled("app.kubernetes.io/name", "moorline")) && is_admitted(&labelled("app", "consul"))
-        );
-        assert_eq!(is_admitted(&silent), !by_default);
-        silent["spec"]["hostNetwork"] = true.into();
-        assert!(is_admitted(&silent));
+        assert!(is_admitted(&labelled("app.kubernetes.io/name", "moorline")));
+        assert!(is_admitted(&labelled("app", "consul")));
+        assert_eq!(is_admitted(&unannotated), !by_default);
+        unannotated["spec"]["hostNetwork"] = true.into();
+        assert!(is_admitted(&unannotated));
         rig.namespace.apply(&[App::new("a").service(), App::new("a").deployment(1)]);
     }
 }

@@ -27,6 +27,7 @@ async fn keep_watching(consul: Client, count: usize) -> usize {
     }
     tokio::time::sleep(WINDOW).await;
     watches.shutdown().await;
+    // The budget starts with 16 retries, and gains four a second.
     16 + (4.0 * started.elapsed().as_secs_f32()).ceil() as usize
 }
 
@@ -68,7 +69,7 @@ fn an_intention_that_cannot_be_read_denies_its_source_and_no_other() {
 }
 
 #[test]
-fn a_page_of_the_address_book_that_cannot_be_read_is_not_taken_for_deleted() {
+fn a_page_of_the_address_index_that_cannot_be_read_is_not_taken_for_deleted() {
     let stub = Stub::answering(json!([{"Node": {}, "Service": {"Port": 70000}}]).to_string());
     let reply = with_client(&stub, Credentials::None, async |consul| consul.send(&Health::of_service("a", "")).await);
     assert!(catalog::address_index_part::<Page>(&reply.unwrap()).is_err());

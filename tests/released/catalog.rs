@@ -114,8 +114,8 @@ fn connect_init_reads_the_finding_of_a_blocked_pod() {
 #[test]
 fn a_caller_reads_from_a_proxy_which_port_stands_behind_each_of_a_services() {
     let proxy = instance_of("api-sidecar-proxy");
-    let reach = PortMap::read(&proxy, &cluster()).expect("the proxy's moorline_reach is readable");
-    let dial_port = |port| reach.dial_port(Listener::of(&proxy), "kept/api", port);
+    let port_map = PortMap::read(&proxy, &cluster()).expect("the proxy's moorline_reach is readable");
+    let dial_port = |port| port_map.dial_port(Listener::of(&proxy), "kept/api", port);
     assert_eq!(
         [dial_port(80), dial_port(9000), dial_port(81)],
         [Some(DialPort::Mesh(20000)), Some(DialPort::Redirected(9090)), None]
@@ -123,7 +123,7 @@ fn a_caller_reads_from_a_proxy_which_port_stands_behind_each_of_a_services() {
 }
 
 #[test]
-fn a_sidecar_finds_pods_services_and_virtual_ips_in_the_address_book() {
+fn a_sidecar_finds_pods_services_and_virtual_ips_in_the_address_index() {
     let entries = services_on(&address_index::node_name(&cluster())).services;
     let entry = |part: Part| {
         let is_it = |entry: &&Instance| entry.id == part.id(&cluster()) && entry.service == part.service();

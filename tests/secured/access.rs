@@ -1,11 +1,48 @@
+//! ACLs: who may be which service, whom it may call, and what becomes of its token.
+
 use moorline_tests::*;
 use serde_json::json;
 
-use crate::{account, app, site};
+use crate::{Site, account, app, site};
+
+/// No token and no key is in the app's files, in a pod's manifest or in a log.
+fn assert_no_secret_shows(site: &Site, shop: &Namespace) {
+    assert_eq!(shop.exec("web", "ls /consul /var/run/secrets"), None);
+
+    let commands = [
+        "kubectl get pods -A -o json",
+        "kubectl -n moorline logs -l app.kubernetes.io/name=moorline --tail=-1",
+        "kubectl -n shop logs api --all-containers",
+    ];
+    let shown = site.cluster.shell(&commands.join("; "));
+    assert!(!shown.contains("PRIVATE KEY"));
+    // Every JWT starts with this.
+    assert!(!shown.contains("eyJhbGci"));
+
+    let consul = site.servers.admin();
+    for listed in items(&consul.get("acl/tokens")) {
+        let token = consul.get(&format!("acl/token/{}", text(&listed["AccessorID"])));
+        let secret = text(&token["SecretID"]);
+        assert!(secret == "anonymous" || !shown.contains(secret));
+    }
+}
+
+fn assert_logs_json(namespace: &Namespace, pod: &str) {
+    for line in namespace.log(pod, "moorline-sidecar").lines() {
+        assert!(serde_json::from_str::<serde_json::Value>(line).is_ok(), "{line}");
+    }
+}
+
+/// All of a sidecar's watches share one HTTP/2 connection.
+fn assert_one_connection_to_consul(namespace: &Namespace, pod: &str) {
+    let sockets = namespace.exec(pod, "netstat -tn").unwrap();
+    let to_consul = sockets.lines().filter(|line| line.contains(":18501") && line.contains("ESTABLISHED"));
+    assert_eq!(to_consul.count(), 1, "{sockets}");
+}
 
 #[test]
 #[ignore = "needs the lab: make test"]
-fn web_reaches_api_only_with_an_allow_intention() {
+fn pods_log_in_obey_intentions_survive_the_loss_of_their_tokens_and_leave_none_behind() {
     let site = site();
     let shop = site.namespace("shop");
     let consul = site.servers.admin();
@@ -18,34 +55,18 @@ fn web_reaches_api_only_with_an_allow_intention() {
     soon("api denies web", || {
         call().is_none() && shop.log("api", "moorline-sidecar").contains("no intention allows it")
     });
-    let intention = consul.intend("web", "api", "allow");
+    let intention = consul.create_intention("web", "api", "allow");
     until("api answers", call);
     let has_its_own_key = shop.log("api", "moorline-sidecar").contains("signed this sidecar's own key");
     assert_eq!(has_its_own_key, consul_is_at_least(1, 13));
 
-    // connect-init has logged out, and each sidecar holds one token. Of no token is there a trace.
+    // connect-init has logged out, and each sidecar holds one token.
     assert_eq!(site.token_holders("shop").len(), 2);
-    assert_eq!(shop.exec("web", "ls /consul /var/run/secrets"), None);
-    let traces = site.cluster.shell(
-        "kubectl get pods -A -o json; kubectl -n moorline logs -l \
-     app.kubernetes.io/name=moorline --tail=-1; kubectl -n shop logs api --all-containers",
-    );
-    assert!(!traces.contains("PRIVATE KEY") && !traces.contains("eyJhbGci"));
-    let tokens = consul.get("acl/tokens");
-    for token in items(&tokens).iter().map(|token| consul.get(&format!("acl/token/{}", text(&token["AccessorID"])))) {
-        assert!(token["SecretID"] == "anonymous" || !traces.contains(text(&token["SecretID"])));
-    }
-    assert!(
-        shop.log("api", "moorline-sidecar").lines().all(|line| serde_json::from_str::<serde_json::Value>(line).is_ok())
-    );
+    assert_no_secret_shows(&site, &shop);
+    assert_logs_json(&shop, "api");
+    assert_one_connection_to_consul(&shop, "web");
 
-    // All of a sidecar's watches share one HTTP/2 connection.
-    let sockets = shop.exec("web", "netstat -tn").unwrap();
-    assert_eq!(
-        sockets.lines().filter(|line| line.contains(":18501") && line.contains("ESTABLISHED")).count(),
-        1,
-        "{sockets}"
-    );
+    let tokens = consul.get("acl/tokens");
 
     for token in items(&tokens).iter().filter(|token| text(&token["Description"]).contains("via login")) {
         consul.delete(&format!("acl/token/{}", text(&token["AccessorID"])));
@@ -65,8 +86,10 @@ fn a_pod_can_only_be_the_service_that_its_account_is_named_after() {
     let books = site.namespace("books");
     let fits = app("ledger");
     let misfit = app("journal").with_spec("serviceAccountName", "clerk".into());
-    let three = |app: &App| [app.service(), app.headless_service(), app.stateful_set(1)];
-    books.apply(&[&["ledger", "clerk", "payments"].map(account)[..], &three(&fits), &three(&misfit)].concat());
+    books.apply(&["ledger", "clerk", "payments"].map(account));
+    for app in [fits, misfit] {
+        books.apply(&[app.service(), app.headless_service(), app.stateful_set(1)]);
+    }
     books.apply(&[
         App::new("nameless").service(),
         App::new("nameless").pod("nameless"),
@@ -79,13 +102,16 @@ fn a_pod_can_only_be_the_service_that_its_account_is_named_after() {
     books.apply(&[sly, app("sly").service(), app("sly").pod("sly")]);
 
     books.await_ready("ledger", 1);
-    assert_has(&books.await_last_words("sly"), &["error[login-refused]"]);
+    assert_has(&books.await_termination_message("sly"), &["error[login-refused]"]);
     assert_has(
-        &books.await_last_words("journal-0"),
+        &books.await_termination_message("journal-0"),
         &["error[account-mismatch]", r#""clerk" doesn't match Consul service name "journal""#, "journal-peers"],
     );
-    assert_has(&books.await_last_words("nameless"), &["error[login-refused]", "books/default", "serviceAccountName"]);
-    assert_has(&books.await_last_words("payments"), &["error[login-refused]", "consul.serviceNamespaces"]);
+    assert_has(
+        &books.await_termination_message("nameless"),
+        &["error[login-refused]", "books/default", "serviceAccountName"],
+    );
+    assert_has(&books.await_termination_message("payments"), &["error[login-refused]", "consul.serviceNamespaces"]);
     assert_has(&books.await_event("NameNotAllowed"), &["tied to [billing]"]);
     assert!(["journal", "nameless", "payments"].iter().all(|name| site.servers.admin().health(name).is_empty()));
     site.cluster.send("DELETE", "/api/v1/namespaces/books", &json!({})).unwrap();
@@ -111,10 +137,8 @@ fn a_pod_replaced_under_its_name_and_address_leaves_nothing_stale() {
         "iptables -I INPUT -s {address} -p tcp --dport 18501 -j REJECT && kubectl -n rings \
      delete pod quorum-0 && iptables -D INPUT 1"
     ));
-    assert_eq!(
-        (site.servers.admin().health("quorum").len(), site.token_holders("rings")),
-        (2, vec![text(&old["metadata"]["uid"]).to_owned()])
-    );
+    assert_eq!(site.servers.admin().health("quorum").len(), 2);
+    assert_eq!(site.token_holders("rings"), [text(&old["metadata"]["uid"])]);
 
     // The lab's address manager gives out the address after the last one that it reserved.
     let before = std::net::Ipv4Addr::from_bits(address.parse::<std::net::Ipv4Addr>().unwrap().to_bits() - 1);
@@ -156,7 +180,7 @@ fn etcd_forms_its_quorum_once_it_has_the_intention_that_check_names() {
     let checked = run(binary("moorline").args(["check", "--live", "-n", "quorum"]));
     assert_has(&checked, &["warning[peer-intention]", "consul intention create -allow raft raft"]);
     for caller in ["raft", "voter"] {
-        site.servers.admin().intend(caller, "raft", "allow");
+        site.servers.admin().create_intention(caller, "raft", "allow");
     }
     namespace.await_ready("raft", 3);
     namespace.assert_etcd_serves("voter", "raft");
@@ -165,17 +189,35 @@ fn etcd_forms_its_quorum_once_it_has_the_intention_that_check_names() {
 
 #[test]
 #[ignore = "needs the lab: make test"]
-fn a_wait_tells_hidden_from_unready_and_no_annotation_borrows_the_controllers_token() {
+fn a_wait_tells_a_service_that_is_hidden_from_one_that_is_not_ready() {
     let site = site();
-    let namespace = site.namespace("tenant");
-    let waits = |app: App| app.outside_the_mesh().annotated("moorline.dev/depends-on", "honest>=2");
-    let honest = app("honest").outside_the_mesh().annotated("katalog-sync.wish.com/service-names", "honest, payments");
-    let pods = [honest.pod("honest"), waits(app("honest")).pod("sighted"), waits(App::new("blind")).pod("blind")];
-    namespace.apply(&[account("honest")]);
-    assert_has(&namespace.apply(&pods), &["Warning: [name-not-allowed]"]);
+    let namespace = site.namespace("waiting");
+    let waits = |app: App| app.outside_the_mesh().annotated("moorline.dev/depends-on", "awaited>=2");
+    let awaited = app("awaited").outside_the_mesh().annotated("katalog-sync.wish.com/service-names", "awaited");
+    namespace.apply(&[account("awaited")]);
+    // Only the first of the two that wait has an account that may log in.
+    namespace.apply(&[
+        awaited.pod("awaited"),
+        waits(app("awaited")).pod("sighted"),
+        waits(App::new("blind")).pod("blind"),
+    ]);
+
     soon("one sees it", || namespace.log("sighted", "moorline-wait").contains("not ready: 1 of 1 instances passing"));
     soon("the other may not", || namespace.log("blind", "moorline-wait").contains("not allowed to see it"));
+    site.cluster.shell("kubectl delete namespace waiting --wait=false");
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn an_annotation_cannot_borrow_the_controllers_token_to_register_another_name() {
+    let site = site();
+    let namespace = site.namespace("tenant");
+    let honest = app("honest").outside_the_mesh().annotated("katalog-sync.wish.com/service-names", "honest, payments");
+    namespace.apply(&[account("honest")]);
+
+    assert_has(&namespace.apply(&[honest.pod("honest")]), &["Warning: [name-not-allowed]"]);
     assert_has(&namespace.await_event("NameNotAllowed"), &["payments"]);
+    site.servers.admin().await_health("honest", &["passing"]);
     assert!(site.servers.admin().instances("payments").is_empty());
     site.cluster.shell("kubectl delete namespace tenant --wait=false");
 }
@@ -193,7 +235,7 @@ fn the_setup_leaves_a_policy_of_its_name_that_it_did_not_make() {
     let mut setup = binary("moorline");
     setup.args(["acl-setup", "--values=-", "--namespace=n", "--kubernetes-host=https://127.0.0.1:1", "--reviewer"]);
     setup.arg(reviewer.path()).env("CONSUL_HTTP_ADDR", &consul.url).env("CONSUL_HTTP_TOKEN", &consul.token);
-    let (code, refusal) = output(&mut setup, "consul: {acls: {authMethod: taken}}");
+    let Output { code, printed: refusal } = output(&mut setup, "consul: {acls: {authMethod: taken}}");
     assert!(code != 0 && refusal.contains(r#"the policy "taken-controller" is someone else's"#), "{refusal}");
     let path = format!("acl/policy/{}", text(&theirs["ID"]));
     assert_eq!(consul.get(&path), theirs);

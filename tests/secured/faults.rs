@@ -1,3 +1,5 @@
+//! Faults of the control plane, of Consul and of the API server, one after another under one steady load.
+
 use std::{
     net::{SocketAddr, TcpStream},
     time::{Duration, Instant},
@@ -13,14 +15,12 @@ const CHURN: &str = "churn";
 /// The Lease's 12 s, with the time that its holder's last renewal and the next try can add.
 const LEASE_SECONDS: u64 = 15;
 
-/// When each of the steady pods' entries was created: a deregistration would change that.
-fn births(site: &Site) -> Vec<Value> {
+/// When each of the steady pods' entries was created. A deregistration would change that.
+fn create_indexes(site: &Site) -> Vec<Value> {
     let consul = site.servers.admin();
-    [SERVER.into(), format!("{SERVER}-sidecar-proxy")]
-        .iter()
-        .flat_map(|name: &String| consul.instances(name))
-        .map(|one| one["Service"]["CreateIndex"].clone())
-        .collect()
+    let mut instances = consul.instances(SERVER);
+    instances.extend(consul.instances(&format!("{SERVER}-sidecar-proxy")));
+    instances.iter().map(|instance| instance["Service"]["CreateIndex"].clone()).collect()
 }
 
 /// Removes the churning pod, and starts another. Gives the UID of the one that went.
@@ -65,11 +65,9 @@ fn await_kube_proxy(namespace: &Namespace) {
     let service = namespace.get("services/follows");
     let address: SocketAddr = format!("{}:80", text(&service["spec"]["clusterIP"])).parse().unwrap();
 
-    let started = Instant::now();
     within(90, "kube-proxy follows the API server again", || {
         TcpStream::connect_timeout(&address, Duration::from_millis(500)).is_ok()
     });
-    println!("kube-proxy followed after {:.0?}", started.elapsed());
 }
 
 /// The length of an outage is the test's input, not a wait for a result.
@@ -81,6 +79,73 @@ fn last_for(seconds: u64, mut check: impl FnMut()) {
     }
 }
 
+fn kill_the_leading_replica(site: &Site, faults: &Namespace) {
+    let lease_path = "/apis/coordination.k8s.io/v1/namespaces/moorline/leases/moorline";
+    let lease = site.cluster.send("GET", lease_path, &Value::Null).unwrap();
+    let leader = text(&lease["spec"]["holderIdentity"]).split('_').next().unwrap();
+    let system = site.cluster.namespace("moorline");
+    let pod = system.get(&format!("pods/{leader}"));
+    let container = text(&pod["status"]["containerStatuses"][0]["containerID"]).trim_start_matches("containerd://");
+
+    site.cluster.shell(&format!("ctr task kill --signal KILL {container}"));
+    system.remove(&format!("pods/{leader}"));
+    assert_recovers(site, faults, &churn(faults), LEASE_SECONDS, "the leading replica was killed");
+}
+
+fn kill_consuls_leader(site: &mut Site, faults: &Namespace) {
+    site.servers.kill_leader();
+    let gone = churn(faults);
+    site.servers.await_leader();
+    assert_recovers(site, faults, &gone, 5, "Consul's leader was killed");
+}
+
+fn take_consul_away(site: &mut Site, faults: &Namespace) {
+    site.servers.kill_all();
+    let gone = churn(faults);
+    last_for(60, || {
+        assert!(faults.pods(SERVER).iter().all(|pod| condition(pod, "Ready")["status"] == "True"));
+        assert!(faults.pods(CHURN).iter().all(|pod| condition(pod, "Ready")["status"] != "True"));
+    });
+    site.servers.revive();
+    assert_recovers(site, faults, &gone, 5, "Consul was away for a minute");
+}
+
+fn take_the_api_server_away(site: &Site, faults: &Namespace) {
+    let lab = |verb: &str, programs: &str| {
+        site.cluster.shell(&format!("for one in {programs}; do tests/lab/cluster {verb} kube-$one; done"))
+    };
+    // The other two go with it, as they do where they lose their own elections. Left running, the controller manager
+    // would judge the node by a stale cache, and call it not ready.
+    lab("kill", "apiserver controller-manager scheduler");
+    // This is longer than the Lease, so that no replica leads at the end.
+    last_for(20, || assert_eq!(site.servers.admin().health(SERVER), ["passing"; 4]));
+
+    lab("revive", "apiserver");
+    soon("the API server is back", || output(&mut faults.kubectl(&["get", "--raw", "/readyz"]), "").code == 0);
+    lab("revive", "controller-manager scheduler");
+    assert_recovers(site, faults, &churn(faults), 5, "the API server was away");
+}
+
+fn tamper_with_the_catalog(site: &Site, faults: &Namespace) {
+    let consul = site.servers.admin();
+    let proxy = consul.instances(&format!("{SERVER}-sidecar-proxy")).remove(0);
+    let node = &proxy["Node"]["Node"];
+
+    let service = &consul.instances(SERVER)[0]["Service"];
+    let moved = json!({"ID": service["ID"], "Service": SERVER, "Port": 1, "Meta": service["Meta"]});
+    consul.put("catalog/register", &json!({"Node": node, "SkipNodeUpdate": true, "Service": moved}));
+    within(5, "a changed service is repaired", || site.catalog_is_right(faults, SERVER));
+
+    let check = &proxy["Checks"][0];
+    let mut sick = json!({"CheckID": check["CheckID"], "Name": check["Name"], "ServiceID": check["ServiceID"]});
+    sick["Status"] = "critical".into();
+    consul.put("catalog/register", &json!({"Node": node, "SkipNodeUpdate": true, "Check": sick}));
+    within(5, "a changed check is repaired", || site.catalog_is_right(faults, SERVER));
+
+    consul.put("catalog/deregister", &json!({"Node": node}));
+    assert_recovers(site, faults, &churn(faults), 5, "all our entries were removed");
+}
+
 #[test]
 #[ignore = "needs the lab: make test"]
 fn traffic_flows_and_the_catalog_recovers_through_every_fault() {
@@ -89,62 +154,14 @@ fn traffic_flows_and_the_catalog_recovers_through_every_fault() {
     let load = site.start_traffic(&faults);
     faults.apply(&[account(CHURN), app(CHURN).service(), app(CHURN).deployment(1)]);
     faults.await_ready(CHURN, 1);
-    let born = births(&site);
+    let created = create_indexes(&site);
 
-    let lease = site
-        .cluster
-        .send("GET", "/apis/coordination.k8s.io/v1/namespaces/moorline/leases/moorline", &Value::Null)
-        .unwrap();
-    let leader = text(&lease["spec"]["holderIdentity"]).split('_').next().unwrap().to_owned();
-    let system = site.cluster.namespace("moorline");
-    let container = system.get(&format!("pods/{leader}"))["status"]["containerStatuses"][0]["containerID"].clone();
-    site.cluster
-        .shell(&format!("ctr task kill --signal KILL {}", text(&container).trim_start_matches("containerd://")));
-    system.remove(&format!("pods/{leader}"));
-    assert_recovers(&site, &faults, &churn(&faults), LEASE_SECONDS, "the leading replica was killed");
-
-    site.servers.kill_leader();
-    let gone = churn(&faults);
-    site.servers.await_leader();
-    assert_recovers(&site, &faults, &gone, 5, "Consul's leader was killed");
-
-    site.servers.kill_all();
-    let gone = churn(&faults);
-    last_for(60, || {
-        assert!(faults.pods(SERVER).iter().all(|pod| condition(pod, "Ready")["status"] == "True"));
-        assert!(faults.pods(CHURN).iter().all(|pod| condition(pod, "Ready")["status"] != "True"));
-    });
-    site.servers.revive();
-    assert_recovers(&site, &faults, &gone, 5, "Consul was away for a minute");
-
-    // Longer than the Lease, so that no replica leads at the end.
-    // The other two go with it, as they do where they lose their own elections. Left running, the controller
-    // manager would judge the node by a stale cache, and call it not ready.
-    let lab = |verb: &str, programs: &str| {
-        site.cluster.shell(&format!("for one in {programs}; do tests/lab/cluster {verb} kube-$one; done"))
-    };
-    lab("kill", "apiserver controller-manager scheduler");
-    last_for(20, || assert_eq!(site.servers.admin().health(SERVER), ["passing"; 4]));
-    lab("revive", "apiserver");
-    soon("the API server is back", || output(&mut faults.kubectl(&["get", "--raw", "/readyz"]), "").0 == 0);
-    lab("revive", "controller-manager scheduler");
-    assert_recovers(&site, &faults, &churn(&faults), 5, "the API server was away");
-    assert_eq!(births(&site), born);
-
-    let consul = site.servers.admin();
-    let entries = consul.instances(&format!("{SERVER}-sidecar-proxy"));
-    let node = &entries[0]["Node"]["Node"];
-    let mut moved = consul.instances(SERVER)[0]["Service"].clone();
-    let mut sick = entries[0]["Checks"][0].clone();
-    moved = json!({"ID": moved["ID"], "Service": SERVER, "Port": 1, "Meta": moved["Meta"]});
-    sick =
-        json!({"CheckID": sick["CheckID"], "Name": sick["Name"], "ServiceID": sick["ServiceID"], "Status": "critical"});
-    for (field, changed) in [("Service", moved), ("Check", sick)] {
-        consul.put("catalog/register", &json!({"Node": node, "SkipNodeUpdate": true, field: changed}));
-        within(5, &format!("a changed {field} is repaired"), || site.catalog_is_right(&faults, SERVER));
-    }
-    consul.put("catalog/deregister", &json!({"Node": node}));
-    assert_recovers(&site, &faults, &churn(&faults), 5, "all our entries were removed");
+    kill_the_leading_replica(&site, &faults);
+    kill_consuls_leader(&mut site, &faults);
+    take_consul_away(&mut site, &faults);
+    take_the_api_server_away(&site, &faults);
+    assert_eq!(create_indexes(&site), created);
+    tamper_with_the_catalog(&site, &faults);
 
     faults.assert_lossless(&load, &load);
     await_kube_proxy(&faults);

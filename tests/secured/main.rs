@@ -15,6 +15,7 @@ use moorline_tests::*;
 use serde_json::{Value, json};
 use servers::Servers;
 
+/// The installation that all tests of this suite share.
 struct Site {
     cluster: Cluster,
     servers: Servers,
@@ -24,6 +25,7 @@ fn values() -> Value {
     json!({"consul": Servers::values(), "logJson": true, "purgeOnUninstall": true})
 }
 
+/// Waits for the test's turn. The first call installs the chart, and every call revives Consul's servers.
 fn site() -> MutexGuard<'static, Site> {
     static SITE: LazyLock<Mutex<Site>> = LazyLock::new(|| {
         let cluster = Cluster::lab();
@@ -57,7 +59,7 @@ impl Site {
     fn start_traffic(&self, namespace: &Namespace) -> String {
         let server = format!("{}-server", namespace.name);
         let load = format!("{}-load", namespace.name);
-        self.servers.admin().intend(&load, &server, "allow");
+        self.servers.admin().create_intention(&load, &server, "allow");
         namespace.apply(&[account(&server), account(&load), app(&server).service(), app(&server).deployment(2)]);
         namespace.await_ready(&server, 2);
         let caller = app(&load)
@@ -70,35 +72,39 @@ impl Site {
     /// The UIDs of the pods in `namespace` that hold a login token, once for each token.
     fn token_holders(&self, namespace: &str) -> Vec<String> {
         let tokens = self.servers.admin().get("acl/tokens?authmethod=moorline");
-        let said = items(&tokens).iter().map(|token| {
-            serde_json::from_str::<Value>(text(&token["Description"]).split_once(": ").unwrap().1).unwrap()
-        });
-        said.filter(|said| text(&said["pod"]).starts_with(&format!("{namespace}/")))
-            .map(|said| text(&said["pod-uid"]).into())
-            .collect()
+        let mut holders = Vec::new();
+        for token in items(&tokens) {
+            // Consul puts the login's meta into the description, as JSON after a colon.
+            let (_, meta) = text(&token["Description"]).split_once(": ").unwrap();
+            let meta: Value = serde_json::from_str(meta).unwrap();
+            if text(&meta["pod"]).starts_with(&format!("{namespace}/")) {
+                holders.push(text(&meta["pod-uid"]).to_owned());
+            }
+        }
+        holders
     }
 
     /// Whether Consul lists exactly the app's pods, service and proxy alike, each passing at its address and port.
     fn catalog_is_right(&self, namespace: &Namespace, app: &str) -> bool {
-        let consul = self.servers.admin();
         let pods = namespace.pods(app);
-        [(app.to_owned(), 8080), (format!("{app}-sidecar-proxy"), 20000)].iter().all(|(name, port)| {
-            let wanted: BTreeSet<String> = pods
-                .iter()
-                .map(|pod| json!([pod["metadata"]["uid"], pod["status"]["podIP"], port, "passing"]).to_string())
-                .collect();
-            let describe = |one: &Value| {
-                json!([
-                    one["Service"]["Meta"]["pod-uid"],
-                    one["Service"]["Address"],
-                    one["Service"]["Port"],
-                    one["Checks"][0]["Status"]
-                ])
-                .to_string()
-            };
-            consul
-                .send("GET", &format!("health/service/{name}"), &Value::Null)
-                .is_ok_and(|held| wanted == items(&held).iter().map(describe).collect())
-        })
+        self.lists_just(&pods, app, 8080) && self.lists_just(&pods, &format!("{app}-sidecar-proxy"), 20000)
+    }
+
+    /// Whether `service` has one passing instance on `port` for each of `pods`, and no other.
+    fn lists_just(&self, pods: &[Value], service: &str, port: u16) -> bool {
+        let Ok(instances) = self.servers.admin().send("GET", &format!("health/service/{service}"), &Value::Null) else {
+            return false;
+        };
+        let mut listed = BTreeSet::new();
+        for instance in items(&instances) {
+            let entry = &instance["Service"];
+            let status = &instance["Checks"][0]["Status"];
+            listed.insert(json!([entry["Meta"]["pod-uid"], entry["Address"], entry["Port"], status]).to_string());
+        }
+        let mut wanted = BTreeSet::new();
+        for pod in pods {
+            wanted.insert(json!([pod["metadata"]["uid"], pod["status"]["podIP"], port, "passing"]).to_string());
+        }
+        listed == wanted
     }
 }

@@ -1,6 +1,17 @@
+//! `helm uninstall`. This module comes last, because its test removes the installation.
+
 use moorline_tests::*;
+use serde_json::json;
 
 use crate::site;
+
+/// The guide has a selector for consul-k8s's auth method. The rule that tries it goes with our method in the uninstall.
+fn assert_consul_takes_the_migration_guides_selector(cluster: &Cluster, consul: &Consul) {
+    let selector = cluster.shell(r#"eval "printf %s $(tail -n 1 examples/migration/consul-k8s-values.yaml)""#);
+    assert!(selector.ends_with("^moorline-`"), "{selector}");
+    let rule = json!({"AuthMethod": "moorline", "BindType": "role", "BindName": "none", "Selector": selector.trim()});
+    consul.put("acl/binding-rule", &rule);
+}
 
 #[test]
 #[ignore = "needs the lab: make test"]
@@ -10,11 +21,7 @@ fn helm_uninstall_leaves_no_webhook_and_nothing_of_ours_in_consul() {
         || site.cluster.shell("kubectl get mutatingwebhookconfigurations,validatingwebhookconfigurations -o name");
     assert_eq!(webhooks().lines().count(), 2);
     let consul = site.servers.admin();
-    // The recipe for consul-k8s's auth method must be a selector that Consul takes.
-    let recipe = site.cluster.shell(r#"eval "printf %s $(tail -n 1 examples/migration/consul-k8s-values.yaml)""#);
-    assert!(recipe.ends_with("^moorline-`"), "{recipe}");
-    let rule = serde_json::json!({"AuthMethod": "moorline", "BindType": "role", "BindName": "none", "Selector": recipe.trim()});
-    consul.put("acl/binding-rule", &rule);
+    assert_consul_takes_the_migration_guides_selector(&site.cluster, &consul);
     let ours = || {
         [
             consul.get("catalog/nodes?node-meta=managed-by:moorline"),

@@ -1,4 +1,4 @@
-//! Manifests.
+//! Builds the manifests of the tests' workloads.
 
 use serde_json::{Value, json};
 
@@ -11,6 +11,7 @@ pub struct App {
     pub template: Value,
 }
 
+/// A Service that selects the pods of `app`, and leads port 80 to their 8080.
 pub fn service(name: &str, app: &str) -> Value {
     let spec = json!({"selector": {"app": app}, "ports": [{"name": "http", "port": 80, "targetPort": 8080}]});
     json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": name}, "spec": spec})
@@ -28,7 +29,7 @@ impl App {
         Self { name: name.into(), template: json!({"metadata": metadata, "spec": {"containers": [container]}}) }
     }
 
-    /// One that is named outright, and so needs no Service.
+    /// An app that names its Consul service in an annotation, and so needs no Service.
     pub fn worker(name: &str) -> Self {
         Self::new(name).annotated("connect-service", name)
     }
@@ -64,11 +65,11 @@ impl App {
         self.annotated("connect-inject", "false")
     }
 
-    /// With a name of consul-k8s, or a whole key.
+    /// Sets an annotation. A name without a slash gets consul-k8s's prefix.
     #[must_use]
     pub fn annotated(mut self, name: &str, value: &str) -> Self {
-        self.template["metadata"]["annotations"][if name.contains('/') { name.into() } else { key(name) }] =
-            value.into();
+        let whole_key = if name.contains('/') { name.to_owned() } else { key(name) };
+        self.template["metadata"]["annotations"][whole_key] = value.into();
         self
     }
 
@@ -89,7 +90,7 @@ impl App {
         self.with_container("command", command.into())
     }
 
-    /// Ready when `lab-app` says so.
+    /// Adds a readiness probe, which `lab-app` fails while `/tmp/unready` exists.
     #[must_use]
     pub fn probed(self) -> Self {
         self.with_container(

@@ -1,4 +1,4 @@
-//! Apps, and calls to them.
+//! Small apps on loopback, and calls to them.
 
 use std::{
     io::{Read, Write},
@@ -16,9 +16,9 @@ pub fn echo(name: &'static str) -> u16 {
         for mut stream in listener.incoming().flatten() {
             std::thread::spawn(move || {
                 let mut received = Vec::new();
-                let _ = stream
-                    .read_to_end(&mut received)
-                    .and_then(|_| stream.write_all(&[name.as_bytes(), b":", &received].concat()));
+                if stream.read_to_end(&mut received).is_ok() {
+                    let _ = stream.write_all(&[name.as_bytes(), b":", &received].concat());
+                }
             });
         }
     });
@@ -31,19 +31,25 @@ pub fn connect(port: u16) -> std::io::Result<TcpStream> {
     Ok(stream)
 }
 
-/// Sends `message`, half-closes, and gives the answer. Empty for a refusal.
+/// Sends `message` on a new connection, half-closes, and gives the answer. The answer is empty if the call is refused.
 pub fn call(port: u16, message: &str) -> String {
-    connect(port).map(|stream| finish(stream, message)).unwrap_or_default()
+    match connect(port) {
+        Ok(stream) => finish(stream, message),
+        Err(_) => String::new(),
+    }
 }
 
+/// Does what [`call`] does, on a connection that is already open.
 pub fn finish(mut stream: TcpStream, message: &str) -> String {
+    if stream.write_all(message.as_bytes()).is_ok() {
+        let _ = stream.shutdown(Shutdown::Write);
+    }
     let mut answer = String::new();
-    let _ = stream.write_all(message.as_bytes()).and_then(|()| stream.shutdown(Shutdown::Write));
     let _ = stream.read_to_string(&mut answer);
     answer
 }
 
-/// HTTP with no half-close, which Consul's own proxy does not pass on.
+/// Calls a port on loopback with HTTP. It needs no half-close, which Consul's own proxy does not pass on.
 pub fn get(port: u16) -> Option<String> {
     ureq::get(format!("http://127.0.0.1:{port}")).call().ok()?.body_mut().read_to_string().ok()
 }

@@ -12,12 +12,12 @@ use crate::{
 
 /// Whether the lab's Consul, which `LAB_CONSUL` may have chosen, has this version or a later one.
 pub fn consul_is_at_least(major: u32, minor: u32) -> bool {
-    static VERSION: LazyLock<(u32, u32)> = LazyLock::new(|| {
+    static VERSION: LazyLock<[u32; 2]> = LazyLock::new(|| {
         let printed = run(Command::new("consul").arg("version"));
-        let mut numbers = printed.trim_start_matches("Consul v").split('.').map(|number| number.parse().unwrap());
-        (numbers.next().unwrap(), numbers.next().unwrap())
+        let numbers: Vec<&str> = printed.trim_start_matches("Consul v").split('.').collect();
+        [numbers[0].parse().unwrap(), numbers[1].parse().unwrap()]
     });
-    *VERSION >= (major, minor)
+    *VERSION >= [major, minor]
 }
 
 pub const ROOT_TOKEN: &str = "lab-root-token";
@@ -30,9 +30,16 @@ pub fn acl_settings() -> Value {
     json!({"enabled": true, "default_policy": "deny", "tokens": tokens})
 }
 
-/// The same as an argument. HCL reads JSON too.
+/// [`acl_settings`] as an argument of `consul agent`, whose HCL parser reads JSON too.
 fn acl_setting() -> String {
     format!("-hcl={}", json!({"acl": acl_settings()}))
+}
+
+/// A successful reply of Consul's HTTP API.
+struct Reply {
+    body: Value,
+    /// The header `X-Consul-Index`.
+    index: Option<u64>,
 }
 
 pub struct Consul {
@@ -52,7 +59,7 @@ impl Consul {
         Self::start_with(&["-serf-wan-port=-1".into()])
     }
 
-    /// Likewise, with ACLs that deny by default. This client has the first token, which may do everything.
+    /// A server of the test's own, with ACLs that deny by default. This client has the token that may do everything.
     pub fn start_with_acls() -> Self {
         let mut consul = Self::start_with(&["-serf-wan-port=-1".into(), acl_setting()]);
         consul.token = ROOT_TOKEN.into();
@@ -66,17 +73,17 @@ impl Consul {
         text(&self.put("acl/token", &json!({"Policies": [{"ID": policy["ID"]}]}))["SecretID"]).into()
     }
 
-    /// Of a server that the test started.
+    /// The log of a server that the test started.
     pub fn log(&self) -> String {
         self.server.as_ref().expect("a server of the test's own").log()
     }
 
-    /// `dc1`, and `west` in its mesh.
+    /// Two servers in one mesh: of the primary datacenter `dc1`, and of `west`.
     pub fn federation() -> [Self; 2] {
         Self::federation_with(&[])
     }
 
-    /// Likewise, with ACLs that deny by default in both.
+    /// A [`Consul::federation`] with ACLs that deny by default in both datacenters.
     pub fn federation_with_acls() -> [Self; 2] {
         let replication = "-hcl=acl { enable_token_replication = true }".into();
         Self::federation_with(&[acl_setting(), replication]).map(|consul| Self { token: ROOT_TOKEN.into(), ..consul })
@@ -121,16 +128,16 @@ impl Consul {
     }
 
     pub fn send(&self, method: &str, path: &str, body: &Value) -> anyhow::Result<Value> {
-        self.exchange(method, path, body).map(|(answer, _)| answer)
+        Ok(self.exchange(method, path, body)?.body)
     }
 
     /// What a blocking query on `path` waits to see move.
     #[track_caller]
     pub fn index(&self, path: &str) -> u64 {
-        self.exchange("GET", path, &Value::Null).expect("Consul answers").1.expect("an index")
+        self.exchange("GET", path, &Value::Null).expect("Consul answers").index.expect("an index")
     }
 
-    fn exchange(&self, method: &str, path: &str, body: &Value) -> anyhow::Result<(Value, Option<u64>)> {
+    fn exchange(&self, method: &str, path: &str, body: &Value) -> anyhow::Result<Reply> {
         let settings = ureq::Agent::config_builder()
             .http_status_as_error(false)
             .proxy(None)
@@ -143,8 +150,11 @@ impl Consul {
         let mut response = settings.build().new_agent().run(request.body(body)?)?;
         let answer = response.body_mut().read_to_string()?;
         anyhow::ensure!(response.status().is_success(), "{method} {path}: {} {answer}", response.status());
-        let index = response.headers().get("x-consul-index").and_then(|index| index.to_str().ok()?.parse().ok());
-        Ok((serde_json::from_str(&answer).unwrap_or_default(), index))
+        let index = match response.headers().get("x-consul-index") {
+            Some(header) => header.to_str()?.parse().ok(),
+            None => None,
+        };
+        Ok(Reply { body: serde_json::from_str(&answer).unwrap_or_default(), index })
     }
 
     #[track_caller]
@@ -157,17 +167,16 @@ impl Consul {
         self.send("PUT", path, body).expect("Consul takes the write")
     }
 
-    /// Each with its node and checks.
+    /// The instances of a service, each with its node and checks.
     pub fn instances(&self, service: &str) -> Vec<Value> {
         items(&self.get(&format!("health/service/{service}"))).to_vec()
     }
 
     /// The status of each instance of `service`, then of each of its proxies.
     pub fn health(&self, service: &str) -> Vec<String> {
-        let all = [service.into(), format!("{service}-sidecar-proxy")]
-            .into_iter()
-            .flat_map(|name: String| self.instances(&name));
-        all.map(|instance| text(&instance["Checks"][0]["Status"]).into()).collect()
+        let mut instances = self.instances(service);
+        instances.extend(self.instances(&format!("{service}-sidecar-proxy")));
+        instances.iter().map(|instance| text(&instance["Checks"][0]["Status"]).into()).collect()
     }
 
     #[track_caller]
@@ -175,20 +184,18 @@ impl Consul {
         soon(&format!("{service} and its proxy are {statuses:?}"), || self.health(service) == statuses);
     }
 
-    /// Gives the path at which to delete it.
-    pub fn intend(&self, source: &str, destination: &str, action: &str) -> String {
+    /// Creates an intention, and gives the path at which to delete it.
+    pub fn create_intention(&self, source: &str, destination: &str, action: &str) -> String {
         let body = json!({"SourceName": source, "DestinationName": destination, "Action": action});
-        format!(
-            "connect/intentions/{}",
-            text(&self.send("POST", "connect/intentions", &body).expect("an intention")["ID"])
-        )
+        let created = self.send("POST", "connect/intentions", &body).expect("an intention");
+        format!("connect/intentions/{}", text(&created["ID"]))
     }
 
     pub fn delete(&self, path: &str) {
         self.send("DELETE", path, &Value::Null).expect("Consul deletes it");
     }
 
-    /// Returns once the new root is the active one.
+    /// Gives the CA a new key, and returns once the new root is the active one.
     pub fn rotate_ca(&self) {
         let key = run(Command::new("openssl").args(["ecparam", "-name", "prime256v1", "-genkey", "-noout"]));
         let before = self.get("connect/ca/roots")["ActiveRootID"].clone();

@@ -1,4 +1,4 @@
-//! A proxy before a real Consul, which notes what passes, and can answer some requests in its place.
+//! A proxy in front of a real Consul, which notes what passes, and can answer some requests in its place.
 
 use std::sync::{Arc, Mutex};
 
@@ -7,7 +7,7 @@ use http::{HeaderMap, Request, Response};
 use http_body_util::{BodyExt, Either, Full};
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::{
-    client::legacy::Client,
+    client::legacy::{Client, connect::HttpConnector},
     rt::{TokioExecutor, TokioIo},
 };
 use tokio::{net::TcpListener, runtime::Runtime};
@@ -16,10 +16,52 @@ use crate::{consul::Consul, stub::Asked};
 
 pub struct Front {
     pub url: String,
-    targets: Arc<Mutex<Vec<String>>>,
-    /// The target of each request that Consul has answered, with the answer's headers.
-    answered: Arc<Mutex<Vec<(String, HeaderMap)>>>,
+    proxy: Arc<Proxy>,
     _runtime: Runtime,
+}
+
+/// Gives the answer that the test has for a request, or `None` to let Consul answer.
+type OwnAnswer = dyn Fn(&Asked) -> Option<Response<Vec<u8>>> + Send + Sync;
+
+/// What the connections of one [`Front`] share.
+struct Proxy {
+    consul_url: String,
+    client: Client<HttpConnector, Full<Bytes>>,
+    own_answer: Box<OwnAnswer>,
+    /// The path and query of every request so far.
+    targets: Mutex<Vec<String>>,
+    consuls_answers: Mutex<Vec<ConsulsAnswer>>,
+}
+
+struct ConsulsAnswer {
+    target: String,
+    headers: HeaderMap,
+}
+
+impl Proxy {
+    async fn answer(
+        self: Arc<Self>,
+        request: Request<Incoming>,
+    ) -> anyhow::Result<Response<Either<Full<Bytes>, Incoming>>> {
+        let (mut head, body) = request.into_parts();
+        let body = body.collect().await?.to_bytes();
+        let target = head.uri.to_string();
+        self.targets.lock().unwrap().push(target.clone());
+
+        let asked = Asked {
+            method: head.method.to_string(),
+            target: target.clone(),
+            body: String::from_utf8_lossy(&body).into(),
+        };
+        if let Some(response) = (self.own_answer)(&asked) {
+            return Ok(response.map(|body| Either::Left(Full::new(Bytes::from(body)))));
+        }
+
+        head.uri = format!("{}{target}", self.consul_url).parse()?;
+        let response = self.client.request(Request::from_parts(head, Full::new(body))).await?;
+        self.consuls_answers.lock().unwrap().push(ConsulsAnswer { target, headers: response.headers().clone() });
+        Ok(response.map(Either::Right))
+    }
 }
 
 impl Front {
@@ -33,50 +75,41 @@ impl Front {
         port: u16,
         answer: impl Fn(&Asked) -> Option<Response<Vec<u8>>> + Send + Sync + 'static,
     ) -> Self {
-        let targets = Arc::<Mutex<Vec<_>>>::default();
-        let answered = Arc::<Mutex<Vec<_>>>::default();
-        let client = Client::builder(TokioExecutor::new()).build_http();
-        let shared = Arc::new((consul.url.clone(), client, answer, targets.clone(), answered.clone()));
-        let forward = service_fn(move |request: Request<Incoming>| {
-            let shared = shared.clone();
-            async move {
-                let (consul_url, client, answer, targets, answered) = &*shared;
-                let (mut head, body) = request.into_parts();
-                let target = head.uri.to_string();
-                let body = body.collect().await?.to_bytes();
-                targets.lock().unwrap().push(target.clone());
-                let text = String::from_utf8_lossy(&body).into();
-                if let Some(own) =
-                    answer(&Asked { method: head.method.to_string(), target: target.clone(), body: text })
-                {
-                    return Ok(own.map(|body| Either::Left(Full::new(Bytes::from(body)))));
-                }
-                head.uri = format!("{consul_url}{target}").parse()?;
-                let response = client.request(Request::from_parts(head, Full::new(body))).await?;
-                answered.lock().unwrap().push((target, response.headers().clone()));
-                anyhow::Ok(response.map(Either::Right))
-            }
+        let proxy = Arc::new(Proxy {
+            consul_url: consul.url.clone(),
+            client: Client::builder(TokioExecutor::new()).build_http(),
+            own_answer: Box::new(answer),
+            targets: Mutex::default(),
+            consuls_answers: Mutex::default(),
         });
+        let shared = proxy.clone();
+        let service = service_fn(move |request| shared.clone().answer(request));
 
         let runtime = Runtime::new().unwrap();
         let listener = runtime.block_on(TcpListener::bind(("127.0.0.1", port))).unwrap();
         runtime.spawn(async move {
             while let Ok((stream, _)) = listener.accept().await {
-                tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), forward.clone()));
+                tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), service.clone()));
             }
         });
-        Self { url: format!("http://127.0.0.1:{port}"), targets, answered, _runtime: runtime }
+        Self { url: format!("http://127.0.0.1:{port}"), proxy, _runtime: runtime }
     }
 
     /// How many requests so far had a target with `part` in it.
     pub fn count(&self, part: &str) -> usize {
-        self.targets.lock().unwrap().iter().filter(|target| target.contains(part)).count()
+        self.proxy.targets.lock().unwrap().iter().filter(|target| target.contains(part)).count()
     }
 
-    /// The values of a header, in Consul's answers to those requests.
+    /// The values of a header, in Consul's answers to the requests whose target has `part` in it.
     pub fn answered_with(&self, part: &str, header: &str) -> Vec<String> {
-        let answered = self.answered.lock().unwrap();
-        let headers = answered.iter().filter(|(target, _)| target.contains(part)).map(|(_, headers)| headers);
-        headers.filter_map(|headers| Some(headers.get(header)?.to_str().ok()?.to_owned())).collect()
+        let mut values = Vec::new();
+        for answer in self.proxy.consuls_answers.lock().unwrap().iter() {
+            if answer.target.contains(part)
+                && let Some(value) = answer.headers.get(header)
+            {
+                values.push(value.to_str().unwrap().to_owned());
+            }
+        }
+        values
     }
 }

@@ -8,7 +8,7 @@ use tokio::runtime::{Builder, Runtime};
 
 use crate::{
     app::App,
-    process::{output, repository, run},
+    process::{Output, output, repository, run},
     text::{items, text},
     wait::{soon, until},
 };
@@ -27,26 +27,32 @@ pub fn condition<'a>(object: &'a Value, kind: &str) -> &'a Value {
     items(&object["status"]["conditions"]).iter().find(|condition| condition["type"] == kind).unwrap_or(&Value::Null)
 }
 
-/// What the kubelet would give the pod's init container of that index.
+/// The names and values of the variables that the kubelet would give the pod's init container of that index.
 pub fn variables_of(pod: &Value, index: usize) -> impl Iterator<Item = (&str, &str)> {
-    items(&pod["spec"]["initContainers"][index]["env"]).iter().map(move |variable| {
-        let field = text(&variable["valueFrom"]["fieldRef"]["fieldPath"]);
-        let value = match field.split('\'').nth(1) {
-            Some(key) => &pod["metadata"]["annotations"][key],
-            None if field.is_empty() => &variable["value"],
-            None => field.split('.').fold(pod, |parent, name| &parent[name]),
-        };
-        (text(&variable["name"]), text(value))
-    })
+    let variables = items(&pod["spec"]["initContainers"][index]["env"]);
+    variables.iter().map(move |variable| (text(&variable["name"]), text(value_of(variable, pod))))
+}
+
+/// A variable's own value, or the one that the downward API gives it.
+fn value_of<'a>(variable: &'a Value, pod: &'a Value) -> &'a Value {
+    let Some(field_path) = variable["valueFrom"]["fieldRef"]["fieldPath"].as_str() else {
+        return &variable["value"];
+    };
+    if let Some(rest) = field_path.strip_prefix("metadata.annotations['") {
+        return &pod["metadata"]["annotations"][rest.trim_end_matches("']")];
+    }
+    let mut value = pod;
+    for field in field_path.split('.') {
+        value = &value[field];
+    }
+    value
 }
 
 impl Cluster {
     pub fn lab() -> Self {
-        // Not $KUBECONFIG, which outside the lab may name a cluster that matters.
-        Self::at(
-            PathBuf::from(std::env::var_os("LAB_DIR").expect("these tests need the lab: run `make test`"))
-                .join("kubeconfig"),
-        )
+        // $KUBECONFIG is not used: outside the lab it may name a cluster that matters.
+        let lab_directory = std::env::var_os("LAB_DIR").expect("these tests need the lab: run `make test`");
+        Self::at(PathBuf::from(lab_directory).join("kubeconfig"))
     }
 
     pub fn at(kubeconfig: PathBuf) -> Self {
@@ -91,7 +97,7 @@ impl Cluster {
         run(self.command("sh").args(["-c", line]))
     }
 
-    /// Creates it unless it is there.
+    /// Creates a namespace unless it is there, and waits until it can take pods.
     pub fn namespace(&self, name: &str) -> Namespace {
         let _ = self.send("POST", "/api/v1/namespaces", &json!({"metadata": {"name": name}}));
         let namespace = Namespace { cluster: self.clone(), name: name.into() };
@@ -114,14 +120,14 @@ impl Cluster {
             "--values",
             "-",
         ]);
-        let (code, printed) = output(&mut helm, &values.to_string());
+        let Output { code, printed } = output(&mut helm, &values.to_string());
         assert_eq!(code, 0, "{printed}\n{}", self.shell("kubectl -n moorline logs -l app.kubernetes.io/name=moorline"));
         let namespace = self.namespace("default");
         soon("the webhook answers", || namespace.admit(&App::new("probe").pod("probe")).is_ok());
     }
 }
 
-/// Shows its pods and Events when a test fails.
+/// A namespace of the lab. Dropping it shows its pods and Events if the test has failed.
 pub struct Namespace {
     pub cluster: Cluster,
     pub name: String,
@@ -133,7 +139,7 @@ impl Namespace {
         self.cluster.send(method, &format!("/api/v1/namespaces/{}/{path}", self.name), body)
     }
 
-    /// Null if it is not there.
+    /// The object at `path`, or null if it is not there.
     pub fn get(&self, path: &str) -> Value {
         self.send("GET", path, &Value::Null).unwrap_or_default()
     }
@@ -155,7 +161,7 @@ impl Namespace {
         self.send("PATCH", path, patch).expect("the patch applies")
     }
 
-    /// With no grace period.
+    /// Deletes an object with no grace period.
     pub fn remove(&self, path: &str) {
         self.send("DELETE", path, &json!({"gracePeriodSeconds": 0})).expect("the object is deleted");
     }
@@ -171,11 +177,12 @@ impl Namespace {
         command
     }
 
-    /// Gives what kubectl printed.
+    /// Runs `kubectl apply`, and gives what it printed.
     #[track_caller]
     pub fn apply(&self, objects: &[Value]) -> String {
         let list = json!({"apiVersion": "v1", "kind": "List", "items": objects});
-        let (code, printed) = output(&mut self.kubectl(&["apply", "--validate=false", "-f", "-"]), &list.to_string());
+        let Output { code, printed } =
+            output(&mut self.kubectl(&["apply", "--validate=false", "-f", "-"]), &list.to_string());
         assert_eq!(code, 0, "{printed}");
         printed
     }
@@ -184,11 +191,14 @@ impl Namespace {
         items(&self.get(&format!("pods?labelSelector=app%3D{app}"))["items"]).to_vec()
     }
 
-    /// One ready pod for each app, under the app's name.
+    /// Starts one pod for each app, under the app's name, and waits until all are ready.
     #[track_caller]
     pub fn start(&self, apps: &[&App]) {
-        self.apply(&Vec::from_iter(apps.iter().map(|app| app.pod(&app.name))));
-        apps.iter().for_each(|app| drop(self.await_ready(&app.name, 1)));
+        let pods: Vec<Value> = apps.iter().map(|app| app.pod(&app.name)).collect();
+        self.apply(&pods);
+        for app in apps {
+            self.await_ready(&app.name, 1);
+        }
     }
 
     /// Waits until the app has just `count` pods, all ready, and gives their names.
@@ -197,7 +207,8 @@ impl Namespace {
         let is_ready =
             |pod: &Value| condition(pod, "Ready")["status"] == "True" && pod["metadata"]["deletionTimestamp"].is_null();
         let pods = until(&format!("{count} ready pods of {app}"), || {
-            Some(self.pods(app)).filter(|pods| pods.len() == count && pods.iter().all(is_ready))
+            let pods = self.pods(app);
+            if pods.len() == count && pods.iter().all(is_ready) { Some(pods) } else { None }
         });
         pods.iter().map(|pod| text(&pod["metadata"]["name"]).into()).collect()
     }
@@ -229,10 +240,10 @@ impl Namespace {
             .unwrap_or_default()
     }
 
-    /// Runs a shell line in the pod's app. `None` if it fails.
+    /// Runs a shell line in the pod's app container, and gives what it printed, or `None` if it failed.
     pub fn exec(&self, pod: &str, line: &str) -> Option<String> {
-        let (code, printed) = output(&mut self.kubectl(&["exec", "--quiet", pod, "--", "sh", "-c", line]), "");
-        (code == 0).then_some(printed)
+        let ended = output(&mut self.kubectl(&["exec", "--quiet", pod, "--", "sh", "-c", line]), "");
+        if ended.code == 0 { Some(ended.printed) } else { None }
     }
 
     pub fn fetch(&self, pod: &str, url: &str) -> Option<String> {
@@ -241,22 +252,26 @@ impl Namespace {
 
     /// Waits for connect-init's termination message.
     #[track_caller]
-    pub fn await_last_words(&self, pod: &str) -> String {
-        self.await_last_words_of(pod, "consul-connect-inject-init")
+    pub fn await_termination_message(&self, pod: &str) -> String {
+        self.await_termination_message_of(pod, "consul-connect-inject-init")
     }
 
     #[track_caller]
-    pub fn await_last_words_of(&self, pod: &str, init_container: &str) -> String {
+    pub fn await_termination_message_of(&self, pod: &str, init_container: &str) -> String {
         until(&format!("{init_container} gives up"), || {
             let statuses = self.get(&format!("pods/{pod}"))["status"]["initContainerStatuses"].take();
             let status = items(&statuses).iter().find(|status| status["name"] == init_container)?;
-            ["state", "lastState"]
-                .iter()
-                .find_map(|state| status[state]["terminated"]["message"].as_str().map(String::from))
+            // The kubelet may have started the container again already.
+            for state in ["state", "lastState"] {
+                if let Some(message) = status[state]["terminated"]["message"].as_str() {
+                    return Some(message.to_owned());
+                }
+            }
+            None
         })
     }
 
-    /// The message of an Event with that reason.
+    /// Waits for an Event with that reason, and gives its message.
     #[track_caller]
     pub fn await_event(&self, reason: &str) -> String {
         until(&format!("an Event {reason}"), || {
@@ -278,7 +293,8 @@ impl Namespace {
     #[track_caller]
     pub fn assert_lossless(&self, pod: &str, app: &str) {
         until("the load is told to stop", || self.exec(pod, "touch /tmp/stop"));
-        let log = until("the load has stopped", || Some(self.log(pod, app)).filter(|log| log.contains("failed=")));
+        soon("the load has stopped", || self.log(pod, app).contains("failed="));
+        let log = self.log(pod, app);
         assert!(log.ends_with("failed=0\n"), "{:.1000}\n{:.3000}", log, self.log(pod, "moorline-sidecar"));
         println!("{}", log.lines().last().unwrap_or_default());
     }
@@ -289,19 +305,14 @@ impl Drop for Namespace {
         if !std::thread::panicking() {
             return;
         }
-        println!(
-            "{}",
-            output(&mut self.kubectl(&["get", "pods,events", "--request-timeout=5s"]), "")
-                .1
-                .lines()
-                .take(40)
-                .collect::<Vec<_>>()
-                .join("\n")
-        );
+        let listed = output(&mut self.kubectl(&["get", "pods,events", "--request-timeout=5s"]), "");
+        for line in listed.printed.lines().take(40) {
+            println!("{line}");
+        }
         for pod in items(&self.get("pods")["items"]).iter().take(5) {
             let name = text(&pod["metadata"]["name"]);
             let logs = ["logs", name, "--all-containers", "--tail=8", "--ignore-errors", "--request-timeout=5s"];
-            println!("--- {name}\n{}", output(&mut self.kubectl(&logs), "").1);
+            println!("--- {name}\n{}", output(&mut self.kubectl(&logs), "").printed);
         }
     }
 }

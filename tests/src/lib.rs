@@ -20,7 +20,7 @@ pub use calls::{call, connect, echo, finish, get, http_get};
 pub use consul::{Consul, ROOT_TOKEN, acl_settings, consul_is_at_least, their_proxy};
 pub use front::Front;
 pub use kube::{Cluster, Namespace, condition, variables_of};
-pub use process::{Process, binary, free_port, lab, output, released_file, repository, run};
+pub use process::{Output, Process, binary, free_port, lab, output, released_file, repository, run};
 pub use recording::{Body, Recorded, Recording};
 pub use rig::{Rig, Server};
 pub use sidecar::{Sidecar, register_proxy};

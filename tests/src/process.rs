@@ -27,35 +27,52 @@ pub fn binary(name: &str) -> Command {
     command
 }
 
+/// The script that starts and stops the lab.
 pub fn lab() -> Command {
     Command::new(repository().join("tests/lab/cluster"))
 }
 
-/// Below the ports that the kernel hands out, and never the same twice.
+/// A port that nothing listens on. It is below those that the kernel hands out, and is never given twice.
 pub fn free_port() -> u16 {
+    // A random start keeps two suites on one machine apart.
     static NEXT: LazyLock<AtomicU16> = LazyLock::new(|| fastrand::u16(10_000..17_000).into());
     until("a free port", || {
-        Some(NEXT.fetch_add(1, Relaxed)).filter(|&port| TcpListener::bind(("0.0.0.0", port)).is_ok())
+        let port = NEXT.fetch_add(1, Relaxed);
+        TcpListener::bind(("0.0.0.0", port)).ok()?;
+        Some(port)
     })
 }
 
-/// The exit code, and standard output followed by standard error.
-pub fn output(command: &mut Command, input: &str) -> (i32, String) {
-    let piped = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-    let mut child = piped.spawn().unwrap_or_else(|error| panic!("cannot start a program: {error}"));
-    let _ = child.stdin.take().expect("piped").write_all(input.as_bytes());
-    let ended = child.wait_with_output().expect("a child can be waited for");
-    (ended.status.code().unwrap_or(-1), String::from_utf8_lossy(&[ended.stdout, ended.stderr].concat()).into())
+/// How a program ended.
+#[derive(Debug)]
+pub struct Output {
+    /// The exit code, or -1 if a signal ended the program.
+    pub code: i32,
+    /// Standard output, followed by standard error.
+    pub printed: String,
 }
 
+/// Runs a program to its end, with `input` as its standard input.
+pub fn output(command: &mut Command, input: &str) -> Output {
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut child = command.spawn().unwrap_or_else(|error| panic!("cannot start a program: {error}"));
+    // A program may end without reading its input.
+    let _ = child.stdin.take().expect("piped").write_all(input.as_bytes());
+
+    let ended = child.wait_with_output().expect("a child can be waited for");
+    let both_streams = [ended.stdout, ended.stderr].concat();
+    Output { code: ended.status.code().unwrap_or(-1), printed: String::from_utf8_lossy(&both_streams).into() }
+}
+
+/// Runs a program that must succeed, and gives what it printed.
 #[track_caller]
 pub fn run(command: &mut Command) -> String {
-    let (code, printed) = output(command, "");
+    let Output { code, printed } = output(command, "");
     assert_eq!(code, 0, "{command:?} failed:\n{printed}");
     printed
 }
 
-/// Killed on drop, which shows the end of its log if the test has failed.
+/// A program in the background. Dropping it kills the program, and shows the end of its log if the test has failed.
 pub struct Process {
     child: Child,
     log: NamedTempFile,
@@ -74,7 +91,7 @@ impl Process {
         String::from_utf8_lossy(&std::fs::read(self.log.path()).expect("the log is readable")).into()
     }
 
-    /// For reading a long log piece by piece.
+    /// A handle of its own on the log, for reading a long one piece by piece.
     pub fn follow_log(&self) -> std::fs::File {
         self.log.reopen().expect("the log is readable")
     }

@@ -22,11 +22,12 @@ pub struct Rig {
     pub values: Value,
     pub server: Option<Server>,
     pub directory: TempDir,
-    /// For the replicas that are started from now on.
+    /// Environment variables for the replicas that are started from now on.
     pub variables: Vec<(String, String)>,
     port: u16,
 }
 
+/// One replica of `moorline serve`.
 pub struct Server {
     pub process: Process,
     pub port: u16,
@@ -34,6 +35,7 @@ pub struct Server {
 }
 
 impl Server {
+    /// What the status port answers at `path`, or `None` for a failure.
     pub fn status(&self, path: &str) -> Option<String> {
         ureq::get(format!("http://127.0.0.1:{}/{path}", self.status_port)).call().ok()?.body_mut().read_to_string().ok()
     }
@@ -44,70 +46,76 @@ impl Server {
     }
 }
 
+fn with_the_rigs_defaults(mut values: Value, name: &str, consul_url: &str) -> Value {
+    if values["clusterId"].is_null() {
+        values["clusterId"] = name.into();
+    }
+    // These pods share the machine's network, so their traffic cannot be redirected.
+    if values["connectInject"]["transparentProxy"].is_null() {
+        values["connectInject"]["transparentProxy"]["defaultEnabled"] = false.into();
+    }
+    values["consul"]["address"] = consul_url.into();
+    if values["consul"]["grpcPort"].is_null()
+        && let Some(port) = announced_grpc_port(consul_url)
+    {
+        values["consul"]["grpcPort"] = port.into();
+    }
+    values["connectInject"]["k8sAllowNamespaces"] = json!([name]);
+    values
+}
+
+/// The gRPC port that the server gives in its own catalog entry. An old server gives none.
+fn announced_grpc_port(consul_url: &str) -> Option<u16> {
+    let servers = Consul::at(consul_url, ROOT_TOKEN).send("GET", "catalog/service/consul", &Value::Null).ok()?;
+    text(&servers[0]["ServiceMeta"]["grpc_port"]).parse().ok()
+}
+
 impl Rig {
     pub fn new(name: &str, consul: &Consul) -> Self {
         Self::in_cluster(&Cluster::lab(), name, &consul.url, json!({}))
     }
 
-    /// With the chart's own webhook configurations, pointed at loopback, and a ready node of the same name.
-    pub fn in_cluster(cluster: &Cluster, name: &str, consul_url: &str, mut values: Value) -> Self {
-        if values["clusterId"].is_null() {
-            values["clusterId"] = name.into();
-        }
-        // These pods share the machine's network.
-        if values["connectInject"]["transparentProxy"].is_null() {
-            values["connectInject"]["transparentProxy"]["defaultEnabled"] = false.into();
-        }
-        values["consul"]["address"] = consul_url.into();
-        if values["consul"]["grpcPort"].is_null()
-            && let Ok(servers) = Consul::at(consul_url, ROOT_TOKEN).send("GET", "catalog/service/consul", &Value::Null)
-            && let Ok(port) = text(&servers[0]["ServiceMeta"]["grpc_port"]).parse::<u16>()
-        {
-            values["consul"]["grpcPort"] = port.into();
-        }
-        values["connectInject"]["k8sAllowNamespaces"] = json!([name]);
-        let namespace = cluster.namespace(name);
-        let directory = TempDir::new().unwrap();
+    /// Installs into the namespace `name`, with these chart values and a ready node that is also called `name`.
+    pub fn in_cluster(cluster: &Cluster, name: &str, consul_url: &str, values: Value) -> Self {
         let mut rig = Self {
-            namespace,
+            namespace: cluster.namespace(name),
             consul_url: consul_url.into(),
-            values,
+            values: with_the_rigs_defaults(values, name, consul_url),
             server: None,
-            directory,
+            directory: TempDir::new().unwrap(),
             variables: Vec::new(),
             port: free_port(),
         };
         std::fs::write(rig.values_file(), rig.values.to_string()).unwrap();
-        let chart = [
-            "template",
-            "moorline",
-            "./helm",
-            "-n",
-            name,
-            "-s",
-            "templates/webhooks.yaml",
-            "--values",
-            &rig.values_file(),
-        ];
-        let mut configurations: Vec<Value> =
-            serde_saphyr::from_multiple(&run(cluster.command("helm").args(chart))).unwrap();
-        for configuration in &mut configurations {
-            let target = &mut configuration["webhooks"][0]["clientConfig"];
-            *target = json!({"url": format!("https://127.0.0.1:{}{}", rig.port, text(&target["service"]["path"]))});
-            let path =
-                format!("/apis/admissionregistration.k8s.io/v1/{}s", text(&configuration["kind"]).to_lowercase());
-            cluster.send("POST", &path, configuration).unwrap();
-        }
+        rig.create_webhook_configurations();
         cluster.send("POST", "/api/v1/nodes", &json!({"metadata": {"name": name}})).unwrap();
         rig.set_node_ready(true);
         rig.start();
         rig
     }
 
+    /// Creates the chart's own webhook configurations, but points them at loopback.
+    fn create_webhook_configurations(&self) {
+        let cluster = &self.namespace.cluster;
+        let mut helm = cluster.command("helm");
+        helm.args(["template", "moorline", "./helm", "-s", "templates/webhooks.yaml"]);
+        helm.args(["-n", &self.namespace.name, "--values", &self.values_file()]);
+        let configurations: Vec<Value> = serde_saphyr::from_multiple(&run(&mut helm)).unwrap();
+
+        for mut configuration in configurations {
+            let client_config = &mut configuration["webhooks"][0]["clientConfig"];
+            let url = format!("https://127.0.0.1:{}{}", self.port, text(&client_config["service"]["path"]));
+            *client_config = json!({"url": url});
+            let resource = format!("{}s", text(&configuration["kind"]).to_lowercase());
+            cluster.send("POST", &format!("/apis/admissionregistration.k8s.io/v1/{resource}"), &configuration).unwrap();
+        }
+    }
+
     pub fn values_file(&self) -> String {
         self.directory.path().join("values.json").display().to_string()
     }
 
+    /// Starts a further replica, whose webhook listens on `port`.
     pub fn replica(&self, port: u16) -> Server {
         let status_port = free_port();
         let mut command = self.moorline(&[
@@ -125,6 +133,7 @@ impl Rig {
         Server { process: Process::start(&mut command), port, status_port }
     }
 
+    /// Starts the replica that the API server calls, and waits until it injects.
     pub fn start(&mut self) {
         let server = self.server.insert(self.replica(self.port));
         soon("the server is ready", || server.status("readyz").is_some());
@@ -155,7 +164,7 @@ impl Rig {
 
     /// Creates a pod on the node, and gives it an address on loopback.
     pub fn schedule(&self, app: &App, name: &str) -> Value {
-        static NEXT: AtomicU32 = AtomicU32::new(0x7f01_0001);
+        static NEXT: AtomicU32 = AtomicU32::new(std::net::Ipv4Addr::new(127, 1, 0, 1).to_bits());
         self.namespace.create(&app.clone().with_spec("nodeName", self.namespace.name.as_str().into()).pod(name));
         let address = std::net::Ipv4Addr::from(NEXT.fetch_add(1, Relaxed));
         self.namespace
@@ -168,7 +177,7 @@ impl Rig {
         self.namespace.patch(&format!("pods/{pod}/status"), &json!({"status": {"conditions": conditions}}));
     }
 
-    /// A Service, and one ready pod `NAME-0` that Consul lists as passing.
+    /// Creates the app's Service and one ready pod `NAME-0`, and gives the pod once Consul lists it as passing.
     pub fn deploy(&self, app: &App) -> Value {
         let name = format!("{}-0", app.name);
         self.namespace.create(&app.service());
@@ -177,14 +186,16 @@ impl Rig {
         self.await_gate(&name, "Registered")
     }
 
+    /// Waits until the pod's readiness gate has that reason, and gives the pod.
     #[track_caller]
-    pub fn await_gate(&self, pod: &str, reason: &str) -> Value {
-        let has_reason = |pod: &Value| condition(pod, "moorline.dev/registered")["reason"] == reason;
-        until(&format!("the gate of {pod} says {reason}"), || {
-            Some(self.namespace.get(&format!("pods/{pod}"))).filter(has_reason)
+    pub fn await_gate(&self, name: &str, reason: &str) -> Value {
+        until(&format!("the gate of {name} says {reason}"), || {
+            let pod = self.namespace.get(&format!("pods/{name}"));
+            if condition(&pod, "moorline.dev/registered")["reason"] == reason { Some(pod) } else { None }
         })
     }
 
+    /// The folder that stands for the volume which the pod's injected containers share.
     pub fn pod_directory(&self, pod: &Value) -> std::path::PathBuf {
         let directory = self.directory.path().join(text(&pod["metadata"]["uid"]));
         std::fs::create_dir_all(&directory).unwrap();
@@ -205,7 +216,7 @@ impl Rig {
         command
     }
 
-    pub fn last_words(&self, pod: &Value) -> String {
+    pub fn termination_message(&self, pod: &Value) -> String {
         std::fs::read_to_string(self.pod_directory(pod).join("termination-log")).unwrap()
     }
 }

@@ -10,7 +10,7 @@ use crate::{
     process::{Process, binary, free_port},
 };
 
-/// A passing proxy of `service` on that port. Gives the instance.
+/// Registers a passing proxy of `service` on that port, and gives the instance.
 pub fn register_proxy(consul: &Consul, service: &str, port: u16, mut proxy: Value) -> Value {
     proxy["DestinationServiceName"] = service.into();
     let name = format!("{service}-sidecar-proxy");
@@ -22,18 +22,20 @@ pub fn register_proxy(consul: &Consul, service: &str, port: u16, mut proxy: Valu
 
 pub struct Sidecar {
     pub process: Process,
-    /// The public one.
+    /// The port on which it takes calls from the mesh.
     pub port: u16,
-    /// Of its upstream.
+    /// The port on loopback that leads to its first upstream.
     pub local_port: u16,
     _directory: TempDir,
 }
 
 impl Sidecar {
+    /// A sidecar in front of the app on `app_port`.
     pub fn serving(consul: &Consul, service: &str, app_port: u16) -> Self {
         Self::start(consul, service, json!({"LocalServicePort": app_port}), |_| {})
     }
 
+    /// A sidecar with one upstream.
     pub fn calling(consul: &Consul, service: &str, upstream: &str) -> Self {
         Self::start(
             consul,
@@ -43,12 +45,14 @@ impl Sidecar {
         )
     }
 
+    /// Does what [`Sidecar::spawn`] does, and waits until the sidecar listens.
     pub fn start(consul: &Consul, service: &str, proxy: Value, adjust: impl Fn(&mut Command)) -> Self {
         let this = Self::spawn(consul, service, proxy, adjust);
         this.process.await_log("listeners are up");
         this
     }
 
+    /// Registers a proxy with these settings, and starts its sidecar. `adjust` may change the command first.
     pub fn spawn(consul: &Consul, service: &str, proxy: Value, adjust: impl Fn(&mut Command)) -> Self {
         let directory = TempDir::new().unwrap();
         let port = free_port();

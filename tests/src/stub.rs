@@ -24,7 +24,7 @@ pub struct Asked {
     pub body: String,
 }
 
-/// It serves the HTTP API and gRPC on one port.
+/// A server that answers Consul's HTTP API and its gRPC on one port.
 pub struct Stub {
     pub url: String,
     pub port: u16,

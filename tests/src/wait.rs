@@ -11,18 +11,20 @@ static PATIENCE: LazyLock<Duration> = LazyLock::new(|| {
 });
 const POLL: Duration = Duration::from_millis(40);
 
-/// The first value that `probe` gives.
+/// Repeats `probe` until it gives a value, and gives that value.
 #[track_caller]
 pub fn until<T>(what: &str, probe: impl FnMut() -> Option<T>) -> T {
     poll(*PATIENCE, what, probe)
 }
 
+/// Waits until a condition holds.
 #[track_caller]
 pub fn soon(what: &str, mut holds: impl FnMut() -> bool) {
     until(what, || holds().then_some(()));
 }
 
-/// For a bound that the product promises. It fails only if a probe that began after the bound still says no.
+/// Waits for a condition that the product promises within a bound. It fails only if a probe that began after the bound
+/// still says no.
 #[track_caller]
 pub fn within(seconds: u64, what: &str, mut holds: impl FnMut() -> bool) {
     let started = Instant::now();
@@ -40,6 +42,7 @@ fn poll<T>(patience: Duration, what: &str, mut probe: impl FnMut() -> Option<T>)
         }
         assert!(began < patience, "not within {patience:?}: {what}");
         // An expensive probe is repeated less often, so that it does not starve what it waits for.
-        std::thread::sleep((2 * (started.elapsed() - began)).clamp(POLL, 8 * POLL));
+        let probe_took = started.elapsed() - began;
+        std::thread::sleep((2 * probe_took).clamp(POLL, 8 * POLL));
     }
 }

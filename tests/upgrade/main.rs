@@ -41,13 +41,19 @@ impl Site {
             self.replicas().iter().all(|pod| pod["spec"]["containers"][0]["image"] == image)
         });
         soon("the leader has caught up", || {
-            self.replicas().iter().filter_map(|pod| status_of(pod, "metrics")).any(|metrics| {
-                let knows_the_pods = !metrics.contains("moorline_pods{verdict=\"ok\"} 0\n");
-                knows_the_pods && metrics.contains("moorline_pending_writes 0\n")
-                    || metrics.contains("moorline_leader 1\n") && self.kept.pods("api").is_empty()
-            })
+            self.replicas().iter().any(|replica| self.leads_and_has_caught_up(replica))
         });
         soon("the webhook injects", || self.kept.admit(&App::worker("probe").pod("probe")).is_ok());
+    }
+
+    fn leads_and_has_caught_up(&self, replica: &Value) -> bool {
+        let Some(metrics) = status_of(replica, "metrics") else { return false };
+        let knows_the_pods = !metrics.contains("moorline_pods{verdict=\"ok\"} 0\n");
+        if knows_the_pods && metrics.contains("moorline_pending_writes 0\n") {
+            return true;
+        }
+        // At the first install there are no pods to know.
+        metrics.contains("moorline_leader 1\n") && self.kept.pods("api").is_empty()
     }
 
     fn replicas(&self) -> Vec<Value> {
@@ -124,7 +130,7 @@ fn an_upgrade_and_its_rollback_fail_no_request_restart_no_pod_and_lose_no_entry(
     for (app, count) in [("api", 2), ("web", 1), ("gate", 1), ("cache", 1)] {
         kept.await_ready(app, count);
     }
-    kept.await_last_words("ledger");
+    kept.await_termination_message("ledger");
     site.start_load("old-transparent", "api:80", "released");
     site.start_load("old-explicit", "127.0.0.1:7000", "released");
     kept.create(&App::worker("old-kept").running(&["sh", "-c", KEEP_A_CONNECTION]).pod("old-kept"));

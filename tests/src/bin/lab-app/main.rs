@@ -10,6 +10,7 @@ mod serve;
 use std::{path::Path, time::Duration};
 
 use anyhow::{Context, bail};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serve::serve;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -22,11 +23,9 @@ use tokio_util::task::TaskTracker;
 async fn main() -> anyhow::Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let termination = moorline_process::termination()?;
-    let maximum = rustix::process::getrlimit(rustix::process::Resource::Nofile).maximum;
-    rustix::process::setrlimit(
-        rustix::process::Resource::Nofile,
-        rustix::process::Rlimit { current: maximum, maximum },
-    )?;
+    // A flood needs more descriptors than the soft limit allows.
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
     let requests = TaskTracker::new();
     let work = async {
         match arguments.split_first() {
@@ -68,7 +67,8 @@ async fn load(address: String, requests: TaskTracker) {
         let mut answer = String::new();
         stream.write_all(b"GET / HTTP/1.1\r\nhost: app\r\n\r\n").await?;
         stream.read_to_string(&mut answer).await?;
-        answer.contains("hello from").then_some(()).with_context(|| format!("answered {answer:?}"))
+        anyhow::ensure!(answer.contains("hello from"), "answered {answer:?}");
+        Ok(())
     };
     let mut good = 0;
     let mut failed = 0;

@@ -1,3 +1,5 @@
+//! `lab-app serve`: answers HTTP, HTTPS or gRPC's health service on a port.
+
 use std::{convert::Infallible, path::Path, sync::Arc, time::Duration};
 
 use anyhow::ensure;
@@ -14,26 +16,42 @@ use tokio::{
 use tokio_rustls::{TlsAcceptor, rustls};
 use tokio_util::task::TaskTracker;
 
+enum Protocol {
+    Http,
+    Https,
+    Grpc,
+}
+
 fn is_unready() -> bool {
     Path::new("/tmp/unready").exists()
 }
 
-pub async fn serve(port: &str, requests: &TaskTracker) -> anyhow::Result<()> {
-    let (kind, address) = port.split_once(':').filter(|(kind, _)| ["tls", "grpc"].contains(kind)).unwrap_or(("", port));
-    let listener =
-        TcpListener::bind(if address.contains(':') { address.into() } else { format!("[::]:{address}") }).await?;
+/// `argument` is `[tls:|grpc:][HOST:]PORT`.
+pub async fn serve(argument: &str, requests: &TaskTracker) -> anyhow::Result<()> {
+    let (protocol, address) = match argument.split_once(':') {
+        Some(("tls", address)) => (Protocol::Https, address),
+        Some(("grpc", address)) => (Protocol::Grpc, address),
+        _ => (Protocol::Http, argument),
+    };
+    let address = if address.contains(':') { address.to_owned() } else { format!("[::]:{address}") };
+    let listener = TcpListener::bind(address).await?;
     let port = listener.local_addr()?.port();
     let tls = acceptor()?;
+
     loop {
         let (stream, _) = listener.accept().await?;
-        let tls = tls.clone();
-        match kind {
-            "tls" => drop(requests.spawn(async move { answer(tls.accept(stream).await?, port).await })),
-            "grpc" => {
+        match protocol {
+            Protocol::Http => {
+                requests.spawn(answer(stream, port));
+            }
+            Protocol::Https => {
+                let tls = tls.clone();
+                requests.spawn(async move { answer(tls.accept(stream).await?, port).await });
+            }
+            Protocol::Grpc => {
                 let server = http2::Builder::new(TokioExecutor::new());
                 tokio::spawn(server.serve_connection(TokioIo::new(stream), service_fn(health)));
             }
-            _ => drop(requests.spawn(answer(stream, port))),
         }
     }
 }
@@ -51,11 +69,13 @@ async fn answer(mut stream: impl AsyncRead + AsyncWrite + Unpin, port: u16) -> a
     while !head.ends_with("\r\n\r\n") {
         ensure!(reader.read_line(&mut head).await? > 0);
     }
-    // Long enough that a shutdown finds requests under way.
+    // The answer takes long enough that a shutdown finds requests under way.
     sleep(Duration::from_millis(20)).await;
-    let lacks_its_parts = head.starts_with("GET /probe")
-        && !(head.contains("/probe?deep=1 ") && head.to_lowercase().contains("x-probe: yes"));
-    let status = if is_unready() || lacks_its_parts { "503 Unready" } else { "200 OK" };
+
+    // A probe of `/probe` passes only if its query and its header have come through the sidecar.
+    let has_query_and_header = head.contains("/probe?deep=1 ") && head.to_lowercase().contains("x-probe: yes");
+    let is_damaged_probe = head.starts_with("GET /probe") && !has_query_and_header;
+    let status = if is_unready() || is_damaged_probe { "503 Unready" } else { "200 OK" };
     let body = format!("hello from {} port {port}\n", std::env::var("HOSTNAME").unwrap_or_default());
     let response = format!("HTTP/1.1 {status}\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}", body.len());
     stream.write_all(response.as_bytes()).await?;
@@ -66,8 +86,14 @@ async fn answer(mut stream: impl AsyncRead + AsyncWrite + Unpin, port: u16) -> a
 async fn health(
     request: Request<Incoming>,
 ) -> anyhow::Result<Response<impl hyper::body::Body<Data = Bytes, Error = Infallible>>> {
-    let is_known = request.into_body().collect().await?.to_bytes().ends_with(b"\x0a\x04deep");
-    let message = Bytes::from(vec![0, 0, 0, 0, 2, 0x08, if is_known && !is_unready() { 1 } else { 2 }]);
+    const SERVING: u8 = 1;
+    const NOT_SERVING: u8 = 2;
+
+    // In protobuf, this is a string of four bytes in field 1.
+    let asks_for_deep = request.into_body().collect().await?.to_bytes().ends_with(b"\x0a\x04deep");
+    let status = if asks_for_deep && !is_unready() { SERVING } else { NOT_SERVING };
+    // This is gRPC's frame for an uncompressed message of two bytes, which is a number in field 1.
+    let message = Bytes::from(vec![0, 0, 0, 0, 2, 0x08, status]);
     let trailers = HeaderMap::from_iter([(HeaderName::from_static("grpc-status"), HeaderValue::from(0))]);
     let body = Full::new(message).with_trailers(async { Some(Ok(trailers)) });
     Ok(Response::builder().header("content-type", "application/grpc").body(body)?)
