@@ -26,7 +26,7 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 const PAGE_SIZE: u32 = 500;
 
 #[derive(clap::Args)]
-pub struct Target {
+pub struct ClusterArgs {
     /// The namespace to look in, and for objects that name none
     #[arg(short, long)]
     pub namespace: Option<String>,
@@ -103,7 +103,7 @@ pub fn explain_error(error: kube::Error, verb: &str, resource: &str, namespace: 
     }
 }
 
-impl Target {
+impl ClusterArgs {
     async fn client_config(&self) -> anyhow::Result<kube::Config> {
         let options = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
         if let Some(path) = &self.kubeconfig {
@@ -117,7 +117,7 @@ impl Target {
 }
 
 impl Cluster {
-    pub async fn connect(target: &Target) -> anyhow::Result<Self> {
+    pub async fn connect(target: &ClusterArgs) -> anyhow::Result<Self> {
         let config =
             target.client_config().await.context("cannot find a cluster; set KUBECONFIG or pass --kubeconfig")?;
         let namespace = target.namespace.clone().unwrap_or_else(|| config.default_namespace.clone());

@@ -8,7 +8,7 @@ use moorline_model::config::Config;
 use crate::{
     input,
     inventory::Inventory,
-    live::{Cluster, Listed, Target},
+    live::{Cluster, ClusterArgs, Listed},
     values,
 };
 
@@ -24,7 +24,7 @@ pub struct Scope {
     #[arg(long, value_name = "FILE")]
     values: Vec<PathBuf>,
     #[command(flatten)]
-    target: Target,
+    target: ClusterArgs,
 }
 
 impl Scope {

@@ -56,7 +56,7 @@ const MAX_BUFFER: usize = 16 << 10;
 /// This outlasts one lost SYN, which Linux sends again after a second. Then the next server gets its turn.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// A blocking query is silent for minutes, so only probes can show that its server has vanished.
-const PROBE_AFTER: Duration = Duration::from_secs(10);
+const KEEPALIVE_AFTER: Duration = Duration::from_secs(10);
 
 /// One pool for the HTTP API, and one for gRPC.
 impl Pools {
@@ -68,8 +68,8 @@ impl Pools {
             .clone()
             .pool_max_idle_per_host(MAX_IDLE)
             .http1_max_buf_size(MAX_BUFFER)
-            .http2_keep_alive_interval(PROBE_AFTER)
-            .http2_keep_alive_timeout(PROBE_AFTER)
+            .http2_keep_alive_interval(KEEPALIVE_AFTER)
+            .http2_keep_alive_timeout(KEEPALIVE_AFTER)
             .build(connector.clone());
         // A certificate is signed once in days, so no connection is kept for that.
         let grpc = builder.http2_only(true).pool_max_idle_per_host(0).build(connector);
@@ -106,7 +106,7 @@ fn connector(settings: &Settings) -> anyhow::Result<HttpsConnector<Limited>> {
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
     tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
-    tcp.set_keepalive(Some(PROBE_AFTER));
+    tcp.set_keepalive(Some(KEEPALIVE_AFTER));
     tcp.set_keepalive_interval(Some(Duration::from_secs(1)));
     tcp.set_keepalive_retries(Some(3));
 

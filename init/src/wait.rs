@@ -57,12 +57,12 @@ impl Wait {
         watch.set_wait(REMINDER);
 
         // What keeps the pod from starting, as far as is known.
-        let mut obstacle = Some(startup::consul_unreachable(&self.consul.address(), "no answer yet"));
+        let mut last_finding = Some(startup::consul_unreachable(&self.consul.address(), "no answer yet"));
         let mut shown: Option<Finding> = None;
         let mut end_of_grace = None;
         let mut reminded_at = self.started;
         while let Ok(answer) = timeout_at(end_of_grace.unwrap_or(self.deadline()), watch.next()).await {
-            obstacle = match self.progress(answer) {
+            last_finding = match self.progress(answer) {
                 Progress::Registered(proxies) => {
                     self.is_registered.set(true);
                     return Ok(proxies);
@@ -70,7 +70,7 @@ impl Wait {
                 Progress::Blocked(finding) => Some(finding),
                 Progress::Waiting => None,
             };
-            let Some(finding) = &obstacle else {
+            let Some(finding) = &last_finding else {
                 end_of_grace = None;
                 if reminded_at.elapsed() >= REMINDER {
                     reminded_at = Instant::now();
@@ -95,7 +95,7 @@ impl Wait {
             }
         }
 
-        let finding = obstacle.unwrap_or_else(|| self.pod.not_registered(&self.node, self.timeout_seconds.into()));
+        let finding = last_finding.unwrap_or_else(|| self.pod.not_registered(&self.node, self.timeout_seconds.into()));
         if is_news(&finding, shown.as_ref()) {
             self.show(&finding);
         }

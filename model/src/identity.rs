@@ -41,7 +41,7 @@ impl Identity {
     /// The identity that the controller has written into the pod's status.
     pub fn recorded(pod: &Pod) -> Option<Self> {
         let condition = pod.condition(keys::IDENTITY)?;
-        if !condition.holds() {
+        if !condition.is_true() {
             return None;
         }
         let Self { mut services } = serde_json::from_str(&condition.message).ok()?;
@@ -73,13 +73,13 @@ pub struct Candidate<'a> {
 }
 
 /// A name that a pod asks for, before it is checked.
-struct Claim<'a> {
+struct RequestedName<'a> {
     name: &'a str,
     /// The Service that the name depends on, if it does on one.
     service: Option<&'a Service>,
 }
 
-impl<'a> Claim<'a> {
+impl<'a> RequestedName<'a> {
     fn of_service(service: &'a Service) -> Self {
         Self { name: service.name(), service: Some(service) }
     }
@@ -87,7 +87,7 @@ impl<'a> Claim<'a> {
 
 impl<'a> Candidate<'a> {
     /// The Services that select the pod and are not marked with `service-ignore`.
-    pub fn counting(&self) -> Vec<&'a Service> {
+    pub fn unignored_services(&self) -> Vec<&'a Service> {
         self.selecting.iter().copied().filter(|service| !service.is_ignored()).collect()
     }
 
@@ -105,20 +105,20 @@ impl<'a> Candidate<'a> {
         Ok(Identity { services })
     }
 
-    fn claims(&self) -> Result<Vec<Claim<'a>>, Finding> {
+    fn claims(&self) -> Result<Vec<RequestedName<'a>>, Finding> {
         let chosen_service = match &self.settings.kubernetes_service {
             Some(name) => Some(self.required_service(name, keys::KUBERNETES_SERVICE)?),
             None => None,
         };
         match (&self.settings.names[..], chosen_service) {
-            ([], Some(service)) => Ok(vec![Claim::of_service(service)]),
+            ([], Some(service)) => Ok(vec![RequestedName::of_service(service)]),
             ([], None) => Ok(vec![self.claim_without_annotations()?]),
-            ([name], service) => Ok(vec![Claim { name, service }]),
+            ([name], service) => Ok(vec![RequestedName { name, service }]),
             (names, _) => {
                 // As under consul-k8s, each name of a multi-port pod needs a Service of that name.
                 let mut claims = Vec::new();
                 for name in names {
-                    claims.push(Claim::of_service(self.required_service(name, keys::SERVICE)?));
+                    claims.push(RequestedName::of_service(self.required_service(name, keys::SERVICE)?));
                 }
                 Ok(claims)
             }
@@ -127,24 +127,24 @@ impl<'a> Candidate<'a> {
 
     /// The Service that the annotation `key` names, which must count for this pod.
     fn required_service(&self, name: &str, key: &str) -> Result<&'a Service, Finding> {
-        let found = self.counting().into_iter().find(|service| service.name() == name);
+        let found = self.unignored_services().into_iter().find(|service| service.name() == name);
         found.ok_or_else(|| advice::named_service_missing(self, key, name))
     }
 
-    fn claim_without_annotations(&self) -> Result<Claim<'a>, Finding> {
+    fn claim_without_annotations(&self) -> Result<RequestedName<'a>, Finding> {
         let may_guess = self.settings.identity_mode == IdentityMode::Auto;
         let account = self.pod.account();
-        match &self.counting()[..] {
-            [] if may_guess && account != "default" => Ok(Claim { name: account, service: None }),
+        match &self.unignored_services()[..] {
+            [] if may_guess && account != "default" => Ok(RequestedName { name: account, service: None }),
             [] => Err(advice::no_service(self)),
-            [only] => Ok(Claim::of_service(only)),
+            [only] => Ok(RequestedName::of_service(only)),
             // Under ACLs a pod can hold no name but its account's, so there is nothing to guess.
             several if self.config.consul.acls.enabled => match self.named_like_account(several) {
-                Some(service) => Ok(Claim::of_service(service)),
+                Some(service) => Ok(RequestedName::of_service(service)),
                 None => Err(advice::no_service_of_account(self, several)),
             },
             several => match self.obvious_choice(several) {
-                Some(service) if may_guess => Ok(Claim::of_service(service)),
+                Some(service) if may_guess => Ok(RequestedName::of_service(service)),
                 _ => Err(advice::multiple_services(self, several)),
             },
         }
@@ -172,7 +172,7 @@ impl<'a> Candidate<'a> {
         if consul.acls.enabled && (name != self.pod.account() || name == "default") {
             return Err(advice::account_mismatch(self.pod, name));
         }
-        ownership::check_tie(name, &self.pod.metadata.namespace, consul)?;
+        ownership::check_namespace_may_hold(name, &self.pod.metadata.namespace, consul)?;
         ServiceName::claim(name).map_err(|expected| advice::unusable_name(self.pod, name, &expected))
     }
 
@@ -188,14 +188,14 @@ impl<'a> Candidate<'a> {
     }
 
     /// Whether a Service that came after the pod's start names a port, where the pod and its sidecar know of none.
-    pub fn missed_its_port(&self, own: &PodService) -> bool {
+    pub fn started_before_its_port(&self, own: &PodService) -> bool {
         own.port == 0 && self.target_port(&own.name, None).is_some()
     }
 
     /// The Kubernetes Service under which the Consul service `name` is listed. `bound` is the one that the name came
     /// from. A name that came from none takes the Service of the same name, or else the likeliest.
     pub fn service_of(&self, name: &str, bound: Option<&str>) -> Option<&'a Service> {
-        let counting = self.counting();
+        let counting = self.unignored_services();
         let named = |name: &str| counting.iter().copied().find(|service| service.name() == name);
         match bound {
             Some(bound) => named(bound),

@@ -7,16 +7,16 @@ use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 /// Growing delays with jitter, without end.
 #[derive(Debug)]
 pub struct Backoff {
-    plan: ExponentialBuilder,
+    builder: ExponentialBuilder,
     delays: ExponentialBackoff,
 }
 
 impl Backoff {
     /// Jitter can double a delay, so none exceeds twice `longest`.
     pub fn up_to(longest: Duration) -> Self {
-        let plan = ExponentialBuilder::new().with_min_delay(Duration::from_millis(50)).with_max_delay(longest);
-        let plan = plan.with_jitter().without_max_times();
-        Self { plan, delays: plan.build() }
+        let builder = ExponentialBuilder::new().with_min_delay(Duration::from_millis(50)).with_max_delay(longest);
+        let builder = builder.with_jitter().without_max_times();
+        Self { builder, delays: builder.build() }
     }
 
     pub fn delay(&mut self) -> Duration {
@@ -28,7 +28,7 @@ impl Backoff {
     }
 
     pub fn reset(&mut self) {
-        self.delays = self.plan.build();
+        self.delays = self.builder.build();
     }
 }
 

@@ -22,9 +22,9 @@ use moorline_model::{
     identity::acl,
     registration::{
         mesh,
-        port_map::{Listener, PortMap},
+        port_map::{PortMap, ProxyPorts},
     },
-    routing::chain::{Plan, Target},
+    routing::chain::{Target, TrafficRules},
 };
 use tokio::time::sleep;
 use watches::{Sender, Watched, Watches};
@@ -41,7 +41,7 @@ const QUERY_PERIOD: Duration = Duration::from_secs(2);
 /// One instance of a service, as a caller needs it.
 pub struct Endpoint {
     pub host: Host,
-    pub listener: Listener,
+    pub proxy_ports: ProxyPorts,
     /// This is `None` for an instance that is not ready. A critical one is on a node that has gone silent.
     pub status: Option<Status>,
     pub virtual_ip: Option<IpAddr>,
@@ -85,20 +85,20 @@ pub struct Discovery {
     consul: Client,
     cluster: Option<ClusterId>,
     own_datacenter: String,
-    plans: Arc<Watches<ChainKey, Arc<Plan>>>,
+    traffic_rules: Arc<Watches<ChainKey, Arc<TrafficRules>>>,
     targets: Arc<Watches<Target, Arc<Instances>>>,
 }
 
 impl Discovery {
     pub fn new(consul: Client, cluster: Option<ClusterId>, own_datacenter: String) -> Self {
-        let plans = Arc::new(Watches::new(MAX_SERVICES));
+        let traffic_rules = Arc::new(Watches::new(MAX_SERVICES));
         let targets = Arc::new(Watches::new(MAX_TARGETS));
-        Self { consul, cluster, own_datacenter, plans, targets }
+        Self { consul, cluster, own_datacenter, traffic_rules, targets }
     }
 
-    pub fn plan(&self, service: &str, datacenter: &str) -> Watched<Arc<Plan>> {
+    pub fn traffic_rules(&self, service: &str, datacenter: &str) -> Watched<Arc<TrafficRules>> {
         let key = ChainKey { service: service.into(), datacenter: datacenter.into() };
-        self.plans.get(&key, |sender| self.clone().follow_chain(key.clone(), sender))
+        self.traffic_rules.get(&key, |sender| self.clone().follow_chain(key.clone(), sender))
     }
 
     pub fn instances(&self, target: &Target) -> Watched<Arc<Instances>> {
@@ -121,23 +121,23 @@ impl Discovery {
         Watched::start_among(tasks, |sender| self.clone().poll_query(name.into(), sender))
     }
 
-    async fn follow_chain(self, ChainKey { service, datacenter }: ChainKey, sender: Sender<Arc<Plan>>) {
+    async fn follow_chain(self, ChainKey { service, datacenter }: ChainKey, sender: Sender<Arc<TrafficRules>>) {
         let mut watch = self.consul.watch(CompiledChain::request(&service, &datacenter));
         let what = format!("the traffic rules of {service}");
         loop {
             let CompiledChain { chain } = watch.next_good(&what, |reply| reply.json()).await;
-            let plan = chain.plan(&self.own_datacenter);
-            if sender.borrow().as_deref() == Some(&plan) {
+            let rules = chain.traffic_rules(&self.own_datacenter);
+            if sender.borrow().as_deref() == Some(&rules) {
                 continue;
             }
-            for unmet in &plan.unmet {
+            for unmet in &rules.unmet {
                 tracing::error!(upstream = service, "[needs-dataplane] its traffic rules have {unmet}");
             }
             // Every target is read now, so that a failover also works while Consul is away.
-            for target in plan.targets() {
+            for target in rules.targets() {
                 self.instances(target);
             }
-            sender.send_replace(Some(plan.into()));
+            sender.send_replace(Some(rules.into()));
         }
     }
 
@@ -170,7 +170,7 @@ impl Discovery {
                 Err(_) => Host::Name(health.host().into()),
             },
             virtual_ip: health.service.tagged_address(tagged::VIRTUAL_IP).map(|address| address.ip()),
-            listener: Listener::of(&health.service),
+            proxy_ports: ProxyPorts::of(&health.service),
             status: health.checks.iter().all(|check| allows_calls(check, target)).then(|| health.status()),
             port_map: self.cluster.as_ref().and_then(|cluster| PortMap::read(&health.service, cluster)),
         };

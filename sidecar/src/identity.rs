@@ -12,12 +12,12 @@ use moorline_consul::{
     connect::{Leaf, Roots},
 };
 use moorline_model::{config::LeafSource, consul::servers::Servers};
-pub use tls::{Identity, unchecked_connector};
+pub use tls::{TlsIdentity, unchecked_connector};
 use tokio::sync::watch;
 
 use crate::{metrics::METRICS, tasks::BackgroundTasks};
 
-pub type Current = watch::Receiver<Arc<Identity>>;
+pub type Current = watch::Receiver<Arc<TlsIdentity>>;
 
 /// Returns once there is a certificate.
 pub async fn follow(
@@ -69,14 +69,14 @@ struct Parts {
 
 impl Parts {
     /// Waits for a change after which the two can be used together.
-    async fn next_identity(&mut self) -> anyhow::Result<Arc<Identity>> {
+    async fn next_identity(&mut self) -> anyhow::Result<Arc<TlsIdentity>> {
         loop {
             tokio::select! {
                 changed = self.roots.changed() => changed?,
                 changed = self.leaf.changed() => changed?,
             }
             let Some(leaf) = self.leaf.borrow_and_update().clone() else { continue };
-            match Identity::new(&self.roots.borrow_and_update(), &leaf) {
+            match TlsIdentity::new(&self.roots.borrow_and_update(), &leaf) {
                 Ok(identity) => {
                     tracing::info!(identity = %identity.id, "loaded the certificate and the roots");
                     METRICS.certificate_expires(&identity.id.service, identity.expires);

@@ -29,7 +29,7 @@ use crate::{
 };
 
 /// A sidecar speaks at once. A silent caller is waiting for the app to speak first.
-const FIRST_WORD: Duration = Duration::from_millis(300);
+const CLIENT_HELLO_TIMEOUT: Duration = Duration::from_millis(300);
 
 pub struct Inbound {
     pub identity: identity::Current,
@@ -177,7 +177,7 @@ async fn is_sidecar(stream: &TcpStream, trust_domain: &str) -> bool {
     const HANDSHAKE_RECORD: [u8; 2] = [22, 3];
     // A sidecar's hello is a few hundred bytes long.
     let mut first = vec![0; 2048];
-    let Ok(Ok(length)) = timeout(FIRST_WORD, stream.peek(&mut first)).await else { return false };
+    let Ok(Ok(length)) = timeout(CLIENT_HELLO_TIMEOUT, stream.peek(&mut first)).await else { return false };
     let hello = &first[..length];
     let names_the_mesh = hello.windows(trust_domain.len().max(1)).any(|part| part == trust_domain.as_bytes());
     hello.starts_with(&HANDSHAKE_RECORD) && names_the_mesh

@@ -17,7 +17,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use anyhow::{Context, anyhow};
 use balance::{Candidate, Pool, PortChoice};
-use connect::Link;
+use connect::Connection;
 use destination::{PodDestination, ServiceDestination};
 use moorline_model::{
     consul::{
@@ -74,8 +74,9 @@ impl Outbound {
                 self.answer_of_query(&name, deadline).await;
             }
             Ok(ServiceDestination::Consul { name, datacenter, .. }) => {
-                let plan = self.discovery.plan(&name, &datacenter).known_by(deadline).await.unwrap_or_default();
-                for Branch { targets, .. } in &plan.branches {
+                let rules =
+                    self.discovery.traffic_rules(&name, &datacenter).known_by(deadline).await.unwrap_or_default();
+                for Branch { targets, .. } in &rules.branches {
                     if let Some(first_choice) = targets.first() {
                         self.discovery.instances(first_choice).known_by(deadline).await;
                     }
@@ -89,12 +90,12 @@ impl Outbound {
         self.queries.get(name)?.clone().known_by(deadline).await
     }
 
-    async fn dial_pod(&self, pod: &PodDestination) -> anyhow::Result<Link> {
+    async fn dial_pod(&self, pod: &PodDestination) -> anyhow::Result<Connection> {
         let host = Host::Address(pod.address);
         self.dial_any(&[Candidate { service: &pod.service, datacenter: "", host: &host, port: pod.port }]).await
     }
 
-    async fn dial_service(&self, service: &ServiceDestination) -> anyhow::Result<Link> {
+    async fn dial_service(&self, service: &ServiceDestination) -> anyhow::Result<Connection> {
         let ports = service.port_choice();
         match route::choose(service, &self.discovery, fastrand::f64()).await? {
             Route::Failover(targets) => self.fail_over(&targets, &ports).await,
@@ -111,7 +112,7 @@ impl Outbound {
     }
 
     /// Tries each target in turn. Instances whose node has gone silent come after those of every other target.
-    async fn fail_over(&self, targets: &[Target], ports: &PortChoice) -> anyhow::Result<Link> {
+    async fn fail_over(&self, targets: &[Target], ports: &PortChoice) -> anyhow::Result<Connection> {
         let mut failure = None;
         let mut last_resort = None;
         for target in targets {
@@ -132,7 +133,7 @@ impl Outbound {
                     last_resort.get_or_insert_with(|| pools.clone());
                 }
                 Some(Status::Passing | Status::Warning) => match self.dial_any(&best.candidates).await {
-                    Ok(link) => return Ok(link),
+                    Ok(connection) => return Ok(connection),
                     Err(error) => failure = Some(error),
                 },
             }
@@ -149,7 +150,7 @@ impl Outbound {
         // A new Service is in the address index a moment before its pods' entries name it.
         let know_the_service = |instances: &Arc<Instances>| {
             let mut port_maps = instances.endpoints.iter().filter_map(|endpoint| endpoint.port_map.as_ref());
-            port_maps.any(|port_map| port_map.names(service_path))
+            port_maps.any(|port_map| port_map.has_service(service_path))
         };
         let deadline = Instant::now() + LOOKUP;
         let mut pools = Vec::new();
@@ -161,16 +162,16 @@ impl Outbound {
         pools
     }
 
-    async fn dial_among(&self, pools: &[Pool<'_>], ports: &PortChoice) -> anyhow::Result<Link> {
+    async fn dial_among(&self, pools: &[Pool<'_>], ports: &PortChoice) -> anyhow::Result<Connection> {
         self.dial_any(&balance::best_instances(pools, ports).candidates).await
     }
 
     /// None of the app's bytes have been sent when an attempt fails, so it is safe to try the next instance.
-    async fn dial_any(&self, candidates: &[Candidate<'_>]) -> anyhow::Result<Link> {
+    async fn dial_any(&self, candidates: &[Candidate<'_>]) -> anyhow::Result<Connection> {
         let mut failure = None;
         for candidate in candidates.iter().take(MAX_ATTEMPTS) {
             match connect::to_instance(candidate, &self.identity).await {
-                Ok(link) => return Ok(link),
+                Ok(connection) => return Ok(connection),
                 Err(error) => {
                     tracing::debug!(upstream = candidate.service, error = format!("{error:#}"), "an instance failed");
                     failure = Some(error);

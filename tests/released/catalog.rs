@@ -12,7 +12,7 @@ use moorline_model::{
     kubernetes::Service,
     registration::{
         mesh,
-        port_map::{DialPort, Listener, PortMap},
+        port_map::{DialPort, PortMap, ProxyPorts},
         startup::{OwnPod, Progress},
     },
 };
@@ -115,7 +115,7 @@ fn connect_init_reads_the_finding_of_a_blocked_pod() {
 fn a_caller_reads_from_a_proxy_which_port_stands_behind_each_of_a_services() {
     let proxy = instance_of("api-sidecar-proxy");
     let port_map = PortMap::read(&proxy, &cluster()).expect("the proxy's moorline_reach is readable");
-    let dial_port = |port| port_map.dial_port(Listener::of(&proxy), "kept/api", port);
+    let dial_port = |port| port_map.dial_port(ProxyPorts::of(&proxy), "kept/api", port);
     assert_eq!(
         [dial_port(80), dial_port(9000), dial_port(81)],
         [Some(DialPort::Mesh(20000)), Some(DialPort::Redirected(9090)), None]

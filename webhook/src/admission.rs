@@ -14,7 +14,7 @@ use moorline_model::{
 };
 
 use crate::{
-    inject::{Injector, Outcome, Surroundings},
+    inject::{ClusterFacts, Injector, Outcome},
     metrics::Metrics,
     review::{Answer, Request},
     warn::Warner,
@@ -59,8 +59,8 @@ impl Admission {
             return Answer::Refuse { code: StatusCode::SERVICE_UNAVAILABLE, message };
         };
         let has_cni_plugin = self.cache.has_cni_plugin() == Some(true);
-        let surroundings = Surroundings { namespace: namespace.as_ref(), has_cni_plugin };
-        let patch = match self.injector.inject_among(&request.object, &pod, surroundings) {
+        let cluster_facts = ClusterFacts { namespace: namespace.as_ref(), has_cni_plugin };
+        let patch = match self.injector.inject_among(&request.object, &pod, cluster_facts) {
             Outcome::Patch(patch) => patch,
             Outcome::Refused(findings) => {
                 let cause = findings.first().map(|first| &first.message);

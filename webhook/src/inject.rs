@@ -33,7 +33,7 @@ pub struct Injector {
 
 /// What the cluster has to say about a pod's injection.
 #[derive(Clone, Copy)]
-pub struct Surroundings<'a> {
+pub struct ClusterFacts<'a> {
     pub namespace: Option<&'a Meta>,
     /// Whether consul-k8s's CNI plugin is installed, be it wanted for our pods or not.
     pub has_cni_plugin: bool,
@@ -57,13 +57,13 @@ struct Requested {
 impl Injector {
     /// `pod` is `raw` as the model reads it, in the namespace where it will be.
     pub fn inject(&self, raw: &Value, pod: &Pod, namespace: Option<&Meta>) -> Outcome {
-        self.inject_among(raw, pod, Surroundings { namespace, has_cni_plugin: false })
+        self.inject_among(raw, pod, ClusterFacts { namespace, has_cni_plugin: false })
     }
 
-    pub fn inject_among(&self, raw: &Value, pod: &Pod, surroundings: Surroundings<'_>) -> Outcome {
-        let Requested { is_meshed, mut settings, non_mesh } = match self.read_request(pod, surroundings.namespace) {
+    pub fn inject_among(&self, raw: &Value, pod: &Pod, cluster_facts: ClusterFacts<'_>) -> Outcome {
+        let Requested { is_meshed, mut settings, non_mesh } = match self.read_request(pod, cluster_facts.namespace) {
             Ok(requested) => requested,
-            Err(problems) => return Outcome::Refused(problems),
+            Err(findings) => return Outcome::Refused(findings),
         };
         let redirects_itself = match &settings {
             Some(settings) => settings.needs_net_admin(&self.config),
@@ -89,7 +89,7 @@ impl Injector {
         if has_our_containers && let Some(cluster) = &self.cluster {
             patch.annotate(keys::CLUSTER, cluster.to_string());
         }
-        if redirects_itself && surroundings.has_cni_plugin {
+        if redirects_itself && cluster_facts.has_cni_plugin {
             for (key, value) in cni_plugin::HANDS_OFF {
                 patch.annotate(key, value);
             }
@@ -110,19 +110,19 @@ impl Injector {
             _ => NonMeshFeatures::read(pod, namespace, &self.config),
         };
 
-        let mut problems = Vec::new();
+        let mut findings = Vec::new();
         if let Decision::Refuse(finding) = decision {
-            problems.push(finding);
+            findings.push(finding);
         }
         let mut settings = None;
         if needs_a_sidecar {
             let (read, bad_annotations) = settings::read(pod, namespace, &self.config);
             settings = Some(read);
-            problems.extend(bad_annotations);
+            findings.extend(bad_annotations);
         }
-        non_mesh.add_problems_to(&mut problems);
+        non_mesh.add_findings_to(&mut findings);
 
-        if problems.is_empty() { Ok(Requested { is_meshed, settings, non_mesh }) } else { Err(problems) }
+        if findings.is_empty() { Ok(Requested { is_meshed, settings, non_mesh }) } else { Err(findings) }
     }
 
     /// Patches the pod's own fields for the mesh, and gives the containers that are still to be added.

@@ -9,7 +9,7 @@ mod server;
 mod warn;
 
 pub use admission::Admission;
-pub use inject::{Injector, Outcome, Surroundings};
+pub use inject::{ClusterFacts, Injector, Outcome};
 pub use metrics::Metrics;
 
 pub use server::serve;

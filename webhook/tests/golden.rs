@@ -5,7 +5,7 @@ use moorline_model::{
     consul::catalog::ClusterId,
     kubernetes::Pod,
 };
-use moorline_webhook::{Injector, Outcome, Surroundings};
+use moorline_webhook::{ClusterFacts, Injector, Outcome};
 use serde_json::{Value, json};
 
 const RESOLV_CONF: &str = "search moorline.svc.cluster.local svc.cluster.local cluster.local\nnameserver 10.96.0.10\n";
@@ -43,7 +43,7 @@ fn secured() -> Config {
 
 fn patch(injector: &Injector, raw: &Value, has_cni_plugin: bool) -> json_patch::Patch {
     let pod: Pod = serde_json::from_value(raw.clone()).expect("a pod");
-    match injector.inject_among(raw, &pod, Surroundings { namespace: None, has_cni_plugin }) {
+    match injector.inject_among(raw, &pod, ClusterFacts { namespace: None, has_cni_plugin }) {
         Outcome::Patch(patch) => patch,
         Outcome::Refused(findings) => panic!("{findings:?}"),
     }

@@ -19,7 +19,7 @@ use moorline_model::{
 use serde_json::Value;
 
 use crate::{
-    live::{Cluster, Target, parse},
+    live::{Cluster, ClusterArgs, parse},
     output::Report,
     values,
 };
@@ -42,7 +42,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     values: Vec<PathBuf>,
     #[command(flatten)]
-    target: Target,
+    target: ClusterArgs,
 }
 
 fn parse_subject(subject: &str) -> anyhow::Result<(Kind, &str)> {
@@ -121,7 +121,7 @@ fn stands_for(owner: &Value, kind: Kind, workload: &Value) -> bool {
 fn least_healthy(pods: &[Value]) -> Option<&Value> {
     pods.iter().min_by_key(|raw| {
         let pod: Pod = parse(raw).ok()?;
-        Some((pod.has_ended(), pod.metadata.deletion_timestamp.is_some(), pod.holds("Ready")))
+        Some((pod.has_ended(), pod.metadata.deletion_timestamp.is_some(), pod.has_true_condition("Ready")))
     })
 }
 

@@ -15,7 +15,7 @@ use moorline_server::installation;
 use serde_json::Value;
 
 use crate::{
-    live::{Cluster, Target, tunnel},
+    live::{Cluster, ClusterArgs, tunnel},
     output::{self, Report},
     values,
 };
@@ -46,7 +46,7 @@ pub struct Args {
     #[arg(long)]
     yes: bool,
     #[command(flatten)]
-    target: Target,
+    target: ClusterArgs,
 }
 
 enum Removal {

@@ -37,7 +37,7 @@ impl Owner {
 
 /// Where an entry is in the catalog.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Place {
+struct Location {
     node: Arc<str>,
     id: Arc<str>,
 }
@@ -45,7 +45,7 @@ struct Place {
 #[derive(Default)]
 pub(crate) struct Reconciler {
     nodes: BTreeMap<String, NodeState>,
-    owners: BTreeMap<Owner, Box<[Place]>>,
+    owners: BTreeMap<Owner, Box<[Location]>>,
     /// Nodes that stay when they are empty, because their Kubernetes node exists.
     kept: BTreeSet<String>,
     /// Nodes that are left alone, because their source has not seen all that it needs.
@@ -73,25 +73,25 @@ impl Reconciler {
     }
 
     fn replace(&mut self, owner: &Owner, entries: Vec<Entry>, keeps_entries: bool) {
-        let mut places: Vec<Place> = Vec::with_capacity(entries.len());
+        let mut locations: Vec<Location> = Vec::with_capacity(entries.len());
         for entry in entries {
             // An owner's entries are mostly on one node, and then share one copy of its name.
-            let node = match places.last() {
+            let node = match locations.last() {
                 Some(previous) if *previous.node == *entry.node => previous.node.clone(),
                 _ => entry.node.as_str().into(),
             };
             let id = self.add_wanted(owner, entry, keeps_entries);
-            places.push(Place { node, id });
+            locations.push(Location { node, id });
         }
-        places.sort_unstable();
+        locations.sort_unstable();
 
         for former in self.owners.remove(owner).unwrap_or_default() {
-            if places.binary_search(&former).is_err() {
+            if locations.binary_search(&former).is_err() {
                 self.remove_wanted(owner, &former);
             }
         }
-        if !places.is_empty() {
-            self.owners.insert(owner.clone(), places.into());
+        if !locations.is_empty() {
+            self.owners.insert(owner.clone(), locations.into());
         }
     }
 
@@ -121,14 +121,14 @@ impl Reconciler {
         id
     }
 
-    fn remove_wanted(&mut self, owner: &Owner, place: &Place) {
-        if let Some(state) = self.nodes.get_mut(&*place.node)
-            && let Some(removed) = state.wanted.remove(&place.id)
+    fn remove_wanted(&mut self, owner: &Owner, location: &Location) {
+        if let Some(state) = self.nodes.get_mut(&*location.node)
+            && let Some(removed) = state.wanted.remove(&location.id)
             && owner.is_pod()
         {
             self.changed_pod_names.insert(removed.service.to_ascii_lowercase());
         }
-        self.dirty.insert(place.node.to_string());
+        self.dirty.insert(location.node.to_string());
     }
 
     pub fn take_changed_pod_names(&mut self) -> BTreeSet<String> {
@@ -137,16 +137,16 @@ impl Reconciler {
 
     /// Whether the pod wants an entry of its own under `name`.
     pub fn lists_pod(&self, uid: &str, name: &str) -> bool {
-        let has_the_name = |place: &Place| {
-            let wanted = self.nodes.get(&*place.node).and_then(|state| state.wanted.get(&place.id));
+        let has_the_name = |location: &Location| {
+            let wanted = self.nodes.get(&*location.node).and_then(|state| state.wanted.get(&location.id));
             wanted.is_some_and(|wanted| wanted.service.eq_ignore_ascii_case(name))
         };
-        self.places_of(&Owner::MeshedPod(uid.into())).iter().any(has_the_name)
-            || self.places_of(&Owner::CatalogOnlyPod(uid.into())).iter().any(has_the_name)
+        self.locations_of(&Owner::MeshedPod(uid.into())).iter().any(has_the_name)
+            || self.locations_of(&Owner::CatalogOnlyPod(uid.into())).iter().any(has_the_name)
     }
 
-    fn places_of(&self, owner: &Owner) -> &[Place] {
-        self.owners.get(owner).map_or(&[], |places| places)
+    fn locations_of(&self, owner: &Owner) -> &[Location] {
+        self.owners.get(owner).map_or(&[], |locations| locations)
     }
 
     pub fn keep_node(&mut self, node: String, is_kept: bool) {
@@ -168,8 +168,9 @@ impl Reconciler {
 
     /// Whether Consul is known to hold all that `owner` wants.
     pub fn is_settled(&self, owner: &Owner) -> bool {
-        let is_held = |place: &Place| self.nodes.get(&*place.node).is_some_and(|state| state.holds(&place.id));
-        self.places_of(owner).iter().all(is_held)
+        let is_held =
+            |location: &Location| self.nodes.get(&*location.node).is_some_and(|state| state.holds(&location.id));
+        self.locations_of(owner).iter().all(is_held)
     }
 
     pub fn holds(&self, entry: &Entry) -> bool {
@@ -181,7 +182,7 @@ impl Reconciler {
             Observation::Nodes(names) => {
                 for name in names {
                     let state = self.nodes.entry(name.clone()).or_default();
-                    state.exists();
+                    state.note_exists();
                     if state.known.is_none() {
                         self.dirty.insert(name);
                     }
@@ -190,7 +191,7 @@ impl Reconciler {
             Observation::Services { node, digest } => {
                 let Some(state) = self.nodes.get_mut(&node) else { return };
                 state.seen_services = Some(digest);
-                state.doubt(&node, &mut self.timers, now);
+                state.compare_with_watch(&node, &mut self.timers, now);
             }
             Observation::Checks(digests) => {
                 for name in digests.keys() {
@@ -198,7 +199,7 @@ impl Reconciler {
                 }
                 for (name, state) in &mut self.nodes {
                     state.seen_checks = Some(digests.get(name).copied().unwrap_or(0));
-                    state.doubt(name, &mut self.timers, now);
+                    state.compare_with_watch(name, &mut self.timers, now);
                 }
             }
         }
@@ -208,7 +209,7 @@ impl Reconciler {
     pub fn node_read(&mut self, node: &str, contents: Option<NodeContents>, now: Instant) -> Vec<Owner> {
         let Some(state) = self.nodes.get_mut(node) else { return Vec::new() };
         self.dirty.insert(node.into());
-        state.read(node, contents, &mut self.timers, now);
+        state.note_read(node, contents, &mut self.timers, now);
         state.wanted.iter().filter(|(id, _)| state.holds(id)).map(|(_, wanted)| wanted.owner.clone()).collect()
     }
 

@@ -3,6 +3,6 @@
 pub(super) mod address_index;
 pub(super) mod assignments;
 pub(super) mod catalog_only;
+pub(super) mod cluster_ip_names;
 pub(super) mod exports;
 pub(super) mod pods;
-pub(super) mod tags;

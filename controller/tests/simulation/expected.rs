@@ -64,10 +64,10 @@ pub fn assert_catalog_is_right(kubernetes: &Kubernetes, consul: &Consul) -> Expo
 pub fn assert_gates_are_open(kubernetes: &Kubernetes) {
     for pod in kubernetes.pods.values() {
         if state_in_the_mesh(pod, kubernetes).checks_pass {
-            assert!(pod.holds(keys::REGISTERED), "a passing pod's gate stayed closed");
+            assert!(pod.has_true_condition(keys::REGISTERED), "a passing pod's gate stayed closed");
         }
         if catalog_only_entries(pod, kubernetes).values().any(|entry| entry.is_passing) {
-            assert!(pod.holds(keys::katalog::GATE), "a passing catalog-only pod's gate stayed closed");
+            assert!(pod.has_true_condition(keys::katalog::GATE), "a passing catalog-only pod's gate stayed closed");
         }
     }
 }
@@ -110,7 +110,8 @@ fn catalog_only_entries(pod: &Pod, kubernetes: &Kubernetes) -> BTreeMap<String, 
     };
     let in_mesh = Identity::recorded(pod).map(|identity| identity.names()).unwrap_or_default();
     let node_is_ready = kubernetes.nodes.get(&pod.spec.node_name).is_some_and(|node| node.is_ready());
-    let is_passing = node_is_ready && pod.holds("ContainersReady") && pod.metadata.deletion_timestamp.is_none();
+    let is_passing =
+        node_is_ready && pod.has_true_condition("ContainersReady") && pod.metadata.deletion_timestamp.is_none();
     for name in names.split(',').filter(|name| !in_mesh.iter().any(|own| own == name)) {
         let id = format!("katalog-sync_{name}_ns_{}_{}", pod.metadata.name, pod.metadata.uid);
         let node = cluster().node_name(&pod.spec.node_name);

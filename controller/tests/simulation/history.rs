@@ -227,7 +227,7 @@ impl History {
             assert_eq!(Identity::recorded(&after), Some(identity), "an identity changed");
         }
         for gate in [keys::REGISTERED, keys::katalog::GATE] {
-            assert!(after.holds(gate) || !before.holds(gate), "a gate closed");
+            assert!(after.has_true_condition(gate) || !before.has_true_condition(gate), "a gate closed");
         }
         self.kubernetes.put_pod(after);
         true

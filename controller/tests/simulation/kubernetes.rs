@@ -205,7 +205,7 @@ impl Kubernetes {
             if pod.metadata.label("app") == Some(app) && pod.address().is_some() {
                 endpoints.push(json!({
                     "addresses": [pod.status.pod_ip],
-                    "conditions": {"ready": pod.holds("ContainersReady")},
+                    "conditions": {"ready": pod.has_true_condition("ContainersReady")},
                     "nodeName": pod.spec.node_name,
                     "targetRef": {"kind": "Pod", "name": pod.metadata.name, "uid": pod.metadata.uid},
                 }));

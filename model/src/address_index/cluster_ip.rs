@@ -10,15 +10,15 @@ use crate::consul::catalog::{Entry, tagged};
 pub const MAX_MANUAL_VIRTUAL_IPS: usize = 8;
 
 /// The cluster IP with which a pod's entries are tagged, and the name that they give it.
-pub fn tag_of(entries: &[Entry]) -> Option<(IpAddr, &str)> {
+pub fn tagged_on(entries: &[Entry]) -> Option<(IpAddr, &str)> {
     let service = entries.iter().map(|entry| &entry.instance).find(|instance| !instance.is_proxy())?;
     let tagged = service.tagged_address(tagged::CLUSTER_IP)?;
     Some((tagged.ip(), &service.service))
 }
 
-/// The pods of a Service that selects several names get no tag, because Envoy rejects its whole outbound listener when
+/// The pods of a Service that selects several names get no tagged address, because Envoy rejects its whole outbound listener when
 /// two of its upstreams have one address.
-pub fn remove_tag(entries: &mut [Entry]) {
+pub fn remove_tagged_address(entries: &mut [Entry]) {
     for entry in entries {
         entry.instance.tagged_addresses.remove(tagged::CLUSTER_IP);
     }
@@ -36,9 +36,9 @@ pub enum Assignment<'a> {
 
 impl<'a> Assignment<'a> {
     pub fn of(listing: &'a Listing, selected: &[ListedPod<'_>]) -> Self {
-        let has_our_tag = selected.iter().any(|one| one.pod.is_injected_by_us() && one.pod.is_redirected());
+        let has_our_tagged_address = selected.iter().any(|one| one.pod.is_injected_by_us() && one.pod.is_redirected());
         match listing {
-            Listing::Service(service) if has_our_tag => match &service.main {
+            Listing::Service(service) if has_our_tagged_address => match &service.main {
                 Some(main) => Self::To(&main.name),
                 None => Self::Unchanged,
             },

@@ -12,7 +12,7 @@ use crate::{
     contract::{injected_pod::PUBLIC_PORT, keys},
     identity::{Identity, PodService},
     kubernetes::{Pod, Service},
-    registration::port_map::{DialPort, Listener, OtherPorts},
+    registration::port_map::{DialPort, OtherPorts, ProxyPorts},
     text::json::is_default,
 };
 
@@ -26,7 +26,7 @@ pub enum Listing {
     Closed,
     Pod {
         /// Each of the pod's Consul services, with its proxy. The pairs are stored as JSON arrays.
-        names: Vec<(String, Listener)>,
+        names: Vec<(String, ProxyPorts)>,
         others: OtherPorts,
     },
     Service(Box<ServiceListing>),
@@ -41,14 +41,14 @@ pub struct ServiceListing {
     pub path: String,
     /// The Consul names of the pods that it selects.
     pub names: BTreeSet<String>,
-    pub main: Option<Main>,
+    pub main: Option<WholeService>,
     #[serde(skip_serializing_if = "is_default")]
     pub includes_unready: bool,
 }
 
 /// Where a Service stands for a whole Consul service, with its traffic rules and its instances elsewhere.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Main {
+pub struct WholeService {
     pub name: String,
     pub ports: BTreeSet<u16>,
 }
@@ -61,7 +61,7 @@ pub struct ConsulK8sProxy {
     pub service: String,
     address: IpAddr,
     name: String,
-    listener: Listener,
+    proxy_ports: ProxyPorts,
     cluster_ip: Option<SocketAddr>,
 }
 
@@ -78,13 +78,13 @@ impl ConsulK8sProxy {
             service: proxy.meta(meta::SERVICE).unwrap_or_default().into(),
             address: proxy.address.parse().ok()?,
             name: proxy.proxy.destination_service_name.clone(),
-            listener: Listener::of(proxy),
+            proxy_ports: ProxyPorts::of(proxy),
             cluster_ip: proxy.tagged_address(tagged::CLUSTER_IP),
         })
     }
 
     /// The cluster IP with which it is tagged, and the name that it gives that address.
-    pub fn tag(&self) -> Option<(IpAddr, &str)> {
+    pub fn tagged_cluster_ip(&self) -> Option<(IpAddr, &str)> {
         Some((self.cluster_ip?.ip(), &self.name))
     }
 
@@ -128,7 +128,7 @@ impl ListedPod<'_> {
     }
 
     fn is_serving(&self) -> bool {
-        self.pod.holds("ContainersReady")
+        self.pod.has_true_condition("ContainersReady")
             && self.pod.others_gates_are_open()
             && self.pod.metadata.deletion_timestamp.is_none()
     }
@@ -139,11 +139,11 @@ impl Listing {
         let mut names = Vec::new();
         if let Some(Identity { services }) = listed.identity() {
             for (own, public) in services.into_iter().zip(PUBLIC_PORT..) {
-                names.push((own.name.to_string(), Listener { public, registered: own.port }));
+                names.push((own.name.to_string(), ProxyPorts { public, registered: own.port }));
             }
         } else {
             for proxy in listed.proxies() {
-                names.push((proxy.name.clone(), proxy.listener));
+                names.push((proxy.name.clone(), proxy.proxy_ports));
             }
         }
 
@@ -174,7 +174,7 @@ impl Listing {
         for proxy in their_proxies {
             let pod = selected.iter().map(|listed| listed.pod).find(|pod| proxy.is_of(pod));
             if let Some(pod) = pod {
-                registered_ports.add(&proxy.name, service.ports_toward(pod, proxy.listener.registered));
+                registered_ports.add(&proxy.name, service.ports_toward(pod, proxy.proxy_ports.registered));
             }
             if let Some(tagged) = proxy.cluster_ip
                 && service.cluster_ips().any(|own| own == tagged.ip())
@@ -198,9 +198,9 @@ impl Listing {
     /// For a pod's listing: the name that answers on `port`, and how to get there.
     pub fn pod_dial_port(&self, port: u16) -> Option<(&str, DialPort)> {
         let Self::Pod { names, others } = self else { return None };
-        let claims = |listener: &Listener| [listener.registered, listener.public].contains(&port);
-        let (name, listener) = names.iter().find(|(_, listener)| claims(listener)).or(names.first())?;
-        Some((name, others.dial_port(*listener, port)?))
+        let claims = |proxy_ports: &ProxyPorts| [proxy_ports.registered, proxy_ports.public].contains(&port);
+        let (name, proxy_ports) = names.iter().find(|(_, proxy_ports)| claims(proxy_ports)).or(names.first())?;
+        Some((name, others.dial_port(*proxy_ports, port)?))
     }
 }
 
@@ -215,9 +215,9 @@ impl RegisteredPorts {
         }
     }
 
-    fn of_the_only_name(mut self) -> Option<Main> {
+    fn of_the_only_name(mut self) -> Option<WholeService> {
         let (name, ports) = self.0.pop_first()?;
-        self.0.is_empty().then_some(Main { name, ports })
+        self.0.is_empty().then_some(WholeService { name, ports })
     }
 }
 

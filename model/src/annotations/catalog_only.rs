@@ -89,10 +89,10 @@ impl Reader<'_> {
     fn for_name<T>(&mut self, key: &str, name: &str, parse: impl Fn(&str) -> Result<T, String>) -> Option<T> {
         let value = self.annotation(&format!("{key}-{name}"), &parse).or_else(|| self.annotation(key, &parse));
         // `KEY` is read once for each name, but a bad value in it is one mistake.
-        if let Some((last, earlier)) = self.problems.split_last()
+        if let Some((last, earlier)) = self.findings.split_last()
             && earlier.contains(last)
         {
-            self.problems.pop();
+            self.findings.pop();
         }
         value
     }

@@ -92,7 +92,7 @@ pub fn default_port_annotation(pod: &Pod) -> Option<String> {
 /// Reads every setting, and reports every one that cannot work. A bad one counts as unset, so that a running pod
 /// whose annotations are edited stays registered.
 pub fn read(pod: &Pod, namespace: Option<&Meta>, config: &Config) -> (Settings, Vec<Finding>) {
-    let mut reader = Reader { pod, namespace, problems: Vec::new() };
+    let mut reader = Reader { pod, namespace, findings: Vec::new() };
     let defaults = &config.connect_inject;
     let names = reader.annotation(keys::SERVICE, |text| names(text, config)).unwrap_or_default();
     let ports = reader.ports(names.len());
@@ -110,7 +110,7 @@ pub fn read(pod: &Pod, namespace: Option<&Meta>, config: &Config) -> (Settings, 
         identity_mode: reader.inherited(keys::IDENTITY, identity_mode).unwrap_or(defaults.identity),
         upstreams: reader.annotation(keys::UPSTREAMS, |text| upstreams::parse(text, pod)).unwrap_or_default(),
         tags: pod.metadata.annotation(keys::TAGS).map(value::tags).unwrap_or_default(),
-        meta: user_meta(&pod.metadata, |key, text, expected| reader.problems.push(bad_annotation(key, text, expected))),
+        meta: user_meta(&pod.metadata, |key, text, expected| reader.findings.push(bad_annotation(key, text, expected))),
         rollout: reader.rollout(config),
         sidecar_size: reader.sidecar_size(&defaults.sidecar_proxy.resources, kind),
         scrape: reader.scrape(&defaults.metrics, &ports),
@@ -123,7 +123,7 @@ pub fn read(pod: &Pod, namespace: Option<&Meta>, config: &Config) -> (Settings, 
     };
     reader.check_port_clashes(&mut settings);
     reader.check_reserved_names();
-    (settings, reader.problems)
+    (settings, reader.findings)
 }
 
 /// The `service-meta-*` annotations of a pod or a Service. `report` takes a bad one's key, value and what was expected.
@@ -160,7 +160,7 @@ pub(crate) fn add_meta(meta: &mut BTreeMap<String, String>, key: &str, text: &st
 pub(crate) struct Reader<'a> {
     pub pod: &'a Pod,
     pub namespace: Option<&'a Meta>,
-    pub problems: Vec<Finding>,
+    pub findings: Vec<Finding>,
 }
 
 impl Reader<'_> {
@@ -170,7 +170,7 @@ impl Reader<'_> {
         match parse(text) {
             Ok(value) => Some(value),
             Err(expected) => {
-                self.problems.push(bad_annotation(key, text, &expected));
+                self.findings.push(bad_annotation(key, text, &expected));
                 None
             }
         }
@@ -198,7 +198,7 @@ impl Reader<'_> {
                 let message = format!("{key} is {} on namespace {}: expected {expected}", quoted(text), namespace.name);
                 let finding =
                     Finding::new(Code::InvalidAnnotation, message, "correct it on the namespace, or remove it");
-                self.problems.push(finding.at([Place::object("Namespace", namespace, "/metadata")]));
+                self.findings.push(finding.at([Place::object("Namespace", namespace, "/metadata")]));
                 None
             }
         }
@@ -222,7 +222,7 @@ impl Reader<'_> {
             _ => default_port_annotation(pod).unwrap_or_default(),
         };
         let mut ports = parse_ports(&text, name_count, pod).unwrap_or_else(|expected| {
-            self.problems.push(bad_annotation(keys::PORT, &text, &expected));
+            self.findings.push(bad_annotation(keys::PORT, &text, &expected));
             Vec::new()
         });
 
@@ -249,7 +249,7 @@ impl Reader<'_> {
             if injected_pod::RESERVED_NAMES.contains(&name) {
                 let message = format!("the pod already has a {kind} named {name}, which injection adds");
                 let finding = Finding::new(Code::InvalidPod, message, "remove it from the pod template, or rename it");
-                self.problems.push(finding.at([Place::Pod("/spec".into())]));
+                self.findings.push(finding.at([Place::Pod("/spec".into())]));
             }
         };
         for container in pod.all_containers() {

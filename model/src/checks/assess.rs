@@ -98,11 +98,11 @@ impl Assessment {
 
     fn add_non_mesh_features(&mut self, template: &Pod, namespace: Option<&Meta>, config: &Config) {
         let non_mesh = NonMeshFeatures::read(template, namespace, config);
-        if !non_mesh.problems.is_empty() {
+        if !non_mesh.findings.is_empty() {
             self.verdict = Verdict::Invalid;
             self.identity.clear();
         }
-        non_mesh.add_problems_to(&mut self.findings);
+        non_mesh.add_findings_to(&mut self.findings);
         if let Some(registration) = &non_mesh.catalog_only {
             self.findings.extend(registration.refused_names(template, config));
             self.findings.extend(catalog_only::leftovers(template));
@@ -140,10 +140,10 @@ fn judge(
 }
 
 fn settings_if_injected(pod: &Pod, namespace: Option<&Meta>, config: &Config) -> Result<Settings, Stopped> {
-    let mut problems = Vec::new();
+    let mut findings = Vec::new();
     match decision::decide(pod, namespace, config) {
         Decision::Inject | Decision::Injected => {}
-        Decision::Refuse(finding) => problems.push(finding),
+        Decision::Refuse(finding) => findings.push(finding),
         Decision::Skip(reason) => {
             let is_overruled = decision::asks_for_injection(pod) && reason != Skip::Marked;
             let findings = if is_overruled { vec![advice::namespace_excluded(reason)] } else { Vec::new() };
@@ -151,8 +151,8 @@ fn settings_if_injected(pod: &Pod, namespace: Option<&Meta>, config: &Config) ->
         }
     }
     let (settings, bad_annotations) = settings::read(pod, namespace, config);
-    problems.extend(bad_annotations);
-    if problems.is_empty() { Ok(settings) } else { Err(Stopped { verdict: Verdict::Invalid, findings: problems }) }
+    findings.extend(bad_annotations);
+    if findings.is_empty() { Ok(settings) } else { Err(Stopped { verdict: Verdict::Invalid, findings }) }
 }
 
 /// A running pod is judged by the identity that it has. What would stop a new pod is only a warning for it.
@@ -161,8 +161,8 @@ fn identity_of(candidate: &Candidate<'_>, warnings: &mut Vec<Finding>) -> Result
         return candidate.resolve();
     };
     candidate.may_keep(&recorded)?;
-    if let Err(obstacle) = candidate.resolve() {
-        warnings.push(advice::successors_will_fail(&recorded, &obstacle));
+    if let Err(finding) = candidate.resolve() {
+        warnings.push(advice::successors_will_fail(&recorded, &finding));
     }
     Ok(recorded)
 }

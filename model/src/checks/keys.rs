@@ -187,7 +187,7 @@ pub fn on_service(service: &Service, config: &Config) -> Vec<Finding> {
             findings.push(finding.at([Place::object("Service", &service.metadata, &pair.pointer())]));
         }
     }
-    findings.extend(sync::read(service, config).problems);
+    findings.extend(sync::read(service, config).findings);
     findings
 }
 

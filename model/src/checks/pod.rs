@@ -18,7 +18,7 @@ pub(crate) fn caught_job(workload: &Workload, candidate: &Candidate<'_>) -> Vec<
     if !workload.kind.runs_to_completion() {
         return findings;
     }
-    for service in candidate.counting() {
+    for service in candidate.unignored_services() {
         let is_meant_for_the_job = service.spec.selector.keys().any(|key| key.ends_with("job-name"));
         if is_meant_for_the_job {
             continue;

@@ -142,7 +142,7 @@ pub(crate) fn no_service(candidate: &Candidate<'_>) -> Finding {
 
 pub(crate) fn named_service_missing(candidate: &Candidate<'_>, key: &str, name: &str) -> Finding {
     let Candidate { pod, selecting, .. } = *candidate;
-    let counting = candidate.counting();
+    let counting = candidate.unignored_services();
     let nearest = counting.iter().min_by_key(|service| strsim::levenshtein(service.name(), name));
     let create = format!("create a Service {} whose selector matches the pod's labels", quoted(name));
     let ignored = selecting.iter().find(|service| service.name() == name);
@@ -208,7 +208,7 @@ pub fn surplus_services(candidate: &Candidate<'_>, identity: &Identity) -> Optio
     if candidate.settings.names.is_empty() || candidate.settings.kubernetes_service.is_some() {
         return None;
     }
-    let mut surplus = candidate.counting();
+    let mut surplus = candidate.unignored_services();
     for own in &identity.services {
         if let Some(own_service) = candidate.service_of(&own.name, own.service.as_deref()) {
             surplus.retain(|service| service.name() != own_service.name());
@@ -221,7 +221,7 @@ pub fn surplus_services(candidate: &Candidate<'_>, identity: &Identity) -> Optio
     let names = identity.names().join(", ");
     let message = format!(
         "this pod is {names} in Consul, but further Services select it\n{}",
-        selected_by(pod, &candidate.counting())
+        selected_by(pod, &candidate.unignored_services())
     );
     let fix = format!("if that is intended, have them ignored:\n  {}", ignore_services(pod, &surplus));
     Some(Finding::new(Code::SurplusServices, message, fix + &outside_callers(pod, &surplus)).at(selectors(&surplus)))

@@ -7,7 +7,7 @@ use crate::{
 };
 
 /// Whether the chart lets `namespace` hold `name`.
-pub(crate) fn check_tie(name: &str, namespace: &str, consul: &Consul) -> Result<(), Finding> {
+pub(crate) fn check_namespace_may_hold(name: &str, namespace: &str, consul: &Consul) -> Result<(), Finding> {
     let Some(owners) = consul.owners_of(name) else { return Ok(()) };
     if owners.iter().any(|owner| owner == namespace) {
         return Ok(());
@@ -27,7 +27,7 @@ pub(crate) fn check_request(
     account: Option<&str>,
     consul: &Consul,
 ) -> Result<(), Finding> {
-    check_tie(name, namespace, consul)?;
+    check_namespace_may_hold(name, namespace, consul)?;
     let is_own = account == Some(name) && name != "default";
     if !consul.acls.enabled || consul.acls.allow_any_name || is_own || consul.owners_of(name).is_some() {
         return Ok(());

@@ -14,7 +14,7 @@ pub struct NonMeshFeatures {
     pub catalog_only: Option<CatalogOnly>,
     pub dependencies: Option<Dependencies>,
     /// Annotations that cannot work.
-    pub problems: Vec<Finding>,
+    pub findings: Vec<Finding>,
 }
 
 impl NonMeshFeatures {
@@ -30,14 +30,14 @@ impl NonMeshFeatures {
         if !Self::are_asked_for(pod, config) || selector.rules_out_namespace(&pod.metadata.namespace, namespace) {
             return Self::default();
         }
-        let mut reader = Reader { pod, namespace, problems: Vec::new() };
+        let mut reader = Reader { pod, namespace, findings: Vec::new() };
         let catalog_only = if config.plain_pods.enabled { reader.catalog_only(config) } else { None };
-        Self { catalog_only, dependencies: reader.dependencies(), problems: reader.problems }
+        Self { catalog_only, dependencies: reader.dependencies(), findings: reader.findings }
     }
 
-    /// The mesh reads some of the same annotations, so `found` may have their problems already.
-    pub fn add_problems_to(&self, found: &mut Vec<Finding>) {
-        let new: Vec<Finding> = self.problems.iter().filter(|new| !found.contains(new)).cloned().collect();
+    /// The mesh reads some of the same annotations, so `found` may have their findings already.
+    pub fn add_findings_to(&self, found: &mut Vec<Finding>) {
+        let new: Vec<Finding> = self.findings.iter().filter(|new| !found.contains(new)).cloned().collect();
         found.extend(new);
     }
 }

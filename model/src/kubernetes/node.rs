@@ -45,6 +45,6 @@ impl Node {
     }
 
     pub fn is_ready(&self) -> bool {
-        self.status.conditions.iter().any(|condition| condition.kind == "Ready" && condition.holds())
+        self.status.conditions.iter().any(|condition| condition.kind == "Ready" && condition.is_true())
     }
 }

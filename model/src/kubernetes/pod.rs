@@ -130,7 +130,7 @@ impl Condition {
         Self { kind: kind.into(), status: status.into(), reason: reason.into(), message }
     }
 
-    pub fn holds(&self) -> bool {
+    pub fn is_true(&self) -> bool {
         self.status == "True"
     }
 }
@@ -201,8 +201,8 @@ impl Pod {
         self.status.conditions.iter().find(|condition| condition.kind == kind)
     }
 
-    pub fn holds(&self, kind: &str) -> bool {
-        self.condition(kind).is_some_and(Condition::holds)
+    pub fn has_true_condition(&self, kind: &str) -> bool {
+        self.condition(kind).is_some_and(Condition::is_true)
     }
 
     pub fn has_gate(&self, kind: &str) -> bool {
@@ -214,7 +214,7 @@ impl Pod {
         self.spec.readiness_gates.iter().all(|gate| {
             let kind = gate.condition_type.as_str();
             let is_ours = kind == keys::REGISTERED || kind == keys::katalog::GATE;
-            is_ours || self.holds(kind)
+            is_ours || self.has_true_condition(kind)
         })
     }
 

@@ -33,7 +33,7 @@ impl CatalogOnly {
 
     /// Why the pod should get no traffic, if so.
     pub fn fault(&self, pod: &Pod, placement: Placement<'_>) -> Option<String> {
-        let is_ready = pod.holds("ContainersReady") || self.only_excluded_containers_are_unready(pod);
+        let is_ready = pod.has_true_condition("ContainersReady") || self.only_excluded_containers_are_unready(pod);
         mesh::unhealthy(pod, is_ready, placement.node)
     }
 

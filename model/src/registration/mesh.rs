@@ -77,7 +77,7 @@ pub fn entries(
 /// Why this service of the pod's should get no traffic, if so.
 fn fault_of(candidate: &Candidate<'_>, own: &PodService, placement: Placement<'_>) -> Option<String> {
     let pod = candidate.pod;
-    if candidate.missed_its_port(own) {
+    if candidate.started_before_its_port(own) {
         return Some(format!("Pod \"{}\" started without a port", pod.metadata.path()));
     }
     if let Some(name) = &own.service
@@ -85,7 +85,7 @@ fn fault_of(candidate: &Candidate<'_>, own: &PodService, placement: Placement<'_
     {
         return Some(format!("Service \"{name}\" no longer selects Pod \"{}\"", pod.metadata.path()));
     }
-    unhealthy(pod, pod.holds("ContainersReady"), placement.node)
+    unhealthy(pod, pod.has_true_condition("ContainersReady"), placement.node)
 }
 
 fn proxy_instance(candidate: &Candidate<'_>, service: &Instance, public_port: u16) -> Instance {

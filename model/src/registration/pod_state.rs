@@ -67,9 +67,9 @@ impl DesiredPodState {
             return Self::default();
         }
 
-        let (settings, problems) = settings::read(pod, namespace, config);
+        let (settings, findings) = settings::read(pod, namespace, config);
         let candidate = Candidate { pod, settings: &settings, selecting, config };
-        let resolved_now = match problems.into_iter().next() {
+        let resolved_now = match findings.into_iter().next() {
             Some(problem) => Err(problem),
             None => candidate.resolve(),
         };
@@ -105,7 +105,7 @@ impl DesiredPodState {
             Err(finding) => {
                 let mut state = Self::stopped(candidate, finding, placement);
                 // Only connect-init reads the entry of a stopped pod, and this pod is past that.
-                if pod.holds("Initialized") || pod.holds("ContainersReady") {
+                if pod.has_true_condition("Initialized") || pod.has_true_condition("ContainersReady") {
                     state.entries.clear();
                 }
                 return state;
@@ -115,7 +115,7 @@ impl DesiredPodState {
         let is_terminating = pod.metadata.deletion_timestamp.is_some();
         let finding = match obstacle {
             Some(obstacle) if !is_terminating => Some(advice::successors_will_fail(identity, &obstacle)),
-            _ if identity.services.iter().any(|own| candidate.missed_its_port(own)) => {
+            _ if identity.services.iter().any(|own| candidate.started_before_its_port(own)) => {
                 Some(advice::started_without_port(pod))
             }
             _ => None,
@@ -126,7 +126,7 @@ impl DesiredPodState {
 
     /// Consul has rejected one of the entries. They stay wanted, and a pod that has yet to start is told why it waits.
     pub fn add_rejection(&mut self, pod: &Pod, finding: &Finding, cluster: &ClusterId) {
-        if !pod.holds("Initialized") {
+        if !pod.has_true_condition("Initialized") {
             self.entries.push(mesh::blocked(pod, &[], finding, cluster));
         }
         self.finding = Some(finding.clone());
@@ -136,7 +136,7 @@ impl DesiredPodState {
         let message = truncate(&finding.one_line(), mesh::MAX_TEXT).into();
         Self {
             verdict: Some(Verdict::stopped_by(finding.code)),
-            entries: vec![mesh::blocked(candidate.pod, &candidate.counting(), &finding, placement.cluster)],
+            entries: vec![mesh::blocked(candidate.pod, &candidate.unignored_services(), &finding, placement.cluster)],
             gate: Some(Condition::new(keys::REGISTERED, false, finding.code.reason(), message)),
             finding: Some(finding),
             ..Self::default()

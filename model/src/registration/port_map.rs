@@ -30,8 +30,8 @@ pub enum DialPort {
 #[serde(default)]
 pub struct OtherPorts {
     /// Whether it recovers the port from the redirect.
-    #[serde(skip_serializing_if = "is_default")]
-    pub carried: bool,
+    #[serde(rename = "carried", skip_serializing_if = "is_default")]
+    pub accepts_redirected: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub open: Vec<Span>,
 }
@@ -40,31 +40,31 @@ impl OtherPorts {
     pub fn of(pod: &Pod) -> Self {
         let listed = pod.metadata.annotation(keys::OPEN_PORTS).unwrap_or_default();
         Self {
-            carried: pod.has_layer_four_sidecar() && pod.is_redirected(),
+            accepts_redirected: pod.has_layer_four_sidecar() && pod.is_redirected(),
             open: value::list(listed).filter_map(Span::parse).collect(),
         }
     }
 
     /// Gives `None` for a port whose connections would reach another port of the app.
-    pub fn dial_port(&self, listener: Listener, port: u16) -> Option<DialPort> {
-        if port == listener.registered {
-            Some(DialPort::Mesh(listener.public))
-        } else if port == listener.public || self.open.iter().any(|span| span.contains(port)) {
+    pub fn dial_port(&self, proxy_ports: ProxyPorts, port: u16) -> Option<DialPort> {
+        if port == proxy_ports.registered {
+            Some(DialPort::Mesh(proxy_ports.public))
+        } else if port == proxy_ports.public || self.open.iter().any(|span| span.contains(port)) {
             Some(DialPort::Plaintext(port))
         } else {
-            self.carried.then_some(DialPort::Redirected(port))
+            self.accepts_redirected.then_some(DialPort::Redirected(port))
         }
     }
 }
 
 /// A proxy's port, and the app's port behind it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Listener {
+pub struct ProxyPorts {
     pub public: u16,
     pub registered: u16,
 }
 
-impl Listener {
+impl ProxyPorts {
     pub fn of(proxy: &Instance) -> Self {
         Self { public: proxy.port, registered: proxy.proxy.local_service_port }
     }
@@ -108,13 +108,13 @@ impl PortMap {
         serde_json::from_str(proxy.proxy.config.get(CONFIG_KEY)?.as_str()?).ok()
     }
 
-    pub fn names(&self, path: &str) -> bool {
+    pub fn has_service(&self, path: &str) -> bool {
         self.services.contains_key(path)
     }
 
     /// How to reach the pod for a connection to a port of the Service at `path`.
-    pub fn dial_port(&self, listener: Listener, path: &str, port: u16) -> Option<DialPort> {
+    pub fn dial_port(&self, proxy_ports: ProxyPorts, path: &str, port: u16) -> Option<DialPort> {
         let target = *self.services.get(path)?.get(&port)?;
-        self.others.dial_port(listener, target)
+        self.others.dial_port(proxy_ports, target)
     }
 }

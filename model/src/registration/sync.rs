@@ -33,7 +33,7 @@ pub struct Export {
 pub struct Synced {
     /// This is `None` for a Service that is not synced, or may not have its name.
     pub export: Option<Export>,
-    pub problems: Vec<Finding>,
+    pub findings: Vec<Finding>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -61,7 +61,7 @@ fn is_in_scope(service: &Service, sync: &SyncCatalog) -> bool {
 
 struct Reader<'a> {
     service: &'a Service,
-    problems: Vec<Finding>,
+    findings: Vec<Finding>,
 }
 
 impl Reader<'_> {
@@ -72,7 +72,7 @@ impl Reader<'_> {
     fn report(&mut self, key: &str, text: &str, expected: &str) {
         let message = format!("{key} is {} on Service {}: expected {expected}", quoted(text), self.service.name());
         let finding = Finding::new(Code::InvalidAnnotation, message, "correct it on the Service, or remove it");
-        self.problems.push(finding.at([self.place(key)]));
+        self.findings.push(finding.at([self.place(key)]));
     }
 
     fn annotation<T>(&mut self, key: &str, parse: impl FnOnce(&str) -> Result<T, String>) -> Option<T> {
@@ -102,10 +102,10 @@ impl Reader<'_> {
         } else {
             // A reserved name is passed over in silence. Consul's own Service would otherwise pass for its servers.
             name = ServiceName::claim(&derived).ok()?;
-            permission = ownership::check_tie(&derived, &meta.namespace, &config.consul);
+            permission = ownership::check_namespace_may_hold(&derived, &meta.namespace, &config.consul);
         }
         if let Err(finding) = permission {
-            self.problems.push(finding.at([self.place(keys::SYNC_NAME)]));
+            self.findings.push(finding.at([self.place(keys::SYNC_NAME)]));
             return None;
         }
         Some(name)
@@ -165,9 +165,9 @@ fn weight(text: &str) -> Result<u32, String> {
 
 /// Reads a Service's annotations. A bad name keeps it from being exported, and any other bad one counts as unset.
 pub fn read(service: &Service, config: &Config) -> Synced {
-    let mut reader = Reader { service, problems: Vec::new() };
+    let mut reader = Reader { service, findings: Vec::new() };
     let export = reader.export(config);
-    Synced { export, problems: reader.problems }
+    Synced { export, findings: reader.findings }
 }
 
 /// The Service's name in Consul, in lower case, if it is exported.

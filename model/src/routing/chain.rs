@@ -94,7 +94,7 @@ impl Target {
 
 /// Where a chain sends connections.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Plan {
+pub struct TrafficRules {
     pub branches: Vec<Branch>,
     /// What only Envoy can do, and what becomes of it.
     pub unmet: BTreeSet<&'static str>,
@@ -109,7 +109,7 @@ pub struct Branch {
     pub targets: Vec<Target>,
 }
 
-impl Plan {
+impl TrafficRules {
     /// The targets of the branch on which `roll` falls, which is a random number from 0 up to 1.
     pub fn branch(&self, roll: f64) -> &[Target] {
         let total: f64 = self.branches.iter().map(|branch| branch.share).sum();
@@ -130,39 +130,39 @@ impl Plan {
 }
 
 impl Chain {
-    pub fn plan(&self, own_datacenter: &str) -> Plan {
-        let mut plan = Plan::default();
-        self.follow(&self.start_node, 1.0, MAX_DEPTH, own_datacenter, &mut plan);
-        plan
+    pub fn traffic_rules(&self, own_datacenter: &str) -> TrafficRules {
+        let mut rules = TrafficRules::default();
+        self.follow(&self.start_node, 1.0, MAX_DEPTH, own_datacenter, &mut rules);
+        rules
     }
 
-    fn follow(&self, node: &str, share: f64, depth: usize, own_datacenter: &str, plan: &mut Plan) {
+    fn follow(&self, node: &str, share: f64, depth: usize, own_datacenter: &str, rules: &mut TrafficRules) {
         let Some(node) = self.nodes.get(node) else { return };
         if depth == 0 || share <= 0.0 {
             return;
         }
         // Consul ends every router with a route that matches all.
         if let Some(route) = node.routes.iter().find(|route| route.matches_all()).or(node.routes.last()) {
-            plan.unmet.insert("a router, of whose routes only the default is followed");
-            self.follow(&route.next_node, share, depth - 1, own_datacenter, plan);
+            rules.unmet.insert("a router, of whose routes only the default is followed");
+            self.follow(&route.next_node, share, depth - 1, own_datacenter, rules);
         }
         for split in &node.splits {
-            self.follow(&split.next_node, share * split.weight / 100.0, depth - 1, own_datacenter, plan);
+            self.follow(&split.next_node, share * split.weight / 100.0, depth - 1, own_datacenter, rules);
         }
         if let Some(resolver) = &node.resolver {
-            self.resolve(resolver, share, own_datacenter, plan);
+            self.resolve(resolver, share, own_datacenter, rules);
         }
     }
 
-    fn resolve(&self, resolver: &Resolver, share: f64, own_datacenter: &str, plan: &mut Plan) {
+    fn resolve(&self, resolver: &Resolver, share: f64, own_datacenter: &str, rules: &mut TrafficRules) {
         let mut targets = Vec::new();
         for id in std::iter::once(&resolver.target).chain(&resolver.failover.targets) {
             let Some(compiled) = self.targets.get(id) else { continue };
             let datacenter = if compiled.datacenter == own_datacenter { "" } else { &compiled.datacenter };
             if !compiled.peer.is_empty() {
-                plan.unmet.insert("a cluster peer, which gets no connections");
+                rules.unmet.insert("a cluster peer, which gets no connections");
             } else if !datacenter.is_empty() && compiled.mesh_gateway.is_used() {
-                plan.unmet.insert("a mesh gateway, whose datacenter gets no connections");
+                rules.unmet.insert("a mesh gateway, whose datacenter gets no connections");
             } else {
                 targets.push(Target {
                     service: compiled.service.clone(),
@@ -171,7 +171,7 @@ impl Chain {
                 });
             }
         }
-        plan.branches.push(Branch { share, targets });
+        rules.branches.push(Branch { share, targets });
     }
 }
 

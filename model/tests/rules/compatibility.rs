@@ -18,9 +18,9 @@ const DIRECT: (&str, &str) = ("transparent-proxy", "false");
 fn entries(pod: &Pod, services: &[&str]) -> Vec<Entry> {
     let config = Config::default();
     let services = Vec::from_iter(services.iter().map(|name| service(name)));
-    let (settings, problems) = settings::read(pod, None, &config);
+    let (settings, findings) = settings::read(pod, None, &config);
     let selecting = Vec::from_iter(&services);
-    assert_eq!(problems, []);
+    assert_eq!(findings, []);
     let candidate = Candidate { pod, settings: &settings, selecting: &selecting, config: &config };
     let node = serde_json::from_value(json!({"status": {"conditions": [{"type": "Ready", "status": "True"}]}}))
         .expect("a node");

@@ -141,7 +141,8 @@ fn a_finding_about_hundreds_of_services_fits_consuls_meta_and_a_termination_mess
         let candidate = Candidate { pod: &pod, settings: &settings, selecting: &selecting, config: &config };
         let finding = candidate.resolve().unwrap_err();
         let instance =
-            mesh::blocked(candidate.pod, &candidate.counting(), &finding, &ClusterId::parse("c").unwrap()).instance;
+            mesh::blocked(candidate.pod, &candidate.unignored_services(), &finding, &ClusterId::parse("c").unwrap())
+                .instance;
         assert!(
             instance.meta.len() <= MAX_META_PAIRS && instance.meta.values().all(|value| value.len() <= MAX_META_VALUE)
         );

@@ -12,7 +12,7 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::endpoint;
+use super::server;
 use crate::{config::Lifecycle, net::connections, tasks::BackgroundTasks};
 
 /// The kubelet does nothing else for the pod while the hook runs, not even delete it, so the hook must give up.
@@ -26,7 +26,7 @@ pub fn start(lifecycle: &Lifecycle, tasks: &mut BackgroundTasks) -> anyhow::Resu
     let started = CancellationToken::new();
     let lifecycle = lifecycle.clone();
     let token = started.clone();
-    tasks.spawn(endpoint::serve(listener, move |path| answer(path, lifecycle.clone(), token.clone())));
+    tasks.spawn(server::serve(listener, move |path| answer(path, lifecycle.clone(), token.clone())));
     Ok(started)
 }
 
@@ -39,7 +39,7 @@ async fn answer(path: String, lifecycle: Lifecycle, started: CancellationToken) 
         // kubelet ends a native sidecar after the app, and would only restart one that left sooner.
         (StatusCode::OK, String::new())
     } else {
-        endpoint::NOT_FOUND
+        server::NOT_FOUND
     }
 }
 

@@ -21,7 +21,7 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use super::endpoint;
+use super::server;
 use crate::{config::Config, identity, net::connections, tasks::BackgroundTasks};
 
 /// The kubelet follows as many.
@@ -49,7 +49,7 @@ pub fn start(config: &Config, tasks: &mut BackgroundTasks) -> anyhow::Result<()>
     for probe in &config.probes {
         let listener = connections::listen_publicly(config.bind_address, probe.listener)?;
         let probe = Arc::new(probe.clone());
-        tasks.spawn(endpoint::serve(listener, move |_| answer(probe.clone(), pod)));
+        tasks.spawn(server::serve(listener, move |_| answer(probe.clone(), pod)));
     }
     Ok(())
 }

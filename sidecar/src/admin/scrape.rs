@@ -9,7 +9,7 @@ use http_body_util::{BodyExt, Empty, Limited};
 use hyper_util::{client::legacy::Client, rt::TokioExecutor};
 use moorline_model::contract::scrape::{Location, Scrape};
 
-use super::endpoint;
+use super::server;
 use crate::{config::Config, metrics::METRICS, net::connections, tasks::BackgroundTasks};
 
 /// This is within Prometheus's default of 10 s, so that a stuck app does not take the sidecar's metrics along.
@@ -20,13 +20,13 @@ const MAX_APP_METRICS: usize = 4 << 20;
 pub fn start(config: &Config, tasks: &mut BackgroundTasks) -> anyhow::Result<()> {
     let Some(scrape) = config.scrape.clone() else { return Ok(()) };
     let listener = connections::listen_publicly(config.bind_address, scrape.own.port)?;
-    tasks.spawn(endpoint::serve(listener, move |path| answer(path, scrape.clone())));
+    tasks.spawn(server::serve(listener, move |path| answer(path, scrape.clone())));
     Ok(())
 }
 
 async fn answer(path: String, scrape: Scrape) -> (StatusCode, String) {
     if path != scrape.own.path {
-        return endpoint::NOT_FOUND;
+        return server::NOT_FOUND;
     }
     let Some(app) = &scrape.app else { return (StatusCode::OK, METRICS.render()) };
     let fetched = match tokio::time::timeout(APP_TIMEOUT, fetch(app)).await {

@@ -26,14 +26,14 @@ use crate::net::{
 };
 
 /// This is made anew when the roots or the certificate change, which also drops every resumable session.
-pub struct Identity {
+pub struct TlsIdentity {
     pub id: SpiffeId,
     pub expires: SystemTime,
     server: Arc<ServerConfig>,
     client: Arc<ClientConfig>,
 }
 
-impl Identity {
+impl TlsIdentity {
     pub fn new(roots: &Roots, leaf: &Leaf) -> anyhow::Result<Self> {
         let mut store = RootCertStore::empty();
         for root in &roots.roots {
@@ -100,7 +100,7 @@ pub fn unchecked_connector() -> anyhow::Result<TlsConnector> {
     Ok(Arc::new(client.dangerous().with_custom_certificate_verifier(Arc::new(anyone)).with_no_client_auth()).into())
 }
 
-/// Consul's certificates have no DNS name. This checks the chain, and [`Identity::connect`] the identity.
+/// Consul's certificates have no DNS name. This checks the chain, and [`TlsIdentity::connect`] the identity.
 #[derive(Debug)]
 struct ChainVerifier {
     /// With `None`, any certificate is trusted.
@@ -159,7 +159,7 @@ pub(crate) mod tests {
     use super::*;
 
     /// The service `api` in the datacenter `dc1`, under a CA of its own.
-    pub fn identity_of_api() -> anyhow::Result<Identity> {
+    pub fn identity_of_api() -> anyhow::Result<TlsIdentity> {
         let mut authority = CertificateParams::default();
         let mut leaf = CertificateParams::default();
         let authority_key = KeyPair::generate()?;
@@ -169,7 +169,7 @@ pub(crate) mod tests {
         let roots = serde_json::json!({"ActiveRootID": "", "TrustDomain": "x.consul",
             "Roots": [{"RootCert": authority.self_signed(&authority_key)?.pem()}]});
         let chain_pem = leaf.signed_by(&key, &Issuer::new(authority, authority_key))?.pem();
-        Identity::new(&serde_json::from_value(roots)?, &Leaf { chain_pem, key_pem: key.serialize_pem() })
+        TlsIdentity::new(&serde_json::from_value(roots)?, &Leaf { chain_pem, key_pem: key.serialize_pem() })
     }
 
     #[tokio::test]

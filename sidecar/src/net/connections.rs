@@ -22,7 +22,7 @@ const MAX_HANDSHAKES: usize = 256;
 /// This is Envoy's connect timeout in Consul's mesh.
 pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 /// These keep a connection to a peer that has vanished from being held for ever.
-const PROBES: TcpKeepalive =
+const KEEPALIVE: TcpKeepalive =
     TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10));
 
 pub fn listen(address: SocketAddr) -> anyhow::Result<TcpListener> {
@@ -31,7 +31,7 @@ pub fn listen(address: SocketAddr) -> anyhow::Result<TcpListener> {
         socket.set_reuse_address(true)?;
         // Each accepted socket inherits these two, which saves it four system calls.
         socket.set_tcp_nodelay(true)?;
-        socket.set_tcp_keepalive(&PROBES)?;
+        socket.set_tcp_keepalive(&KEEPALIVE)?;
         if address.is_ipv6() {
             socket.set_only_v6(false)?;
         }
@@ -91,7 +91,7 @@ pub async fn accept(listener: &TcpListener) -> (TcpStream, IpAddr) {
 }
 
 pub fn keep_alive(stream: &TcpStream) {
-    let _ = SockRef::from(stream).set_tcp_keepalive(&PROBES);
+    let _ = SockRef::from(stream).set_tcp_keepalive(&KEEPALIVE);
 }
 
 #[derive(Default)]

@@ -51,7 +51,7 @@ pub struct BestInstances<'a> {
 impl PortChoice {
     /// `None` if this instance may not take the call.
     fn dial_port(&self, target: &Target, endpoint: &Endpoint) -> Option<DialPort> {
-        let registered = DialPort::Mesh(endpoint.listener.public);
+        let registered = DialPort::Mesh(endpoint.proxy_ports.public);
         let Self::BehindService(service) = self else {
             return Some(registered);
         };
@@ -61,7 +61,7 @@ impl PortChoice {
         {
             return Some(registered);
         }
-        endpoint.port_map.as_ref()?.dial_port(endpoint.listener, &service.service_path, service.port)
+        endpoint.port_map.as_ref()?.dial_port(endpoint.proxy_ports, &service.service_path, service.port)
     }
 
     /// `None` if this instance is not ready for the call.
@@ -104,14 +104,14 @@ pub fn best_instances<'a>(pools: &'a [Pool<'_>], ports: &PortChoice) -> BestInst
 
 #[cfg(test)]
 mod tests {
-    use moorline_model::registration::port_map::Listener;
+    use moorline_model::registration::port_map::ProxyPorts;
     use serde_json::json;
 
     use super::*;
 
     fn endpoint(host: &str, status: Option<Status>) -> Endpoint {
-        let listener = Listener { public: 20000, registered: 8080 };
-        Endpoint { host: Host::Name(host.into()), listener, status, virtual_ip: None, port_map: None }
+        let proxy_ports = ProxyPorts { public: 20000, registered: 8080 };
+        Endpoint { host: Host::Name(host.into()), proxy_ports, status, virtual_ip: None, port_map: None }
     }
 
     /// A passing pod of this cluster, which the Service at `service_path` selects.

@@ -9,7 +9,7 @@ use tokio::{net::TcpStream, time::timeout};
 use super::balance::Candidate;
 use crate::{
     discovery::Host,
-    identity::{self, Identity},
+    identity::{self, TlsIdentity},
     metrics::{Failure, METRICS, Peer},
     net::{
         connections::{self, HANDSHAKE_TIMEOUT},
@@ -23,18 +23,18 @@ const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
 const PASS_THROUGH_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// An open connection to a destination.
-pub enum Link {
+pub enum Connection {
     Mesh(Box<ClientStream>),
     Plaintext(TcpStream),
 }
 
-pub async fn outside_the_mesh(address: SocketAddr) -> anyhow::Result<Link> {
+pub async fn outside_the_mesh(address: SocketAddr) -> anyhow::Result<Connection> {
     let stream = timeout(PASS_THROUGH_TIMEOUT, TcpStream::connect(address)).await??;
     set_socket_options(&stream)?;
-    Ok(Link::Plaintext(stream))
+    Ok(Connection::Plaintext(stream))
 }
 
-pub async fn to_instance(candidate: &Candidate<'_>, identity: &identity::Current) -> anyhow::Result<Link> {
+pub async fn to_instance(candidate: &Candidate<'_>, identity: &identity::Current) -> anyhow::Result<Connection> {
     let (DialPort::Mesh(port) | DialPort::Redirected(port) | DialPort::Plaintext(port)) = candidate.port;
     let stream = open(candidate.host, port).await.with_context(|| format!("{} port {port}", candidate.host))?;
     set_socket_options(&stream)?;
@@ -47,12 +47,12 @@ pub async fn to_instance(candidate: &Candidate<'_>, identity: &identity::Current
         DialPort::Plaintext(_) => false,
     };
     if !needs_mtls {
-        return Ok(Link::Plaintext(stream));
+        return Ok(Connection::Plaintext(stream));
     }
 
     let identity = identity.borrow().clone();
     match shake_hands(stream, address, candidate, &identity).await {
-        Ok(stream) => Ok(Link::Mesh(stream.into())),
+        Ok(stream) => Ok(Connection::Mesh(stream.into())),
         Err(error) => {
             METRICS.failed(Peer::Upstream(candidate.service), Failure::Handshake);
             Err(error.context(address.to_string()))
@@ -78,7 +78,7 @@ async fn shake_hands(
     stream: TcpStream,
     address: SocketAddr,
     candidate: &Candidate<'_>,
-    identity: &Identity,
+    identity: &TlsIdentity,
 ) -> anyhow::Result<ClientStream> {
     let mut expected = SpiffeId { service: candidate.service.into(), ..identity.id.clone() };
     if !candidate.datacenter.is_empty() {
@@ -96,7 +96,7 @@ mod tests {
     use super::*;
 
     /// Dials a sidecar of the service `api`, while expecting `service` in `datacenter` there.
-    async fn dial_api(service: &str, datacenter: &str, port: fn(u16) -> DialPort) -> anyhow::Result<Link> {
+    async fn dial_api(service: &str, datacenter: &str, port: fn(u16) -> DialPort) -> anyhow::Result<Connection> {
         let api = Arc::new(identity::tls::tests::identity_of_api()?);
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
         let host = Host::Address(Ipv4Addr::LOCALHOST.into());
@@ -109,7 +109,7 @@ mod tests {
 
     #[tokio::test]
     async fn an_instance_must_prove_the_service_and_the_datacenter_that_were_called() {
-        assert!(matches!(dial_api("api", "", DialPort::Mesh).await, Ok(Link::Mesh(_))));
+        assert!(matches!(dial_api("api", "", DialPort::Mesh).await, Ok(Connection::Mesh(_))));
 
         for (service, datacenter) in [("billing", ""), ("api", "west")] {
             let error = dial_api(service, datacenter, DialPort::Mesh).await.err().expect("a refusal");
@@ -119,7 +119,7 @@ mod tests {
 
     #[tokio::test]
     async fn an_excluded_port_and_this_pods_own_app_are_called_without_mtls() {
-        assert!(matches!(dial_api("api", "", DialPort::Plaintext).await, Ok(Link::Plaintext(_))));
-        assert!(matches!(dial_api("api", "", DialPort::Redirected).await, Ok(Link::Plaintext(_))));
+        assert!(matches!(dial_api("api", "", DialPort::Plaintext).await, Ok(Connection::Plaintext(_))));
+        assert!(matches!(dial_api("api", "", DialPort::Redirected).await, Ok(Connection::Plaintext(_))));
     }
 }

@@ -13,7 +13,7 @@ use tokio::net::{TcpListener, TcpStream};
 
 use super::{
     Outbound,
-    connect::{self, Link},
+    connect::{self, Connection},
     destination::{self, Destination},
 };
 use crate::{
@@ -50,8 +50,8 @@ pub fn start_for_upstream(
 async fn call_upstream(app: TcpStream, upstream: Arc<Upstream>, outbound: Arc<Outbound>) {
     let dial = async { outbound.dial_service(&destination::of_upstream(&upstream)?).await };
     // Dialling needs more memory than carrying does. On the heap, that is freed once the connection is open.
-    let link = Box::pin(dial).await;
-    carry(app, &upstream.destination_name, link).await;
+    let connection = Box::pin(dial).await;
+    carry(app, &upstream.destination_name, connection).await;
 }
 
 /// The listener of a transparent proxy.
@@ -81,11 +81,11 @@ impl Transparent {
             _ => return relay::reset(&app),
         };
         // Both steps are on the heap, so that their memory is freed once the connection is open.
-        let (name, link) = match Box::pin(self.find_destination(dialled)).await {
+        let (name, connection) = match Box::pin(self.find_destination(dialled)).await {
             Ok(destination) => (destination.name().to_owned(), Box::pin(self.dial(&destination)).await),
             Err(error) => (String::new(), Err(error)),
         };
-        carry(app, &name, link.with_context(|| dialled.to_string())).await;
+        carry(app, &name, connection.with_context(|| dialled.to_string())).await;
     }
 
     async fn find_destination(&self, dialled: SocketAddr) -> anyhow::Result<Destination> {
@@ -93,7 +93,7 @@ impl Transparent {
         destination::of_address(dialled, listing)
     }
 
-    async fn dial(&self, destination: &Destination) -> anyhow::Result<Link> {
+    async fn dial(&self, destination: &Destination) -> anyhow::Result<Connection> {
         match destination {
             Destination::Pod(pod) => self.outbound.dial_pod(pod).await,
             Destination::Service(service) => self.outbound.dial_service(service).await,
@@ -149,11 +149,11 @@ async fn accept_calls<F>(
 }
 
 /// Copies bytes until both ends are done, or resets the app's connection if the dial has failed.
-async fn carry(mut app: TcpStream, upstream: &str, link: anyhow::Result<Link>) {
+async fn carry(mut app: TcpStream, upstream: &str, connection: anyhow::Result<Connection>) {
     let peer = Peer::Upstream(upstream);
-    match link {
-        Ok(Link::Mesh(mut stream)) => relay::both_ways(&mut app, &mut *stream, METRICS.opened(peer)).await,
-        Ok(Link::Plaintext(mut stream)) => relay::both_ways(&mut app, &mut stream, METRICS.opened(peer)).await,
+    match connection {
+        Ok(Connection::Mesh(mut stream)) => relay::both_ways(&mut app, &mut *stream, METRICS.opened(peer)).await,
+        Ok(Connection::Plaintext(mut stream)) => relay::both_ways(&mut app, &mut stream, METRICS.opened(peer)).await,
         Err(error) => {
             tracing::warn!(upstream, error = format!("{error:#}"), "cannot reach an upstream");
             METRICS.failed(peer, Failure::Unreachable);

@@ -3,7 +3,7 @@
 use std::{net::IpAddr, sync::Arc};
 
 use anyhow::{Context, ensure};
-use moorline_model::routing::chain::{Plan, Target};
+use moorline_model::routing::chain::{Target, TrafficRules};
 use tokio::time::Instant;
 
 use super::destination::ServiceDestination;
@@ -22,14 +22,14 @@ pub enum Route {
 /// What routing needs to know of the mesh.
 pub trait Mesh {
     /// The service's traffic rules, or `None` if Consul has not given them in time.
-    async fn traffic_rules(&self, service: &str, datacenter: &str) -> Option<Arc<Plan>>;
+    async fn traffic_rules(&self, service: &str, datacenter: &str) -> Option<Arc<TrafficRules>>;
 
     async fn has_virtual_ip(&self, service: &str, address: IpAddr) -> bool;
 }
 
 impl Mesh for Discovery {
-    async fn traffic_rules(&self, service: &str, datacenter: &str) -> Option<Arc<Plan>> {
-        self.plan(service, datacenter).known_by(Instant::now() + LOOKUP).await
+    async fn traffic_rules(&self, service: &str, datacenter: &str) -> Option<Arc<TrafficRules>> {
+        self.traffic_rules(service, datacenter).known_by(Instant::now() + LOOKUP).await
     }
 
     async fn has_virtual_ip(&self, service: &str, address: IpAddr) -> bool {
@@ -76,12 +76,12 @@ mod tests {
     struct SplitApi;
 
     impl Mesh for SplitApi {
-        async fn traffic_rules(&self, service: &str, _: &str) -> Option<Arc<Plan>> {
+        async fn traffic_rules(&self, service: &str, _: &str) -> Option<Arc<TrafficRules>> {
             let branches = vec![
                 Branch { share: 0.1, targets: targets(&["canary"]) },
                 Branch { share: 0.9, targets: targets(&["stable", "spare"]) },
             ];
-            (service == "api").then(|| Arc::new(Plan { branches, ..Plan::default() }))
+            (service == "api").then(|| Arc::new(TrafficRules { branches, ..TrafficRules::default() }))
         }
 
         async fn has_virtual_ip(&self, _: &str, address: IpAddr) -> bool {

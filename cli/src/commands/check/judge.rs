@@ -62,7 +62,7 @@ struct Draft<'a> {
 pub fn all<'a>(inventory: &'a Inventory<'a>, config: &Config, files_only: bool) -> Results<'a> {
     let drafts = assess_all(inventory, config);
     let idle_services = idle_services(inventory, &drafts);
-    let surroundings = Surroundings::new(inventory, &idle_services, &drafts);
+    let neighbours = Neighbours::new(inventory, &idle_services, &drafts);
 
     let mut workloads = Vec::new();
     for Draft { found, mut assessment, selecting } in drafts {
@@ -70,7 +70,7 @@ pub fn all<'a>(inventory: &'a Inventory<'a>, config: &Config, files_only: bool) 
             continue;
         }
         let mut findings = std::mem::take(&mut assessment.findings);
-        findings.extend(surroundings.findings(&found.workload, &assessment, config));
+        findings.extend(neighbours.findings(&found.workload, &assessment, config));
         let findings = findings.into_iter().map(|finding| locate(finding, Some(found), inventory)).collect();
         workloads.push(Judged { workload: &found.workload, assessment, findings });
     }
@@ -129,7 +129,7 @@ fn files_bear_on(inventory: &Inventory<'_>, found: &FoundWorkload<'_>, selecting
 
 /// What lies around the workloads, indexed so that each finds its own share at once.
 #[derive(Default)]
-struct Surroundings<'a> {
+struct Neighbours<'a> {
     /// For each namespace, its idle Services, sorted by name.
     idle_services: HashMap<&'a str, Vec<&'a Service>>,
     /// For each Consul name, in lower case, the namespaces whose pods hold it.
@@ -141,7 +141,7 @@ struct Surroundings<'a> {
     policies: HashMap<String, &'a NetworkPolicy>,
 }
 
-impl<'a> Surroundings<'a> {
+impl<'a> Neighbours<'a> {
     fn new(inventory: &'a Inventory<'a>, idle_services: &[&'a Service], drafts: &[Draft<'a>]) -> Self {
         let mut this = Self { demands: inventory.demands.values().collect(), ..Self::default() };
         for service in idle_services.iter().filter(|service| !service.is_ignored()) {

@@ -75,7 +75,7 @@ impl<'a> Chain<'a> {
 
     fn add(&mut self, name: &str, link: Link) {
         let (mark, colour) = match link.state {
-            State::Holds => ("ok    ", GREEN),
+            State::Ok => ("ok    ", GREEN),
             State::Unknown => ("?     ", YELLOW),
             State::Broken => ("BROKEN", RED),
         };
@@ -146,7 +146,7 @@ impl<'a> Chain<'a> {
     fn injection(&mut self, workload: &Workload, namespace: Option<&Meta>) {
         let pod = &workload.template;
         if pod.is_injected_by_us() {
-            self.add("injection", Link::holds(format!("it has {INIT_CONTAINER} and {}", sidecar_of(pod))));
+            self.add("injection", Link::ok(format!("it has {INIT_CONTAINER} and {}", sidecar_of(pod))));
             return;
         }
         let mut text = String::from("not injected");
@@ -179,7 +179,7 @@ impl<'a> Chain<'a> {
         let pod = &workload.template;
         let selecting = services.selecting(&pod.metadata);
         for service in &selecting {
-            text += &format!("\n{} ({}) {}", service.name(), service.type_name(), standing_of(service, pod));
+            text += &format!("\n{} ({}) {}", service.name(), service.type_name(), describe_service(service, pod));
             findings.extend(keys::on_service(service, &self.config));
         }
         if selecting.is_empty() {
@@ -187,7 +187,7 @@ impl<'a> Chain<'a> {
             let near_misses = services.iter().filter_map(|service| cross_workload::near_miss(workload, service, false));
             findings.extend(near_misses.take(MAX_NEAR_MISSES));
         }
-        self.add("Services", Link::holds_if(!findings.iter().any(Finding::is_error), text));
+        self.add("Services", Link::ok_if(!findings.iter().any(Finding::is_error), text));
         Ok(findings)
     }
 
@@ -229,7 +229,7 @@ impl<'a> Chain<'a> {
         let own = services.services.iter().filter(|instance| instance.meta(meta::POD_UID) == Some(&pod.metadata.uid));
         let rows: Vec<String> = own.map(|instance| describe_entry(instance, &checks)).collect();
         if !rows.is_empty() {
-            self.add("Consul", Link::holds(rows.join("\n")));
+            self.add("Consul", Link::ok(rows.join("\n")));
         } else if self.config.consul.acls.enabled && services.node.is_none() {
             let text = "it shows nothing; ACLs hide entries unless CONSUL_HTTP_TOKEN may read nodes and services";
             self.add("Consul", Link::unknown(text));
@@ -253,7 +253,7 @@ impl<'a> Chain<'a> {
             self.add("connect-init", init.broken("it has not finished"));
             return;
         }
-        self.add("connect-init", Link::holds("it found exactly this pod's service, and ended"));
+        self.add("connect-init", Link::ok("it found exactly this pod's service, and ended"));
 
         let redirect_check = status(REDIRECT_CHECK_CONTAINER);
         let sidecar = status(sidecar_of(pod));
@@ -279,7 +279,7 @@ impl<'a> Chain<'a> {
         }
         let findings = routes::beyond_layer_four(consul, pod).await;
         if let Some(redirect) = &settings.redirect {
-            self.add("redirect", Link::holds(routes::exclusions(redirect)));
+            self.add("redirect", Link::ok(routes::exclusions(redirect)));
             match routes::of_services(self.cluster, consul, pod).await {
                 Ok(links) => {
                     for link in links {
@@ -294,7 +294,7 @@ impl<'a> Chain<'a> {
 }
 
 /// Says whether a Service that selects the pod counts for its identity.
-fn standing_of(service: &Service, pod: &Pod) -> String {
+fn describe_service(service: &Service, pod: &Pod) -> String {
     let chosen = pod.metadata.annotation(contract::keys::KUBERNETES_SERVICE).unwrap_or_default().trim();
     if service.is_ignored() {
         format!("does not count: it has {}", contract::keys::SERVICE_IGNORE)
@@ -307,13 +307,13 @@ fn standing_of(service: &Service, pod: &Pod) -> String {
 
 fn why_it_has_no_address(pod: &Pod) -> Option<Link> {
     if pod.has_ended() {
-        return Some(Link::holds(format!("it has ended ({}), so Consul no longer lists it", pod.status.phase)));
+        return Some(Link::ok(format!("it has ended ({}), so Consul no longer lists it", pod.status.phase)));
     }
     if pod.address().is_some() {
         return None;
     }
     let cause = match pod.condition("PodScheduled") {
-        Some(scheduled) if !scheduled.holds() => &scheduled.message,
+        Some(scheduled) if !scheduled.is_true() => &scheduled.message,
         _ => "the kubelet has not set up its network",
     };
     Some(Link::broken(format!("it has no address yet, and is registered only then: {cause}")))
@@ -331,15 +331,15 @@ fn describe_entry(instance: &Instance, checks: &[Check]) -> String {
 
 fn gate(pod: &Pod) -> Link {
     if let Some(ready) = pod.condition("ContainersReady")
-        && !ready.holds()
+        && !ready.is_true()
     {
         return Link::broken(format!("Consul lists a pod as passing only when it is ready: {}", ready.message));
     }
     if !pod.has_gate(contract::keys::REGISTERED) {
-        return Link::holds("switched off");
+        return Link::ok("switched off");
     }
     match pod.condition(contract::keys::REGISTERED) {
-        Some(gate) => Link::holds_if(gate.holds(), format!("{} is {}: {}", gate.kind, gate.status, gate.message)),
+        Some(gate) => Link::ok_if(gate.is_true(), format!("{} is {}: {}", gate.kind, gate.status, gate.message)),
         None => Link::broken("the controller has not set it"),
     }
 }

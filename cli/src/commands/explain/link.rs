@@ -2,7 +2,7 @@
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum State {
-    Holds,
+    Ok,
     Unknown,
     Broken,
 }
@@ -14,8 +14,8 @@ pub struct Link {
 }
 
 impl Link {
-    pub fn holds(text: impl Into<String>) -> Self {
-        Self { state: State::Holds, text: text.into() }
+    pub fn ok(text: impl Into<String>) -> Self {
+        Self { state: State::Ok, text: text.into() }
     }
 
     pub fn unknown(text: impl Into<String>) -> Self {
@@ -26,7 +26,7 @@ impl Link {
         Self { state: State::Broken, text: text.into() }
     }
 
-    pub fn holds_if(condition: bool, text: impl Into<String>) -> Self {
-        if condition { Self::holds(text) } else { Self::broken(text) }
+    pub fn ok_if(condition: bool, text: impl Into<String>) -> Self {
+        if condition { Self::ok(text) } else { Self::broken(text) }
     }
 }

@@ -16,7 +16,7 @@ use moorline_model::{
     finding::Finding,
     identity::Identity,
     kubernetes::{Pod, Service},
-    routing::chain::{Branch, Plan, Target},
+    routing::chain::{Branch, Target, TrafficRules},
 };
 use std::net::IpAddr;
 
@@ -57,32 +57,32 @@ pub fn exclusions(redirect: &Redirect) -> String {
 /// The link holds if any instance can take a connection.
 fn count_instances(listed: &[Health]) -> Link {
     let passing = listed.iter().filter(|health| health.status() != Status::Critical).count();
-    Link::holds_if(passing > 0, format!(" {passing} of {} instances passing", listed.len()))
+    Link::ok_if(passing > 0, format!(" {passing} of {} instances passing", listed.len()))
 }
 
-async fn plan_of(consul: &Client, service: &str, datacenter: &str) -> Result<Plan, Error> {
+async fn traffic_rules_of(consul: &Client, service: &str, datacenter: &str) -> Result<TrafficRules, Error> {
     let compiled =
         async |datacenter| consul.send(&CompiledChain::request(service, datacenter)).await?.json::<CompiledChain>();
     // The local chain also tells which datacenter is our own.
     let local = compiled("").await?.chain;
     if datacenter.is_empty() {
-        return Ok(local.plan(&local.datacenter));
+        return Ok(local.traffic_rules(&local.datacenter));
     }
-    Ok(compiled(datacenter).await?.chain.plan(&local.datacenter))
+    Ok(compiled(datacenter).await?.chain.traffic_rules(&local.datacenter))
 }
 
 /// Says where a service's traffic rules send connections. The link holds if every connection finds an instance.
 async fn by_rules(consul: &Client, service: &str, datacenter: &str) -> Result<Link, Error> {
-    let plan = plan_of(consul, service, datacenter).await?;
-    let mut all_are_served = plan.unmet.is_empty();
+    let rules = traffic_rules_of(consul, service, datacenter).await?;
+    let mut all_are_served = rules.unmet.is_empty();
     let mut text = String::new();
-    for Branch { share, targets } in &plan.branches {
+    for Branch { share, targets } in &rules.branches {
         let mut is_served = false;
         for (index, target) in targets.iter().enumerate() {
             let instances = count_instances(&catalog::list(&consul.send(&Health::of_target(target)).await?)?);
-            is_served |= instances.state == State::Holds;
+            is_served |= instances.state == State::Ok;
 
-            let is_only_target = plan.branches.len() == 1 && targets.len() == 1;
+            let is_only_target = rules.branches.len() == 1 && targets.len() == 1;
             let has_no_rules = is_only_target && target.service == service && target.subset.filter.is_empty();
             if !has_no_rules {
                 let lead = if index == 0 { format!("{:.0}% to", share * 100.0) } else { "  failing that,".into() };
@@ -92,10 +92,10 @@ async fn by_rules(consul: &Client, service: &str, datacenter: &str) -> Result<Li
         }
         all_are_served &= is_served;
     }
-    for unmet in &plan.unmet {
+    for unmet in &rules.unmet {
         text += &format!("\n[needs-dataplane] its traffic rules have {unmet}");
     }
-    Ok(Link::holds_if(all_are_served, text))
+    Ok(Link::ok_if(all_are_served, text))
 }
 
 fn describe(target: &Target) -> String {
@@ -122,14 +122,14 @@ async fn follow_upstream(consul: &Client, upstream: &Upstream, has_envoy: bool) 
     let name = &upstream.destination_name;
     if let Some(feature) = upstream.beyond_layer_four() {
         if has_envoy {
-            return Ok(Link::holds(format!(" through {feature}, which is not followed here")));
+            return Ok(Link::ok(format!(" through {feature}, which is not followed here")));
         }
         return Ok(Link::broken(format!(" [needs-dataplane] it needs {feature}")));
     }
     match upstream.destination_type {
         DestinationType::Service if has_envoy => {
             let listed = catalog::list(&consul.send(&Health::of_proxies(name, &upstream.datacenter)).await?)?;
-            Ok(Link::holds(format!("{}, before Envoy's traffic rules", count_instances(&listed).text)))
+            Ok(Link::ok(format!("{}, before Envoy's traffic rules", count_instances(&listed).text)))
         }
         DestinationType::Service => by_rules(consul, name, &upstream.datacenter).await,
         DestinationType::PreparedQuery => {
@@ -165,9 +165,9 @@ pub async fn of_services(cluster: &Cluster, consul: &Client, pod: &Pod) -> anyho
         if let Some(address) = service.cluster_ips().next() {
             let link = of_cluster_ip(consul, address, &cluster_id).await?;
             let text = format!("{} ({address}): {}", service.name(), link.text);
-            links.push(if link.state == State::Holds { Link::holds(text) } else { Link::unknown(text) });
+            links.push(if link.state == State::Ok { Link::ok(text) } else { Link::unknown(text) });
         } else if service.is_headless() {
-            links.push(Link::holds(format!("{} (headless): each meshed pod's own address by mTLS", service.name())));
+            links.push(Link::ok(format!("{} (headless): each meshed pod's own address by mTLS", service.name())));
         }
     }
     if services.len() > MAX_ROUTES {
@@ -181,12 +181,12 @@ async fn of_cluster_ip(consul: &Client, address: IpAddr, cluster: &ClusterId) ->
     let mut page: Page = catalog::address_index_part(&consul.send(&request).await?)?.unwrap_or_default();
     let listing = match page.remove(&address) {
         Some(Listing::Service(listing)) => listing,
-        Some(Listing::OutsideMesh) => return Ok(Link::holds("outside the mesh")),
+        Some(Listing::OutsideMesh) => return Ok(Link::ok("outside the mesh")),
         _ => return Ok(Link::broken("refused, as the address index does not list it")),
     };
     let Some(main) = listing.main else {
         let text = format!("mTLS to the pods that it selects: {}", joined(&listing.names));
-        return Ok(Link::holds_if(!listing.names.is_empty(), text));
+        return Ok(Link::ok_if(!listing.names.is_empty(), text));
     };
     let mut link = by_rules(consul, &main.name, "").await?;
     link.text = format!("mTLS to {} on port {}:{}", main.name, joined(&main.ports), link.text);

@@ -100,7 +100,7 @@ impl NodeState {
     }
 
     /// Notes that a watch has seen the node. If it was known to be absent, it needs a read.
-    pub fn exists(&mut self) {
+    pub fn note_exists(&mut self) {
         if self.writing.is_empty() {
             self.known.take_if(|known| known.record.is_none());
         }
@@ -111,7 +111,7 @@ impl NodeState {
         is_absent && self.wanted.is_empty() && self.is_idle() && self.compare_at.is_none()
     }
 
-    pub fn read(&mut self, name: &str, contents: Option<NodeContents>, timers: &mut Timers, now: Instant) {
+    pub fn note_read(&mut self, name: &str, contents: Option<NodeContents>, timers: &mut Timers, now: Instant) {
         self.is_reading = false;
         self.is_freshly_read = true;
         self.known = contents;
@@ -177,7 +177,7 @@ impl NodeState {
     }
 
     /// Holds what a watch has just seen against what is known. If they differ, they are compared again a moment later.
-    pub fn doubt(&mut self, name: &str, timers: &mut Timers, now: Instant) {
+    pub fn compare_with_watch(&mut self, name: &str, timers: &mut Timers, now: Instant) {
         if self.is_idle() && self.agrees_with_watches() {
             self.end_comparison();
         } else if self.compare_at.is_none() {

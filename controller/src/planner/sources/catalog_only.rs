@@ -119,7 +119,7 @@ struct Desired {
 impl Desired {
     fn of(pod: &Pod, Surroundings { config, cluster, view, nodes }: Surroundings<'_>) -> Self {
         let non_mesh = NonMeshFeatures::read(pod, view.namespaces.get(&pod.metadata.namespace), config);
-        let mut findings = non_mesh.problems;
+        let mut findings = non_mesh.findings;
         let Some(asked) = non_mesh.catalog_only else {
             return Self { entries: Vec::new(), findings, may_open_gate: false };
         };
@@ -152,7 +152,7 @@ impl Tracked {
     }
 
     fn open_gate(&mut self, now: Instant, effects: &mut Vec<Effect>) {
-        let is_closed = self.pod.has_gate(katalog::GATE) && !self.pod.holds(katalog::GATE);
+        let is_closed = self.pod.has_gate(katalog::GATE) && !self.pod.has_true_condition(katalog::GATE);
         if is_closed && !self.is_opening && !self.retry.is_waiting(now) {
             self.is_opening = true;
             effects.push(Effect::OpenGate {

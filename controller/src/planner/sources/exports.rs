@@ -133,15 +133,15 @@ impl Exports {
             self.by_name.entry(consul_name.clone()).or_default().insert(name.clone());
             self.dirty_names.insert(consul_name);
         }
-        for finding in &synced.problems {
-            if !before.problems.contains(finding) {
+        for finding in &synced.findings {
+            if !before.findings.contains(finding) {
                 effects.push(Effect::Report {
                     subject: Subject::of("Service", &service.metadata),
                     finding: finding.clone(),
                 });
             }
         }
-        if synced.export.is_some() || !synced.problems.is_empty() {
+        if synced.export.is_some() || !synced.findings.is_empty() {
             self.synced.insert(name, synced);
         }
     }

@@ -26,7 +26,7 @@ use moorline_model::{
     },
 };
 
-use super::tags::{Tag, Tags};
+use super::cluster_ip_names::{ClusterIpName, ClusterIpNames};
 use crate::planner::{
     Counts, Effect, Subject,
     catalog::{Owner, Reconciler},
@@ -48,7 +48,7 @@ pub(crate) struct Pods {
     reads: BTreeMap<String, ServicesRead>,
     /// The config entries that need Envoy, by their kind.
     demands: BTreeMap<&'static str, Vec<Demand>>,
-    tags: Tags,
+    cluster_ip_names: ClusterIpNames,
     dirty: BTreeSet<String>,
     timers: Timers,
 }
@@ -69,8 +69,8 @@ struct Tracked {
     reported: Option<Code>,
     /// The digests of what was reported as needing Envoy.
     reported_demands: Vec<u64>,
-    /// The tag as which this pod is counted in `Pods::tags`.
-    tag: Option<Tag>,
+    /// The cluster IP and the name as which this pod is counted in `Pods::cluster_ip_names`.
+    cluster_ip_name: Option<ClusterIpName>,
     rejection: Option<Box<Rejection>>,
     /// Whether the annotations for the CNI plugin are on their way, or stored.
     is_marked_for_cni_plugin: bool,
@@ -109,7 +109,7 @@ impl Pods {
             has_address_index: false,
             reads: BTreeMap::new(),
             demands: BTreeMap::new(),
-            tags: Tags::default(),
+            cluster_ip_names: ClusterIpNames::default(),
             dirty: BTreeSet::new(),
             timers: Timers::default(),
         }
@@ -122,7 +122,7 @@ impl Pods {
     /// Plans again for a pod whose entries may now be in Consul. That matters only to a closed gate, or after a rejection.
     pub fn revisit(&mut self, uid: &str) {
         let Some(tracked) = self.pods.get(uid) else { return };
-        if !tracked.pod.holds(keys::REGISTERED) || tracked.rejection.is_some() {
+        if !tracked.pod.has_true_condition(keys::REGISTERED) || tracked.rejection.is_some() {
             self.dirty.insert(uid.into());
         }
     }
@@ -153,39 +153,39 @@ impl Pods {
         let Owner::MeshedPod(uid) = owner else { return Vec::new() };
         let Some(tracked) = self.pods.get(&**uid) else { return Vec::new() };
         let mut entries = self.desired_state(tracked, &self.view.services).entries;
-        self.remove_shared_tag(tracked, &mut entries);
+        self.remove_shared_tagged_address(tracked, &mut entries);
         entries
     }
 
     /// Counts the cluster IP with which the pod's entries are tagged.
-    fn count_tag(&mut self, uid: &str, entries: &[Entry]) {
+    fn count_cluster_ip_name(&mut self, uid: &str, entries: &[Entry]) {
         let Some(tracked) = self.pods.get_mut(uid) else { return };
-        let wanted = cluster_ip::tag_of(entries);
-        if tracked.tag.as_ref().map(|tag| (tag.address, &*tag.name)) == wanted {
+        let wanted = cluster_ip::tagged_on(entries);
+        if tracked.cluster_ip_name.as_ref().map(|counted| (counted.address, &*counted.name)) == wanted {
             return;
         }
-        if let Some(former) = tracked.tag.take() {
-            self.tags.remove(&former);
+        if let Some(former) = tracked.cluster_ip_name.take() {
+            self.cluster_ip_names.remove(&former);
         }
-        tracked.tag = wanted.map(|(address, name)| self.tags.add(address, name));
+        tracked.cluster_ip_name = wanted.map(|(address, name)| self.cluster_ip_names.add(address, name));
     }
 
-    fn remove_shared_tag(&self, tracked: &Tracked, entries: &mut [Entry]) {
-        if let Some((address, name)) = cluster_ip::tag_of(entries)
-            && self.tags.is_shared(address, name, &tracked.pod.metadata.namespace)
+    fn remove_shared_tagged_address(&self, tracked: &Tracked, entries: &mut [Entry]) {
+        if let Some((address, name)) = cluster_ip::tagged_on(entries)
+            && self.cluster_ip_names.is_shared(address, name, &tracked.pod.metadata.namespace)
         {
-            cluster_ip::remove_tag(entries);
+            cluster_ip::remove_tagged_address(entries);
         }
     }
 
     pub fn their_proxies_changed(&mut self, their_proxies: &[ConsulK8sProxy]) {
-        self.tags.set_theirs(their_proxies);
+        self.cluster_ip_names.set_theirs(their_proxies);
     }
 
     fn forget(&mut self, uid: &str) {
         let Some(tracked) = self.pods.remove(uid) else { return };
-        if let Some(tag) = &tracked.tag {
-            self.tags.remove(tag);
+        if let Some(counted) = &tracked.cluster_ip_name {
+            self.cluster_ip_names.remove(counted);
         }
         self.dirty.insert(uid.into());
     }
@@ -359,11 +359,12 @@ impl Pods {
         for uid in std::mem::take(&mut self.dirty) {
             self.plan_pod(&uid, catalog, now, effects);
         }
-        // A name that has joined or left a cluster IP decides the tag of every other pod behind that address.
-        let changed: BTreeSet<_> = self.tags.take_changed().into_iter().collect();
+        // A name that has joined or left a cluster IP decides the tagged address of every other pod behind that address.
+        let changed: BTreeSet<_> = self.cluster_ip_names.take_changed().into_iter().collect();
         if !changed.is_empty() {
-            let is_affected =
-                |tracked: &Tracked| tracked.tag.as_ref().is_some_and(|tag| changed.contains(&tag.address));
+            let is_affected = |tracked: &Tracked| {
+                tracked.cluster_ip_name.as_ref().is_some_and(|counted| changed.contains(&counted.address))
+            };
             let affected = self.pods.iter().filter(|(_, tracked)| is_affected(tracked));
             for uid in affected.map(|(uid, _)| uid.clone()).collect::<Vec<_>>() {
                 self.plan_pod(&uid, catalog, now, effects);
@@ -405,8 +406,8 @@ impl Pods {
         let services = fresh_services.as_deref().unwrap_or(&self.view.services);
         let DesiredPodState { verdict, choice, mut entries, finding, gate, checks_pass } =
             self.desired_state(&self.pods[uid], services);
-        self.count_tag(uid, &entries);
-        self.remove_shared_tag(&self.pods[uid], &mut entries);
+        self.count_cluster_ip_name(uid, &entries);
+        self.remove_shared_tagged_address(&self.pods[uid], &mut entries);
         let Some(tracked) = self.pods.get_mut(uid) else { return };
 
         if choice.is_some() {
@@ -497,7 +498,7 @@ impl Tracked {
     fn patch_status(&mut self, patch: StatusPatch, effects: &mut Vec<Effect>) {
         let stored_gate = self.gate.as_deref().or(self.pod.condition(keys::REGISTERED));
         // The pod's own word counts too: a write that opened the gate may have landed though it was reported as failed.
-        let is_open = self.pod.holds(keys::REGISTERED) || stored_gate.is_some_and(Condition::holds);
+        let is_open = self.pod.has_true_condition(keys::REGISTERED) || stored_gate.is_some_and(Condition::is_true);
         let gate_needs_a_write = !is_open && stored_gate != Some(&patch.gate);
         if patch.identity.is_none() && !gate_needs_a_write {
             return;
@@ -509,7 +510,7 @@ impl Tracked {
         }
         conditions.push(patch.gate.clone());
         // Neither a second identity nor a closed gate may land on a pod that has moved on since we saw it.
-        let version = if patch.gate.holds() { None } else { Some(self.pod.metadata.resource_version.clone()) };
+        let version = if patch.gate.is_true() { None } else { Some(self.pod.metadata.resource_version.clone()) };
         effects.push(Effect::SetConditions { pod: self.subject(), version, conditions });
         self.patching = Some(Box::new(patch));
     }

@@ -76,12 +76,12 @@ impl Reader<'_> {
             return pod.is_redirected().then_some(redirect);
         }
         if pod.spec.host_network && asked != Some(false) {
-            self.problems.push(host_network());
+            self.findings.push(host_network());
         }
         if name_count > 1 && asked == Some(true) {
             let text = pod.metadata.annotation(keys::SERVICE).unwrap_or_default();
             let expected = "one name, as several are not compatible with transparent proxy";
-            self.problems.push(bad_annotation(keys::SERVICE, text, expected));
+            self.findings.push(bad_annotation(keys::SERVICE, text, expected));
         }
 
         // A multi-port pod cannot be redirected, so the chart's default is not meant for it.
@@ -120,10 +120,10 @@ impl Reader<'_> {
     /// Envoy takes these two settings from Consul's config entries, and would ignore ours.
     fn check_for_envoy(&mut self, redirect: &Redirect) {
         if redirect.is_permissive {
-            self.problems.push(ignored_by_envoy(keys::MUTUAL_TLS, "permissive", "strict"));
+            self.findings.push(ignored_by_envoy(keys::MUTUAL_TLS, "permissive", "strict"));
         }
         if redirect.mesh_destinations_only {
-            self.problems.push(ignored_by_envoy(keys::MESH_DESTINATIONS_ONLY, "true", "false"));
+            self.findings.push(ignored_by_envoy(keys::MESH_DESTINATIONS_ONLY, "true", "false"));
         }
     }
 
@@ -134,7 +134,7 @@ impl Reader<'_> {
         let tests_itself = pod.has_init_container(REDIRECT_CHECK_CONTAINER);
         let is_marked = pod.metadata.annotation(keys::REDIRECT_STATUS) == Some("complete");
         if cni_plugin::is_relied_on(pod) && !tests_itself && !is_marked && pod.address().is_some() {
-            self.problems.push(cni_plugin::not_redirected(&pod.spec.node_name));
+            self.findings.push(cni_plugin::not_redirected(&pod.spec.node_name));
         }
     }
 
@@ -159,7 +159,7 @@ impl Reader<'_> {
                 container.name
             );
             let fix = format!("run it under an id other than {SIDECAR_UID} and {INIT_UID}");
-            self.problems.push(Finding::new(Code::InvalidPod, message, fix).at([Place::Pod(pointer)]));
+            self.findings.push(Finding::new(Code::InvalidPod, message, fix).at([Place::Pod(pointer)]));
         }
     }
 }

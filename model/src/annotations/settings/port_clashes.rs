@@ -92,7 +92,7 @@ impl Reader<'_> {
                     &format!(", or do without .consul names, with the annotation:\n  {}: \"false\"", keys::CONSUL_DNS);
             }
             let finding = Finding::new(Code::InvalidPod, message, fix);
-            self.problems.push(finding.at([Place::Pod("/spec/containers".into())]));
+            self.findings.push(finding.at([Place::Pod("/spec/containers".into())]));
         }
     }
 
@@ -101,11 +101,11 @@ impl Reader<'_> {
         let port = scrape.own.port;
         if settings.dataplane.is_some() && settings.names.len() > 1 {
             let expected = "\"false\", as the several Envoys of a multi-port pod cannot share one port for metrics";
-            self.problems.push(bad_annotation(keys::METRICS, "true", expected));
+            self.findings.push(bad_annotation(keys::METRICS, "true", expected));
             settings.scrape = None;
         } else if port < FIRST_UNPRIVILEGED_PORT || sidecar_ports.has_tcp(port) || app_ports.contains(&port) {
             let expected = "a port from 1024 on that neither the app nor the sidecar uses";
-            self.problems.push(bad_annotation(keys::SCRAPE_PORT, &port.to_string(), expected));
+            self.findings.push(bad_annotation(keys::SCRAPE_PORT, &port.to_string(), expected));
             settings.scrape = None;
         }
     }
@@ -125,7 +125,7 @@ impl Reader<'_> {
             };
             let text = self.pod.metadata.annotation(keys::UPSTREAMS).unwrap_or_default();
             let expected = format!("a local port other than {port}, on which the {holder} listens");
-            self.problems.push(bad_annotation(keys::UPSTREAMS, text, &expected));
+            self.findings.push(bad_annotation(keys::UPSTREAMS, text, &expected));
             settings.upstreams.clear();
             return;
         }

@@ -159,7 +159,7 @@ impl Reader<'_> {
         let text = self.pod.metadata.annotation(keys::ENVOY_ARGS).unwrap_or(&config.connect_inject.envoy_extra_args);
         shlex::split(text).unwrap_or_else(|| {
             let expected = "words as a shell reads them, with every quote closed";
-            self.problems.push(bad_annotation(keys::ENVOY_ARGS, text, expected));
+            self.findings.push(bad_annotation(keys::ENVOY_ARGS, text, expected));
             Vec::new()
         })
     }
@@ -197,7 +197,7 @@ impl Reader<'_> {
             (_, _, None) => keys::SCRAPE_KEY,
         };
         let expected = "a path, as TLS for metrics needs a CA, a certificate and a key";
-        self.problems.push(bad_annotation(missing_key, "", expected));
+        self.findings.push(bad_annotation(missing_key, "", expected));
         None
     }
 }

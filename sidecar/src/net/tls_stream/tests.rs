@@ -1,4 +1,4 @@
-//! Our stream against rustls's buffered one, through a link that can cut and damage what it carries.
+//! Our stream against rustls's buffered one, through a connection that can cut and damage what it carries.
 
 use std::sync::Arc;
 
@@ -51,7 +51,7 @@ pub async fn sockets() -> Result<(TcpStream, TcpStream)> {
 }
 
 /// Two sockets between which the bytes pass at most `step` at a time.
-async fn link(step: usize) -> Result<(TcpStream, TcpStream)> {
+async fn connection(step: usize) -> Result<(TcpStream, TcpStream)> {
     let (near, mut left) = sockets().await?;
     let (mut right, far) = sockets().await?;
     tokio::spawn(async move { tokio::io::copy_bidirectional_with_sizes(&mut left, &mut right, step, step).await });
@@ -110,10 +110,10 @@ async fn every_byte_arrives_however_it_is_cut_and_each_half_closes_alone() -> Re
     // The last is more than the sockets hold, so writes are refused in part.
     for (fragment, step, length) in [(Some(32), 3, 500), (None, 1000, 100_000), (None, 70_000, 12 << 20)] {
         for version in [&TLS13, &TLS12] {
-            let (ours, theirs) = accepted(configs(version, fragment)?, link(step).await?).await?;
+            let (ours, theirs) = accepted(configs(version, fragment)?, connection(step).await?).await?;
             converse(theirs, ours, length).await?;
             // Only the caller's records can be short here, and ours never are.
-            let (ours, theirs) = dialled(configs(version, None)?, link(step).await?).await?;
+            let (ours, theirs) = dialled(configs(version, None)?, connection(step).await?).await?;
             converse(ours, theirs, length).await?;
         }
     }

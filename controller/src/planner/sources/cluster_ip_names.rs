@@ -12,13 +12,13 @@ use crate::planner::Name;
 
 /// One pod's cluster IP, and its name in Consul.
 #[derive(Clone, PartialEq)]
-pub(crate) struct Tag {
+pub(crate) struct ClusterIpName {
     pub address: IpAddr,
     pub name: Arc<str>,
 }
 
 #[derive(Default)]
-pub(crate) struct Tags {
+pub(crate) struct ClusterIpNames {
     /// How many of our pods have each name.
     ours: HashMap<IpAddr, BTreeMap<Arc<str>, usize>>,
     /// The Consul names of consul-k8s's pods, each with its pod's namespace.
@@ -27,8 +27,8 @@ pub(crate) struct Tags {
     changed: Vec<IpAddr>,
 }
 
-impl Tags {
-    pub fn add(&mut self, address: IpAddr, name: &str) -> Tag {
+impl ClusterIpNames {
+    pub fn add(&mut self, address: IpAddr, name: &str) -> ClusterIpName {
         let names = self.ours.entry(address).or_default();
         let name = match names.get_key_value(name) {
             Some((known, _)) => known.clone(),
@@ -39,10 +39,10 @@ impl Tags {
             }
         };
         *names.entry(name.clone()).or_default() += 1;
-        Tag { address, name }
+        ClusterIpName { address, name }
     }
 
-    pub fn remove(&mut self, Tag { address, name }: &Tag) {
+    pub fn remove(&mut self, ClusterIpName { address, name }: &ClusterIpName) {
         let Some(names) = self.ours.get_mut(address) else { return };
         let Some(count) = names.get_mut(name) else { return };
         *count -= 1;
@@ -60,7 +60,7 @@ impl Tags {
     pub fn set_theirs(&mut self, their_proxies: &[ConsulK8sProxy]) {
         let mut theirs = HashMap::<IpAddr, BTreeSet<Name>>::new();
         for their_proxy in their_proxies {
-            if let Some((address, name)) = their_proxy.tag() {
+            if let Some((address, name)) = their_proxy.tagged_cluster_ip() {
                 theirs.entry(address).or_default().insert(Name::new(&their_proxy.namespace, name));
             }
         }
