@@ -227,6 +227,7 @@ where
 {
     let events = watcher(api, watcher::Config::default().fields(&format!("metadata.name={name}")));
     let pause_after_error = async |event: watcher::Result<watcher::Event<K>>| {
+        // The watcher would try again at once. A second spares the API server, and still repairs `caBundle` soon.
         if event.is_err() {
             tokio::time::sleep(Duration::from_secs(1)).await;
         }

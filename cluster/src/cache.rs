@@ -80,16 +80,24 @@ impl View {
         let mut touched = Vec::new();
         match change {
             Change::Put(service) => {
-                touched.extend(self.services.insert(service.clone()));
+                if let Some(before) = self.services.insert(service.clone()) {
+                    touched.push(before);
+                }
                 touched.push(service);
             }
             Change::Gone(service) => {
-                touched.extend(self.services.remove(&service.metadata));
+                if let Some(before) = self.services.remove(&service.metadata) {
+                    touched.push(before);
+                }
                 touched.push(service);
             }
             Change::Listed(uids) => {
                 self.has_services = true;
-                touched.extend(self.services.iter().filter(|old| !uids.contains(&old.metadata.uid)).cloned());
+                for cached in self.services.iter() {
+                    if !uids.contains(&cached.metadata.uid) {
+                        touched.push(cached.clone());
+                    }
+                }
                 for gone in &touched {
                     self.services.remove(&gone.metadata);
                 }

@@ -185,15 +185,20 @@ struct Registration<'a> {
     check: &'a Check,
 }
 
+pub struct WholeNode {
+    pub services: NodeServices,
+    pub checks: Vec<Check>,
+}
+
 impl Client {
     /// All that a node holds. An answer that ACLs have thinned out is an error.
-    pub async fn read_node(&self, node: &str) -> Result<(NodeServices, Vec<Check>), Error> {
+    pub async fn read_node(&self, node: &str) -> Result<WholeNode, Error> {
         let services = NodeServices::read(self.send(&NodeServices::request(node)).await?.whole()?)?;
         if services.node.is_none() {
-            return Ok((services, Vec::new()));
+            return Ok(WholeNode { services, checks: Vec::new() });
         }
         let checks = list(self.send(&Request::get("health/node").segment(node)).await?.whole()?)?;
-        Ok((services, checks))
+        Ok(WholeNode { services, checks })
     }
 
     /// The nodes that consul-k8s has made.

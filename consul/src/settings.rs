@@ -9,6 +9,9 @@ use moorline_model::{
 };
 use moorline_process::env;
 
+/// This is the port that Consul's manual suggests for `ports.grpc`, and that consul-k8s's chart uses.
+const DEFAULT_GRPC_PORT: u16 = 8502;
+
 /// This has no `Debug`, because it holds secrets.
 #[derive(Clone, Default)]
 pub struct Settings {
@@ -77,7 +80,7 @@ impl Settings {
         };
         Ok(Self {
             servers: parse_servers(&address, secure)?,
-            grpc_port: env::parsed(names::CONSUL_GRPC_PORT)?.unwrap_or(8502),
+            grpc_port: env::parsed(names::CONSUL_GRPC_PORT)?.unwrap_or(DEFAULT_GRPC_PORT),
             tls: Tls { ca_pem: ca_certificates()?, server_name: env::optional(names::CONSUL_SERVER_NAME), client },
             credentials: credentials()?,
             max_connections: None,

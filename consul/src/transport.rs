@@ -55,10 +55,9 @@ const MAX_IDLE: usize = 48;
 const MAX_BUFFER: usize = 16 << 10;
 /// This outlasts one lost SYN, which Linux sends again after a second. Then the next server gets its turn.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
-/// A blocking query is silent for minutes, so only probes can show that its server has vanished.
+/// A blocking query is silent for minutes, so only TCP keepalives can show that its server has vanished.
 const KEEPALIVE_AFTER: Duration = Duration::from_secs(10);
 
-/// One pool for the HTTP API, and one for gRPC.
 impl Pools {
     pub fn new(settings: &Settings) -> anyhow::Result<Self> {
         let connector = connector(settings)?;

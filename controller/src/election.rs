@@ -9,9 +9,10 @@ use kube::{Api, Client, api::PostParams};
 use moorline_process::calls;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-/// Another replica takes over when the Lease has not changed for this long.
+/// Another replica takes over when the Lease has not changed for this long. With the time to notice, that stays within
+/// the 15 s that client-go's elections take.
 const DURATION: Duration = Duration::from_secs(12);
-/// The leader stops writing well before that.
+/// A leader that cannot renew stops writing after this long, which is 4 s before another replica may take over.
 const RENEW_DEADLINE: Duration = Duration::from_secs(8);
 /// Three renewals in a row may fail before the deadline.
 const RENEW_PERIOD: Duration = Duration::from_secs(2);
@@ -23,6 +24,13 @@ pub struct Lease {
     name: String,
     holder: String,
     observed: Option<Observed>,
+}
+
+/// Who has the Lease after an attempt to take or renew it.
+#[derive(Debug, PartialEq)]
+enum Holder {
+    ThisReplica,
+    Another,
 }
 
 /// A version of the Lease that is not ours, and when we first saw it.
@@ -42,8 +50,8 @@ impl Lease {
         loop {
             let started = Instant::now();
             match self.claim().await {
-                Ok(true) => return started,
-                Ok(false) => was_failing = false,
+                Ok(Holder::ThisReplica) => return started,
+                Ok(Holder::Another) => was_failing = false,
                 Err(error) if !was_failing => {
                     was_failing = true;
                     tracing::warn!(
@@ -64,10 +72,20 @@ impl Lease {
         loop {
             sleep(pause).await;
             let started = Instant::now();
-            match timeout_at(renewed + RENEW_DEADLINE, self.claim()).await {
-                Ok(Ok(true)) => (renewed, pause) = (started, RENEW_PERIOD),
-                Ok(Err(_)) if renewed.elapsed() + RETRY < RENEW_DEADLINE => pause = RETRY,
-                _ => return,
+            let Ok(outcome) = timeout_at(renewed + RENEW_DEADLINE, self.claim()).await else { return };
+            match outcome {
+                Ok(Holder::ThisReplica) => {
+                    renewed = started;
+                    pause = RENEW_PERIOD;
+                }
+                Ok(Holder::Another) => return,
+                Err(_) => {
+                    let has_time_for_a_retry = renewed.elapsed() + RETRY < RENEW_DEADLINE;
+                    if !has_time_for_a_retry {
+                        return;
+                    }
+                    pause = RETRY;
+                }
             }
         }
     }
@@ -76,7 +94,9 @@ impl Lease {
     pub(crate) async fn release(&self) {
         let release = async {
             let mut lease = self.api.get(&self.name).await?;
-            if lease.spec.get_or_insert_default().holder_identity.take().as_ref() == Some(&self.holder) {
+            let spec = lease.spec.get_or_insert_default();
+            if spec.holder_identity.as_ref() == Some(&self.holder) {
+                spec.holder_identity = None;
                 self.api.replace(&self.name, &PostParams::default(), &lease).await?;
             }
             Ok::<_, kube::Error>(())
@@ -86,8 +106,8 @@ impl Lease {
         }
     }
 
-    /// Takes or renews the Lease. `false` means that another replica has it.
-    async fn claim(&mut self) -> anyhow::Result<bool> {
+    /// Takes or renews the Lease, unless another replica has it.
+    async fn claim(&mut self) -> anyhow::Result<Holder> {
         // A request lost in an outage must not delay the first one after it.
         let stored = timeout(RENEW_PERIOD, calls::kubernetes(self.api.get_opt(&self.name))).await??;
         let exists = stored.is_some();
@@ -99,7 +119,7 @@ impl Lease {
             let is_held = spec.holder_identity.as_ref().is_some_and(|holder| !holder.is_empty());
             let has_expired = self.unchanged_for(&lease.metadata.resource_version) >= DURATION;
             if is_held && !has_expired {
-                return Ok(false);
+                return Ok(Holder::Another);
             }
             spec.holder_identity = Some(self.holder.clone());
             spec.acquire_time = Some(now.clone());
@@ -121,8 +141,8 @@ impl Lease {
         }
     }
 
-    /// `false` means that another replica has written first.
-    async fn write(&self, lease: &coordination::Lease, exists: bool) -> kube::Result<bool> {
+    /// A conflict means that another replica has written first.
+    async fn write(&self, lease: &coordination::Lease, exists: bool) -> kube::Result<Holder> {
         let params = PostParams::default();
         let written = if exists {
             self.api.replace(&self.name, &params, lease).await
@@ -130,8 +150,8 @@ impl Lease {
             self.api.create(&params, lease).await
         };
         match written {
-            Ok(_) => Ok(true),
-            Err(kube::Error::Api(status)) if status.code == 409 => Ok(false),
+            Ok(_) => Ok(Holder::ThisReplica),
+            Err(kube::Error::Api(status)) if status.code == 409 => Ok(Holder::Another),
             Err(error) => Err(error),
         }
     }

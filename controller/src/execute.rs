@@ -41,7 +41,7 @@ pub(crate) struct Executor {
     consul_room: Semaphore,
     /// With this, an outage is one line in the log, and not one for each entry.
     consul_is_away: AtomicBool,
-    /// This does the same for a token that may not write, which would bury the one line that names the value to set.
+    /// With this, a token that may not write is one line in the log. More would bury the line that names the value to set.
     writes_are_forbidden: AtomicBool,
 }
 
@@ -77,17 +77,19 @@ impl Executor {
                 Input::ServicesListed { services: log_failure("list Services", listed), namespace }
             }
             Effect::SetConditions { pod, version, conditions } => {
-                let stored =
-                    log_failure("set a pod's conditions", self.set_conditions(&pod, version, &conditions).await);
-                Input::ConditionsSet { uid: pod.uid, stored: stored == Some(true) }
+                let written = self.set_conditions(&pod, version, &conditions).await;
+                Input::ConditionsSet { uid: pod.uid, stored: is_stored("set a pod's conditions", written) }
             }
             Effect::OpenGate { pod, gate } => {
-                let stored = log_failure("set a pod's conditions", self.set_conditions(&pod, None, &[gate]).await);
-                Input::GateOpened { uid: pod.uid, stored: stored == Some(true) }
+                let written = self.set_conditions(&pod, None, &[gate]).await;
+                Input::GateOpened { uid: pod.uid, stored: is_stored("set a pod's conditions", written) }
             }
             Effect::MarkForCniPlugin { pod } => {
-                let stored = log_failure("annotate a pod for the CNI plugin", self.mark_for_cni_plugin(&pod).await);
-                Input::MarkedForCniPlugin { uid: pod.uid, stored: stored == Some(true) }
+                let written = self.mark_for_cni_plugin(&pod).await;
+                Input::MarkedForCniPlugin {
+                    uid: pod.uid,
+                    stored: is_stored("annotate a pod for the CNI plugin", written),
+                }
             }
             Effect::Report { subject, finding } => {
                 let object = format!("{} {}/{}", subject.kind, subject.namespace, subject.name);
@@ -115,8 +117,8 @@ impl Executor {
 
     async fn read_node(&self, node: &str) -> Result<NodeContents, Error> {
         let fields = NewerFields::of(&*self.consul.servers().await?);
-        let (services, checks) = self.consul.read_node(node).await?;
-        Ok(NodeContents::new(&services, &checks, &self.cluster, fields))
+        let held = self.consul.read_node(node).await?;
+        Ok(NodeContents::new(&held.services, &held.checks, &self.cluster, fields))
     }
 
     async fn write(&self, node: &str, write: &Write) -> WriteOutcome {
@@ -244,6 +246,17 @@ fn is_overtaken(error: &kube::Error) -> bool {
         || status.message.contains("being terminated")
 }
 
+/// A write that has failed is logged, and one that a change of the object has overtaken is not. Neither is stored.
+fn is_stored(what: &str, written: anyhow::Result<bool>) -> bool {
+    log_failure(what, written).unwrap_or(false)
+}
+
 fn log_failure<T>(what: &str, outcome: anyhow::Result<T>) -> Option<T> {
-    outcome.inspect_err(|error| tracing::warn!(error = moorline_process::describe(&**error), "cannot {what}")).ok()
+    match outcome {
+        Ok(value) => Some(value),
+        Err(error) => {
+            tracing::warn!(error = moorline_process::describe(&*error), "cannot {what}");
+            None
+        }
+    }
 }

@@ -114,7 +114,8 @@ pub enum WriteOutcome {
     Unknown,
 }
 
-/// What a watch has seen, or how an effect has gone. In the result of an effect, `None` and `false` are failures.
+/// What a watch has seen, or how an effect has gone. A read that has failed gives `None`, and a write to a pod that has
+/// failed or was overtaken is not `stored`.
 #[derive(Clone, Debug)]
 pub enum Input {
     Pod(Box<Change<Pod>>),

@@ -20,17 +20,19 @@ pub fn apply(redirect: &Redirect, name_server: Option<IpAddr>) -> anyhow::Result
         Chain { name: "inbound", hook: Hook::Prerouting, rules: inbound(redirect) },
         Chain { name: "outbound", hook: Hook::Output, rules: outbound(redirect, name_server) },
     ];
-    nftables::replace_table(TABLE, &chains).map_err(|error| {
-let need = match error.kind() {
-            ErrorKind::PermissionDenied => "connect-init must run as root with NET_ADMIN, which something has taken away",
-            _ => "the node needs Linux 5.2 or later, with the modules nf_tables, nft_chain_nat and nft_redir",
-        };
-        anyhow::anyhow!(
-            "error applying traffic redirection rules: {error}\n  fix: {need};\n  or call explicit upstreams only, with \
-             the annotation {}: \"false\"",
-            keys::TRANSPARENT_PROXY
-        )
-    })
+    nftables::replace_table(TABLE, &chains).map_err(with_its_fix)
+}
+
+fn with_its_fix(error: std::io::Error) -> anyhow::Error {
+    let need = match error.kind() {
+        ErrorKind::PermissionDenied => "connect-init must run as root with NET_ADMIN, which something has taken away",
+        _ => "the node needs Linux 5.2 or later, with the modules nf_tables, nft_chain_nat and nft_redir",
+    };
+    anyhow::anyhow!(
+        "error applying traffic redirection rules: {error}\n  fix: {need};\n  or call explicit upstreams only, with \
+         the annotation {}: \"false\"",
+        keys::TRANSPARENT_PROXY
+    )
 }
 
 fn inbound(redirect: &Redirect) -> Vec<Rule> {

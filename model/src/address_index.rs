@@ -8,7 +8,7 @@ mod ranges;
 use std::{collections::BTreeMap, net::IpAddr};
 
 use ipnet::IpNet;
-pub use listing::{ConsulK8sProxy, ListedPod, Listing, ServiceListing, WholeService};
+pub use listing::{ConsulK8sProxy, ListedPod, Listing, ServiceListing, TaggedClusterIp, WholeService};
 pub use ranges::{Ranges, Scope};
 use serde::Serialize;
 

@@ -164,23 +164,28 @@ impl Discovery {
     }
 
     fn read(&self, listed: &[Health], target: &Target) -> Arc<Instances> {
-        let endpoint = |health: &Health| Endpoint {
-            host: match health.host().parse() {
-                Ok(address) => Host::Address(address),
-                Err(_) => Host::Name(health.host().into()),
-            },
-            virtual_ip: health.service.tagged_address(tagged::VIRTUAL_IP).map(|address| address.ip()),
-            proxy_ports: ProxyPorts::of(&health.service),
-            status: health.checks.iter().all(|check| allows_calls(check, target)).then(|| health.status()),
-            port_map: self.cluster.as_ref().and_then(|cluster| PortMap::read(&health.service, cluster)),
-        };
         Arc::new(Instances {
             service: target.service.clone(),
             datacenter: target.datacenter.clone(),
-            endpoints: listed.iter().map(endpoint).collect(),
+            endpoints: listed.iter().map(|health| self.endpoint_of(health, target)).collect(),
             // Short-lived pods would otherwise all call the first instance.
             turn: fastrand::usize(..).into(),
         })
+    }
+
+    fn endpoint_of(&self, health: &Health, target: &Target) -> Endpoint {
+        let host = match health.host().parse() {
+            Ok(address) => Host::Address(address),
+            Err(_) => Host::Name(health.host().into()),
+        };
+        let is_ready = health.checks.iter().all(|check| allows_calls(check, target));
+        Endpoint {
+            host,
+            virtual_ip: health.service.tagged_address(tagged::VIRTUAL_IP).map(|address| address.ip()),
+            proxy_ports: ProxyPorts::of(&health.service),
+            status: if is_ready { Some(health.status()) } else { None },
+            port_map: self.cluster.as_ref().and_then(|cluster| PortMap::read(&health.service, cluster)),
+        }
     }
 }
 

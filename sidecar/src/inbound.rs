@@ -20,7 +20,7 @@ use tokio::{
 
 use crate::{
     identity,
-    metrics::{Failure, METRICS, Peer},
+    metrics::{Failure, METRICS, NO_SERVICE, Peer},
     net::{
         connections::{self, Connections, HANDSHAKE_TIMEOUT, Slot},
         relay::{self, Remote},
@@ -61,8 +61,8 @@ impl Inbound {
         match Box::pin(self.authenticate(stream, from, port)).await {
             Some(Caller::InMesh { mut stream, service }) => self.serve_sidecar(&mut stream, &service, from, port).await,
             Some(Caller::OutsideMesh(mut stream)) => {
-                if let Some(_slot) = self.admit("", from) {
-                    self.deliver(&mut stream, &mut None, "", port).await;
+                if let Some(_slot) = self.admit(None, from) {
+                    self.deliver(&mut stream, &mut None, None, port).await;
                 }
             }
             None => {}
@@ -71,7 +71,10 @@ impl Inbound {
 
     /// The port that the caller dialled, if the pod's rules have brought it here from another than the public one.
     fn redirected_port(&self, stream: &TcpStream) -> Option<u16> {
-        self.redirect.as_ref()?;
+        let is_redirected = self.redirect.is_some();
+        if !is_redirected {
+            return None;
+        }
         let dialled = connections::original_destination(stream)?.port();
         if dialled == self.registration.port { None } else { Some(dialled) }
     }
@@ -79,7 +82,8 @@ impl Inbound {
     /// `None` for a caller that is refused, that stalls, or that others push out.
     async fn authenticate(&self, stream: TcpStream, from: IpAddr, port: Option<u16>) -> Option<Caller> {
         let identity = self.identity.borrow().clone();
-        let (_slot, pushed_out) = self.connections.begin_handshake(from);
+        let slot = self.connections.begin_handshake(from);
+        let pushed_out = &slot.pushed_out;
 
         let is_permissive = self.redirect.as_ref().is_some_and(|redirect| redirect.is_permissive);
         if is_permissive && let Some(port) = port {
@@ -106,13 +110,13 @@ impl Inbound {
 
     /// Delivers the connection for as long as the intentions allow `source` to call.
     async fn serve_sidecar(&self, stream: &mut ServerStream, source: &str, from: IpAddr, port: Option<u16>) {
-        let Some(_slot) = self.admit(source, from) else { return };
+        let Some(_slot) = self.admit(Some(source), from) else { return };
         let mut app = None;
         let denial = tokio::select! {
             // The intentions are looked at first, both before the first byte and whenever they change.
             biased;
             Some(denial) = await_denial(self.policy.clone(), source) => denial,
-            () = self.deliver(stream, &mut app, source, port) => return,
+            () = self.deliver(stream, &mut app, Some(source), port) => return,
         };
 
         METRICS.failed(Peer::Caller(source), Failure::Denied);
@@ -124,7 +128,9 @@ impl Inbound {
         tracing::warn!(source, destination, "denied a connection: {}", denial.reason());
     }
 
-    fn admit(&self, source: &str, from: IpAddr) -> Option<Slot> {
+    /// `source` is the caller's service, or `None` for a caller outside the mesh.
+    fn admit(&self, source: Option<&str>, from: IpAddr) -> Option<Slot> {
+        let source = source.unwrap_or(NO_SERVICE);
         let slot = self.connections.admit_inbound(from);
         if slot.is_none() {
             METRICS.failed(Peer::Caller(source), Failure::Limit);
@@ -133,9 +139,18 @@ impl Inbound {
         slot
     }
 
-    /// `source` is empty for a caller outside the mesh, and `port` is `None` for the public one.
-    async fn deliver(&self, caller: &mut impl Remote, app: &mut Option<TcpStream>, source: &str, port: Option<u16>) {
-        match Box::pin(self.dial_app(caller.socket(), !source.is_empty(), port)).await {
+    /// `source` is `None` for a caller outside the mesh, and `port` is `None` for the public one. The connection to the app
+    /// is left in `app`, so that a later denial can reset it.
+    async fn deliver(
+        &self,
+        caller: &mut impl Remote,
+        app: &mut Option<TcpStream>,
+        source: Option<&str>,
+        port: Option<u16>,
+    ) {
+        let is_meshed = source.is_some();
+        let source = source.unwrap_or(NO_SERVICE);
+        match Box::pin(self.dial_app(caller.socket(), is_meshed, port)).await {
             Ok(dialled) => relay::both_ways(app.insert(dialled), caller, METRICS.opened(Peer::Caller(source))).await,
             Err(error) => {
                 tracing::warn!(source, error = format!("{error:#}"), "cannot deliver a connection");
@@ -145,7 +160,8 @@ impl Inbound {
         }
     }
 
-    /// Only the registered port, and only for the mesh, leads to loopback, where an app keeps what is its own.
+    /// An app that listens on loopback expects no callers from outside the pod. So only a caller in the mesh gets there, and
+    /// only on the registered port.
     async fn dial_app(&self, caller: &TcpStream, is_meshed: bool, port: Option<u16>) -> anyhow::Result<TcpStream> {
         let proxy = &self.registration.proxy;
         let port = port.unwrap_or(proxy.local_service_port);

@@ -12,6 +12,9 @@ type Labels = Vec<(&'static str, String)>;
 
 pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::default);
 
+/// What logs and metrics name a peer that is outside the mesh, or whose service is not known.
+pub const NO_SERVICE: &str = "";
+
 #[derive(Default)]
 pub struct Metrics {
     connections: Family<Labels, Counter>,

@@ -16,9 +16,9 @@ mod route;
 use std::{collections::HashMap, sync::Arc};
 
 use anyhow::{Context, anyhow};
-use balance::{Candidate, Pool, PortChoice};
+use balance::{Candidate, Pool};
 use connect::Connection;
-use destination::{PodDestination, ServiceDestination};
+use destination::{PodDestination, PortChoice, ServiceDestination};
 use moorline_model::{
     consul::{
         catalog::Status,

@@ -116,7 +116,8 @@ impl Injector {
         }
         let mut settings = None;
         if needs_a_sidecar {
-            let (read, bad_annotations) = settings::read(pod, namespace, &self.config);
+            let settings::ReadSettings { settings: read, findings: bad_annotations } =
+                settings::read(pod, namespace, &self.config);
             settings = Some(read);
             findings.extend(bad_annotations);
         }

@@ -110,8 +110,14 @@ impl Server {
         let _ = stream.set_nodelay(true);
         let stream = match timeout(STALL, self.tls.accept(stream)).await {
             Ok(Ok(stream)) => stream,
-            Ok(Err(error)) => return tracing::debug!(%error, "a TLS handshake failed"),
-            Err(_) => return tracing::debug!("a TLS handshake stalled"),
+            Ok(Err(error)) => {
+                tracing::debug!(%error, "a TLS handshake failed");
+                return;
+            }
+            Err(_) => {
+                tracing::debug!("a TLS handshake stalled");
+                return;
+            }
         };
 
         let routes = TowerToHyperService::new(self.routes);

@@ -19,6 +19,9 @@ use super::{
 /// A file is held in memory whole. A dump of a large cluster's workloads is still well below this.
 const MAX_BYTES: u64 = 256 << 20;
 
+/// An error quotes this much of its line, because JSON may have a whole file on one.
+const MAX_QUOTED: usize = 200;
+
 pub struct Source {
     pub name: String,
     /// Whether it was found in a directory, where other YAML may lie too.
@@ -119,7 +122,7 @@ impl Source {
     }
 
     pub fn error(&self, line: usize, cause: &str) -> anyhow::Error {
-        let quoted = moorline_model::text::quoting::truncate(self.line(line), 200);
+        let quoted = moorline_model::text::quoting::truncate(self.line(line), MAX_QUOTED);
         anyhow!("{}:{line}: {cause}\n{line:>5} | {quoted}", self.name)
     }
 
@@ -186,23 +189,34 @@ impl Source {
         let first = self.lines_before(span.start) + 1;
         let last = self.lines_before(span.end.saturating_sub(1).max(span.start)) + 1;
         let line = problem.line.clamp(first, last);
-        let is_template = |&number: &usize| {
-            let text = self.line(number).trim_start();
-            text.starts_with("{{") || (number == line && text.contains("{{"))
-        };
-        let has_tab = |&number: &usize| {
-            self.line(number).chars().take_while(|c| c.is_whitespace() || *c == '-').any(|c| c == '\t')
-        };
         if problem.cause.contains("limit") {
-            self.error(line, &problem.cause)
-        } else if let Some(line) = (first..=line).rev().find(is_template) {
-            self.error(line, super::objects::UNRENDERED)
-        } else if let Some(line) = (line..=last.min(line + 1)).find(has_tab) {
-            self.error(line, "a tab is used for indentation, which YAML forbids; use spaces")
-        } else if let Some(line) = (first..=line).rev().take(2).find(|&number| self.line(number).contains('\u{a0}')) {
-            self.error(line, "a no-break space, as pasted from a web page, is no space to YAML; retype it")
-        } else {
-            self.error(line, &format!("this is not valid YAML or JSON: {}", problem.cause))
+            return self.error(line, &problem.cause);
         }
+
+        // The parser often stumbles some way after the mistake, so each usual cause is looked for near that line.
+        let before = (first..=line).rev();
+        if let Some(found) = before.clone().find(|&number| self.has_template(number, line)) {
+            return self.error(found, super::objects::UNRENDERED);
+        }
+        let mut this_and_the_next = line..=last.min(line + 1);
+        if let Some(found) = this_and_the_next.find(|&number| self.is_indented_with_a_tab(number)) {
+            return self.error(found, "a tab is used for indentation, which YAML forbids; use spaces");
+        }
+        let mut this_and_the_one_before = before.take(2);
+        if let Some(found) = this_and_the_one_before.find(|&number| self.line(number).contains('\u{a0}')) {
+            return self.error(found, "a no-break space, as pasted from a web page, is no space to YAML; retype it");
+        }
+        self.error(line, &format!("this is not valid YAML or JSON: {}", problem.cause))
+    }
+
+    /// In the middle of a line `{{` may be valid text, so there it counts only on the line that has failed.
+    fn has_template(&self, number: usize, failed_line: usize) -> bool {
+        let text = self.line(number).trim_start();
+        text.starts_with("{{") || (number == failed_line && text.contains("{{"))
+    }
+
+    fn is_indented_with_a_tab(&self, number: usize) -> bool {
+        let mut indentation = self.line(number).chars().take_while(|c| c.is_whitespace() || *c == '-');
+        indentation.any(|c| c == '\t')
     }
 }

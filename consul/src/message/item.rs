@@ -41,13 +41,16 @@ impl<'de, T: DeserializeOwned> Deserialize<'de> for Item<T> {
     }
 }
 
+/// This is room for any id that is made of a pod's name and its service's, and bounds what a stranger's entry can log.
+const MAX_LOGGED_ID: usize = 256;
+
 /// Logs an unreadable item once, though every answer of a watch has it again.
 fn report<T: DeserializeOwned>(json: &Value) {
     static REPORTED: Mutex<BTreeSet<(String, String)>> = Mutex::new(BTreeSet::new());
 
     let places = ["/Service/ID", "/ServiceID", "/ID", "/AccessorID", "/SourceName", "/Node"];
     let id = places.iter().find_map(|place| json.pointer(place)?.as_str()).unwrap_or_default();
-    let id = truncate(id, 256);
+    let id = truncate(id, MAX_LOGGED_ID);
     // Only the field's name is shown, because serde's own text quotes the value, which may be a secret.
     let field = match serde_path_to_error::deserialize::<_, T>(json) {
         Ok(_) => String::new(),

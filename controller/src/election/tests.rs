@@ -117,8 +117,8 @@ async fn a_released_lease_is_taken_at_once_and_only_its_holder_can_release_it() 
     leader.lease.acquire().await;
 
     follower.lease.release().await;
-    assert!(!follower.lease.claim().await.unwrap());
+    assert_eq!(follower.lease.claim().await.unwrap(), Holder::Another);
 
     leader.lease.release().await;
-    assert!(follower.lease.claim().await.unwrap());
+    assert_eq!(follower.lease.claim().await.unwrap(), Holder::ThisReplica);
 }

@@ -42,6 +42,13 @@ struct Location {
     id: Arc<str>,
 }
 
+/// How much of a wanted entry stays in memory until it is written.
+#[derive(Clone, Copy)]
+enum Keep {
+    Entries,
+    OnlyDigests,
+}
+
 #[derive(Default)]
 pub(crate) struct Reconciler {
     nodes: BTreeMap<String, NodeState>,
@@ -64,15 +71,15 @@ pub(crate) struct Reconciler {
 impl Reconciler {
     /// Replaces all that `owner` wants.
     pub fn want(&mut self, owner: &Owner, entries: Vec<Entry>) {
-        self.replace(owner, entries, true);
+        self.replace(owner, entries, Keep::Entries);
     }
 
     /// Replaces all that `owner` wants, and keeps only digests. [`Self::plan`] has an entry made again to write it.
     pub fn want_remade(&mut self, owner: &Owner, entries: Vec<Entry>) {
-        self.replace(owner, entries, false);
+        self.replace(owner, entries, Keep::OnlyDigests);
     }
 
-    fn replace(&mut self, owner: &Owner, entries: Vec<Entry>, keeps_entries: bool) {
+    fn replace(&mut self, owner: &Owner, entries: Vec<Entry>, keep: Keep) {
         let mut locations: Vec<Location> = Vec::with_capacity(entries.len());
         for entry in entries {
             // An owner's entries are mostly on one node, and then share one copy of its name.
@@ -80,7 +87,7 @@ impl Reconciler {
                 Some(previous) if *previous.node == *entry.node => previous.node.clone(),
                 _ => entry.node.as_str().into(),
             };
-            let id = self.add_wanted(owner, entry, keeps_entries);
+            let id = self.add_wanted(owner, entry, keep);
             locations.push(Location { node, id });
         }
         locations.sort_unstable();
@@ -96,7 +103,7 @@ impl Reconciler {
     }
 
     /// Gives the entry's id, as the copy that its node holds.
-    fn add_wanted(&mut self, owner: &Owner, entry: Entry, keeps_entry: bool) -> Arc<str> {
+    fn add_wanted(&mut self, owner: &Owner, entry: Entry, keep: Keep) -> Arc<str> {
         let node = entry.node.clone();
         let state = self.nodes.entry(node.clone()).or_default();
         let id = match state.wanted.get_key_value(entry.instance.id.as_str()) {
@@ -112,7 +119,10 @@ impl Reconciler {
             owner: owner.clone(),
             service: entry.instance.service.as_str().into(),
             entry_digest: EntryDigest::of(&entry),
-            entry: if keeps_entry { Some(Arc::new(entry)) } else { None },
+            entry: match keep {
+                Keep::Entries => Some(Arc::new(entry)),
+                Keep::OnlyDigests => None,
+            },
         };
         let has_changed = state.want(id.clone(), wanted);
         if has_changed {

@@ -1,23 +1,23 @@
 //! How Envoys learn which service a cluster IP stands for: from a tagged address on each instance, and from Consul's
 //! table of virtual IPs, which outlives the instances.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::Ipv4Addr;
 
-use super::{ListedPod, Listing};
+use super::{ListedPod, Listing, TaggedClusterIp};
 use crate::consul::catalog::{Entry, tagged};
 
 /// Consul refuses more than this many for one service.
 pub const MAX_MANUAL_VIRTUAL_IPS: usize = 8;
 
 /// The cluster IP with which a pod's entries are tagged, and the name that they give it.
-pub fn tagged_on(entries: &[Entry]) -> Option<(IpAddr, &str)> {
+pub fn tagged_on(entries: &[Entry]) -> Option<TaggedClusterIp<'_>> {
     let service = entries.iter().map(|entry| &entry.instance).find(|instance| !instance.is_proxy())?;
     let tagged = service.tagged_address(tagged::CLUSTER_IP)?;
-    Some((tagged.ip(), &service.service))
+    Some(TaggedClusterIp { address: tagged.ip(), name: &service.service })
 }
 
-/// The pods of a Service that selects several names get no tagged address, because Envoy rejects its whole outbound listener when
-/// two of its upstreams have one address.
+/// The pods of a Service that selects several names get no tagged address, because Envoy rejects its whole outbound
+/// listener when two of its upstreams have one address.
 pub fn remove_tagged_address(entries: &mut [Entry]) {
     for entry in entries {
         entry.instance.tagged_addresses.remove(tagged::CLUSTER_IP);

@@ -53,6 +53,13 @@ pub struct WholeService {
     pub ports: BTreeSet<u16>,
 }
 
+/// The cluster IP among an instance's tagged addresses, and the Consul name that Envoys take it to stand for.
+#[derive(Clone, Copy, PartialEq)]
+pub struct TaggedClusterIp<'a> {
+    pub address: IpAddr,
+    pub name: &'a str,
+}
+
 /// A proxy that consul-k8s has registered.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ConsulK8sProxy {
@@ -83,9 +90,8 @@ impl ConsulK8sProxy {
         })
     }
 
-    /// The cluster IP with which it is tagged, and the name that it gives that address.
-    pub fn tagged_cluster_ip(&self) -> Option<(IpAddr, &str)> {
-        Some((self.cluster_ip?.ip(), &self.name))
+    pub fn tagged_cluster_ip(&self) -> Option<TaggedClusterIp<'_>> {
+        Some(TaggedClusterIp { address: self.cluster_ip?.ip(), name: &self.name })
     }
 
     /// Another cluster on the same Consul can have the same names, so an address must agree too.
@@ -216,8 +222,11 @@ impl RegisteredPorts {
     }
 
     fn of_the_only_name(mut self) -> Option<WholeService> {
+        if self.0.len() != 1 {
+            return None;
+        }
         let (name, ports) = self.0.pop_first()?;
-        self.0.is_empty().then_some(WholeService { name, ports })
+        Some(WholeService { name, ports })
     }
 }
 

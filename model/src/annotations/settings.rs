@@ -89,9 +89,15 @@ pub fn default_port_annotation(pod: &Pod) -> Option<String> {
     if listed.is_empty() { None } else { Some(listed.join(",")) }
 }
 
+pub struct ReadSettings {
+    pub settings: Settings,
+    /// One for each setting that cannot work.
+    pub findings: Vec<Finding>,
+}
+
 /// Reads every setting, and reports every one that cannot work. A bad one counts as unset, so that a running pod
 /// whose annotations are edited stays registered.
-pub fn read(pod: &Pod, namespace: Option<&Meta>, config: &Config) -> (Settings, Vec<Finding>) {
+pub fn read(pod: &Pod, namespace: Option<&Meta>, config: &Config) -> ReadSettings {
     let mut reader = Reader { pod, namespace, findings: Vec::new() };
     let defaults = &config.connect_inject;
     let names = reader.annotation(keys::SERVICE, |text| names(text, config)).unwrap_or_default();
@@ -123,7 +129,7 @@ pub fn read(pod: &Pod, namespace: Option<&Meta>, config: &Config) -> (Settings, 
     };
     reader.check_port_clashes(&mut settings);
     reader.check_reserved_names();
-    (settings, reader.findings)
+    ReadSettings { settings, findings: reader.findings }
 }
 
 /// The `service-meta-*` annotations of a pod or a Service. `report` takes a bad one's key, value and what was expected.

@@ -150,7 +150,7 @@ fn settings_if_injected(pod: &Pod, namespace: Option<&Meta>, config: &Config) ->
             return Err(Stopped { verdict: Verdict::NotInjected, findings });
         }
     }
-    let (settings, bad_annotations) = settings::read(pod, namespace, config);
+    let settings::ReadSettings { settings, findings: bad_annotations } = settings::read(pod, namespace, config);
     findings.extend(bad_annotations);
     if findings.is_empty() { Ok(settings) } else { Err(Stopped { verdict: Verdict::Invalid, findings }) }
 }

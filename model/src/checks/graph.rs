@@ -39,8 +39,12 @@ pub struct Edge {
 }
 
 impl Edge {
-    fn new(target: Dependency, is_upstream: bool) -> Self {
-        Self { is_upstream, target, providers: Vec::new(), is_unknown: false }
+    fn waits_for(target: Dependency) -> Self {
+        Self { is_upstream: false, target, providers: Vec::new(), is_unknown: false }
+    }
+
+    fn calls(target: Dependency) -> Self {
+        Self { is_upstream: true, ..Self::waits_for(target) }
     }
 }
 
@@ -58,12 +62,12 @@ impl<'a> Member<'a> {
 
         let mut edges = Vec::new();
         if let Some(dependencies) = non_mesh.dependencies {
-            edges.extend(dependencies.all.into_iter().map(|target| Edge::new(target, false)));
+            edges.extend(dependencies.all.into_iter().map(Edge::waits_for));
         }
         if !identity.is_empty() {
             for declared in upstreams::of(pod) {
                 if let Ok(target) = Dependency::try_from(declared.upstream.destination_name) {
-                    edges.push(Edge::new(target, true));
+                    edges.push(Edge::calls(target));
                 }
             }
         }

@@ -61,7 +61,11 @@ impl Component {
         let mut this = Self { path, ca_secret: ca_secret(pod_spec), ..Self::default() };
         for container in items(&pod_spec["containers"]) {
             for part in items(&container["command"]).iter().chain(items(&container["args"])) {
-                this.words.extend(part.as_str().and_then(shlex::split).unwrap_or_default());
+                if let Some(text) = part.as_str()
+                    && let Some(words) = shlex::split(text)
+                {
+                    this.words.extend(words);
+                }
             }
             for variable in items(&container["env"]) {
                 if let (Some(name), Some(text)) = (variable["name"].as_str(), variable["value"].as_str()) {

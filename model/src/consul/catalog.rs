@@ -83,7 +83,9 @@ impl ClusterId {
 
     /// The default id, from the UID of the namespace `kube-system`.
     pub fn from_uid(uid: &str) -> Result<Self, String> {
-        Self::parse(&uid.chars().filter(char::is_ascii_hexdigit).take(12).collect::<String>())
+        // Twelve hex digits are 48 bits, which is plenty to tell the clusters of one Consul apart, and keeps node names short.
+        let digits: String = uid.chars().filter(char::is_ascii_hexdigit).take(12).collect();
+        Self::parse(&digits)
     }
 
     /// The synthetic Consul node for a Kubernetes node.

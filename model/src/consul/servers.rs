@@ -55,9 +55,17 @@ impl Servers {
     pub fn add(&mut self, datacenter: &str, meta: &BTreeMap<String, String>) {
         let port = |key: &str| meta.get(key)?.parse::<u16>().ok();
         self.datacenter = Some(datacenter.into());
-        self.versions.extend(meta.get("version").and_then(|text| Version::parse(text)));
-        self.plaintext_grpc_ports.extend(port("grpc_port"));
-        self.tls_grpc_ports.extend(port("grpc_tls_port"));
+        if let Some(text) = meta.get("version")
+            && let Some(version) = Version::parse(text)
+        {
+            self.versions.insert(version);
+        }
+        if let Some(port) = port("grpc_port") {
+            self.plaintext_grpc_ports.insert(port);
+        }
+        if let Some(port) = port("grpc_tls_port") {
+            self.tls_grpc_ports.insert(port);
+        }
     }
 
     pub fn have(&self, feature: Feature) -> bool {

@@ -67,7 +67,7 @@ impl DesiredPodState {
             return Self::default();
         }
 
-        let (settings, findings) = settings::read(pod, namespace, config);
+        let settings::ReadSettings { settings, findings } = settings::read(pod, namespace, config);
         let candidate = Candidate { pod, settings: &settings, selecting, config };
         let resolved_now = match findings.into_iter().next() {
             Some(problem) => Err(problem),

@@ -18,7 +18,7 @@ const DIRECT: (&str, &str) = ("transparent-proxy", "false");
 fn entries(pod: &Pod, services: &[&str]) -> Vec<Entry> {
     let config = Config::default();
     let services = Vec::from_iter(services.iter().map(|name| service(name)));
-    let (settings, findings) = settings::read(pod, None, &config);
+    let settings::ReadSettings { settings, findings } = settings::read(pod, None, &config);
     let selecting = Vec::from_iter(&services);
     assert_eq!(findings, []);
     let candidate = Candidate { pod, settings: &settings, selecting: &selecting, config: &config };

@@ -136,7 +136,7 @@ fn a_finding_about_hundreds_of_services_fits_consuls_meta_and_a_termination_mess
     let config = Config::default();
     for count in [13, 300] {
         let services: Vec<Service> = (0..count).map(|index| service(&format!("{index:x>56}-public"))).collect();
-        let settings = settings::read(&pod, None, &config).0;
+        let settings = settings::read(&pod, None, &config).settings;
         let selecting = Vec::from_iter(&services);
         let candidate = Candidate { pod: &pod, settings: &settings, selecting: &selecting, config: &config };
         let finding = candidate.resolve().unwrap_err();

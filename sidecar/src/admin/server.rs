@@ -12,8 +12,8 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::net::connections::{self, HANDSHAKE_TIMEOUT};
 
-/// Their callers prove no identity, so they get little room and little time. One more pushes out the oldest, so that
-/// stalled callers cannot fail a probe.
+/// The callers prove no identity, so they get little room and little time. One more connection pushes out the oldest,
+/// so that callers that stall cannot keep all the room.
 const MAX_CONNECTIONS: usize = 32;
 /// This is far longer than any sensible timeout of a probe or a scrape.
 const MAX_DURATION: Duration = Duration::from_secs(60);

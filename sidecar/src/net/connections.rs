@@ -13,7 +13,8 @@ use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-/// This holds for inbound and for outbound connections, each on their own. Both together fit the default memory limit.
+/// This holds for inbound and for outbound connections, each on their own. While they are idle, both together fit the
+/// default memory limit. One whose reader is slow also keeps a buffer.
 pub const MAX_CONNECTIONS: usize = 4096;
 /// The last quarter of the inbound room is kept for callers that hold fewer than this.
 const FAIR_SHARE: usize = 32;
@@ -24,6 +25,9 @@ pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 /// These keep a connection to a peer that has vanished from being held for ever.
 const KEEPALIVE: TcpKeepalive =
     TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10));
+
+/// An `accept` that fails for want of descriptors fails again at once, so this pause keeps the loop from spinning.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 pub fn listen(address: SocketAddr) -> anyhow::Result<TcpListener> {
     let bind = || {
@@ -85,7 +89,7 @@ pub async fn accept(listener: &TcpListener) -> (TcpStream, IpAddr) {
                 was_failing = true;
                 tracing::warn!(%error, "cannot accept a connection")
             }
-            Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+            Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
         }
     }
 }
@@ -136,6 +140,13 @@ pub struct Slot {
     held: Held,
 }
 
+/// The place of a caller that has not proved its identity yet.
+pub struct HandshakeSlot {
+    /// This is cancelled when a newer handshake takes the place.
+    pub pushed_out: CancellationToken,
+    _slot: Slot,
+}
+
 enum Held {
     Handshake(Handshake),
     Inbound(IpAddr),
@@ -159,8 +170,7 @@ impl Connections {
         self.tasks.spawn(connection);
     }
 
-    /// The token is cancelled when this handshake is pushed out.
-    pub fn begin_handshake(self: &Arc<Self>, caller: IpAddr) -> (Slot, CancellationToken) {
+    pub fn begin_handshake(self: &Arc<Self>, caller: IpAddr) -> HandshakeSlot {
         let mut counts = self.counts();
         counts.handshakes_begun += 1;
         let handshake = Handshake { caller, number: counts.handshakes_begun };
@@ -169,7 +179,8 @@ impl Connections {
         if counts.handshakes.len() > MAX_HANDSHAKES {
             counts.push_out_a_handshake();
         }
-        (Slot { connections: self.clone(), held: Held::Handshake(handshake) }, token)
+        let slot = Slot { connections: self.clone(), held: Held::Handshake(handshake) };
+        HandshakeSlot { pushed_out: token, _slot: slot }
     }
 
     pub fn admit_inbound(self: &Arc<Self>, caller: IpAddr) -> Option<Slot> {
@@ -213,8 +224,11 @@ impl Drop for Slot {
             Held::Outbound => counts.outbound -= 1,
             Held::Inbound(caller) => {
                 counts.inbound -= 1;
-                if let Some(held @ 2..) = counts.by_caller.remove(&caller) {
-                    counts.by_caller.insert(caller, held - 1);
+                if let Some(held) = counts.by_caller.get_mut(&caller) {
+                    *held -= 1;
+                    if *held == 0 {
+                        counts.by_caller.remove(&caller);
+                    }
                 }
             }
         }
@@ -239,10 +253,10 @@ mod tests {
     #[test]
     fn a_flood_of_handshakes_pushes_out_only_its_own() {
         let connections = Arc::<Connections>::default();
-        let (_slot, honest) = connections.begin_handshake([10, 0, 0, 2].into());
+        let honest = connections.begin_handshake([10, 0, 0, 2].into());
         let flood: Vec<_> = (0..1000).map(|_| connections.begin_handshake([10, 0, 0, 1].into())).collect();
-        assert!(!honest.is_cancelled());
-        assert_eq!(flood.iter().filter(|(_, token)| !token.is_cancelled()).count(), MAX_HANDSHAKES - 1);
+        assert!(!honest.pushed_out.is_cancelled());
+        assert_eq!(flood.iter().filter(|slot| !slot.pushed_out.is_cancelled()).count(), MAX_HANDSHAKES - 1);
     }
 
     #[test]

@@ -91,6 +91,11 @@ enum State {
     Done,
 }
 
+enum ReaderEnd {
+    Orderly,
+    Failed(io::Error),
+}
+
 impl Direction {
     fn counting(bytes: &Counter) -> Self {
         Self {
@@ -113,7 +118,8 @@ impl Direction {
             let copied = ready!(self.copy(context, from, to.as_mut(), is_reader_reset));
             self.has_met_reset = is_reset(&copied);
             self.state = match copied {
-                Ok(readers_error) => State::Finishing(readers_error),
+                Ok(ReaderEnd::Orderly) => State::Finishing(None),
+                Ok(ReaderEnd::Failed(error)) => State::Finishing(Some(error)),
                 // A writer that fails has closed, but its last answer may still be on its way in the other direction.
                 Err(_) => State::Done,
             };
@@ -121,23 +127,26 @@ impl Direction {
         if let State::Finishing(error) = &mut self.state {
             let finished = ready!(if error.is_some() { to.poll_flush(context) } else { to.poll_shutdown(context) });
             self.has_met_reset = is_reset(&finished);
-            let outcome = error.take().map_or(Ok(()), Err);
+            let readers_error = error.take();
             self.state = State::Done;
-            return Poll::Ready(outcome);
+            if let Some(error) = readers_error {
+                return Poll::Ready(Err(error));
+            }
         }
         Poll::Ready(Ok(()))
     }
 
-    /// Gives `Ok` when the reader has ended, with its error if it had one, and `Err` when the writer has failed.
+    /// Copies until the reader ends. An error is the writer's.
     fn copy<R: Remote>(
         &mut self,
         context: &mut Context<'_>,
         mut from: Pin<&mut R>,
         mut to: Pin<&mut impl AsyncWrite>,
         is_reader_reset: bool,
-    ) -> Poll<io::Result<Option<io::Error>>> {
+    ) -> Poll<io::Result<ReaderEnd>> {
         // A socket that just ends has ended in order, unless the other direction has taken its reset.
-        let error_at_socket_end = || is_reader_reset.then(|| ErrorKind::ConnectionReset.into());
+        let end_of_socket =
+            || if is_reader_reset { ReaderEnd::Failed(ErrorKind::ConnectionReset.into()) } else { ReaderEnd::Orderly };
         SCRATCH.with_borrow_mut(|scratch| {
             loop {
                 ready!(tls_stream::drain(context, to.as_mut(), &mut self.unwritten))?;
@@ -153,12 +162,12 @@ impl Direction {
                     }
                     // Envoy and others may close without TLS's close_notify.
                     Poll::Ready(Err(error)) if error.kind() == ErrorKind::UnexpectedEof => {
-                        return Poll::Ready(Ok(error_at_socket_end()));
+                        return Poll::Ready(Ok(end_of_socket()));
                     }
-                    Poll::Ready(Err(error)) => return Poll::Ready(Ok(Some(error))),
+                    Poll::Ready(Err(error)) => return Poll::Ready(Ok(ReaderEnd::Failed(error))),
                     Poll::Ready(Ok(())) if buffer.filled().is_empty() => {
-                        let error = if R::ENDS_WITH_CLOSE_NOTIFY { None } else { error_at_socket_end() };
-                        return Poll::Ready(Ok(error));
+                        let end = if R::ENDS_WITH_CLOSE_NOTIFY { ReaderEnd::Orderly } else { end_of_socket() };
+                        return Poll::Ready(Ok(end));
                     }
                     Poll::Ready(Ok(())) => {}
                 }

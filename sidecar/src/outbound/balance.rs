@@ -4,6 +4,7 @@ use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use moorline_model::{consul::catalog::Status, registration::port_map::DialPort, routing::chain::Target};
 
+use super::destination::PortChoice;
 use crate::discovery::{Endpoint, Host, Instances};
 
 /// The instances that Consul lists for one target.
@@ -11,26 +12,6 @@ use crate::discovery::{Endpoint, Host, Instances};
 pub struct Pool<'a> {
     pub target: &'a Target,
     pub instances: Arc<Instances>,
-}
-
-/// Which port of an instance a call is meant for.
-#[derive(Clone, Debug, PartialEq)]
-pub enum PortChoice {
-    /// The port with which the instance is registered in Consul.
-    Registered,
-    /// The pod's port behind a port of a Kubernetes Service.
-    BehindService(ServicePort),
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct ServicePort {
-    /// The Service's `namespace/name`.
-    pub service_path: String,
-    pub port: u16,
-    /// The Consul service that this port stands for as a whole, if there is one.
-    pub stands_for: Option<String>,
-    /// The Service's `publishNotReadyAddresses`.
-    pub includes_unready: bool,
 }
 
 /// One instance, with all that is needed to dial it.
@@ -108,6 +89,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::outbound::destination::ServicePort;
 
     fn endpoint(host: &str, status: Option<Status>) -> Endpoint {
         let proxy_ports = ProxyPorts { public: 20000, registered: 8080 };

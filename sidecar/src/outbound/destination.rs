@@ -9,7 +9,7 @@ use moorline_model::{
     registration::port_map::DialPort,
 };
 
-use super::balance::{PortChoice, ServicePort};
+use crate::metrics::NO_SERVICE;
 
 #[derive(Debug, PartialEq)]
 pub enum Destination {
@@ -51,13 +51,35 @@ pub enum ServiceDestination {
     },
 }
 
+/// Which port of an instance a call is meant for.
+#[derive(Clone, Debug, PartialEq)]
+pub enum PortChoice {
+    /// The port with which the instance is registered in Consul.
+    Registered,
+    /// The pod's port behind a port of a Kubernetes Service.
+    BehindService(ServicePort),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ServicePort {
+    /// The Service's `namespace/name`.
+    pub service_path: String,
+    pub port: u16,
+    /// The Consul service that this port stands for as a whole, if there is one.
+    pub stands_for: Option<String>,
+    /// The Service's `publishNotReadyAddresses`.
+    pub includes_unready: bool,
+}
+
 impl Destination {
-    /// The name for logs and metrics. It is empty for a destination outside the mesh.
+    /// The name for logs and metrics.
     pub fn name(&self) -> &str {
         match self {
-            Self::OutsideMesh(_) => "",
+            Self::OutsideMesh(_) => NO_SERVICE,
             Self::Pod(pod) => &pod.service,
-            Self::Service(ServiceDestination::Kubernetes { names, .. }) => names.first().map_or("", String::as_str),
+            Self::Service(ServiceDestination::Kubernetes { names, .. }) => {
+                names.first().map_or(NO_SERVICE, String::as_str)
+            }
             Self::Service(
                 ServiceDestination::Consul { name, .. }
                 | ServiceDestination::VirtualIp { name, .. }

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     discovery::address_index::AddressIndex,
-    metrics::{Failure, METRICS, Peer},
+    metrics::{Failure, METRICS, NO_SERVICE, Peer},
     net::{
         connections::{self, Connections},
         relay,
@@ -69,7 +69,7 @@ impl Transparent {
         for listener in connections::on_loopback(OUTBOUND_PORT, connections::listen)? {
             let transparent = transparent.clone();
             let handle = move |app| transparent.clone().call(app);
-            tasks.spawn(accept_calls(listener, String::new(), connections.clone(), handle));
+            tasks.spawn(accept_calls(listener, NO_SERVICE.into(), connections.clone(), handle));
         }
         Ok(())
     }
@@ -78,13 +78,25 @@ impl Transparent {
         let dialled = match connections::original_destination(&app) {
             // A connection that was dialled to this very listener would come back to it for ever.
             Some(dialled) if app.local_addr().ok() != Some(dialled) => dialled,
-            _ => return relay::reset(&app),
+            _ => {
+                relay::reset(&app);
+                return;
+            }
         };
+
         // Both steps are on the heap, so that their memory is freed once the connection is open.
-        let (name, connection) = match Box::pin(self.find_destination(dialled)).await {
-            Ok(destination) => (destination.name().to_owned(), Box::pin(self.dial(&destination)).await),
-            Err(error) => (String::new(), Err(error)),
+        let destination = match Box::pin(self.find_destination(dialled)).await {
+            Ok(destination) => destination,
+            Err(error) => {
+                refuse(&app, NO_SERVICE, &error.context(dialled.to_string()));
+                return;
+            }
         };
+        let connection = Box::pin(self.dial(&destination)).await;
+
+        // Only the name is kept while the connection lasts.
+        let name = destination.name().to_owned();
+        drop(destination);
         carry(app, &name, connection.with_context(|| dialled.to_string())).await;
     }
 
@@ -123,7 +135,7 @@ impl Transparent {
     }
 }
 
-/// Hands each connection to `handle`, within the limit. `upstream` is empty for a listener that serves all of them.
+/// Hands each connection to `handle`, within the limit. `upstream` is [`NO_SERVICE`] for a listener that serves all of them.
 async fn accept_calls<F>(
     listener: TcpListener,
     upstream: String,
@@ -154,10 +166,12 @@ async fn carry(mut app: TcpStream, upstream: &str, connection: anyhow::Result<Co
     match connection {
         Ok(Connection::Mesh(mut stream)) => relay::both_ways(&mut app, &mut *stream, METRICS.opened(peer)).await,
         Ok(Connection::Plaintext(mut stream)) => relay::both_ways(&mut app, &mut stream, METRICS.opened(peer)).await,
-        Err(error) => {
-            tracing::warn!(upstream, error = format!("{error:#}"), "cannot reach an upstream");
-            METRICS.failed(peer, Failure::Unreachable);
-            relay::reset(&app);
-        }
+        Err(error) => refuse(&app, upstream, &error),
     }
+}
+
+fn refuse(app: &TcpStream, upstream: &str, error: &anyhow::Error) {
+    tracing::warn!(upstream, error = format!("{error:#}"), "cannot reach an upstream");
+    METRICS.failed(Peer::Upstream(upstream), Failure::Unreachable);
+    relay::reset(app);
 }

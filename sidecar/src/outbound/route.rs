@@ -68,7 +68,7 @@ mod tests {
     use moorline_model::routing::chain::Branch;
 
     use super::*;
-    use crate::outbound::balance::PortChoice;
+    use crate::outbound::destination::PortChoice;
 
     const VIRTUAL_IP: [u8; 4] = [240, 0, 0, 1];
 

@@ -135,7 +135,8 @@ struct Neighbours<'a> {
     /// For each Consul name, in lower case, the namespaces whose pods hold it.
     namespaces_by_name: HashMap<String, BTreeSet<&'a str>>,
     demands: Vec<&'a Demand>,
-    /// The policies with `matchLabels`, each standing in the index as a Service with that selector.
+    /// The policies with `matchLabels`. Each stands in the index as a Service with that selector, because the index finds
+    /// the selectors that match a pod without trying them all.
     labelled_policies: ServiceIndex,
     other_policies: HashMap<&'a str, Vec<&'a NetworkPolicy>>,
     policies: HashMap<String, &'a NetworkPolicy>,

@@ -213,8 +213,8 @@ impl<'a> Chain<'a> {
         let node = super::cluster_of(pod)?.node_name(&pod.spec.node_name);
         let known_config = if self.config_error.is_none() { Some(&self.config) } else { None };
         let consul = tunnel::reach_consul(self.cluster, known_config).await?;
-        let (services, checks) = consul.read_node(&node).await?;
-        Ok(OnNode { consul, node, services, checks })
+        let held = consul.read_node(&node).await?;
+        Ok(OnNode { consul, node, services: held.services, checks: held.checks })
     }
 
     /// Adds the link for the pod's entries. Gives a client if Consul can be read.
@@ -269,7 +269,7 @@ impl<'a> Chain<'a> {
 
     /// Adds a link for each upstream and each route. Gives the findings about traffic rules that need Envoy.
     async fn calls(&mut self, pod: &Pod, namespace: Option<&Meta>, consul: &Client) -> Vec<Finding> {
-        let (settings, _) = settings::read(pod, namespace, &self.config);
+        let settings = settings::read(pod, namespace, &self.config).settings;
         for declared in &settings.upstreams {
             let link = routes::of_upstream(consul, &declared.upstream, settings.dataplane.is_some()).await;
             self.add("upstream", link);

@@ -171,9 +171,17 @@ impl NodeContents {
 
     pub(super) fn deregistered(&mut self, id: &str) {
         self.instances.remove(id);
-        let service = digest(&id);
+        self.remove_checks_of(id);
+    }
+
+    /// Consul removes a service's checks with it.
+    fn remove_checks_of(&mut self, service_id: &str) {
+        let service = digest(&service_id);
         let of_service = CheckKey { service, check: 0 }..=CheckKey { service, check: u64::MAX };
-        self.checks.extract_if(of_service, |_, _| true).for_each(drop);
+        let keys: Vec<CheckKey> = self.checks.range(of_service).map(|(key, _)| *key).collect();
+        for key in keys {
+            self.checks.remove(&key);
+        }
     }
 }
 

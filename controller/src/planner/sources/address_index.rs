@@ -55,6 +55,25 @@ struct Claim {
     listing: Listing,
 }
 
+/// Which of several claims to one address counts. The fields are compared in their order.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Priority<'a> {
+    stays: bool,
+    keeps_calls_in_the_mesh: bool,
+    /// This only makes the choice the same on every replica.
+    holder: &'a Holder,
+}
+
+impl Claim {
+    fn priority(&self) -> Priority<'_> {
+        Priority {
+            stays: !self.is_leaving,
+            keeps_calls_in_the_mesh: self.listing != Listing::OutsideMesh,
+            holder: &self.holder,
+        }
+    }
+}
+
 #[derive(Default)]
 struct TrackedPod {
     pod: Arc<Pod>,
@@ -353,11 +372,7 @@ impl AddressIndex {
     fn page(&self, network: IpNet) -> Page {
         let mut page = Page::new();
         for (address, claims) in self.claims.range(network.network()..=network.broadcast()) {
-            // Of two claims, that of a pod which stays counts, and otherwise the one that keeps calls in the mesh.
-            let likeliest = claims
-                .iter()
-                .max_by_key(|claim| (!claim.is_leaving, claim.listing != Listing::OutsideMesh, &claim.holder));
-            if let Some(claim) = likeliest {
+            if let Some(claim) = claims.iter().max_by_key(|claim| claim.priority()) {
                 page.insert(*address, claim.listing.clone());
             }
         }

@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use moorline_model::address_index::ConsulK8sProxy;
+use moorline_model::address_index::{ConsulK8sProxy, TaggedClusterIp};
 
 use crate::planner::Name;
 
@@ -15,6 +15,12 @@ use crate::planner::Name;
 pub(crate) struct ClusterIpName {
     pub address: IpAddr,
     pub name: Arc<str>,
+}
+
+impl ClusterIpName {
+    pub fn as_tagged(&self) -> TaggedClusterIp<'_> {
+        TaggedClusterIp { address: self.address, name: &self.name }
+    }
 }
 
 #[derive(Default)]
@@ -28,7 +34,7 @@ pub(crate) struct ClusterIpNames {
 }
 
 impl ClusterIpNames {
-    pub fn add(&mut self, address: IpAddr, name: &str) -> ClusterIpName {
+    pub fn add(&mut self, TaggedClusterIp { address, name }: TaggedClusterIp<'_>) -> ClusterIpName {
         let names = self.ours.entry(address).or_default();
         let name = match names.get_key_value(name) {
             Some((known, _)) => known.clone(),
@@ -60,16 +66,20 @@ impl ClusterIpNames {
     pub fn set_theirs(&mut self, their_proxies: &[ConsulK8sProxy]) {
         let mut theirs = HashMap::<IpAddr, BTreeSet<Name>>::new();
         for their_proxy in their_proxies {
-            if let Some((address, name)) = their_proxy.tagged_cluster_ip() {
+            if let Some(TaggedClusterIp { address, name }) = their_proxy.tagged_cluster_ip() {
                 theirs.entry(address).or_default().insert(Name::new(&their_proxy.namespace, name));
             }
         }
-        self.changed.extend(self.ours.keys().filter(|address| self.theirs.get(address) != theirs.get(address)));
+        for address in self.ours.keys() {
+            if self.theirs.get(address) != theirs.get(address) {
+                self.changed.push(*address);
+            }
+        }
         self.theirs = theirs;
     }
 
     /// Whether any other name has this address. `namespace` tells our Service from another cluster's with that address.
-    pub fn is_shared(&self, address: IpAddr, name: &str, namespace: &str) -> bool {
+    pub fn is_shared(&self, TaggedClusterIp { address, name }: TaggedClusterIp<'_>, namespace: &str) -> bool {
         let mut ours = self.ours.get(&address).into_iter().flat_map(BTreeMap::keys);
         let mut theirs = self.theirs.get(&address).into_iter().flatten();
         ours.any(|other| **other != *name) || theirs.any(|other| other.namespace == namespace && other.name != name)

@@ -87,7 +87,11 @@ impl Exports {
         for name in std::mem::take(&mut self.dirty_services) {
             self.reread(name, surroundings, effects);
         }
-        self.dirty_names.extend(changed_by_pods.into_iter().filter(|name| self.by_name.contains_key(name)));
+        for name in changed_by_pods {
+            if self.by_name.contains_key(&name) {
+                self.dirty_names.insert(name);
+            }
+        }
         for consul_name in std::mem::take(&mut self.dirty_names) {
             let entries = self.entries_under(&consul_name, surroundings, catalog);
             catalog.want(&Owner::Export(consul_name.into()), entries);

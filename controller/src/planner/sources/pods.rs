@@ -58,7 +58,7 @@ struct Tracked {
     pod: Arc<Pod>,
     /// The identity that is recorded in the pod, whether or not our watch shows that yet.
     identity: Option<Identity>,
-    /// The gate as we last stored it, for the same reason.
+    /// The gate as we last stored it, until our watch shows that.
     gate: Option<Box<Condition>>,
     /// The namespace's Services as they were read for this pod. They are used once.
     fresh: Option<Arc<ServiceIndex>>,
@@ -83,6 +83,14 @@ struct ServicesRead {
     served: BTreeSet<String>,
     /// These came later, and need the next read.
     waiting: BTreeSet<String>,
+}
+
+impl ServicesRead {
+    fn ask_for(&mut self, uid: &str) {
+        if !self.served.contains(uid) {
+            self.waiting.insert(uid.into());
+        }
+    }
 }
 
 struct StatusPatch {
@@ -161,18 +169,18 @@ impl Pods {
     fn count_cluster_ip_name(&mut self, uid: &str, entries: &[Entry]) {
         let Some(tracked) = self.pods.get_mut(uid) else { return };
         let wanted = cluster_ip::tagged_on(entries);
-        if tracked.cluster_ip_name.as_ref().map(|counted| (counted.address, &*counted.name)) == wanted {
+        if tracked.cluster_ip_name.as_ref().map(ClusterIpName::as_tagged) == wanted {
             return;
         }
         if let Some(former) = tracked.cluster_ip_name.take() {
             self.cluster_ip_names.remove(&former);
         }
-        tracked.cluster_ip_name = wanted.map(|(address, name)| self.cluster_ip_names.add(address, name));
+        tracked.cluster_ip_name = wanted.map(|tagged| self.cluster_ip_names.add(tagged));
     }
 
     fn remove_shared_tagged_address(&self, tracked: &Tracked, entries: &mut [Entry]) {
-        if let Some((address, name)) = cluster_ip::tagged_on(entries)
-            && self.cluster_ip_names.is_shared(address, name, &tracked.pod.metadata.namespace)
+        if let Some(tagged) = cluster_ip::tagged_on(entries)
+            && self.cluster_ip_names.is_shared(tagged, &tracked.pod.metadata.namespace)
         {
             cluster_ip::remove_tagged_address(entries);
         }
@@ -359,7 +367,7 @@ impl Pods {
         for uid in std::mem::take(&mut self.dirty) {
             self.plan_pod(&uid, catalog, now, effects);
         }
-        // A name that has joined or left a cluster IP decides the tagged address of every other pod behind that address.
+        // A name that has joined or left a cluster IP decides whether every other pod behind it is tagged with it.
         let changed: BTreeSet<_> = self.cluster_ip_names.take_changed().into_iter().collect();
         if !changed.is_empty() {
             let is_affected = |tracked: &Tracked| {
@@ -411,20 +419,19 @@ impl Pods {
         let Some(tracked) = self.pods.get_mut(uid) else { return };
 
         if choice.is_some() {
+            // The entries are wanted only once the pod has recorded its identity, so that a new leader cannot choose another.
             if tracked.pod.is_redirected() && !self.has_address_index {
                 return;
             }
             // Services come on another watch than pods, so a second one may exist that the cache lacks.
             if fresh_services.is_none() {
-                let read = self.reads.entry(tracked.pod.metadata.namespace.clone()).or_default();
-                if !read.served.contains(uid) {
-                    read.waiting.insert(uid.into());
-                }
+                self.reads.entry(tracked.pod.metadata.namespace.clone()).or_default().ask_for(uid);
                 return;
             }
         } else if has_identity {
             catalog.want_remade(&owner, entries);
         } else {
+            // The pod may not start, and its one entry tells connect-init why.
             catalog.want(&owner, entries);
             // The fresh read has overruled the cache, which needs a moment to catch up.
             if fresh_services.is_some() {
