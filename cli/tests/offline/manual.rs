@@ -19,12 +19,20 @@ fn troubleshooting_has_exactly_the_finding_codes() {
 #[test]
 fn annotations_lists_every_key_on_the_right_side() {
     let (working, unsupported) = include_str!("../../../docs/annotations.md").split_once("## Not supported").unwrap();
-    for key in [keys::ON_PODS, keys::FOR_DATAPLANE, keys::ON_SERVICES, keys::ON_NAMESPACES].concat() {
+    for key in [keys::ON_PODS, keys::FOR_DATAPLANE, keys::ON_NAMESPACES].concat() {
         assert!(working.contains(&format!("`{}`", key.trim_start_matches(keys::CONSUL_PREFIX))), "{key}");
     }
     let listed =
         unsupported.lines().filter(|line| line.starts_with('|')).flat_map(|line| line.split('`').skip(1).step_by(2));
     assert_eq!(listed.collect::<BTreeSet<_>>(), keys::UNSUPPORTED.iter().copied().collect());
+}
+
+#[test]
+fn every_key_of_a_service_is_in_the_manual() {
+    let manual = [include_str!("../../../docs/annotations.md"), include_str!("../../../docs/discovery.md")].concat();
+    for key in keys::ON_SERVICES {
+        assert!(manual.contains(&format!("{}`", key.trim_start_matches(keys::CONSUL_PREFIX))), "{key}");
+    }
 }
 
 #[test]
