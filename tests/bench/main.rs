@@ -52,7 +52,10 @@ fn in_parallel<C>(
         for _ in 0..threads {
             scope.spawn(|| {
                 let mut connection = connect();
-                std::iter::from_fn(|| next.lock().unwrap().next()).for_each(|index| work(&mut connection, index));
+                loop {
+                    let Some(index) = next.lock().unwrap().next() else { break };
+                    work(&mut connection, index);
+                }
             });
         }
     });

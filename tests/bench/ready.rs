@@ -33,7 +33,7 @@ pub fn measure() {
             let name = format!("pod-{round}-{index}");
             let started = Instant::now();
             if namespace.create(&app.pod(&name))["spec"]["readinessGates"][0]["conditionType"] == GATE {
-                // As ours, which may open only for an app that is ready.
+                // Like ours, this gate opens only once the app is ready.
                 let path = format!("pods/{name}");
                 soon("the app is ready", || condition(&namespace.get(&path), "ContainersReady")["status"] == "True");
                 let open = json!({"status": {"conditions": [{"type": GATE, "status": "True"}]}});

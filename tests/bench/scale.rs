@@ -19,16 +19,20 @@ const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
 
 #[derive(Default)]
 struct Runs {
-    unseen: f64,
-    known: Vec<f64>,
+    /// The seconds of the one sync in which the new pods had no identity yet.
+    without_identities: f64,
+    /// The seconds of each later sync.
+    with_identities: Vec<f64>,
+    /// The seconds that the same registrations took, straight to Consul.
     floor: Vec<f64>,
+    /// The seconds that the API server took to list the pods.
     listing: Vec<f64>,
     memory: Vec<f64>,
     peak: Vec<f64>,
     connections: Vec<f64>,
 }
 
-/// Ready pods, and a node and a Service for every ten.
+/// Creates ready pods, and a node and a Service for every ten.
 fn populate(template: &Value, pods: std::ops::Range<usize>) {
     in_parallel(pods, 8, Connection::to_api_server, |api, index| {
         let mut send = |method, path: &str, body: Value| {
@@ -53,8 +57,14 @@ fn populate(template: &Value, pods: std::ops::Range<usize>) {
     });
 }
 
-/// Into an empty Consul, from taking the lead to the last pod's last entry. Leaves the controller at rest.
-fn sync(rig: &mut Rig, pods: usize, runs: &mut Runs) -> (f64, Consul) {
+struct Synced {
+    seconds: f64,
+    consul: Consul,
+}
+
+/// Times a sync into an empty Consul, from taking the lead to the last pod's last entry, and checks that the controller
+/// then rests.
+fn sync(rig: &mut Rig, pods: usize, runs: &mut Runs) -> Synced {
     let consul = Consul::start();
     rig.values["consul"]["address"] = consul.url.as_str().into();
     std::fs::write(rig.values_file(), rig.values.to_string()).unwrap();
@@ -64,6 +74,7 @@ fn sync(rig: &mut Rig, pods: usize, runs: &mut Runs) -> (f64, Consul) {
     let mut log = server.process.follow_log();
     let mut written = 0;
     let mut connections = 0;
+    // This is how /proc/net/tcp shows an established connection to Consul's port.
     let peer = format!(":{:04X} 01 ", port_of(&consul.url));
     for tick in 0.. {
         let mut more = String::new();
@@ -77,7 +88,7 @@ fn sync(rig: &mut Rig, pods: usize, runs: &mut Runs) -> (f64, Consul) {
         assert!(started.elapsed() < Duration::from_secs(600), "the sync does not end");
         std::thread::sleep(Duration::from_millis(20));
     }
-    let took = started.elapsed().as_secs_f64();
+    let seconds = started.elapsed().as_secs_f64();
     let is_open = |pod: &Value| condition(pod, "moorline.dev/registered")["status"] == "True";
     soon("the gates are open", || {
         (0..pods).step_by(97).all(|index| is_open(&rig.namespace.get(&format!("pods/pod-{index}"))))
@@ -94,10 +105,10 @@ fn sync(rig: &mut Rig, pods: usize, runs: &mut Runs) -> (f64, Consul) {
     runs.connections.push(connections as f64);
     server.process.signal("TERM");
     server.process.await_exit();
-    (took, consul)
+    Synced { seconds, consul }
 }
 
-/// What `consul` holds for pods, sent to an empty one as the controller sends it, 32 at once.
+/// Times the sending of what `consul` holds for pods to an empty one, as the controller sends it: 32 at once.
 fn replay(consul: Consul) -> f64 {
     let mut requests = Vec::new();
     for name in consul.get("catalog/services").as_object().unwrap().keys().filter(|name| name.starts_with("app-")) {
@@ -164,10 +175,10 @@ pub fn measure() {
         let mut runs = Runs::default();
         let pods = new.end;
         populate(&template, new);
-        runs.unseen = sync(&mut rig, pods, &mut runs).0;
+        runs.without_identities = sync(&mut rig, pods, &mut runs).seconds;
         for _ in 0..ROUNDS {
-            let (took, consul) = sync(&mut rig, pods, &mut runs);
-            runs.known.push(took);
+            let Synced { seconds, consul } = sync(&mut rig, pods, &mut runs);
+            runs.with_identities.push(seconds);
             runs.floor.push(replay(consul));
             runs.listing.push(list());
         }
@@ -176,17 +187,23 @@ pub fn measure() {
     let straight = "The same registrations, straight to Consul";
     record(
         "First sync of 10,000 pods that have their identity, s",
-        &large.known,
+        &large.with_identities,
         straight,
         &large.floor,
         Target::AtMost(1.25),
     );
     record("Of which the API server's list of the pods, s", &large.listing, straight, &large.floor, Target::None);
-    record("First sync when 9,000 have none yet, s", &[large.unseen], straight, &large.floor, Target::AtMost(1.25));
+    record(
+        "First sync when 9,000 have none yet, s",
+        &[large.without_identities],
+        straight,
+        &large.floor,
+        Target::AtMost(1.25),
+    );
     let writes = "Two bare writes to each of those pods";
     record(
         "The same, beside the API server's part, s",
-        &[large.unseen],
+        &[large.without_identities],
         writes,
         &[write_twice(1000..10_000)],
         Target::None,
@@ -199,7 +216,13 @@ pub fn measure() {
         &[200.0],
         Target::AtMost(1.0),
     );
-    record("That sync's growth, s", &large.known, "Itself with 1,000 pods", &small.known, Target::AtMost(10.0));
+    record(
+        "That sync's growth, s",
+        &large.with_identities,
+        "Itself with 1,000 pods",
+        &small.with_identities,
+        Target::AtMost(10.0),
+    );
     record("The controller then, MiB", &large.memory, "The budget", &[64.0], Target::AtMost(1.0));
     record("Its peak, MiB", &large.peak, "The budget", &[64.0], Target::None);
     record("Its growth, MiB", &large.memory, "Itself with 1,000 pods", &small.memory, Target::AtMost(10.0));

@@ -16,7 +16,7 @@ use crate::{
 
 const ROUNDS: usize = 3;
 const PODS: usize = 100;
-/// For the waiting side to have sent its blocking query. It is not timed.
+/// This lets the waiting side send its blocking query first. It is not timed.
 const LEAD: Duration = Duration::from_millis(30);
 
 fn give_address(api: &mut Connection, pod: &str, index: usize) -> Instant {
@@ -73,12 +73,15 @@ pub fn measure() {
     let mut api = Connection::to_api_server();
     rig.namespace.create(&App::new("app").service());
     let milliseconds = |took: Duration| took.as_secs_f64() * 1e3;
-    let pairs = (0..ROUNDS * PODS)
-        .map(|index| (milliseconds(ours(&rig, &mut api, index)), milliseconds(floor(&rig, &consul, &mut api, index))));
-    let (ours, floor): (Vec<_>, Vec<_>) = pairs.unzip();
+    let mut our_times = Vec::new();
+    let mut floor_times = Vec::new();
+    for index in 0..ROUNDS * PODS {
+        our_times.push(milliseconds(ours(&rig, &mut api, index)));
+        floor_times.push(milliseconds(floor(&rig, &consul, &mut api, index)));
+    }
     for (what, share) in [("median", 0.5), ("p99", 0.99)] {
         let [ours, floor] =
-            [&ours, &floor].map(|all| Vec::from_iter(all.chunks(PODS).map(|round| quantile(round, share))));
+            [&our_times, &floor_times].map(|all| Vec::from_iter(all.chunks(PODS).map(|round| quantile(round, share))));
         let what = format!("Pod address to connect-init done, {what}, ms");
         record(&what, &ours, "Status write, watch, register, blocking query", &floor, Target::AtMost(3.0));
     }

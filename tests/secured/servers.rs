@@ -76,7 +76,9 @@ impl Servers {
                 self.running[index] = Some(self.spawn(index));
             }
         }
-        (0..3).for_each(|index| await_service(&client(index)));
+        for index in 0..3 {
+            await_service(&client(index));
+        }
     }
 
     pub fn admin(&self) -> Consul {
@@ -85,7 +87,8 @@ impl Servers {
 
     pub fn kill_leader(&mut self) {
         let leader = self.admin().get("status/leader");
-        self.running[ADDRESSES.iter().position(|address| text(&leader).starts_with(address)).unwrap()] = None;
+        let index = ADDRESSES.iter().position(|address| text(&leader).starts_with(address)).unwrap();
+        self.running[index] = None;
     }
 
     pub fn await_leader(&self) {
