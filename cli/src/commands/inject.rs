@@ -58,8 +58,8 @@ pub fn run(args: &Args) -> anyhow::Result<Report> {
     let mut printed = Vec::new();
     let mut has_errors = false;
     for mut manifest in manifests {
-        for refusal in manifest.inject(&injector, &namespaces, &args.namespace)? {
-            output::note(&refusal);
+        let refused = manifest.inject(&injector, &namespaces, &args.namespace)?;
+        if refused > 0 {
             has_errors = true;
         }
         printed.push(manifest.text()?);
@@ -86,14 +86,15 @@ fn injector(args: &Args) -> anyhow::Result<Injector> {
 }
 
 impl Manifest<'_> {
-    /// Patches each workload of the document, and gives a message for each that is refused.
+    /// Patches each workload of the document, and gives how many are refused. A refusal is printed at once, so that it is not
+    /// lost if a later object cannot be read.
     fn inject(
         &mut self,
         injector: &Injector,
         namespaces: &HashMap<String, Meta>,
         default_namespace: &str,
-    ) -> anyhow::Result<Vec<String>> {
-        let mut refusals = Vec::new();
+    ) -> anyhow::Result<usize> {
+        let mut refused = 0;
         for object in &self.objects {
             let Some(workload) = object.workload(default_namespace)? else { continue };
             let template_pointer = format!("{}{}", object.at, workload.kind.template());
@@ -110,11 +111,12 @@ impl Manifest<'_> {
                     for finding in findings {
                         message += &format!("\n{finding}");
                     }
-                    refusals.push(message);
+                    output::note(&message);
+                    refused += 1;
                 }
             }
         }
-        Ok(refusals)
+        Ok(refused)
     }
 
     /// A document that is unchanged keeps its own text, with its comments.
