@@ -1,7 +1,7 @@
 //! `moorline inject`: what it changes, what it leaves, and when it prints nothing.
 
 use crate::{WEB_AND_API, deployment, moorline, report, with_values};
-use serde_json::{Value, json};
+use serde_json::json;
 
 #[test]
 fn other_objects_stay_as_written_and_a_second_pass_changes_nothing() {
@@ -35,15 +35,15 @@ fn a_pod_that_would_be_refused_stops_the_whole_output() {
 
 #[test]
 fn a_refusal_is_shown_though_a_later_item_of_its_list_cannot_be_read() {
-    let pod = |inject: Value| {
-        let metadata = json!({"name": "p", "annotations": {"consul.hashicorp.com/connect-inject": inject}});
-        json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": {"containers": [{"name": "c"}]}})
-    };
-    let list = json!({"apiVersion": "v1", "kind": "List", "items": [pod(json!("maybe")), pod(json!(true))]});
+    let metadata = json!({"name": "p", "annotations": {"consul.hashicorp.com/connect-inject": "maybe"}});
+    let refused = json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": {"containers": []}});
+    let mut unreadable = refused.clone();
+    unreadable["spec"]["containers"] = json!([{"name": "c", "ports": [{"containerPort": "http"}]}]);
+    let list = json!({"apiVersion": "v1", "kind": "List", "items": [refused, unreadable]});
 
     let ran = moorline(&["inject", "-"], list.to_string());
     assert_eq!(ran.code, 2);
-    assert!(ran.err.contains("cannot inject Pod") && ran.err.contains("put the value in quotes"), "{}", ran.err);
+    assert!(ran.err.contains("cannot inject Pod") && ran.err.contains("would refuse this Pod"), "{}", ran.err);
 }
 
 #[test]
