@@ -36,14 +36,16 @@ fn a_pod_that_would_be_refused_stops_the_whole_output() {
 #[test]
 fn a_refusal_is_shown_though_a_later_item_of_its_list_cannot_be_read() {
     let metadata = json!({"name": "p", "annotations": {"consul.hashicorp.com/connect-inject": "maybe"}});
-    let refused = json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": {"containers": []}});
-    let mut unreadable = refused.clone();
-    unreadable["spec"]["containers"] = json!([{"name": "c", "ports": [{"containerPort": "http"}]}]);
+    let spec = json!({"containers": [{"name": "c"}]});
+    let refused = json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec});
+    let template = json!({"metadata": {"annotations": {"retries": 3}}, "spec": spec});
+    let unreadable =
+        json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "j"}, "spec": {"template": template}});
     let list = json!({"apiVersion": "v1", "kind": "List", "items": [refused, unreadable]});
 
     let ran = moorline(&["inject", "-"], list.to_string());
     assert_eq!(ran.code, 2);
-    assert!(ran.err.contains("cannot inject Pod") && ran.err.contains("would refuse this Pod"), "{}", ran.err);
+    assert!(ran.err.contains("cannot inject Pod") && ran.err.contains("would refuse this Job"), "{}", ran.err);
 }
 
 #[test]
