@@ -1,23 +1,10 @@
-//! This service's certificate and the mesh's roots, kept current as one pair of TLS configurations.
+//! This service's TLS identity, as the listeners use it.
 
-mod certificate;
-mod leaf;
-pub(crate) mod tls;
-
-use std::{sync::Arc, time::SystemTime};
-
-use leaf::Renewal;
-use moorline_consul::{
-    Client,
-    connect::{Leaf, Roots},
-};
-use moorline_model::{config::LeafSource, consul::servers::Servers};
-pub use tls::{TlsIdentity, unchecked_connector};
-use tokio::sync::watch;
+use moorline_consul::Client;
+pub use moorline_identity::Current;
+use moorline_model::config::LeafSource;
 
 use crate::{metrics::METRICS, tasks::BackgroundTasks};
-
-pub type Current = watch::Receiver<Arc<TlsIdentity>>;
 
 /// Returns once there is a certificate.
 pub async fn follow(
@@ -26,84 +13,17 @@ pub async fn follow(
     source: LeafSource,
     tasks: &mut BackgroundTasks,
 ) -> anyhow::Result<Current> {
-    let mut roots_watch = consul.watch(Roots::request());
-    let read = |reply: &moorline_consul::Reply| reply.json::<Roots>();
-    // Asking side by side saves a round trip. A failure to learn the servers is met again, and logged, just below.
-    let (first, _) = tokio::join!(roots_watch.next_good("the mesh's roots", read), consul.servers());
-    let servers = await_servers(consul).await;
-    let (roots_sender, roots) = watch::channel(first);
-    tasks.spawn(async move {
-        loop {
-            let new = roots_watch.next_good("the mesh's roots", read).await;
-            if *roots_sender.borrow() != new {
-                roots_sender.send_replace(new);
-            }
-        }
-    });
-
-    let (leaf_sender, leaf) = watch::channel(None);
-    let renewal =
-        Renewal { consul: consul.clone(), service: service.into(), wall_clock: SystemTime::now, sender: leaf_sender };
-    // There is no falling back from one way to the other, as a blocked gRPC port must not move the key to the server.
-    if source.signs_over_grpc(&servers) {
-        tasks.spawn(renewal.sign_own_keys(roots.clone()));
-    } else {
-        tasks.spawn(renewal.fetch_from_server());
-    }
-
-    let mut parts = Parts { roots, leaf };
-    let (sender, current) = watch::channel(parts.next_identity().await?);
-    tasks.spawn(async move {
-        while let Ok(identity) = parts.next_identity().await {
-            sender.send_replace(identity);
-        }
-    });
+    let current = moorline_identity::follow(consul, service, source, tasks).await?;
+    tasks.spawn(show_expiry(current.clone()));
     Ok(current)
 }
 
-/// What an identity is made of. Each changes on its own.
-struct Parts {
-    roots: watch::Receiver<Roots>,
-    leaf: watch::Receiver<Option<Leaf>>,
-}
-
-impl Parts {
-    /// Waits for a change after which the two can be used together.
-    async fn next_identity(&mut self) -> anyhow::Result<Arc<TlsIdentity>> {
-        loop {
-            tokio::select! {
-                changed = self.roots.changed() => changed?,
-                changed = self.leaf.changed() => changed?,
-            }
-            let Some(leaf) = self.leaf.borrow_and_update().clone() else { continue };
-            match TlsIdentity::new(&self.roots.borrow_and_update(), &leaf) {
-                Ok(identity) => {
-                    tracing::info!(identity = %identity.id, "loaded the certificate and the roots");
-                    METRICS.certificate_expires(&identity.id.service, identity.expires);
-                    return Ok(Arc::new(identity));
-                }
-                Err(error) => {
-                    tracing::error!(
-                        error = format!("{error:#}"),
-                        "cannot use the certificate or the roots from Consul"
-                    );
-                }
-            }
-        }
-    }
-}
-
-async fn await_servers(consul: &Client) -> Arc<Servers> {
-    let mut retry = consul.retry();
+async fn show_expiry(mut current: Current) {
     loop {
-        match consul.servers().await {
-            Ok(servers) => return servers,
-            Err(error) => {
-                if !retry.is_failing() {
-                    tracing::warn!(%error, "cannot learn the version of Consul's servers; retrying");
-                }
-                retry.after(&error).await;
-            }
+        let identity = current.borrow_and_update().clone();
+        METRICS.certificate_expires(&identity.id.service, identity.expires);
+        if current.changed().await.is_err() {
+            return;
         }
     }
 }

@@ -23,6 +23,7 @@ use crate::{
     metrics::{Failure, METRICS, NO_SERVICE, Peer},
     net::{
         connections::{self, Connections, HANDSHAKE_TIMEOUT, Slot},
+        handshake,
         relay::{self, Remote},
         tls_stream::ServerStream,
     },
@@ -97,7 +98,7 @@ impl Inbound {
             }
         }
 
-        match timeout(HANDSHAKE_TIMEOUT, pushed_out.run_until_cancelled(identity.accept(stream))).await {
+        match timeout(HANDSHAKE_TIMEOUT, pushed_out.run_until_cancelled(handshake::accept(&identity, stream))).await {
             Ok(Some(Ok((stream, id)))) => {
                 return Some(Caller::InMesh { stream: Box::new(stream), service: id.service });
             }

@@ -22,7 +22,7 @@ use tokio::{
 use tokio_util::task::AbortOnDropHandle;
 
 use super::server;
-use crate::{config::Config, identity, net::connections, tasks::BackgroundTasks};
+use crate::{config::Config, net::connections, tasks::BackgroundTasks};
 
 /// The kubelet follows as many.
 const MAX_REDIRECTS: usize = 10;
@@ -91,7 +91,8 @@ async fn by_http(mut address: SocketAddr, mut tls: bool, path: &str, headers: &[
         let mut request = Request::get(&path).body(Empty::new())?;
         *request.headers_mut() = header_map(address, headers)?;
         let head = if tls {
-            get(identity::unchecked_connector()?.connect(address.ip().into(), stream).await?, request).await?
+            let connector = tokio_rustls::TlsConnector::from(moorline_identity::unchecked_client()?);
+            get(connector.connect(address.ip().into(), stream).await?, request).await?
         } else {
             get(stream, request).await?
         };

@@ -3,16 +3,18 @@
 use std::{io, net::SocketAddr, time::Duration};
 
 use anyhow::Context;
+use moorline_identity::TlsIdentity;
 use moorline_model::{consul::spiffe::SpiffeId, registration::port_map::DialPort};
 use tokio::{net::TcpStream, time::timeout};
 
 use super::balance::Candidate;
 use crate::{
     discovery::Host,
-    identity::{self, TlsIdentity},
+    identity,
     metrics::{Failure, METRICS, Peer},
     net::{
         connections::{self, HANDSHAKE_TIMEOUT},
+        handshake,
         tls_stream::ClientStream,
     },
 };
@@ -84,7 +86,7 @@ async fn shake_hands(
     if !candidate.datacenter.is_empty() {
         expected.datacenter = candidate.datacenter.into();
     }
-    timeout(HANDSHAKE_TIMEOUT, identity.connect(stream, address, &expected)).await?
+    timeout(HANDSHAKE_TIMEOUT, handshake::connect(identity, stream, address, &expected)).await?
 }
 
 #[cfg(test)]
@@ -97,13 +99,13 @@ mod tests {
 
     /// Dials a sidecar of the service `api`, while expecting `service` in `datacenter` there.
     async fn dial_api(service: &str, datacenter: &str, port: fn(u16) -> DialPort) -> anyhow::Result<Connection> {
-        let api = Arc::new(identity::tls::tests::identity_of_api()?);
+        let api = Arc::new(handshake::tests::identity_of_api()?);
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
         let host = Host::Address(Ipv4Addr::LOCALHOST.into());
         let candidate = Candidate { service, datacenter, host: &host, port: port(listener.local_addr()?.port()) };
 
         let (_, own_identity) = watch::channel(api.clone());
-        tokio::spawn(async move { api.accept(listener.accept().await?.0).await });
+        tokio::spawn(async move { handshake::accept(&api, listener.accept().await?.0).await });
         to_instance(&candidate, &own_identity).await
     }
 

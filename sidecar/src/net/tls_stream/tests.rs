@@ -15,7 +15,7 @@ use tokio::{
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream as BufferedStream};
 
 use super::*;
-use crate::net::ciphers::provider;
+use moorline_identity::ciphers::provider;
 
 struct Configs {
     client: Arc<ClientConfig>,

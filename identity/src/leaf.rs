@@ -12,7 +12,7 @@ use rcgen::{CertificateParams, DistinguishedName, KeyPair, PKCS_ECDSA_P256_SHA25
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 use tokio::{sync::watch, time::sleep};
 
-use super::certificate::Facts;
+use crate::certificate::Facts;
 
 /// Consul signs about 50 certificates a second, so after a rotation the proxies spread out over this long.
 const ROTATION_SPREAD: Duration = Duration::from_secs(30);

@@ -1,0 +1,10 @@
+//! A service's certificate and the mesh's roots, kept current as one pair of TLS configurations.
+
+mod certificate;
+pub mod ciphers;
+mod follow;
+mod leaf;
+mod tls;
+
+pub use follow::{Current, follow};
+pub use tls::{TlsIdentity, unchecked_client};
