@@ -33,19 +33,24 @@ use crate::{
 const MAX_ERROR_BODY: usize = 400;
 /// Consul has no distances from a node that does not exist, so it leaves the order as it is.
 const NO_NODE: &str = "moorline";
+/// This is hyper's own default for how long a connection is kept unused.
+const LONG_IDLE: Duration = Duration::from_secs(90);
 
 #[derive(Clone)]
-pub struct Client(pub(crate) Arc<Shared>);
+pub struct Client {
+    pub(crate) shared: Arc<Shared>,
+    transport: Arc<dyn Transport>,
+    retries: Arc<Budget>,
+}
 
+/// What clients have in common even when each has connections of its own.
 pub(crate) struct Shared {
     pub settings: Settings,
-    transport: Box<dyn Transport>,
     /// The index of the server that is tried first.
     current: AtomicUsize,
     pub session: Mutex<Option<Session>>,
     /// Whether any request has succeeded with the token of the present login.
     pub token_has_worked: AtomicBool,
-    retries: Arc<Budget>,
     pub learnt: Mutex<Option<Learnt>>,
 }
 
@@ -59,45 +64,51 @@ pub(crate) struct Block {
 
 impl Client {
     pub fn new(settings: Settings) -> anyhow::Result<Self> {
-        let pools = Pools::new(&settings)?;
+        let pools = Pools::new(&settings, settings.max_connections, LONG_IDLE)?;
         Self::with_transport(settings, pools)
     }
 
     pub fn with_transport(settings: Settings, transport: impl Transport + 'static) -> anyhow::Result<Self> {
         anyhow::ensure!(!settings.servers.is_empty(), "no address for Consul");
-        Ok(Self(Arc::new(Shared {
+        let shared = Shared {
             settings,
-            transport: Box::new(transport),
             current: AtomicUsize::default(),
             session: Mutex::default(),
             token_has_worked: AtomicBool::default(),
-            retries: Arc::default(),
             learnt: Mutex::default(),
-        })))
+        };
+        Ok(Self { shared: Arc::new(shared), transport: Arc::new(transport), retries: Arc::default() })
+    }
+
+    /// A client with the same login, but with connections and a budget for retries of its own, so that neither client's
+    /// load holds up the other. It closes a connection that has been idle for `idle_time`.
+    pub fn with_own_connections(&self, max_connections: usize, idle_time: Duration) -> anyhow::Result<Self> {
+        let pools = Pools::new(&self.shared.settings, Some(max_connections), idle_time)?;
+        Ok(Self { shared: self.shared.clone(), transport: Arc::new(pools), retries: Arc::default() })
     }
 
     /// The back-off for a loop that tries something again until Consul takes it.
     pub fn retry(&self) -> Retry {
-        Retry::within(self.0.retries.clone())
+        Retry::within(self.retries.clone())
     }
 
     /// Waits until this client may make one more retry. This is for a caller that keeps its own back-off.
     pub async fn await_retry_budget(&self) {
-        self.0.retries.spend().await;
+        self.retries.spend().await;
     }
 
     pub(crate) fn note_success(&self) {
-        self.0.token_has_worked.store(true, Relaxed);
-        self.0.retries.note_success();
+        self.shared.token_has_worked.store(true, Relaxed);
+        self.retries.note_success();
     }
 
     pub fn address(&self) -> String {
-        self.0.settings.servers.iter().map(origin).collect::<Vec<_>>().join(", ")
+        self.shared.settings.servers.iter().map(origin).collect::<Vec<_>>().join(", ")
     }
 
     /// The host and the port of each server.
     pub fn hosts(&self) -> impl Iterator<Item = (&str, u16)> {
-        self.0.settings.servers.iter().map(|uri| {
+        self.shared.settings.servers.iter().map(|uri| {
             let usual = if uri.scheme_str() == Some("https") { 443 } else { 80 };
             (uri.host().unwrap_or_default().trim_matches(['[', ']']), uri.port_u16().unwrap_or(usual))
         })
@@ -127,7 +138,7 @@ impl Client {
     }
 
     pub(crate) async fn token(&self) -> Result<Option<String>, Error> {
-        match &self.0.settings.credentials {
+        match &self.shared.settings.credentials {
             Credentials::None => Ok(None),
             Credentials::Token(token) => Ok(Some(token.trim().into())),
             Credentials::TokenFile(path) => read_secret(path).map(Some),
@@ -155,15 +166,15 @@ impl Client {
     where
         F: Future<Output = Result<T, Error>>,
     {
-        let count = self.0.settings.servers.len();
-        let mut server = self.0.current.load(Relaxed);
+        let count = self.shared.settings.servers.len();
+        let mut server = self.shared.current.load(Relaxed);
         for _ in 1..count {
             match attempt(server).await {
                 Err(error) if error.is_transient() => {
                     tracing::debug!(%error, "trying the next Consul server");
                     let next = (server + 1) % count;
                     // Of many requests that fail together, only the first moves on.
-                    let _ = self.0.current.compare_exchange(server, next, Relaxed, Relaxed);
+                    let _ = self.shared.current.compare_exchange(server, next, Relaxed, Relaxed);
                     server = next;
                 }
                 outcome => return outcome,
@@ -185,20 +196,38 @@ impl Client {
             request = request.query("index", index.to_string()).query("wait", format!("{}ms", wait.as_millis()));
             // Consul keeps a token's stream for 20 minutes, and after a logout fills its log with attempts to reopen it.
             // Sorting by distance makes it answer without a stream, and `stale` lets any server do so, as it would have.
-            if request.is_streamed && matches!(self.0.settings.credentials, Credentials::Login { .. }) {
+            if request.is_streamed && matches!(self.shared.settings.credentials, Credentials::Login { .. }) {
                 request = request.query("near", NO_NODE).query("stale", "true");
             }
             // Consul adds up to a sixteenth as jitter.
             patience += wait + wait / 16;
         }
-        let origin = origin(&self.0.settings.servers[server]);
+        let origin = origin(&self.shared.settings.servers[server]);
         let head = http::Request::builder().method(&request.method).uri(format!("{origin}{}", request.target()));
         let started = Instant::now();
-        let response = self.round_trip(&origin, head, token, request.body, patience).await;
-        if block.is_none() {
+        let response = if block.is_some() {
+            self.round_trip_to_its_end(origin, head, token, patience).await
+        } else {
+            let response = self.round_trip(&origin, head, token, request.body, patience).await;
             calls::record(calls::CONSUL, started.elapsed());
-        }
+            response
+        };
         response.and_then(|response| to_reply(response, server)).inspect_err(|_| calls::count_error(calls::CONSUL))
+    }
+
+    /// Consul holds a blocking query, and counts its connection, even after its client has hung up. So the query runs on
+    /// when its caller loses interest, and its connection counts toward our own limit for just as long.
+    async fn round_trip_to_its_end(
+        &self,
+        origin: String,
+        head: http::request::Builder,
+        token: Option<&str>,
+        patience: Duration,
+    ) -> Result<Response, Error> {
+        let client = self.clone();
+        let token = token.map(String::from);
+        let query = async move { client.round_trip(&origin, head, token.as_deref(), Bytes::new(), patience).await };
+        tokio::spawn(query).await.map_err(|error| Error::Local(error.to_string()))?
     }
 
     /// Sends one request to the server at `origin`, and waits at most `patience` for the whole answer.
@@ -217,7 +246,7 @@ impl Client {
             head = head.header("x-consul-token", value);
         }
         let request = head.body(body).map_err(|error| Error::Local(error.to_string()))?;
-        let cause = match tokio::time::timeout(patience, self.0.transport.send(request)).await {
+        let cause = match tokio::time::timeout(patience, self.transport.send(request)).await {
             Ok(Ok(response)) => return Ok(response),
             Ok(Err(cause)) => cause,
             Err(_) => format!("no answer in {} s", patience.as_secs()),

@@ -60,13 +60,13 @@ impl Client {
             Err(error) => Err(error),
         };
         // All servers are asked at once, as a port whose packets are dropped costs a whole timeout on each server.
-        let probes = (0..self.0.settings.servers.len()).map(|server| Box::pin(probe(server)));
+        let probes = (0..self.shared.settings.servers.len()).map(|server| Box::pin(probe(server)));
         futures::future::select_ok(probes).await?;
         Ok(())
     }
 
     async fn sign_on(&self, server: usize, request_pem: &str, token: Option<&str>) -> Result<String, Error> {
-        let settings = &self.0.settings;
+        let settings = &self.shared.settings;
         let uri = &settings.servers[server];
         let origin = format!(
             "{}://{}:{}",

@@ -48,7 +48,7 @@ impl From<Error> for Unsuited {
 
 impl Client {
     pub fn token_source(&self) -> TokenSource<'_> {
-        match &self.0.settings.credentials {
+        match &self.shared.settings.credentials {
             Credentials::None => TokenSource::None,
             Credentials::Token(_) | Credentials::TokenFile(_) => TokenSource::Secret,
             Credentials::Login { method, .. } => TokenSource::Login { auth_method: method },
@@ -83,7 +83,7 @@ impl Client {
     }
 
     pub fn no_grpc(&self, servers: &Servers, error: &Error) -> Finding {
-        let settings = &self.0.settings;
+        let settings = &self.shared.settings;
         let uses_tls = settings.uses_tls();
         mismatch::no_grpc(GrpcPort { port: settings.grpc_port, uses_tls }, servers, &error.to_string())
     }

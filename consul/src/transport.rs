@@ -59,13 +59,14 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const KEEPALIVE_AFTER: Duration = Duration::from_secs(10);
 
 impl Pools {
-    pub fn new(settings: &Settings) -> anyhow::Result<Self> {
-        let connector = connector(settings)?;
+    pub fn new(settings: &Settings, max_connections: Option<usize>, idle_time: Duration) -> anyhow::Result<Self> {
+        let connector = connector(settings, max_connections)?;
         let mut builder = Client::builder(TokioExecutor::new());
         builder.timer(TokioTimer::new()).pool_timer(TokioTimer::new());
         let api = builder
             .clone()
             .pool_max_idle_per_host(MAX_IDLE)
+            .pool_idle_timeout(idle_time)
             .http1_max_buf_size(MAX_BUFFER)
             .http2_keep_alive_interval(KEEPALIVE_AFTER)
             .http2_keep_alive_timeout(KEEPALIVE_AFTER)
@@ -100,7 +101,7 @@ async fn send_through(pool: &Pool, request: http::Request<Bytes>) -> Result<Resp
     Ok(Response { status: head.status, headers: head.headers, body: body.into(), trailers })
 }
 
-fn connector(settings: &Settings) -> anyhow::Result<HttpsConnector<Limited>> {
+fn connector(settings: &Settings, max_connections: Option<usize>) -> anyhow::Result<HttpsConnector<Limited>> {
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
@@ -115,7 +116,7 @@ fn connector(settings: &Settings) -> anyhow::Result<HttpsConnector<Limited>> {
         let name = ServerName::try_from(name.clone()).with_context(|| format!("{name:?} is no TLS server name"))?;
         https = https.with_server_name_resolver(FixedServerNameResolver::new(name));
     }
-    Ok(https.enable_all_versions().wrap_connector(Limited::new(tcp, &settings.servers, settings.max_connections)))
+    Ok(https.enable_all_versions().wrap_connector(Limited::new(tcp, &settings.servers, max_connections)))
 }
 
 fn tls_config(tls: &Tls, is_used: bool) -> anyhow::Result<ClientConfig> {

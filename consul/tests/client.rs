@@ -9,6 +9,7 @@ use hyper_util::rt::TokioIo;
 use moorline_consul::{Client, Error, Settings};
 use serde_json::Value;
 use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
 
 /// Gives a client, and the target and body of each request that it sends.
 async fn stub(header: (&'static str, &'static str), body: &'static str) -> (Client, mpsc::Receiver<(String, Value)>) {
@@ -68,4 +69,39 @@ async fn a_burst_of_requests_shares_the_connections_that_are_allowed() {
     }
     assert!(burst.join_all().await.iter().all(Result::is_ok));
     assert_eq!(connections.try_iter().count(), 3);
+}
+
+#[tokio::test]
+async fn a_blocking_query_that_nobody_awaits_any_more_keeps_its_connection_until_consul_answers() {
+    let listener = TcpListener::bind("[::1]:0").await.unwrap();
+    let mut settings = Settings { max_connections: Some(1), ..Settings::default() };
+    settings.set_address(&listener.local_addr().unwrap().to_string()).unwrap();
+    let consul = Client::new(settings).unwrap();
+
+    let is_blocking = CancellationToken::new();
+    let may_answer = CancellationToken::new();
+    let (has_blocked, release) = (is_blocking.clone(), may_answer.clone());
+    let answer = service_fn(move |request: Request<Incoming>| {
+        let (has_blocked, release) = (has_blocked.clone(), release.clone());
+        async move {
+            if request.uri().query().is_some() {
+                has_blocked.cancel();
+                release.cancelled().await;
+            }
+            Response::builder().header("x-consul-index", "7").body(Full::new(Bytes::from("true")))
+        }
+    });
+    // This server takes one connection only, so the last request is answered only if the first connection was kept.
+    tokio::spawn(async move {
+        let (stream, _) = listener.accept().await.unwrap();
+        drop(listener);
+        http1::Builder::new().serve_connection(TokioIo::new(stream), answer).await
+    });
+
+    let mut watch = consul.watch(moorline_consul::catalog::names());
+    watch.next().await.unwrap();
+    assert!(is_blocking.run_until_cancelled(watch.next()).await.is_none());
+    tokio::task::yield_now().await;
+    may_answer.cancel();
+    consul.deregister_node("n").await.unwrap();
 }

@@ -27,6 +27,8 @@ const RENEW_BY: f64 = 0.8;
 const OVERDUE_FROM: f64 = 0.92;
 /// A timer stands still while a machine is suspended, so the wall clock is looked at this often.
 const CLOCK_CHECK: Duration = Duration::from_secs(60);
+/// This keeps a certificate that is due on arrival from making a loop spin.
+const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 
 /// Keeps one service's certificate current.
 pub struct Renewal {
@@ -49,25 +51,21 @@ fn facts(leaf: &Leaf) -> anyhow::Result<Facts> {
 impl Renewal {
     /// This is for old servers, which make the key themselves, and renew the certificate under a blocking query.
     pub async fn fetch_from_server(self) {
-        let mut watch = self.consul.watch(Leaf::request(&self.service));
         loop {
-            tokio::select! {
-                leaf = watch.next_good("this service's certificate", |reply| reply.json::<Leaf>()) => {
-                    if self.sender.borrow().as_ref() != Some(&leaf) {
-                        self.sender.send_replace(Some(leaf));
-                    }
+            let mut watch = self.consul.watch(Leaf::request(&self.service));
+            watch.set_wait(CLOCK_CHECK);
+            loop {
+                let leaf = watch.next_good("this service's certificate", |reply| reply.json::<Leaf>()).await;
+                let is_overdue = facts(&leaf).is_ok_and(|facts| facts.aged(OVERDUE_FROM) <= (self.wall_clock)());
+                if self.sender.borrow().as_ref() != Some(&leaf) {
+                    self.sender.send_replace(Some(leaf));
                 }
                 // A blocking query can go quiet for good, so near the end of the certificate's life we ask afresh.
-                () = self.until_overdue() => watch = self.consul.watch(Leaf::request(&self.service)),
+                if is_overdue {
+                    break;
+                }
             }
-        }
-    }
-
-    async fn until_overdue(&self) {
-        let facts = self.sender.borrow().as_ref().map(facts);
-        match facts {
-            Some(Ok(facts)) => self.until(facts.aged(OVERDUE_FROM)).await,
-            _ => std::future::pending().await,
+            sleep(SHORTEST_PAUSE).await;
         }
     }
 
@@ -102,9 +100,9 @@ impl Renewal {
         }
     }
 
-    /// Waits until `moment`, but at least a second, so that a certificate which is already due cannot make a loop spin.
+    /// Waits until `moment`, but at least for the shortest pause.
     async fn until(&self, moment: SystemTime) {
-        sleep(Duration::from_secs(1)).await;
+        sleep(SHORTEST_PAUSE).await;
         while let Ok(left) = moment.duration_since((self.wall_clock)())
             && !left.is_zero()
         {

@@ -40,7 +40,7 @@ impl Client {
             secret: String,
         }
         // The lock is held across the login, so that many watches make one token.
-        let mut session = self.0.session.lock().await;
+        let mut session = self.shared.session.lock().await;
         if let Some(session) = &*session
             && !session.is_gone
         {
@@ -50,7 +50,7 @@ impl Client {
         let reply = self.send_as(&Request::post("acl/login", &body), None, None).await;
         let created: Created = reply.and_then(|reply| reply.json()).map_err(|error| Error::Login(error.into()))?;
         tracing::info!(auth_method = method, again = session.is_some(), "logged in to Consul");
-        let last_token_worked = self.0.token_has_worked.swap(false, Relaxed);
+        let last_token_worked = self.shared.token_has_worked.swap(false, Relaxed);
         let trial = match &*session {
             Some(last) if !last_token_worked => LONGEST_BETWEEN_LOGINS.min(2 * last.trial),
             _ => REPLICATION,
@@ -61,15 +61,15 @@ impl Client {
 
     /// Deals with Consul's answer "ACL not found" for the token `used`. Says whether the request is worth sending again.
     pub(crate) async fn replace_token(&self, used: Option<&str>) -> bool {
-        let Credentials::Login { .. } = self.0.settings.credentials else { return false };
-        let mut guard = self.0.session.lock().await;
+        let Credentials::Login { .. } = self.shared.settings.credentials else { return false };
+        let mut guard = self.shared.session.lock().await;
         let Some(session) = guard.as_mut() else { return true };
         let is_replaced = session.is_gone || used != Some(session.token.as_str());
         let age = session.since.elapsed();
         if is_replaced || age < REPLICATION {
             return true;
         }
-        let has_worked = self.0.token_has_worked.load(Relaxed);
+        let has_worked = self.shared.token_has_worked.load(Relaxed);
         if !has_worked && age < session.trial {
             return false;
         }
@@ -83,7 +83,7 @@ impl Client {
     /// Gives up the token of a login, if there was one. The controller removes what this misses.
     pub async fn log_out(&self) {
         let farewell = async {
-            let Some(session) = self.0.session.lock().await.take() else { return Ok(()) };
+            let Some(session) = self.shared.session.lock().await.take() else { return Ok(()) };
             self.send_as(&Request::new(Method::POST, "acl/logout"), Some(&session.token), None).await.map(drop)
         };
         match tokio::time::timeout(LOGOUT_TIMEOUT, farewell).await {

@@ -40,7 +40,7 @@ impl Client {
     /// What the servers can do. This costs a request only the first time, and once what is known has grown old.
     pub async fn servers(&self) -> Result<Arc<Servers>, Error> {
         // The lock is held across the request, so that many callers make one.
-        let mut learnt = self.0.learnt.lock().await;
+        let mut learnt = self.shared.learnt.lock().await;
         if let Some(known) = &mut *learnt {
             if known.at.elapsed() >= RELEARN_AFTER {
                 known.at = Instant::now();
@@ -58,12 +58,12 @@ impl Client {
 
     /// Makes the next call of [`Self::servers`] ask again.
     pub(crate) async fn forget_servers(&self) {
-        *self.0.learnt.lock().await = None;
+        *self.shared.learnt.lock().await = None;
     }
 
     /// Remembers that Consul has refused what its version should have.
     pub(crate) async fn note_refused(&self, feature: Feature) {
-        if let Some(known) = &mut *self.0.learnt.lock().await
+        if let Some(known) = &mut *self.shared.learnt.lock().await
             && Arc::make_mut(&mut known.servers).refused.insert(feature)
         {
             tracing::info!(?feature, "the agent at Consul's address is older than its servers; doing without");

@@ -217,7 +217,7 @@ impl Transport for Stuck {
         Box::pin(async move {
             let is_blocking = request.uri().query().is_some_and(|query| query.contains("index="));
             if is_blocking {
-                sleep(300 * SECOND).await;
+                sleep(CLOCK_CHECK).await;
             } else {
                 let leaf = json!({"CertPEM": self.consul.issue(), "PrivateKeyPEM": ""});
                 *self.last_answer.lock().unwrap() = leaf.to_string().into();
