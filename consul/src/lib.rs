@@ -5,6 +5,7 @@ pub mod catalog;
 mod client;
 pub mod connect;
 mod error;
+pub mod foreign_entries;
 pub mod grpc;
 mod message;
 mod retry;

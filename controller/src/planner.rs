@@ -10,31 +10,15 @@ pub use catalog::node::{CheckTally, NodeContents, Observation};
 use catalog::{Owner, Reconciler};
 use moorline_cluster::{Change, View};
 use moorline_model::{
+    address_index::ForeignEntries,
     checks::layer_seven::Demand,
     config::Config,
     consul::catalog::{ClusterId, Entry, NewerFields},
     finding::{Finding, Verdict},
     kubernetes::{Condition, EndpointSlice, Meta, Namespace, Node, Pod, PodParts, Service, ServiceCidr},
 };
+pub use sources::assignments::VirtualIpChange;
 use sources::{address_index::AddressIndex, catalog_only::CatalogOnlyPods, exports::Exports, pods::Pods};
-pub use sources::{address_index::ForeignEntries, assignments::VirtualIpChange};
-
-/// The namespace and the name of a Service or a pod.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-struct Name {
-    namespace: String,
-    name: String,
-}
-
-impl Name {
-    fn new(namespace: &str, name: &str) -> Self {
-        Self { namespace: namespace.into(), name: name.into() }
-    }
-
-    fn of(object: &Meta) -> Self {
-        Self::new(&object.namespace, &object.name)
-    }
-}
 
 /// What the sources of entries read of the cluster, beside their own objects.
 #[derive(Clone, Copy)]

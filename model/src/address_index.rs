@@ -27,6 +27,13 @@ const MAX_CHUNKS: usize = MAX_META_PAIRS - 4;
 
 pub type Page = BTreeMap<IpAddr, Listing>;
 
+/// What others have put into Consul that meshed pods may call.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ForeignEntries {
+    pub their_proxies: Vec<ConsulK8sProxy>,
+    pub virtual_ips: BTreeMap<IpAddr, String>,
+}
+
 /// What one entry of the address index holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Part {

@@ -4,9 +4,9 @@ use std::{collections::BTreeMap, net::IpAddr, time::Instant};
 
 use moorline_cluster::{Change, Object};
 use moorline_consul::catalog::NodeServices;
-use moorline_controller::planner::{Effect, ForeignEntries, Input, NodeContents, Planner};
+use moorline_controller::planner::{Effect, Input, NodeContents, Planner};
 use moorline_model::{
-    address_index::{self, Listing, Page, Part, Ranges, Scope},
+    address_index::{self, ForeignEntries, Listing, Page, Part, Ranges, Scope},
     consul::catalog::{Check, Instance, NewerFields, tagged},
     finding::Code,
     kubernetes::Service,

@@ -6,9 +6,8 @@ use std::{
     sync::Arc,
 };
 
+use moorline_cluster::Name;
 use moorline_model::address_index::{ConsulK8sProxy, TaggedClusterIp};
-
-use crate::planner::Name;
 
 /// One pod's cluster IP, and its name in Consul.
 #[derive(Clone, PartialEq)]

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
-use moorline_cluster::{Change, ServiceIndex};
+use moorline_cluster::{Change, Name, ServiceIndex};
 use moorline_model::{
     consul::catalog::Entry,
     kubernetes::{EndpointSlice, Service, ServiceType},
@@ -11,7 +11,7 @@ use moorline_model::{
 };
 
 use crate::planner::{
-    Effect, Name, Subject, Surroundings,
+    Effect, Subject, Surroundings,
     catalog::{Owner, Reconciler},
 };
 
