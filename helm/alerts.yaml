@@ -31,6 +31,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Pods that ask for the mesh are not in it. Their Events give the fix.
+      - alert: MoorlineSidecarsWithoutStream
+        expr: max(moorline_discovery_sidecars) - sum(moorline_discovery_sidecars_served) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Sidecars have lost their discovery stream, and read Consul themselves. moorline check --live names them.
       - alert: MoorlineRequestsFailing
         expr: sum by (target) (rate(moorline_request_errors_total[5m])) > 0.2
         for: 10m

@@ -105,6 +105,11 @@ connectInject:
 
   # A serving container with no preStop hook runs on for this long, while its callers learn that it is going.
   shutdownDelaySeconds: 3
+  # A copy of the cluster's addresses in Consul's catalog, for sidecars that have no discovery stream.
+  # auto keeps one that exists, true writes one, and false removes it.
+  addressBook: auto
+  # With false, a pod with moorline.dev/mutual-tls: permissive is refused.
+  allowPermissiveMutualTLS: true
   # The sidecars' metrics, and the apps' own merged into them.
   metrics:
     defaultEnabled: false
@@ -121,6 +126,8 @@ connectInject:
     meshDestinationsOnly: false
     # Networks that hold only pods, where nodes have no podCIDR. docs/transparent-proxy.md says what that changes.
     clusterRanges: []
+    # Networks that hold no pod and no Service, such as a VPC's databases. Calls to them are never looked up.
+    outsideRanges: []
   cni:
     # Leave the redirect rules to consul-k8s's CNI plugin, which you install. connect-init then needs no privilege.
     enabled: false

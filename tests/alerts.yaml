@@ -21,3 +21,17 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: Pods are running whose replacements will not start. moorline check --live names them.
+  - interval: 1m
+    input_series:
+      - {series: 'moorline_discovery_sidecars{pod="a"}', values: 10+0x30}
+      - {series: 'moorline_discovery_sidecars{pod="b"}', values: 10+0x30}
+      - {series: 'moorline_discovery_sidecars_served{pod="a"}', values: 6+0x30}
+      - {series: 'moorline_discovery_sidecars_served{pod="b"}', values: 4+0x14 3+0x15}
+    alert_rule_test:
+      - {eval_time: 20m, alertname: MoorlineSidecarsWithoutStream, exp_alerts: []}
+      - eval_time: 26m
+        alertname: MoorlineSidecarsWithoutStream
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: Sidecars have lost their discovery stream, and read Consul themselves. moorline check --live names them.

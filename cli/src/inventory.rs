@@ -96,7 +96,7 @@ pub struct Inventory<'a> {
     pub replaced: ServiceIndex,
     pub namespaces: HashMap<String, Meta>,
     pub policies: HashMap<Key, NetworkPolicy>,
-    pub demands: HashMap<Key, Demand>,
+    pub demands: HashMap<Key, Vec<Demand>>,
     pub origins: HashMap<Key, Origin<'a>>,
 }
 
@@ -126,10 +126,7 @@ impl<'a> Inventory<'a> {
                 self.policies.insert(key.clone(), NetworkPolicy { metadata: meta, spec: object.read("/spec")? });
             }
             ("consul.hashicorp.com", kind) => {
-                self.demands.remove(&key);
-                if let Some(demand) = Demand::of_resource(kind, &meta, &object.value) {
-                    self.demands.insert(key.clone(), demand);
-                }
+                self.demands.insert(key.clone(), Demand::all_of_resource(kind, &meta, &object.value));
             }
             _ => return Ok(()),
         }

@@ -10,10 +10,14 @@ use kube::{
     config::{KubeConfigOptions, Kubeconfig},
     core::Request,
 };
+use moorline_cluster::Name;
 use moorline_model::{
     checks::layer_seven,
     config::Config,
-    kubernetes::workload::{self, Api, Kind},
+    kubernetes::{
+        Pod, Service,
+        workload::{self, Api, Kind},
+    },
     text::quoting::shell_word,
 };
 use serde_json::Value;
@@ -166,17 +170,36 @@ impl Cluster {
         self.list(WEBHOOKS, None, "app.kubernetes.io/name=moorline").await
     }
 
-    /// The values of the installed chart. They are found through the webhook configuration, which unlike a
-    /// ConfigMap no tenant can plant.
-    pub async fn installed_config(&self) -> anyhow::Result<Config> {
+    /// The Service of the installed chart. It is found through the webhook configuration, which no tenant can plant.
+    pub async fn installed_service(&self) -> anyhow::Result<Option<Name>> {
         let installed = self.installed_webhooks().await?;
         let service =
             installed.first().and_then(|configuration| configuration.pointer("/webhooks/0/clientConfig/service"));
-        let service = service.context("Moorline's chart is not installed in this cluster")?;
+        let Some(service) = service else { return Ok(None) };
+        let field = |name: &str| service[name].as_str().unwrap_or_default();
+        Ok(Some(Name::new(field("namespace"), field("name"))))
+    }
 
+    /// The running pods of the installed chart's Service.
+    pub async fn replicas(&self, service: &Name) -> anyhow::Result<Vec<Pod>> {
+        let namespace = Some(service.namespace.as_str());
+        let service = self.get(SERVICES, namespace, &service.name).await?.context("the chart's Service is missing")?;
+        let service: Service = parse(&service)?;
+        let mut replicas = Vec::new();
+        for pod in self.list(Kind::Pod.api(), namespace, "app.kubernetes.io/name=moorline").await? {
+            let pod: Pod = parse(&pod)?;
+            if service.selects(&pod.metadata) && pod.status.container_statuses.iter().any(|status| status.ready) {
+                replicas.push(pod);
+            }
+        }
+        Ok(replicas)
+    }
+
+    /// The values of the installed chart.
+    pub async fn installed_config(&self) -> anyhow::Result<Config> {
+        let service = self.installed_service().await?.context("Moorline's chart is not installed in this cluster")?;
         // The chart gives its ConfigMap the name of the webhook's Service.
-        let name = service["name"].as_str().unwrap_or_default();
-        let config_map = self.get(CONFIG_MAPS, service["namespace"].as_str(), name).await?.unwrap_or_default();
+        let config_map = self.get(CONFIG_MAPS, Some(&service.namespace), &service.name).await?.unwrap_or_default();
         let values = config_map["data"]["values.json"].as_str().context("the chart's ConfigMap is missing")?;
         Config::from_values(serde_json::from_str(values)?).map_err(anyhow::Error::msg)
     }

@@ -16,7 +16,7 @@ use moorline_model::{
 use crate::{index::ServiceIndex, name::Name, watch::Change};
 
 /// Where Consul allocates its virtual IPs.
-const VIRTUAL_RANGE: IpNet = IpNet::new_assert(IpAddr::V4(Ipv4Addr::new(240, 0, 0, 0)), 4);
+pub const VIRTUAL_RANGE: IpNet = IpNet::new_assert(IpAddr::V4(Ipv4Addr::new(240, 0, 0, 0)), 4);
 
 /// What [`Addresses::update`] has worked out anew. The result may be the same as before.
 pub enum Renewed<'a> {
@@ -327,6 +327,38 @@ impl Addresses {
         self.claims.keys().copied()
     }
 
+    pub fn listing(&self, address: IpAddr) -> Option<&Listing> {
+        Some(&self.claim(address)?.listing)
+    }
+
+    /// The Service whose cluster IP this is.
+    pub fn service_at(&self, address: IpAddr) -> Option<&Name> {
+        match &self.claim(address)?.holder {
+            Holder::Service(name) => Some(name),
+            Holder::Pod { .. } | Holder::Virtual => None,
+        }
+    }
+
+    pub fn pod_at(&self, address: IpAddr) -> Option<&Pod> {
+        match &self.claim(address)?.holder {
+            Holder::Pod { uid } => self.pod(uid),
+            Holder::Service(_) | Holder::Virtual => None,
+        }
+    }
+
+    /// A pod that has ended is not here.
+    pub fn pod(&self, uid: &str) -> Option<&Pod> {
+        Some(&self.pods.get(uid)?.pod)
+    }
+
+    pub fn selects_any_pod(&self, service: &Name) -> bool {
+        self.members.contains_key(service)
+    }
+
+    fn claim(&self, address: IpAddr) -> Option<&Claim> {
+        self.claims.get(&address)?.iter().max_by_key(|claim| claim.priority())
+    }
+
     pub fn page(&self, network: IpNet) -> Page {
         let mut page = Page::new();
         for (address, claims) in self.claims.range(network.network()..=network.broadcast()) {
@@ -353,6 +385,8 @@ impl Addresses {
             declared.push(VIRTUAL_RANGE);
         }
         let of_nodes = nodes.flat_map(|node| node.spec.pod_cidrs.iter().copied()).collect();
-        Ranges::new(declared, of_nodes, self.all())
+        let mut ranges = Ranges::new(declared, of_nodes, self.all());
+        ranges.leave_out(&config.connect_inject.transparent_proxy.outside_ranges);
+        ranges
     }
 }

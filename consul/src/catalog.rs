@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use moorline_model::{
     address_index,
     consul::{
-        catalog::{Check, ClusterId, Entry, Instance, NewerFields, Status, meta},
+        catalog::{Check, ClusterId, Entry, Instance, NewerFields, Status, meta, tagged},
         servers::Feature,
     },
     routing::chain::Target,
@@ -34,6 +34,8 @@ pub struct Node {
     pub datacenter: String,
     #[serde(deserialize_with = "or_default")]
     pub meta: BTreeMap<String, String>,
+    #[serde(deserialize_with = "or_default")]
+    pub tagged_addresses: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -120,8 +122,30 @@ impl Health {
         self.checks.iter().map(|check| check.status).max().unwrap_or(Status::Passing)
     }
 
+    /// The instance's weight in its present state.
+    pub fn weight(&self) -> u32 {
+        let weights = &self.service.weights;
+        if self.status() == Status::Warning { weights.warning } else { weights.passing }
+    }
+
     pub fn host(&self) -> &str {
         if self.service.address.is_empty() { &self.node.address } else { &self.service.address }
+    }
+
+    /// The host and the port for a caller in another datacenter. An instance's own address goes before its node's.
+    pub fn wan_address(&self) -> (&str, u16) {
+        let mut host = self.service.address.as_str();
+        let mut port = self.service.port;
+        if let Some(wan) = self.service.tagged_addresses.get(tagged::WAN) {
+            host = &wan.address;
+            if wan.port != 0 {
+                port = wan.port;
+            }
+        }
+        if host.is_empty() {
+            host = self.node.tagged_addresses.get(tagged::WAN).unwrap_or(&self.node.address);
+        }
+        (host, port)
     }
 }
 
@@ -199,6 +223,11 @@ impl Client {
         }
         let checks = list(self.send(&Request::get("health/node").segment(node)).await?.whole()?)?;
         Ok(WholeNode { services, checks })
+    }
+
+    pub async fn has_address_book(&self, cluster: &ClusterId) -> Result<bool, Error> {
+        let reply = self.send(&Health::of_address_index(address_index::Part::Ranges, cluster)).await?;
+        Ok(address_index_part::<address_index::Ranges>(&reply)?.is_some())
     }
 
     /// The nodes that consul-k8s has made.

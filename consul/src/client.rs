@@ -212,7 +212,12 @@ impl Client {
             calls::record(calls::CONSUL, started.elapsed());
             response
         };
-        response.and_then(|response| to_reply(response, server)).inspect_err(|_| calls::count_error(calls::CONSUL))
+        let outcome = response.and_then(|response| to_reply(response, server));
+        // Most services have no config entry, and asking for one is no fault.
+        if outcome.as_ref().is_err_and(|error| !error.is_absent_config_entry()) {
+            calls::count_error(calls::CONSUL);
+        }
+        outcome
     }
 
     /// Consul holds a blocking query, and counts its connection, even after its client has hung up. So the query runs on

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use moorline_model::{
-    checks::layer_seven::Demand,
+    checks::layer_seven::{self, Demand},
     consul::{servers::Feature, spiffe::SpiffeId},
     routing::{
         chain::Chain,
@@ -80,10 +80,21 @@ pub fn config_entries(kind: &str) -> Request {
     Request::get("config").segment(kind)
 }
 
+pub fn config_entry(kind: &str, name: &str) -> Request {
+    config_entries(kind).segment(name)
+}
+
 /// Those among config entries, of the resource `kind`, that need Envoy.
 pub fn demands(kind: &str, reply: &Reply) -> Result<Vec<Demand>, Error> {
     let entries: Vec<serde_json::Value> = crate::message::reply::list(reply)?;
-    Ok(entries.iter().filter_map(|entry| Demand::of(kind, entry["Name"].as_str()?, entry)).collect())
+    // A mesh without the entry is like one with an empty entry, which does not allow permissive pods either.
+    if kind == layer_seven::MESH && entries.is_empty() {
+        return Ok(Demand::all_of(kind, "", &json!({})));
+    }
+    Ok(entries
+        .iter()
+        .flat_map(|entry| Demand::all_of(kind, entry["Name"].as_str().unwrap_or_default(), entry))
+        .collect())
 }
 
 fn matching(service: &str) -> Request {

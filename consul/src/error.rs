@@ -103,6 +103,11 @@ impl Error {
         self.says("invalid config entry kind")
     }
 
+    /// Old servers answer 400 or 500 for an entry that is not there, so only this text tells.
+    pub fn is_absent_config_entry(&self) -> bool {
+        self.is_unknown_kind() || self.says("Config entry not found")
+    }
+
     /// Whether Consul's own words have `phrase` in them. What it quotes is a user's name, and does not count.
     pub(crate) fn says(&self, phrase: &str) -> bool {
         let Self::Status { body, .. } = self else { return false };

@@ -16,7 +16,10 @@ pub mod virtual_ips;
 
 pub use client::{Client, watch::Watch};
 pub use error::Error;
-pub use message::{reply::Reply, request::Request};
+pub use message::{
+    reply::{Position, Reply},
+    request::Request,
+};
 pub use retry::Retry;
 pub use settings::{ClientCertificate, Credentials, Settings, Tls};
 pub use suitability::Unsuited;

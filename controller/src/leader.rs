@@ -36,6 +36,8 @@ const METRICS_PERIOD: Duration = Duration::from_secs(1);
 pub struct Controller {
     pub kubernetes: kube::Client,
     pub consul: moorline_consul::Client,
+    /// This has connections of its own, so that the blocking queries which a lost term leaves cannot hold up a write.
+    pub consul_for_watches: moorline_consul::Client,
     pub config: Config,
     pub cluster: ClusterId,
     /// Where the Services that stand for Consul's go.
@@ -53,6 +55,8 @@ struct Upkeep {
 impl Controller {
     /// Leads whenever it holds `lease`, until `leaving` is cancelled. Each term starts from nothing.
     pub async fn run(self, mut lease: Lease, leaving: CancellationToken) {
+        // This outlasts a term, as Consul may lose the address book just when the Lease is lost too.
+        let mut has_address_book = false;
         let terms = async {
             loop {
                 let since = lease.acquire().await;
@@ -60,7 +64,7 @@ impl Controller {
                 tokio::select! {
                     biased;
                     () = lease.hold(since) => tracing::warn!("no longer leading: the Lease could not be renewed"),
-                    () = self.lead() => {}
+                    () = self.lead(&mut has_address_book) => {}
                 }
                 self.metrics.show(None);
             }
@@ -71,7 +75,7 @@ impl Controller {
     }
 
     /// One term. It returns only if one of its tasks has panicked.
-    async fn lead(&self) {
+    async fn lead(&self, has_address_book: &mut bool) {
         let (sender, mut inputs) = mpsc::channel(BATCH);
         let (writes_are_waiting, backpressure) = watch::channel(false);
         // Dropping this set ends every watch, and every write under way.
@@ -82,6 +86,9 @@ impl Controller {
 
         let executor = Arc::new(Executor::new(self.kubernetes.clone(), self.consul.clone(), self.cluster.clone()));
         let mut planner = Planner::new(self.config.clone(), self.cluster.clone());
+        if *has_address_book {
+            planner.take(Input::AddressBookFound, Instant::now());
+        }
         let mut metrics_timer = interval(METRICS_PERIOD);
         metrics_timer.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut batch = Vec::new();
@@ -108,6 +115,7 @@ impl Controller {
 
             for input in batch.drain(..) {
                 tokens_may_be_left |= may_end_a_pod(&input);
+                *has_address_book |= matches!(input, Input::AddressBookFound);
                 planner.take(input, Instant::now());
             }
             for effect in planner.plan(Instant::now()) {
@@ -141,11 +149,13 @@ impl Controller {
     }
 
     fn watch_consul(&self, sender: &mpsc::Sender<Input>, backpressure: WriteBackpressure, tasks: &mut JoinSet<()>) {
-        tasks.spawn(foreign_entries::run(self.consul.clone(), sender.clone(), backpressure.clone()));
+        let consul = &self.consul_for_watches;
+        let cluster = &self.cluster;
+        tasks.spawn(foreign_entries::run(self.consul.clone(), cluster.clone(), sender.clone(), backpressure.clone()));
         for kind in layer_seven::KINDS {
-            tasks.spawn(foreign_entries::demands(self.consul.clone(), kind, sender.clone()));
+            tasks.spawn(foreign_entries::demands(consul.clone(), kind, sender.clone()));
         }
-        tasks.spawn(CatalogWatch::run(self.consul.clone(), self.cluster.clone(), sender.clone(), backpressure));
+        tasks.spawn(CatalogWatch::run(consul.clone(), cluster.clone(), sender.clone(), backpressure));
     }
 
     fn start_upkeep(&self, tasks: &mut JoinSet<()>) -> Upkeep {

@@ -110,13 +110,37 @@ pub enum Input {
     Slice(Box<Change<EndpointSlice>>),
     Observed(Observation),
     ForeignEntries(ForeignEntries),
-    Demands { kind: &'static str, demands: Vec<Demand> },
-    ServicesListed { namespace: String, services: Option<Vec<Service>> },
-    ConditionsSet { uid: String, stored: bool },
-    GateOpened { uid: String, stored: bool },
-    MarkedForCniPlugin { uid: String, stored: bool },
-    NodeRead { node: String, contents: Option<NodeContents> },
-    Written { node: String, write: Write, outcome: WriteOutcome },
+    /// Consul holds an address book of this cluster's, or has held one.
+    AddressBookFound,
+    Demands {
+        kind: &'static str,
+        demands: Vec<Demand>,
+    },
+    ServicesListed {
+        namespace: String,
+        services: Option<Vec<Service>>,
+    },
+    ConditionsSet {
+        uid: String,
+        stored: bool,
+    },
+    GateOpened {
+        uid: String,
+        stored: bool,
+    },
+    MarkedForCniPlugin {
+        uid: String,
+        stored: bool,
+    },
+    NodeRead {
+        node: String,
+        contents: Option<NodeContents>,
+    },
+    Written {
+        node: String,
+        write: Write,
+        outcome: WriteOutcome,
+    },
 }
 
 #[derive(Debug, Default)]
@@ -172,6 +196,7 @@ impl Planner {
             Input::Slice(change) => self.exports.slice_changed(*change),
             Input::GateOpened { uid, stored } => self.catalog_only.gate_opened(&uid, stored, now),
             Input::ServiceRange(change) => self.address_index.service_range_changed(*change),
+            Input::AddressBookFound => self.address_index.book_found(),
             Input::Demands { kind, demands } => self.pods.demands_changed(kind, demands),
             Input::ForeignEntries(foreign) => {
                 self.pods.their_proxies_changed(&foreign.their_proxies);

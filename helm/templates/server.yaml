@@ -23,6 +23,7 @@ spec:
   ports:
     - {name: webhook, port: 443, targetPort: webhook}
     - {name: status, port: 8080, targetPort: status}
+    - {name: discovery, port: 8444, targetPort: discovery}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -66,6 +67,7 @@ spec:
           ports:
             - {name: webhook, containerPort: 8443}
             - {name: status, containerPort: 8080}
+            - {name: discovery, containerPort: 8444}
           readinessProbe:
             httpGet: {path: /readyz, port: status}
             periodSeconds: 2

@@ -1,4 +1,4 @@
-//! Reads what the proxy needs from a certificate.
+//! Reads what Moorline needs from a certificate.
 
 use std::time::{Duration, SystemTime};
 

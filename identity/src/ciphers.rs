@@ -1,6 +1,12 @@
 //! The key exchanges and cipher suites that the sidecar offers.
 
-use rustls::crypto::{CryptoProvider, aws_lc_rs};
+use std::sync::Arc;
+
+use moorline_model::routing::mesh_entry::TlsLimits;
+use rustls::{
+    SupportedCipherSuite, SupportedProtocolVersion,
+    crypto::{CryptoProvider, aws_lc_rs},
+};
 
 /// Offers what Envoy does: X25519 or P-256, and AES-128-GCM first.
 pub fn provider() -> CryptoProvider {
@@ -11,4 +17,23 @@ pub fn provider() -> CryptoProvider {
     provider.cipher_suites.retain(|suite| suite.suite() != first.suite());
     provider.cipher_suites.insert(0, first);
     provider
+}
+
+/// Offers only what `limits` allow. Gives `None` if that is nothing.
+pub(crate) fn within(limits: &TlsLimits) -> Option<Arc<CryptoProvider>> {
+    if !limits.can_be_met() {
+        return None;
+    }
+    let mut provider = provider();
+    provider.cipher_suites.retain(|suite| match suite {
+        SupportedCipherSuite::Tls13(_) => limits.allows_tls_13(),
+        SupportedCipherSuite::Tls12(_) => limits.allows_tls_12_suite(suite.suite().as_str().unwrap_or_default()),
+    });
+    Some(provider.into())
+}
+
+/// The versions of TLS for which `provider` has a suite.
+pub(crate) fn versions_of(provider: &CryptoProvider) -> Vec<&'static SupportedProtocolVersion> {
+    let has_a_suite = |version| provider.cipher_suites.iter().any(|suite| suite.version() == version);
+    rustls::ALL_VERSIONS.iter().copied().filter(|version| has_a_suite(*version)).collect()
 }

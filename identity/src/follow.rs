@@ -7,9 +7,10 @@ use moorline_consul::{
     connect::{Leaf, Roots},
 };
 use moorline_model::{config::LeafSource, consul::servers::Servers};
-use tokio::{sync::watch, task::JoinSet};
+use rustls::pki_types::CertificateDer;
+use tokio::{sync::watch, task::JoinSet, time::timeout};
 
-use crate::{leaf::Renewal, tls::TlsIdentity};
+use crate::{certificate::Facts, leaf::Renewal, tls::TlsIdentity};
 
 pub type Current = watch::Receiver<Arc<TlsIdentity>>;
 
@@ -53,6 +54,13 @@ pub async fn follow(
         }
     });
     Ok(current)
+}
+
+/// Returns once a peer's chain has expired, or its root has been dropped. A connection that lasts for days needs this.
+pub async fn until_distrusted(mut current: Current, chain: Vec<CertificateDer<'static>>) {
+    let Ok(facts) = Facts::of(&chain) else { return };
+    let time_left = facts.not_after.duration_since(SystemTime::now()).unwrap_or_default();
+    let _ = timeout(time_left, current.wait_for(|identity| !identity.trusts(&chain))).await;
 }
 
 /// What an identity is made of. Each changes on its own.

@@ -7,7 +7,7 @@ use moorline_consul::{
     catalog::{self, Node},
     connect::{Leaf, Roots},
 };
-use moorline_model::consul::spiffe::SpiffeId;
+use moorline_model::{consul::spiffe::SpiffeId, contract::service_name::DISCOVERY_SERVICE};
 use rcgen::{CertificateParams, DistinguishedName, KeyPair, PKCS_ECDSA_P256_SHA256, SanType};
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 use tokio::{sync::watch, time::sleep};
@@ -79,7 +79,7 @@ impl Renewal {
                 Ok(signed) => signed,
                 Err(error) => {
                     let error = error.downcast().unwrap_or_else(|other| Error::Local(format!("{other:#}")));
-                    let cause = explain(&self.consul, &error).await;
+                    let cause = self.explain(&error).await;
                     if reported_cause.as_ref() != Some(&cause) {
                         tracing::warn!(cause, "Consul did not sign this service's certificate over gRPC; retrying");
                         reported_cause = Some(cause);
@@ -100,6 +100,17 @@ impl Renewal {
         }
     }
 
+    async fn explain(&self, error: &Error) -> String {
+        // A replica reports a wrong port once, in its own check of Consul.
+        if error.is_without_grpc()
+            && self.service != DISCOVERY_SERVICE
+            && let Ok(servers) = self.consul.servers().await
+        {
+            return self.consul.no_grpc(&servers, error).one_line();
+        }
+        error.to_string()
+    }
+
     /// Waits until `moment`, but at least for the shortest pause.
     async fn until(&self, moment: SystemTime) {
         sleep(SHORTEST_PAUSE).await;
@@ -118,13 +129,6 @@ async fn after_rotation(roots: &mut watch::Receiver<Roots>, signed_under: &Roots
         Err(_) => false,
     };
     sleep(if old_root_stays { ROTATION_SPREAD.mul_f64(fastrand::f64()) } else { FORCED_ROTATION_PAUSE }).await;
-}
-
-async fn explain(consul: &Client, error: &Error) -> String {
-    match consul.servers().await {
-        Ok(servers) if error.is_without_grpc() => consul.no_grpc(&servers, error).one_line(),
-        _ => error.to_string(),
-    }
 }
 
 async fn own_datacenter(consul: &Client, service: &str) -> anyhow::Result<String> {

@@ -6,5 +6,5 @@ mod follow;
 mod leaf;
 mod tls;
 
-pub use follow::{Current, follow};
+pub use follow::{Current, follow, until_distrusted};
 pub use tls::{TlsIdentity, unchecked_client};

@@ -4,7 +4,10 @@ use std::{sync::Arc, time::SystemTime};
 
 use anyhow::{Context, ensure};
 use moorline_consul::connect::{Leaf, Roots};
-use moorline_model::consul::spiffe::SpiffeId;
+use moorline_model::{
+    consul::spiffe::SpiffeId,
+    routing::mesh_entry::{MeshTls, TlsLimits},
+};
 use rustls::{
     ClientConfig, CommonState, DigitallySignedStruct, Error, RootCertStore, ServerConfig, SignatureScheme,
     client::{
@@ -22,9 +25,46 @@ use crate::{certificate::Facts, ciphers};
 pub struct TlsIdentity {
     pub id: SpiffeId,
     pub expires: SystemTime,
-    /// Both configurations check only the peer's chain, so [`Self::peer`] must follow every handshake.
-    pub server: Arc<ServerConfig>,
-    pub client: Arc<ClientConfig>,
+    keys: Arc<Keys>,
+    /// Each is `None` under limits that cannot be met.
+    server: Option<Arc<ServerConfig>>,
+    client: Option<Arc<ClientConfig>>,
+}
+
+struct Keys {
+    roots: Arc<RootCertStore>,
+    chain: Vec<CertificateDer<'static>>,
+    key: PrivateKeyDer<'static>,
+}
+
+impl Keys {
+    /// No ALPN is set, because Consul's own proxy offers only h2, even for plain TCP, and would be refused.
+    fn server(&self, limits: &TlsLimits) -> anyhow::Result<Option<Arc<ServerConfig>>> {
+        let Some(provider) = ciphers::within(limits) else { return Ok(None) };
+        let callers = WebPkiClientVerifier::builder_with_provider(self.roots.clone(), provider.clone()).build()?;
+        let mut server = ServerConfig::builder_with_provider(provider.clone())
+            .with_protocol_versions(&ciphers::versions_of(&provider))?
+            .with_client_cert_verifier(callers)
+            .with_single_cert(self.chain.clone(), self.key.clone_key())?;
+        // A resumption uses up one ticket, so a second would only be made and stored.
+        server.send_tls13_tickets = 1;
+        Ok(Some(server.into()))
+    }
+
+    fn client(&self, limits: &TlsLimits) -> anyhow::Result<Option<Arc<ClientConfig>>> {
+        let Some(provider) = ciphers::within(limits) else { return Ok(None) };
+        let client = ClientConfig::builder_with_provider(provider.clone())
+            .with_protocol_versions(&ciphers::versions_of(&provider))?
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(self.verifier()))
+            .with_client_auth_cert(self.chain.clone(), self.key.clone_key())?;
+        Ok(Some(client.into()))
+    }
+
+    fn verifier(&self) -> ChainVerifier {
+        let algorithms = ciphers::provider().signature_verification_algorithms;
+        ChainVerifier { roots: Some(self.roots.clone()), algorithms }
+    }
 }
 
 impl TlsIdentity {
@@ -35,25 +75,33 @@ impl TlsIdentity {
         }
         let chain = CertificateDer::pem_slice_iter(leaf.chain_pem.as_bytes()).collect::<Result<Vec<_>, _>>()?;
         let key = PrivateKeyDer::from_pem_slice(leaf.key_pem.as_bytes()).ok().context("no private key")?;
-        let Facts { id, not_after: expires, .. } = Facts::of(&chain)?;
-        let store = Arc::new(store);
-        let provider = Arc::new(ciphers::provider());
+        Self::of(Arc::new(Keys { roots: Arc::new(store), chain, key }), &MeshTls::default())
+    }
 
-        // No ALPN is set, because Consul's own proxy offers only h2, even for plain TCP, and would be refused.
-        let callers = WebPkiClientVerifier::builder_with_provider(store.clone(), provider.clone()).build()?;
-        let mut server = ServerConfig::builder_with_provider(provider.clone())
-            .with_safe_default_protocol_versions()?
-            .with_client_cert_verifier(callers)
-            .with_single_cert(chain.clone(), key.clone_key())?;
-        // A resumption uses up one ticket, so a second would only be made and stored.
-        server.send_tls13_tickets = 1;
-        let servers = ChainVerifier { roots: Some(store), algorithms: provider.signature_verification_algorithms };
-        let client = ClientConfig::builder_with_provider(provider)
-            .with_safe_default_protocol_versions()?
-            .dangerous()
-            .with_custom_certificate_verifier(Arc::new(servers))
-            .with_client_auth_cert(chain, key)?;
-        Ok(Self { id, expires, server: server.into(), client: client.into() })
+    /// The same identity, held to the versions and suites that the `mesh` entry allows.
+    pub fn within(&self, limits: &MeshTls) -> anyhow::Result<Self> {
+        Self::of(self.keys.clone(), limits)
+    }
+
+    fn of(keys: Arc<Keys>, limits: &MeshTls) -> anyhow::Result<Self> {
+        let Facts { id, not_after: expires, .. } = Facts::of(&keys.chain)?;
+        Ok(Self { id, expires, server: keys.server(&limits.incoming)?, client: keys.client(&limits.outgoing)?, keys })
+    }
+
+    /// This checks only a caller's chain, so [`Self::peer`] must follow every handshake.
+    pub fn server(&self) -> anyhow::Result<Arc<ServerConfig>> {
+        self.server.clone().context("[needs-dataplane] this sidecar cannot meet the mesh entry's incoming TLS limits")
+    }
+
+    /// This checks only a server's chain, so [`Self::peer`] must follow every handshake.
+    pub fn client(&self) -> anyhow::Result<Arc<ClientConfig>> {
+        self.client.clone().context("[needs-dataplane] this sidecar cannot meet the mesh entry's outgoing TLS limits")
+    }
+
+    /// Whether a peer's chain leads to one of the roots, and is valid now.
+    pub(crate) fn trusts(&self, chain: &[CertificateDer<'_>]) -> bool {
+        let Some((leaf, intermediates)) = chain.split_first() else { return false };
+        self.keys.verifier().verify_chain(leaf, intermediates, UnixTime::now()).is_ok()
     }
 
     /// Who the other end is. This is checked after the handshake, because a resumed one skips the verifiers.
@@ -81,6 +129,19 @@ struct ChainVerifier {
     algorithms: WebPkiSupportedAlgorithms,
 }
 
+impl ChainVerifier {
+    fn verify_chain(
+        &self,
+        leaf: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        now: UnixTime,
+    ) -> Result<(), Error> {
+        let Some(roots) = &self.roots else { return Ok(()) };
+        let leaf = ParsedCertificate::try_from(leaf)?;
+        verify_server_cert_signed_by_trust_anchor(&leaf, roots, intermediates, now, self.algorithms.all)
+    }
+}
+
 impl ServerCertVerifier for ChainVerifier {
     fn verify_server_cert(
         &self,
@@ -90,10 +151,7 @@ impl ServerCertVerifier for ChainVerifier {
         _: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        if let Some(roots) = &self.roots {
-            let leaf = ParsedCertificate::try_from(leaf)?;
-            verify_server_cert_signed_by_trust_anchor(&leaf, roots, intermediates, now, self.algorithms.all)?;
-        }
+        self.verify_chain(leaf, intermediates, now)?;
         Ok(ServerCertVerified::assertion())
     }
 

@@ -1,7 +1,8 @@
-//! The address index: what stands behind each address of the cluster. The controller keeps it in Consul's catalog, in
-//! pages, and a sidecar reads only the pages of the addresses that it calls.
+//! The address index: what stands behind each address of the cluster. Replicas answer sidecars from it. For sidecars
+//! without a discovery stream, the leader can also keep it in Consul's catalog, in pages, as the address book.
 
 pub mod cluster_ip;
+pub mod kube_proxy;
 mod listing;
 mod ranges;
 

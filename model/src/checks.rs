@@ -2,6 +2,7 @@
 
 pub mod assess;
 pub mod cross_workload;
+pub mod discovery;
 pub mod graph;
 pub mod keys;
 pub mod layer_seven;

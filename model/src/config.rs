@@ -91,6 +91,9 @@ values! {
         readiness_gate: bool = true,
         warn_on_apply: bool = true,
         shutdown_delay_seconds: u16 = 3,
+        address_book: AddressBook = AddressBook::Auto,
+        #[serde(rename = "allowPermissiveMutualTLS")]
+        allow_permissive_mutual_tls: bool = true,
         metrics: Metrics = Metrics::default(),
         transparent_proxy: TransparentProxy = TransparentProxy::default(),
         cni: Cni = Cni::default(),
@@ -105,6 +108,7 @@ values! {
         default_overwrite_probes: bool = true,
         mesh_destinations_only: bool = false,
         cluster_ranges: Vec<IpNet> = Vec::new(),
+        outside_ranges: Vec<IpNet> = Vec::new(),
     }
     PlainPods {
         enabled: bool = true,
@@ -196,6 +200,42 @@ pub enum SidecarKind {
     Dataplane,
 }
 
+/// Whether the leader keeps the address index in Consul's catalog.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
+#[serde(try_from = "Value")]
+pub enum AddressBook {
+    Auto,
+    On,
+    Off,
+}
+
+impl TryFrom<Value> for AddressBook {
+    type Error = &'static str;
+
+    fn try_from(value: Value) -> Result<Self, Self::Error> {
+        if value == "auto" {
+            Ok(Self::Auto)
+        } else if value == true || value == "true" {
+            Ok(Self::On)
+        } else if value == false || value == "false" {
+            Ok(Self::Off)
+        } else {
+            Err("expected auto, true or false")
+        }
+    }
+}
+
+impl AddressBook {
+    /// `has_readers` says whether a redirected pod runs whose sidecar knows of no discovery stream.
+    pub fn is_kept(self, exists: bool, has_readers: bool) -> bool {
+        match self {
+            Self::Auto => exists || has_readers,
+            Self::On => true,
+            Self::Off => false,
+        }
+    }
+}
+
 /// Which of its addresses a node gives to a NodePort Service.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
 pub enum NodeAddress {
@@ -217,6 +257,12 @@ impl SyncCatalog {
 impl Consul {
     pub fn uses_tls(&self) -> bool {
         self.address.contains("https://")
+    }
+
+    /// Where a replica gets the discovery stream's certificate. Newer servers hand a key that they have made to any token
+    /// that asks for its name, so under ACLs a replica makes its own wherever the servers can sign one.
+    pub fn leaf_source_of_replicas(&self) -> LeafSource {
+        if self.acls.enabled && self.leaf_source == LeafSource::Http { LeafSource::Auto } else { self.leaf_source }
     }
 
     /// The namespaces that alone may hold `name`, if it is tied to some.

@@ -75,6 +75,9 @@ codes! {
     CatalogChange = "catalog-change" Warning,
     SettingsDiffer = "settings-differ" Warning,
     NeedsDataplane = "needs-dataplane" Warning,
+    PermissiveNotAllowed = "permissive-not-allowed" Warning,
+    NoStream = "no-stream" Warning,
+    AddressBookUnused = "address-book-unused" Warning,
 }
 
 /// The part of a manifest that a finding is about, so that `check` can show its lines.

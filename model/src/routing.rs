@@ -2,3 +2,4 @@
 
 pub mod chain;
 pub mod intentions;
+pub mod mesh_entry;

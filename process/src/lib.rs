@@ -9,6 +9,7 @@ use std::str::FromStr;
 use anyhow::Context;
 use moorline_model::contract::injected_pod;
 pub use retry::Backoff;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::Level;
 use tracing_subscriber::{
@@ -54,6 +55,13 @@ pub fn termination() -> anyhow::Result<impl Future<Output = ()>> {
             _ = interrupt.recv() => {}
         }
     })
+}
+
+/// Allows this process as many open files as it may have, where the usual soft limit is 1,024. Gives the new limit.
+pub fn raise_descriptor_limit() -> u64 {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }
 
 /// An error with its causes, each once.

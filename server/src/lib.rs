@@ -1,4 +1,4 @@
-//! One replica of Moorline: the webhook and the controller, in one process. `moorline serve` runs it.
+//! One replica of Moorline: the webhook, the controller and the discovery stream, in one process. `moorline serve` runs it.
 
 pub mod installation;
 mod options;

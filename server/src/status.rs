@@ -1,4 +1,4 @@
-//! The routes that the kubelet and Prometheus call: `/healthz`, `/readyz` and `/metrics`.
+//! The routes that the kubelet, Prometheus and our commands call: `/healthz`, `/readyz`, `/metrics` and `/streams`.
 
 use std::sync::Arc;
 
@@ -19,10 +19,17 @@ struct Status {
     certificate_expiry: Gauge,
     certificate: Arc<Serving>,
     cache: Cache,
+    discovery: Arc<moorline_discovery::Status>,
     stopping: CancellationToken,
 }
 
-pub fn routes(mut registry: Registry, cache: Cache, certificate: Arc<Serving>, stopping: CancellationToken) -> Router {
+pub fn routes(
+    mut registry: Registry,
+    cache: Cache,
+    certificate: Arc<Serving>,
+    discovery: Arc<moorline_discovery::Status>,
+    stopping: CancellationToken,
+) -> Router {
     let certificate_expiry = Gauge::default();
     registry.register(
         "webhook_certificate_expiry_timestamp_seconds",
@@ -33,7 +40,8 @@ pub fn routes(mut registry: Registry, cache: Cache, certificate: Arc<Serving>, s
         .route("/healthz", get("alive"))
         .route("/readyz", get(readiness))
         .route("/metrics", get(metrics))
-        .with_state(Arc::new(Status { registry, certificate_expiry, certificate, cache, stopping }))
+        .route("/streams", get(streams))
+        .with_state(Arc::new(Status { registry, certificate_expiry, certificate, cache, discovery, stopping }))
 }
 
 /// Admission needs neither Consul nor the Lease, so readiness depends on neither.
@@ -44,9 +52,17 @@ async fn readiness(State(status): State<Arc<Status>>) -> (StatusCode, &'static s
         (StatusCode::SERVICE_UNAVAILABLE, "no certificate yet")
     } else if !status.cache.is_complete() {
         (StatusCode::SERVICE_UNAVAILABLE, "Services and namespaces are not listed yet")
+    } else if !status.discovery.has_listed() {
+        // A rollout must not stop the last replica that can serve the sidecars.
+        (StatusCode::SERVICE_UNAVAILABLE, "pods, nodes and EndpointSlices are not listed yet")
     } else {
         (StatusCode::OK, "ready")
     }
+}
+
+/// The UIDs of the pods that have their discovery stream from this replica, one on each line.
+async fn streams(State(status): State<Arc<Status>>) -> String {
+    status.discovery.pods_served().iter().map(|uid| format!("{uid}\n")).collect()
 }
 
 async fn metrics(State(status): State<Arc<Status>>) -> impl IntoResponse {

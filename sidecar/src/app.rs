@@ -4,26 +4,35 @@ use std::{convert::Infallible, sync::Arc};
 
 use anyhow::bail;
 use moorline_consul::{Client, Settings};
-use moorline_model::consul::catalog::Instance;
+use moorline_model::{consul::catalog::Instance, contract::injected_pod::RANGES_FILE};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
     admin::{lifecycle, probes, scrape},
     config::Config,
     discovery::{Discovery, address_index::AddressIndex, intentions},
-    dns, identity,
+    dns,
+    guards::Guards,
+    identity,
     inbound::Inbound,
     net::connections::{self, Connections},
     outbound::{
-        Outbound,
+        self, Outbound,
         listener::{self, Transparent},
     },
     tasks::BackgroundTasks,
 };
 
+/// Each of the pod's services has blocking queries for the roots, its intentions and, with old servers, its certificate.
+/// The spare connections are for the short requests beside those.
+const CONSUL_CONNECTIONS_PER_SERVICE: usize = 3;
+const SPARE_CONSUL_CONNECTIONS: usize = 2;
+
 struct App {
     config: Config,
     consul: Client,
+    /// The pod's services share this, and the first of them starts it.
+    discovery: Option<Discovery>,
     connections: Arc<Connections>,
     tasks: BackgroundTasks,
 }
@@ -32,9 +41,12 @@ struct App {
 pub async fn run() -> anyhow::Result<()> {
     let termination = moorline_process::termination()?;
     moorline_process::start_logging_from_env()?;
+    let config = Config::from_env()?;
+    let max_connections = CONSUL_CONNECTIONS_PER_SERVICE * config.proxies.len() + SPARE_CONSUL_CONNECTIONS;
     let mut app = App {
-        config: Config::from_env()?,
-        consul: Client::new(Settings::from_env()?)?,
+        config,
+        consul: Client::new(Settings { max_connections: Some(max_connections), ..Settings::from_env()? })?,
+        discovery: None,
         connections: Connections::new(),
         tasks: BackgroundTasks::new(),
     };
@@ -73,44 +85,60 @@ impl App {
 
     /// Opens the listeners of one of the pod's services.
     async fn start_proxy(&mut self, proxy: Instance) -> anyhow::Result<()> {
-        let Self { config, consul, connections, tasks } = self;
+        let Self { config, consul, discovery, connections, tasks } = self;
         let service = &proxy.proxy.destination_service_name;
         let identity = identity::follow(consul, service, config.leaf_source, tasks).await?;
         let own_id = identity.borrow().id.clone();
 
-        let discovery = Discovery::new(consul.clone(), config.cluster.clone(), own_id.datacenter.clone());
-        let outbound = Arc::new(Outbound::new(identity.clone(), discovery, &proxy.proxy.upstreams, tasks));
-        for upstream in &proxy.proxy.upstreams {
-            listener::start_for_upstream(upstream, &outbound, connections, tasks)?;
+        let discovery = match discovery {
+            Some(running) => running,
+            None => discovery.insert(Discovery::start(config, consul, identity.clone(), tasks)?),
+        };
+        let mut address_index = None;
+        if config.redirect.is_some() {
+            let file = moorline_process::env::data_directory().join(RANGES_FILE);
+            address_index = Some(AddressIndex::open(discovery.clone(), file, tasks));
         }
+        let guards = Guards::subscribe(discovery, service);
 
         // The app waits for all of this, so it is read side by side.
         let read_intentions = intentions::follow(consul, own_id, tasks);
-        let read_upstreams = futures::future::join_all(proxy.proxy.upstreams.iter().map(|one| outbound.preload(one)));
-        let read_address_index = async {
-            let transparent_proxy = config.transparent_proxy.as_ref()?;
-            Some(AddressIndex::open(consul.clone(), transparent_proxy.cluster.clone()).await)
-        };
-        let (policy, address_index, _) = tokio::join!(read_intentions, read_address_index, read_upstreams);
+        let upstreams = proxy.proxy.upstreams.iter();
+        let read_upstreams = futures::future::join_all(upstreams.map(|one| outbound::preload(discovery, one)));
+        let read_ranges = futures::future::OptionFuture::from(address_index.as_ref().map(AddressIndex::await_ranges));
+        let (policy, ..) = tokio::join!(read_intentions, guards.await_all(), read_ranges, read_upstreams);
+        let identity = guards.limit(identity, tasks).await?;
 
-        let redirect = config.transparent_proxy.as_ref().map(|transparent_proxy| transparent_proxy.redirect.clone());
-        if let (Some(redirect), Some(address_index)) = (&redirect, address_index) {
+        let calls_only_the_mesh = config.redirect.as_ref().is_some_and(|redirect| redirect.mesh_destinations_only);
+        let outbound =
+            Arc::new(Outbound::new(identity.clone(), discovery.clone(), guards.clone(), calls_only_the_mesh));
+        for upstream in &proxy.proxy.upstreams {
+            listener::start_for_upstream(upstream, &outbound, connections, tasks)?;
+        }
+        if let (Some(redirect), Some(address_index)) = (&config.redirect, address_index) {
             let transparent = Transparent {
                 address_index,
                 outbound,
                 consul: consul.clone(),
                 name_server: config.name_server,
-                mesh_destinations_only: redirect.mesh_destinations_only,
+                api_server: config.api_server,
+                node: config.node.clone(),
             };
             transparent.start(connections, tasks)?;
             if let (Some(domain), Some(name_server)) = (&redirect.dns_domain, config.name_server) {
-                dns::start(consul, domain, name_server, tasks)?;
+                dns::start(discovery, domain, name_server, tasks)?;
             }
         }
 
         let public_listener = connections::listen_publicly(config.bind_address, proxy.port)?;
-        let inbound =
-            Inbound { identity, policy: policy?, registration: proxy, redirect, connections: connections.clone() };
+        let inbound = Inbound {
+            identity,
+            policy: policy?,
+            guards,
+            registration: proxy,
+            redirect: config.redirect.clone(),
+            connections: connections.clone(),
+        };
         tasks.spawn(inbound.serve(public_listener));
         Ok(())
     }

@@ -1,7 +1,7 @@
 //! The sidecar's settings. The webhook passes them as variables, and connect-init leaves the registrations in a file.
 
 use std::{
-    net::{IpAddr, Ipv4Addr},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
     time::Duration,
 };
 
@@ -15,6 +15,7 @@ use moorline_model::{
         redirect::Redirect,
         scrape::Scrape,
     },
+    text::value,
 };
 use moorline_process::env;
 
@@ -24,12 +25,18 @@ pub struct Config {
     /// Without it the sidecar cannot tell this cluster's pods from those of other clusters on the same Consul.
     pub cluster: Option<ClusterId>,
     pub leaf_source: LeafSource,
-    pub transparent_proxy: Option<TransparentProxy>,
+    pub stream: StreamSettings,
+    /// This is `None` for a pod without transparent proxy.
+    pub redirect: Option<Redirect>,
     /// The address of the public listeners, for sidecars that share one network. `None` is every address.
     pub bind_address: Option<IpAddr>,
     pub pod_address: IpAddr,
+    /// The name of the pod's node.
+    pub node: String,
     /// The pod's first name server.
     pub name_server: Option<IpAddr>,
+    /// The cluster IP and port of the API server's Service.
+    pub api_server: Option<SocketAddr>,
     pub probes: Vec<Probe>,
     pub scrape: Option<Scrape>,
     pub lifecycle: Lifecycle,
@@ -37,10 +44,11 @@ pub struct Config {
     pub drain_time: Duration,
 }
 
-pub struct TransparentProxy {
-    pub redirect: Redirect,
-    /// A redirected pod needs this to find its cluster's address index.
-    pub cluster: ClusterId,
+#[derive(Clone)]
+pub struct StreamSettings {
+    /// Each is a host with a port, and they are tried in this order.
+    pub addresses: Vec<String>,
+    pub pod_uid: String,
 }
 
 /// Where the sidecar answers whether it has started.
@@ -54,19 +62,25 @@ pub struct Lifecycle {
 impl Config {
     pub fn from_env() -> anyhow::Result<Self> {
         let proxies = read_proxies()?;
-        let transparent_proxy = match env::json(names::REDIRECT)? {
-            Some(redirect) => Some(TransparentProxy { redirect, cluster: env::cluster()? }),
-            None => None,
+        let redirect: Option<Redirect> = env::json(names::REDIRECT)?;
+        // A redirected pod cannot do without the cluster's id, by which it finds the address book.
+        let cluster = if redirect.is_some() { Some(env::cluster()?) } else { env::cluster().ok() };
+        let stream = StreamSettings {
+            addresses: value::list(&env::optional(names::DISCOVERY).unwrap_or_default()).map(String::from).collect(),
+            pod_uid: env::optional(names::POD_UID).unwrap_or_default(),
         };
         let drain_seconds = env::parsed(names::DRAIN)?.unwrap_or(injected_pod::DRAIN_SECONDS);
         Ok(Self {
             proxies,
-            cluster: env::cluster().ok(),
+            cluster,
             leaf_source: read_leaf_source()?,
-            transparent_proxy,
+            stream,
+            redirect,
             bind_address: env::parsed(names::BIND_ADDRESS)?,
             pod_address: env::parsed(names::POD_IP)?.unwrap_or(Ipv4Addr::LOCALHOST.into()),
+            node: env::optional(names::NODE_NAME).unwrap_or_default(),
             name_server: env::name_server(),
+            api_server: read_api_server(),
             probes: env::json(names::PROBES)?.unwrap_or_default(),
             scrape: env::json(names::METRICS)?,
             lifecycle: Lifecycle::from_env()?,
@@ -90,6 +104,12 @@ fn read_proxies() -> anyhow::Result<Vec<Instance>> {
     let json =
         std::fs::read(&path).with_context(|| format!("cannot read {}, which connect-init writes", path.display()))?;
     serde_json::from_slice(&json).with_context(|| format!("cannot understand {}", path.display()))
+}
+
+/// The kubelet gives every container these two variables.
+fn read_api_server() -> Option<SocketAddr> {
+    let address = env::optional("KUBERNETES_SERVICE_HOST")?.parse().ok()?;
+    Some(SocketAddr::new(address, env::optional("KUBERNETES_SERVICE_PORT")?.parse().ok()?))
 }
 
 fn read_leaf_source() -> anyhow::Result<LeafSource> {

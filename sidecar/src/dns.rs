@@ -2,20 +2,19 @@
 //! query on to the pod's name server.
 
 use std::{
+    collections::BTreeSet,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     sync::Arc,
     time::Duration,
 };
 
 use anyhow::Context;
-use moorline_consul::{
-    Client,
-    catalog::{self, Health},
-};
 use moorline_model::{
-    consul::catalog::{Status, tagged},
+    consul::catalog::Status,
     contract::{injected_pod::DNS_PORT, service_name::ServiceName},
+    routing::chain::Target,
 };
+use moorline_stream::answer::{Host, Record};
 use simple_dns::{CLASS, Packet, PacketFlag, QTYPE, ResourceRecord, TYPE, rdata::RData};
 use tokio::{
     net::UdpSocket,
@@ -24,13 +23,11 @@ use tokio::{
 };
 
 use crate::{
-    discovery::watches::{self, LOOKUP, Sender, Watches},
+    discovery::{Discovery, Keep, watched::LOOKUP},
     net::connections,
     tasks::BackgroundTasks,
 };
 
-/// Each name's watch holds one of the 200 connections that Consul allows one client.
-const MAX_NAMES: usize = 16;
 /// Each forwarded query holds a socket and a buffer. Past this many, a query is dropped, and its client asks again.
 const MAX_QUERIES: usize = 512;
 /// This is the largest size that resolvers commonly offer through EDNS.
@@ -40,7 +37,6 @@ const MAX_RECORDS: usize = 8;
 /// glibc's and musl's resolvers have given up by then.
 const FORWARD_TIMEOUT: Duration = Duration::from_secs(5);
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 struct Question {
     service: String,
     tag: String,
@@ -63,31 +59,46 @@ impl Question {
         Some(Self { service, tag: tag.into(), datacenter: datacenter.into(), is_virtual: kind == "virtual" })
     }
 
-    fn address_of(&self, health: &Health) -> Option<IpAddr> {
-        if self.is_virtual {
-            return health.service.tagged_address(tagged::VIRTUAL_IP).map(|tagged| tagged.ip());
+    /// Gives `None` if they are not known in time.
+    async fn addresses(&self, discovery: &Discovery) -> Option<BTreeSet<IpAddr>> {
+        let deadline = Instant::now() + LOOKUP;
+        if !self.is_virtual {
+            let records = discovery.records(&self.service, &self.datacenter).known_by(deadline).await?;
+            return Some(records.iter().filter_map(|record| self.address_of(record)).collect());
         }
-        let has_tag = self.tag.is_empty() || health.service.tags.iter().any(|tag| tag.eq_ignore_ascii_case(&self.tag));
-        if !has_tag || health.status() == Status::Critical {
-            return None;
+        // A service without an instance has its virtual IP only in its chain, and old servers leave it out there.
+        let rules = discovery.traffic_rules(&self.service, "", Keep::WhileUsed).known_by(deadline).await?;
+        let instances = discovery.instances(&Target::whole(&self.service)).known_by(deadline).await?;
+        let of_instances: BTreeSet<IpAddr> =
+            instances.listed.endpoints.iter().filter_map(|one| one.virtual_ip).collect();
+        if of_instances.is_empty() { Some(rules.virtual_ips.iter().copied().collect()) } else { Some(of_instances) }
+    }
+
+    fn address_of(&self, record: &Record) -> Option<IpAddr> {
+        let has_tag = self.tag.is_empty() || record.tags.iter().any(|tag| tag.eq_ignore_ascii_case(&self.tag));
+        match record.host {
+            Host::Address(address) if has_tag && record.status != Status::Critical => Some(address),
+            _ => None,
         }
-        health.host().parse().ok()
     }
 }
 
 struct Resolver {
-    consul: Client,
+    discovery: Discovery,
     domain: String,
     name_server: SocketAddr,
-    names: Watches<Question, Arc<[IpAddr]>>,
 }
 
-pub fn start(consul: &Client, domain: &str, name_server: IpAddr, tasks: &mut BackgroundTasks) -> anyhow::Result<()> {
+pub fn start(
+    discovery: &Discovery,
+    domain: &str,
+    name_server: IpAddr,
+    tasks: &mut BackgroundTasks,
+) -> anyhow::Result<()> {
     let resolver = Arc::new(Resolver {
-        consul: consul.clone(),
+        discovery: discovery.clone(),
         domain: domain.to_ascii_lowercase(),
         name_server: SocketAddr::new(name_server, 53),
-        names: Watches::new(MAX_NAMES),
     });
     let bind = |address| bind(address).with_context(|| format!("cannot listen for DNS on {address}"));
     for socket in connections::on_loopback(DNS_PORT, bind)? {
@@ -135,8 +146,7 @@ impl Resolver {
         let QTYPE::TYPE(kind @ (TYPE::A | TYPE::AAAA)) = asked.qtype else { return None };
         let question = Question::parse(&asked.qname.to_string(), &self.domain)?;
 
-        let mut known = self.names.get(&question, |sender| follow(self.consul.clone(), question.clone(), sender));
-        let mut addresses = known.known_by(Instant::now() + LOOKUP).await?.to_vec();
+        let mut addresses = Vec::from_iter(question.addresses(&self.discovery).await?);
         if addresses.is_empty() {
             return None;
         }
@@ -169,20 +179,6 @@ impl Resolver {
         socket.send(query).await?;
         timeout(FORWARD_TIMEOUT, socket.recv_buf(&mut answer)).await??;
         Ok(answer)
-    }
-}
-
-async fn follow(consul: Client, question: Question, sender: Sender<Arc<[IpAddr]>>) {
-    let request = if question.is_virtual { Health::of_proxies } else { Health::of_service };
-    let mut watch = consul.watch(request(&question.service, &question.datacenter));
-    let what = format!("the addresses of {}", question.service);
-    let mut had_any = false;
-    loop {
-        let listed: Vec<Health> = watches::next_lasting(&mut watch, &what, catalog::list, had_any).await;
-        had_any = !listed.is_empty();
-        let addresses: std::collections::BTreeSet<_> =
-            listed.iter().filter_map(|one| question.address_of(one)).collect();
-        sender.send_replace(Some(addresses.into_iter().collect()));
     }
 }
 

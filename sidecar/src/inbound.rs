@@ -19,6 +19,7 @@ use tokio::{
 };
 
 use crate::{
+    guards::Guards,
     identity,
     metrics::{Failure, METRICS, NO_SERVICE, Peer},
     net::{
@@ -35,6 +36,7 @@ const CLIENT_HELLO_TIMEOUT: Duration = Duration::from_millis(300);
 pub struct Inbound {
     pub identity: identity::Current,
     pub policy: watch::Receiver<Policy>,
+    pub guards: Guards,
     pub registration: Instance,
     pub redirect: Option<Redirect>,
     pub connections: Arc<Connections>,
@@ -86,8 +88,9 @@ impl Inbound {
         let slot = self.connections.begin_handshake(from);
         let pushed_out = &slot.pushed_out;
 
-        let is_permissive = self.redirect.as_ref().is_some_and(|redirect| redirect.is_permissive);
-        if is_permissive && let Some(port) = port {
+        if let Some(port) = port
+            && self.is_permissive_on(port)
+        {
             // Sidecars reach the registered port through the public one, so whoever dials it is no sidecar.
             if port == self.registration.proxy.local_service_port {
                 return Some(Caller::OutsideMesh(stream));
@@ -107,6 +110,13 @@ impl Inbound {
         }
         METRICS.failed(Peer::STRANGER, Failure::Handshake);
         None
+    }
+
+    /// The pod's annotation holds for every port. Consul's mode holds only for the registered one, as it does in Envoy.
+    fn is_permissive_on(&self, port: u16) -> bool {
+        let Some(redirect) = &self.redirect else { return false };
+        let is_registered = port == self.registration.proxy.local_service_port;
+        redirect.is_permissive || (!redirect.is_strict && is_registered && self.guards.are_permissive())
     }
 
     /// Delivers the connection for as long as the intentions allow `source` to call.

@@ -1,13 +1,15 @@
 //! A Consul Connect proxy at layer 4.
 //!
 //! `inbound` takes the calls of other pods, and `outbound` makes those of this pod's app. Both work from the local copy
-//! of the mesh in `discovery`, and prove who they are through `identity`. `app` starts and stops it all.
+//! of the mesh in `discovery`, obey the config entries in `guards`, and prove who they are through `identity`. `app`
+//! starts and stops it all.
 
 mod admin;
 mod app;
 mod config;
 mod discovery;
 mod dns;
+mod guards;
 mod identity;
 mod inbound;
 mod metrics;

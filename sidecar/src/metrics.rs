@@ -23,6 +23,9 @@ pub struct Metrics {
     received: Family<Labels, Counter>,
     failures: Family<Labels, Counter>,
     expiry: Family<Labels, Gauge>,
+    pub has_stream: Gauge,
+    pub subscriptions: Gauge,
+    pub forgotten: Counter,
 }
 
 /// The other end of a connection.
@@ -110,6 +113,9 @@ impl Metrics {
             self.failures.clone(),
         );
         registry.register("certificate_expiry_timestamp_seconds", "When the certificate expires", self.expiry.clone());
+        registry.register("discovery_stream_up", "1 while it has its discovery stream", self.has_stream.clone());
+        registry.register("discovery_subscriptions", "Answers that it keeps current", self.subscriptions.clone());
+        registry.register("discovery_forgotten", "Answers dropped to make room", self.forgotten.clone());
         let mut text = String::new();
         let _ = prometheus_client::encoding::text::encode(&mut text, &registry);
         text

@@ -93,7 +93,6 @@ fn sync(rig: &mut Rig, pods: usize, runs: &mut Runs) -> Synced {
     soon("the gates are open", || {
         (0..pods).step_by(97).all(|index| is_open(&rig.namespace.get(&format!("pods/pod-{index}"))))
     });
-    soon("the address index is written", || consul.instances("moorline-addresses").len() == 1);
     // The count of pending writes is a second old at most.
     std::thread::sleep(Duration::from_secs(1));
     server.await_metric("moorline_pending_writes 0");

@@ -20,7 +20,7 @@ fn the_migration_guides_values_with_cert_manager_ask_for_no_right_that_is_not_us
         &rendered.printed,
         &["kind: Certificate", r#"resourceNames: ["moorline-tls"], verbs: [get, list, watch]"#, "post-delete"],
     );
-    for unused in ["resources: [secrets], verbs: [create]", "endpointslices", "reviewer, namespace"] {
+    for unused in ["resources: [secrets], verbs: [create]", "reviewer, namespace"] {
         assert!(!rendered.printed.contains(unused), "{unused}");
     }
 }

@@ -3,8 +3,6 @@
 use moorline_tests::*;
 use serde_json::{Value, json};
 
-use crate::other_lab::OtherLab;
-
 #[test]
 #[ignore = "needs the lab: make test"]
 fn a_caller_goes_on_following_a_service_that_has_an_unreadable_instance() {
@@ -32,11 +30,10 @@ fn a_leader_registers_pods_beside_an_unreadable_entry_and_repairs_one_of_its_own
     let mut bad = their_proxy("shop", "odd", "10.9.0.1", 1);
     bad["Service"]["Port"] = 70000.into();
     consul.put("catalog/register", &bad);
-    let values = json!({"connectInject": {"transparentProxy": {"defaultEnabled": true}}});
+    let values = json!({"connectInject": {"addressBook": true}});
     let rig = Rig::in_cluster(&Cluster::lab(), "unreadable", &consul.url, values);
-    // A redirected pod would have every other test's controller keep an address index too.
-    rig.deploy(&App::new("api").annotated("transparent-proxy", "false"));
-    soon("the leader has written the address index", || consul.instances("moorline-addresses").len() == 1);
+    rig.deploy(&App::new("api"));
+    soon("the leader has written the address book", || consul.instances("moorline-addresses").len() == 1);
 
     let mut own = consul.instances("api")[0].take();
     own["Service"]["Port"] = 70000.into();
@@ -50,9 +47,7 @@ fn a_leader_registers_pods_beside_an_unreadable_entry_and_repairs_one_of_its_own
 #[ignore = "needs the lab: make test"]
 fn a_cluster_ip_is_tagged_only_while_its_service_has_one_name() {
     let consul = Consul::start();
-    // On the suite's API server, a redirected pod would have every other test's controller write an address index.
-    let own_lab = OtherLab::start("two-names");
-    let rig = Rig::in_cluster(&own_lab.cluster(), "two-names", &consul.url, json!({}));
+    let rig = Rig::new("two-names", &consul);
     let app = App::new("shop").annotated("transparent-proxy", "true");
     rig.deploy(&app);
     rig.schedule(&app, "shop-1");

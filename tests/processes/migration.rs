@@ -35,10 +35,9 @@ fn a_sweep_and_a_purge_leave_what_is_not_ours() {
     };
     let before = foreign();
     assert_eq!(before.len(), 3);
-    let values = json!({"connectInject": {"transparentProxy": {"defaultEnabled": true}}, "syncCatalog": {"enabled": true, "toK8S": false}});
+    let values = json!({"connectInject": {"addressBook": true}, "syncCatalog": {"enabled": true, "toK8S": false}});
     let mut rig = Rig::in_cluster(&Cluster::lab(), "purged", &consul.url, values);
-    // A redirected pod would have every other test's controller keep an address index too.
-    rig.deploy(&App::new("api").annotated("transparent-proxy", "false"));
+    rig.deploy(&App::new("api"));
     soon("the sweep is done", || {
         consul.instances("stale").is_empty() && consul.instances("moorline-addresses").len() == 1
     });

@@ -1,10 +1,11 @@
 //! Answers reviews. It reads the caches, and asks the API server only for what they may not have seen yet.
 
-use std::time::Duration;
+use std::{net::SocketAddr, time::Duration};
 
 use http::StatusCode;
-use moorline_cluster::Cache;
+use moorline_cluster::{Cache, Name};
 use moorline_model::{
+    contract::injected_pod::DISCOVERY_PORT,
     finding::{Code, Finding},
     injection::{
         decision::{self, Decision},
@@ -23,16 +24,39 @@ use crate::{
 /// This is well within the 10 s that the API server gives a review.
 const NAMESPACE_TIMEOUT: Duration = Duration::from_secs(3);
 
+/// Where sidecars ask for their discovery stream.
+pub enum StreamAddress {
+    Service(Name),
+    /// Each is a host with a port.
+    Given(Vec<String>),
+}
+
 pub struct Admission {
     injector: Injector,
     cache: Cache,
+    stream_address: StreamAddress,
     warner: Warner,
     pub(crate) metrics: Metrics,
 }
 
 impl Admission {
-    pub fn new(injector: Injector, cache: Cache, metrics: Metrics) -> Self {
-        Self { injector, cache, warner: Warner::default(), metrics }
+    pub fn new(injector: Injector, cache: Cache, stream_address: StreamAddress, metrics: Metrics) -> Self {
+        Self { injector, cache, stream_address, warner: Warner::default(), metrics }
+    }
+
+    /// A Service's cluster IP comes first, as it serves a pod without the cluster's DNS too. Its name follows, for the day
+    /// when the Service has been created anew.
+    fn stream_addresses(&self) -> Vec<String> {
+        let Name { namespace, name } = match &self.stream_address {
+            StreamAddress::Given(addresses) => return addresses.clone(),
+            StreamAddress::Service(name) => name,
+        };
+        let mut addresses = Vec::new();
+        if let Some(service) = self.cache.read().services.get(namespace, name) {
+            addresses.extend(service.cluster_ips().map(|address| SocketAddr::new(address, DISCOVERY_PORT).to_string()));
+        }
+        addresses.push(format!("{name}.{namespace}.svc:{DISCOVERY_PORT}"));
+        addresses
     }
 
     /// Answers the hook that injects new pods.
@@ -59,7 +83,8 @@ impl Admission {
             return Answer::Refuse { code: StatusCode::SERVICE_UNAVAILABLE, message };
         };
         let has_cni_plugin = self.cache.has_cni_plugin() == Some(true);
-        let cluster_facts = ClusterFacts { namespace: namespace.as_ref(), has_cni_plugin };
+        let stream_addresses = &self.stream_addresses();
+        let cluster_facts = ClusterFacts { namespace: namespace.as_ref(), has_cni_plugin, stream_addresses };
         let patch = match self.injector.inject_among(&request.object, &pod, cluster_facts) {
             Outcome::Patch(patch) => patch,
             Outcome::Refused(findings) => {

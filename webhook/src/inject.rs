@@ -37,6 +37,8 @@ pub struct ClusterFacts<'a> {
     pub namespace: Option<&'a Meta>,
     /// Whether consul-k8s's CNI plugin is installed, be it wanted for our pods or not.
     pub has_cni_plugin: bool,
+    /// Where sidecars ask for their discovery stream.
+    pub stream_addresses: &'a [String],
 }
 
 #[derive(Debug, PartialEq)]
@@ -57,7 +59,7 @@ struct Requested {
 impl Injector {
     /// `pod` is `raw` as the model reads it, in the namespace where it will be.
     pub fn inject(&self, raw: &Value, pod: &Pod, namespace: Option<&Meta>) -> Outcome {
-        self.inject_among(raw, pod, ClusterFacts { namespace, has_cni_plugin: false })
+        self.inject_among(raw, pod, ClusterFacts { namespace, has_cni_plugin: false, stream_addresses: &[] })
     }
 
     pub fn inject_among(&self, raw: &Value, pod: &Pod, cluster_facts: ClusterFacts<'_>) -> Outcome {
@@ -88,6 +90,13 @@ impl Injector {
         let has_our_containers = is_meshed || non_mesh.dependencies.is_some();
         if has_our_containers && let Some(cluster) = &self.cluster {
             patch.annotate(keys::CLUSTER, cluster.to_string());
+        }
+        let asks_for_a_stream = match &settings {
+            Some(settings) => settings.dataplane.is_none(),
+            None => is_meshed && containers::sidecar_asks_for_a_stream(raw),
+        };
+        if asks_for_a_stream && !cluster_facts.stream_addresses.is_empty() {
+            patch.annotate(keys::DISCOVERY, cluster_facts.stream_addresses.join(","));
         }
         if redirects_itself && cluster_facts.has_cni_plugin {
             for (key, value) in cni_plugin::HANDS_OFF {

@@ -8,7 +8,7 @@ mod review;
 mod server;
 mod warn;
 
-pub use admission::Admission;
+pub use admission::{Admission, StreamAddress};
 pub use inject::{ClusterFacts, Injector, Outcome};
 pub use metrics::Metrics;
 

@@ -1,5 +1,6 @@
 //! `moorline check` gives each workload its verdict, and shows the lines that its findings are about.
 
+mod discovery;
 mod judge;
 mod preflight;
 mod render;
@@ -39,7 +40,8 @@ pub fn run(args: &Args) -> anyhow::Result<Report> {
         let has_files = !args.scope.paths.is_empty();
         let mut results = judge::all(inventory, config, has_files);
         if !has_files && let Some(cluster) = cluster {
-            let found = preflight::findings(cluster, inventory, config).await;
+            let mut found = preflight::findings(cluster, inventory, config).await;
+            found.extend(discovery::findings(cluster, config).await);
             results.others.extend(found.into_iter().map(|finding| judge::Located { finding, lines: Vec::new() }));
         }
         let text = match args.output {

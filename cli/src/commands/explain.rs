@@ -3,6 +3,7 @@
 mod chain;
 mod link;
 mod routes;
+mod stream;
 
 use std::path::PathBuf;
 

@@ -1,4 +1,4 @@
-//! `moorline serve` loads the chart's values, and runs the webhook and the controller.
+//! `moorline serve` loads the chart's values, and runs the webhook, the controller and the discovery stream.
 
 use std::path::PathBuf;
 
@@ -30,6 +30,12 @@ pub struct Args {
     /// For /healthz, /readyz and /metrics
     #[arg(long, default_value_t = 8080)]
     status_port: u16,
+    /// For the sidecars' discovery streams [default: 8444, or any free port if that is taken]
+    #[arg(long, value_name = "PORT")]
+    discovery_port: Option<u16>,
+    /// Where new pods ask for their stream [default: each --host, else the Service]
+    #[arg(long, value_name = "HOST:PORT")]
+    discovery_address: Vec<String>,
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
@@ -43,6 +49,8 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         extra_hosts: args.host,
         webhook_port: args.port,
         status_port: args.status_port,
+        discovery_port: args.discovery_port,
+        discovery_addresses: args.discovery_address,
     };
     moorline_server::run(config, options)
 }

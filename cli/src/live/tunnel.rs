@@ -1,20 +1,25 @@
-//! Reaches Consul from outside the cluster.
+//! Reaches Consul and pods from outside the cluster.
 
 use std::net::{Ipv4Addr, SocketAddr};
 
 use anyhow::Context;
+use bytes::Bytes;
 use http::Uri;
+use http_body_util::{BodyExt, Empty, Limited};
+use hyper_util::rt::TokioExecutor;
 use moorline_consul::{Client, Settings};
 use moorline_model::{
     config::Config,
     contract::injected_pod::env::CONSUL_ADDRESS,
-    kubernetes::{EndpointSlice, Service},
+    kubernetes::{EndpointSlice, Pod, Service},
 };
 use moorline_process::env;
-
 use tokio::net::TcpListener;
 
-use super::{Cluster, ENDPOINT_SLICES, SECRETS, SERVICES, explain_error};
+use super::{Cluster, ENDPOINT_SLICES, SECRETS, SERVICES, TIMEOUT, explain_error};
+
+/// The longest answer that is asked of a pod is a replica's list of the pods that it serves.
+const MAX_ANSWER: usize = 4 << 20;
 
 /// The user's token goes only where the user or the chart says, never to an address from a pod's spec.
 pub async fn reach_consul(cluster: &Cluster, config: Option<&Config>) -> anyhow::Result<Client> {
@@ -88,6 +93,21 @@ async fn locate(cluster: &Cluster, server: &Uri) -> anyhow::Result<Option<Socket
         return Ok(Some(SocketAddr::new(address, port)));
     }
     anyhow::bail!("Service {namespace}/{name} has no ready endpoint")
+}
+
+/// The text that a pod answers over HTTP. The port may be one on the pod's loopback.
+pub async fn get_from_pod(cluster: &Cluster, pod: &Pod, port: u16, path: &str) -> anyhow::Result<String> {
+    let get = async {
+        let address = forward(cluster, &pod.metadata.namespace, &pod.metadata.name, port).await?;
+        let client = hyper_util::client::legacy::Client::builder(TokioExecutor::new()).build_http::<Empty<Bytes>>();
+        let response = client.get(format!("http://{address}{path}").parse()?).await?;
+        anyhow::ensure!(response.status().is_success(), "it answers {}", response.status());
+        let body = Limited::new(response.into_body(), MAX_ANSWER).collect().await.map_err(anyhow::Error::msg)?;
+        Ok(String::from_utf8_lossy(&body.to_bytes()).into_owned())
+    };
+    let outcome =
+        tokio::time::timeout(TIMEOUT, get).await.unwrap_or_else(|_| Err(anyhow::anyhow!("it does not answer")));
+    outcome.with_context(|| format!("pod {} cannot be asked", pod.metadata.path()))
 }
 
 /// A port on loopback that leads to the pod's, for as long as this process runs.

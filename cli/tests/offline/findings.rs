@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use moorline_model::{
     annotations::dependencies::{self, Dependency, Lack},
     checks::{
+        discovery,
         mismatch::{self, GrpcPort, Right, Sidecar, TokenSource},
         preflight::{self, Component},
     },
@@ -128,6 +129,22 @@ fn peer_intention() -> String {
     checked_with(ACLS, &[&set, &service("api", "app: api"), "  clusterIP: None\n"])
 }
 
+/// The findings about the streams of a cluster with this one running sidecar, whose UID is `api`.
+fn streams(annotations: Value, served: &[&str], has_address_book: bool) -> String {
+    let pod = typed(json!({
+        "metadata": {"namespace": "shop", "name": "api-0", "uid": "api", "annotations": annotations},
+        "spec": {"initContainers": [{"name": "moorline-sidecar"}]},
+        "status": {"conditions": [{"type": "Initialized", "status": "True"}]},
+    }));
+    let served = served.iter().map(ToString::to_string).collect();
+    let findings = discovery::findings(&[pod], &served, has_address_book, &Config::default());
+    findings.iter().map(ToString::to_string).collect::<Vec<_>>().join("\n\n")
+}
+
+fn with_a_stream_address() -> Value {
+    json!({"moorline.dev/discovery": "10.96.0.9:8444", "consul.hashicorp.com/transparent-proxy-status": "enabled"})
+}
+
 /// The match is exhaustive, so a new code cannot be added without its example.
 fn example(code: Code) -> String {
     match code {
@@ -190,6 +207,12 @@ fn example(code: Code) -> String {
         Code::KatalogLeftover => {
             checked(&[&api("katalog-sync.wish.com/service-names: cache, katalog-sync.wish.com/sync-interval: 2s")])
         }
+        Code::PermissiveNotAllowed => checked(&[
+            &api("moorline.dev/mutual-tls: permissive"),
+            "---\napiVersion: consul.hashicorp.com/v1alpha1\nkind: Mesh\nmetadata: {name: mesh}\nspec: {}\n",
+        ]),
+        Code::NoStream => [streams(with_a_stream_address(), &[], false), streams(json!({}), &[], true)].join("\n\n"),
+        Code::AddressBookUnused => streams(with_a_stream_address(), &["api"], true),
         Code::CatalogChange => catalog_change(),
         Code::SettingsDiffer => settings_differ(),
         Code::NeedsDataplane => checked(&[

@@ -7,7 +7,10 @@ use tokio::time::Instant;
 use super::{Block, Client, wait_limit::WaitLimit};
 use crate::{
     error::Error,
-    message::{reply::Reply, request::Request},
+    message::{
+        reply::{Position, Reply},
+        request::Request,
+    },
     retry::Retry,
 };
 
@@ -26,14 +29,12 @@ pub struct Watch {
     is_failing: bool,
 }
 
-/// The server that gave an answer, and that answer's index.
-#[derive(Clone, Copy, PartialEq)]
-struct Position {
-    server: usize,
-    index: u64,
-}
-
 impl Client {
+    /// One blocking query. It is answered when something has changed `since` an earlier answer, or after `wait`.
+    pub async fn send_when_changed(&self, request: &Request, since: Position, wait: Duration) -> Result<Reply, Error> {
+        self.send_blocking(request, Some(Block { server: since.server, index: since.index, wait })).await
+    }
+
     pub fn watch(&self, request: Request) -> Watch {
         Watch {
             client: self.clone(),
@@ -102,8 +103,7 @@ impl Watch {
         match &outcome {
             Ok(reply) => {
                 self.wait_limit.note_answer(started.elapsed());
-                // With an index of 0, Consul would not block.
-                let now = reply.index().map(|index| Position { server: reply.server, index: index.max(1) });
+                let now = reply.position();
                 if now.is_none() || now == self.seen {
                     self.not_before = started + IDLE_PAUSE;
                 }

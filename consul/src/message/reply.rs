@@ -18,6 +18,13 @@ pub struct Reply {
     pub(crate) body: Bytes,
 }
 
+/// The server that gave an answer, and that answer's index.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Position {
+    pub(crate) server: usize,
+    pub index: u64,
+}
+
 impl Reply {
     pub fn json<T: DeserializeOwned>(&self) -> Result<T, Error> {
         serde_json::from_slice(&self.body).map_err(undecodable)
@@ -34,8 +41,15 @@ impl Reply {
         if self.headers.contains_key("x-consul-results-filtered-by-acls") { Err(Error::Partial) } else { Ok(self) }
     }
 
-    pub(crate) fn index(&self) -> Option<u64> {
-        self.headers.get("x-consul-index")?.to_str().ok()?.parse().ok()
+    pub fn position(&self) -> Option<Position> {
+        let index: u64 = self.headers.get("x-consul-index")?.to_str().ok()?.parse().ok()?;
+        // With an index of 0, Consul would not block.
+        Some(Position { server: self.server, index: index.max(1) })
+    }
+
+    /// The length of the body, in bytes.
+    pub fn size(&self) -> usize {
+        self.body.len()
     }
 
     /// Servers send this header from 1.9 on.

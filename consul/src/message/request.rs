@@ -41,6 +41,12 @@ impl Request {
         Self { is_streamed: true, ..self }
     }
 
+    /// Lets any server answer, also while there is no leader. The answer may then be out of date.
+    #[must_use]
+    pub fn stale(self) -> Self {
+        self.query("stale", "true")
+    }
+
     #[must_use]
     pub fn segment(mut self, text: &str) -> Self {
         self.path = format!("{}/{}", self.path, utf8_percent_encode(text, ESCAPED));

@@ -22,7 +22,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::planner::{CheckTally, Input, Observation};
 
-/// Each watch of a node holds one of our 160 connections. With more nodes than this, they take turns.
+/// Each watch of a node holds one of the 80 connections that the watches have. With more nodes than this, they take turns.
 const NODE_WATCHES: usize = 64;
 /// A node is watched for this long before the next gets its turn.
 const TURN: Duration = Duration::from_secs(5);

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use moorline_consul::{Client, connect, foreign_entries::ForeignWatch};
-use moorline_model::checks::layer_seven::EntryKind;
+use moorline_consul::{Client, catalog::NodeServices, connect, foreign_entries::ForeignWatch};
+use moorline_model::{address_index, checks::layer_seven::EntryKind, consul::catalog::ClusterId};
 use tokio::{sync::mpsc, time::sleep};
 
 use super::catalog::WriteBackpressure;
@@ -14,7 +14,16 @@ const PACE: Duration = Duration::from_millis(500);
 /// A server that lacks a kind of config entry gets it only by an upgrade.
 const UNTIL_UPGRADED: Duration = Duration::from_secs(600);
 
-pub(crate) async fn run(consul: Client, inputs: mpsc::Sender<Input>, backpressure: WriteBackpressure) {
+pub(crate) async fn run(
+    consul: Client,
+    cluster: ClusterId,
+    inputs: mpsc::Sender<Input>,
+    backpressure: WriteBackpressure,
+) {
+    // The planner leaves the address book alone until it has the foreign entries, so this must come before them.
+    if has_address_book(&consul, &cluster).await {
+        let _ = inputs.send(Input::AddressBookFound).await;
+    }
     let mut watch = ForeignWatch::new(consul);
     loop {
         if let Some(foreign) = watch.next_round().await {
@@ -25,6 +34,12 @@ pub(crate) async fn run(consul: Client, inputs: mpsc::Sender<Input>, backpressur
             backpressure.until_off().await;
         }
     }
+}
+
+async fn has_address_book(consul: &Client, cluster: &ClusterId) -> bool {
+    let mut watch = consul.watch(NodeServices::request(&address_index::node_name(cluster)));
+    let held = watch.next_good("the address book", |reply| NodeServices::read(reply.whole()?)).await;
+    !held.services.is_empty()
 }
 
 /// Watches one kind of config entry for what only Envoy can do.

@@ -44,6 +44,27 @@ pub struct ServiceListing {
     pub main: Option<WholeService>,
     #[serde(skip_serializing_if = "is_default")]
     pub includes_unready: bool,
+    /// The Service's `sessionAffinity`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub affinity_seconds: Option<u32>,
+    /// Whether the endpoints of its EndpointSlices can be asked for, which is never so in the address book.
+    #[serde(skip_serializing_if = "is_default")]
+    pub has_slices: bool,
+    /// Whether those endpoints differ with the caller's node.
+    #[serde(skip_serializing_if = "is_default")]
+    pub depends_on_node: bool,
+}
+
+impl ServiceListing {
+    /// The listing of a Service none of whose pods has a name in Consul.
+    pub fn without_names(service: &Service) -> Self {
+        Self {
+            path: service.metadata.path(),
+            includes_unready: service.spec.publish_not_ready_addresses,
+            affinity_seconds: service.affinity_seconds(),
+            ..Self::default()
+        }
+    }
 }
 
 /// Where a Service stands for a whole Consul service, with its traffic rules and its instances elsewhere.
@@ -51,6 +72,34 @@ pub struct ServiceListing {
 pub struct WholeService {
     pub name: String,
     pub ports: BTreeSet<u16>,
+}
+
+impl WholeService {
+    /// What a Service without pods stands for, so that its calls can still fail over or be redirected.
+    ///
+    /// `last` is what it stood for while it had pods. Where that is not known, its name is the one that Consul's table
+    /// of virtual IPs gives its cluster IP, or else its own, if `has_traffic_rules` under that name.
+    pub fn without_pods(
+        service: &Service,
+        last: Option<&Self>,
+        name_in_table: Option<&str>,
+        has_traffic_rules: bool,
+    ) -> Option<Self> {
+        if service.is_ignored() {
+            return None;
+        }
+        if let Some(last) = last {
+            return Some(last.clone());
+        }
+        let name = match name_in_table {
+            Some(name) => name,
+            None if has_traffic_rules => service.name(),
+            None => return None,
+        };
+        // No pod says which port is the registered one. A pod's first port is that by default.
+        let first_port = service.tcp_ports().next()?;
+        Some(Self { name: name.into(), ports: [first_port.port].into() })
+    }
 }
 
 /// The cluster IP among an instance's tagged addresses, and the Consul name that Envoys take it to stand for.
@@ -193,12 +242,12 @@ impl Listing {
         if !is_served_by_the_mesh(selected) && !has_their_pods_elsewhere {
             return Self::OutsideMesh;
         }
-        Self::Service(Box::new(ServiceListing {
-            path: service.metadata.path(),
-            names,
-            main: registered_ports.of_the_only_name(),
-            includes_unready: service.spec.publish_not_ready_addresses,
-        }))
+        let main = registered_ports.of_the_only_name();
+        Self::Service(Box::new(ServiceListing { names, main, ..ServiceListing::without_names(service) }))
+    }
+
+    pub fn is_meshed_pod(&self) -> bool {
+        matches!(self, Self::Pod { .. } | Self::Closed)
     }
 
     /// For a pod's listing: the name that answers on `port`, and how to get there.

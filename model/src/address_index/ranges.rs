@@ -1,11 +1,17 @@
 //! Which addresses are the cluster's.
 
-use std::net::IpAddr;
+use std::{
+    collections::BTreeSet,
+    net::{IpAddr, SocketAddr},
+};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-/// With at most this many ranges of each kind, both kinds fit an entry's meta.
+use super::kube_proxy::ExternalAddress;
+use crate::text::json::is_default;
+
+/// With at most this many ranges of each kind, they fit an entry's meta.
 const MAX_RANGES: usize = 256;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -15,6 +21,14 @@ pub struct Ranges {
     own: Vec<IpNet>,
     /// These hold pods that lie in no known range, and perhaps other hosts.
     shared: Vec<IpNet>,
+    /// The operator has said that these hold no pod and no Service, even where they lie in one of the others.
+    #[serde(skip_serializing_if = "is_default")]
+    outside: Vec<IpNet>,
+    /// The node ports and the external addresses of Services in the mesh. The address book has neither.
+    #[serde(skip_serializing_if = "is_default")]
+    node_ports: BTreeSet<u16>,
+    #[serde(skip_serializing_if = "is_default")]
+    external: BTreeSet<IpAddr>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,7 +61,29 @@ impl Ranges {
             let doubled = shared.iter().map(|range| range.supernet().unwrap_or(*range)).collect();
             shared = IpNet::aggregate(&doubled);
         }
-        Self { own, shared }
+        Self { own, shared, ..Self::default() }
+    }
+
+    pub fn leave_out(&mut self, outside: &[IpNet]) {
+        self.outside = IpNet::aggregate(&outside.to_vec());
+        self.outside.truncate(MAX_RANGES);
+    }
+
+    pub fn add_external(&mut self, external: &ExternalAddress) {
+        match external.address {
+            Some(address) => self.external.insert(address),
+            None => self.node_ports.insert(external.port),
+        };
+    }
+
+    /// Whether `dialled` may be an external address of a Service in the mesh.
+    pub fn may_be_external_address(&self, dialled: SocketAddr) -> bool {
+        self.node_ports.contains(&dialled.port()) || self.external.contains(&dialled.ip())
+    }
+
+    /// Whether these ranges must be worked out again now that the address index lists `address`.
+    pub fn lack(&self, address: IpAddr) -> bool {
+        !contains(&self.own, address) && !contains(&self.shared, address)
     }
 
     /// The smallest range of each family that holds all `cluster_ips`, for an API server that does not tell its
@@ -68,19 +104,15 @@ impl Ranges {
     }
 
     pub fn scope(&self, address: IpAddr) -> Scope {
-        if contains(&self.own, address) {
+        if contains(&self.outside, address) {
+            Scope::Outside
+        } else if contains(&self.own, address) {
             Scope::Own
         } else if contains(&self.shared, address) {
             Scope::Shared
         } else {
             Scope::Outside
         }
-    }
-
-    /// Refuses every address that is not listed. That is for when the address index has gone from Consul, so that what it
-    /// lacks says nothing.
-    pub fn distrust(&mut self) {
-        self.own.append(&mut self.shared);
     }
 }
 

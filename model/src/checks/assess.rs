@@ -25,6 +25,7 @@ pub struct Assessment {
     pub identity: Vec<String>,
     pub has_envoy: bool,
     pub is_redirected: bool,
+    pub is_permissive: bool,
     pub findings: Vec<Finding>,
 }
 
@@ -55,6 +56,7 @@ pub fn workload<'a>(
         identity: Vec::new(),
         has_envoy: false,
         is_redirected: false,
+        is_permissive: false,
         findings: Vec::new(),
     };
     for pod in workload.pods() {
@@ -80,6 +82,7 @@ impl Assessment {
     fn add_accepted(&mut self, Accepted { identity, settings, mut warnings }: Accepted) {
         self.has_envoy = settings.dataplane.is_some();
         self.is_redirected = settings.redirect.is_some();
+        self.is_permissive = settings.is_permissive();
         for name in identity.names() {
             if !self.identity.contains(&name) {
                 self.identity.push(name);

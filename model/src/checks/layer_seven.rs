@@ -1,5 +1,5 @@
 //! What asks for more than the layer-4 sidecar does: Consul's config entries, the custom resources that stand for
-//! them, and upstreams.
+//! them, and upstreams. The `mesh` entry's ban on permissive pods is reported in the same way.
 
 use serde_json::Value;
 
@@ -8,6 +8,7 @@ use crate::{
     contract::keys,
     finding::{Code, Finding, Place},
     kubernetes::{Meta, Pod, workload::Api},
+    routing::mesh_entry::MeshEntry,
     text::quoting::quoted,
 };
 
@@ -26,13 +27,16 @@ impl EntryKind {
 }
 
 /// The kinds that can ask for more than layer 4.
-pub const KINDS: [EntryKind; 5] = [
+pub const KINDS: [EntryKind; 6] = [
     EntryKind::new("service-router", "ServiceRouter", "servicerouters"),
     EntryKind::new("service-resolver", "ServiceResolver", "serviceresolvers"),
     EntryKind::new("service-intentions", "ServiceIntentions", "serviceintentions"),
     EntryKind::new("service-defaults", "ServiceDefaults", "servicedefaults"),
     EntryKind::new("proxy-defaults", "ProxyDefaults", "proxydefaults"),
+    EntryKind::new("mesh", MESH, "meshes"),
 ];
+
+pub const MESH: &str = "Mesh";
 
 /// A config entry that only Envoy can obey in full.
 #[derive(Clone, Debug, PartialEq)]
@@ -49,6 +53,15 @@ enum Concerns {
     Service,
     ServiceAndCallers,
     CallersInOtherDatacenters,
+    PermissivePods,
+}
+
+/// A pod with the layer-4 sidecar.
+pub struct Sidecar<'a> {
+    pub pod: &'a Pod,
+    /// Its names in Consul.
+    pub identity: &'a [String],
+    pub is_permissive: bool,
 }
 
 /// The first field, at any depth, that has one of `names` and holds something. Case is ignored, as Consul's entries and
@@ -84,7 +97,35 @@ fn use_envoy(whom: &str) -> String {
 
 impl Demand {
     /// `body` is a config entry, or a resource's spec.
-    pub fn of(kind: &str, name: &str, body: &Value) -> Option<Self> {
+    pub fn all_of(kind: &str, name: &str, body: &Value) -> Vec<Self> {
+        if kind == MESH { Self::of_mesh(body) } else { Self::of(kind, name, body).into_iter().collect() }
+    }
+
+    fn of_mesh(body: &Value) -> Vec<Self> {
+        let Ok(mesh) = serde_json::from_value::<MeshEntry>(body.clone()) else { return Vec::new() };
+        let needs_envoy = |effect: &str| {
+            let message = format!("the mesh entry needs Envoy: the layer-4 sidecar {effect}");
+            let finding = Finding::new(Code::NeedsDataplane, message, use_envoy("this pod"));
+            Self { service: None, concerns: Concerns::Service, finding }
+        };
+        let mut demands = Vec::new();
+        for (direction, limits) in [("incoming", &mesh.tls.incoming), ("outgoing", &mesh.tls.outgoing)] {
+            if !limits.can_be_met() {
+                demands.push(needs_envoy(&format!(
+                    "has only TLS 1.3, and TLS 1.2 with AES-GCM or ChaCha20, so it refuses all {direction} calls"
+                )));
+            }
+        }
+        if find(body, &["sanitizeXForwardedClientCert"]).is_some_and(|sanitizes| *sanitizes == true) {
+            demands.push(needs_envoy("leaves a caller's x-forwarded-client-cert header as it is"));
+        }
+        if !mesh.allows_permissive {
+            demands.push(Self { service: None, concerns: Concerns::PermissivePods, finding: permissive_not_allowed() });
+        }
+        demands
+    }
+
+    fn of(kind: &str, name: &str, body: &Value) -> Option<Self> {
         let has = |names: &[&str]| find(body, names).is_some();
         let (concerns, effect) = match kind {
             "ServiceRouter" => (Concerns::ServiceAndCallers, "follows only its default route"),
@@ -116,10 +157,12 @@ impl Demand {
         Some(Self { service, concerns, finding })
     }
 
-    pub fn of_resource(kind: &str, meta: &Meta, object: &Value) -> Option<Self> {
-        let mut demand = Self::of(kind, &meta.name, &object["spec"])?;
-        demand.finding.places.push(Place::object(kind, meta, "/spec"));
-        Some(demand)
+    pub fn all_of_resource(kind: &str, meta: &Meta, object: &Value) -> Vec<Self> {
+        let mut demands = Self::all_of(kind, &meta.name, &object["spec"]);
+        for demand in &mut demands {
+            demand.finding.places.push(Place::object(kind, meta, "/spec"));
+        }
+        demands
     }
 
     fn is_about(&self, name: &str) -> bool {
@@ -129,21 +172,32 @@ impl Demand {
         }
     }
 
-    fn concerns_pod(&self, identity: &[String], upstreams: &[Declared]) -> bool {
-        let is_the_service = identity.iter().any(|name| self.is_about(name));
+    fn concerns_pod(&self, sidecar: &Sidecar<'_>, upstreams: &[Declared]) -> bool {
+        let is_the_service = sidecar.identity.iter().any(|name| self.is_about(name));
         let mut calls = upstreams.iter().filter(|declared| self.is_about(&declared.upstream.destination_name));
         match self.concerns {
             Concerns::Service => is_the_service,
+            Concerns::PermissivePods => sidecar.is_permissive,
             Concerns::ServiceAndCallers => is_the_service || calls.next().is_some(),
             Concerns::CallersInOtherDatacenters => calls.any(|declared| !declared.upstream.datacenter.is_empty()),
         }
     }
 }
 
-/// The findings for a pod with the layer-4 sidecar, whose names in Consul are `identity`.
-pub fn on_pod<'a>(pod: &Pod, identity: &[String], demands: impl Iterator<Item = &'a Demand>) -> Vec<Finding> {
-    let upstreams = upstreams::of(pod);
-    let concerned = demands.filter(|demand| demand.concerns_pod(identity, &upstreams));
+fn permissive_not_allowed() -> Finding {
+    let key = keys::MUTUAL_TLS;
+    let message = format!(
+        "{key} lets callers without a certificate into this pod, though Consul's mesh entry does not allow that"
+    );
+    let fix = format!(
+        "set AllowEnablingPermissiveMutualTLS in the mesh entry (Consul 1.16 or later), or use the annotation:\n  {key}: \"strict\""
+    );
+    Finding::new(Code::PermissiveNotAllowed, message, fix)
+}
+
+pub fn on_pod<'a>(sidecar: &Sidecar<'_>, demands: impl Iterator<Item = &'a Demand>) -> Vec<Finding> {
+    let upstreams = upstreams::of(sidecar.pod);
+    let concerned = demands.filter(|demand| demand.concerns_pod(sidecar, &upstreams));
     let mut findings: Vec<Finding> = concerned.map(|demand| demand.finding.clone()).collect();
     findings.sort_by(|left, right| left.message.cmp(&right.message));
     findings

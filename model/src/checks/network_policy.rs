@@ -7,14 +7,17 @@ use serde::{Deserialize, de::IgnoredAny};
 use super::assess::Assessment;
 use crate::{
     config::{Config, LeafSource},
-    contract::{injected_pod::PUBLIC_PORT, keys},
+    contract::{
+        injected_pod::{DISCOVERY_PORT, PUBLIC_PORT},
+        keys,
+    },
     finding::{Code, Finding, Place},
     kubernetes::{Meta, Pod, PortRef, Protocol, selector::Selector},
     text::value,
 };
 
-/// A rule for DNS, or for one of Consul's usual ports, is not there for calls to other pods.
-const INFRASTRUCTURE: [u16; 9] = [53, 8300, 8301, 8302, 8500, 8501, 8502, 8503, 8600];
+/// A rule for DNS, for the discovery stream, or for one of Consul's usual ports, is not there for calls to other pods.
+const INFRASTRUCTURE: [u16; 10] = [53, DISCOVERY_PORT, 8300, 8301, 8302, 8500, 8501, 8502, 8503, 8600];
 /// Nor is a rule for these ports toward anywhere, which is for the internet or the API server.
 const HTTPS: [u16; 2] = [443, 6443];
 
@@ -200,11 +203,16 @@ pub fn shut_out(pod: &Pod, assessment: &Assessment, candidates: &[&NetworkPolicy
     let consul_ports = consul_ports(config, assessment.has_envoy);
     let consul_is_elsewhere = pod.metadata.namespace != config.consul.namespace;
     findings.extend(egress.check(&consul_ports, consul_is_elsewhere, "the way to Consul"));
-
     let lists_upstreams = pod.metadata.annotation(keys::UPSTREAMS).is_some();
     let calls_transparently = assessment.is_redirected && egress.rules().any(|rule| rule.is_for_calls(&consul_ports));
     if lists_upstreams || calls_transparently {
         findings.extend(egress.check(&[PUBLIC_PORT].into(), false, "the way to the upstreams' sidecars"));
+    }
+
+    // Without the stream, a redirected pod cannot tell what stands behind the addresses that it may call.
+    let may_call_pods = calls_transparently || (assessment.is_redirected && egress.rules().any(|rule| rule.ports.is_empty()));
+    if may_call_pods && !assessment.has_envoy {
+        findings.extend(egress.check(&[DISCOVERY_PORT].into(), true, "the way to Moorline's discovery stream"));
     }
     findings
 }

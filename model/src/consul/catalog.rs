@@ -48,6 +48,8 @@ pub mod tagged {
     pub const CLUSTER_IP: &str = "virtual";
     /// The address that Consul itself allocates to a service, and writes here.
     pub const VIRTUAL_IP: &str = "consul-virtual";
+    /// The address for callers in other datacenters.
+    pub const WAN: &str = "wan";
 }
 
 /// The JSON of `value`, cut into numbered meta pairs.

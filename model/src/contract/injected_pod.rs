@@ -37,6 +37,11 @@ pub const CA_FILE: &str = "consul-ca.pem";
 pub const PROXY_ID_FILE: &str = "proxyid";
 /// The pod's proxy registrations, so that a restarted sidecar needs no catalog entry.
 pub const PROXIES_FILE: &str = "proxies.json";
+/// The cluster's ranges as the sidecar last had them, so that one that restarts without a stream can still call outside.
+pub const RANGES_FILE: &str = "ranges.json";
+
+/// The port of the discovery stream, on Moorline's Service and on its pods.
+pub const DISCOVERY_PORT: u16 = 8444;
 
 /// The public listener of a pod's first service. Each further service takes the next port. All of these ports are
 /// consul-k8s's, so that users' NetworkPolicies keep working.
@@ -47,6 +52,9 @@ pub const DNS_PORT: u16 = 8600;
 pub const LIFECYCLE_PORT: u16 = 20600;
 pub const STARTUP_PATH: &str = "/graceful_startup";
 pub const SHUTDOWN_PATH: &str = "/graceful_shutdown";
+/// On the lifecycle port, the sidecar answers this path with the word below, or with why it has no discovery stream.
+pub const STREAM_PATH: &str = "/moorline/stream";
+pub const STREAM_IS_UP: &str = "up";
 /// How long connect-init waits, and for how long once it has found a conflict.
 pub const WAIT_SECONDS: u32 = 120;
 pub const CONFLICT_GRACE_SECONDS: u32 = 10;
@@ -68,6 +76,7 @@ pub mod env {
     pub const NODE_NAME: &str = "NODE_NAME";
     pub const SERVICE_ACCOUNT: &str = "SERVICE_ACCOUNT";
     pub const CLUSTER: &str = "MOORLINE_CLUSTER";
+    pub const DISCOVERY: &str = "MOORLINE_DISCOVERY";
     pub const DATA_DIRECTORY: &str = "MOORLINE_DATA_DIR";
     pub const TERMINATION_LOG: &str = "MOORLINE_TERMINATION_LOG";
     pub const TIMEOUT: &str = "MOORLINE_TIMEOUT_SECONDS";

@@ -89,6 +89,7 @@ keys! { "moorline.dev/":
     SIDECAR = "sidecar",
     EXPOSED_PATHS = "exposed-paths",
     CLUSTER = "cluster",
+    DISCOVERY = "discovery",
     REGISTERED = "registered",
 }
 
@@ -179,6 +180,7 @@ pub const ON_PODS: &[&str] = &[
     SIDECAR,
     EXPOSED_PATHS,
     CLUSTER,
+    DISCOVERY,
 ];
 
 /// The keys that Moorline reads only on a pod with consul-dataplane.

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::injected_pod::{DNS_PORT, INIT_UID, OUTBOUND_PORT, PUBLIC_PORT, SIDECAR_UID};
+use crate::text::json::is_default;
 
 /// A range of ports or of user ids, with both ends included.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -70,6 +71,9 @@ pub struct Redirect {
     pub dns_on_loopback: bool,
     /// Whether callers without a certificate are let in.
     pub is_permissive: bool,
+    /// Whether the pod has asked for `strict`, which holds even where Consul's `MutualTLSMode` is permissive.
+    #[serde(skip_serializing_if = "is_default")]
+    pub is_strict: bool,
     pub mesh_destinations_only: bool,
 }
 

@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 pub const BLOCKED_SERVICE: &str = "moorline-blocked";
 /// The stem of the services that hold the address index.
 pub const ADDRESS_INDEX_SERVICE: &str = "moorline-addresses";
+/// The name in the certificate of the discovery stream's server. No login can yield a token for a name with a colon,
+/// because Consul refuses it as a service identity, and no pod can claim one.
+pub const DISCOVERY_SERVICE: &str = "moorline:discovery";
 pub const PROXY_SUFFIX: &str = "-sidecar-proxy";
 /// No longer name could be looked up in DNS.
 const MAX_LENGTH: usize = 255;

@@ -1,5 +1,7 @@
 //! A Kubernetes node, trimmed to the fields that the rules read.
 
+use std::net::IpAddr;
+
 use ipnet::IpNet;
 use serde::Deserialize;
 
@@ -42,6 +44,14 @@ impl Node {
             && self.metadata.labels == other.metadata.labels
             && self.spec == other.spec
             && self.status.addresses == other.status.addresses
+    }
+
+    pub fn zone(&self) -> Option<&str> {
+        self.metadata.label("topology.kubernetes.io/zone")
+    }
+
+    pub fn has_address(&self, address: IpAddr) -> bool {
+        self.status.addresses.iter().any(|own| own.address.parse() == Ok(address))
     }
 
     pub fn is_ready(&self) -> bool {

@@ -233,6 +233,22 @@ impl Pod {
         self.has_init_container(injected_pod::SIDECAR_CONTAINER)
     }
 
+    /// Whether its sidecar knows where to ask for a discovery stream. Those of the first release do not.
+    pub fn knows_the_stream(&self) -> bool {
+        self.has_layer_four_sidecar() && self.metadata.annotation(keys::DISCOVERY).is_some()
+    }
+
+    /// Whether its sidecar can look an address up only in the address book.
+    pub fn needs_the_address_book(&self) -> bool {
+        self.has_layer_four_sidecar() && self.is_redirected() && !self.knows_the_stream()
+    }
+
+    /// Whether its sidecar has started and is not stopping, and so should have a discovery stream.
+    pub fn should_have_a_stream(&self) -> bool {
+        let is_running = self.has_true_condition("Initialized") && !self.has_ended();
+        self.knows_the_stream() && is_running && self.metadata.deletion_timestamp.is_none()
+    }
+
     /// Whether it was injected with redirection. consul-k8s's CNI plugin moves the mark on as it works.
     pub fn is_redirected(&self) -> bool {
         matches!(self.metadata.annotation(keys::REDIRECT_STATUS), Some("enabled" | "waiting" | "complete"))

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use serde::Deserialize;
 
-use super::{Labels, Meta, Pod, PortRef, Protocol};
+use super::{Labels, Meta, Named, Pod, PortRef, Protocol};
 use crate::{contract::keys, text::value};
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
@@ -33,6 +33,8 @@ pub struct LoadBalancer {
 pub struct Ingress {
     pub ip: String,
     pub hostname: String,
+    #[serde(rename = "ipMode")]
+    pub ip_mode: String,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
@@ -51,7 +53,27 @@ pub struct ServiceSpec {
     pub external_ips: Vec<String>,
     pub external_name: String,
     pub ip_families: Vec<String>,
+    pub session_affinity: String,
+    pub session_affinity_config: SessionAffinityConfig,
+    pub internal_traffic_policy: String,
+    pub load_balancer_source_ranges: Vec<String>,
 }
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default)]
+pub struct SessionAffinityConfig {
+    #[serde(rename = "clientIP")]
+    pub client_ip: ClientIpConfig,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ClientIpConfig {
+    pub timeout_seconds: Option<u32>,
+}
+
+/// This is Kubernetes' default for `sessionAffinityConfig`.
+const AFFINITY_SECONDS: u32 = 3 * 60 * 60;
 
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq)]
 pub enum ServiceType {
@@ -115,6 +137,14 @@ impl Service {
         all.filter_map(|address| address.parse().ok())
     }
 
+    /// For how long after its last connection a caller is sent to the same endpoint, if the Service asks for that.
+    pub fn affinity_seconds(&self) -> Option<u32> {
+        if self.spec.session_affinity != "ClientIP" {
+            return None;
+        }
+        Some(self.spec.session_affinity_config.client_ip.timeout_seconds.unwrap_or(AFFINITY_SECONDS))
+    }
+
     pub fn tcp_ports(&self) -> impl Iterator<Item = &ServicePort> {
         self.spec.ports.iter().filter(|port| port.protocol == Protocol::Tcp)
     }
@@ -167,6 +197,15 @@ pub struct Endpoint {
     pub node_name: String,
     pub zone: String,
     pub target_ref: Reference,
+    pub hints: Hints,
+}
+
+/// The callers that should prefer an endpoint. Kubernetes writes these for a Service's `trafficDistribution`.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Hints {
+    pub for_zones: Vec<Named>,
+    pub for_nodes: Vec<Named>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
@@ -189,9 +228,19 @@ impl EndpointSlice {
     pub fn service(&self) -> Option<&str> {
         self.metadata.label("kubernetes.io/service-name")
     }
+
+    /// Whether Kubernetes has made it from its Service's selector.
+    pub fn follows_a_selector(&self) -> bool {
+        self.metadata.label("endpointslice.kubernetes.io/managed-by") == Some("endpointslice-controller.k8s.io")
+    }
 }
 
 impl Endpoint {
+    /// kube-proxy uses only the first of an endpoint's addresses.
+    pub fn address(&self) -> Option<IpAddr> {
+        self.addresses.first()?.parse().ok()
+    }
+
     /// `ready` alone is always true under `publishNotReadyAddresses`. Unset counts as ready, as in Kubernetes.
     pub fn is_ready(&self) -> bool {
         let EndpointConditions { ready, serving, terminating } = self.conditions;

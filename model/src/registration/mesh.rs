@@ -199,7 +199,7 @@ fn with_pod_name(text: &str, pod: &Pod) -> String {
 
 fn locality_of(node: &Node) -> Option<Locality> {
     let region = node.metadata.label("topology.kubernetes.io/region")?;
-    let zone = node.metadata.label("topology.kubernetes.io/zone").unwrap_or_default();
+    let zone = node.zone().unwrap_or_default();
     Some(Locality { region: region.into(), zone: zone.into() })
 }
 

@@ -15,7 +15,8 @@ use crate::{
 /// The port map stands under this key in a proxy's `Config`, which unlike meta has room for any number of Services.
 const CONFIG_KEY: &str = "moorline_reach";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum DialPort {
     /// The proxy's own port, with mTLS.
     Mesh(u16),
@@ -58,7 +59,7 @@ impl OtherPorts {
 }
 
 /// A proxy's port, and the app's port behind it.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ProxyPorts {
     pub public: u16,
     pub registered: u16,

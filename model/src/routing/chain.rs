@@ -1,8 +1,11 @@
 //! Consul's discovery chain, followed as far as layer 4 can.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::{consul::upstream::MeshGateway, text::json::or_default};
@@ -20,6 +23,11 @@ pub struct Chain {
     nodes: BTreeMap<String, Node>,
     #[serde(deserialize_with = "or_default")]
     targets: BTreeMap<String, CompiledTarget>,
+    /// Servers list these two from 1.16 on. Consul allocates the first, and controllers assign cluster IPs as the second.
+    #[serde(rename = "AutoVirtualIPs", deserialize_with = "or_default")]
+    allocated_addresses: Vec<String>,
+    #[serde(rename = "ManualVirtualIPs", deserialize_with = "or_default")]
+    assigned_addresses: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -65,7 +73,7 @@ struct CompiledTarget {
     subset: Subset,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub struct Subset {
     pub filter: String,
@@ -73,7 +81,8 @@ pub struct Subset {
 }
 
 /// A set of instances.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Target {
     pub service: String,
     /// This is empty for our own datacenter.
@@ -98,6 +107,8 @@ pub struct TrafficRules {
     pub branches: Vec<Branch>,
     /// What only Envoy can do, and what becomes of it.
     pub unmet: BTreeSet<&'static str>,
+    /// The addresses that Consul has allocated to the service. It has them even while it has no instance.
+    pub virtual_ips: Vec<IpAddr>,
 }
 
 /// One leg of a splitter, or the whole of a chain without one.
@@ -130,8 +141,17 @@ impl TrafficRules {
 }
 
 impl Chain {
+    pub fn virtual_ips(&self) -> Vec<IpAddr> {
+        self.allocated_addresses.iter().filter_map(|text| text.parse().ok()).collect()
+    }
+
+    /// The cluster IPs that stand for the service. They may be any cluster's.
+    pub fn cluster_ips(&self) -> Vec<IpAddr> {
+        self.assigned_addresses.iter().filter_map(|text| text.parse().ok()).collect()
+    }
+
     pub fn traffic_rules(&self, own_datacenter: &str) -> TrafficRules {
-        let mut rules = TrafficRules::default();
+        let mut rules = TrafficRules { virtual_ips: self.virtual_ips(), ..TrafficRules::default() };
         self.follow(&self.start_node, 1.0, MAX_DEPTH, own_datacenter, &mut rules);
         rules
     }

@@ -1,10 +1,10 @@
-//! The loopback endpoint that tells when the sidecar is up, and the hook that waits on it.
+//! The loopback endpoint that tells when the sidecar is up and whether it has its stream, and the hook that waits on it.
 
 use std::{io, net::Ipv4Addr, time::Duration};
 
 use anyhow::bail;
 use http::StatusCode;
-use moorline_model::contract::injected_pod::SIDECAR_CONTAINER;
+use moorline_model::contract::injected_pod::{SIDECAR_CONTAINER, STREAM_IS_UP, STREAM_PATH};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
@@ -13,7 +13,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::server;
-use crate::{config::Lifecycle, net::connections, tasks::BackgroundTasks};
+use crate::{config::Lifecycle, discovery, net::connections, tasks::BackgroundTasks};
 
 /// The kubelet does nothing else for the pod while the hook runs, not even delete it, so the hook must give up.
 const STARTUP_TIMEOUT: Duration = Duration::from_secs(30);
@@ -38,6 +38,8 @@ async fn answer(path: String, lifecycle: Lifecycle, started: CancellationToken) 
         // Jobs that were written for consul-dataplane call this when they are done. It does nothing, because the
         // kubelet ends a native sidecar after the app, and would only restart one that left sooner.
         (StatusCode::OK, String::new())
+    } else if path == STREAM_PATH {
+        (StatusCode::OK, discovery::why_there_is_no_stream().unwrap_or_else(|| STREAM_IS_UP.into()))
     } else {
         server::NOT_FOUND
     }

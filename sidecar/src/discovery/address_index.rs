@@ -1,56 +1,98 @@
-//! Looks addresses up in the controller's address index.
+//! Looks up what stands behind the address that the app has dialled.
 
-use std::{net::IpAddr, sync::Arc, time::Duration};
+use std::{
+    net::{IpAddr, SocketAddr},
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use anyhow::{Context, bail};
-use moorline_consul::{
-    Client, Reply,
-    catalog::{self, Health},
+use moorline_model::address_index::{Listing, Ranges, Scope};
+use moorline_stream::{
+    key::{ClusterKey, Key},
+    wire,
 };
-use moorline_model::{
-    address_index::{self, Listing, Page, Part, Ranges, Scope},
-    consul::catalog::ClusterId,
+use tokio::time::Instant;
+
+use super::{
+    Discovery, Keep,
+    watched::{LOOKUP, Watched},
 };
-use tokio::time::{Instant, sleep};
+use crate::tasks::BackgroundTasks;
 
-use super::watches::{self, LOOKUP, Sender, Watched, Watches};
-
-/// Each page's watch holds one of the 200 connections that Consul allows one client.
-const MAX_PAGES: usize = 40;
-/// A page's watch also wakes for the other pages under its service name, so it pauses this long between answers.
-const PACE: Duration = Duration::from_millis(50);
+/// A sidecar that cannot learn the ranges starts without them after this time, as its listed upstreams need none.
+const RANGES_WAIT: Duration = Duration::from_secs(5);
 
 pub struct AddressIndex {
-    consul: Client,
-    cluster: ClusterId,
-    ranges: Watched<Arc<Ranges>>,
-    pages: Watches<Part, Arc<Page>>,
+    discovery: Discovery,
+    ranges: Watched<Ranges>,
+}
+
+/// What the app has dialled.
+pub struct Found {
+    /// This is a Service's cluster IP and port if the app has dialled one of its external addresses.
+    pub address: SocketAddr,
+    /// This is never [`Listing::Closed`].
+    pub listing: Listing,
+    pub is_external_address: bool,
 }
 
 impl AddressIndex {
-    /// Returns once the cluster's ranges are known.
-    pub async fn open(consul: Client, cluster: ClusterId) -> Self {
-        let watch = consul.watch(Health::of_address_index(Part::Ranges, &cluster));
-        let mut ranges = Watched::start(|sender| follow_ranges(watch, sender));
-        ranges.first().await;
-        Self { consul, cluster, ranges, pages: Watches::new(MAX_PAGES) }
+    /// `file` keeps the ranges from one run of the sidecar to the next.
+    pub fn open(discovery: Discovery, file: PathBuf, tasks: &mut BackgroundTasks) -> Self {
+        let key = Key::Cluster(ClusterKey::Ranges);
+        let ranges = discovery.subscriptions.get(key.clone(), Keep::Always);
+        if let Ok(saved) = std::fs::read(&file) {
+            discovery.subscriptions.restore(&key, &saved);
+        }
+        tasks.spawn(keep_saving(ranges.clone(), file));
+        Self { discovery, ranges }
     }
 
-    /// This never gives [`Listing::Closed`], and gives [`Listing::OutsideMesh`] only on the address index's word.
-    pub async fn look_up(&self, address: IpAddr) -> anyhow::Result<Listing> {
-        let scope = self.ranges.now().map_or(Scope::Own, |ranges| ranges.scope(address));
+    pub async fn await_ranges(&self) {
+        if self.ranges.clone().known_by(Instant::now() + RANGES_WAIT).await.is_none() {
+            tracing::error!("without a discovery stream or an address book, only the listed upstreams can be called");
+        }
+    }
+
+    /// This finds an address to be outside the mesh only on the address index's word.
+    pub async fn look_up(&self, dialled: SocketAddr) -> anyhow::Result<Found> {
+        let deadline = Instant::now() + LOOKUP;
+        let ranges = self.ranges.clone().known_by(deadline).await;
+        let ranges =
+            ranges.context("no discovery stream or address book has said which addresses are the cluster's")?;
+
+        let cluster_ip = if ranges.may_be_external_address(dialled) {
+            self.cluster_ip_behind(dialled, deadline).await
+        } else {
+            None
+        };
+        let address = cluster_ip.unwrap_or(dialled);
+        let listing = self.listing_of(address.ip(), ranges.scope(address.ip()), deadline).await?;
+        // Whatever is not meshed stays kube-proxy's business, at the address that the app has dialled.
+        if listing == Listing::OutsideMesh {
+            return Ok(Found { address: dialled, listing, is_external_address: false });
+        }
+        Ok(Found { address, listing, is_external_address: cluster_ip.is_some() })
+    }
+
+    async fn cluster_ip_behind(&self, dialled: SocketAddr, deadline: Instant) -> Option<SocketAddr> {
+        let key = Key::Cluster(ClusterKey::ExternalAddress(dialled));
+        *self.discovery.subscriptions.get::<Option<SocketAddr>>(key, Keep::WhileUsed).known_by(deadline).await?
+    }
+
+    async fn listing_of(&self, address: IpAddr, scope: Scope, deadline: Instant) -> anyhow::Result<Listing> {
         if scope == Scope::Outside {
             return Ok(Listing::OutsideMesh);
         }
-        let part = Part::Page(address_index::page_of(address));
-        let follow = |sender| follow_page(self.consul.watch(Health::of_address_index(part, &self.cluster)), sender);
         // A pod that has just started may be a moment ahead of its listing, so the call waits a little for that.
-        let is_settled = |page: &Arc<Page>| match page.get(&address) {
+        let is_settled = |listing: &Option<Listing>| match listing {
             Some(listing) => *listing != Listing::Closed,
             None => scope == Scope::Shared,
         };
-        let page = self.pages.get(&part, follow).until(Instant::now() + LOOKUP, is_settled).await;
-        match page.context("Consul has not said whether this address is in the mesh")?.get(&address) {
+        let mut watched = self.discovery.subscriptions.get(Key::Cluster(ClusterKey::Address(address)), Keep::WhileUsed);
+        let listing = watched.until(deadline, is_settled).await;
+        match &*listing.context("no discovery stream or address book has said whether this address is in the mesh")? {
             Some(Listing::Closed) => bail!("it is a meshed pod that is not registered yet"),
             Some(listing) => Ok(listing.clone()),
             None if scope == Scope::Shared => Ok(Listing::OutsideMesh),
@@ -59,31 +101,23 @@ impl AddressIndex {
     }
 }
 
-async fn follow_ranges(mut watch: moorline_consul::Watch, sender: Sender<Arc<Ranges>>) {
+async fn keep_saving(mut ranges: Watched<Ranges>, file: PathBuf) {
+    let mut saved = None;
     loop {
-        let listed: Option<Ranges> = watch.next_good("the cluster's ranges", catalog::address_index_part).await;
-        if listed.is_none() {
-            tracing::info!("waiting for Moorline's controller to write the address index");
+        let now = ranges.now();
+        if let Some(changed) = now.as_deref().filter(|now| saved.as_deref() != Some(*now))
+            && let Err(error) = save(changed, &file)
+        {
+            tracing::debug!(%error, "cannot save the cluster's ranges");
         }
-        sender.send_modify(|known| match listed {
-            Some(ranges) => *known = Some(ranges.into()),
-            None => {
-                if let Some(known) = known {
-                    Arc::make_mut(known).distrust();
-                }
-            }
-        });
+        saved = now;
+        ranges.changed().await;
     }
 }
 
-async fn follow_page(mut watch: moorline_consul::Watch, sender: Sender<Arc<Page>>) {
-    // The page is read as a list of one or none, so that it is held back like any other list that vanishes.
-    let read = |reply: &Reply| catalog::address_index_part::<Page>(reply).map(Vec::from_iter);
-    let mut had_any = false;
-    loop {
-        let page = watches::next_lasting(&mut watch, "the address index", read, had_any).await.pop();
-        had_any = page.is_some();
-        sender.send_replace(Some(page.unwrap_or_default().into()));
-        sleep(PACE).await;
-    }
+/// The file is replaced whole, so that a crash cannot leave half of it.
+fn save(ranges: &Ranges, file: &Path) -> std::io::Result<()> {
+    let unfinished = file.with_extension("new");
+    std::fs::write(&unfinished, wire::to_json(ranges))?;
+    std::fs::rename(unfinished, file)
 }

@@ -155,10 +155,8 @@ enum Held {
 
 impl Connections {
     pub fn new() -> Arc<Self> {
-        use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-        // Each connection takes two file descriptors, and the usual soft limit is 1,024.
-        let maximum = getrlimit(Resource::Nofile).maximum;
-        let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+        // Each connection takes two file descriptors.
+        moorline_process::raise_descriptor_limit();
         Arc::default()
     }
 

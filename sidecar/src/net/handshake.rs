@@ -12,7 +12,7 @@ use super::tls_stream::{ClientStream, ServerStream, TlsStream};
 
 /// Gives the stream with its caller.
 pub async fn accept(identity: &TlsIdentity, stream: TcpStream) -> anyhow::Result<(ServerStream, SpiffeId)> {
-    let stream = TlsStream::handshake(stream, UnbufferedServerConnection::new(identity.server.clone())?).await?;
+    let stream = TlsStream::handshake(stream, UnbufferedServerConnection::new(identity.server()?)?).await?;
     let caller = identity.peer(stream.state())?;
     Ok((stream, caller))
 }
@@ -25,7 +25,7 @@ pub async fn connect(
     expected: &SpiffeId,
 ) -> anyhow::Result<ClientStream> {
     let name = ServerName::try_from(expected.server_name()).unwrap_or_else(|_| address.ip().into());
-    let stream = TlsStream::handshake(stream, UnbufferedClientConnection::new(identity.client.clone(), name)?).await?;
+    let stream = TlsStream::handshake(stream, UnbufferedClientConnection::new(identity.client()?, name)?).await?;
     let server = identity.peer(stream.state())?;
     ensure!(server == *expected, "the server has the wrong identity: it is {server}, not {expected}");
     Ok(stream)

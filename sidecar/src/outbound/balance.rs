@@ -1,11 +1,18 @@
 //! The third stage of a call: which instances may take it, and in which order are they tried?
 
-use std::sync::{Arc, atomic::Ordering::Relaxed};
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::Relaxed},
+};
 
 use moorline_model::{consul::catalog::Status, registration::port_map::DialPort, routing::chain::Target};
+use moorline_stream::answer::{Endpoint, Host, SliceEndpoints};
 
-use super::destination::PortChoice;
-use crate::discovery::{Endpoint, Host, Instances};
+use super::destination::{PortChoice, ServicePort};
+use crate::{
+    discovery::values::{Endpoints, Instances},
+    metrics::NO_SERVICE,
+};
 
 /// The instances that Consul lists for one target.
 #[derive(Clone)]
@@ -21,79 +28,144 @@ pub struct Candidate<'a> {
     pub datacenter: &'a str,
     pub host: &'a Host,
     pub port: DialPort,
+    pub weight: u32,
 }
 
 pub struct BestInstances<'a> {
-    /// The status that all candidates have, or `None` if no instance may take the call.
-    pub status: Option<Status>,
+    /// Whether the candidates are on nodes that have gone silent, because no other instance may take the call.
+    pub are_last_resort: bool,
     pub candidates: Vec<Candidate<'a>>,
 }
 
-impl PortChoice {
+/// What decides which instances may take one call.
+pub struct Call {
+    pub ports: PortChoice,
+    /// The endpoints that kube-proxy has for this pod. They are read only if they depend on its node.
+    pub for_this_node: Option<Arc<Endpoints>>,
+}
+
+impl Call {
+    pub fn service_port(&self) -> Option<&ServicePort> {
+        match &self.ports {
+            PortChoice::BehindService(port) => Some(port),
+            PortChoice::Registered => None,
+        }
+    }
+
     /// `None` if this instance may not take the call.
     fn dial_port(&self, target: &Target, endpoint: &Endpoint) -> Option<DialPort> {
         let registered = DialPort::Mesh(endpoint.proxy_ports.public);
-        let Self::BehindService(service) = self else {
+        let Some(service) = self.service_port() else {
             return Some(registered);
         };
-        // The Service's selector decides only among this cluster's pods, and only if no traffic rule has chosen others.
-        if let Some(name) = &service.stands_for
-            && (endpoint.port_map.is_none() || !target.is_whole(name))
-        {
+        // The Service's own rules decide only among this cluster's pods, and only if no traffic rule has chosen others.
+        if service.stands_for.as_ref().is_some_and(|name| !target.is_whole(name)) {
             return Some(registered);
         }
-        endpoint.port_map.as_ref()?.dial_port(endpoint.proxy_ports, &service.service_path, service.port)
+        if self.for_this_node.as_ref().is_some_and(|endpoints| rules_out(&endpoints.listed, endpoint)) {
+            return None;
+        }
+        match &endpoint.port_map {
+            Some(port_map) => port_map.dial_port(endpoint.proxy_ports, &service.service_path, service.port),
+            None => service.stands_for.is_some().then_some(registered),
+        }
     }
 
     /// `None` if this instance is not ready for the call.
     fn status_of(&self, endpoint: &Endpoint) -> Option<Status> {
-        match self {
-            Self::BehindService(service) if service.includes_unready => endpoint.status.or(Some(Status::Passing)),
-            _ => endpoint.status,
+        let includes_unready = self.service_port().is_some_and(|service| service.includes_unready);
+        if endpoint.status.is_none() && includes_unready && endpoint.weight > 0 {
+            return Some(Status::Passing);
         }
+        endpoint.status
     }
 }
 
-/// The healthiest instances that may take a call, starting with the one whose turn it is.
-pub fn best_instances<'a>(pools: &'a [Pool<'_>], ports: &PortChoice) -> BestInstances<'a> {
-    let mut best = BestInstances { status: None, candidates: Vec::new() };
-    for Pool { target, instances } in pools {
-        for endpoint in &instances.endpoints {
-            let Some(status) = ports.status_of(endpoint) else { continue };
-            let Some(port) = ports.dial_port(target, endpoint) else { continue };
+/// Whether kube-proxy would keep this pod's calls from an instance, because of where the two run.
+fn rules_out(slices: &SliceEndpoints, instance: &Endpoint) -> bool {
+    let (Some(ruled_out), Host::Address(address)) = (&slices.ruled_out, &instance.host) else { return false };
+    // An instance without a port map may be on a VM, or one of consul-k8s's pods in this cluster.
+    if instance.port_map.is_none() {
+        return ruled_out.contains(address);
+    }
+    let mut chosen_pods = slices.endpoints.iter().filter_map(|endpoint| endpoint.pod.as_ref());
+    !chosen_pods.any(|pod| pod.first_address == *address)
+}
 
-            let is_healthier = best.status.is_none_or(|so_far| status < so_far);
-            if is_healthier {
-                best.status = Some(status);
-                best.candidates.clear();
-            }
-            if best.status == Some(status) {
-                let service = &instances.service;
-                let datacenter = &instances.datacenter;
-                best.candidates.push(Candidate { service, datacenter, host: &endpoint.host, port });
+/// The instances that may take a call, starting with the one that should.
+pub fn best_instances<'a>(pools: &'a [Pool<'_>], call: &Call) -> BestInstances<'a> {
+    let mut healthy = Vec::new();
+    let mut on_silent_nodes = Vec::new();
+    for Pool { target, instances } in pools {
+        let instances = &instances.listed;
+        for endpoint in &instances.endpoints {
+            let Some(status) = call.status_of(endpoint) else { continue };
+            let Some(port) = call.dial_port(target, endpoint) else { continue };
+            let candidate = Candidate {
+                service: &instances.service,
+                datacenter: &instances.datacenter,
+                host: &endpoint.host,
+                port,
+                weight: endpoint.weight,
+            };
+            match status {
+                Status::Passing | Status::Warning => healthy.push(candidate),
+                Status::Critical => on_silent_nodes.push(candidate),
             }
         }
     }
 
+    let are_last_resort = healthy.is_empty() && !on_silent_nodes.is_empty();
+    let mut candidates = if are_last_resort { on_silent_nodes } else { healthy };
     if let Some(first_pool) = pools.first() {
-        let turn = first_pool.instances.turn.fetch_add(1, Relaxed);
-        let count = best.candidates.len().max(1);
-        best.candidates.rotate_left(turn % count);
+        put_in_order(&mut candidates, &first_pool.instances.turn);
     }
-    best
+    BestInstances { are_last_resort, candidates }
+}
+
+/// The endpoints of a Service's slices that may take a call, starting with the one whose turn it is.
+pub fn slice_endpoints(endpoints: &Endpoints, may_call_outside: bool) -> Vec<Candidate<'_>> {
+    let mut candidates = Vec::new();
+    for endpoint in &endpoints.listed.endpoints {
+        let service = match &endpoint.pod {
+            Some(pod) => &pod.service,
+            None if may_call_outside => NO_SERVICE,
+            None => continue,
+        };
+        candidates.push(Candidate { service, datacenter: "", host: &endpoint.host, port: endpoint.port, weight: 1 });
+    }
+    put_in_order(&mut candidates, &endpoints.turn);
+    candidates
+}
+
+/// Instances of equal weight take turns. Among others, each is first with a chance in proportion to its weight.
+fn put_in_order(candidates: &mut [Candidate<'_>], turn: &AtomicUsize) {
+    let Some(first) = candidates.first() else { return };
+    if candidates.iter().all(|candidate| candidate.weight == first.weight) {
+        candidates.rotate_left(turn.fetch_add(1, Relaxed) % candidates.len());
+        return;
+    }
+    let total: u64 = candidates.iter().map(|candidate| u64::from(candidate.weight)).sum();
+    let mut left = fastrand::u64(..total);
+    for index in 0..candidates.len() {
+        match left.checked_sub(candidates[index].weight.into()) {
+            Some(rest) => left = rest,
+            None => return candidates.rotate_left(index),
+        }
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use moorline_model::registration::port_map::ProxyPorts;
+    use moorline_stream::answer;
     use serde_json::json;
 
     use super::*;
-    use crate::outbound::destination::ServicePort;
 
     fn endpoint(host: &str, status: Option<Status>) -> Endpoint {
         let proxy_ports = ProxyPorts { public: 20000, registered: 8080 };
-        Endpoint { host: Host::Name(host.into()), proxy_ports, status, virtual_ip: None, port_map: None }
+        Endpoint { host: Host::parse(host), proxy_ports, status, weight: 1, virtual_ip: None, port_map: None }
     }
 
     /// A passing pod of this cluster, which the Service at `service_path` selects.
@@ -103,12 +175,16 @@ mod tests {
     }
 
     fn pool(target: &Target, endpoints: Vec<Endpoint>) -> [Pool<'_>; 1] {
-        let instances = Instances { service: "api".into(), datacenter: String::new(), endpoints, turn: 0.into() };
-        [Pool { target, instances: instances.into() }]
+        let listed = answer::Instances { service: "api".into(), datacenter: String::new(), endpoints };
+        [Pool { target, instances: Instances { listed, turn: 0.into() }.into() }]
     }
 
     fn hosts(pools: &[Pool<'_>], ports: &PortChoice) -> Vec<String> {
-        best_instances(pools, ports).candidates.iter().map(|candidate| candidate.host.to_string()).collect()
+        hosts_for(pools, &Call { ports: ports.clone(), for_this_node: None })
+    }
+
+    fn hosts_for(pools: &[Pool<'_>], call: &Call) -> Vec<String> {
+        best_instances(pools, call).candidates.iter().map(|candidate| candidate.host.to_string()).collect()
     }
 
     fn port_80_of_api() -> ServicePort {
@@ -117,21 +193,54 @@ mod tests {
             port: 80,
             stands_for: Some("api".into()),
             includes_unready: false,
+            affinity_seconds: None,
+            slices: None,
         }
     }
 
     #[test]
-    fn the_healthiest_instances_take_turns() {
+    fn passing_instances_and_those_with_warnings_take_turns_before_any_on_a_silent_node() {
         let api = Target::whole("api");
-        let passing = Some(Status::Passing);
-        let warning = Some(Status::Warning);
-        let pools = pool(
-            &api,
-            vec![endpoint("w", warning), endpoint("a", passing), endpoint("x", None), endpoint("b", passing)],
-        );
+        let endpoints = vec![
+            endpoint("silent", Some(Status::Critical)),
+            endpoint("a", Some(Status::Passing)),
+            endpoint("unready", None),
+            endpoint("b", Some(Status::Warning)),
+        ];
+        let pools = pool(&api, endpoints);
 
         assert_eq!(hosts(&pools, &PortChoice::Registered), ["a", "b"]);
         assert_eq!(hosts(&pools, &PortChoice::Registered), ["b", "a"]);
+    }
+
+    #[test]
+    fn each_instance_gets_a_share_in_proportion_to_its_weight() {
+        let api = Target::whole("api");
+        let weighing = |host, weight| Endpoint { weight, ..endpoint(host, Some(Status::Passing)) };
+        let pools = pool(&api, vec![weighing("canary", 1), weighing("stable", 9)]);
+
+        fastrand::seed(1);
+        let to_the_canary = (0..10_000).filter(|_| hosts(&pools, &PortChoice::Registered)[0] == "canary").count();
+        assert!((900..=1100).contains(&to_the_canary), "{to_the_canary} of 10,000");
+    }
+
+    #[test]
+    fn a_services_traffic_policy_narrows_this_clusters_pods_but_not_the_vms() {
+        let api = Target::whole("api");
+        let [near, far, theirs_far, vm] = ["10.4.0.1", "10.4.1.1", "10.4.1.2", "192.0.2.1"];
+        let passing = Some(Status::Passing);
+        let instances = vec![
+            pod_behind(near, "shop/api"),
+            pod_behind(far, "shop/api"),
+            endpoint(theirs_far, passing),
+            endpoint(vm, passing),
+        ];
+        let chosen = json!({"host": near, "port": {"mesh": 20000}, "pod": {"service": "api", "first_address": near}});
+        let listed = serde_json::from_value(json!({"endpoints": [chosen], "ruled_out": [far, theirs_far]})).unwrap();
+
+        let for_this_node = Some(Arc::new(Endpoints { listed, turn: 0.into() }));
+        let call = Call { ports: PortChoice::BehindService(port_80_of_api()), for_this_node };
+        assert_eq!(hosts_for(&pool(&api, instances), &call), [near, vm]);
     }
 
     #[test]

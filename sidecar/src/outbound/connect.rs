@@ -5,11 +5,11 @@ use std::{io, net::SocketAddr, time::Duration};
 use anyhow::Context;
 use moorline_identity::TlsIdentity;
 use moorline_model::{consul::spiffe::SpiffeId, registration::port_map::DialPort};
+use moorline_stream::answer::Host;
 use tokio::{net::TcpStream, time::timeout};
 
 use super::balance::Candidate;
 use crate::{
-    discovery::Host,
     identity,
     metrics::{Failure, METRICS, Peer},
     net::{
@@ -102,7 +102,8 @@ mod tests {
         let api = Arc::new(handshake::tests::identity_of_api()?);
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
         let host = Host::Address(Ipv4Addr::LOCALHOST.into());
-        let candidate = Candidate { service, datacenter, host: &host, port: port(listener.local_addr()?.port()) };
+        let candidate =
+            Candidate { service, datacenter, host: &host, port: port(listener.local_addr()?.port()), weight: 1 };
 
         let (_, own_identity) = watch::channel(api.clone());
         tokio::spawn(async move { handshake::accept(&api, listener.accept().await?.0).await });

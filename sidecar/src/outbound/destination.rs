@@ -8,8 +8,9 @@ use moorline_model::{
     consul::upstream::{DestinationType, Upstream},
     registration::port_map::DialPort,
 };
+use moorline_stream::key::EndpointsKey;
 
-use crate::metrics::NO_SERVICE;
+use crate::{discovery::address_index::Found, metrics::NO_SERVICE};
 
 #[derive(Debug, PartialEq)]
 pub enum Destination {
@@ -69,6 +70,10 @@ pub struct ServicePort {
     pub stands_for: Option<String>,
     /// The Service's `publishNotReadyAddresses`.
     pub includes_unready: bool,
+    /// The Service's `sessionAffinity`.
+    pub affinity_seconds: Option<u32>,
+    /// How to ask for the endpoints in its slices. This is `None` if the Service is known from the address book.
+    pub slices: Option<EndpointsKey>,
 }
 
 impl Destination {
@@ -113,13 +118,19 @@ pub fn of_upstream(upstream: &Upstream) -> anyhow::Result<ServiceDestination> {
     })
 }
 
-/// The destination of a redirected call to `dialled`, of whose address the index says `listing`.
-pub fn of_address(dialled: SocketAddr, listing: Listing) -> anyhow::Result<Destination> {
+/// The destination of a redirected call, by a pod on `node`.
+pub fn of_address(found: Found, node: &str) -> anyhow::Result<Destination> {
+    let Found { address: dialled, listing, is_external_address } = found;
     let address = dialled.ip();
     match listing {
         Listing::OutsideMesh => Ok(Destination::OutsideMesh(dialled)),
         Listing::Virtual(name) => Ok(Destination::Service(ServiceDestination::VirtualIp { name, address })),
-        Listing::Service(service) => Ok(Destination::Service(of_service_port(*service, dialled.port()))),
+        Listing::Service(service) => {
+            let node = if service.depends_on_node { node } else { "" };
+            let key =
+                EndpointsKey { cluster_ip: dialled, node: node.into(), dials_external_address: is_external_address };
+            Ok(Destination::Service(of_service_port(*service, key)))
+        }
         Listing::Pod { .. } | Listing::Closed => {
             let found = listing.pod_dial_port(dialled.port());
             let (service, port) = found.context("this pod's proxy carries only its registered port")?;
@@ -128,7 +139,8 @@ pub fn of_address(dialled: SocketAddr, listing: Listing) -> anyhow::Result<Desti
     }
 }
 
-fn of_service_port(service: ServiceListing, port: u16) -> ServiceDestination {
+fn of_service_port(service: ServiceListing, key: EndpointsKey) -> ServiceDestination {
+    let port = key.cluster_ip.port();
     let stands_for = match service.main {
         Some(main) if main.ports.contains(&port) => Some(main.name),
         _ => None,
@@ -138,6 +150,8 @@ fn of_service_port(service: ServiceListing, port: u16) -> ServiceDestination {
         port,
         stands_for: stands_for.clone(),
         includes_unready: service.includes_unready,
+        affinity_seconds: service.affinity_seconds,
+        slices: service.has_slices.then_some(key),
     };
     match stands_for {
         Some(name) => {
@@ -154,7 +168,8 @@ mod tests {
     use super::*;
 
     fn called(address: &str, listing: Value) -> anyhow::Result<Destination> {
-        of_address(address.parse()?, serde_json::from_value(listing)?)
+        let listing = serde_json::from_value(listing)?;
+        of_address(Found { address: address.parse()?, listing, is_external_address: false }, "node")
     }
 
     #[test]

@@ -60,7 +60,9 @@ pub struct Transparent {
     pub outbound: Arc<Outbound>,
     pub consul: Client,
     pub name_server: Option<IpAddr>,
-    pub mesh_destinations_only: bool,
+    pub api_server: Option<SocketAddr>,
+    /// The name of this pod's node.
+    pub node: String,
 }
 
 impl Transparent {
@@ -100,9 +102,17 @@ impl Transparent {
         carry(app, &name, connection.with_context(|| dialled.to_string())).await;
     }
 
+    /// The name server, the API server and Consul need no look-up, so that a pod reaches them whatever is away.
     async fn find_destination(&self, dialled: SocketAddr) -> anyhow::Result<Destination> {
-        let listing = self.address_index.look_up(dialled.ip()).await?;
-        destination::of_address(dialled, listing)
+        if self.is_name_server(dialled) || self.api_server == Some(dialled) {
+            return Ok(Destination::OutsideMesh(dialled));
+        }
+        tokio::select! {
+            // Consul's name is resolved only while the look-up has no answer.
+            biased;
+            found = self.address_index.look_up(dialled) => destination::of_address(found?, &self.node),
+            true = self.is_consul(dialled) => Ok(Destination::OutsideMesh(dialled)),
+        }
     }
 
     async fn dial(&self, destination: &Destination) -> anyhow::Result<Connection> {
@@ -110,18 +120,20 @@ impl Transparent {
             Destination::Pod(pod) => self.outbound.dial_pod(pod).await,
             Destination::Service(service) => self.outbound.dial_service(service).await,
             Destination::OutsideMesh(address) => {
-                let is_allowed = !self.mesh_destinations_only || self.is_dns_or_consul(*address).await;
+                // Every pod needs its name server, and a wait for dependencies reads from Consul.
+                let is_allowed =
+                    self.outbound.may_call_outside() || self.is_name_server(*address) || self.is_consul(*address).await;
                 ensure!(is_allowed, "it is outside the mesh, and this pod may call only mesh destinations");
                 connect::outside_the_mesh(*address).await
             }
         }
     }
 
-    /// Every pod needs its name server, and a wait for dependencies reads from Consul.
-    async fn is_dns_or_consul(&self, address: SocketAddr) -> bool {
-        if address.port() == DNS_OVER_TCP && self.name_server == Some(address.ip()) {
-            return true;
-        }
+    fn is_name_server(&self, address: SocketAddr) -> bool {
+        address.port() == DNS_OVER_TCP && self.name_server == Some(address.ip())
+    }
+
+    async fn is_consul(&self, address: SocketAddr) -> bool {
         let servers: Vec<(&str, u16)> = self.consul.hosts().collect();
         for (host, port) in servers {
             if port == address.port()

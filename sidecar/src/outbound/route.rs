@@ -4,16 +4,19 @@ use std::{net::IpAddr, sync::Arc};
 
 use anyhow::{Context, ensure};
 use moorline_model::routing::chain::{Target, TrafficRules};
+use moorline_stream::{answer::Endpoint, key::EndpointsKey};
 use tokio::time::Instant;
 
 use super::destination::ServiceDestination;
-use crate::discovery::{Discovery, Instances, watches::LOOKUP};
+use crate::discovery::{Discovery, Keep, watched::LOOKUP};
 
 #[derive(Debug, PartialEq)]
 pub enum Route {
     /// A target gets the call only if those before it cannot take it.
     Failover(Vec<Target>),
-    /// The pods of a Kubernetes Service share its calls, whatever their names in Consul.
+    /// The endpoints in a Kubernetes Service's slices share its calls.
+    Slices(EndpointsKey),
+    /// The address book has no slices. There the Service's pods share its calls, whatever their names in Consul.
     AllOf { targets: Vec<Target>, service_path: String },
     /// Consul chooses the instances itself.
     PreparedQuery(String),
@@ -29,15 +32,19 @@ pub trait Mesh {
 
 impl Mesh for Discovery {
     async fn traffic_rules(&self, service: &str, datacenter: &str) -> Option<Arc<TrafficRules>> {
-        self.traffic_rules(service, datacenter).known_by(Instant::now() + LOOKUP).await
+        self.traffic_rules(service, datacenter, Keep::WhileUsed).known_by(Instant::now() + LOOKUP).await
     }
 
     async fn has_virtual_ip(&self, service: &str, address: IpAddr) -> bool {
-        let bear_the_address = |instances: &Arc<Instances>| {
-            instances.endpoints.iter().any(|endpoint| endpoint.virtual_ip == Some(address))
-        };
-        let instances = self.instances(&Target::whole(service)).until(Instant::now() + LOOKUP, bear_the_address).await;
-        instances.as_ref().is_some_and(bear_the_address)
+        let deadline = Instant::now() + LOOKUP;
+        let rules = self.traffic_rules(service, "", Keep::WhileUsed).known_by(deadline).await;
+        if rules.is_some_and(|rules| rules.virtual_ips.contains(&address)) {
+            return true;
+        }
+        let bears_it = |endpoints: &[Endpoint]| endpoints.iter().any(|endpoint| endpoint.virtual_ip == Some(address));
+        let mut instances = self.instances(&Target::whole(service));
+        let instances = instances.until(deadline, |instances| bears_it(&instances.listed.endpoints)).await;
+        instances.is_some_and(|instances| bears_it(&instances.listed.endpoints))
     }
 }
 
@@ -51,6 +58,9 @@ pub async fn choose(destination: &ServiceDestination, mesh: &impl Mesh, roll: f6
             by_traffic_rules(name, "", mesh, roll).await
         }
         ServiceDestination::Kubernetes { names, port } => {
+            if let Some(key) = &port.slices {
+                return Ok(Route::Slices(key.clone()));
+            }
             let targets = names.iter().map(|name| Target::whole(name)).collect();
             Ok(Route::AllOf { targets, service_path: port.service_path.clone() })
         }

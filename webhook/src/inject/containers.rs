@@ -29,7 +29,7 @@ const TOKEN_SECONDS: u32 = 3600;
 /// A volume that our containers mount.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Volume {
-    /// What connect-init leaves for the sidecar.
+    /// What connect-init leaves for the sidecar, and the sidecar for its own next run.
     Data,
     /// The ServiceAccount's token, for the login to Consul.
     Token,
@@ -134,6 +134,7 @@ pub(crate) fn sidecar(config: &Config, settings: &Settings, probes: &[Probe]) ->
         Variable::text(env::STARTUP_PATH, &lifecycle.startup_path),
         Variable::text(env::SHUTDOWN_PATH, &lifecycle.shutdown_path),
         Variable::text(env::DRAIN, drain_seconds),
+        Variable::of_annotation(env::DISCOVERY, keys::DISCOVERY),
     ]);
     if let Some(scrape) = &settings.scrape {
         container.env.push(Variable::json(env::METRICS, scrape));
@@ -147,6 +148,15 @@ pub(crate) fn sidecar(config: &Config, settings: &Settings, probes: &[Probe]) ->
     // The kubelet starts the next container when this hook returns. A start-up probe would add a second of polling.
     container.sidecar.lifecycle = Some(json!({"postStart": {"exec": {"command": [SIDECAR_BINARY, "await"]}}}));
     container
+}
+
+/// Whether a pod that was injected earlier has a sidecar that can use the discovery stream. The first release's cannot.
+pub(crate) fn sidecar_asks_for_a_stream(pod: &Value) -> bool {
+    let mut containers = pod["spec"]["initContainers"].as_array().into_iter().flatten();
+    let Some(sidecar) = containers.find(|container| container["name"] == injected_pod::SIDECAR_CONTAINER) else {
+        return false;
+    };
+    sidecar["env"].as_array().into_iter().flatten().any(|variable| variable["name"] == env::DISCOVERY)
 }
 
 /// What both kinds of sidecar have.
@@ -176,11 +186,10 @@ pub(crate) fn wait(config: &Config, dependencies: &Dependencies, is_meshed: bool
 fn container(config: &Config, name: &str, user: i64) -> Container {
     let mut volume_mounts = Vec::new();
     for volume in Volume::all(config) {
-        let is_written = volume == Volume::Data && name != injected_pod::SIDECAR_CONTAINER;
         volume_mounts.push(Mount::Ours {
             name: volume.name(),
             mount_path: volume.mount_path(),
-            read_only: !is_written,
+            read_only: volume != Volume::Data,
         });
     }
     let mut env = pod_variables();

@@ -144,7 +144,7 @@ struct Neighbours<'a> {
 
 impl<'a> Neighbours<'a> {
     fn new(inventory: &'a Inventory<'a>, idle_services: &[&'a Service], drafts: &[Draft<'a>]) -> Self {
-        let mut this = Self { demands: inventory.demands.values().collect(), ..Self::default() };
+        let mut this = Self { demands: inventory.demands.values().flatten().collect(), ..Self::default() };
         for service in idle_services.iter().filter(|service| !service.is_ignored()) {
             this.idle_services.entry(&service.metadata.namespace).or_default().push(service);
         }
@@ -179,7 +179,9 @@ impl<'a> Neighbours<'a> {
         let mut findings = self.near_misses(workload, assessment.verdict == Verdict::NoService);
         findings.extend(assessment.identity.iter().filter_map(|name| self.shared_name(workload, name)));
         if !assessment.has_envoy {
-            findings.extend(layer_seven::on_pod(pod, &assessment.identity, self.demands.iter().copied()));
+            let sidecar =
+                layer_seven::Sidecar { pod, identity: &assessment.identity, is_permissive: assessment.is_permissive };
+            findings.extend(layer_seven::on_pod(&sidecar, self.demands.iter().copied()));
         }
         findings.extend(network_policy::shut_out(
             pod,

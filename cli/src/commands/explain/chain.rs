@@ -23,7 +23,7 @@ use serde_json::Value;
 
 use super::{
     link::{Link, State},
-    parse, routes,
+    parse, routes, stream,
 };
 use crate::{
     live::{self, Cluster, tunnel},
@@ -270,6 +270,10 @@ impl<'a> Chain<'a> {
     /// Adds a link for each upstream and each route. Gives the findings about traffic rules that need Envoy.
     async fn calls(&mut self, pod: &Pod, namespace: Option<&Meta>, consul: &Client) -> Vec<Finding> {
         let settings = settings::read(pod, namespace, &self.config).settings;
+        if pod.has_layer_four_sidecar() {
+            let link = stream::of_pod(self.cluster, consul, pod, &settings).await;
+            self.add("stream", link);
+        }
         for declared in &settings.upstreams {
             let link = routes::of_upstream(consul, &declared.upstream, settings.dataplane.is_some()).await;
             self.add("upstream", link);
@@ -277,7 +281,7 @@ impl<'a> Chain<'a> {
         if !pod.has_layer_four_sidecar() {
             return Vec::new();
         }
-        let findings = routes::beyond_layer_four(consul, pod).await;
+        let findings = routes::beyond_layer_four(consul, pod, settings.is_permissive()).await;
         if let Some(redirect) = &settings.redirect {
             self.add("redirect", Link::ok(routes::exclusions(redirect)));
             match routes::of_services(self.cluster, consul, pod).await {

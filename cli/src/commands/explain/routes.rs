@@ -1,24 +1,27 @@
 //! Where a pod's connections go, read from Consul as its sidecar would.
 
+use std::sync::Arc;
+
+use moorline_cluster::{Change, Name, addresses::Addresses};
 use moorline_consul::{
     Client, Error,
     catalog::{self, Health, QueryAnswer},
     connect::{self, CompiledChain},
+    foreign_entries,
 };
 use moorline_model::{
-    address_index::{self, Listing, Page, Part},
+    address_index::{ForeignEntries, Listing},
     checks::layer_seven,
     consul::{
-        catalog::{ClusterId, Status},
+        catalog::Status,
         upstream::{DestinationType, Upstream},
     },
     contract::redirect::Redirect,
     finding::Finding,
     identity::Identity,
-    kubernetes::{Pod, Service},
+    kubernetes::{Pod, Service, workload::Kind},
     routing::chain::{Branch, Target, TrafficRules},
 };
-use std::net::IpAddr;
 
 use super::{
     link::{Link, State},
@@ -140,7 +143,7 @@ async fn follow_upstream(consul: &Client, upstream: &Upstream, has_envoy: bool) 
 }
 
 /// What Consul's config entries ask of this pod that its sidecar cannot do.
-pub async fn beyond_layer_four(consul: &Client, pod: &Pod) -> Vec<Finding> {
+pub async fn beyond_layer_four(consul: &Client, pod: &Pod, is_permissive: bool) -> Vec<Finding> {
     let mut demands = Vec::new();
     for entry_kind in layer_seven::KINDS {
         let entry = entry_kind.in_consul;
@@ -152,18 +155,31 @@ pub async fn beyond_layer_four(consul: &Client, pod: &Pod) -> Vec<Finding> {
         }
     }
     let names = Identity::recorded(pod).map(|identity| identity.names()).unwrap_or_default();
-    layer_seven::on_pod(pod, &names, demands.iter())
+    layer_seven::on_pod(&layer_seven::Sidecar { pod, identity: &names, is_permissive }, demands.iter())
 }
 
 /// A link for each Service of the pod's namespace. The pod may never call one, so none counts as broken.
 pub async fn of_services(cluster: &Cluster, consul: &Client, pod: &Pod) -> anyhow::Result<Vec<Link>> {
-    let cluster_id = super::cluster_of(pod)?;
-    let services = cluster.list(live::SERVICES, Some(&pod.metadata.namespace), "").await?;
+    let namespace = Some(pod.metadata.namespace.as_str());
+    let services: Vec<Service> =
+        cluster.list(live::SERVICES, namespace, "").await?.iter().map(parse).collect::<anyhow::Result<_>>()?;
+    let mut addresses = Addresses::default();
+    for pod in cluster.list(Kind::Pod.api(), namespace, "").await? {
+        addresses.pod_changed(&Change::Put(Arc::new(parse(&pod)?)));
+    }
+    let their_proxies = foreign_entries::their_proxies(consul).await?;
+    addresses.foreign_entries_changed(ForeignEntries { their_proxies, ..ForeignEntries::default() });
+    addresses.services_changed(&services);
+    addresses.update(&services.iter().cloned().collect(), &mut |_| {});
+
     let mut links = Vec::new();
     for service in services.iter().take(MAX_ROUTES) {
-        let service: Service = parse(service)?;
         if let Some(address) = service.cluster_ips().next() {
-            let link = of_cluster_ip(consul, address, &cluster_id).await?;
+            let link = if addresses.selects_any_pod(&Name::of(&service.metadata)) {
+                of_listing(consul, addresses.listing(address)).await?
+            } else {
+                Link::unknown("it selects no pod, so its EndpointSlices or its traffic rules in Consul decide")
+            };
             let text = format!("{} ({address}): {}", service.name(), link.text);
             links.push(if link.state == State::Ok { Link::ok(text) } else { Link::unknown(text) });
         } else if service.is_headless() {
@@ -176,15 +192,9 @@ pub async fn of_services(cluster: &Cluster, consul: &Client, pod: &Pod) -> anyho
     Ok(links)
 }
 
-async fn of_cluster_ip(consul: &Client, address: IpAddr, cluster: &ClusterId) -> Result<Link, Error> {
-    let request = Health::of_address_index(Part::Page(address_index::page_of(address)), cluster);
-    let mut page: Page = catalog::address_index_part(&consul.send(&request).await?)?.unwrap_or_default();
-    let listing = match page.remove(&address) {
-        Some(Listing::Service(listing)) => listing,
-        Some(Listing::OutsideMesh) => return Ok(Link::ok("outside the mesh")),
-        _ => return Ok(Link::broken("refused, as the address index does not list it")),
-    };
-    let Some(main) = listing.main else {
+async fn of_listing(consul: &Client, listing: Option<&Listing>) -> Result<Link, Error> {
+    let Some(Listing::Service(listing)) = listing else { return Ok(Link::ok("outside the mesh")) };
+    let Some(main) = &listing.main else {
         let text = format!("mTLS to the pods that it selects: {}", joined(&listing.names));
         return Ok(Link::ok_if(!listing.names.is_empty(), text));
     };

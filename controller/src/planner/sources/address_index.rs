@@ -1,4 +1,4 @@
-//! Keeps the address index in Consul's catalog, and the cluster IPs in its table of virtual IPs.
+//! Keeps the address book in Consul's catalog where one is wanted, and the cluster IPs in its table of virtual IPs.
 
 use std::{
     collections::{BTreeSet, HashSet},
@@ -11,7 +11,7 @@ use moorline_cluster::{
     addresses::{Addresses, Renewed},
 };
 use moorline_model::{
-    address_index::{self, ForeignEntries, Part, Ranges, Scope},
+    address_index::{self, ForeignEntries, Part, Ranges},
     consul::catalog::ClusterId,
     kubernetes::{Pod, Service, ServiceCidr},
 };
@@ -25,8 +25,9 @@ use crate::planner::{
 #[derive(Default)]
 pub(crate) struct AddressIndex {
     addresses: Addresses,
-    /// The UIDs of the pods whose sidecars read the address index.
+    /// The UIDs of the redirected pods whose sidecars know of no discovery stream.
     readers: HashSet<String>,
+    has_book: bool,
     dirty_pages: BTreeSet<IpNet>,
     /// This is `None` when the ranges may have changed.
     ranges: Option<Ranges>,
@@ -38,7 +39,7 @@ impl AddressIndex {
     pub fn pod_changed(&mut self, change: &Change<Arc<Pod>>) {
         self.addresses.pod_changed(change);
         match change {
-            Change::Put(pod) if !pod.has_ended() && pod.has_layer_four_sidecar() && pod.is_redirected() => {
+            Change::Put(pod) if !pod.has_ended() && pod.needs_the_address_book() => {
                 self.readers.insert(pod.metadata.uid.clone());
             }
             Change::Put(pod) | Change::Gone(pod) => {
@@ -52,6 +53,10 @@ impl AddressIndex {
     pub fn services_changed(&mut self, touched: &[Service]) {
         self.addresses.services_changed(touched);
         self.ranges = None;
+    }
+
+    pub fn book_found(&mut self) {
+        self.has_book = true;
     }
 
     pub fn nodes_changed(&mut self) {
@@ -85,7 +90,7 @@ impl AddressIndex {
         self.addresses.update(&view.services, &mut |renewed| match renewed {
             Renewed::Address(address) => {
                 self.dirty_pages.insert(address_index::page_of(address));
-                self.ranges.take_if(|ranges| ranges.scope(address) == Scope::Outside);
+                self.ranges.take_if(|ranges| ranges.lack(address));
             }
             Renewed::Service { service, assignment, .. } => {
                 for address in service.cluster_ips() {
@@ -96,9 +101,8 @@ impl AddressIndex {
             Renewed::Pod(_) => {}
         });
 
-        // A cluster in which no pod is redirected, or is about to be, needs no address index.
-        let inject = &config.connect_inject;
-        let is_needed = (inject.enabled && inject.transparent_proxy.default_enabled) || !self.readers.is_empty();
+        let is_needed = config.connect_inject.address_book.is_kept(self.has_book, !self.readers.is_empty());
+        self.has_book |= is_needed;
         if self.is_published != is_needed {
             self.is_published = is_needed;
             self.dirty_pages.extend(self.addresses.all().map(address_index::page_of));

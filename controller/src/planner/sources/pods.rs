@@ -412,7 +412,7 @@ impl Pods {
         }
 
         let services = fresh_services.as_deref().unwrap_or(&self.view.services);
-        let DesiredPodState { verdict, choice, mut entries, finding, gate, checks_pass } =
+        let DesiredPodState { verdict, choice, mut entries, finding, gate, checks_pass, is_permissive } =
             self.desired_state(&self.pods[uid], services);
         self.count_cluster_ip_name(uid, &entries);
         self.remove_shared_tagged_address(&self.pods[uid], &mut entries);
@@ -441,7 +441,7 @@ impl Pods {
 
         tracked.verdict = verdict;
         tracked.report_finding(finding, effects);
-        tracked.report_what_needs_envoy(&self.demands, effects);
+        tracked.report_what_needs_envoy(&self.demands, is_permissive, effects);
 
         let is_passing_in_consul = checks_pass && catalog.is_settled(&owner);
         let gate = if is_passing_in_consul { Some(pod_state::open_gate()) } else { gate };
@@ -484,13 +484,19 @@ impl Tracked {
         self.reported = code;
     }
 
-    fn report_what_needs_envoy(&mut self, demands: &BTreeMap<&'static str, Vec<Demand>>, effects: &mut Vec<Effect>) {
+    fn report_what_needs_envoy(
+        &mut self,
+        demands: &BTreeMap<&'static str, Vec<Demand>>,
+        is_permissive: bool,
+        effects: &mut Vec<Effect>,
+    ) {
         let Some(identity) = &self.identity else { return };
         if !self.pod.has_layer_four_sidecar() {
             return;
         }
         let mut findings = layer_seven::on_upstreams(&self.pod);
-        findings.extend(layer_seven::on_pod(&self.pod, &identity.names(), demands.values().flatten()));
+        let sidecar = layer_seven::Sidecar { pod: &self.pod, identity: &identity.names(), is_permissive };
+        findings.extend(layer_seven::on_pod(&sidecar, demands.values().flatten()));
 
         let digests = findings.iter().map(|finding| digest(&finding.message)).collect();
         let reported_before = std::mem::replace(&mut self.reported_demands, digests);

@@ -92,6 +92,8 @@ impl Reader<'_> {
         self.check_users();
         if kind == SidecarKind::Dataplane {
             self.check_for_envoy(&redirect);
+        } else if redirect.is_permissive && !config.connect_inject.allow_permissive_mutual_tls {
+            self.findings.push(permissive_is_forbidden());
         }
         Some(redirect)
     }
@@ -103,6 +105,7 @@ impl Reader<'_> {
         let has_envoy = kind == SidecarKind::Dataplane;
         // The CNI plugin's rules bring no query to the layer-4 sidecar.
         let sidecar_answers_dns = wants_dns && !has_envoy && !inject.cni.enabled;
+        let is_permissive = self.inherited(keys::MUTUAL_TLS, is_permissive);
         Redirect {
             inbound_ports: self.annotation(keys::EXCLUDE_INBOUND_PORTS, |text| ports(text, pod)).unwrap_or_default(),
             outbound_ports: self.annotation(keys::EXCLUDE_OUTBOUND_PORTS, |text| ports(text, pod)).unwrap_or_default(),
@@ -110,7 +113,8 @@ impl Reader<'_> {
             users: self.annotation(keys::EXCLUDE_UIDS, users).unwrap_or_default(),
             dns_domain: sidecar_answers_dns.then(|| config.consul.domain.clone()),
             dns_on_loopback: wants_dns && has_envoy && config.dns.of_cluster.is_some() && pod.has_usual_dns(),
-            is_permissive: self.inherited(keys::MUTUAL_TLS, is_permissive).unwrap_or(false),
+            is_permissive: is_permissive == Some(true),
+            is_strict: is_permissive == Some(false),
             mesh_destinations_only: self
                 .inherited(keys::MESH_DESTINATIONS_ONLY, value::boolean)
                 .unwrap_or(inject.transparent_proxy.mesh_destinations_only),
@@ -174,6 +178,13 @@ fn host_network() -> Finding {
     Finding::new(Code::HostNetwork, message, fix).at([Place::Pod("/spec/hostNetwork".into())])
 }
 
+fn permissive_is_forbidden() -> Finding {
+    let key = keys::MUTUAL_TLS;
+    let message = format!("{key} is \"permissive\" for this pod, which the chart's allowPermissiveMutualTLS forbids");
+    let fix = format!("bring its callers into the mesh, and give the pod the annotation:\n  {key}: \"strict\"");
+    Finding::new(Code::InvalidAnnotation, message, fix).at([Place::annotation(key)])
+}
+
 fn ignored_by_envoy(key: &str, value: &str, harmless_value: &str) -> Finding {
     let message = format!("{key} is \"{value}\" for this pod, which consul-dataplane would ignore");
     let fix = format!(
@@ -185,6 +196,11 @@ fn ignored_by_envoy(key: &str, value: &str, harmless_value: &str) -> Finding {
 impl Settings {
     pub fn needs_net_admin(&self, config: &Config) -> bool {
         self.redirect.is_some() && !config.connect_inject.cni.enabled
+    }
+
+    /// Whether the pod or its namespace has asked to let callers without a certificate in.
+    pub fn is_permissive(&self) -> bool {
+        self.redirect.as_ref().is_some_and(|redirect| redirect.is_permissive)
     }
 
     /// The ports on which a caller in the mesh is to do without mTLS.

@@ -1,0 +1,56 @@
+//! Reads the answer to each key into the value that calls work with.
+
+use std::{
+    net::SocketAddr,
+    sync::{Arc, atomic::AtomicUsize},
+};
+
+use moorline_model::{
+    address_index::{Listing, Ranges},
+    routing::{
+        chain::Chain,
+        mesh_entry::{Defaults, MeshEntry},
+    },
+};
+use moorline_stream::{
+    answer::{self, Record, SliceEndpoints},
+    key::{ClusterKey, ConsulKey, EntryKind, Key},
+};
+use serde::de::DeserializeOwned;
+
+use super::watched::Value;
+
+/// A list whose items take turns.
+pub struct InTurns<T> {
+    pub listed: T,
+    /// This counts the calls.
+    pub turn: AtomicUsize,
+}
+
+pub type Instances = InTurns<answer::Instances>;
+pub type Endpoints = InTurns<SliceEndpoints>;
+
+pub(super) fn parse(key: &Key, answer: &[u8], own_datacenter: &str) -> serde_json::Result<Value> {
+    match key {
+        Key::Cluster(ClusterKey::Ranges) => plain::<Ranges>(answer),
+        Key::Cluster(ClusterKey::Address(_)) => plain::<Option<Listing>>(answer),
+        Key::Cluster(ClusterKey::Endpoints(_)) => in_turns::<SliceEndpoints>(answer),
+        Key::Cluster(ClusterKey::ExternalAddress(_)) => plain::<Option<SocketAddr>>(answer),
+        Key::Consul(ConsulKey::Chain { .. }) => {
+            Ok(Arc::new(serde_json::from_slice::<Chain>(answer)?.traffic_rules(own_datacenter)))
+        }
+        Key::Consul(ConsulKey::Instances(_) | ConsulKey::PreparedQuery(_)) => in_turns::<answer::Instances>(answer),
+        Key::Consul(ConsulKey::Records { .. }) => plain::<Vec<Record>>(answer),
+        Key::Consul(ConsulKey::ConfigEntry { kind: EntryKind::Mesh, .. }) => plain::<MeshEntry>(answer),
+        Key::Consul(ConsulKey::ConfigEntry { .. }) => plain::<Defaults>(answer),
+    }
+}
+
+fn plain<T: DeserializeOwned + Send + Sync + 'static>(answer: &[u8]) -> serde_json::Result<Value> {
+    Ok(Arc::new(serde_json::from_slice::<T>(answer)?))
+}
+
+fn in_turns<T: DeserializeOwned + Send + Sync + 'static>(answer: &[u8]) -> serde_json::Result<Value> {
+    // Short-lived pods would otherwise all call the first instance.
+    Ok(Arc::new(InTurns::<T> { listed: serde_json::from_slice(answer)?, turn: fastrand::usize(..).into() }))
+}

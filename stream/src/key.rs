@@ -1,0 +1,103 @@
+//! What a sidecar can subscribe to.
+
+use std::net::{IpAddr, SocketAddr};
+
+use moorline_model::routing::chain::Target;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Key {
+    Cluster(ClusterKey),
+    Consul(ConsulKey),
+}
+
+/// A replica answers these from its caches of Kubernetes.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ClusterKey {
+    /// The answer is the cluster's `Ranges`.
+    Ranges,
+    /// The answer is a `Listing`, or null where no pod or Service has this address.
+    Address(IpAddr),
+    /// The answer is [`crate::answer::SliceEndpoints`].
+    Endpoints(EndpointsKey),
+    /// The answer is the cluster IP and port for which this node port or external address stands, or null.
+    ExternalAddress(SocketAddr),
+}
+
+/// A port of a Service, as one caller sees it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct EndpointsKey {
+    pub cluster_ip: SocketAddr,
+    /// The caller's node. It is left empty where it does not matter, so that all callers share one answer.
+    #[serde(default)]
+    pub node: String,
+    #[serde(default)]
+    pub dials_external_address: bool,
+}
+
+/// A replica answers these from Consul. An empty datacenter is the local one.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ConsulKey {
+    /// The answer is the whole compiled discovery chain, as Consul gives it.
+    Chain {
+        service: String,
+        datacenter: String,
+    },
+    /// The answer is [`crate::answer::Instances`], and so is that for a prepared query.
+    Instances(Target),
+    PreparedQuery(String),
+    /// The answer is a list of [`crate::answer::Record`]s.
+    Records {
+        service: String,
+        datacenter: String,
+    },
+    /// The answer is the whole entry as Consul gives it, or `{}` if there is none.
+    ConfigEntry {
+        kind: EntryKind,
+        name: String,
+    },
+}
+
+/// These are the only kinds that can be asked for, and a service's own token may read any entry of them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum EntryKind {
+    Mesh,
+    ProxyDefaults,
+    ServiceDefaults,
+}
+
+impl EntryKind {
+    pub fn in_consul(self) -> &'static str {
+        match self {
+            Self::Mesh => "mesh",
+            Self::ProxyDefaults => "proxy-defaults",
+            Self::ServiceDefaults => "service-defaults",
+        }
+    }
+}
+
+impl ConsulKey {
+    /// The name of the service, query or entry that is asked about.
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Chain { service, .. } | Self::Records { service, .. } => service,
+            Self::Instances(target) => &target.service,
+            Self::PreparedQuery(name) | Self::ConfigEntry { name, .. } => name,
+        }
+    }
+
+    /// Names the answer in a log.
+    pub fn describe(&self) -> String {
+        match self {
+            Self::Chain { service, .. } => format!("the traffic rules of {service}"),
+            Self::Instances(target) => format!("the instances of {}", target.service),
+            Self::PreparedQuery(name) => format!("the prepared query {name}"),
+            Self::Records { service, .. } => format!("the addresses of {service}"),
+            Self::ConfigEntry { kind, name } => format!("the {} entry {name}", kind.in_consul()),
+        }
+    }
+}

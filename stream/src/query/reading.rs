@@ -1,0 +1,144 @@
+//! The request for each key, and the answer that Consul's reply makes.
+
+use bytes::Bytes;
+use moorline_consul::{
+    Error, Reply, Request,
+    catalog::{self, Health, QueryAnswer},
+    connect::{self, CompiledChain},
+};
+use moorline_model::{
+    consul::catalog::{Check, Status, meta, tagged},
+    registration::{
+        mesh,
+        port_map::{PortMap, ProxyPorts},
+    },
+    routing::chain::Target,
+};
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+use super::Reader;
+use crate::{
+    answer::{Endpoint, Host, Instances, Record},
+    key::ConsulKey,
+    wire,
+};
+
+pub struct Reading {
+    pub answer: Bytes,
+    /// Whether this is a list of instances that has none.
+    pub is_empty: bool,
+    /// For each instance that this cluster's controller has registered, its pod's UID if it has one.
+    pub our_pods: Vec<Option<String>>,
+}
+
+pub fn request(key: &ConsulKey) -> Request {
+    match key {
+        ConsulKey::Chain { service, datacenter } => CompiledChain::request(service, datacenter),
+        ConsulKey::Instances(target) => Health::of_target(target),
+        ConsulKey::PreparedQuery(name) => QueryAnswer::request(name),
+        ConsulKey::Records { service, datacenter } => Health::of_service(service, datacenter),
+        ConsulKey::ConfigEntry { kind, name } => connect::config_entry(kind.in_consul(), name),
+    }
+}
+
+/// A request whose reply has the same index as that of [`request`], but lists nothing.
+pub fn request_for_the_index(key: &ConsulKey) -> Option<Request> {
+    let unfiltered = match key {
+        ConsulKey::Instances(target) => Health::of_proxies(&target.service, &target.datacenter),
+        ConsulKey::Records { service, datacenter } => Health::of_service(service, datacenter),
+        _ => return None,
+    };
+    Some(unfiltered.query("filter", r#"Service.ID == """#))
+}
+
+impl Reading {
+    pub fn of(key: &ConsulKey, reply: &Reply, reader: &Reader) -> Result<Self, Error> {
+        match key {
+            ConsulKey::Chain { .. } => {
+                #[derive(Deserialize)]
+                struct Compiled {
+                    #[serde(rename = "Chain")]
+                    chain: Box<RawValue>,
+                }
+                Ok(Self::of_json(wire::to_json(&reply.json::<Compiled>()?.chain)))
+            }
+            ConsulKey::ConfigEntry { .. } => Ok(Self::of_json(wire::to_json(&reply.json::<Box<RawValue>>()?))),
+            ConsulKey::Instances(target) => Ok(Self::of_instances(catalog::list(reply)?, target, reader)),
+            ConsulKey::PreparedQuery(_) => {
+                let QueryAnswer { service, datacenter, nodes } = reply.json()?;
+                Ok(Self::of_instances(nodes, &Target { service, datacenter, ..Target::default() }, reader))
+            }
+            ConsulKey::Records { .. } => {
+                let listed: Vec<Health> = catalog::list(reply)?;
+                let records: Vec<Record> = listed.iter().map(record_of).collect();
+                Ok(Self::of_list(wire::to_json(&records), &listed, reader))
+            }
+        }
+    }
+
+    pub fn of_absent_entry() -> Self {
+        Self::of_json(Bytes::from_static(b"{}"))
+    }
+
+    fn of_json(answer: Bytes) -> Self {
+        Self { answer, is_empty: false, our_pods: Vec::new() }
+    }
+
+    fn of_instances(mut listed: Vec<Health>, target: &Target, reader: &Reader) -> Self {
+        // A prepared query shuffles its instances, which must not count as a change.
+        listed.sort_by(|left, right| (&left.node.name, &left.service.id).cmp(&(&right.node.name, &right.service.id)));
+        let instances = Instances {
+            service: target.service.clone(),
+            datacenter: target.datacenter.clone(),
+            endpoints: listed.iter().map(|health| endpoint_of(health, target, reader)).collect(),
+        };
+        Self::of_list(wire::to_json(&instances), &listed, reader)
+    }
+
+    fn of_list(answer: Bytes, listed: &[Health], reader: &Reader) -> Self {
+        let mut our_pods = Vec::new();
+        for Health { service, .. } in listed {
+            if reader.cluster.as_ref().is_some_and(|cluster| cluster.owns(&service.meta)) {
+                our_pods.push(service.meta(meta::POD_UID).map(String::from));
+            }
+        }
+        Self { answer, is_empty: listed.is_empty(), our_pods }
+    }
+}
+
+fn endpoint_of(health: &Health, target: &Target, reader: &Reader) -> Endpoint {
+    let is_elsewhere = !target.datacenter.is_empty() && target.datacenter != reader.own_datacenter;
+    let (host, port) = if is_elsewhere { health.wan_address() } else { (health.host(), health.service.port) };
+    let weight = health.weight();
+    // As for Envoy, a weight of 0 takes an instance out.
+    let is_ready = weight > 0 && health.checks.iter().all(|check| allows_calls(check, target));
+    Endpoint {
+        host: Host::parse(host),
+        proxy_ports: ProxyPorts { public: port, ..ProxyPorts::of(&health.service) },
+        status: if is_ready { Some(health.status()) } else { None },
+        weight,
+        virtual_ip: health.service.tagged_address(tagged::VIRTUAL_IP).map(|address| address.ip()),
+        port_map: reader.cluster.as_ref().and_then(|cluster| PortMap::read(&health.service, cluster)),
+    }
+}
+
+fn allows_calls(check: &Check, target: &Target) -> bool {
+    match check.status {
+        Status::Passing => true,
+        Status::Warning => !target.subset.only_passing,
+        Status::Critical => mesh::blames_only_the_node(check),
+    }
+}
+
+fn record_of(health: &Health) -> Record {
+    Record {
+        host: Host::parse(health.host()),
+        port: health.service.port,
+        status: health.status(),
+        weight: health.weight(),
+        tags: health.service.tags.clone(),
+        node: health.node.name.clone(),
+        datacenter: health.node.datacenter.clone(),
+    }
+}
