@@ -1,11 +1,12 @@
 //! Answers `[TAG.]NAME.service[.DATACENTER].consul` and `NAME.virtual.consul` from the catalog, and passes every other
 //! query on to the pod's name server.
 
+mod name_server;
+
 use std::{
     collections::BTreeSet,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{IpAddr, SocketAddr},
     sync::Arc,
-    time::Duration,
 };
 
 use anyhow::Context;
@@ -15,12 +16,9 @@ use moorline_model::{
     routing::chain::Target,
 };
 use moorline_stream::answer::{Host, Record};
+use name_server::NameServer;
 use simple_dns::{CLASS, Packet, PacketFlag, QTYPE, ResourceRecord, TYPE, rdata::RData};
-use tokio::{
-    net::UdpSocket,
-    sync::Semaphore,
-    time::{Instant, timeout},
-};
+use tokio::{net::UdpSocket, sync::Semaphore, time::Instant};
 
 use crate::{
     discovery::{Discovery, Keep, watched::LOOKUP},
@@ -34,8 +32,6 @@ const MAX_QUERIES: usize = 512;
 const MAX_DATAGRAM: usize = 4096;
 /// This many fit the 512 bytes of an answer without EDNS.
 const MAX_RECORDS: usize = 8;
-/// glibc's and musl's resolvers have given up by then.
-const FORWARD_TIMEOUT: Duration = Duration::from_secs(5);
 
 struct Question {
     service: String,
@@ -86,7 +82,7 @@ impl Question {
 struct Resolver {
     discovery: Discovery,
     domain: String,
-    name_server: SocketAddr,
+    name_server: NameServer,
 }
 
 pub fn start(
@@ -98,7 +94,7 @@ pub fn start(
     let resolver = Arc::new(Resolver {
         discovery: discovery.clone(),
         domain: domain.to_ascii_lowercase(),
-        name_server: SocketAddr::new(name_server, 53),
+        name_server: NameServer::at(SocketAddr::new(name_server, 53)),
     });
     let bind = |address| bind(address).with_context(|| format!("cannot listen for DNS on {address}"));
     for socket in connections::on_loopback(DNS_PORT, bind)? {
@@ -136,7 +132,8 @@ impl Resolver {
         if let Some(answer) = self.answer_from_the_catalog(query).await {
             return Some(answer);
         }
-        self.forward(query).await.inspect_err(|error| tracing::debug!(%error, "the name server did not answer")).ok()
+        let outcome = self.name_server.ask(query).await;
+        outcome.inspect_err(|error| tracing::debug!(%error, "the name server did not answer")).ok()
     }
 
     /// Gives `None` for a query that is not for a service's addresses, and for a service that has none.
@@ -168,17 +165,6 @@ impl Resolver {
             reply.answers.push(ResourceRecord::new(asked.qname.clone(), CLASS::IN, 0, data));
         }
         reply.build_bytes_vec_compressed().ok()
-    }
-
-    async fn forward(&self, query: &[u8]) -> std::io::Result<Vec<u8>> {
-        let any: IpAddr =
-            if self.name_server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-        let socket = UdpSocket::bind((any, 0)).await?;
-        let mut answer = Vec::with_capacity(MAX_DATAGRAM);
-        socket.connect(self.name_server).await?;
-        socket.send(query).await?;
-        timeout(FORWARD_TIMEOUT, socket.recv_buf(&mut answer)).await??;
-        Ok(answer)
     }
 }
 

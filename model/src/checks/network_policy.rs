@@ -210,7 +210,8 @@ pub fn shut_out(pod: &Pod, assessment: &Assessment, candidates: &[&NetworkPolicy
     }
 
     // Without the stream, a redirected pod cannot tell what stands behind the addresses that it may call.
-    let may_call_pods = calls_transparently || (assessment.is_redirected && egress.rules().any(|rule| rule.ports.is_empty()));
+    let may_call_pods =
+        calls_transparently || (assessment.is_redirected && egress.rules().any(|rule| rule.ports.is_empty()));
     if may_call_pods && !assessment.has_envoy {
         findings.extend(egress.check(&[DISCOVERY_PORT].into(), true, "the way to Moorline's discovery stream"));
     }
