@@ -78,6 +78,27 @@ impl Consul {
         self.server.as_ref().expect("a server of the test's own").log()
     }
 
+    pub fn http_port(&self) -> u16 {
+        self.url.rsplit(':').next().and_then(|port| port.parse().ok()).expect("a port")
+    }
+
+    /// Kills a server that the test started. Its data was in memory, and is lost.
+    pub fn kill(&mut self) {
+        self.server.as_mut().expect("a server of the test's own").kill();
+    }
+
+    /// Starts the server again on its ports, empty and with a new CA.
+    pub fn restart_without_data(&mut self) {
+        self.server.as_mut().expect("a server of the test's own").restart();
+        self.await_ca();
+    }
+
+    fn await_ca(&self) {
+        soon("Consul has a CA", || {
+            self.send("GET", "connect/ca/roots", &Value::Null).is_ok_and(|ca| !items(&ca["Roots"]).is_empty())
+        });
+    }
+
     /// Two servers in one mesh: of the primary datacenter `dc1`, and of `west`.
     pub fn federation() -> [Self; 2] {
         Self::federation_with(&[])
@@ -121,9 +142,7 @@ impl Consul {
         );
         let url = format!("http://127.0.0.1:{http}");
         let consul = Self { url, token: String::new(), grpc_port: grpc, server: Some(server) };
-        soon("Consul has a CA", || {
-            consul.send("GET", "connect/ca/roots", &Value::Null).is_ok_and(|ca| !items(&ca["Roots"]).is_empty())
-        });
+        consul.await_ca();
         consul
     }
 

@@ -77,6 +77,8 @@ pub struct Process {
     child: Child,
     log: NamedTempFile,
     name: String,
+    /// This is for a restart.
+    command: Command,
 }
 
 impl Process {
@@ -84,7 +86,32 @@ impl Process {
         let log = NamedTempFile::new().expect("a temporary file");
         let stream = || log.as_file().try_clone().expect("a file can be shared");
         let child = command.stdin(Stdio::null()).stdout(stream()).stderr(stream()).spawn().expect("the program starts");
-        Self { child, log, name: command.get_program().to_string_lossy().into() }
+        Self { child, log, name: command.get_program().to_string_lossy().into(), command: copy_of(command) }
+    }
+
+    pub fn kill(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+
+    /// Kills the program if it still runs, and starts it again with an empty log.
+    pub fn restart(&mut self) {
+        self.kill();
+        *self = Self::start(&mut self.command);
+    }
+
+    /// How many connections the program has open to a port.
+    pub fn connections_to(&self, port: u16) -> usize {
+        let filter = format!("dport = :{port}");
+        let sockets = run(Command::new("ss").args(["-Htnp", "state", "established", &filter]));
+        sockets.matches(&format!("pid={},", self.id())).count()
+    }
+
+    /// The most memory that the program has had, in MiB.
+    pub fn peak_memory(&self) -> u64 {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.id())).expect("the program runs");
+        let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).expect("a peak");
+        kibibytes.trim_end_matches("kB").trim().parse::<u64>().expect("a number") / 1024
     }
 
     pub fn log(&self) -> String {
@@ -119,10 +146,21 @@ impl Process {
     }
 }
 
+fn copy_of(command: &Command) -> Command {
+    let mut copy = Command::new(command.get_program());
+    copy.args(command.get_args());
+    for (name, value) in command.get_envs() {
+        match value {
+            Some(value) => copy.env(name, value),
+            None => copy.env_remove(name),
+        };
+    }
+    copy
+}
+
 impl Drop for Process {
     fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
+        self.kill();
         if std::thread::panicking() {
             let log = self.log();
             let lines: Vec<&str> = log.lines().collect();

@@ -25,16 +25,28 @@ pub struct Rig {
     /// Environment variables for the replicas that are started from now on.
     pub variables: Vec<(String, String)>,
     port: u16,
+    discovery_port: u16,
 }
 
 /// One replica of `moorline serve`.
 pub struct Server {
     pub process: Process,
     pub port: u16,
+    pub discovery_port: u16,
     status_port: u16,
 }
 
 impl Server {
+    pub fn stream_address(&self) -> String {
+        format!("127.0.0.1:{}", self.discovery_port)
+    }
+
+    /// The value of one series, whose name includes its labels.
+    pub fn metric(&self, series: &str) -> Option<u64> {
+        let metrics = self.status("metrics")?;
+        metrics.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
+    }
+
     /// What the status port answers at `path`, or `None` for a failure.
     pub fn status(&self, path: &str) -> Option<String> {
         ureq::get(format!("http://127.0.0.1:{}/{path}", self.status_port)).call().ok()?.body_mut().read_to_string().ok()
@@ -85,6 +97,7 @@ impl Rig {
             directory: TempDir::new().unwrap(),
             variables: Vec::new(),
             port: free_port(),
+            discovery_port: free_port(),
         };
         std::fs::write(rig.values_file(), rig.values.to_string()).unwrap();
         rig.create_webhook_configurations();
@@ -117,6 +130,10 @@ impl Rig {
 
     /// Starts a further replica, whose webhook listens on `port`.
     pub fn replica(&self, port: u16) -> Server {
+        self.replica_on(port, free_port())
+    }
+
+    fn replica_on(&self, port: u16, discovery_port: u16) -> Server {
         let status_port = free_port();
         let mut command = self.moorline(&[
             "serve",
@@ -128,14 +145,15 @@ impl Rig {
         ]);
         command
             .args([format!("--port={port}"), format!("--status-port={status_port}")])
+            .arg(format!("--discovery-port={discovery_port}"))
             .env("POD_UID", port.to_string())
             .envs(self.variables.clone());
-        Server { process: Process::start(&mut command), port, status_port }
+        Server { process: Process::start(&mut command), port, discovery_port, status_port }
     }
 
     /// Starts the replica that the API server calls, and waits until it injects.
     pub fn start(&mut self) {
-        let server = self.server.insert(self.replica(self.port));
+        let server = self.server.insert(self.replica_on(self.port, self.discovery_port));
         soon("the server is ready", || server.status("readyz").is_some());
         let probe = App::new("probe").pod("probe");
         soon("the webhook injects", || {

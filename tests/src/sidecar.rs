@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::{
+    calls::http_get,
     consul::Consul,
     process::{Process, binary, free_port},
 };
@@ -26,6 +27,7 @@ pub struct Sidecar {
     pub port: u16,
     /// The port on loopback that leads to its first upstream.
     pub local_port: u16,
+    lifecycle_port: u16,
     _directory: TempDir,
 }
 
@@ -56,6 +58,7 @@ impl Sidecar {
     pub fn spawn(consul: &Consul, service: &str, proxy: Value, adjust: impl Fn(&mut Command)) -> Self {
         let directory = TempDir::new().unwrap();
         let port = free_port();
+        let lifecycle_port = free_port();
         let local_port = proxy["Upstreams"][0]["LocalBindPort"].as_u64().unwrap_or(0) as u16;
         std::fs::write(
             directory.path().join("proxies.json"),
@@ -64,9 +67,14 @@ impl Sidecar {
         .unwrap();
         let mut command = binary("moorline-sidecar");
         command.env("CONSUL_HTTP_ADDR", &consul.url).env("MOORLINE_DATA_DIR", directory.path());
-        command.env("MOORLINE_LIFECYCLE_PORT", free_port().to_string()).env("MOORLINE_BIND_ADDRESS", "127.0.0.1");
+        command.env("MOORLINE_LIFECYCLE_PORT", lifecycle_port.to_string()).env("MOORLINE_BIND_ADDRESS", "127.0.0.1");
         command.env("CONSUL_GRPC_PORT", consul.grpc_port.to_string());
         adjust(&mut command);
-        Self { process: Process::start(&mut command), port, local_port, _directory: directory }
+        Self { process: Process::start(&mut command), port, local_port, lifecycle_port, _directory: directory }
+    }
+
+    /// What the sidecar says of its discovery stream: `up`, or why it has none.
+    pub fn stream(&self) -> String {
+        http_get(&format!("http://127.0.0.1:{}/moorline/stream", self.lifecycle_port)).unwrap_or_default()
     }
 }
