@@ -215,11 +215,10 @@ fn network_policies_add_up() {
     };
     let narrow = policy("narrow", "podSelector: {matchLabels: {app: a}}, ingress: [{ports: [{port: 80}]}]");
     assert_finds(&[&base, &narrow], "network-policy", "- port: 20000");
-    assert_finds(
-        &[&base, &policy("local", "policyTypes: [Egress], egress: [{to: [{podSelector: {}}]}]")],
-        "network-policy",
-        "- port: 8500",
-    );
+    let local = policy("local", "policyTypes: [Egress], egress: [{to: [{podSelector: {}}]}]");
+    let findings = report(base.clone() + &local)["workloads"][0]["findings"].take();
+    assert_eq!(findings[0]["fix"], "add to its spec.egress:\n  - ports:\n      - port: 8500\n      - port: 8502");
+    assert_eq!(findings[1]["fix"], "add to its spec.egress:\n  - ports:\n      - port: 8444");
     let out = |ports: &str| policy("out", &format!("policyTypes: [Egress], egress: [{{ports: [{ports}]}}]"));
     let needed = "{port: 53}, {port: 443}, {port: 8500}, {port: 8501}, {port: 8502}";
     assert_finds(&[&base, &out("{port: 8500}")], "network-policy", "Consul, TCP port 8502");
