@@ -4,6 +4,7 @@ mod address_index;
 mod compatibility;
 mod discovery;
 mod identity;
+mod kube_proxy;
 mod network;
 mod preflight;
 mod robustness;
