@@ -76,7 +76,7 @@ fn entries_at_the_nodes_address_survive_an_agent_of_its_name() {
     let ours = stage.consul.get("catalog/nodes?node-meta=managed-by:moorline");
     let stems: Vec<&str> =
         items(&ours).iter().map(|node| text(&node["Node"]).split("-moorline-").next().unwrap()).collect();
-    assert_eq!(stems, ["k8s-addresses", "k8s-sync", "node"]);
+    assert_eq!(stems, ["k8s-sync", "node"]);
     stage.consul.put("agent/force-leave/node?prune=1", &Value::Null);
 }
 

@@ -6,13 +6,31 @@ mod dependencies;
 mod discovery;
 mod lifecycle;
 mod neighbours;
+mod services;
+mod stream;
 mod traffic;
 mod transparent;
 
 use std::sync::{LazyLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use moorline_tests::*;
-use serde_json::json;
+use serde_json::{Value, json};
+
+/// A host in the Services' range, which the chart is told is outside the cluster. Kubernetes gives out such low
+/// addresses last.
+const DATABASE: &str = "10.96.0.200";
+
+/// What `lab-app serve` answers.
+fn hello(pod: &str, port: u16) -> String {
+    format!("hello from {pod} port {port}\n")
+}
+
+/// A Service that gives its pods no name in Consul.
+fn ignored_service(name: &str, app: &str) -> Value {
+    let mut service = service(name, app);
+    service["metadata"]["labels"][key("service-ignore")] = "true".into();
+    service
+}
 
 /// A namespace whose pods go when its test ends, in a cluster that has the chart.
 struct Stage {
@@ -48,7 +66,8 @@ impl Stage {
             let small = json!({"resources": {"requests": {"cpu": "1m"}}});
             cluster.install(&json!({"consul": {"address": "http://consul.default.svc:8500"},
                 "syncCatalog": {"enabled": true, "default": false},
-                "connectInject": {"initContainer": small, "sidecarProxy": small}}));
+                "connectInject": {"initContainer": small, "sidecarProxy": small,
+                    "transparentProxy": {"outsideRanges": [format!("{DATABASE}/32")]}}}));
             cluster
         });
         Self { namespace: CLUSTER.namespace(name), consul: Consul::at("http://127.0.0.1:8500", ""), _turn: turn }

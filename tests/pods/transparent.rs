@@ -5,11 +5,7 @@ use std::process::Command;
 use moorline_tests::*;
 use serde_json::{Value, json};
 
-use crate::Stage;
-
-fn hello(pod: &str, port: u16) -> String {
-    format!("hello from {pod} port {port}\n")
-}
+use crate::{DATABASE, Stage, hello};
 
 #[test]
 #[ignore = "needs the lab: make test"]
@@ -43,6 +39,7 @@ fn a_call_into_the_mesh_is_encrypted_at_every_address_and_an_outsider_is_refused
 
     let explained =
         run(binary("moorline").args(["explain", "-n", "bridge", "teller"]).env("CONSUL_HTTP_ADDR", "127.0.0.1:8500"));
+    assert_has(&explained, &["its sidecar has its discovery stream"]);
     assert_has(&explained, &["): outside the mesh", "): mTLS to vault on port 80: 1 of 1 instances passing"]);
 }
 
@@ -61,6 +58,62 @@ fn a_call_out_of_the_cluster_passes_and_one_to_an_unknown_address_inside_is_refu
             &[&format!("{unknown}:80: it is in the cluster's ranges")],
         );
     }
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn a_name_server_and_an_outside_range_are_reached_though_they_lie_in_the_clusters_ranges() {
+    const NAME_SERVER: &str = "10.96.0.53";
+    /// Asks for the address of `consul.default.svc.cluster.local`, with the length in front that TCP needs.
+    const QUERY: &str = r"\0\62\0\1\1\0\0\1\0\0\0\0\0\0\6consul\7default\3svc\7cluster\5local\0\0\1\0\1";
+
+    let stage = Stage::new("shared-range");
+    for address in [NAME_SERVER, DATABASE] {
+        stage.cluster.shell(&format!("ip address replace {address}/32 dev node0"));
+    }
+    let port = free_port();
+    let database = App::new("database").outside_the_mesh().running(&["lab-app", "serve", &port.to_string()]);
+    let database = database.with_spec("hostNetwork", true.into()).with_container("ports", json!([]));
+    let settings = json!({"nameservers": [NAME_SERVER], "searches": ["cluster.local"], "options": [{"name": "ndots", "value": "5"}]});
+    let client = App::worker("client").with_spec("dnsPolicy", "None".into()).with_spec("dnsConfig", settings);
+    stage.start(&[&database, &client]);
+
+    assert_has(&stage.await_answer("client", &format!("http://{DATABASE}:{port}")), &["hello from"]);
+    assert_eq!(stage.fetch("client", &format!("http://{NAME_SERVER}:{port}")), None);
+    let answer = stage.exec("client", &format!("printf '{QUERY}' | nc {NAME_SERVER} 53")).unwrap();
+    assert_has(&answer, &["cluster"]);
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn consuls_mesh_entry_closes_the_way_out_and_its_mutual_tls_mode_opens_the_registered_port() {
+    if !consul_is_at_least(1, 16) {
+        return println!("NOT RUN: this test needs LAB_CONSUL to be Consul 1.16 or later");
+    }
+    let stage = Stage::alone("mesh-entry");
+    let open = App::new("open").running(&["lab-app", "serve", "8080", "9090"]);
+    let strict = App::worker("strict").annotated("moorline.dev/mutual-tls", "strict");
+    stage.apply(&[open.service()]);
+    stage.start(&[&open, &strict, &App::new("outsider").outside_the_mesh()]);
+    let reaches =
+        |caller, pod, port: u16| stage.fetch(caller, &format!("http://{}:{port}", stage.address(pod))).is_some();
+    assert!(reaches("strict", "outsider", 8080) && !reaches("outsider", "open", 8080));
+
+    let entry = json!({"Kind": "mesh", "AllowEnablingPermissiveMutualTLS": true, "TransparentProxy": {"MeshDestinationsOnly": true}});
+    stage.consul.put("config", &entry);
+    for name in ["strict", "open"] {
+        stage.consul.put("config", &json!({"Kind": "service-defaults", "Name": name, "MutualTLSMode": "permissive"}));
+    }
+    within(5, "the way out is closed", || !reaches("strict", "outsider", 8080));
+    within(5, "the registered port is open", || reaches("outsider", "open", 8080));
+    assert!(
+        reaches("strict", "open", 8080) && !reaches("outsider", "open", 9090) && !reaches("outsider", "strict", 8080)
+    );
+
+    for path in ["service-defaults/open", "service-defaults/strict", "mesh/mesh"] {
+        stage.consul.delete(&format!("config/{path}"));
+    }
+    within(5, "both are as before", || reaches("strict", "outsider", 8080) && !reaches("outsider", "open", 8080));
 }
 
 #[test]

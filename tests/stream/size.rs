@@ -12,7 +12,7 @@ use crate::{
 
 const SERVICES: usize = 1000;
 const SIDECARS: usize = 2000;
-/// This is the chart's default `server.resources.limits.memory`, in MiB.
+/// This is the chart's default `connectInject.resources.limits.memory`, in MiB.
 const MEMORY_LIMIT: u64 = 512;
 
 fn name(index: usize) -> String {
