@@ -20,12 +20,12 @@ struct Site {
 
 impl Site {
     /// Installs or upgrades with the first release's values: its chart's whole file, and then the installation's own.
-    fn helm_upgrade(&self, chart: PathBuf, image_tag: &str) {
+    fn helm_upgrade(&self, chart: PathBuf, image_tag: &str, arguments: &[&str]) {
         let mut helm = self.kept.cluster.command("helm");
         helm.args(["upgrade", "--install", "moorline", "-n", "moorline", "--create-namespace", "--wait"]).arg(chart);
         helm.arg("--values").arg(self.released.join("helm/values.yaml"));
         helm.arg("--values").arg(released_file("values.yaml"));
-        helm.args(["--set", &format!("image.tag={image_tag}")]);
+        helm.args(["--set", &format!("image.tag={image_tag}")]).args(arguments);
         // The first release cannot read a certificate that a real server has signed over gRPC.
         if consul_is_at_least(1, 9) {
             helm.args(["--set", "consul.leafSource=http"]);
@@ -100,6 +100,18 @@ impl Site {
         }
     }
 
+    /// Replaces both pods of `fresh`, and returns once the old ones have gone.
+    fn roll_the_callee(&self) {
+        run(&mut self.kept.kubectl(&["rollout", "restart", "deployment", "fresh"]));
+        run(&mut self.kept.kubectl(&["rollout", "status", "deployment", "fresh", "--timeout=120s"]));
+        self.kept.await_ready("fresh", 2);
+    }
+
+    fn has_address_book(&self) -> bool {
+        let names = self.consul.get("catalog/services");
+        names.as_object().expect("a map").keys().any(|name| name.starts_with("moorline-addresses"))
+    }
+
     fn assert_nothing_restarted(&self) {
         // The conflict keeps connect-init of `ledger` failing, as it should.
         for pod in items(&self.kept.get("pods?labelSelector=app!%3Dledger")["items"]) {
@@ -109,6 +121,43 @@ impl Site {
             }
         }
     }
+}
+
+fn check_live() -> String {
+    output(binary("moorline").args(["check", "--live", "-n", "kept"]).env("CONSUL_HTTP_ADDR", "127.0.0.1:8500"), "")
+        .printed
+}
+
+/// The lab has no NetworkPolicies. This rule drops what one from before the stream would, for pods that start now.
+fn roll_the_callee_with_the_streams_port_dropped(site: &Site) {
+    let rule = "FORWARD -p tcp --syn --dport 8444 -j DROP";
+    site.kept.cluster.shell(&format!("iptables -I {rule}"));
+    site.start_load("cut-off", "fresh:80", "dev");
+    site.roll_the_callee();
+    site.assert_new_service_answers("fresh-without-stream", "fresh", &["cut-off"]);
+
+    let checked = check_live();
+    assert_has(&checked, &["warning[no-stream]", "kept/cut-off", "port: 8444", "older than the discovery stream"]);
+    assert!(!checked.contains("address-book-unused"), "{checked}");
+    site.kept.cluster.shell(&format!("iptables -D {rule}"));
+    soon("the stream opens", || site.kept.log("cut-off", "moorline-sidecar").contains("the discovery stream is up"));
+}
+
+/// Upgrades again, and replaces every pod of the first release. Only then can the address book go.
+fn retire_the_address_book(site: &Site) {
+    let kept = &site.kept;
+    site.helm_upgrade(repository().join("helm"), "dev", &[]);
+    run(&mut kept.kubectl(&["delete", "deployment/api", "--wait=false"]));
+    run(&mut kept.kubectl(&["delete", "pods", "--selector=app!=fresh", "--grace-period=1", "--wait=false"]));
+    site.roll_the_callee();
+    site.start_load("last", "fresh:80", "dev");
+    soon("check advises to remove the address book", || check_live().contains("[address-book-unused]"));
+    assert!(site.has_address_book());
+
+    site.helm_upgrade(repository().join("helm"), "dev", &["--set", "connectInject.addressBook=false"]);
+    soon("the address book is gone", || !site.has_address_book());
+    site.assert_new_service_answers("fresh-without-book", "fresh", &["last"]);
+    kept.assert_lossless("last", "last");
 }
 
 fn status_of(replica: &Value, route: &str) -> Option<String> {
@@ -125,7 +174,7 @@ fn an_upgrade_and_its_rollback_fail_no_request_restart_no_pod_and_lose_no_entry(
     let kept = &site.kept;
 
     println!("The first release, under load");
-    site.helm_upgrade(site.released.join("helm"), "released");
+    site.helm_upgrade(site.released.join("helm"), "released", &[]);
     run(cluster.command("kubectl").args(["apply", "-f"]).arg(released_file("workloads.yaml")));
     for (app, count) in [("api", 2), ("web", 1), ("gate", 1), ("cache", 1)] {
         kept.await_ready(app, count);
@@ -140,7 +189,7 @@ fn an_upgrade_and_its_rollback_fail_no_request_restart_no_pod_and_lose_no_entry(
     let first_entries = site.entries();
 
     println!("The upgrade");
-    site.helm_upgrade(repository().join("helm"), "dev");
+    site.helm_upgrade(repository().join("helm"), "dev", &[]);
     let fresh =
         App::new("fresh").probed().annotated("enable-metrics", "true").annotated("enable-metrics-merging", "true");
     kept.apply(&[fresh.service(), fresh.deployment(2)]);
@@ -149,6 +198,7 @@ fn an_upgrade_and_its_rollback_fail_no_request_restart_no_pod_and_lose_no_entry(
     kept.exec("old-to-new", "touch /tmp/start").expect("the load is told to start");
     kept.await_load("old-to-new");
     site.start_load("new-to-old", "api:80", "dev");
+    site.start_load("new-to-new", "fresh:80", "dev");
     cluster.shell("kubectl -n kept scale deployment api --replicas=3");
     kept.await_ready("api", 3);
     site.assert_new_service_answers("api-after-upgrade", "api", &["web", "new-to-old"]);
@@ -157,6 +207,10 @@ fn an_upgrade_and_its_rollback_fail_no_request_restart_no_pod_and_lose_no_entry(
     site.assert_still_has(&first_entries);
     names::assert_the_server_has_its_routes_and_metrics(&site.replicas());
     names::assert_the_sidecar_has_its_metrics(kept, &fresh_pods[0]);
+
+    println!("A rollout with the stream's port dropped");
+    roll_the_callee_with_the_streams_port_dropped(&site);
+    soon("the old pods' entries are gone", || site.consul.health("fresh").len() == 4);
     let later_entries = site.entries();
 
     println!("The rollback");
@@ -167,11 +221,17 @@ fn an_upgrade_and_its_rollback_fail_no_request_restart_no_pod_and_lose_no_entry(
     site.assert_still_has(&later_entries);
     assert_eq!(kept.get("events?fieldSelector=reason%3DSuccessorsWillFail")["items"], json!([]));
 
-    for load in ["old-transparent", "old-explicit", "old-to-new", "new-to-old", "rolled-back"] {
+    site.roll_the_callee();
+
+    for load in ["old-transparent", "old-explicit", "old-to-new", "new-to-old", "new-to-new", "cut-off", "rolled-back"]
+    {
         kept.assert_lossless(load, load);
     }
     kept.exec("old-kept", "touch /tmp/stop").expect("the kept connection is told to finish");
     soon("the kept connection is answered", || kept.log("old-kept", "old-kept").contains("hello from api"));
     site.assert_nothing_restarted();
     assert!(site.consul.instances("ledger").is_empty());
+
+    println!("The end of the address book");
+    retire_the_address_book(&site);
 }
