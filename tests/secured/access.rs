@@ -1,7 +1,7 @@
 //! ACLs: who may be which service, whom it may call, and what becomes of its token.
 
 use moorline_tests::*;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{Site, account, app, site};
 
@@ -29,8 +29,21 @@ fn assert_no_secret_shows(site: &Site, shop: &Namespace) {
 
 fn assert_logs_json(namespace: &Namespace, pod: &str) {
     for line in namespace.log(pod, "moorline-sidecar").lines() {
-        assert!(serde_json::from_str::<serde_json::Value>(line).is_ok(), "{line}");
+        assert!(serde_json::from_str::<Value>(line).is_ok(), "{line}");
     }
+}
+
+/// Either the account's login is refused, or its token gets no certificate with the identity of the stream's server.
+fn assert_cannot_be_the_discovery_server(site: &Site, namespace: &Namespace, account: &str) {
+    let bearer = run(&mut namespace.kubectl(&["create", "token", account]));
+    let anonymous = Consul::at(&site.servers.admin().url, "");
+    let outcome = anonymous.send("POST", "acl/login", &json!({"AuthMethod": "moorline", "BearerToken": bearer.trim()}));
+    let Ok(login) = outcome else { return assert_eq!(account, "usurper", "{outcome:?}") };
+
+    let tenant = Consul::at(&anonymous.url, text(&login["SecretID"]));
+    let refusal = tenant.send("GET", "agent/connect/ca/leaf/moorline:discovery", &Value::Null).unwrap_err();
+    assert_has(&refusal.to_string(), &["Permission denied"]);
+    tenant.send("POST", "acl/logout", &Value::Null).unwrap();
 }
 
 /// All of a sidecar's watches share one HTTP/2 connection.
@@ -100,6 +113,12 @@ fn a_pod_can_only_be_the_service_that_its_account_is_named_after() {
     let mut sly = account("sly");
     sly["metadata"]["annotations"] = json!({key("service-name"): "Payments"});
     books.apply(&[sly, app("sly").service(), app("sly").pod("sly")]);
+
+    let mut usurper = account("usurper");
+    usurper["metadata"]["annotations"] = json!({key("service-name"): "moorline:discovery"});
+    books.apply(&[usurper]);
+    assert_cannot_be_the_discovery_server(&site, &books, "usurper");
+    assert_cannot_be_the_discovery_server(&site, &books, "ledger");
 
     books.await_ready("ledger", 1);
     assert_has(&books.await_termination_message("sly"), &["error[login-refused]"]);

@@ -12,6 +12,9 @@ use crate::{Site, account, app, site};
 
 const SERVER: &str = "faults-server";
 const CHURN: &str = "churn";
+const LOAD: &str = "faults-load";
+/// Nobody calls this meshed service until Consul has no leader.
+const UNCALLED: &str = "uncalled";
 /// The Lease's 12 s, with the time that its holder's last renewal and the next try can add.
 const LEASE_SECONDS: u64 = 15;
 
@@ -99,9 +102,22 @@ fn kill_consuls_leader(site: &mut Site, faults: &Namespace) {
     assert_recovers(site, faults, &gone, 5, "Consul's leader was killed");
 }
 
+/// Starts a pod outside the mesh, with a Service, and makes the first call to it.
+fn assert_a_new_plain_service_answers(faults: &Namespace, name: &str) {
+    let plain = App::new(name).outside_the_mesh();
+    faults.apply(&[plain.service()]);
+    faults.start(&[&plain]);
+    faults.await_answer(LOAD, &format!("http://{name}"));
+}
+
 fn take_consul_away(site: &mut Site, faults: &Namespace) {
+    site.servers.kill_two();
+    assert_a_new_plain_service_answers(faults, "without-leader");
+    assert_has(&faults.await_answer(LOAD, &format!("http://{UNCALLED}")), &["hello from uncalled"]);
+
     site.servers.kill_all();
     let gone = churn(faults);
+    assert_a_new_plain_service_answers(faults, "without-consul");
     last_for(60, || {
         assert!(faults.pods(SERVER).iter().all(|pod| condition(pod, "Ready")["status"] == "True"));
         assert!(faults.pods(CHURN).iter().all(|pod| condition(pod, "Ready")["status"] != "True"));
@@ -154,6 +170,9 @@ fn traffic_flows_and_the_catalog_recovers_through_every_fault() {
     let load = site.start_traffic(&faults);
     faults.apply(&[account(CHURN), app(CHURN).service(), app(CHURN).deployment(1)]);
     faults.await_ready(CHURN, 1);
+    site.servers.admin().create_intention(LOAD, UNCALLED, "allow");
+    faults.apply(&[account(UNCALLED), app(UNCALLED).service()]);
+    faults.start(&[&app(UNCALLED)]);
     let created = create_indexes(&site);
 
     kill_the_leading_replica(&site, &faults);

@@ -91,6 +91,9 @@ fn no_admission_or_connection_fails_through_restarts_an_upgrade_and_both_ca_rota
         });
     }
     until("a call between renewed sidecars succeeds", || renewal.fetch(&load, "http://127.0.0.1:9000"));
+    // This pod is older than both CAs and than every replica.
+    let stream_of = |pod| renewal.fetch(pod, "http://127.0.0.1:20600/moorline/stream");
+    soon("the caller has its stream", || stream_of(&load).as_deref() == Some("up"));
     renewal.assert_lossless(&load, &load);
     site.cluster.send("DELETE", "/api/v1/namespaces/renewal", &json!({})).unwrap();
 }

@@ -95,6 +95,13 @@ impl Servers {
         await_service(&self.admin());
     }
 
+    /// Leaves one server, which cannot elect a leader.
+    pub fn kill_two(&mut self) {
+        self.running[0] = None;
+        self.running[1] = None;
+        soon("there is no leader", || self.admin().get("status/leader") == "");
+    }
+
     pub fn kill_all(&mut self) {
         self.running = [None, None, None];
     }
