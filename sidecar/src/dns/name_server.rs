@@ -19,10 +19,11 @@ use super::MAX_DATAGRAM;
 const TIMEOUT: Duration = Duration::from_secs(5);
 /// A DNS message starts with an id of this many bytes, which its answer repeats.
 const ID_LENGTH: usize = 2;
+/// The kernel ties a port to one pod of the cluster's DNS. So queries pick at random among at least this many ports.
+const MIN_SOCKETS: usize = 32;
 
 pub(super) struct NameServer {
     address: SocketAddr,
-    /// There are as many sockets as there have ever been queries at once.
     idle: Mutex<Vec<UdpSocket>>,
 }
 
@@ -36,14 +37,22 @@ impl NameServer {
     }
 
     pub async fn ask(&self, query: &[u8]) -> io::Result<Vec<u8>> {
-        let kept = self.idle().pop();
-        let socket = match kept {
+        let socket = match self.take_idle() {
             Some(socket) => socket,
             None => self.open().await?,
         };
         let outcome = timeout(TIMEOUT, exchange(&socket, query)).await;
         self.idle().push(socket);
         outcome?
+    }
+
+    fn take_idle(&self) -> Option<UdpSocket> {
+        let mut idle = self.idle();
+        if idle.len() < MIN_SOCKETS {
+            return None;
+        }
+        let index = fastrand::usize(..idle.len());
+        Some(idle.swap_remove(index))
     }
 
     async fn open(&self) -> io::Result<UdpSocket> {
@@ -73,7 +82,7 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn queries_in_turn_share_one_port_and_each_gets_its_own_answer() {
+    async fn queries_in_turn_share_a_few_ports_and_each_gets_its_own_answer() {
         let server = UdpSocket::bind("127.0.0.1:0").await.unwrap();
         let name_server = NameServer::at(server.local_addr().unwrap());
         let answer_twice = async || {
@@ -84,10 +93,13 @@ mod tests {
             from
         };
 
-        let (first, first_port) = tokio::join!(name_server.ask(b"01 first"), answer_twice());
-        let (second, second_port) = tokio::join!(name_server.ask(b"02 second"), answer_twice());
-
-        assert_eq!((first.unwrap(), second.unwrap()), (b"01 first".into(), b"02 second".into()));
-        assert_eq!(first_port, second_port);
+        let mut ports = std::collections::BTreeSet::new();
+        for id in 0..200_u16 {
+            let query = id.to_be_bytes();
+            let (answer, port) = tokio::join!(name_server.ask(&query), answer_twice());
+            assert_eq!(answer.unwrap(), query);
+            ports.insert(port);
+        }
+        assert_eq!(ports.len(), MIN_SOCKETS);
     }
 }
