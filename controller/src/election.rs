@@ -1,11 +1,17 @@
 //! Leader election on a Lease. It trusts only this process's own clock, so skew between nodes does no harm.
 
-use std::time::Duration;
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use k8s_openapi::{
     api::coordination::v1 as coordination, apimachinery::pkg::apis::meta::v1::MicroTime, jiff::Timestamp,
 };
-use kube::{Api, Client, api::PostParams};
+use kube::{Api, Client, ResourceExt, api::PostParams};
 use moorline_process::calls;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
@@ -19,11 +25,17 @@ const RENEW_PERIOD: Duration = Duration::from_secs(2);
 /// A follower looks at the Lease this often, and so takes over within half a second of its release.
 const RETRY: Duration = Duration::from_millis(500);
 
+/// Each leader tells the next by this annotation that the installation has an address book. Consul may lose that.
+const HAS_ADDRESS_BOOK: &str = "moorline.dev/address-book";
+
 pub struct Lease {
     api: Api<coordination::Lease>,
     name: String,
     holder: String,
     observed: Option<Observed>,
+    is_leading: bool,
+    /// This is read from the Lease when it is taken, and written with each renewal.
+    pub(crate) has_address_book: Arc<AtomicBool>,
 }
 
 /// Who has the Lease after an attempt to take or renew it.
@@ -41,16 +53,27 @@ struct Observed {
 
 impl Lease {
     pub fn new(client: Client, namespace: &str, name: String, holder: String) -> Self {
-        Self { api: Api::namespaced(client, namespace), name, holder, observed: None }
+        Self {
+            api: Api::namespaced(client, namespace),
+            name,
+            holder,
+            observed: None,
+            is_leading: false,
+            has_address_book: Arc::default(),
+        }
     }
 
     /// Gives the time from which the Lease is ours.
     pub(crate) async fn acquire(&mut self) -> Instant {
         let mut was_failing = false;
+        self.is_leading = false;
         loop {
             let started = Instant::now();
             match self.claim().await {
-                Ok(Holder::ThisReplica) => return started,
+                Ok(Holder::ThisReplica) => {
+                    self.is_leading = true;
+                    return started;
+                }
                 Ok(Holder::Another) => was_failing = false,
                 Err(error) if !was_failing => {
                     was_failing = true;
@@ -112,6 +135,7 @@ impl Lease {
         let stored = timeout(RENEW_PERIOD, calls::kubernetes(self.api.get_opt(&self.name))).await??;
         let exists = stored.is_some();
         let mut lease = stored.unwrap_or_default();
+        let had_address_book = lease.annotations_mut().remove(HAS_ADDRESS_BOOK).is_some();
         let spec = lease.spec.get_or_insert_default();
         let now = MicroTime(Timestamp::now());
 
@@ -127,6 +151,12 @@ impl Lease {
         spec.renew_time = Some(now);
         spec.lease_duration_seconds = Some(DURATION.as_secs() as i32);
         lease.metadata.name = Some(self.name.clone());
+        if !self.is_leading {
+            self.has_address_book.store(had_address_book, Relaxed);
+        }
+        if self.has_address_book.load(Relaxed) {
+            lease.annotations_mut().insert(HAS_ADDRESS_BOOK.into(), "true".into());
+        }
         calls::kubernetes(self.write(&lease, exists)).await
     }
 

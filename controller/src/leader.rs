@@ -2,7 +2,10 @@
 
 use std::{
     collections::HashSet,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
@@ -55,8 +58,7 @@ struct Upkeep {
 impl Controller {
     /// Leads whenever it holds `lease`, until `leaving` is cancelled. Each term starts from nothing.
     pub async fn run(self, mut lease: Lease, leaving: CancellationToken) {
-        // This outlasts a term, as Consul may lose the address book just when the Lease is lost too.
-        let mut has_address_book = false;
+        let has_address_book = lease.has_address_book.clone();
         let terms = async {
             loop {
                 let since = lease.acquire().await;
@@ -64,7 +66,7 @@ impl Controller {
                 tokio::select! {
                     biased;
                     () = lease.hold(since) => tracing::warn!("no longer leading: the Lease could not be renewed"),
-                    () = self.lead(&mut has_address_book) => {}
+                    () = self.lead(&has_address_book) => {}
                 }
                 self.metrics.show(None);
             }
@@ -75,7 +77,7 @@ impl Controller {
     }
 
     /// One term. It returns only if one of its tasks has panicked.
-    async fn lead(&self, has_address_book: &mut bool) {
+    async fn lead(&self, has_address_book: &AtomicBool) {
         let (sender, mut inputs) = mpsc::channel(BATCH);
         let (writes_are_waiting, backpressure) = watch::channel(false);
         // Dropping this set ends every watch, and every write under way.
@@ -86,7 +88,7 @@ impl Controller {
 
         let executor = Arc::new(Executor::new(self.kubernetes.clone(), self.consul.clone(), self.cluster.clone()));
         let mut planner = Planner::new(self.config.clone(), self.cluster.clone());
-        if *has_address_book {
+        if has_address_book.load(Relaxed) {
             planner.take(Input::AddressBookFound, Instant::now());
         }
         let mut metrics_timer = interval(METRICS_PERIOD);
@@ -115,7 +117,6 @@ impl Controller {
 
             for input in batch.drain(..) {
                 tokens_may_be_left |= may_end_a_pod(&input);
-                *has_address_book |= matches!(input, Input::AddressBookFound);
                 planner.take(input, Instant::now());
             }
             for effect in planner.plan(Instant::now()) {
@@ -127,6 +128,7 @@ impl Controller {
                     }
                 });
             }
+            has_address_book.store(planner.keeps_an_address_book(), Relaxed);
             for change in planner.take_virtual_ip_changes() {
                 let _ = upkeep.virtual_ip_changes.send(change);
             }

@@ -257,6 +257,10 @@ impl Planner {
         effects
     }
 
+    pub fn keeps_an_address_book(&self) -> bool {
+        self.address_index.has_book()
+    }
+
     /// What the plans so far want changed in Consul's table of virtual IPs.
     pub fn take_virtual_ip_changes(&mut self) -> Vec<VirtualIpChange> {
         self.address_index.take_virtual_ip_changes()

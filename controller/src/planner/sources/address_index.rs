@@ -59,6 +59,10 @@ impl AddressIndex {
         self.has_book = true;
     }
 
+    pub fn has_book(&self) -> bool {
+        self.has_book
+    }
+
     pub fn nodes_changed(&mut self) {
         self.ranges = None;
     }
@@ -102,7 +106,7 @@ impl AddressIndex {
         });
 
         let is_needed = config.connect_inject.address_book.is_kept(self.has_book, !self.readers.is_empty());
-        self.has_book |= is_needed;
+        self.has_book = is_needed;
         if self.is_published != is_needed {
             self.is_published = is_needed;
             self.dirty_pages.extend(self.addresses.all().map(address_index::page_of));
