@@ -222,7 +222,11 @@ fn network_policies_add_up() {
     let out = |ports: &str| policy("out", &format!("policyTypes: [Egress], egress: [{{ports: [{ports}]}}]"));
     let needed = "{port: 53}, {port: 443}, {port: 8500}, {port: 8501}, {port: 8502}";
     assert_finds(&[&base, &out("{port: 8500}")], "network-policy", "Consul, TCP port 8502");
-    assert_finds(&[&base, &out(&format!("{needed}, {{port: 80}}"))], "network-policy", "sidecars, TCP port 20000");
+    assert_finds(
+        &[&base, &out(&format!("{needed}, {{port: 8444}}, {{port: 80}}"))],
+        "network-policy",
+        "sidecars, TCP port 20000",
+    );
     assert_finds(&[&base, &out(&format!("{needed}, {{port: 20000}}"))], "network-policy", "stream, TCP port 8444");
     assert_eq!(report(base.clone() + &out(needed))["workloads"][0]["findings"], json!([]));
     let wide = policy(

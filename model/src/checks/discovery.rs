@@ -49,7 +49,8 @@ fn cannot_reach_the_stream(pods: &[&Pod], has_address_book: bool) -> Finding {
     let fix = format!(
         "moorline explain POD gives the cause; if it is a NetworkPolicy, add to its spec.egress:\n  \
          - to:\n      - namespaceSelector: {{}}\n        podSelector:\n          \
-         matchLabels: {{app.kubernetes.io/name: moorline}}\n    ports:\n      - port: {DISCOVERY_PORT}"
+         matchLabels: {{app.kubernetes.io/name: moorline}}\n    ports:\n      - port: {DISCOVERY_PORT}\n\
+         a policy on Moorline's own pods must allow that port in its spec.ingress"
     );
     Finding::new(Code::NoStream, message, fix)
 }
