@@ -57,6 +57,27 @@ fn affinity_node_ports_and_external_addresses_lead_into_the_mesh() {
 
 #[test]
 #[ignore = "needs the lab: make test"]
+fn an_external_address_cannot_take_over_a_meshed_service_or_pod() {
+    let stage = Stage::new("claims");
+    let (owner, claimant) = (App::new("owner"), App::new("claimant"));
+    stage.apply(&[owner.service()]);
+    stage.start(&[&owner, &App::worker("customer")]);
+    let cluster_ip = stage.get("services/owner")["spec"]["clusterIP"].take();
+    let mut claim = claimant.service();
+    claim["spec"]["externalIPs"] = json!([cluster_ip, stage.address("owner"), "192.0.2.8"]);
+    claim["spec"]["ports"] = json!([{"name": "a", "port": 80, "targetPort": 8080}, {"name": "b", "port": 8080}]);
+    stage.apply(&[claim]);
+    stage.start(&[&claimant]);
+
+    await_answers(&stage, "customer", "http://192.0.2.8", &["claimant"]);
+    for url in ["http://owner", &format!("http://{}:8080", stage.address("owner"))] {
+        assert_ne!(stage.fetch("customer", url), Some(hello("claimant", 8080)));
+    }
+    assert_eq!(stage.fetch("customer", "http://owner"), Some(hello("owner", 8080)));
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
 fn slices_that_were_written_by_hand_decide_the_endpoints_but_never_the_identity() {
     let stage = Stage::new("by-hand");
     stage.start(&[&App::worker("near"), &App::worker("far"), &App::new("plain").outside_the_mesh()]);

@@ -128,7 +128,9 @@ impl Cluster {
         self.addresses.pod_at(address)?.address()
     }
 
+    /// An address that two Services claim stands for neither, so that no tenant can take over another's calls.
     fn cluster_ip_behind(&self, dialled: SocketAddr) -> Option<SocketAddr> {
+        let mut found = None;
         for external in self.external.values().flatten() {
             if external.port != dialled.port() || external.cluster_ip.is_ipv4() != dialled.is_ipv4() {
                 continue;
@@ -137,10 +139,14 @@ impl Cluster {
                 Some(address) => address == dialled.ip(),
                 None => self.nodes.values().any(|node| node.has_address(dialled.ip())),
             };
-            if has_the_address {
-                return Some(external.cluster_ip);
+            if !has_the_address {
+                continue;
             }
+            if found.is_some_and(|other| other != external.cluster_ip) {
+                return None;
+            }
+            found = Some(external.cluster_ip);
         }
-        None
+        found
     }
 }

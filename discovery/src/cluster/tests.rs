@@ -180,3 +180,21 @@ fn a_plain_service_stays_plain_without_its_pods_whatever_consul_has_under_its_na
 
     assert_eq!(cluster.ask(json!({"address": CLUSTER_IP})), "plain");
 }
+
+#[test]
+fn an_external_address_that_two_services_claim_stands_for_neither() {
+    let claiming = |name: &str, cluster_ip: &str| {
+        let mut service = service(name, json!({"app": "api"}));
+        service["metadata"]["labels"] = json!({"consul.hashicorp.com/service-ignore": "true"});
+        service["spec"]["clusterIP"] = cluster_ip.into();
+        service["spec"]["externalIPs"] = json!(["192.0.2.7"]);
+        Input::Service(put(service))
+    };
+    let mut cluster = Cluster::empty();
+    cluster.see([Input::Pod(put(meshed_pod("10.4.0.1"))), claiming("first", "10.96.0.21")]);
+    assert_eq!(cluster.ask(json!({"external_address": "192.0.2.7:80"})), "10.96.0.21:80");
+
+    assert!(cluster.see([claiming("second", "10.96.0.22")]).ranges);
+
+    assert_eq!(cluster.ask(json!({"external_address": "192.0.2.7:80"})), Value::Null);
+}

@@ -78,7 +78,17 @@ impl Ranges {
 
     /// Whether `dialled` may be an external address of a Service in the mesh.
     pub fn may_be_external_address(&self, dialled: SocketAddr) -> bool {
-        self.node_ports.contains(&dialled.port()) || self.external.contains(&dialled.ip())
+        let address = dialled.ip();
+        if contains(&self.own, address) || contains(&self.outside, address) {
+            return false;
+        }
+        self.node_ports.contains(&dialled.port()) || self.external.contains(&address)
+    }
+
+    /// Adds to the address book's ranges what only a stream has said.
+    pub fn keep_external_addresses_of(&mut self, earlier: &Self) {
+        self.node_ports.clone_from(&earlier.node_ports);
+        self.external.clone_from(&earlier.external);
     }
 
     /// Whether these ranges must be worked out again now that the address index lists `address`.

@@ -62,23 +62,28 @@ impl AddressIndex {
         let ranges =
             ranges.context("no discovery stream or address book has said which addresses are the cluster's")?;
 
-        let cluster_ip = if ranges.may_be_external_address(dialled) {
-            self.cluster_ip_behind(dialled, deadline).await
-        } else {
-            None
-        };
-        let address = cluster_ip.unwrap_or(dialled);
-        let listing = self.listing_of(address.ip(), ranges.scope(address.ip()), deadline).await?;
-        // Whatever is not meshed stays kube-proxy's business, at the address that the app has dialled.
-        if listing == Listing::OutsideMesh {
-            return Ok(Found { address: dialled, listing, is_external_address: false });
+        let listing = self.listing_of(dialled.ip(), ranges.scope(dialled.ip()), deadline).await?;
+        // Any tenant can write `externalIPs`, so those never take the place of what is in the mesh at an address.
+        if listing == Listing::OutsideMesh
+            && ranges.may_be_external_address(dialled)
+            && let Some(cluster_ip) = self.cluster_ip_behind(dialled, deadline).await
+        {
+            let behind = self.listing_of(cluster_ip.ip(), ranges.scope(cluster_ip.ip()), deadline).await?;
+            // Whatever is not meshed stays kube-proxy's business, at the address that the app has dialled.
+            if behind != Listing::OutsideMesh {
+                return Ok(Found { address: cluster_ip, listing: behind, is_external_address: true });
+            }
         }
-        Ok(Found { address, listing, is_external_address: cluster_ip.is_some() })
+        Ok(Found { address: dialled, listing, is_external_address: false })
     }
 
     async fn cluster_ip_behind(&self, dialled: SocketAddr, deadline: Instant) -> Option<SocketAddr> {
+        let subscriptions = &self.discovery.subscriptions;
         let key = Key::Cluster(ClusterKey::ExternalAddress(dialled));
-        *self.discovery.subscriptions.get::<Option<SocketAddr>>(key, Keep::WhileUsed).known_by(deadline).await?
+        let mut watched = subscriptions.get::<Option<SocketAddr>>(key, Keep::WhileUsed);
+        // Only a stream can answer, and most addresses that get here are other hosts, whose calls must not wait.
+        let deadline = if subscriptions.is_falling_back() { Instant::now() } else { deadline };
+        *watched.known_by(deadline).await?
     }
 
     async fn listing_of(&self, address: IpAddr, scope: Scope, deadline: Instant) -> anyhow::Result<Listing> {

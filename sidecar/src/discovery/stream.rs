@@ -150,7 +150,7 @@ async fn take_updates(updates: &mut Updates, subscriptions: &Subscriptions) -> a
             has_reported = true;
             tracing::warn!(cause = update.refusal, "the replica refused a subscription; reading it from Consul");
         }
-        subscriptions.fall_back_for(update.id);
+        subscriptions.note_refusal(update.id, &update.answer);
     }
     Ok(())
 }

@@ -2,6 +2,7 @@
 //! its room is needed.
 
 use std::{
+    any::Any,
     collections::{BTreeMap, BTreeSet, HashMap},
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
@@ -114,6 +115,13 @@ impl Subscriptions {
         Watched::new(value)
     }
 
+    /// The answer to a key, if there is one. This does not count as a use.
+    pub fn known<T: Any + Send + Sync>(&self, key: &Key) -> Option<Arc<T>> {
+        let state = self.state();
+        let entry = state.entries.get(state.ids.get(key)?)?;
+        Watched::new(entry.value.subscribe()).now()
+    }
+
     /// Gives a key the answer that an earlier run of the sidecar had.
     pub fn restore(&self, key: &Key, answer: &[u8]) {
         let id = self.state().ids.get(key).copied();
@@ -209,12 +217,27 @@ impl Subscriptions {
         state.is_falling_back = is_falling_back;
     }
 
-    /// Hands the fallback one subscription, which the replica has refused.
-    pub fn fall_back_for(&self, id: u64) {
+    pub fn is_falling_back(&self) -> bool {
+        self.state().is_falling_back
+    }
+
+    /// The replica does not keep this subscription current. `last_answer` is empty unless it has had one.
+    pub fn note_refusal(&self, id: u64, last_answer: &[u8]) {
         let mut state = self.state();
-        if state.entries.contains_key(&id) {
+        let Some(entry) = state.entries.get(&id) else { return };
+        let is_awaited_by_a_call = entry.keep == Keep::WhileUsed && !entry.has_answer();
+        if is_awaited_by_a_call && matches!(*entry.key, Key::Cluster(_)) {
+            // Consul does not know this, so the next call is to ask the replica again.
+            state.forget(id);
+        } else {
             state.for_fallback.insert(id);
-            self.work.send_replace(());
+        }
+        self.work.send_replace(());
+        drop(state);
+
+        // An old answer is better than none for a call, but not for what guards the sidecar.
+        if is_awaited_by_a_call && !last_answer.is_empty() {
+            self.put(id, last_answer);
         }
     }
 
@@ -266,7 +289,7 @@ impl State {
 mod tests {
     use std::net::Ipv4Addr;
 
-    use moorline_model::address_index::Listing;
+    use moorline_model::{address_index::Listing, routing::chain::Target};
     use moorline_stream::key::ClusterKey;
 
     use super::*;
@@ -326,6 +349,31 @@ mod tests {
         assert!(resumed.is_resumed);
         subscriptions.put_from_stream(resumed.id, br#""of-a-later-release""#);
         assert_eq!(*watched.now().unwrap(), Some(Listing::OutsideMesh));
+    }
+
+    #[test]
+    fn a_refused_address_is_asked_for_again_at_its_next_use() {
+        let subscriptions = Subscriptions::new("dc1".into());
+        look_up(&subscriptions, 1, Keep::WhileUsed);
+        subscriptions.note_refusal(subscriptions.next_for_stream().unwrap().id, b"");
+
+        let watched = look_up(&subscriptions, 1, Keep::WhileUsed);
+        answer_all(&subscriptions, br#""plain""#);
+        assert!(watched.now().is_some());
+    }
+
+    #[test]
+    fn the_old_answer_in_a_refusal_serves_a_call_but_no_guard() {
+        let subscriptions = Subscriptions::new("dc1".into());
+        let known_after_refusal = |name: &str, keep| {
+            let key = Key::Consul(ConsulKey::Instances(Target::whole(name)));
+            let watched = subscriptions.get::<values::Instances>(key, keep);
+            subscriptions.note_refusal(subscriptions.next_for_stream().unwrap().id, b"{}");
+            assert!(subscriptions.next_for_fallback().is_some());
+            watched.now().is_some()
+        };
+        assert!(known_after_refusal("called", Keep::WhileUsed));
+        assert!(!known_after_refusal("listed", Keep::Always));
     }
 
     #[test]
