@@ -10,7 +10,7 @@ use anyhow::{Context, bail};
 use moorline_model::{
     config::Config, consul::catalog::ClusterId, contract::service_name::DISCOVERY_SERVICE, identity::Identity,
 };
-use moorline_stream::query::Reader;
+use moorline_stream::query::{Reader, ServicesWithDefaults};
 use tokio::{
     net::TcpListener,
     sync::{mpsc, oneshot},
@@ -77,24 +77,29 @@ impl Discovery {
         let leaf_source = self.config.consul.leaf_source_of_replicas();
         let identity = tokio::select! {
             identity = moorline_identity::follow(&self.consul, DISCOVERY_SERVICE, leaf_source, &mut tasks) => identity?,
-            () = take_inputs(&mut inputs, &cluster, &self.status, None) => bail!("the watches have ended"),
+            () = take_inputs(&mut inputs, &cluster, &self.status, &self.metrics, None) => bail!("the watches have ended"),
             () = refuse_all(&self.listener) => bail!("cannot accept sidecars' connections"),
             () = stopping.cancelled() => return Ok(()),
         };
 
         let own_datacenter = identity.borrow().id.datacenter.clone();
-        let reader = Reader { consul: self.consul.clone(), cluster: Some(self.cluster), own_datacenter };
+        let reader = Reader {
+            consul: self.consul.clone(),
+            cluster: Some(self.cluster),
+            own_datacenter,
+            services_with_defaults: Some(ServicesWithDefaults::default()),
+        };
         let pods = cluster.clone();
         let pod_exists = move |uid: &str| pods.read().unwrap_or_else(PoisonError::into_inner).pod(uid).is_some();
         let consul = Arc::new(Consul::new(reader, Box::new(pod_exists)));
         tasks.spawn(watches::watch_routed_services(self.consul, consul.tables.watch(Table::ConfigEntries), sender));
 
         let hub = Hub::new(cluster.clone(), consul.clone());
-        let sessions = Sessions::new(hub.clone(), self.metrics);
+        let sessions = Sessions::new(hub.clone(), self.metrics.clone());
         let listener = Listener { sessions: sessions.clone(), identity, stopping };
         tokio::select! {
             () = listener.serve(TcpListener::from_std(self.listener)?) => Ok(()),
-            () = take_inputs(&mut inputs, &cluster, &self.status, Some(&hub)) => bail!("the watches have ended"),
+            () = take_inputs(&mut inputs, &cluster, &self.status, &self.metrics, Some(&hub)) => bail!("the watches have ended"),
             () = keep_counting(&sessions, &hub, &consul, &self.status) => bail!("the counting has ended"),
             ended = tasks.join_next() => bail!("a task ended that must keep running: {ended:?}"),
         }
@@ -115,6 +120,7 @@ async fn take_inputs(
     inputs: &mut mpsc::Receiver<Input>,
     cluster: &RwLock<Cluster>,
     status: &Status,
+    metrics: &Metrics,
     hub: Option<&Hub>,
 ) {
     let mut batch = Vec::new();
@@ -127,6 +133,8 @@ async fn take_inputs(
             if cluster.has_listed_kubernetes() {
                 status.note_listed();
             }
+            // This is set also while the replica has no certificate, so that an alert sees that it serves nobody.
+            metrics.sidecars.set(cluster.sidecars().len() as i64);
             cluster.update()
         };
         if let Some(hub) = hub {
@@ -146,7 +154,6 @@ async fn keep_counting(sessions: &Sessions, hub: &Hub, consul: &Consul, status: 
             let truthful = callers.values().filter(|caller| is_of_its_pod(caller, &cluster));
             let served: BTreeSet<String> = truthful.map(|caller| caller.pod_uid.clone()).collect();
             metrics.streams.set(callers.len() as i64);
-            metrics.sidecars.set(cluster.sidecars().len() as i64);
             metrics.sidecars_served.set(served.iter().filter(|uid| cluster.sidecars().contains(*uid)).count() as i64);
             status.set_pods_served(served);
         }

@@ -53,6 +53,8 @@ const RECHECK: Duration = Duration::from_secs(120);
 /// pauses that double from the first of these until they pass the second.
 const FIRST_PAUSE_AFTER_A_POD: Duration = Duration::from_millis(150);
 const LAST_PAUSE_AFTER_A_POD: Duration = Duration::from_secs(1);
+/// Every pod's change concerns every prepared query, so those pause longer.
+const FIRST_PAUSE_OF_A_PREPARED_QUERY: Duration = Duration::from_millis(400);
 
 pub(crate) struct Consul {
     reader: Arc<Reader>,
@@ -62,6 +64,15 @@ pub(crate) struct Consul {
     routine: Arc<Semaphore>,
     remote: Arc<Semaphore>,
     queries: AtomicUsize,
+}
+
+/// What a query tells its subscribers.
+pub(crate) enum News {
+    Answer(Bytes),
+    /// This replica cannot read Consul, so the last answer may be out of date.
+    CutOff,
+    /// It can again, and the last answer still holds.
+    Unchanged,
 }
 
 /// One service's share of the reads.
@@ -127,13 +138,13 @@ impl Consul {
         self.queries.load(Relaxed)
     }
 
-    /// Calls `publish` with the answer to `key`, and with each change.
+    /// Calls `publish` with the answer to `key`, and with all news of it.
     pub fn follow(
         self: &Arc<Self>,
         key: ConsulKey,
         share: &Arc<Share>,
         is_awaited: bool,
-        publish: impl Fn(Bytes) + Send + Sync + 'static,
+        publish: impl Fn(News) + Send + Sync + 'static,
     ) -> Following {
         let (sender, interest) =
             watch::channel(Interest { share: Some(share.clone()), is_awaited, pod_changed_at: None });
@@ -148,6 +159,7 @@ impl Consul {
             interest,
             last_read: None,
             failing_for: None,
+            is_cut_off: false,
         };
         tokio::spawn(follower.run(stop.clone(), publish));
         Following { interest: sender, _stop: stop.drop_guard() }
@@ -168,6 +180,8 @@ struct Follower {
     last_read: Option<LastRead>,
     /// The pause before the next try, after a read that has failed.
     failing_for: Option<Duration>,
+    /// Whether the last news was [`News::CutOff`].
+    is_cut_off: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -190,22 +204,24 @@ struct Turn {
 }
 
 impl Follower {
-    async fn run(mut self, stop: CancellationToken, publish: impl Fn(Bytes) + Send) {
+    async fn run(mut self, stop: CancellationToken, publish: impl Fn(News) + Send + Sync) {
         let consul = self.consul.clone();
         consul.queries.fetch_add(1, Relaxed);
         // A read is never cut short, as that would close its connection.
-        while let Some(_turn) = stop.run_until_cancelled(self.await_turn()).await {
+        while let Some(_turn) = stop.run_until_cancelled(self.await_turn(&publish)).await {
             let began = Instant::now();
             let recheck_at = began + RECHECK.mul_f64(0.5 + fastrand::f64() / 2.0);
             self.last_read = Some(LastRead { began, table: *self.table.borrow(), recheck_at });
             // The read is on the heap, so that the thousands of queries which only wait stay small.
             match Box::pin(self.query.read(None, &consul.pod_exists)).await {
+                Ok(_) if stop.is_cancelled() => break,
                 Ok(answer) => {
                     self.failing_for = None;
-                    if let Some(answer) = answer
-                        && !stop.is_cancelled()
-                    {
-                        publish(answer);
+                    let was_cut_off = std::mem::take(&mut self.is_cut_off);
+                    match answer {
+                        Some(answer) => publish(News::Answer(answer)),
+                        None if was_cut_off => publish(News::Unchanged),
+                        None => {}
                     }
                 }
                 Err(error) => self.note_failure(&error),
@@ -225,16 +241,25 @@ impl Follower {
     }
 
     /// Returns when a read is due and has a connection. News that comes meanwhile can make it due sooner.
-    async fn await_turn(&mut self) -> Turn {
+    async fn await_turn(&mut self, publish: &impl Fn(News)) -> Turn {
         loop {
             let interest = self.interest.borrow_and_update().clone();
             let table = *self.table.borrow_and_update();
+            // Another datacenter is as far from the sidecars as from this replica.
+            if table.is_lost && !self.is_remote && !self.is_cut_off {
+                self.is_cut_off = true;
+                publish(News::CutOff);
+            }
             let (due, priority) = self.next_read(&interest, table);
             let lines = self.lines(&interest, priority);
 
             // Once a change is known, a further one alters nothing, and must not cost the query its place in line.
             let awaits_a_change = self.last_read.is_some_and(|last| last.table.changes == table.changes);
-            let is_news = |now: &Version| now.is_readable != table.is_readable || (awaits_a_change && *now != table);
+            let is_news = |now: &Version| {
+                now.is_readable != table.is_readable
+                    || now.is_lost != table.is_lost
+                    || (awaits_a_change && *now != table)
+            };
             tokio::select! {
                 turn = lines.take_turn_at(due), if table.is_readable => return turn,
                 Ok(()) = self.interest.changed() => {}
@@ -248,8 +273,10 @@ impl Follower {
         let Some(last) = self.last_read else {
             return (Instant::now(), if interest.is_awaited { Priority::Urgent } else { Priority::Routine });
         };
+        let is_prepared_query = matches!(self.key, ConsulKey::PreparedQuery(_));
         if let Some(changed_at) = interest.pod_changed_at {
-            let pause = last.began.saturating_duration_since(changed_at).max(FIRST_PAUSE_AFTER_A_POD);
+            let first_pause = if is_prepared_query { FIRST_PAUSE_OF_A_PREPARED_QUERY } else { FIRST_PAUSE_AFTER_A_POD };
+            let pause = last.began.saturating_duration_since(changed_at).max(first_pause);
             if pause <= LAST_PAUSE_AFTER_A_POD {
                 return (last.began + pause, Priority::Urgent);
             }
@@ -258,7 +285,7 @@ impl Follower {
         let mut due = last.recheck_at;
         if table.changes != last.table.changes || self.query.is_holding_back() {
             due = last.began + self.consul.rest();
-        } else if matches!(self.key, ConsulKey::PreparedQuery(_)) && self.failing_for.is_none() {
+        } else if is_prepared_query && self.failing_for.is_none() {
             due = last.began + PREPARED_QUERY_PERIOD;
         }
         if let Some(pause) = self.failing_for {

@@ -17,13 +17,20 @@ use outbox::Outbox;
 
 use crate::{
     cluster::{Changes, Cluster},
-    consul::{Consul, Following, Share},
+    consul::{Consul, Following, News, Share},
 };
 
-/// The sidecars of one service can have a replica keep this many answers that nobody had asked for before, and hold this
-/// many subscriptions. The first bounds their load on Consul, and the second their memory.
-const MAX_KEYS_OF_A_SERVICE: usize = 2 * wire::MAX_SUBSCRIPTIONS;
-const MAX_SUBSCRIPTIONS_OF_A_SERVICE: usize = 500_000;
+/// What the sidecars of one service may hold. A key counts if nobody else had asked for it.
+#[derive(Clone, Copy)]
+struct Limits {
+    keys: usize,
+    subscriptions: usize,
+}
+
+/// These bound one service's load on Consul. Past them, its sidecars read Consul themselves.
+const OF_CONSUL: Limits = Limits { keys: 2 * wire::MAX_SUBSCRIPTIONS, subscriptions: 500_000 };
+/// These only bound memory. They are wider, as nothing but a replica can answer for an address.
+const OF_THE_CLUSTER: Limits = Limits { keys: 16 * wire::MAX_SUBSCRIPTIONS, subscriptions: 1_000_000 };
 
 pub(crate) struct Hub {
     cluster: Arc<RwLock<Cluster>>,
@@ -44,6 +51,7 @@ struct State {
 struct Topic {
     /// This is `None` until it is known.
     answer: Option<Bytes>,
+    is_cut_off: bool,
     subscribers: HashMap<SubscriberId, Arc<Outbox>>,
     /// The service whose sidecar asked first.
     asked_by: Arc<str>,
@@ -59,9 +67,24 @@ struct SubscriberId {
 
 #[derive(Default)]
 struct Usage {
+    of_consul: Held,
+    of_the_cluster: Held,
+    share: Arc<Share>,
+}
+
+#[derive(Default, PartialEq)]
+struct Held {
     keys: usize,
     subscriptions: usize,
-    share: Arc<Share>,
+}
+
+impl Usage {
+    fn of(&mut self, key: &Key) -> &mut Held {
+        match key {
+            Key::Consul(_) => &mut self.of_consul,
+            Key::Cluster(_) => &mut self.of_the_cluster,
+        }
+    }
 }
 
 /// What changes an answer, as far as the caches of Kubernetes can tell.
@@ -72,6 +95,8 @@ enum Cause {
     Nodes,
     /// A pod of the Consul service with this name, which is in lower case.
     PodOf(String),
+    /// A prepared query does not say which service it is for.
+    AnyPod,
 }
 
 fn causes_of(key: &Key) -> Vec<Cause> {
@@ -83,6 +108,7 @@ fn causes_of(key: &Key) -> Vec<Cause> {
         Key::Consul(key @ (ConsulKey::Instances(_) | ConsulKey::Records { .. })) => {
             vec![Cause::PodOf(key.name().to_ascii_lowercase())]
         }
+        Key::Consul(ConsulKey::PreparedQuery(_)) => vec![Cause::AnyPod],
         Key::Consul(_) => Vec::new(),
     }
 }
@@ -112,7 +138,11 @@ impl Hub {
     }
 
     pub fn subscription_count(&self) -> usize {
-        self.state().usage.values().map(|usage| usage.subscriptions).sum()
+        self.state()
+            .usage
+            .values()
+            .map(|usage| usage.of_consul.subscriptions + usage.of_the_cluster.subscriptions)
+            .sum()
     }
 
     /// Gives the copy of the key that all its subscribers share. `is_awaited` says that a call waits for the answer.
@@ -125,18 +155,19 @@ impl Hub {
     ) -> Result<Arc<Key>, OverLimit> {
         let State { topics, by_cause, usage } = &mut *self.state();
         let usage = usage.entry(subscriber.service.clone()).or_default();
-        if usage.subscriptions >= MAX_SUBSCRIPTIONS_OF_A_SERVICE {
+        let limits = if matches!(key, Key::Consul(_)) { OF_CONSUL } else { OF_THE_CLUSTER };
+        if usage.of(&key).subscriptions >= limits.subscriptions {
             return Err(OverLimit);
         }
         let key = match topics.get_key_value(&key) {
             Some((shared, _)) => shared.clone(),
-            None if usage.keys >= MAX_KEYS_OF_A_SERVICE => return Err(OverLimit),
+            None if usage.of(&key).keys >= limits.keys => return Err(OverLimit),
             None => Arc::new(key),
         };
-        usage.subscriptions += 1;
+        usage.of(&key).subscriptions += 1;
 
         let topic = topics.entry(key.clone()).or_insert_with(|| {
-            usage.keys += 1;
+            usage.of(&key).keys += 1;
             for cause in causes_of(&key) {
                 by_cause.entry(cause).or_default().insert(key.clone());
             }
@@ -145,9 +176,7 @@ impl Hub {
         if let Some(following) = &topic.following {
             following.note_subscriber(&usage.share, is_awaited);
         }
-        if let Some(answer) = &topic.answer {
-            subscriber.outbox.put_answer(id, answer);
-        }
+        topic.tell(&subscriber.outbox, id);
         topic
             .subscribers
             .insert(SubscriberId { stream: subscriber.stream, subscription: id }, subscriber.outbox.clone());
@@ -155,16 +184,21 @@ impl Hub {
     }
 
     fn open_topic(self: &Arc<Self>, key: &Arc<Key>, first: &Subscriber, share: &Arc<Share>, is_awaited: bool) -> Topic {
-        let mut topic =
-            Topic { answer: None, subscribers: HashMap::new(), asked_by: first.service.clone(), following: None };
+        let mut topic = Topic {
+            answer: None,
+            is_cut_off: false,
+            subscribers: HashMap::new(),
+            asked_by: first.service.clone(),
+            following: None,
+        };
         match &**key {
             Key::Cluster(key) => topic.answer = Some(self.cluster().answer(key)),
             Key::Consul(consul_key) => {
                 let hub = self.clone();
                 let key = key.clone();
-                let publish = move |answer| {
+                let publish = move |news| {
                     if let Some(topic) = hub.state().topics.get_mut(&key) {
-                        topic.publish(answer);
+                        topic.publish(news);
                     }
                 };
                 topic.following = Some(self.consul.follow(consul_key.clone(), share, is_awaited, publish));
@@ -180,7 +214,7 @@ impl Hub {
         if topic.subscribers.is_empty() {
             state.close_topic(key);
         }
-        state.release(&subscriber.service, |usage| usage.subscriptions -= 1);
+        state.release(&subscriber.service, |usage| usage.of(key).subscriptions -= 1);
     }
 
     /// Answers anew what the cluster's changes concern.
@@ -188,6 +222,7 @@ impl Hub {
         let mut causes: Vec<Cause> = changes.addresses.into_iter().map(Cause::Address).collect();
         causes.extend(changes.consul_services.iter().map(|name| Cause::PodOf(name.to_ascii_lowercase())));
         causes.extend(changes.ranges.then_some(Cause::Ranges));
+        causes.extend((!changes.consul_services.is_empty()).then_some(Cause::AnyPod));
         causes.extend(changes.nodes.then_some(Cause::Nodes));
 
         let State { topics, by_cause, .. } = &mut *self.state();
@@ -195,7 +230,7 @@ impl Hub {
         for key in causes.iter().filter_map(|cause| by_cause.get(cause)).flatten() {
             let Some(topic) = topics.get_mut(key) else { continue };
             if let Key::Cluster(key) = &**key {
-                topic.publish(cluster.answer(key));
+                topic.publish(News::Answer(cluster.answer(key)));
             } else if let Some(following) = &topic.following {
                 following.note_pod_change();
             }
@@ -213,26 +248,38 @@ impl State {
                 self.by_cause.remove(&cause);
             }
         }
-        self.release(&topic.asked_by, |usage| usage.keys -= 1);
+        self.release(&topic.asked_by, |usage| usage.of(key).keys -= 1);
     }
 
     fn release(&mut self, service: &str, count_down: impl FnOnce(&mut Usage)) {
         let Some(usage) = self.usage.get_mut(service) else { return };
         count_down(usage);
-        if usage.keys == 0 && usage.subscriptions == 0 {
+        if usage.of_consul == Held::default() && usage.of_the_cluster == Held::default() {
             self.usage.remove(service);
         }
     }
 }
 
 impl Topic {
-    fn publish(&mut self, answer: Bytes) {
-        if self.answer.as_ref() == Some(&answer) {
-            return;
+    fn publish(&mut self, news: News) {
+        let was_cut_off = self.is_cut_off;
+        self.is_cut_off = matches!(news, News::CutOff);
+        if let News::Answer(answer) = news {
+            if !was_cut_off && self.answer.as_ref() == Some(&answer) {
+                return;
+            }
+            self.answer = Some(answer);
         }
         for (id, outbox) in &self.subscribers {
-            outbox.put_answer(id.subscription, &answer);
+            self.tell(outbox, id.subscription);
         }
-        self.answer = Some(answer);
+    }
+
+    fn tell(&self, outbox: &Outbox, id: u64) {
+        if self.is_cut_off {
+            outbox.put_cut_off(id, self.answer.as_ref());
+        } else if let Some(answer) = &self.answer {
+            outbox.put_answer(id, answer);
+        }
     }
 }

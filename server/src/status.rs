@@ -53,7 +53,7 @@ async fn readiness(State(status): State<Arc<Status>>) -> (StatusCode, &'static s
     } else if !status.cache.is_complete() {
         (StatusCode::SERVICE_UNAVAILABLE, "Services and namespaces are not listed yet")
     } else if !status.discovery.has_listed() {
-        // A rollout must not stop the last replica that can serve the sidecars.
+        // In a large cluster this list takes a while, and a rollout must not stop the old replicas before it is done.
         (StatusCode::SERVICE_UNAVAILABLE, "pods, nodes and EndpointSlices are not listed yet")
     } else {
         (StatusCode::OK, "ready")

@@ -39,7 +39,8 @@ pub struct Update {
     /// The whole answer as JSON, which replaces any earlier one.
     #[prost(bytes = "bytes", tag = "2")]
     pub answer: Bytes,
-    /// In place of an answer, why this replica gives none. The sidecar then reads Consul itself.
+    /// Why this replica does not keep the answer current. The sidecar then reads Consul itself, until an update comes
+    /// without a refusal. An answer beside a refusal is the last one that the replica had.
     #[prost(string, tag = "3")]
     pub refusal: String,
 }

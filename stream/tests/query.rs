@@ -42,7 +42,7 @@ impl Servers {
         let mut settings = Settings::default();
         settings.set_address("consul.test:8500").unwrap();
         let consul = Client::with_transport(settings, self.clone()).unwrap();
-        let reader = Reader { consul, cluster: None, own_datacenter: "dc1".into() };
+        let reader = Reader { consul, cluster: None, own_datacenter: "dc1".into(), services_with_defaults: None };
         Query::new(reader.into(), ConsulKey::Instances(Target::whole("api")))
     }
 
@@ -106,5 +106,14 @@ async fn instances_that_vanish_with_consuls_data_are_kept_for_ten_seconds_and_ot
     tokio::time::advance(Duration::from_secs(9)).await;
     assert_eq!(read(&mut query).await, None);
     tokio::time::advance(Duration::from_secs(2)).await;
+    assert_eq!(read(&mut query).await, Some(0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_query_that_takes_over_from_a_stream_does_not_believe_an_empty_list_at_once() {
+    let servers = Servers::default();
+    let mut query = servers.query().after_another_reader();
+    assert_eq!(read(&mut query).await, None);
+    tokio::time::advance(Duration::from_secs(11)).await;
     assert_eq!(read(&mut query).await, Some(0));
 }

@@ -103,6 +103,23 @@ impl Recorder {
         self.get("unknown-token", "no-such-token", "health/connect/api");
     }
 
+    fn record_config_entries(&mut self, narrow: &str) {
+        self.get("mesh-absent", narrow, "config/mesh");
+        let entries = [
+            json!({"Kind": "mesh", "AllowEnablingPermissiveMutualTLS": true,
+                "TransparentProxy": {"MeshDestinationsOnly": true}, "TLS": {"Incoming": {"TLSMinVersion": "TLSv1_3"}}}),
+            json!({"Kind": "service-defaults", "Name": "open", "MutualTLSMode": "permissive"}),
+            json!({"Kind": "service-resolver", "Name": "alias", "Redirect": {"Service": "open"}}),
+        ];
+        for entry in &entries {
+            self.consul.put("config", entry);
+        }
+        self.get("mesh", narrow, "config/mesh");
+        self.get("defaults-absent", ROOT_TOKEN, "config/service-defaults/other");
+        self.get("defaults-permissive", ROOT_TOKEN, "config/service-defaults/open");
+        self.get("chain-without-instances", ROOT_TOKEN, "discovery-chain/alias");
+    }
+
     fn record_connect(&mut self, narrow: &str) {
         self.consul.put("config", &json!({"Kind": "service-defaults", "Name": "api", "Protocol": "http"}));
         let sources = json!([{"Name": "web", "Action": "allow"}, {"Name": "intruder", "Action": "deny"},
@@ -166,6 +183,9 @@ fn the_recorded_replies_are_what_this_consul_answers() {
     recorder.record_the_catalog(&narrow);
     recorder.record_acls(&narrow);
     recorder.record_connect(&narrow);
+    if consul_is_at_least(1, 16) {
+        recorder.record_config_entries(&narrow);
+    }
 
     if is_recording {
         std::fs::write(Recording::file(version), format!("{:#}\n", json!(recorder.recording))).unwrap();

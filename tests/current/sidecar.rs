@@ -32,20 +32,22 @@ fn sidecars_have_their_own_keys_signed_also_after_a_rotation() {
 
 #[test]
 #[ignore = "needs LAB_CONSUL: make test"]
-fn a_caller_follows_instances_through_a_stream() {
+fn a_caller_that_reads_consul_itself_follows_instances_through_its_streaming_backend() {
     let consul = Consul::start();
     let front = Front::start(&consul, free_port());
     let first = Sidecar::serving(&consul, "api", echo("first"));
     let web = behind(&front, &consul, "web", calling_api());
     assert_eq!(call(web.local_port, ""), "first:");
 
+    // A sidecar without a discovery stream polls at first.
+    soon("the sidecar watches", || front.count("/health/connect/api?stale=true&index=") > 0);
     let _others = [Sidecar::serving(&consul, "api", echo("other")), Sidecar::serving(&consul, "api", echo("other"))];
     soon("a new instance is called", || call(web.local_port, "") == "other:");
     consul
         .put("catalog/deregister", &json!({"Node": "test", "ServiceID": format!("api-sidecar-proxy-{}", first.port)}));
     soon("the removed one no longer is", || (0..6).all(|_| call(web.local_port, "") == "other:"));
 
-    let backends = front.answered_with("/health/connect/api?index=", "x-consul-query-backend");
+    let backends = front.answered_with("/health/connect/api?stale=true&index=", "x-consul-query-backend");
     assert!(!backends.is_empty() && backends.iter().all(|backend| backend == "streaming"), "{backends:?}");
 }
 

@@ -12,7 +12,15 @@ use moorline_model::{
         catalog::{Check, ClusterId, Entry, Instance, NewerFields, tagged},
         spiffe::SpiffeId,
     },
-    routing::intentions::Denial,
+    routing::{
+        chain::{Chain, Target},
+        intentions::Denial,
+        mesh_entry::{Defaults, MeshEntry},
+    },
+};
+use moorline_stream::{
+    key::{ConsulKey, EntryKind},
+    query::{Query, Reader},
 };
 use moorline_tests::{Recording, Stub, assert_has};
 use serde_json::{Value, json};
@@ -220,4 +228,40 @@ fn only_a_client_that_logs_in_keeps_out_of_consuls_streams() {
         });
         assert_eq!(stub.asked("index=")[0].target.contains("&near="), avoids_streams);
     }
+}
+
+/// What a replica would send for `key`, where Consul gives the reply of that name.
+fn answer_to<T: serde::de::DeserializeOwned>(key: ConsulKey, reply: &'static [(&str, &str)]) -> T {
+    let answer = anonymously(&replaying(CURRENT, reply), async |consul| {
+        let reader = Reader { consul, cluster: None, own_datacenter: "dc1".into(), services_with_defaults: None };
+        Query::new(reader.into(), key).read(None, &|_| true).await
+    });
+    serde_json::from_slice(&answer.expect("Consul answers").expect("a first answer")).expect("an answer of that type")
+}
+
+#[test]
+fn the_mesh_entry_and_the_mutual_tls_mode_are_read_and_an_absent_entry_limits_nothing() {
+    let entry = |kind, name: &str| ConsulKey::ConfigEntry { kind, name: name.into() };
+    let absent: MeshEntry = answer_to(entry(EntryKind::Mesh, "mesh"), &[("/config/", "mesh-absent")]);
+    assert_eq!(absent, MeshEntry::default());
+
+    let mesh: MeshEntry = answer_to(entry(EntryKind::Mesh, "mesh"), &[("/config/", "mesh")]);
+    assert!(mesh.allows_permissive && !mesh.allows_calls_outside(false));
+    let suite = "TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256";
+    assert!(!mesh.tls.incoming.allows_tls_12_suite(suite) && mesh.tls.outgoing.allows_tls_12_suite(suite));
+
+    let replies =
+        &[("/config/proxy-defaults", "mesh-absent"), ("/open", "defaults-permissive"), ("", "defaults-absent")];
+    let absent: Defaults = answer_to(entry(EntryKind::ServiceDefaults, "other"), replies);
+    assert_eq!(absent, Defaults::default());
+    let defaults = answer_to(entry(EntryKind::ServiceDefaults, "open"), replies);
+    assert!(Defaults::are_permissive(&defaults, &Defaults::default()));
+}
+
+#[test]
+fn a_service_without_instances_has_its_virtual_ip_and_its_redirect_in_its_chain() {
+    let key = ConsulKey::Chain { service: "alias".into(), datacenter: String::new() };
+    let chain: Chain = answer_to(key, &[("/discovery-chain/", "chain-without-instances")]);
+    let rules = chain.traffic_rules("dc1");
+    assert_eq!((rules.virtual_ips.len(), rules.branch(0.0)), (1, &[Target::whole("open")][..]));
 }

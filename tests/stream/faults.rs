@@ -168,10 +168,14 @@ fn a_replica_that_starts_without_consul_or_the_api_server_gives_no_answer() {
     let load = Load::through([&web]);
     let identity = Identity::of(&consul, "probe");
 
+    rig.deploy(&App::new("shop"));
+
     rig.server = None;
     drop(front);
     rig.start();
     assert!(identity.try_to_open(rig.server()).is_err());
+    rig.server().await_metric("moorline_discovery_sidecars 1");
+    rig.server().await_metric("moorline_discovery_sidecars_served 0");
 
     // This Consul gives a certificate, but no catalog.
     let failure = || http::Response::builder().status(500).body(b"No cluster leader".to_vec()).unwrap();
@@ -192,6 +196,67 @@ fn a_replica_that_starts_without_consul_or_the_api_server_gives_no_answer() {
     soon("a replica without the API server says so too", || is_not_known_yet(&cut_off));
     assert_eq!(cut_off.status("readyz"), None);
     load.assert_lossless();
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn sidecars_read_consul_themselves_while_only_their_replica_cannot() {
+    let consul = Consul::start();
+    let front_port = free_port();
+    let front = Front::start(&consul, front_port);
+    let values = json!({"consul": {"grpcPort": consul.grpc_port}});
+    let rig = Rig::in_cluster(&Cluster::lab(), "cut-off", &front.url, values);
+    let old = sidecar(&consul, &[rig.server()], "api", serving("old"));
+    let web_front = Front::start(&consul, free_port());
+    let web = Sidecar::start(&consul, "web", calling("api"), |command| {
+        command.env("MOORLINE_DISCOVERY", rig.server().stream_address()).env("CONSUL_HTTP_ADDR", &web_front.url);
+    });
+    await_stream(&web);
+    let load = Load::through([&web]);
+
+    drop(front);
+    let new = sidecar(&consul, &[rig.server()], "api", serving("new"));
+    deregister(&consul, "api", old.port);
+    within(5, "a change arrives", || only_reaches(&web, "new"));
+
+    let _front = Front::start(&consul, front_port);
+    let _newest = sidecar(&consul, &[rig.server()], "api", serving("newest"));
+    // From here on, only the stream can bring this sidecar a change.
+    drop(web_front);
+    deregister(&consul, "api", new.port);
+    soon("the stream brings changes again", || only_reaches(&web, "newest"));
+    assert_eq!(streams_opened(&web), 1);
+    load.assert_lossless();
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn an_address_book_that_consul_loses_between_two_leaders_is_written_again_until_it_is_turned_off() {
+    let consul = Consul::start();
+    let values = json!({"connectInject": {"addressBook": true}});
+    let mut rig = Rig::in_cluster(&Cluster::lab(), "book", &consul.url, values);
+    let cluster = rig.namespace.cluster.clone();
+    let lease_notes_it = || {
+        let lease = cluster.send("GET", "/apis/coordination.k8s.io/v1/namespaces/book/leases/moorline", &Value::Null);
+        lease.is_ok_and(|lease| lease["metadata"]["annotations"]["moorline.dev/address-book"] == "true")
+    };
+    let has_book = || !consul.instances("moorline-addresses").is_empty();
+    let restart_with = |rig: &mut Rig, address_book: Value| {
+        rig.server = None;
+        rig.values["connectInject"]["addressBook"] = address_book;
+        std::fs::write(rig.values_file(), rig.values.to_string()).unwrap();
+        rig.start();
+    };
+    soon("the Lease notes the book", lease_notes_it);
+
+    rig.server = None;
+    consul.put("catalog/deregister", &json!({"Node": "k8s-addresses-moorline-book"}));
+    assert!(!has_book());
+    restart_with(&mut rig, "auto".into());
+    soon("the book is back", has_book);
+
+    restart_with(&mut rig, false.into());
+    soon("the book and the note are gone", || !has_book() && !lease_notes_it());
 }
 
 #[test]
@@ -228,7 +293,7 @@ fn when_consul_loses_its_data_callers_keep_their_instances_and_streams_return_un
     let load = Load::through([&web]);
 
     consul.kill();
-    rig.server().process.await_log("for sidecars; they keep what they have");
+    rig.server().process.await_log("for sidecars; they try Consul themselves");
     assert_eq!(finish(kept, "kept"), "api:kept");
     load.assert_lossless();
 

@@ -2,10 +2,11 @@
 
 use std::process::Command;
 
+use moorline_stream::key::{ConsulKey, EntryKind, Key};
 use moorline_tests::*;
 use serde_json::{Value, json};
 
-use crate::{await_stream, calling, only_reaches, serving, sidecar};
+use crate::{await_stream, calling, only_reaches, serving, sidecar, simulated::Identity};
 
 /// Registers a sidecar's proxy again, with further fields.
 fn amend(consul: &Consul, service: &str, sidecar: &Sidecar, fields: Value) {
@@ -51,6 +52,22 @@ fn another_datacenter_is_called_at_its_wan_address() {
     soon("the call arrives", || only_reaches(&web, "west"));
 }
 
+#[test]
+#[ignore = "needs the lab: make test"]
+fn a_prepared_query_loses_its_last_pod_as_soon_as_that_is_unready() {
+    let consul = Consul::start();
+    let rig = Rig::new("query", &consul);
+    rig.deploy(&App::new("api"));
+    consul.send("POST", "query", &json!({"Name": "nearest", "Service": {"Service": "api"}})).unwrap();
+    let identity = Identity::of(&consul, "web");
+    let stream = identity.subscribe(rig.server(), &[Key::Consul(ConsulKey::PreparedQuery("nearest".into()))]);
+    soon("the query has the pod", || stream.endpoints(0).len() == 1);
+
+    rig.set_ready("api-0", false);
+
+    within(1, "the query is empty", || stream.endpoints(0).is_empty());
+}
+
 /// Writes the `mesh` entry. A server that is too old for one gets a stand-in before it, whose address is given.
 fn with_mesh_entry(consul: &Consul, entry: Value) -> Front {
     if consul_is_at_least(1, 12) {
@@ -58,8 +75,9 @@ fn with_mesh_entry(consul: &Consul, entry: Value) -> Front {
         return Front::start(consul, free_port());
     }
     Front::answering(consul, free_port(), move |asked| {
-        let reply = http::Response::builder().header("x-consul-index", "1").body(entry.to_string().into_bytes());
-        asked.target.starts_with("/v1/config/mesh/mesh").then(|| reply.unwrap())
+        let reply =
+            http::Response::builder().header("x-consul-index", "1").body(json!([entry]).to_string().into_bytes());
+        asked.target.starts_with("/v1/config/mesh").then(|| reply.unwrap())
     })
 }
 
@@ -90,4 +108,47 @@ fn the_mesh_entry_limits_tls_in_both_directions() {
     };
     assert_eq!(["-tls1_2", "-tls1_3"].map(shakes_hands), [false, true]);
     assert_eq!(call(web.local_port, ""), "", "the caller may offer only TLS 1.2, which the callee does not take");
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn defaults_that_are_not_there_are_not_asked_for_and_arrive_once_they_are() {
+    let consul = Consul::start();
+    let front = Front::start(&consul, free_port());
+    let rig = Rig::in_cluster(&Cluster::lab(), "defaults", &front.url, json!({}));
+    let entry = |kind, name: &str| Key::Consul(ConsulKey::ConfigEntry { kind, name: name.into() });
+    let mut keys = vec![entry(EntryKind::ProxyDefaults, "global")];
+    keys.extend((1..=200).map(|index| entry(EntryKind::ServiceDefaults, &format!("service-{index}"))));
+    let identity = Identity::of(&consul, "web");
+    let stream = identity.subscribe(rig.server(), &keys);
+    soon("every key has its answer", || stream.answer_count() == keys.len());
+    assert_eq!([stream.answer(0), stream.answer(7)], [json!({}), json!({})]);
+
+    consul.put("config", &json!({"Kind": "service-defaults", "Name": "service-7", "Protocol": "http"}));
+    consul.put("config", &json!({"Kind": "proxy-defaults", "Name": "global", "Config": {"protocol": "grpc"}}));
+    within(5, "both entries arrive", || {
+        stream.answer(7)["Protocol"] == "http" && stream.answer(0)["Config"]["protocol"] == "grpc"
+    });
+    consul.delete("config/service-defaults/service-7");
+    within(5, "one goes again", || stream.answer(7) == json!({}));
+
+    // Consul logs an error for each request for an entry that is not there.
+    assert_eq!(front.count("/config/service-defaults/"), front.count("/config/service-defaults/service-7"));
+    assert_eq!(front.count("/config/proxy-defaults/"), 0);
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn a_sidecar_without_a_stream_watches_for_defaults_that_are_not_there() {
+    let consul = Consul::start();
+    let front = Front::start(&consul, free_port());
+    let _api = Sidecar::start(&consul, "api", serving("api"), |command| {
+        command.env("CONSUL_HTTP_ADDR", &front.url);
+    });
+
+    soon("the sidecar watches", || front.count("/config/service-defaults/api?index=") == 1);
+    assert_eq!(front.count("/config/service-defaults/api"), 2, "it has asked while nothing changed");
+
+    consul.put("config", &json!({"Kind": "service-defaults", "Name": "api", "Protocol": "tcp"}));
+    within(5, "the watch ends with the entry", || !front.answered_with("/api?index=", "x-consul-index").is_empty());
 }

@@ -213,6 +213,11 @@ fn an_upgrade_and_its_rollback_fail_no_request_restart_no_pod_and_lose_no_entry(
     soon("the old pods' entries are gone", || site.consul.health("fresh").len() == 4);
     let later_entries = site.entries();
 
+    // The address book, on which sidecars fall back after the rollback, cannot say what this Service stands for.
+    site.consul.put("config", &json!({"Kind": "service-resolver", "Name": "alias", "Redirect": {"Service": "api"}}));
+    kept.create(&service("alias", "nothing"));
+    kept.await_answer("new-to-old", "http://alias");
+
     println!("The rollback");
     cluster.shell("helm rollback moorline -n moorline --wait");
     site.await_replicas("released");
@@ -222,6 +227,7 @@ fn an_upgrade_and_its_rollback_fail_no_request_restart_no_pod_and_lose_no_entry(
     assert_eq!(kept.get("events?fieldSelector=reason%3DSuccessorsWillFail")["items"], json!([]));
 
     site.roll_the_callee();
+    assert_has(&kept.fetch("new-to-old", "http://alias").unwrap_or_default(), &["hello from api"]);
 
     for load in ["old-transparent", "old-explicit", "old-to-new", "new-to-old", "new-to-new", "cut-off", "rolled-back"]
     {

@@ -9,15 +9,19 @@ use std::{
     time::Duration,
 };
 
-use moorline_consul::{Client, Error, Request, connect};
-use moorline_stream::key::ConsulKey;
+use moorline_consul::{Client, Error, Request};
+use moorline_stream::{key::ConsulKey, query};
 use tokio::{
     sync::watch,
-    time::{Instant, sleep},
+    time::{Instant, sleep, timeout},
 };
 
 /// Each table's index is read this often.
 const PERIOD: Duration = Duration::from_millis(500);
+/// A table that has not been readable for this long is lost. That leaves sidecars time to have a change within 5 s.
+const LOST_AFTER: Duration = Duration::from_millis(1500);
+/// A table is also lost when a request for its index has had no answer for this long.
+const SILENCE: Duration = Duration::from_secs(3);
 /// A new datacenter is noticed within this time.
 const DATACENTERS_PERIOD: Duration = Duration::from_secs(2);
 /// No node has this meta, so a list that asks for it is empty.
@@ -36,6 +40,8 @@ pub(crate) struct Version {
     pub changes: u64,
     /// While a table cannot be read, none of the queries that depend on it is tried.
     pub is_readable: bool,
+    /// Whether that has lasted, so that the answers which depend on it are no longer current.
+    pub is_lost: bool,
 }
 
 impl Table {
@@ -55,8 +61,7 @@ impl Table {
 
     fn requests(&self) -> Vec<Request> {
         match self {
-            // There is at most one entry of this kind, and its list has the index of all kinds.
-            Self::ConfigEntries => vec![connect::config_entries("proxy-defaults")],
+            Self::ConfigEntries => vec![query::request_for_the_index_of_config_entries()],
             Self::Catalog(datacenter) => {
                 let lists = [Request::get("catalog/services"), Request::get("health/state/warning")];
                 lists.map(|list| list.query("node-meta", NO_NODES).query("dc", datacenter)).into()
@@ -114,14 +119,25 @@ impl Tables {
         let mut last_indexes = Vec::new();
         let mut has_just_changed = false;
         let mut is_failing = false;
+        let mut last_success = Instant::now();
         while !self.forget_if_unused(&table, &sender) {
             // A sidecar can name any datacenter, and one that does not exist must cost nothing.
             if !self.exists(&table).await {
                 sleep(DATACENTERS_PERIOD).await;
                 continue;
             }
+            let mut reading = Box::pin(self.read_indexes(&table));
+            // A request that gets no answer at all fails only after its own, longer timeout.
+            let outcome = match timeout(SILENCE, &mut reading).await {
+                Ok(outcome) => outcome,
+                Err(_) => {
+                    sender.send_modify(|version| *version = Version { is_readable: false, is_lost: true, ..*version });
+                    last_indexes.clear();
+                    reading.await
+                }
+            };
             let mut version = *sender.borrow();
-            match Box::pin(self.read_indexes(&table)).await {
+            match outcome {
                 Ok(indexes) => {
                     let has_changed = indexes != last_indexes || indexes.contains(&None);
                     // A change counts twice, as a server that lags may answer the reads which follow the first.
@@ -129,15 +145,18 @@ impl Tables {
                         version.changes += 1;
                     }
                     version.is_readable = true;
+                    version.is_lost = false;
+                    last_success = Instant::now();
                     has_just_changed = has_changed;
                     last_indexes = indexes;
                     is_failing = false;
                 }
                 Err(error) => {
                     if !is_failing {
-                        tracing::warn!(%error, "cannot read {} for sidecars; they keep what they have", table.describe());
+                        tracing::warn!(%error, "cannot read {} for sidecars; they try Consul themselves", table.describe());
                     }
                     version.is_readable = false;
+                    version.is_lost = last_success.elapsed() >= LOST_AFTER;
                     last_indexes.clear();
                     is_failing = true;
                 }

@@ -12,6 +12,9 @@ use bytes::Bytes;
 use moorline_stream::wire::{self, Update};
 use tokio::sync::Notify;
 
+/// The message's other fields need a few bytes too. A longer one would end the sidecar's whole stream.
+const MAX_ANSWER: usize = wire::MAX_UPDATE - 64;
+
 #[derive(Default)]
 pub(crate) struct Outbox {
     waiting: Mutex<Waiting>,
@@ -31,12 +34,17 @@ impl Outbox {
     }
 
     pub fn put_answer(&self, id: u64, answer: &Bytes) {
-        // The message's other fields need a few bytes too. A longer one would end the sidecar's whole stream.
-        if answer.len() > wire::MAX_UPDATE - 64 {
+        if answer.len() > MAX_ANSWER {
             self.put_refusal(id, "the answer is too long");
         } else {
             self.put(Update { id, answer: answer.clone(), refusal: String::new() });
         }
+    }
+
+    /// Sends the sidecar to Consul, with the last answer that this replica had.
+    pub fn put_cut_off(&self, id: u64, last_answer: Option<&Bytes>) {
+        let answer = last_answer.filter(|answer| answer.len() <= MAX_ANSWER).cloned().unwrap_or_default();
+        self.put(Update { id, answer, refusal: "this replica cannot read Consul".into() });
     }
 
     pub fn put_refusal(&self, id: u64, refusal: &str) {

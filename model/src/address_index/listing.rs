@@ -246,6 +246,16 @@ impl Listing {
         Self::Service(Box::new(ServiceListing { names, main, ..ServiceListing::without_names(service) }))
     }
 
+    /// Whether this listing, from a stream, says more than the address book can. The book knows a Service only by the
+    /// pods that it selects, and a virtual IP only by its instances.
+    pub fn says_more_than(&self, in_the_book: Option<&Self>) -> bool {
+        match (self, in_the_book) {
+            (Self::Service(service), Some(Self::OutsideMesh)) => service.has_slices && service.names.is_empty(),
+            (Self::Virtual(_), None) => true,
+            _ => false,
+        }
+    }
+
     pub fn is_meshed_pod(&self) -> bool {
         matches!(self, Self::Pod { .. } | Self::Closed)
     }

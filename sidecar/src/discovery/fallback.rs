@@ -3,7 +3,7 @@
 //! It holds a bounded number of blocking queries, and polls beyond them. At first it only polls, so that a short outage
 //! of the replicas leaves no queries in Consul.
 
-use std::{sync::Arc, time::Duration};
+use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use moorline_consul::{
@@ -11,7 +11,7 @@ use moorline_consul::{
     catalog::{self, Health},
 };
 use moorline_model::{
-    address_index::{self, Page, Part, Ranges},
+    address_index::{self, Listing, Page, Part, Ranges},
     consul::catalog::ClusterId,
 };
 use moorline_stream::{
@@ -68,7 +68,12 @@ impl Fallback {
         // These connections are its own, so that no number of destinations can keep a new deny from arriving.
         let consul = consul.with_own_connections(WATCHES + FIRST_READS + POLLS, IDLE_TIME)?;
         Ok(Arc::new(Self {
-            reader: Arc::new(Reader { consul, cluster, own_datacenter: own_datacenter.into() }),
+            reader: Arc::new(Reader {
+                consul,
+                cluster,
+                own_datacenter: own_datacenter.into(),
+                services_with_defaults: None,
+            }),
             subscriptions,
             watches: Semaphore::new(WATCHES),
             first_reads: Semaphore::new(FIRST_READS),
@@ -82,7 +87,7 @@ impl Fallback {
         let mut followers = JoinSet::new();
         loop {
             while let Some(unserved) = self.subscriptions.next_for_fallback() {
-                if let Some(source) = self.source_of(&unserved.key) {
+                if let Some(source) = self.source_of(&unserved) {
                     followers.spawn(self.clone().follow(unserved, source));
                 }
             }
@@ -94,9 +99,12 @@ impl Fallback {
     }
 
     /// Gives `None` for what only a replica knows. The last answer to that stands.
-    fn source_of(&self, key: &Key) -> Option<Source> {
-        let (key, part) = match key {
-            Key::Consul(key) => return Some(Source::Consul(Query::new(self.reader.clone(), key.clone()))),
+    fn source_of(&self, unserved: &Unserved) -> Option<Source> {
+        let (key, part) = match &*unserved.key {
+            Key::Consul(key) => {
+                let query = Query::new(self.reader.clone(), key.clone());
+                return Some(Source::Consul(if unserved.has_answer { query.after_another_reader() } else { query }));
+            }
             Key::Cluster(key @ ClusterKey::Ranges) => (key, Part::Ranges),
             Key::Cluster(key @ ClusterKey::Address(address)) => (key, Part::Page(address_index::page_of(*address))),
             Key::Cluster(ClusterKey::Endpoints(_) | ClusterKey::ExternalAddress(_)) => return None,
@@ -111,7 +119,9 @@ impl Fallback {
         let mut is_awaited = !has_answer;
         let mut pause = if is_awaited { Duration::ZERO } else { POLL_PERIOD.mul_f64(fastrand::f64()) };
         loop {
-            let may_watch = source.can_block() && began.elapsed() > POLLS_ONLY_FOR;
+            // Beside a stream it only polls, or every outage of Consul would end in a flood of blocking queries.
+            let may_watch =
+                source.can_block() && self.subscriptions.is_falling_back() && began.elapsed() > POLLS_ONLY_FOR;
             let until_due = async {
                 sleep(pause).await;
                 self.await_address_book_for(&source).await;
@@ -186,15 +196,35 @@ impl Fallback {
         let ClusterKey::Address(address) = key else {
             let ranges: Option<Ranges> = catalog::address_index_part(&reply)?;
             self.has_address_book.send_replace(ranges.is_some());
-            return Ok(ranges.as_ref().map(wire::to_json));
+            return Ok(ranges.map(|ranges| self.ranges_answer(ranges)));
         };
         if let Some(page) = catalog::address_index_part::<Page>(&reply)? {
-            return Ok(Some(wire::to_json(&page.get(address))));
+            return Ok(self.listing_answer(*address, page.get(address)));
         }
         // A missing page says that nothing is at this address only if the rest of the book is there.
         let ranges = consul.send(&Health::of_address_index(Part::Ranges, cluster).stale()).await?;
-        let has_book = catalog::address_index_part::<Ranges>(&ranges)?.is_some();
-        Ok(has_book.then(|| Bytes::from_static(b"null")))
+        if catalog::address_index_part::<Ranges>(&ranges)?.is_none() {
+            return Ok(None);
+        }
+        Ok(self.listing_answer(*address, None))
+    }
+
+    fn ranges_answer(&self, mut in_the_book: Ranges) -> Bytes {
+        if let Some(earlier) = self.subscriptions.known::<Ranges>(&Key::Cluster(ClusterKey::Ranges)) {
+            in_the_book.keep_external_addresses_of(&earlier);
+        }
+        wire::to_json(&in_the_book)
+    }
+
+    /// Gives `None` where the stream's last answer is to stand.
+    fn listing_answer(&self, address: IpAddr, in_the_book: Option<&Listing>) -> Option<Bytes> {
+        let key = Key::Cluster(ClusterKey::Address(address));
+        if let Some(Some(earlier)) = self.subscriptions.known::<Option<Listing>>(&key).as_deref()
+            && earlier.says_more_than(in_the_book)
+        {
+            return None;
+        }
+        Some(wire::to_json(&in_the_book))
     }
 }
 

@@ -20,9 +20,11 @@ use serde_json::value::RawValue;
 use super::Reader;
 use crate::{
     answer::{Endpoint, Host, Instances, Record},
-    key::ConsulKey,
+    key::{ConsulKey, EntryKind},
     wire,
 };
+
+pub const ABSENT_ENTRY: Bytes = Bytes::from_static(b"{}");
 
 pub struct Reading {
     pub answer: Bytes,
@@ -38,7 +40,11 @@ pub fn request(key: &ConsulKey) -> Request {
         ConsulKey::Instances(target) => Health::of_target(target),
         ConsulKey::PreparedQuery(name) => QueryAnswer::request(name),
         ConsulKey::Records { service, datacenter } => Health::of_service(service, datacenter),
-        ConsulKey::ConfigEntry { kind, name } => connect::config_entry(kind.in_consul(), name),
+        ConsulKey::ConfigEntry { kind: kind @ EntryKind::ServiceDefaults, name } => {
+            connect::config_entry(kind.in_consul(), name)
+        }
+        // The other kinds have one entry at most, and an empty list is no error in Consul's log.
+        ConsulKey::ConfigEntry { kind, .. } => connect::config_entries(kind.in_consul()),
     }
 }
 
@@ -63,7 +69,13 @@ impl Reading {
                 }
                 Ok(Self::of_json(wire::to_json(&reply.json::<Compiled>()?.chain)))
             }
-            ConsulKey::ConfigEntry { .. } => Ok(Self::of_json(wire::to_json(&reply.json::<Box<RawValue>>()?))),
+            ConsulKey::ConfigEntry { kind: EntryKind::ServiceDefaults, .. } => {
+                Ok(Self::of_json(wire::to_json(&reply.json::<Box<RawValue>>()?)))
+            }
+            ConsulKey::ConfigEntry { .. } => {
+                let entries = reply.json::<Option<Vec<Box<RawValue>>>>()?.unwrap_or_default();
+                Ok(Self::of_json(entries.first().map_or(ABSENT_ENTRY, wire::to_json)))
+            }
             ConsulKey::Instances(target) => Ok(Self::of_instances(catalog::list(reply)?, target, reader)),
             ConsulKey::PreparedQuery(_) => {
                 let QueryAnswer { service, datacenter, nodes } = reply.json()?;
@@ -75,10 +87,6 @@ impl Reading {
                 Ok(Self::of_list(wire::to_json(&records), &listed, reader))
             }
         }
-    }
-
-    pub fn of_absent_entry() -> Self {
-        Self::of_json(Bytes::from_static(b"{}"))
     }
 
     fn of_json(answer: Bytes) -> Self {
