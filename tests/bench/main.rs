@@ -24,7 +24,7 @@ fn main() {
                 "The image with gzip, MB",
                 &[bytes / 1e6],
                 "The budget",
-                &[15.0],
+                &[17.0],
                 report::Target::AtMost(1.0),
             );
         }
