@@ -112,6 +112,19 @@ fn the_mesh_entry_limits_tls_in_both_directions() {
 
 #[test]
 #[ignore = "needs the lab: make test"]
+fn a_permissive_pod_is_registered_with_an_event_where_the_mesh_entry_does_not_allow_it() {
+    let consul = Consul::start();
+    let front = with_mesh_entry(&consul, json!({"Kind": "mesh"}));
+    let values = json!({"connectInject": {"transparentProxy": {"defaultEnabled": true}}});
+    let rig = Rig::in_cluster(&Cluster::lab(), "permissive", &front.url, values);
+
+    rig.deploy(&App::new("lenient").annotated("moorline.dev/mutual-tls", "permissive"));
+
+    assert_has(&rig.namespace.await_event("PermissiveNotAllowed"), &["AllowEnablingPermissiveMutualTLS"]);
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
 fn defaults_that_are_not_there_are_not_asked_for_and_arrive_once_they_are() {
     let consul = Consul::start();
     let front = Front::start(&consul, free_port());

@@ -122,3 +122,14 @@ fn labels_alone_do_not_make_a_pod_the_plugins_installer() {
     pod.spec.containers[0].security_context.privileged = Some(true);
     assert!(cni_plugin::is_installer(&pod));
 }
+
+#[test]
+fn the_chart_can_forbid_permissive_pods() {
+    let verdict = |mode: &str, is_allowed: bool| {
+        let values = json!({"connectInject": {"allowPermissiveMutualTLS": is_allowed}});
+        judge(&pod(&[("moorline.dev/mutual-tls", mode)]), &["orders"], &config(values)).verdict
+    };
+    assert_eq!(verdict("permissive", true), Verdict::Ok);
+    assert_eq!(verdict("permissive", false), Verdict::Invalid);
+    assert_eq!(verdict("strict", false), Verdict::Ok);
+}
