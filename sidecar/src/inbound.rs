@@ -64,7 +64,7 @@ impl Inbound {
         match Box::pin(self.authenticate(stream, from, port)).await {
             Some(Caller::InMesh { mut stream, service }) => self.serve_sidecar(&mut stream, &service, from, port).await,
             Some(Caller::OutsideMesh(mut stream)) => {
-                if let Some(_slot) = self.admit(None, from) {
+                if let Some(_slot) = self.admit(&stream, None, from) {
                     self.deliver(&mut stream, &mut None, None, port).await;
                 }
             }
@@ -121,7 +121,7 @@ impl Inbound {
 
     /// Delivers the connection for as long as the intentions allow `source` to call.
     async fn serve_sidecar(&self, stream: &mut ServerStream, source: &str, from: IpAddr, port: Option<u16>) {
-        let Some(_slot) = self.admit(Some(source), from) else { return };
+        let Some(_slot) = self.admit(stream.socket(), Some(source), from) else { return };
         let mut app = None;
         let denial = tokio::select! {
             // The intentions are looked at first, both before the first byte and whenever they change.
@@ -140,12 +140,13 @@ impl Inbound {
     }
 
     /// `source` is the caller's service, or `None` for a caller outside the mesh.
-    fn admit(&self, source: Option<&str>, from: IpAddr) -> Option<Slot> {
+    fn admit(&self, caller: &TcpStream, source: Option<&str>, from: IpAddr) -> Option<Slot> {
         let source = source.unwrap_or(NO_SERVICE);
         let slot = self.connections.admit_inbound(from);
         if slot.is_none() {
             METRICS.failed(Peer::Caller(source), Failure::Limit);
             tracing::warn!(source, %from, "refused a connection: too many are open");
+            relay::reset(caller);
         }
         slot
     }
