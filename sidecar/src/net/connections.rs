@@ -13,8 +13,7 @@ use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-/// This holds for inbound and for outbound connections, each on their own. While they are idle, both together fit the
-/// default memory limit. One whose reader is slow also keeps a buffer.
+/// This holds for inbound and for outbound connections, each on their own. Both together fit the default memory limit.
 pub const MAX_CONNECTIONS: usize = 4096;
 /// The last quarter of the inbound room is kept for callers that hold fewer than this.
 const FAIR_SHARE: usize = 32;

@@ -18,7 +18,10 @@ use tokio::{
     net::TcpStream,
 };
 
-use super::tls_stream::{self, Side, TlsStream};
+use super::{
+    budget::Share,
+    tls_stream::{self, Side, TlsStream},
+};
 use crate::metrics::Meter;
 
 thread_local! {
@@ -77,6 +80,7 @@ fn is_reset<T>(outcome: &io::Result<T>) -> bool {
 struct Direction {
     bytes: Counter,
     unwritten: Bytes,
+    share: Share,
     /// Whether the writer may still hold the last batch. The next is not read until it has gone.
     has_written: bool,
     /// Linux reports a reset once. If a write here took it, the other direction reads what looks like an orderly end.
@@ -101,6 +105,7 @@ impl Direction {
         Self {
             bytes: bytes.clone(),
             unwritten: Bytes::new(),
+            share: Share::default(),
             has_written: false,
             has_met_reset: false,
             state: State::Copying,
@@ -111,11 +116,13 @@ impl Direction {
         &mut self,
         context: &mut Context<'_>,
         from: Pin<&mut impl Remote>,
-        mut to: Pin<&mut impl AsyncWrite>,
+        mut to: Pin<&mut impl Remote>,
         is_reader_reset: bool,
     ) -> Poll<io::Result<()>> {
         if let State::Copying = self.state {
             let copied = ready!(self.copy(context, from, to.as_mut(), is_reader_reset));
+            self.unwritten = Bytes::new();
+            self.share.release();
             self.has_met_reset = is_reset(&copied);
             self.state = match copied {
                 Ok(ReaderEnd::Orderly) => State::Finishing(None),
@@ -141,7 +148,7 @@ impl Direction {
         &mut self,
         context: &mut Context<'_>,
         mut from: Pin<&mut R>,
-        mut to: Pin<&mut impl AsyncWrite>,
+        mut to: Pin<&mut impl Remote>,
         is_reader_reset: bool,
     ) -> Poll<io::Result<ReaderEnd>> {
         // A socket that just ends has ended in order, unless the other direction has taken its reset.
@@ -153,10 +160,13 @@ impl Direction {
                 if self.has_written {
                     ready!(to.as_mut().poll_flush(context))?;
                     self.has_written = false;
+                    self.share.release();
                 }
-                let mut buffer = ReadBuf::new(scratch);
+                let allowed = ready!(self.share.poll_reserve(context, to.socket()))?;
+                let mut buffer = ReadBuf::new(&mut scratch[..allowed]);
                 match from.as_mut().poll_read(context, &mut buffer) {
                     Poll::Pending => {
+                        self.share.release();
                         ready!(to.poll_flush(context))?;
                         return Poll::Pending;
                     }

@@ -21,8 +21,12 @@ use tokio::{
     net::TcpStream,
 };
 
-/// The most that one read or write carries: eight records.
-pub const BATCH: usize = 128 << 10;
+/// The most plaintext that one record holds.
+pub const RECORD: usize = 16 << 10;
+/// The most that one read or write carries.
+pub const BATCH: usize = 8 * RECORD;
+/// A record starts with its type, its version, and two bytes for the length of the rest.
+const RECORD_HEADER: usize = 5;
 /// A handshake's last flight of up to this size leaves together with the first data.
 const FLIGHT: usize = 4 << 10;
 /// This leaves room for the records' headers and tags, and for a key update.
@@ -139,7 +143,10 @@ impl<S: Side> TlsStream<S> {
     fn receive(&mut self, context: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         CIPHERTEXT.with_borrow_mut(|buffer| {
             let held = self.incomplete.len();
-            let mut read = ReadBuf::new(&mut buffer[held..BATCH]);
+            // A reader with room for only one record gets no more than that, so that nothing has to be kept for it.
+            let has_little_room = (1..=RECORD).contains(&into.remaining());
+            let limit = if has_little_room { end_of_record(&self.incomplete) } else { BATCH };
+            let mut read = ReadBuf::new(&mut buffer[held..limit]);
             ready!(Pin::new(&mut self.socket).poll_read(context, &mut read))?;
             let end = held + read.filled().len();
             if end == held {
@@ -252,6 +259,14 @@ impl<S: Side> TlsStream<S> {
     fn send_unsent(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         drain(context, Pin::new(&mut self.socket), &mut self.unsent)
     }
+}
+
+/// The length of the record that begins with `start`, or of its header while that is incomplete.
+fn end_of_record(start: &[u8]) -> usize {
+    let [_, _, _, high, low, ..] = *start else { return RECORD_HEADER };
+    let end = RECORD_HEADER + usize::from(u16::from_be_bytes([high, low]));
+    // A handshake message can span several records, and then `start` holds more than the first.
+    if end > start.len() { end } else { BATCH }
 }
 
 /// Writes all of `bytes`, and frees their buffer.
