@@ -13,7 +13,7 @@ use serde_json::Value;
 
 use super::{
     Lines,
-    yaml::{self, Parsed, Problem},
+    yaml::{self, CopyBudget, Parsed, Problem},
 };
 
 /// A file is held in memory whole. A dump of a large cluster's workloads is still well below this.
@@ -29,6 +29,7 @@ pub struct Source {
     /// Every line of it ends in `\n`, however the file was saved.
     pub text: String,
     line_starts: Vec<usize>,
+    copy_budget: CopyBudget,
 }
 
 pub struct Document {
@@ -47,6 +48,10 @@ pub fn gather(arguments: &[PathBuf]) -> anyhow::Result<Vec<Source>> {
         } else {
             sources.push(Source::read(argument)?);
         }
+    }
+    let copy_budget = CopyBudget::default();
+    for source in &mut sources {
+        source.copy_budget = copy_budget.clone();
     }
     Ok(sources)
 }
@@ -108,7 +113,7 @@ impl Source {
         let text = text.replace("\r\n", "\n").replace('\r', "\n");
         let mut line_starts = vec![0];
         line_starts.extend(text.match_indices('\n').map(|(at, _)| at + 1));
-        Ok(Self { name, was_found: false, text, line_starts })
+        Ok(Self { name, was_found: false, text, line_starts, copy_budget: CopyBudget::default() })
     }
 
     /// The line with this number, counted from 1, without its line end. It is empty past the end.
@@ -135,7 +140,7 @@ impl Source {
     }
 
     fn parse(&self, span: Range<usize>) -> Result<Vec<Parsed>, Problem> {
-        yaml::parse(&self.text[span.clone()], self.lines_before(span.start))
+        yaml::parse(&self.text[span.clone()], self.lines_before(span.start), &self.copy_budget)
     }
 
     fn yaml_documents(&self, piece: Range<usize>) -> Vec<anyhow::Result<Document>> {

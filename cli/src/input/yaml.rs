@@ -1,6 +1,6 @@
 //! Builds a JSON value from a YAML parser's events, with the line of each part, and within limits.
 
-use std::collections::HashMap;
+use std::{cell::Cell, collections::HashMap, rc::Rc};
 
 use granit_parser::{Event, Parser, ScalarStyle, StrInput};
 use serde_json::{Map, Value};
@@ -9,14 +9,26 @@ use super::{Lines, lines::Path, scalar};
 
 /// Values are built and dropped by recursion. No manifest nests half as deep, not even a CRD's schema.
 const MAX_DEPTH: usize = 100;
-/// Anchors and aliases may copy roughly this many bytes in one document, which is ten times the largest object.
+/// Anchors and aliases may copy roughly this many bytes in the whole input, which is ten times the largest object.
 const MAX_COPIED: usize = 32 << 20;
+/// They may also copy this many for each byte of text, so that a large input with ordinary anchors passes.
+const COPIED_PER_BYTE: usize = 8;
 /// Each value counts as this many bytes beside its text.
 const NODE_SIZE: usize = 32;
 
 pub struct Problem {
     pub line: usize,
     pub cause: String,
+}
+
+/// How many bytes anchors and aliases may still copy. All files of one command share it.
+#[derive(Clone)]
+pub struct CopyBudget(Rc<Cell<usize>>);
+
+impl Default for CopyBudget {
+    fn default() -> Self {
+        Self(Rc::new(Cell::new(MAX_COPIED)))
+    }
 }
 
 /// One document.
@@ -26,7 +38,8 @@ pub struct Parsed {
 }
 
 /// The documents in `text`, which begins after `lines_before` lines of its file.
-pub fn parse(text: &str, lines_before: usize) -> Result<Vec<Parsed>, Problem> {
+pub fn parse(text: &str, lines_before: usize, CopyBudget(budget): &CopyBudget) -> Result<Vec<Parsed>, Problem> {
+    budget.set(budget.get() + COPIED_PER_BYTE * text.len());
     let mut options = granit_parser::Options::default();
     // kubectl is as lenient about the indentation of closing brackets and quotes.
     options.strict_indentation = false;
@@ -34,12 +47,11 @@ pub fn parse(text: &str, lines_before: usize) -> Result<Vec<Parsed>, Problem> {
     let mut builder = Builder {
         events: Parser::new_from_str_with_options(text, options),
         lines_before,
-
         line: lines_before + 1,
         anchors: HashMap::new(),
         lines: Vec::new(),
         size: 0,
-        copied: 0,
+        budget,
         deepest: 0,
     };
     let mut documents = Vec::new();
@@ -58,7 +70,6 @@ pub fn parse(text: &str, lines_before: usize) -> Result<Vec<Parsed>, Problem> {
 
 struct Anchor {
     value: Value,
-
     size: usize,
     /// How many levels the value has below its own.
     height: usize,
@@ -73,8 +84,8 @@ struct Builder<'a> {
     lines: Vec<(Path, usize)>,
     /// The size of all that has been built so far.
     size: usize,
-    /// The size of all that anchors and aliases have copied.
-    copied: usize,
+    /// The size of what anchors and aliases may still copy.
+    budget: &'a Cell<usize>,
     /// The greatest depth within the value that is being built.
     deepest: usize,
 }
@@ -104,12 +115,14 @@ impl<'a> Builder<'a> {
     }
 
     fn copy(&mut self, size: usize) -> Result<(), Problem> {
-        self.copied += size;
-        if self.copied > MAX_COPIED {
-            return Err(
-                self.problem(format!("aliases expand to more than {} MiB, which is the limit", MAX_COPIED >> 20))
-            );
-        }
+        let Some(left) = self.budget.get().checked_sub(size) else {
+            return Err(self.problem(format!(
+                "the aliases of the whole input expand to more than {} MiB plus {COPIED_PER_BYTE} times its size, \
+                 which is the limit; write the values out",
+                MAX_COPIED >> 20
+            )));
+        };
+        self.budget.set(left);
         Ok(())
     }
 

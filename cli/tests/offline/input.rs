@@ -84,6 +84,26 @@ fn what_the_api_server_would_refuse_is_named_with_its_line() {
 }
 
 #[test]
+fn the_limit_on_aliases_holds_for_all_documents_and_files_together() {
+    // This expands to about 20 MiB.
+    let mut document = service("s", "app: a") + "a0: &a0 x\n";
+    for level in 1..=5 {
+        document += &format!("a{level}: &a{level} [{}]\n", format!("*a{}, ", level - 1).repeat(11));
+    }
+    assert_eq!(moorline(&["check", "-"], &document).code, 0);
+
+    let directory = tempfile::tempdir().unwrap();
+    for number in 0..20 {
+        std::fs::write(directory.path().join(format!("{number}.yaml")), &document).unwrap();
+    }
+    let in_one_file = moorline(&["inject", "-"], document.repeat(20));
+    let in_many_files = moorline(&["inject", directory.path().to_str().unwrap()], "");
+    for ran in [in_one_file, in_many_files] {
+        assert!(ran.code == 2 && ran.err.contains("the aliases of the whole input"), "{}", ran.err);
+    }
+}
+
+#[test]
 fn a_directory_is_walked_and_other_yaml_is_skipped_with_a_note() {
     let directory = tempfile::tempdir().unwrap();
     std::fs::create_dir_all(directory.path().join("deep/.git")).unwrap();
