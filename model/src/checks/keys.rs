@@ -19,6 +19,8 @@ const WRITTEN_BY_CONSUL_K8S: [&str; 4] =
 const MAX_KEY_LENGTH: usize = 320;
 /// A key that is at most this many edits from a known one is taken for a typo of it.
 const MAX_EDITS: usize = 3;
+/// Finding the nearest known key is slow, so an object gets that for only this many of its keys.
+const MAX_SUGGESTIONS: usize = 16;
 
 /// One label or one annotation of an object.
 #[derive(Clone, Copy)]
@@ -61,34 +63,54 @@ fn without_prefix(key: &str) -> &str {
     key.rsplit('/').next().unwrap_or_default()
 }
 
-/// Finds a key under one of our prefixes that means nothing, or a known name under a prefix that is nearly right.
-fn misspelt(key: &str) -> Option<Finding> {
-    if is_known(key) || key.len() > MAX_KEY_LENGTH {
-        return None;
-    }
-    let lower = key.to_ascii_lowercase();
-    if !["consul", "hashi", "moorline", "katalog"].iter().any(|word| lower.contains(word)) {
-        return None;
-    }
+/// Looks for typos in the keys of one object.
+#[derive(Default)]
+struct Spelling {
+    suggestions: usize,
+}
 
-    let has_our_prefix = keys::is_relevant(key);
+impl Spelling {
+    /// Finds a key under one of our prefixes that means nothing, or a known name under a prefix that is nearly right.
+    fn check(&mut self, key: &str) -> Option<Finding> {
+        if is_known(key) || key.len() > MAX_KEY_LENGTH {
+            return None;
+        }
+        let lower = key.to_ascii_lowercase();
+        if !["consul", "hashi", "moorline", "katalog"].iter().any(|word| lower.contains(word)) {
+            return None;
+        }
+
+        let has_our_prefix = keys::is_relevant(key);
+        let fix = if self.suggestions < MAX_SUGGESTIONS {
+            self.suggestions += 1;
+            suggest(&lower, has_our_prefix)?
+        } else if has_our_prefix {
+            "remove it, or correct it; docs/annotations.md lists the keys that work".into()
+        } else {
+            return None;
+        };
+        Some(Finding::new(Code::UnknownKey, format!("{} is no known key, so it has no effect", quoted(key)), fix))
+    }
+}
+
+/// The fix for an unknown key in lower case. It is `None` for a key that is not meant for us.
+fn suggest(lower: &str, has_our_prefix: bool) -> Option<String> {
     let edits_to = |known: &str| {
-        let as_a_whole = strsim::damerau_levenshtein(&lower, known);
+        let as_a_whole = strsim::osa_distance(lower, known);
         if !has_our_prefix {
             return as_a_whole;
         }
         // The right name may stand under another of our prefixes.
-        as_a_whole.min(strsim::damerau_levenshtein(without_prefix(&lower), without_prefix(known)))
+        as_a_whole.min(strsim::osa_distance(without_prefix(lower), without_prefix(known)))
     };
     let nearest = known_keys().into_iter().min_by_key(|known| edits_to(known))?;
-    let fix = if edits_to(&nearest) <= MAX_EDITS {
-        format!("write:\n  {nearest}")
+    if edits_to(&nearest) <= MAX_EDITS {
+        Some(format!("write:\n  {nearest}"))
     } else if has_our_prefix {
-        format!("remove it, or correct it; the nearest known key is:\n  {nearest}")
+        Some(format!("remove it, or correct it; the nearest known key is:\n  {nearest}"))
     } else {
-        return None;
-    };
-    Some(Finding::new(Code::UnknownKey, format!("{} is no known key, so it has no effect", quoted(key)), fix))
+        None
+    }
 }
 
 fn unsupported(key: &str) -> Finding {
@@ -110,8 +132,9 @@ fn move_to_template(workload: &Workload, pair: Pair<'_>) -> String {
 
 pub fn on_workload(workload: &Workload, is_injected: bool) -> Vec<Finding> {
     let mut findings = Vec::new();
+    let mut spelling = Spelling::default();
     for pair in Pair::all(&workload.template.metadata) {
-        if let Some(finding) = check_on_template(workload, pair, is_injected) {
+        if let Some(finding) = check_on_template(workload, pair, is_injected, &mut spelling) {
             findings.push(finding.at([Place::Pod(pair.pointer())]));
         }
     }
@@ -129,7 +152,12 @@ pub fn on_workload(workload: &Workload, is_injected: bool) -> Vec<Finding> {
     findings
 }
 
-fn check_on_template(workload: &Workload, pair: Pair<'_>, is_injected: bool) -> Option<Finding> {
+fn check_on_template(
+    workload: &Workload,
+    pair: Pair<'_>,
+    is_injected: bool,
+    spelling: &mut Spelling,
+) -> Option<Finding> {
     let key = pair.key;
     if keys::ON_SERVICES.contains(&key) {
         let fix = if key == keys::SERVICE_IGNORE {
@@ -148,7 +176,7 @@ fn check_on_template(workload: &Workload, pair: Pair<'_>, is_injected: bool) -> 
         // On a pod that we leave alone, it may be meant for consul-k8s.
         if is_injected { Some(unsupported(key)) } else { None }
     } else {
-        misspelt(key)
+        spelling.check(key)
     }
 }
 
@@ -159,15 +187,16 @@ fn only_on_pods(key: &str, holder: &str) -> Finding {
 
 pub fn on_namespace(namespace: &Meta, config: &Config) -> Vec<Finding> {
     let mut findings = Vec::new();
+    let mut spelling = Spelling::default();
     for pair in Pair::all(namespace) {
-        if let Some(finding) = check_on_namespace(namespace, pair.key, config) {
+        if let Some(finding) = check_on_namespace(namespace, pair.key, config, &mut spelling) {
             findings.push(finding.at([Place::object("Namespace", namespace, &pair.pointer())]));
         }
     }
     findings
 }
 
-fn check_on_namespace(namespace: &Meta, key: &str, config: &Config) -> Option<Finding> {
+fn check_on_namespace(namespace: &Meta, key: &str, config: &Config, spelling: &mut Spelling) -> Option<Finding> {
     let is_in_selector = config.connect_inject.namespace_selector.keys().any(|selected| selected == key);
     if keys::ON_NAMESPACES.contains(&key) || is_in_selector {
         return None;
@@ -176,14 +205,15 @@ fn check_on_namespace(namespace: &Meta, key: &str, config: &Config) -> Option<Fi
         return Some(only_on_pods(key, &format!("Namespace {}", namespace.name)));
     }
     // Any label that is not nearly one of ours may be there for some injector's selector.
-    let is_nearly_ours = keys::ON_NAMESPACES.iter().any(|known| strsim::damerau_levenshtein(key, known) <= 2);
-    if is_nearly_ours { misspelt(key) } else { None }
+    let is_nearly_ours = keys::ON_NAMESPACES.iter().any(|known| strsim::osa_distance(key, known) <= 2);
+    if is_nearly_ours { spelling.check(key) } else { None }
 }
 
 pub fn on_service(service: &Service, config: &Config) -> Vec<Finding> {
     let mut findings = Vec::new();
+    let mut spelling = Spelling::default();
     for pair in Pair::all(&service.metadata) {
-        if let Some(finding) = check_on_service(service, pair) {
+        if let Some(finding) = check_on_service(service, pair, &mut spelling) {
             findings.push(finding.at([Place::object("Service", &service.metadata, &pair.pointer())]));
         }
     }
@@ -191,7 +221,11 @@ pub fn on_service(service: &Service, config: &Config) -> Vec<Finding> {
     findings
 }
 
-fn check_on_service(service: &Service, Pair { key, text, is_label }: Pair<'_>) -> Option<Finding> {
+fn check_on_service(
+    service: &Service,
+    Pair { key, text, is_label }: Pair<'_>,
+    spelling: &mut Spelling,
+) -> Option<Finding> {
     let name = service.name();
     let is_read_here = keys::ON_SERVICES.contains(&key) || key == keys::TAGS || key.starts_with(keys::META_PREFIX);
     if key == keys::SERVICE_IGNORE {
@@ -214,7 +248,7 @@ fn check_on_service(service: &Service, Pair { key, text, is_label }: Pair<'_>) -
     } else if keys::is_unsupported(key) {
         Some(unsupported(key))
     } else {
-        misspelt(key)
+        spelling.check(key)
     }
 }
 

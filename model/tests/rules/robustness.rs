@@ -69,3 +69,14 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn only_the_first_unknown_keys_of_an_object_get_a_suggestion() {
+    let keys: Vec<String> = (0..3000).map(|number| format!("connect-service{number}")).collect();
+    let annotations: Vec<(&str, &str)> = keys.iter().map(|key| (key.as_str(), "")).collect();
+
+    let findings = crate::judge(&crate::pod(&annotations), &["orders"], &Default::default()).findings;
+
+    assert_eq!(findings.len(), 3000);
+    assert_eq!(findings.iter().filter(|finding| finding.fix.contains("consul.hashicorp.com/")).count(), 16);
+}
