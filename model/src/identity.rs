@@ -207,6 +207,6 @@ impl<'a> Candidate<'a> {
     fn target_port(&self, name: &str, bound: Option<&Service>) -> Option<u16> {
         let service = self.service_of(name, bound.map(Service::name))?;
         let is_free = |port: &u16| !self.settings.upstreams.iter().any(|declared| declared.upstream.shadows(*port));
-        service.tcp_ports().filter_map(|port| port.target_on(self.pod)).find(is_free)
+        service.targets(&self.pod.named_ports()).find(is_free)
     }
 }

@@ -1,5 +1,7 @@
 //! Builds a JSON patch that only adds. It works on the pod's raw JSON, so that fields which we do not know survive.
 
+use std::collections::HashSet;
+
 use json_patch::{AddOperation, Patch, PatchOperation, jsonptr::PointerBuf};
 use moorline_model::text::json;
 use serde::Serialize;
@@ -13,12 +15,12 @@ pub(crate) struct PatchBuilder<'a> {
     original: &'a Value,
     operations: Vec<PatchOperation>,
     /// The objects and lists that the original lacks, and an earlier operation has added.
-    created: Vec<String>,
+    created: HashSet<String>,
 }
 
 impl<'a> PatchBuilder<'a> {
     pub fn new(original: &'a Value) -> Self {
-        Self { original, operations: Vec::new(), created: Vec::new() }
+        Self { original, operations: Vec::new(), created: HashSet::new() }
     }
 
     /// What the pod had at `pointer` before the patch. As in Kubernetes, a null is nothing.
@@ -61,13 +63,13 @@ impl<'a> PatchBuilder<'a> {
 
     /// An operation under a missing parent does not apply, and the API server would then reject the pod.
     fn create_if_missing(&mut self, pointer: &str, empty: Value) {
-        if self.original(pointer).is_some() || self.created.iter().any(|created| created == pointer) {
+        if self.original(pointer).is_some() || self.created.contains(pointer) {
             return;
         }
         if let Some((parent, _)) = pointer.rsplit_once('/') {
             self.create_if_missing(parent, json!({}));
         }
-        self.created.push(pointer.into());
+        self.created.insert(pointer.into());
         self.add(pointer, empty);
     }
 

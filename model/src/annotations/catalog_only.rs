@@ -1,6 +1,6 @@
 //! katalog-sync's annotations, by which a pod is registered without a proxy.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
     port,
@@ -18,7 +18,7 @@ use crate::{
 pub struct CatalogOnly {
     pub(crate) services: Vec<CatalogOnlyService>,
     /// The readiness of these containers does not count.
-    pub(crate) excluded: Vec<String>,
+    pub(crate) excluded: BTreeSet<String>,
     pub rollout: Rollout,
 }
 
@@ -63,7 +63,7 @@ impl Reader<'_> {
         }
         let services = names.into_iter().map(|name| self.catalog_only_service(name)).collect();
 
-        let mut excluded = Vec::new();
+        let mut excluded = BTreeSet::new();
         for key in [keys::katalog::EXCLUDE, keys::katalog::SIDECAR] {
             let listed = self.pod.metadata.annotation(key).unwrap_or_default();
             excluded.extend(value::list(listed).map(String::from));

@@ -1,11 +1,19 @@
 //! The grammar of a port in an annotation.
 
-use crate::{kubernetes::Pod, text::value::port_number};
+use crate::{
+    kubernetes::{NamedPorts, Pod},
+    text::value::port_number,
+};
 
 /// A port of `pod`, by name or by number.
 pub fn parse(text: &str, pod: &Pod) -> Result<u16, String> {
+    parse_among(text, &pod.named_ports(), pod)
+}
+
+/// The same as [`parse`], for each item of a list that may be long.
+pub fn parse_among(text: &str, named_ports: &NamedPorts<'_>, pod: &Pod) -> Result<u16, String> {
     let text = text.trim();
-    if let Some(port) = pod.port_named(text).or_else(|| port_number(text)) {
+    if let Some(port) = named_ports.get(text).or_else(|| port_number(text)) {
         return Ok(port);
     }
     let names: Vec<&str> = pod.ports().map(|port| port.name.as_str()).filter(|name| !name.is_empty()).collect();

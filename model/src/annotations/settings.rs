@@ -269,8 +269,9 @@ impl Reader<'_> {
 
 fn parse_ports(text: &str, name_count: usize, pod: &Pod) -> Result<Vec<u16>, String> {
     let mut ports = Vec::new();
+    let named_ports = pod.named_ports();
     for item in value::list(text) {
-        ports.push(port::parse(item, pod)?);
+        ports.push(port::parse_among(item, &named_ports, pod)?);
     }
     if name_count > 1 && ports.len() < name_count {
         return Err(format!("{name_count} ports, one for each name in {}", keys::SERVICE));

@@ -59,8 +59,14 @@ pub fn workload<'a>(
         is_permissive: false,
         findings: Vec::new(),
     };
+    let mut judged = BTreeSet::new();
     for pod in workload.pods() {
         let selecting = selecting(&pod.metadata);
+        // A workload's pods differ only in the Services that select them.
+        let names: Vec<&str> = selecting.iter().map(|service| service.name()).collect();
+        if !judged.insert(names) {
+            continue;
+        }
         for service in selecting.iter().filter(|service| !service.is_ignored()) {
             assessment.services.insert(service.name().into());
         }

@@ -64,8 +64,8 @@ fn is_about_metrics(name: &str) -> bool {
 /// Ignoring a Service does not let its callers in when they have no certificate.
 fn outside_callers(pod: &Pod, services: &[&Service]) -> String {
     let outside: Vec<&&Service> = services.iter().filter(|service| serves_outsiders(service)).collect();
-    let ports: BTreeSet<u16> =
-        outside.iter().flat_map(|service| service.tcp_ports()).filter_map(|port| port.target_on(pod)).collect();
+    let named_ports = pod.named_ports();
+    let ports: BTreeSet<u16> = outside.iter().flat_map(|service| service.targets(&named_ports)).collect();
     if ports.is_empty() {
         return String::new();
     }

@@ -1,6 +1,6 @@
 //! A pod, trimmed to the fields that the rules read.
 
-use std::net::IpAddr;
+use std::{collections::BTreeMap, net::IpAddr};
 
 use serde::Deserialize;
 
@@ -307,11 +307,22 @@ impl Pod {
         Some(port.container_port)
     }
 
-    pub fn resolve(&self, port: &PortRef) -> Option<u16> {
-        match port {
-            PortRef::Number(number) => Some(*number),
-            PortRef::Name(name) => self.port_named(name),
+    /// This is for many look-ups, as [`Self::port_named`] goes through all ports for each.
+    pub fn named_ports(&self) -> NamedPorts<'_> {
+        let mut numbers = BTreeMap::new();
+        for port in self.ports().filter(|port| !port.name.is_empty()) {
+            numbers.entry(port.name.as_str()).or_insert(port.container_port);
         }
+        NamedPorts(numbers)
+    }
+}
+
+/// A pod's ports by their names. Of two with one name the first counts.
+pub struct NamedPorts<'a>(BTreeMap<&'a str, u16>);
+
+impl NamedPorts<'_> {
+    pub fn get(&self, name: &str) -> Option<u16> {
+        self.0.get(name).copied()
     }
 }
 

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use serde::Deserialize;
 
-use super::{Labels, Meta, Named, Pod, PortRef, Protocol};
+use super::{Labels, Meta, Named, NamedPorts, Pod, PortRef, Protocol};
 use crate::{contract::keys, text::value};
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
@@ -96,11 +96,12 @@ pub struct ServicePort {
 }
 
 impl ServicePort {
-    /// The port of `pod` to which this port leads.
-    pub fn target_on(&self, pod: &Pod) -> Option<u16> {
+    /// The port to which this port leads, on a pod that has `named_ports`.
+    pub fn target(&self, named_ports: &NamedPorts<'_>) -> Option<u16> {
         match &self.target_port {
             None | Some(PortRef::Number(0)) => Some(self.port),
-            Some(target) => pod.resolve(target),
+            Some(PortRef::Number(number)) => Some(*number),
+            Some(PortRef::Name(name)) => named_ports.get(name),
         }
     }
 }
@@ -151,7 +152,13 @@ impl Service {
 
     /// Its ports that lead to the port `target` of `pod`.
     pub fn ports_toward(&self, pod: &Pod, target: u16) -> impl Iterator<Item = u16> {
-        self.tcp_ports().filter(move |port| port.target_on(pod) == Some(target)).map(|port| port.port)
+        let named_ports = pod.named_ports();
+        self.tcp_ports().filter(move |port| port.target(&named_ports) == Some(target)).map(|port| port.port)
+    }
+
+    /// The ports of a pod to which its TCP ports lead.
+    pub fn targets(&self, named_ports: &NamedPorts<'_>) -> impl Iterator<Item = u16> {
+        self.tcp_ports().filter_map(|port| port.target(named_ports))
     }
 
     pub fn type_name(&self) -> &'static str {

@@ -84,11 +84,12 @@ pub struct PortMap {
 
 impl PortMap {
     pub fn of(pod: &Pod, selecting: &[&Service]) -> Self {
+        let named_ports = pod.named_ports();
         let mut services = BTreeMap::new();
         for service in selecting.iter().filter(|service| !service.is_headless()) {
             let mut targets = BTreeMap::new();
             for port in service.tcp_ports() {
-                if let Some(target) = port.target_on(pod) {
+                if let Some(target) = port.target(&named_ports) {
                     targets.insert(port.port, target);
                 }
             }

@@ -1,5 +1,7 @@
 //! The annotations about which sidecar a pod gets, its lifecycle and its volumes.
 
+use std::collections::BTreeSet;
+
 use serde_json::Value;
 
 use super::{Reader, bad_annotation, port_clashes::FIRST_UNPRIVILEGED_PORT, scrape::served_path, seconds};
@@ -34,7 +36,7 @@ pub struct Volumes {
     /// These go into the sidecar as they are written.
     pub mounts: Vec<Value>,
     /// The containers that mount the volume which connect-init writes.
-    pub shared_with: Vec<String>,
+    pub shared_with: BTreeSet<String>,
 }
 
 fn number(text: &str) -> Result<u16, String> {
@@ -50,9 +52,9 @@ fn named_objects(text: &str) -> Result<Vec<Value>, String> {
     }
 }
 
-fn container_names(text: &str, pod: &Pod) -> Result<Vec<String>, String> {
-    let is_known = |name: &str| pod.spec.containers.iter().any(|container| container.name == name);
-    if !value::list(text).all(is_known) {
+fn container_names(text: &str, pod: &Pod) -> Result<BTreeSet<String>, String> {
+    let known: BTreeSet<&str> = pod.spec.containers.iter().map(|container| container.name.as_str()).collect();
+    if !value::list(text).all(|name| known.contains(name)) {
         return Err("names of this pod's containers".into());
     }
     Ok(value::list(text).map(String::from).collect())
