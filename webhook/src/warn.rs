@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, VecDeque},
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::{Duration, Instant},
 };
 
@@ -35,7 +35,7 @@ enum Applied {
 /// An object from a review of the last moment, which the caches may not have yet.
 struct Recent {
     at: Instant,
-    object: Applied,
+    object: Arc<Applied>,
 }
 
 #[derive(Default)]
@@ -75,7 +75,7 @@ impl Warner {
             Applied::Service(service) => self.about_service(service, cache, config).await,
         };
         if request.dry_run != Some(true) {
-            self.recent().push_back(Recent { at: Instant::now(), object });
+            self.recent().push_back(Recent { at: Instant::now(), object: object.into() });
         }
         findings
     }
@@ -86,6 +86,11 @@ impl Warner {
             recent.pop_front();
         }
         recent
+    }
+
+    /// The lock is not kept, so that a slow review holds up no other.
+    fn recent_objects(&self) -> Vec<Arc<Applied>> {
+        self.recent().iter().map(|one| one.object.clone()).collect()
     }
 
     async fn about_service(&self, service: &Service, cache: &Cache, config: &Config) -> Vec<Finding> {
@@ -114,14 +119,14 @@ impl Warner {
 
     fn selected_workloads(&self, service: &Service, view: &View) -> Vec<Workload> {
         let namespace = &service.metadata.namespace;
-        let recent = self.recent();
+        let recent = self.recent_objects();
         // A workload from a review replaces the older copy in the cache.
         let mut latest = BTreeMap::new();
         for workload in view.workloads(namespace) {
             latest.insert((workload.kind, workload.name()), workload);
         }
-        for one in recent.iter() {
-            if let Applied::Workload(workload) = &one.object
+        for object in &recent {
+            if let Applied::Workload(workload) = object.as_ref()
                 && workload.metadata.namespace == *namespace
             {
                 latest.insert((workload.kind, workload.name()), workload);
@@ -140,10 +145,10 @@ impl Warner {
         config: &Config,
     ) -> Vec<Finding> {
         let namespace = &workload.metadata.namespace;
-        let recent = self.recent();
+        let recent = self.recent_objects();
         let mut newer: Vec<&Service> = Vec::new();
-        for one in recent.iter() {
-            if let Applied::Service(service) = &one.object
+        for object in &recent {
+            if let Applied::Service(service) = object.as_ref()
                 && service.metadata.namespace == *namespace
             {
                 newer.push(service);
