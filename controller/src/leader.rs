@@ -13,8 +13,9 @@ use futures::StreamExt;
 use moorline_cluster::{Change, Object, changes, is_served};
 use moorline_model::{checks::layer_seven, config::Config, consul::catalog::ClusterId, kubernetes::ServiceCidr};
 use tokio::{
+    runtime::Handle,
     sync::{mpsc, watch},
-    task::JoinSet,
+    task::{JoinSet, spawn_blocking},
     time::{MissedTickBehavior, interval, sleep_until},
 };
 use tokio_util::sync::CancellationToken;
@@ -55,33 +56,65 @@ struct Upkeep {
     running_pods: watch::Sender<HashSet<String>>,
 }
 
+/// The watches and the writes of one term.
+struct Tasks {
+    running: JoinSet<()>,
+    term: CancellationToken,
+}
+
+impl Tasks {
+    /// The task stops with the term, even while the planner is busy and cannot stop it.
+    fn spawn(&mut self, task: impl Future<Output = ()> + Send + 'static) {
+        let term = self.term.clone();
+        self.running.spawn(async move {
+            tokio::select! {
+                biased;
+                () = term.cancelled() => {}
+                () = task => {}
+            }
+        });
+    }
+}
+
 impl Controller {
     /// Leads whenever it holds `lease`, until `leaving` is cancelled. Each term starts from nothing.
     pub async fn run(self, mut lease: Lease, leaving: CancellationToken) {
-        let has_address_book = lease.has_address_book.clone();
-        let terms = async {
-            loop {
-                let since = lease.acquire().await;
-                tracing::info!(cluster = %self.cluster, "leading");
-                tokio::select! {
-                    biased;
-                    () = lease.hold(since) => tracing::warn!("no longer leading: the Lease could not be renewed"),
-                    () = self.lead(&has_address_book) => {}
-                }
-                self.metrics.show(None);
-            }
-        };
-        leaving.run_until_cancelled(terms).await;
-        self.metrics.show(None);
+        let this = Arc::new(self);
+        while let Some(since) = leaving.run_until_cancelled(lease.acquire()).await {
+            tracing::info!(cluster = %this.cluster, "leading");
+            this.clone().serve_term(&mut lease, since, leaving.child_token()).await;
+            this.metrics.show(None);
+        }
         lease.release().await;
     }
 
+    /// A large plan can take seconds. So the planner has a thread of its own, where it delays neither the Lease nor a
+    /// review.
+    async fn serve_term(self: Arc<Self>, lease: &mut Lease, since: tokio::time::Instant, term: CancellationToken) {
+        let has_address_book = lease.has_address_book.clone();
+        let planners_term = term.clone();
+        let planner = spawn_blocking(move || {
+            let _ends_the_term = planners_term.drop_guard_ref();
+            let lead = self.lead(&has_address_book, planners_term.clone());
+            Handle::current().block_on(planners_term.run_until_cancelled(lead));
+        });
+
+        // The guard also stops the planner if this task is dropped.
+        let ends_the_term = term.drop_guard_ref();
+        if term.run_until_cancelled(lease.hold(since)).await.is_some() {
+            tracing::warn!("no longer leading: the Lease could not be renewed");
+        }
+        drop(ends_the_term);
+        if let Err(error) = planner.await {
+            tracing::error!(%error, "the planner failed; starting afresh");
+        }
+    }
+
     /// One term. It returns only if one of its tasks has panicked.
-    async fn lead(&self, has_address_book: &AtomicBool) {
+    async fn lead(&self, has_address_book: &AtomicBool, term: CancellationToken) {
         let (sender, mut inputs) = mpsc::channel(BATCH);
         let (writes_are_waiting, backpressure) = watch::channel(false);
-        // Dropping this set ends every watch, and every write under way.
-        let mut tasks = JoinSet::new();
+        let mut tasks = Tasks { running: JoinSet::new(), term };
         self.watch_kubernetes(&sender, &mut tasks);
         self.watch_consul(&sender, WriteBackpressure(backpressure), &mut tasks);
         let upkeep = self.start_upkeep(&mut tasks);
@@ -100,7 +133,7 @@ impl Controller {
             tokio::select! {
                 _ = inputs.recv_many(&mut batch, BATCH) => {}
                 () = sleep_until(deadline.unwrap_or_else(Instant::now).into()), if deadline.is_some() => {}
-                Some(ended) = tasks.join_next() => {
+                Some(ended) = tasks.running.join_next() => {
                     if let Err(error) = ended {
                         tracing::error!(%error, "a task failed; starting afresh");
                         return;
@@ -139,7 +172,7 @@ impl Controller {
         }
     }
 
-    fn watch_kubernetes(&self, sender: &mpsc::Sender<Input>, tasks: &mut JoinSet<()>) {
+    fn watch_kubernetes(&self, sender: &mpsc::Sender<Input>, tasks: &mut Tasks) {
         tasks.spawn(self.forward(Input::Pod, sender));
         tasks.spawn(self.forward(Input::Service, sender));
         tasks.spawn(self.forward(Input::Node, sender));
@@ -150,7 +183,7 @@ impl Controller {
         }
     }
 
-    fn watch_consul(&self, sender: &mpsc::Sender<Input>, backpressure: WriteBackpressure, tasks: &mut JoinSet<()>) {
+    fn watch_consul(&self, sender: &mpsc::Sender<Input>, backpressure: WriteBackpressure, tasks: &mut Tasks) {
         let consul = &self.consul_for_watches;
         let cluster = &self.cluster;
         tasks.spawn(foreign_entries::run(self.consul.clone(), cluster.clone(), sender.clone(), backpressure.clone()));
@@ -160,7 +193,7 @@ impl Controller {
         tasks.spawn(CatalogWatch::run(consul.clone(), cluster.clone(), sender.clone(), backpressure));
     }
 
-    fn start_upkeep(&self, tasks: &mut JoinSet<()>) -> Upkeep {
+    fn start_upkeep(&self, tasks: &mut Tasks) -> Upkeep {
         let (virtual_ip_changes, changes_to_make) = mpsc::unbounded_channel();
         tasks.spawn(VirtualIps::new(self.consul.clone()).run(changes_to_make));
 
