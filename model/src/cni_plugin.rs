@@ -52,10 +52,6 @@ pub fn is_relied_on(pod: &Pod) -> bool {
 }
 
 impl Redirect {
-    fn exempts_user(&self, user: i64) -> bool {
-        self.users.iter().any(|span| (i64::from(span.low)..=i64::from(span.high)).contains(&user))
-    }
-
     /// A user whose connections the rules redirect. `None` if the pod exempts every user from ours on.
     pub fn user_to_test_as(&self) -> Option<i64> {
         let past_each_span = self.users.iter().map(|span| i64::from(span.high) + 1);

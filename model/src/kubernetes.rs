@@ -1,5 +1,6 @@
 //! Kubernetes objects, trimmed to the fields that the rules read. They are never written back.
 
+mod details;
 mod node;
 mod pod;
 pub mod selector;
@@ -9,6 +10,7 @@ pub mod workload;
 
 use std::collections::BTreeMap;
 
+pub use details::*;
 pub use node::*;
 pub use pod::*;
 use serde::Deserialize;

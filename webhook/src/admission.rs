@@ -110,7 +110,7 @@ impl Admission {
 }
 
 fn read_pod(request: &Request) -> Result<Pod, String> {
-    let mut pod: Pod = workload::read(&request.object, "")
+    let mut pod = workload::read_pod(&request.object, "")
         .map_err(|malformed| format!("cannot read the pod at {}: {}", malformed.pointer, malformed.cause))?;
     if !request.object.is_object() {
         return Err("the review holds no pod".into());

@@ -78,6 +78,14 @@ pub struct Redirect {
 }
 
 impl Redirect {
+    pub fn excludes_inbound(&self, port: u16) -> bool {
+        self.inbound_ports.iter().any(|span| span.contains(port))
+    }
+
+    pub fn exempts_user(&self, user: i64) -> bool {
+        self.users.iter().any(|span| (i64::from(span.low)..=i64::from(span.high)).contains(&user))
+    }
+
     /// These rules, as consul-k8s's CNI plugin reads them.
     pub fn for_cni_plugin(&self) -> Value {
         let mut users = vec![INIT_UID.to_string()];

@@ -4,10 +4,11 @@ use std::{collections::BTreeMap, net::IpAddr};
 
 use serde::Deserialize;
 
-use super::{Meta, Shared};
+use super::{ContainerDetails, Meta, PodDetails, Shared};
 use crate::contract::{injected_pod, keys};
 
-/// A field that is added here, at any depth, also needs its number in `cluster/src/protobuf.rs`.
+/// A field that is added here, at any depth, also needs its number in `cluster/src/protobuf.rs`. One that the controller
+/// does not need belongs into the details.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
 #[serde(default)]
 pub struct Pod {
@@ -31,6 +32,8 @@ pub struct PodSpec {
     pub readiness_gates: Shared<Vec<ReadinessGate>>,
     pub security_context: PodSecurityContext,
     pub volumes: Vec<Named>,
+    #[serde(skip)]
+    pub(super) details: Option<Box<PodDetails>>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
@@ -52,6 +55,8 @@ pub struct Container {
     pub name: String,
     pub ports: Vec<ContainerPort>,
     pub security_context: SecurityContext,
+    #[serde(skip)]
+    pub(super) details: Option<Box<ContainerDetails>>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq, Hash)]
@@ -164,6 +169,11 @@ impl Pod {
         } else {
             "default"
         }
+    }
+
+    /// The user id of one of its containers, unless that is left to the image.
+    pub fn user_of(&self, container: &Container) -> Option<i64> {
+        container.security_context.run_as_user.or(self.spec.security_context.run_as_user)
     }
 
     /// The containers, and then the init containers.
@@ -327,7 +337,7 @@ impl NamedPorts<'_> {
 }
 
 /// A port as a Service or a probe gives it, by number or by a container port's name.
-#[derive(Clone, Debug, Deserialize, PartialEq)]
+#[derive(Clone, Debug, Deserialize, PartialEq, Eq, Hash)]
 #[serde(untagged, expecting = "expected a port number from 0 to 65535, or a port's name")]
 pub enum PortRef {
     Number(u16),

@@ -122,6 +122,13 @@ pub fn read<T: DeserializeOwned + Default>(object: &Value, pointer: &str) -> Res
     })
 }
 
+/// Reads the pod or the pod template at `pointer`, with its details.
+pub fn read_pod(object: &Value, pointer: &str) -> Result<Pod, Malformed> {
+    let mut pod: Pod = read(object, pointer)?;
+    pod.add_details(read(object, &format!("{pointer}/spec"))?);
+    Ok(pod)
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Workload {
     pub kind: Kind,
@@ -168,7 +175,7 @@ impl Workload {
         if metadata.namespace.is_empty() {
             metadata.namespace = namespace.into();
         }
-        let mut template: Pod = read(object, kind.template())?;
+        let mut template = read_pod(object, kind.template())?;
         template.metadata.namespace.clone_from(&metadata.namespace);
         template.metadata.name.clone_from(&metadata.name);
         template.metadata.generate_name.clone_from(&metadata.generate_name);

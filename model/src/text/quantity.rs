@@ -24,6 +24,11 @@ impl Quantity {
         self.amount > other.amount
     }
 
+    /// Two spellings of one amount, such as `0.3` and `300m`, can differ in their last bit.
+    pub fn equals(&self, other: &Self) -> bool {
+        (self.amount - other.amount).abs() <= self.amount * 4.0 * f64::EPSILON
+    }
+
     pub fn is_zero(&self) -> bool {
         self.amount == 0.0
     }

@@ -149,7 +149,7 @@ impl Reader<'_> {
             if container.is_ours() {
                 continue;
             }
-            let user = container.security_context.run_as_user.or(of_pod.run_as_user);
+            let user = self.pod.user_of(container);
             let group = container.security_context.run_as_group.or(of_pod.run_as_group);
             let taken = if let Some(user @ (SIDECAR_UID | INIT_UID)) = user {
                 format!("user {user}")

@@ -1,0 +1,178 @@
+//! The fields of a pod that matter only before it is injected. The controller keeps every pod of the cluster in memory,
+//! and does without them.
+
+use std::{collections::BTreeMap, sync::LazyLock};
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::{Container, Labels, Named, Pod, PortRef, Protocol};
+use crate::text::quantity::Quantity;
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PodDetails {
+    os: Named,
+    node_selector: Labels,
+    /// These are for the pod as a whole.
+    pub resources: Requirements,
+    /// These two move into the pod's containers once they are read.
+    containers: Vec<ContainerDetails>,
+    init_containers: Vec<ContainerDetails>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq, Hash)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ContainerDetails {
+    pub command: Vec<String>,
+    pub args: Vec<String>,
+    restart_policy: String,
+    pub ports: Vec<PortDetails>,
+    pub resources: Requirements,
+    lifecycle: Hooks,
+    liveness_probe: Handler,
+    readiness_probe: Handler,
+    startup_probe: Handler,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq, Hash)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PortDetails {
+    pub container_port: u16,
+    pub host_port: u16,
+    pub protocol: Protocol,
+}
+
+/// A quantity may be written as a string or as a number.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq, Hash)]
+#[serde(default)]
+pub struct Requirements {
+    requests: BTreeMap<String, Value>,
+    limits: BTreeMap<String, Value>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq, Hash)]
+#[serde(default, rename_all = "camelCase")]
+struct Hooks {
+    post_start: Handler,
+    pre_stop: Handler,
+}
+
+/// What a probe or a lifecycle hook calls over the network, if anything.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq, Hash)]
+#[serde(default, rename_all = "camelCase")]
+struct Handler {
+    http_get: Option<HandlerTarget>,
+    tcp_socket: Option<HandlerTarget>,
+    grpc: Option<HandlerTarget>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq, Hash)]
+#[serde(default)]
+struct HandlerTarget {
+    host: String,
+    port: Option<PortRef>,
+}
+
+/// A call that the kubelet makes to a port of a container.
+pub struct KubeletCall {
+    /// The container's field that asks for it, such as `readinessProbe` or `lifecycle/preStop`.
+    pub field: &'static str,
+    pub port: u16,
+    pub is_http: bool,
+}
+
+impl Requirements {
+    pub fn is_empty(&self) -> bool {
+        self.requests.is_empty() && self.limits.is_empty()
+    }
+
+    /// Whether they suit the QoS class Guaranteed. A request that is left out equals its limit.
+    pub fn are_guaranteed(&self) -> bool {
+        let amount = |of: &BTreeMap<String, Value>, resource| Quantity::deserialize(of.get(resource)?).ok();
+        ["cpu", "memory"].into_iter().all(|resource| match amount(&self.limits, resource) {
+            Some(limit) if !limit.is_zero() => {
+                amount(&self.requests, resource).is_none_or(|request| request.equals(&limit))
+            }
+            _ => false,
+        })
+    }
+}
+
+impl Container {
+    /// They are empty for a pod from a watch.
+    pub fn details(&self) -> &ContainerDetails {
+        static EMPTY: LazyLock<ContainerDetails> = LazyLock::new(ContainerDetails::default);
+        self.details.as_deref().unwrap_or(&EMPTY)
+    }
+
+    /// Whether this init container runs on beside the app.
+    pub fn is_native_sidecar(&self) -> bool {
+        self.details().restart_policy == "Always"
+    }
+
+    pub fn probe_calls(&self) -> Vec<KubeletCall> {
+        let details = self.details();
+        self.calls_of([
+            ("livenessProbe", &details.liveness_probe),
+            ("readinessProbe", &details.readiness_probe),
+            ("startupProbe", &details.startup_probe),
+        ])
+    }
+
+    /// The kubelet carries out no other network hook than `httpGet`.
+    pub fn hook_calls(&self) -> Vec<KubeletCall> {
+        let hooks = &self.details().lifecycle;
+        let mut calls =
+            self.calls_of([("lifecycle/postStart", &hooks.post_start), ("lifecycle/preStop", &hooks.pre_stop)]);
+        calls.retain(|call| call.is_http);
+        calls
+    }
+
+    fn calls_of<const N: usize>(&self, handlers: [(&'static str, &Handler); N]) -> Vec<KubeletCall> {
+        let mut calls = Vec::new();
+        for (field, Handler { http_get, tcp_socket, grpc }) in handlers {
+            // A handler with a host of its own does not come to the pod at all.
+            if let Some(target) = http_get.as_ref().or(tcp_socket.as_ref()).or(grpc.as_ref())
+                && target.host.is_empty()
+                && let Some(port) = target.port.as_ref().and_then(|port| self.own_port(port))
+            {
+                calls.push(KubeletCall { field, port, is_http: http_get.is_some() });
+            }
+        }
+        calls
+    }
+
+    /// The kubelet looks a port's name up only in the container itself.
+    fn own_port(&self, port: &PortRef) -> Option<u16> {
+        match port {
+            PortRef::Number(number) => Some(*number),
+            PortRef::Name(name) => Some(self.ports.iter().find(|port| port.name == *name)?.container_port),
+        }
+    }
+}
+
+impl Pod {
+    /// `details` must come from the same manifest as the pod.
+    pub(super) fn add_details(&mut self, mut details: PodDetails) {
+        for (container, own) in self.spec.containers.iter_mut().zip(std::mem::take(&mut details.containers)) {
+            container.details = Some(own.into());
+        }
+        for (container, own) in self.spec.init_containers.iter_mut().zip(std::mem::take(&mut details.init_containers)) {
+            container.details = Some(own.into());
+        }
+        self.spec.details = Some(details.into());
+    }
+
+    /// They are empty for a pod from a watch.
+    pub fn details(&self) -> &PodDetails {
+        static EMPTY: LazyLock<PodDetails> = LazyLock::new(PodDetails::default);
+        self.spec.details.as_deref().unwrap_or(&EMPTY)
+    }
+
+    pub fn is_for_windows(&self) -> bool {
+        let details = self.details();
+        let selects_windows = |label| details.node_selector.get(label).is_some_and(|os| os == "windows");
+        details.os.name == "windows" || selects_windows("kubernetes.io/os") || selects_windows("beta.kubernetes.io/os")
+    }
+}
