@@ -71,7 +71,9 @@ imagePullSecrets: {{- toYaml . | nindent 2 }}
 {{- with .Values.connectInject.priorityClassName }}
 priorityClassName: {{ quote . }}
 {{- end }}
-{{- range $key := list "nodeSelector" "tolerations" "affinity" }}
+{{- $nodeSelector := include "moorline.yaml" (list . (.Values.connectInject.nodeSelector | default dict)) | fromYaml }}
+nodeSelector: {{- merge $nodeSelector (dict "kubernetes.io/os" "linux") | toYaml | nindent 2 }}
+{{- range $key := list "tolerations" "affinity" }}
 {{- with get $.Values.connectInject $key }}
 {{ $key }}: {{- include "moorline.yaml" (list $ .) | nindent 2 }}
 {{- end }}

@@ -1,5 +1,7 @@
 {{- /* caBundle is left out: the server publishes it, and an upgrade then has nothing to reset. */}}
 {{- $inject := .Values.connectInject }}
+{{- /* CEL: a pod that is injected only if it asks. */}}
+{{- $mustAsk := "object.spec.?hostNetwork.orValue(false) || 'windows' in [object.spec.?os.?name.orValue(''), object.spec.?nodeSelector[?'kubernetes.io/os'].orValue(''), object.spec.?nodeSelector[?'beta.kubernetes.io/os'].orValue('')]" }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata: {{- include "moorline.globalMetadata" (list . "") | nindent 2 }}
@@ -42,7 +44,7 @@ webhooks:
           {{- end }}
           {{- if $inject.enabled }}
           || !(object.metadata.?annotations[?'consul.hashicorp.com/connect-inject']
-          .orValue({{ ternary "object.spec.?hostNetwork.orValue(false) ? 'false' : 'true'" "'false'" $inject.default }})
+          .orValue({{ ternary (printf "(%s) ? 'false' : 'true'" $mustAsk) "'false'" $inject.default }})
           in ['0', 'f', 'F', 'false', 'False', 'FALSE'])
           {{- end }}
 {{- if $inject.warnOnApply }}

@@ -107,8 +107,14 @@ fn an_outage_blocks_only_the_pods_that_would_be_injected() {
         assert!(is_admitted(&labelled("app.kubernetes.io/name", "moorline")));
         assert!(is_admitted(&labelled("app", "consul")));
         assert_eq!(is_admitted(&unannotated), !by_default);
-        unannotated["spec"]["hostNetwork"] = true.into();
-        assert!(is_admitted(&unannotated));
+        let selector = json!({"kubernetes.io/os": "windows"});
+        for (field, value) in
+            [("hostNetwork", json!(true)), ("os", json!({"name": "windows"})), ("nodeSelector", selector)]
+        {
+            let mut pod = unannotated.clone();
+            pod["spec"][field] = value;
+            assert!(is_admitted(&pod), "{field}");
+        }
         rig.namespace.apply(&[App::new("a").service(), App::new("a").deployment(1)]);
     }
 }

@@ -6,7 +6,7 @@ use crate::{
     annotations::settings::bad_annotation,
     config::Config,
     contract::keys,
-    finding::Finding,
+    finding::{Code, Finding, Place},
     kubernetes::{Meta, Pod},
     text::value,
 };
@@ -33,6 +33,7 @@ pub enum Skip {
     OptedOut,
     NotAsked,
     HostNetwork,
+    Windows,
     Infrastructure,
 }
 
@@ -48,6 +49,7 @@ impl fmt::Display for Skip {
             Self::OptedOut => "it sets consul.hashicorp.com/connect-inject to false",
             Self::NotAsked => "it does not have the annotation consul.hashicorp.com/connect-inject: \"true\"",
             Self::HostNetwork => "a hostNetwork pod is injected only when it asks",
+            Self::Windows => "Moorline's containers run only on Linux",
             Self::Infrastructure => "Consul's own pods are never injected",
         })
     }
@@ -96,12 +98,20 @@ pub fn decide(pod: &Pod, namespace: Option<&Meta>, config: &Config) -> Decision 
     }
     match meta.annotation(keys::INJECT) {
         Some(text) => match value::boolean(text) {
+            Ok(true) if pod.is_for_windows() => Decision::Refuse(needs_linux(keys::INJECT)),
             Ok(true) => Decision::Inject,
             Ok(false) => Decision::Skip(Skip::OptedOut),
             Err(expected) => Decision::Refuse(bad_annotation(keys::INJECT, text, &expected)),
         },
         None if !config.connect_inject.default => Decision::Skip(Skip::NotAsked),
         None if pod.spec.host_network => Decision::Skip(Skip::HostNetwork),
+        None if pod.is_for_windows() => Decision::Skip(Skip::Windows),
         None => Decision::Inject,
     }
+}
+
+/// `key` is the annotation with which a Windows pod asks for one of our containers.
+pub(super) fn needs_linux(key: &str) -> Finding {
+    let message = format!("this pod is for Windows, and {key} would give it a container that runs only on Linux");
+    Finding::new(Code::InvalidPod, message, "remove that annotation from the pod template").at([Place::annotation(key)])
 }

@@ -32,7 +32,11 @@ impl NonMeshFeatures {
         }
         let mut reader = Reader { pod, namespace, findings: Vec::new() };
         let catalog_only = if config.plain_pods.enabled { reader.catalog_only(config) } else { None };
-        Self { catalog_only, dependencies: reader.dependencies(), findings: reader.findings }
+        let dependencies = reader.dependencies();
+        if dependencies.is_some() && pod.is_for_windows() {
+            reader.findings.push(decision::needs_linux(keys::DEPENDS_ON));
+        }
+        Self { catalog_only, dependencies, findings: reader.findings }
     }
 
     /// The mesh reads some of the same annotations, so `found` may have their findings already.
