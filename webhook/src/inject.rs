@@ -83,7 +83,7 @@ impl Injector {
         if let Some(dependencies) = &non_mesh.dependencies
             && !waits_already
         {
-            added.push(containers::wait(&self.config, dependencies, is_meshed));
+            added.push(containers::wait(&self.config, pod, dependencies, is_meshed));
         }
         self.add_containers(&mut patch, pod, added);
 
@@ -149,11 +149,11 @@ impl Injector {
         let probes = redirection::add(patch, raw, pod, settings, config);
         add_volumes(patch, pod, settings);
 
-        let mut added = vec![containers::init(config, settings)];
+        let mut added = vec![containers::init(config, pod, settings)];
         if let Some(redirect) = &settings.redirect
             && config.connect_inject.cni.enabled
         {
-            added.push(containers::redirect_check(config, redirect));
+            added.push(containers::redirect_check(config, pod, redirect));
         }
         match &settings.dataplane {
             Some(envoy) => added.extend(dataplane::sidecars(config, settings, envoy)),

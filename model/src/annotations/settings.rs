@@ -9,7 +9,7 @@ mod size;
 use std::collections::BTreeMap;
 
 pub use sidecar::{Lifecycle, Volumes};
-pub use size::Size;
+pub use size::{Size, Sizing};
 
 use super::{
     dataplane::Dataplane,

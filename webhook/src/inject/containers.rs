@@ -13,6 +13,7 @@ use moorline_model::{
         probe::Probe,
         redirect::Redirect,
     },
+    kubernetes::Pod,
 };
 use serde_json::{Value, json};
 
@@ -83,10 +84,10 @@ impl Volume {
 }
 
 /// connect-init, which waits until Consul lists the pod, and then redirects its traffic.
-pub(crate) fn init(config: &Config, settings: &Settings) -> Container {
+pub(crate) fn init(config: &Config, pod: &Pod, settings: &Settings) -> Container {
     let values = &config.connect_inject.init_container;
     let sidecar = Sidecar::of_kind(settings.sidecar_kind(), config, settings.redirect.is_some());
-    let mut container = container(config, injected_pod::INIT_CONTAINER, injected_pod::INIT_UID);
+    let mut container = init_container(config, pod, injected_pod::INIT_CONTAINER, injected_pod::INIT_UID);
     container.command = vec![INIT_BINARY];
     container.env.extend([
         Variable::text(env::TIMEOUT, values.timeout_seconds),
@@ -105,9 +106,9 @@ pub(crate) fn init(config: &Config, settings: &Settings) -> Container {
 }
 
 /// The container that tests the CNI plugin's rules. connect-init cannot, as they must exempt it to let it reach Consul.
-pub(crate) fn redirect_check(config: &Config, redirect: &Redirect) -> Container {
+pub(crate) fn redirect_check(config: &Config, pod: &Pod, redirect: &Redirect) -> Container {
     let user = redirect.user_to_test_as().unwrap_or(injected_pod::WAIT_UID);
-    let mut container = container(config, injected_pod::REDIRECT_CHECK_CONTAINER, user);
+    let mut container = init_container(config, pod, injected_pod::REDIRECT_CHECK_CONTAINER, user);
     container.command = vec![INIT_BINARY, "check-redirect"];
     // It never talks to Consul.
     container.volume_mounts.clear();
@@ -161,8 +162,7 @@ pub(crate) fn sidecar_asks_for_a_stream(pod: &Value) -> bool {
 
 /// What both kinds of sidecar have.
 pub(crate) fn any_sidecar(config: &Config, name: &str, settings: &Settings) -> Container {
-    let mut container = container(config, name, injected_pod::SIDECAR_UID);
-    container.resources = settings.sidecar_size.clone();
+    let mut container = container(config, name, injected_pod::SIDECAR_UID, settings.sidecar_size.clone());
     container.volume_mounts.extend(settings.volumes.mounts.iter().cloned().map(Mount::Users));
     // This is what makes an init container a native sidecar.
     container.sidecar.restart_policy = Some("Always");
@@ -173,8 +173,8 @@ pub(crate) fn any_sidecar(config: &Config, name: &str, settings: &Settings) -> C
 }
 
 /// The container that waits for the pod's dependencies.
-pub(crate) fn wait(config: &Config, dependencies: &Dependencies, is_meshed: bool) -> Container {
-    let mut container = container(config, injected_pod::WAIT_CONTAINER, injected_pod::WAIT_UID);
+pub(crate) fn wait(config: &Config, pod: &Pod, dependencies: &Dependencies, is_meshed: bool) -> Container {
+    let mut container = init_container(config, pod, injected_pod::WAIT_CONTAINER, injected_pod::WAIT_UID);
     container.command = vec![INIT_BINARY, "wait"];
     container.env.push(Variable::json(env::DEPENDENCIES, dependencies));
     container.env.push(Variable::text(env::BEHIND_SIDECAR, is_meshed));
@@ -182,8 +182,12 @@ pub(crate) fn wait(config: &Config, dependencies: &Dependencies, is_meshed: bool
     container
 }
 
-/// What all of our containers start from: our image, the way to Consul, and an init container's size.
-fn container(config: &Config, name: &str, user: i64) -> Container {
+fn init_container(config: &Config, pod: &Pod, name: &str, user: i64) -> Container {
+    container(config, name, user, Size::of_init_container(&config.connect_inject.init_container.resources, pod))
+}
+
+/// What all of our containers start from: our image, and the way to Consul.
+fn container(config: &Config, name: &str, user: i64, resources: Size) -> Container {
     let mut volume_mounts = Vec::new();
     for volume in Volume::all(config) {
         volume_mounts.push(Mount::Ours {
@@ -202,7 +206,7 @@ fn container(config: &Config, name: &str, user: i64) -> Container {
         command: Vec::new(),
         env,
         volume_mounts,
-        resources: Size::new(&config.connect_inject.init_container.resources),
+        resources,
         termination_message_policy: "FallbackToLogsOnError",
         security_context: SecurityContext::restricted(user),
         sidecar: SidecarFields::default(),
