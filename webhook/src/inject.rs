@@ -85,7 +85,8 @@ impl Injector {
         {
             added.push(containers::wait(&self.config, pod, dependencies, is_meshed));
         }
-        self.add_containers(&mut patch, pod, added);
+        let before_mesh = settings.as_ref().map_or(0, |settings| settings.before_mesh);
+        self.add_containers(&mut patch, pod, before_mesh, added);
 
         let has_our_containers = is_meshed || non_mesh.dependencies.is_some();
         if has_our_containers && let Some(cluster) = &self.cluster {
@@ -163,8 +164,14 @@ impl Injector {
     }
 
     /// Adds init containers, with the volumes that they mount. They start after those of ours that the pod has already,
-    /// and before its own.
-    fn add_containers(&self, patch: &mut PatchBuilder<'_>, pod: &Pod, added: Vec<pod_spec::Container>) {
+    /// and before all but the first `before_mesh` of its own.
+    fn add_containers(
+        &self,
+        patch: &mut PatchBuilder<'_>,
+        pod: &Pod,
+        before_mesh: usize,
+        added: Vec<pod_spec::Container>,
+    ) {
         for volume in containers::Volume::all(&self.config) {
             let is_mounted = added.iter().any(|container| container.mounts(volume.name()));
             let is_present = pod.spec.volumes.iter().any(|present| present.name == volume.name());
@@ -174,7 +181,7 @@ impl Injector {
         }
         let first = match pod.spec.init_containers.iter().rposition(Container::is_ours) {
             Some(last_of_ours) => last_of_ours + 1,
-            None => 0,
+            None => before_mesh,
         };
         for (index, container) in (first..).zip(added) {
             patch.insert("/spec/initContainers", index, container);

@@ -1,5 +1,6 @@
 //! A pod's annotations, its namespace's labels and the chart's defaults, read into one value.
 
+mod before_mesh;
 mod network;
 mod port_clashes;
 mod scrape;
@@ -47,6 +48,8 @@ pub struct Settings {
     /// This is `None` without transparent proxy.
     pub redirect: Option<Redirect>,
     pub rewrites_probes: bool,
+    /// How many of the pod's init containers run before connect-init.
+    pub before_mesh: usize,
     pub lifecycle: Lifecycle,
     pub volumes: Volumes,
     /// This is `None` with the layer-4 sidecar.
@@ -124,9 +127,11 @@ pub fn read(pod: &Pod, namespace: Option<&Meta>, config: &Config) -> ReadSetting
         rewrites_probes: reader
             .annotation(keys::OVERWRITE_PROBES, value::boolean)
             .unwrap_or(defaults.transparent_proxy.default_overwrite_probes),
+        before_mesh: 0,
         names,
         ports,
     };
+    reader.before_mesh(&mut settings, config);
     reader.check_port_clashes(&mut settings);
     reader.check_reserved_names();
     ReadSettings { settings, findings: reader.findings }
