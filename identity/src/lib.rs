@@ -5,6 +5,8 @@ pub mod ciphers;
 mod follow;
 mod leaf;
 mod tls;
+mod unchecked;
 
 pub use follow::{Current, follow, until_distrusted};
-pub use tls::{TlsIdentity, unchecked_client};
+pub use tls::TlsIdentity;
+pub use unchecked::unchecked_client;

@@ -63,7 +63,7 @@ impl Keys {
 
     fn verifier(&self) -> ChainVerifier {
         let algorithms = ciphers::provider().signature_verification_algorithms;
-        ChainVerifier { roots: Some(self.roots.clone()), algorithms }
+        ChainVerifier { roots: self.roots.clone(), algorithms }
     }
 }
 
@@ -113,19 +113,10 @@ impl TlsIdentity {
     }
 }
 
-/// This is only for probes of this pod's own app, whose certificate the kubelet would not check either.
-pub fn unchecked_client() -> anyhow::Result<Arc<ClientConfig>> {
-    let provider = ciphers::provider();
-    let anyone = ChainVerifier { roots: None, algorithms: provider.signature_verification_algorithms };
-    let client = ClientConfig::builder_with_provider(provider.into()).with_safe_default_protocol_versions()?;
-    Ok(Arc::new(client.dangerous().with_custom_certificate_verifier(Arc::new(anyone)).with_no_client_auth()))
-}
-
 /// Consul's certificates have no DNS name. This checks the chain, and [`TlsIdentity::peer`] the identity.
 #[derive(Debug)]
 struct ChainVerifier {
-    /// With `None`, any certificate is trusted.
-    roots: Option<Arc<RootCertStore>>,
+    roots: Arc<RootCertStore>,
     algorithms: WebPkiSupportedAlgorithms,
 }
 
@@ -136,9 +127,8 @@ impl ChainVerifier {
         intermediates: &[CertificateDer<'_>],
         now: UnixTime,
     ) -> Result<(), Error> {
-        let Some(roots) = &self.roots else { return Ok(()) };
         let leaf = ParsedCertificate::try_from(leaf)?;
-        verify_server_cert_signed_by_trust_anchor(&leaf, roots, intermediates, now, self.algorithms.all)
+        verify_server_cert_signed_by_trust_anchor(&leaf, &self.roots, intermediates, now, self.algorithms.all)
     }
 }
 
