@@ -4,5 +4,6 @@ pub mod catalog_only;
 pub mod dataplane;
 pub mod dependencies;
 pub mod port;
+pub mod prometheus;
 pub mod settings;
 pub mod upstreams;

@@ -1,4 +1,7 @@
-//! The sidecar's own HTTP endpoints: its lifecycle, the kubelet's probes and its metrics.
+//! The sidecar's own HTTP endpoints: its lifecycle, the kubelet's probes and hooks, and its metrics.
+
+mod app_client;
+pub(crate) mod hooks;
 
 pub(crate) mod lifecycle;
 pub(crate) mod probes;

@@ -8,7 +8,7 @@ use moorline_model::{consul::catalog::Instance, contract::injected_pod::RANGES_F
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    admin::{lifecycle, probes, scrape},
+    admin::{hooks, lifecycle, probes, scrape},
     config::Config,
     discovery::{Discovery, address_index::AddressIndex, intentions},
     dns,
@@ -67,6 +67,7 @@ impl App {
         let started = lifecycle::start(&self.config.lifecycle, &mut self.tasks)?;
         scrape::start(&self.config, &mut self.tasks)?;
         probes::start(&self.config, &mut self.tasks)?;
+        hooks::start(&self.config, &mut self.tasks)?;
         Ok(started)
     }
 

@@ -10,6 +10,7 @@ use moorline_model::{
     config::LeafSource,
     consul::catalog::{ClusterId, Instance},
     contract::{
+        hook::Hooks,
         injected_pod::{self, env as names},
         probe::Probe,
         redirect::Redirect,
@@ -38,6 +39,7 @@ pub struct Config {
     /// The cluster IP and port of the API server's Service.
     pub api_server: Option<SocketAddr>,
     pub probes: Vec<Probe>,
+    pub hooks: Option<Hooks>,
     pub scrape: Option<Scrape>,
     pub lifecycle: Lifecycle,
     /// How long open connections may go on after SIGTERM.
@@ -82,6 +84,7 @@ impl Config {
             name_server: env::name_server(),
             api_server: read_api_server(),
             probes: env::json(names::PROBES)?.unwrap_or_default(),
+            hooks: env::json(names::HOOKS)?,
             scrape: env::json(names::METRICS)?,
             lifecycle: Lifecycle::from_env()?,
             drain_time: Duration::from_secs(drain_seconds.into()),

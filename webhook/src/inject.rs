@@ -147,7 +147,7 @@ impl Injector {
         let config = &self.config;
         add_labels_and_annotations(patch, pod, settings);
         add_upstream_variables(patch, pod, settings);
-        let probes = redirection::add(patch, raw, pod, settings, config);
+        let moved = redirection::add(patch, raw, pod, settings, config);
         add_volumes(patch, pod, settings);
 
         let mut added = vec![containers::init(config, pod, settings)];
@@ -158,7 +158,7 @@ impl Injector {
         }
         match &settings.dataplane {
             Some(envoy) => added.extend(dataplane::sidecars(config, settings, envoy)),
-            None => added.push(containers::sidecar(config, settings, &probes)),
+            None => added.push(containers::sidecar(config, settings, &moved)),
         }
         added
     }
@@ -203,9 +203,13 @@ fn add_volumes(patch: &mut PatchBuilder<'_>, pod: &Pod, settings: &Settings) {
 
 fn add_labels_and_annotations(patch: &mut PatchBuilder<'_>, pod: &Pod, settings: &Settings) {
     if let Some(scrape) = &settings.scrape {
-        patch.annotate("prometheus.io/scrape", "true");
-        patch.annotate("prometheus.io/port", scrape.own.port.to_string());
-        patch.annotate("prometheus.io/path", scrape.own.path.as_str());
+        patch.annotate(keys::prometheus::SCRAPE, "true");
+        patch.annotate(keys::prometheus::PORT, scrape.own.port.to_string());
+        patch.annotate(keys::prometheus::PATH, scrape.own.path.as_str());
+        let serves_tls = settings.dataplane.as_ref().is_some_and(|envoy| envoy.scrape_tls.is_some());
+        if pod.metadata.annotation(keys::prometheus::SCHEME).is_some() && !serves_tls {
+            patch.annotate(keys::prometheus::SCHEME, "http");
+        }
     }
     patch.annotate(keys::STATUS, injected_pod::INJECTED);
     patch.label(keys::STATUS, injected_pod::INJECTED);

@@ -122,7 +122,7 @@ pub fn read(pod: &Pod, namespace: Option<&Meta>, config: &Config) -> ReadSetting
         meta: user_meta(&pod.metadata, |key, text, expected| reader.findings.push(bad_annotation(key, text, expected))),
         rollout: reader.rollout(config),
         sidecar_size: reader.sidecar_size(&defaults.sidecar_proxy.resources, kind),
-        scrape: reader.scrape(&defaults.metrics, &ports),
+        scrape: reader.scrape(&defaults.metrics, &ports, kind),
         redirect: reader.redirect(config, names.len(), kind),
         rewrites_probes: reader
             .annotation(keys::OVERWRITE_PROBES, value::boolean)

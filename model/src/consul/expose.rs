@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     contract::{
         keys,
-        probe::{Action, Probe},
+        probe::{Action, HttpGet, Probe},
     },
     kubernetes::Pod,
     text::json::or_default,
@@ -31,7 +31,7 @@ impl Expose {
     pub fn of_probes(probes: &[Probe]) -> Self {
         let mut paths = Vec::new();
         for probe in probes {
-            if let Action::Http { path, .. } = &probe.action {
+            if let Action::Http(HttpGet { path, .. }) = &probe.action {
                 // Envoy matches the path without its query.
                 let path = path.split('?').next().unwrap_or_default().into();
                 paths.push(ExposedPath { listener_port: probe.listener, local_path_port: probe.port, path });

@@ -92,6 +92,7 @@ pub mod env {
     pub const REDIRECT: &str = "MOORLINE_REDIRECT";
     pub const REDIRECT_STATUS: &str = "MOORLINE_REDIRECT_STATUS";
     pub const PROBES: &str = "MOORLINE_PROBES";
+    pub const HOOKS: &str = "MOORLINE_HOOKS";
     pub const DEPENDENCIES: &str = "MOORLINE_DEPENDENCIES";
     pub const BEHIND_SIDECAR: &str = "MOORLINE_BEHIND_SIDECAR";
     pub const LOG_LEVEL: &str = "MOORLINE_LOG_LEVEL";

@@ -94,6 +94,16 @@ keys! { "moorline.dev/":
     REGISTERED = "registered",
 }
 
+/// The annotations by which most setups of Prometheus find a pod's metrics.
+pub mod prometheus {
+    keys! { "prometheus.io/":
+        SCRAPE = "scrape",
+        PORT = "port",
+        PATH = "path",
+        SCHEME = "scheme",
+    }
+}
+
 pub mod katalog {
     keys! { "katalog-sync.wish.com/":
         NAMES = "service-names",

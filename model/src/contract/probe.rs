@@ -34,9 +34,16 @@ pub struct Probe {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Action {
-    Http { tls: bool, path: String, headers: Vec<Header> },
+    Http(HttpGet),
     Tcp,
     Grpc { service: String },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct HttpGet {
+    pub tls: bool,
+    pub path: String,
+    pub headers: Vec<Header>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::text::json::is_default;
+
 /// The sidecar reads this from its environment, as JSON.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Scrape {
@@ -14,4 +16,6 @@ pub struct Scrape {
 pub struct Location {
     pub port: u16,
     pub path: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub tls: bool,
 }

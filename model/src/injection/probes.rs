@@ -5,7 +5,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::{
-    contract::probe::{Action, KINDS, MAX_CONTAINERS, Probe},
+    contract::probe::{Action, HttpGet, KINDS, MAX_CONTAINERS, Probe},
     kubernetes::{Container, Pod, PortRef},
 };
 
@@ -85,14 +85,7 @@ impl Handler {
         match self.kind {
             "tcpSocket" => Action::Tcp,
             "grpc" => Action::Grpc { service: text(&self.fields["service"]).into() },
-            _ => {
-                let path = text(&self.fields["path"]);
-                Action::Http {
-                    tls: self.fields["scheme"] == "HTTPS",
-                    path: format!("/{}", path.strip_prefix('/').unwrap_or(path)),
-                    headers: Vec::deserialize(&self.fields["httpHeaders"]).unwrap_or_default(),
-                }
-            }
+            _ => Action::Http(http_get(&self.fields)),
         }
     }
 
@@ -104,6 +97,16 @@ impl Handler {
         }
         http_get["port"] = listener.into();
         http_get
+    }
+}
+
+/// Reads the fields of an `httpGet`.
+pub(super) fn http_get(fields: &Value) -> HttpGet {
+    let path = text(&fields["path"]);
+    HttpGet {
+        tls: fields["scheme"] == "HTTPS",
+        path: format!("/{}", path.strip_prefix('/').unwrap_or(path)),
+        headers: Vec::deserialize(&fields["httpHeaders"]).unwrap_or_default(),
     }
 }
 

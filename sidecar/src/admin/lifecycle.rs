@@ -3,7 +3,7 @@
 use std::{io, net::Ipv4Addr, time::Duration};
 
 use anyhow::bail;
-use http::StatusCode;
+use http::{StatusCode, request::Parts};
 use moorline_model::contract::injected_pod::{SIDECAR_CONTAINER, STREAM_IS_UP, STREAM_PATH};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -12,7 +12,7 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::server;
+use super::server::{self, Answer};
 use crate::{config::Lifecycle, discovery, net::connections, tasks::BackgroundTasks};
 
 /// The kubelet does nothing else for the pod while the hook runs, not even delete it, so the hook must give up.
@@ -26,22 +26,23 @@ pub fn start(lifecycle: &Lifecycle, tasks: &mut BackgroundTasks) -> anyhow::Resu
     let started = CancellationToken::new();
     let lifecycle = lifecycle.clone();
     let token = started.clone();
-    tasks.spawn(server::serve(listener, move |path| answer(path, lifecycle.clone(), token.clone())));
+    tasks.spawn(server::serve(listener, move |request| answer(request, lifecycle.clone(), token.clone())));
     Ok(started)
 }
 
-async fn answer(path: String, lifecycle: Lifecycle, started: CancellationToken) -> (StatusCode, String) {
+async fn answer(request: Parts, lifecycle: Lifecycle, started: CancellationToken) -> Answer {
+    let path = request.uri.path();
     if path == lifecycle.startup_path {
         started.cancelled().await;
-        (StatusCode::OK, String::new())
+        Ok((StatusCode::OK, String::new()))
     } else if path == lifecycle.shutdown_path {
         // Jobs that were written for consul-dataplane call this when they are done. It does nothing, because the
         // kubelet ends a native sidecar after the app, and would only restart one that left sooner.
-        (StatusCode::OK, String::new())
+        Ok((StatusCode::OK, String::new()))
     } else if path == STREAM_PATH {
-        (StatusCode::OK, discovery::why_there_is_no_stream().unwrap_or_else(|| STREAM_IS_UP.into()))
+        Ok((StatusCode::OK, discovery::why_there_is_no_stream().unwrap_or_else(|| STREAM_IS_UP.into())))
     } else {
-        server::NOT_FOUND
+        Ok(server::NOT_FOUND)
     }
 }
 

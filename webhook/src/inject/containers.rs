@@ -10,14 +10,16 @@ use moorline_model::{
     contract::{
         injected_pod::{self, env},
         keys,
-        probe::Probe,
         redirect::Redirect,
     },
     kubernetes::Pod,
 };
 use serde_json::{Value, json};
 
-use super::pod_spec::{Container, Mount, SecurityContext, SidecarFields, Variable};
+use super::{
+    pod_spec::{Container, Mount, SecurityContext, SidecarFields, Variable},
+    redirection::Moved,
+};
 
 pub(crate) const TOKEN_DIRECTORY: &str = "/consul/token";
 pub(crate) const CLIENT_CERT_DIRECTORY: &str = "/consul/client-cert";
@@ -122,7 +124,7 @@ pub(crate) fn redirect_check(config: &Config, pod: &Pod, redirect: &Redirect) ->
 }
 
 /// The layer-4 sidecar.
-pub(crate) fn sidecar(config: &Config, settings: &Settings, probes: &[Probe]) -> Container {
+pub(super) fn sidecar(config: &Config, settings: &Settings, moved: &Moved) -> Container {
     let lifecycle = &settings.lifecycle;
     let drain_seconds = if lifecycle.is_enabled { lifecycle.shutdown_grace_seconds } else { 0 };
     let leaf_source = json!(config.consul.leaf_source);
@@ -143,8 +145,11 @@ pub(crate) fn sidecar(config: &Config, settings: &Settings, probes: &[Probe]) ->
     if let Some(redirect) = &settings.redirect {
         container.env.push(Variable::json(env::REDIRECT, redirect));
     }
-    if !probes.is_empty() {
-        container.env.push(Variable::json(env::PROBES, &probes));
+    if !moved.probes.is_empty() {
+        container.env.push(Variable::json(env::PROBES, &moved.probes));
+    }
+    if let Some(hooks) = &moved.hooks {
+        container.env.push(Variable::json(env::HOOKS, hooks));
     }
     // The kubelet starts the next container when this hook returns. A start-up probe would add a second of polling.
     container.sidecar.lifecycle = Some(json!({"postStart": {"exec": {"command": [SIDECAR_BINARY, "await"]}}}));

@@ -1,29 +1,39 @@
-//! What transparent proxy changes in a pod: its probes, its DNS settings, and the annotations that describe its rules.
+//! What transparent proxy changes in a pod: its probes and hooks, its DNS settings, and the annotations that describe its
+//! rules.
 
+use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use moorline_model::{
     annotations::settings::Settings,
     config::Config,
     consul::expose::Expose,
     contract::{
+        hook::{self, Hooks},
         injected_pod, keys,
         probe::Probe,
         redirect::{Redirect, Span},
     },
-    injection::probes,
+    injection::{hooks, probes},
     kubernetes::Pod,
 };
 use serde_json::{Value, json};
 
 use crate::patch::PatchBuilder;
 
-/// Gives the probes that have moved. It also adds the sidecar's own ports to the excluded inbound ports of `settings`.
+/// The kubelet's calls that go to the sidecar in place of the app.
+#[derive(Default)]
+pub(super) struct Moved {
+    pub probes: Vec<Probe>,
+    pub hooks: Option<Hooks>,
+}
+
+/// This also adds the sidecar's own ports to the excluded inbound ports of `settings`.
 pub(super) fn add(
     patch: &mut PatchBuilder<'_>,
     raw: &Value,
     pod: &Pod,
     settings: &mut Settings,
     config: &Config,
-) -> Vec<Probe> {
+) -> Moved {
     let open_ports: Vec<String> = settings.open_ports().iter().map(Span::to_string).collect();
     if open_ports.is_empty() {
         clear_annotation(patch, pod, keys::OPEN_PORTS);
@@ -32,23 +42,27 @@ pub(super) fn add(
     }
     let Some(mut redirect) = settings.redirect.take() else {
         clear_annotation(patch, pod, keys::REDIRECT_STATUS);
-        return Vec::new();
+        return Moved::default();
     };
 
-    let probes = move_probes(patch, raw, pod, settings);
+    let moved = Moved {
+        probes: move_probes(patch, raw, pod, settings),
+        // Envoy cannot tell the kubelet from any other caller.
+        hooks: if settings.dataplane.is_none() { move_hooks(patch, raw, pod, &redirect) } else { None },
+    };
     if redirect.dns_on_loopback
         && let Some(cluster_dns) = &config.dns.of_cluster
     {
         patch.set("/spec", "dnsPolicy", "None");
         patch.set("/spec", "dnsConfig", cluster_dns.behind_dataplane(&pod.metadata.namespace));
     }
-    let mut excluded = ports_without_mtls(settings, &probes);
+    let mut excluded = ports_without_mtls(settings, &moved);
     excluded.append(&mut redirect.inbound_ports);
     redirect.inbound_ports = excluded;
     describe_rules(patch, pod, &redirect, config);
 
     settings.redirect = Some(redirect);
-    probes
+    moved
 }
 
 /// Callers and the CNI plugin trust these annotations, so none may stay as the pod's author wrote it.
@@ -73,8 +87,27 @@ fn move_probes(patch: &mut PatchBuilder<'_>, raw: &Value, pod: &Pod, settings: &
     moved
 }
 
+fn move_hooks(patch: &mut PatchBuilder<'_>, raw: &Value, pod: &Pod, redirect: &Redirect) -> Option<Hooks> {
+    let rewrites = hooks::rewrites(pod, raw, redirect);
+    if rewrites.is_empty() {
+        return None;
+    }
+    let mut moved = Hooks { token: random_token(), hooks: Vec::new() };
+    for (index, rewrite) in rewrites.into_iter().enumerate() {
+        patch.set(&rewrite.pointer, "httpGet", hooks::replacement(index, &moved.token));
+        moved.hooks.push(rewrite.hook);
+    }
+    Some(moved)
+}
+
+fn random_token() -> String {
+    let mut bytes = [0; 18];
+    getrandom::fill(&mut bytes).expect("the system has random numbers, as TLS needs them too");
+    URL_SAFE_NO_PAD.encode(bytes)
+}
+
 /// The sidecar's ports for Prometheus and the kubelet, neither of which has a certificate.
-fn ports_without_mtls(settings: &Settings, probes: &[Probe]) -> Vec<Span> {
+fn ports_without_mtls(settings: &Settings, moved: &Moved) -> Vec<Span> {
     let mut ports = Vec::new();
     if let Some(scrape) = &settings.scrape {
         ports.push(scrape.own.port.into());
@@ -82,7 +115,10 @@ fn ports_without_mtls(settings: &Settings, probes: &[Probe]) -> Vec<Span> {
     if settings.dataplane.as_ref().is_some_and(|envoy| envoy.uses_health_check) {
         ports.push(injected_pod::ENVOY_READY_PORT.into());
     }
-    for probe in probes {
+    if moved.hooks.is_some() {
+        ports.push(hook::PORT.into());
+    }
+    for probe in &moved.probes {
         ports.push(probe.listener.into());
     }
     ports

@@ -3,6 +3,7 @@
 use super::{Reader, Settings, bad_annotation};
 use crate::{
     contract::{
+        hook,
         injected_pod::{DNS_PORT, ENVOY_ADMIN_PORT, ENVOY_READY_PORT, OUTBOUND_PORT, PUBLIC_PORT},
         keys,
         probe::{KINDS, MAX_CONTAINERS},
@@ -42,6 +43,10 @@ impl SidecarPorts {
         let containers = pod.all_containers().filter(|container| !container.is_ours()).count();
         for kind in KINDS {
             tcp.push(PortRun { first: kind.first_port, count: containers.min(MAX_CONTAINERS.into()) });
+        }
+        let has_hooks = pod.all_containers().any(|container| !container.hook_calls().is_empty());
+        if has_hooks && settings.dataplane.is_none() {
+            tcp.push(one(hook::PORT));
         }
         // consul-dataplane answers DNS over TCP as well.
         if redirect.dns_on_loopback {

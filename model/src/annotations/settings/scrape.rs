@@ -2,8 +2,8 @@
 
 use super::Reader;
 use crate::{
-    annotations::port,
-    config::Metrics,
+    annotations::{port, prometheus},
+    config::{Metrics, SidecarKind},
     contract::{
         keys,
         scrape::{Location, Scrape},
@@ -30,7 +30,7 @@ pub(super) fn served_path(text: &str) -> Result<String, String> {
 
 impl Reader<'_> {
     /// Gives `None` for a pod without metrics. Its annotations are read all the same, so that a bad one is reported.
-    pub(super) fn scrape(&mut self, defaults: &Metrics, app_ports: &[u16]) -> Option<Scrape> {
+    pub(super) fn scrape(&mut self, defaults: &Metrics, app_ports: &[u16], kind: SidecarKind) -> Option<Scrape> {
         let pod = self.pod;
         let is_on = self.unless_empty(keys::METRICS, value::boolean);
         let merges = self.unless_empty(keys::METRICS_MERGING, value::boolean);
@@ -45,13 +45,28 @@ impl Reader<'_> {
         let own = Location {
             port: own_port.unwrap_or(defaults.default_prometheus_scrape_port),
             path: own_path.unwrap_or_else(|| defaults.default_prometheus_scrape_path.clone()),
+            tls: false,
         };
-        let mut app = None;
-        if merges.unwrap_or(defaults.default_enable_merging)
-            && let Some(port) = app_port.or(app_ports.first().copied())
-        {
-            app = Some(Location { port, path: app_path.unwrap_or_else(|| "/metrics".into()) });
+        if !merges.unwrap_or(defaults.default_enable_merging) {
+            return Some(Scrape { own, app: None });
         }
+
+        let at = |port| Location { port, path: prometheus::DEFAULT_PATH.into(), tls: false };
+        // In an injected pod, Prometheus's annotations lead to the sidecar.
+        let stated = prometheus::location(pod).filter(|stated| !pod.is_injected_by_us() && stated.port != own.port);
+        let mut app = match (app_port, stated) {
+            (Some(port), Some(stated)) if port == stated.port => Some(stated),
+            (Some(port), _) => Some(at(port)),
+            (None, Some(stated)) => Some(stated),
+            // The app may speak no HTTP at all, so its port is tried only if the pod itself asks.
+            (None, None) if merges == Some(true) => app_ports.first().copied().map(at),
+            (None, None) => None,
+        };
+        if let (Some(app), Some(path)) = (&mut app, app_path) {
+            app.path = path;
+        }
+        // consul-dataplane would refuse the app's certificate.
+        app.take_if(|app| app.tls && kind == SidecarKind::Dataplane);
         Some(Scrape { own, app })
     }
 }
