@@ -2,7 +2,7 @@
 
 use std::{convert::Infallible, sync::Arc};
 
-use anyhow::bail;
+use anyhow::{anyhow, bail};
 use moorline_consul::{Client, Settings};
 use moorline_model::{consul::catalog::Instance, contract::injected_pod::RANGES_FILE};
 use tokio_util::sync::CancellationToken;
@@ -35,6 +35,8 @@ struct App {
     discovery: Option<Discovery>,
     connections: Arc<Connections>,
     tasks: BackgroundTasks,
+    /// What the start waits for. This is `None` once every listener is up.
+    waiting_for: Option<&'static str>,
 }
 
 /// Runs the sidecar until it gets SIGTERM, and then lets open connections finish.
@@ -49,12 +51,17 @@ pub async fn run() -> anyhow::Result<()> {
         discovery: None,
         connections: Connections::new(),
         tasks: BackgroundTasks::new(),
+        waiting_for: None,
     };
     let started = app.start_admin_endpoints()?;
 
     let outcome = tokio::select! {
         Err(error) = app.serve(started) => Err(error),
-        () = termination => Ok(()),
+        () = termination => match app.waiting_for {
+            // The kubelet hides what a failed hook has printed, but shows the log of a container that ends with an error.
+            Some(step) => Err(anyhow!("the sidecar could not start: it was still waiting for {step}")),
+            None => Ok(()),
+        },
     };
     app.stop().await;
     outcome
@@ -75,6 +82,7 @@ impl App {
         for proxy in self.config.proxies.clone() {
             self.start_proxy(proxy).await?;
         }
+        self.waiting_for = None;
         tracing::info!("listeners are up");
         started.cancel();
 
@@ -86,8 +94,9 @@ impl App {
 
     /// Opens the listeners of one of the pod's services.
     async fn start_proxy(&mut self, proxy: Instance) -> anyhow::Result<()> {
-        let Self { config, consul, discovery, connections, tasks } = self;
+        let Self { config, consul, discovery, connections, tasks, waiting_for } = self;
         let service = &proxy.proxy.destination_service_name;
+        *waiting_for = Some("its certificate from Consul");
         let identity = identity::follow(consul, service, config.leaf_source, tasks).await?;
         let own_id = identity.borrow().id.clone();
 
@@ -103,6 +112,7 @@ impl App {
         let guards = Guards::subscribe(discovery, service);
 
         // The app waits for all of this, so it is read side by side.
+        *waiting_for = Some("its intentions, its config entries or its upstreams");
         let read_intentions = intentions::follow(consul, own_id, tasks);
         let upstreams = proxy.proxy.upstreams.iter();
         let read_upstreams = futures::future::join_all(upstreams.map(|one| outbound::preload(discovery, one)));
