@@ -32,7 +32,9 @@ pub fn json<T: serde::de::DeserializeOwned>(name: &str) -> anyhow::Result<Option
 pub fn cluster() -> anyhow::Result<ClusterId> {
     let text = optional(injected_pod::env::CLUSTER).with_context(|| {
         format!(
-            "this pod lacks the annotation {}, which Moorline's webhook adds: install the chart, then recreate the pod",
+            "this pod lacks the annotation {}, which Moorline's webhook adds: install the chart, then recreate the pod\n\
+             a copy that kubectl debug makes loses its annotations: add --keep-init-containers=false, and the copy \
+             runs outside the mesh",
             keys::CLUSTER
         )
     })?;
