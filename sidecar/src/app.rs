@@ -127,7 +127,13 @@ impl App {
             listener::start_for_upstream(upstream, &outbound, connections, tasks)?;
         }
         if let (Some(redirect), Some(address_index)) = (&config.redirect, address_index) {
+            let mut resolver = None;
+            if let (Some(domain), Some(name_server)) = (&redirect.dns_domain, config.name_server) {
+                let resolver = resolver.insert(Arc::new(dns::Resolver::new(discovery, domain, name_server)));
+                dns::listen_on_udp(resolver, tasks)?;
+            }
             let transparent = Transparent {
+                resolver,
                 address_index,
                 outbound,
                 consul: consul.clone(),
@@ -136,9 +142,6 @@ impl App {
                 node: config.node.clone(),
             };
             transparent.start(connections, tasks)?;
-            if let (Some(domain), Some(name_server)) = (&redirect.dns_domain, config.name_server) {
-                dns::start(discovery, domain, name_server, tasks)?;
-            }
         }
 
         let public_listener = connections::listen_publicly(config.bind_address, proxy.port)?;

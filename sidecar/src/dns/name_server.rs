@@ -11,9 +11,14 @@ use std::{
     time::Duration,
 };
 
-use tokio::{net::UdpSocket, time::timeout};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpStream, UdpSocket},
+    time::timeout,
+};
 
-use super::MAX_DATAGRAM;
+/// This is the largest size that resolvers commonly offer through EDNS.
+pub(super) const MAX_DATAGRAM: usize = 4096;
 
 /// glibc's and musl's resolvers have given up by then.
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -46,6 +51,15 @@ impl NameServer {
         outcome?
     }
 
+    pub async fn ask_over_tcp(&self, query: &[u8]) -> io::Result<Vec<u8>> {
+        let exchange = async {
+            let mut stream = TcpStream::connect(self.address).await?;
+            write_message(&mut stream, query).await?;
+            read_message(&mut stream).await
+        };
+        timeout(TIMEOUT, exchange).await?
+    }
+
     fn take_idle(&self) -> Option<UdpSocket> {
         let mut idle = self.idle();
         if idle.len() < MIN_SOCKETS {
@@ -75,6 +89,18 @@ async fn exchange(socket: &UdpSocket, query: &[u8]) -> io::Result<Vec<u8>> {
         // This is a late answer to an earlier query.
         answer.clear();
     }
+}
+
+/// Over TCP each message has its length in front.
+pub(super) async fn read_message(stream: &mut TcpStream) -> io::Result<Vec<u8>> {
+    let mut message = vec![0; stream.read_u16().await?.into()];
+    stream.read_exact(&mut message).await?;
+    Ok(message)
+}
+
+pub(super) async fn write_message(stream: &mut TcpStream, message: &[u8]) -> io::Result<()> {
+    let length = u16::try_from(message.len()).map_err(io::Error::other)?;
+    stream.write_all(&[&length.to_be_bytes(), message].concat()).await
 }
 
 #[cfg(test)]

@@ -18,6 +18,7 @@ use super::{
 };
 use crate::{
     discovery::address_index::AddressIndex,
+    dns::{self, Resolver},
     metrics::{Failure, METRICS, NO_SERVICE, Peer},
     net::{
         connections::{self, Connections},
@@ -60,6 +61,8 @@ pub struct Transparent {
     pub outbound: Arc<Outbound>,
     pub consul: Client,
     pub name_server: Option<IpAddr>,
+    /// This is `None` for a pod whose sidecar answers no names.
+    pub resolver: Option<Arc<Resolver>>,
     pub api_server: Option<SocketAddr>,
     /// The name of this pod's node.
     pub node: String,
@@ -85,6 +88,11 @@ impl Transparent {
                 return;
             }
         };
+        if let Some(resolver) = &self.resolver
+            && self.is_name_server(dialled)
+        {
+            return Box::pin(dns::serve_tcp(resolver, app)).await;
+        }
 
         // Both steps are on the heap, so that their memory is freed once the connection is open.
         let destination = match Box::pin(self.find_destination(dialled)).await {
