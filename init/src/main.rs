@@ -110,7 +110,7 @@ fn redirect_traffic(redirect: &Redirect) -> anyhow::Result<()> {
         "this pod has no network of its own, so its redirect rules would land on the node; set {}: \"false\"",
         keys::TRANSPARENT_PROXY
     );
-    rules::apply(redirect, env::name_server())?;
+    rules::apply(redirect, env::name_server(), env::pod_addresses()?.iter().any(IpAddr::is_ipv6))?;
     tracing::info!("redirected this pod's traffic to its sidecar");
     Ok(())
 }

@@ -3,16 +3,15 @@
 //! The numbers are those of the kernel's `nf_tables.h`, and each has its name from there without the prefix `NFTA_` or
 //! `NFT_`.
 
-use std::io;
+use std::{io, net::IpAddr};
 
 use ipnet::IpNet;
 use moorline_model::contract::redirect::Span;
 
-use crate::netlink::{self, Attribute, Step, Verb, bytes, nested, number, text};
+use crate::netlink::{self, Attribute, LOOPBACK_INDEX, Step, Verb, bytes, nested, number, text};
 
 /// Every expression here loads into this register, or reads from it.
 const REG_1: u32 = 1;
-const LOOPBACK_INDEX: u32 = 1;
 /// This puts our chains just ahead of other destination NAT, whose priority is -100.
 const PRIORITY: i32 = -101;
 
@@ -26,6 +25,7 @@ pub enum Protocol {
 pub enum Hook {
     Prerouting = 0,
     Output = 3,
+    Postrouting = 4,
 }
 
 /// What the kernel knows of a packet beside its bytes.
@@ -42,6 +42,31 @@ enum Meta {
 enum Header {
     Network = 1,
     Transport = 2,
+}
+
+/// Where the fields of an IP header stand, by their offsets.
+struct IpHeader {
+    /// The kernel's number for the address family.
+    family: u8,
+    time_to_live: u32,
+    source: u32,
+    destination: u32,
+}
+
+impl IpHeader {
+    fn of(network: IpNet) -> Self {
+        match network {
+            IpNet::V4(_) => Self { family: 2, time_to_live: 8, source: 12, destination: 16 },
+            IpNet::V6(_) => Self { family: 10, time_to_live: 7, source: 8, destination: 24 },
+        }
+    }
+}
+
+fn octets(address: IpAddr) -> Vec<u8> {
+    match address {
+        IpAddr::V4(address) => address.octets().into(),
+        IpAddr::V6(address) => address.octets().into(),
+    }
 }
 
 pub struct Chain {
@@ -127,21 +152,23 @@ impl Match {
     }
 
     pub fn to_network(network: IpNet) -> Self {
-        const NFPROTO_IPV4: u8 = 2;
-        const NFPROTO_IPV6: u8 = 10;
-        // The destination address stands at offset 16 of an IPv4 header, and at offset 24 of an IPv6 header.
-        match network {
-            IpNet::V4(network) => {
-                let addresses = within(&network.network().octets(), &network.broadcast().octets());
-                Self::meta_is(Meta::Family, &[NFPROTO_IPV4])
-                    .and(Self(vec![load_header(Header::Network, 16, 4), addresses]))
-            }
-            IpNet::V6(network) => {
-                let addresses = within(&network.network().octets(), &network.broadcast().octets());
-                Self::meta_is(Meta::Family, &[NFPROTO_IPV6])
-                    .and(Self(vec![load_header(Header::Network, 24, 16), addresses]))
-            }
-        }
+        Self::address_within(IpHeader::of(network).destination, network)
+    }
+
+    pub fn from_network(network: IpNet) -> Self {
+        Self::address_within(IpHeader::of(network).source, network)
+    }
+
+    /// This must follow a match for `network`, whose family says where the time to live stands.
+    pub fn time_to_live(network: IpNet, hops: u8) -> Self {
+        Self(vec![load_header(Header::Network, IpHeader::of(network).time_to_live, 1), equals(&[hops])])
+    }
+
+    fn address_within(offset: u32, network: IpNet) -> Self {
+        let low = octets(network.network());
+        let load_address = load_header(Header::Network, offset, low.len() as u32);
+        let addresses = within(&low, &octets(network.broadcast()));
+        Self::meta_is(Meta::Family, &[IpHeader::of(network).family]).and(Self(vec![load_address, addresses]))
     }
 
     pub fn and(mut self, other: Self) -> Self {
@@ -167,14 +194,54 @@ impl Match {
         Rule(self.0)
     }
 
-    fn meta_is(key: Meta, expected: &[u8]) -> Self {
-        const CMP_SREG: u16 = 1;
-        const CMP_OP: u16 = 2;
-        const CMP_DATA: u16 = 3;
-        const CMP_EQ: u32 = 0;
-        let compare = [number(CMP_SREG, REG_1), number(CMP_OP, CMP_EQ), nested(CMP_DATA, &[value(expected)])];
-        Self(vec![load_meta(key), expression("cmp", &compare)])
+    /// The connection gets a source address that has another first byte. This must follow a match for `network`.
+    pub fn replace_first_byte_of_source(mut self, network: IpNet, first_byte: u8) -> Rule {
+        const NAT_TYPE: u16 = 1;
+        const NAT_FAMILY: u16 = 2;
+        const NAT_REG_ADDR_MIN: u16 = 3;
+        const NAT_SNAT: u32 = 0;
+        let header = IpHeader::of(network);
+        let length = octets(network.network()).len();
+        let nat =
+            [number(NAT_TYPE, NAT_SNAT), number(NAT_FAMILY, header.family.into()), number(NAT_REG_ADDR_MIN, REG_1)];
+        self.0.push(load_header(Header::Network, header.source, length as u32));
+        self.0.push(set_first_byte(length, first_byte));
+        self.0.push(expression("nat", &nat));
+        Rule(self.0)
     }
+
+    fn meta_is(key: Meta, expected: &[u8]) -> Self {
+        Self(vec![load_meta(key), equals(expected)])
+    }
+}
+
+fn equals(expected: &[u8]) -> Attribute {
+    const CMP_SREG: u16 = 1;
+    const CMP_OP: u16 = 2;
+    const CMP_DATA: u16 = 3;
+    const CMP_EQ: u32 = 0;
+    expression("cmp", &[number(CMP_SREG, REG_1), number(CMP_OP, CMP_EQ), nested(CMP_DATA, &[value(expected)])])
+}
+
+/// Changes the first of the `length` bytes in the register. The kernel computes `(register & mask) ^ xor`.
+fn set_first_byte(length: usize, first_byte: u8) -> Attribute {
+    const BITWISE_SREG: u16 = 1;
+    const BITWISE_DREG: u16 = 2;
+    const BITWISE_LEN: u16 = 3;
+    const BITWISE_MASK: u16 = 4;
+    const BITWISE_XOR: u16 = 5;
+    let mut mask = vec![0xff; length];
+    mask[0] = 0;
+    let mut xor = vec![0; length];
+    xor[0] = first_byte;
+    let attributes = [
+        number(BITWISE_SREG, REG_1),
+        number(BITWISE_DREG, REG_1),
+        number(BITWISE_LEN, length as u32),
+        nested(BITWISE_MASK, &[value(&mask)]),
+        nested(BITWISE_XOR, &[value(&xor)]),
+    ];
+    expression("bitwise", &attributes)
 }
 
 fn expression(name: &str, attributes: &[Attribute]) -> Attribute {

@@ -5,28 +5,58 @@ use std::{
     net::{IpAddr, Ipv4Addr},
 };
 
+use anyhow::Context;
+use ipnet::IpNet;
 use moorline_model::contract::{
+    caller_address::{self, LOCAL_IPV4, LOCAL_IPV6},
     injected_pod::{DNS_PORT, INIT_UID, OUTBOUND_PORT, PUBLIC_PORT, SIDECAR_UID},
     keys,
     redirect::Redirect,
 };
 
-use crate::nftables::{self, Chain, Hook, Match, Protocol, Rule};
+use crate::{
+    netlink,
+    nftables::{self, Chain, Hook, Match, Protocol, Rule},
+};
 
 const TABLE: &str = "moorline";
 
-pub fn apply(redirect: &Redirect, name_server: Option<IpAddr>) -> anyhow::Result<()> {
-    let chains = [
+pub fn apply(redirect: &Redirect, name_server: Option<IpAddr>, has_ipv6: bool) -> anyhow::Result<()> {
+    let mut chains = vec![
         Chain { name: "inbound", hook: Hook::Prerouting, rules: inbound(redirect) },
         Chain { name: "outbound", hook: Hook::Output, rules: outbound(redirect, name_server) },
     ];
-    nftables::replace_table(TABLE, &chains).map_err(with_its_fix)
+    if redirect.keeps_caller_address {
+        let mut rules = restore_caller_address(LOCAL_IPV4.into());
+        if has_ipv6 {
+            rules.extend(restore_caller_address(LOCAL_IPV6.into()));
+        }
+        chains.push(Chain { name: "caller-address", hook: Hook::Postrouting, rules });
+    }
+    nftables::replace_table(TABLE, &chains).map_err(with_its_fix)?;
+    if redirect.keeps_caller_address && has_ipv6 {
+        netlink::add_local_route(LOCAL_IPV6)
+            .with_context(|| format!("cannot add the route for {}", keys::CALLER_ADDRESS))?;
+    }
+    Ok(())
+}
+
+/// `local` is the network from which the sidecar connects to the pod's address on a caller's behalf.
+fn restore_caller_address(local: IpNet) -> Vec<Rule> {
+    // The sidecar's ordinary connections to loopback come from that network too.
+    let mut rules = vec![Match::to_network(local).leave_alone()];
+    for first_byte in caller_address::first_bytes(local) {
+        let on_a_callers_behalf =
+            Match::from_network(local).and(Match::time_to_live(local, first_byte)).and(Match::from_user(SIDECAR_UID));
+        rules.push(on_a_callers_behalf.replace_first_byte_of_source(local, first_byte));
+    }
+    rules
 }
 
 fn with_its_fix(error: std::io::Error) -> anyhow::Error {
     let need = match error.kind() {
         ErrorKind::PermissionDenied => "connect-init must run as root with NET_ADMIN, which something has taken away",
-        _ => "the node needs Linux 5.2 or later, with the modules nf_tables, nft_chain_nat and nft_redir",
+        _ => "the node needs Linux 5.2 or later, with the modules nf_tables, nft_chain_nat, nft_nat and nft_redir",
     };
     anyhow::anyhow!(
         "error applying traffic redirection rules: {error}\n  fix: {need};\n  or call explicit upstreams only, with \

@@ -1,5 +1,6 @@
 //! The names and formats that outlive a release, because users' manifests and running pods hold them.
 
+pub mod caller_address;
 pub mod hook;
 pub mod injected_pod;
 pub mod keys;

@@ -1,15 +1,16 @@
 //! The public listener. It takes a caller's mTLS, checks the intentions, and delivers plaintext to the app.
 
 use std::{
+    io::ErrorKind,
     net::{IpAddr, Ipv4Addr, SocketAddr},
     sync::Arc,
     time::Duration,
 };
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use moorline_model::{
     consul::catalog::Instance,
-    contract::redirect::Redirect,
+    contract::{caller_address, redirect::Redirect},
     routing::intentions::{Denial, Policy},
 };
 use tokio::{
@@ -185,11 +186,29 @@ impl Inbound {
         }
         // An upstream's listener would pass the connection on under this pod's identity.
         let is_upstream = proxy.upstreams.iter().any(|upstream| upstream.local_bind_port == port);
-        if self.redirect.is_some() && !is_upstream {
-            addresses.push(SocketAddr::new(caller.local_addr()?.ip().to_canonical(), port));
+        if let Some(redirect) = &self.redirect
+            && !is_upstream
+        {
+            let pod_address = SocketAddr::new(caller.local_addr()?.ip().to_canonical(), port);
+            if redirect.keeps_caller_address
+                && let Some(app) = dial_on_behalf_of(caller, pod_address).await?
+            {
+                return Ok(app);
+            }
+            addresses.push(pod_address);
         }
         ensure!(!addresses.is_empty(), "port {port} is an upstream's, not the app's");
         connections::connect_to_app(&addresses).await
+    }
+}
+
+/// Gives `None` where the app cannot see the caller's address, as when it listens only on loopback.
+async fn dial_on_behalf_of(caller: &TcpStream, pod_address: SocketAddr) -> anyhow::Result<Option<TcpStream>> {
+    let Some(source) = caller_address::source_for(caller.peer_addr()?.ip().to_canonical()) else { return Ok(None) };
+    match connections::connect_to_app_from(source, pod_address).await {
+        Ok(app) => Ok(Some(app)),
+        Err(error) if error.kind() == ErrorKind::ConnectionRefused => Ok(None),
+        Err(error) => Err(error).with_context(|| format!("the app does not answer on {pod_address}")),
     }
 }
 

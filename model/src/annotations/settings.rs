@@ -50,6 +50,8 @@ pub struct Settings {
     pub rewrites_probes: bool,
     /// How many of the pod's init containers run before connect-init.
     pub before_mesh: usize,
+    /// Whether the app is to see its callers' addresses. `redirect` says whether it does.
+    pub wants_caller_address: bool,
     pub lifecycle: Lifecycle,
     pub volumes: Volumes,
     /// This is `None` with the layer-4 sidecar.
@@ -128,10 +130,12 @@ pub fn read(pod: &Pod, namespace: Option<&Meta>, config: &Config) -> ReadSetting
             .annotation(keys::OVERWRITE_PROBES, value::boolean)
             .unwrap_or(defaults.transparent_proxy.default_overwrite_probes),
         before_mesh: 0,
+        wants_caller_address: false,
         names,
         ports,
     };
     reader.before_mesh(&mut settings, config);
+    reader.caller_address(&mut settings, config);
     reader.check_port_clashes(&mut settings);
     reader.check_reserved_names();
     ReadSettings { settings, findings: reader.findings }

@@ -75,6 +75,9 @@ pub struct Redirect {
     #[serde(skip_serializing_if = "is_default")]
     pub is_strict: bool,
     pub mesh_destinations_only: bool,
+    /// Whether the app sees its callers' own addresses.
+    #[serde(skip_serializing_if = "is_default")]
+    pub keeps_caller_address: bool,
 }
 
 impl Redirect {

@@ -9,8 +9,9 @@ use std::{
 };
 
 use anyhow::Context;
+use moorline_model::contract::caller_address::Source;
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 /// This holds for inbound and for outbound connections, each on their own. Both together fit the default memory limit.
@@ -76,6 +77,22 @@ pub async fn connect_to_app(addresses: &[SocketAddr]) -> anyhow::Result<TcpStrea
     let app = connect.await.with_context(|| format!("the app does not answer on {addresses:?}"))?;
     app.set_nodelay(true)?;
     Ok(app)
+}
+
+/// Connects to the app at the pod's `address`, so that it sees the caller for which `source` stands.
+pub async fn connect_to_app_from(source: Source, address: SocketAddr) -> std::io::Result<TcpStream> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
+    let options = SockRef::from(&socket);
+    if address.is_ipv4() {
+        options.set_ttl_v4(source.time_to_live.into())?;
+    } else {
+        options.set_unicast_hops_v6(source.time_to_live.into())?;
+        // With IPv6 a local route alone does not let a socket bind to an address.
+        options.set_freebind_v6(true)?;
+    }
+    socket.set_nodelay(true)?;
+    socket.bind(SocketAddr::new(source.address, 0))?;
+    tokio::time::timeout(HANDSHAKE_TIMEOUT, socket.connect(address)).await?
 }
 
 /// Gives the next connection and its caller. It outlasts errors, such as running out of file descriptors.

@@ -97,7 +97,7 @@ pub(crate) fn init(config: &Config, pod: &Pod, settings: &Settings) -> Container
         Variable::json(env::SIDECAR, &sidecar),
         Variable::text(env::CONSUL_GRPC_PORT, config.consul.grpc_port),
     ]);
-    if settings.dataplane.is_some() {
+    if settings.dataplane.is_some() || settings.wants_caller_address {
         container.env.push(Variable::of_pod(env::POD_IPS, "status.podIPs"));
     }
     if settings.needs_net_admin(config) {

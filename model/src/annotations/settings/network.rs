@@ -63,7 +63,26 @@ fn is_permissive(text: &str) -> Result<bool, String> {
     }
 }
 
+fn keeps_caller_address(text: &str) -> Result<bool, String> {
+    match text.trim() {
+        "keep" => Ok(true),
+        "loopback" => Ok(false),
+        _ => Err(r#""keep" or "loopback""#.into()),
+    }
+}
+
 impl Reader<'_> {
+    /// It takes rules that only connect-init writes, and a sidecar that knows of them.
+    pub(super) fn caller_address(&mut self, settings: &mut Settings, config: &Config) {
+        settings.wants_caller_address = self.inherited(keys::CALLER_ADDRESS, keeps_caller_address).unwrap_or(false);
+        if settings.dataplane.is_none()
+            && !config.connect_inject.cni.enabled
+            && let Some(redirect) = &mut settings.redirect
+        {
+            redirect.keeps_caller_address = settings.wants_caller_address;
+        }
+    }
+
     /// Gives `None` for a pod without transparent proxy.
     pub(super) fn redirect(&mut self, config: &Config, name_count: usize, kind: SidecarKind) -> Option<Redirect> {
         let pod = self.pod;
@@ -118,6 +137,7 @@ impl Reader<'_> {
             mesh_destinations_only: self
                 .inherited(keys::MESH_DESTINATIONS_ONLY, value::boolean)
                 .unwrap_or(inject.transparent_proxy.mesh_destinations_only),
+            keeps_caller_address: false,
         }
     }
 
