@@ -78,6 +78,13 @@ codes! {
     PermissiveNotAllowed = "permissive-not-allowed" Warning,
     NoStream = "no-stream" Warning,
     AddressBookUnused = "address-book-unused" Warning,
+    OutsideCallers = "outside-callers" Warning,
+    PortWait = "port-wait" Warning,
+    KubeletRefused = "kubelet-refused" Warning,
+    CallerAddressLost = "caller-address-lost" Warning,
+    MetricsReplaced = "metrics-replaced" Warning,
+    QosLowered = "qos-lowered" Warning,
+    OtherInjector = "other-injector" Warning,
 }
 
 /// The part of a manifest that a finding is about, so that `check` can show its lines.

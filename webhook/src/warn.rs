@@ -174,6 +174,10 @@ impl Warner {
 fn can_be_caused_by_a_service(finding: &Finding) -> bool {
     matches!(
         finding.code,
-        Code::MultipleServices | Code::AccountMismatch | Code::SuccessorsWillFail | Code::JobSelected
+        Code::MultipleServices
+            | Code::AccountMismatch
+            | Code::SuccessorsWillFail
+            | Code::JobSelected
+            | Code::OutsideCallers
     )
 }

@@ -213,6 +213,28 @@ fn example(code: Code) -> String {
         ]),
         Code::NoStream => [streams(with_a_stream_address(), &[], false), streams(json!({}), &[], true)].join("\n\n"),
         Code::AddressBookUnused => streams(with_a_stream_address(), &["api"], true),
+        Code::OutsideCallers => checked(&[
+            &api("prometheus.io/scrape: 'true', prometheus.io/port: '9102'").replace("80}", "80, hostPort: 8080}"),
+            "  type: NodePort\n  ports: [{port: 80}]\n",
+        ]),
+        Code::PortWait => checked(&[&api("").replace(
+            "spec: {containers",
+            "spec: {initContainers: [{name: wait, command: [sh, -c, 'until nc -z db 5432; do sleep 1; done']}], containers",
+        )]),
+        Code::KubeletRefused => checked(&[&api("moorline.dev/sidecar: dataplane")
+            .replace("name: app,", "name: app, lifecycle: {preStop: {httpGet: {port: 80}}},")]),
+        Code::CallerAddressLost => {
+            checked(&[&api("moorline.dev/caller-address: keep, consul.hashicorp.com/transparent-proxy: 'false'")])
+        }
+        Code::MetricsReplaced => {
+            checked(&[&api("prometheus.io/scrape: 'true', consul.hashicorp.com/enable-metrics: 'true'")])
+        }
+        Code::QosLowered => checked(&[&api("consul.hashicorp.com/sidecar-proxy-cpu-limit: '0'")
+            .replace("name: app,", "name: app, resources: {limits: {cpu: 1, memory: 1Gi}},")]),
+        Code::OtherInjector => checked_with(
+            "connectInject: {cni: {enabled: true}}",
+            &[&api("linkerd.io/inject: enabled, vault.hashicorp.com/agent-init-first: 'true'")],
+        ),
         Code::CatalogChange => catalog_change(),
         Code::SettingsDiffer => settings_differ(),
         Code::NeedsDataplane => checked(&[

@@ -1,6 +1,6 @@
 //! Warnings about one pod and the Services that select it.
 
-use super::layer_seven;
+use super::{layer_seven, parity};
 use crate::{
     contract::keys,
     finding::{Code, Finding, Place},
@@ -50,6 +50,7 @@ pub(crate) fn with_identity(workload: &Workload, candidate: &Candidate<'_>, iden
         findings.extend(super::keys::for_dataplane_only(&candidate.pod.metadata));
     }
     findings.extend(peer_intention(workload, candidate, identity));
+    findings.extend(parity::differences(candidate));
     findings
 }
 

@@ -6,6 +6,7 @@ mod discovery;
 mod identity;
 mod kube_proxy;
 mod network;
+mod parity;
 mod preflight;
 mod robustness;
 

@@ -1,0 +1,152 @@
+//! Warnings about what a workload does otherwise in the mesh than without it.
+
+mod outside_callers;
+mod port_wait;
+
+use crate::{
+    annotations::{prometheus, settings::Sizing},
+    contract::{keys, redirect::Redirect},
+    finding::{Code, Finding, Place},
+    identity::Candidate,
+    kubernetes::PlacedContainer,
+};
+
+/// The annotations and labels with which a pod asks for a mesh that redirects its traffic too.
+const OTHER_MESHES: [(&str, &str); 4] = [
+    ("sidecar.istio.io/inject", "true"),
+    ("linkerd.io/inject", "enabled"),
+    ("linkerd.io/inject", "ingress"),
+    ("kuma.io/sidecar-injection", "enabled"),
+];
+const VAULT_INIT_FIRST: &str = "vault.hashicorp.com/agent-init-first";
+const VAULT_USER: &str = "vault.hashicorp.com/agent-run-as-user";
+const VAULTS_DEFAULT_USER: i64 = 100;
+
+pub(super) fn differences(candidate: &Candidate<'_>) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    findings.extend(caller_address_lost(candidate));
+    // Injection has changed what these read, so they can judge only a pod that is yet to get it.
+    let is_injected = candidate.pod.is_injected_by_us();
+    if !is_injected {
+        findings.extend(metrics_replaced(candidate));
+        findings.extend(qos_lowered(candidate));
+    }
+
+    let Some(redirect) = &candidate.settings.redirect else { return findings };
+    findings.extend(outside_callers::findings(candidate, redirect));
+    findings.extend(port_wait::finding(candidate, redirect));
+    findings.extend(other_mesh(candidate));
+    findings.extend(vault_before_the_sidecar(candidate, redirect));
+    if !is_injected {
+        findings.extend(kubelet_refused(candidate, redirect));
+    }
+    findings
+}
+
+fn caller_address_lost(Candidate { settings, .. }: &Candidate<'_>) -> Option<Finding> {
+    let is_kept = settings.redirect.as_ref().is_some_and(|redirect| redirect.keeps_caller_address);
+    if !settings.wants_caller_address || is_kept {
+        return None;
+    }
+    let (cause, remedy) = if settings.dataplane.is_some() {
+        ("with Envoy", format!("set {}: moorline", keys::SIDECAR))
+    } else if settings.redirect.is_none() {
+        ("without transparent proxy", format!("set {}: \"true\"", keys::TRANSPARENT_PROXY))
+    } else {
+        ("where a CNI plugin writes the rules", "install the chart with connectInject.cni.enabled=false".into())
+    };
+    let key = keys::CALLER_ADDRESS;
+    let message = format!("{key} is \"keep\", which cannot work {cause}, so the app sees every caller as this pod");
+    let fix = format!("{remedy},\nor accept that, with the annotation:\n  {key}: loopback");
+    Some(Finding::new(Code::CallerAddressLost, message, fix).at([Place::annotation(key)]))
+}
+
+fn metrics_replaced(Candidate { pod, settings, .. }: &Candidate<'_>) -> Option<Finding> {
+    let scrape = settings.scrape.as_ref()?;
+    let leads_to_the_sidecar = prometheus::location(pod).is_some_and(|stated| stated.port == scrape.own.port);
+    if scrape.app.is_some() || !prometheus::asks_to_be_scraped(pod) || leads_to_the_sidecar {
+        return None;
+    }
+    let message =
+        "the sidecar's metrics take over this pod's prometheus.io annotations, so the app's own are no longer scraped";
+    let fix = format!(
+        "have both served together, which with Envoy needs the app's in plain HTTP:\n  {}: \"true\"\n\
+         or do without the sidecar's:\n  {}: \"false\"",
+        keys::METRICS_MERGING,
+        keys::METRICS
+    );
+    Some(Finding::new(Code::MetricsReplaced, message, fix).at([Place::annotation(keys::prometheus::SCRAPE)]))
+}
+
+fn qos_lowered(Candidate { pod, settings, .. }: &Candidate<'_>) -> Option<Finding> {
+    if Sizing::of(pod) != Sizing::Guaranteed || settings.sidecar_size.is_guaranteed() {
+        return None;
+    }
+    let message = "this pod's QoS class falls from Guaranteed to Burstable, as its annotations give the sidecar a request \
+                   that differs from its limit";
+    let fix = "make each sidecar-proxy request equal to its limit, or remove those annotations";
+    Some(Finding::new(Code::QosLowered, message, fix).at([Place::Pod("/metadata/annotations".into())]))
+}
+
+/// Finds the first probe or hook that does not move to the sidecar, and so meets its demand for a certificate.
+fn kubelet_refused(Candidate { pod, settings, .. }: &Candidate<'_>, redirect: &Redirect) -> Option<Finding> {
+    if redirect.is_permissive {
+        return None;
+    }
+    let has_envoy = settings.dataplane.is_some();
+    for PlacedContainer { pointer, container } in pod.placed_containers() {
+        let mut unmoved = container.probe_calls();
+        unmoved.retain(|probe| !settings.rewrites_probes || (has_envoy && !probe.is_http));
+        if has_envoy {
+            unmoved.extend(container.hook_calls());
+        }
+        let Some(call) = unmoved.iter().find(|call| !redirect.excludes_inbound(call.port)) else { continue };
+
+        let message = format!(
+            "the {} of container {} reaches the sidecar and not the app, as the kubelet has no certificate",
+            call.field.replace('/', "."),
+            container.name
+        );
+        let remedy = if has_envoy {
+            format!("set {}: moorline", keys::SIDECAR)
+        } else {
+            format!("set {}: \"true\"", keys::OVERWRITE_PROBES)
+        };
+        let fix = format!(
+            "use exec, or {remedy},\nor open that port to every caller, with no mTLS and no intentions:\n  {}",
+            outside_callers::exclusion(redirect, &[call.port].into())
+        );
+        return Some(
+            Finding::new(Code::KubeletRefused, message, fix).at([Place::Pod(format!("{pointer}/{}", call.field))]),
+        );
+    }
+    None
+}
+
+fn other_mesh(Candidate { pod, .. }: &Candidate<'_>) -> Option<Finding> {
+    let meta = &pod.metadata;
+    let (key, _) =
+        OTHER_MESHES.into_iter().find(|&(key, on)| meta.annotation(key) == Some(on) || meta.label(key) == Some(on))?;
+    let message = format!("{key} asks for a second mesh, and two sidecars cannot both take this pod's traffic");
+    let fix = format!("remove it, or keep the pod out of this mesh:\n  {}: \"false\"", keys::INJECT);
+    Some(Finding::new(Code::OtherInjector, message, fix).at([Place::annotation(key)]))
+}
+
+/// Vault's webhook may put its init container before ours. With our own rules that is harmless, as they come later.
+fn vault_before_the_sidecar(Candidate { pod, config, .. }: &Candidate<'_>, redirect: &Redirect) -> Option<Finding> {
+    let meta = &pod.metadata;
+    let user = meta.annotation(VAULT_USER).and_then(|user| user.parse().ok()).unwrap_or(VAULTS_DEFAULT_USER);
+    let comes_first = meta.annotation(VAULT_INIT_FIRST) == Some("true");
+    if !comes_first || !config.connect_inject.cni.enabled || redirect.exempts_user(user) {
+        return None;
+    }
+    let message = format!(
+        "{VAULT_INIT_FIRST} starts Vault's agent before the sidecar, to which the CNI plugin sends its calls, so the pod \
+         would wait for ever"
+    );
+    let fix = format!(
+        "remove that annotation,\nor let the agent's user call anything, with no mTLS, by adding it to:\n  {}: \"{user}\"",
+        keys::EXCLUDE_UIDS
+    );
+    Some(Finding::new(Code::OtherInjector, message, fix).at([Place::annotation(VAULT_INIT_FIRST)]))
+}

@@ -1,0 +1,117 @@
+//! The ports that a pod offers to callers without a certificate, whom its sidecar refuses.
+
+use std::collections::BTreeSet;
+
+use crate::{
+    annotations::prometheus,
+    contract::{
+        keys,
+        redirect::{Redirect, Span},
+    },
+    finding::{Code, Finding, Place},
+    identity::Candidate,
+    kubernetes::{Protocol, Service, ServiceType},
+};
+
+/// More ports than this would bury the message.
+const MAX_LISTED: usize = 12;
+
+pub(super) fn findings(candidate: &Candidate<'_>, redirect: &Redirect) -> Vec<Finding> {
+    if redirect.is_permissive {
+        return Vec::new();
+    }
+    let pod = Redirected { candidate, redirect };
+    [pod.behind_a_service(), pod.behind_host_ports(), pod.scraped()].into_iter().flatten().collect()
+}
+
+/// The annotation that excludes `ports`, beside those that the pod excludes already.
+pub(super) fn exclusion(redirect: &Redirect, ports: &BTreeSet<u16>) -> String {
+    let mut all: Vec<String> = redirect.inbound_ports.iter().map(Span::to_string).collect();
+    all.extend(ports.iter().map(u16::to_string));
+    format!("{}: \"{}\"", keys::EXCLUDE_INBOUND_PORTS, all.join(","))
+}
+
+fn is_exposed(service: &Service) -> bool {
+    matches!(service.spec.kind, ServiceType::NodePort | ServiceType::LoadBalancer)
+        || !service.spec.external_ips.is_empty()
+}
+
+struct Redirected<'a> {
+    candidate: &'a Candidate<'a>,
+    redirect: &'a Redirect,
+}
+
+impl Redirected<'_> {
+    fn behind_a_service(&self) -> Option<Finding> {
+        let named_ports = self.candidate.pod.named_ports();
+        for service in self.candidate.selecting.iter().filter(|service| is_exposed(service)) {
+            let ports = self.closed(service.targets(&named_ports));
+            if !ports.is_empty() {
+                let callers = format!("callers from outside the cluster, through Service {}", service.name());
+                let place = Place::object("Service", &service.metadata, "/spec/type");
+                return Some(
+                    self.finding(&callers, "send them through a gateway that is in the mesh", &ports).at([place]),
+                );
+            }
+        }
+        None
+    }
+
+    fn behind_host_ports(&self) -> Option<Finding> {
+        let declared = self.candidate.pod.all_containers().flat_map(|container| &container.details().ports);
+        let on_the_node = declared.filter(|port| port.host_port != 0 && port.protocol == Protocol::Tcp);
+        let ports = self.closed(on_the_node.map(|port| port.container_port));
+        if ports.is_empty() {
+            return None;
+        }
+        let finding = self.finding("callers of its hostPort", "have them call a Service from within the mesh", &ports);
+        Some(finding.at([Place::Pod("/spec/containers".into())]))
+    }
+
+    /// With the sidecar's metrics on, Prometheus is sent to those.
+    fn scraped(&self) -> Option<Finding> {
+        let Candidate { pod, settings, .. } = self.candidate;
+        if settings.scrape.is_some() || !prometheus::asks_to_be_scraped(pod) {
+            return None;
+        }
+        let ports = match prometheus::location(pod) {
+            Some(stated) => self.closed([stated.port].into_iter()),
+            None => self.closed(settings.ports.iter().copied()),
+        };
+        if ports.is_empty() {
+            return None;
+        }
+        let remedy = format!(
+            "have the sidecar serve the app's metrics, which opens only those:\n  {}: \"true\"\n  {}: \"true\"",
+            keys::METRICS,
+            keys::METRICS_MERGING
+        );
+        let finding = self.finding("a Prometheus outside the mesh", &remedy, &ports);
+        Some(finding.at([Place::annotation(keys::prometheus::SCRAPE)]))
+    }
+
+    /// Those of `ports` that need a certificate.
+    fn closed(&self, ports: impl Iterator<Item = u16>) -> BTreeSet<u16> {
+        let open = self.candidate.settings.open_ports();
+        ports.filter(|port| !open.iter().any(|span| span.contains(*port))).take(MAX_LISTED).collect()
+    }
+
+    /// `remedy` is the choice that opens nothing else.
+    fn finding(&self, callers: &str, remedy: &str, ports: &BTreeSet<u16>) -> Finding {
+        let listed: Vec<String> = ports.iter().map(u16::to_string).collect();
+        let message = format!("port {} needs a certificate, so this pod refuses {callers}", listed.join(" and "));
+        let mut fix = format!(
+            "{remedy}\nor open that to every caller, with no mTLS and no intentions:\n  {}",
+            exclusion(self.redirect, ports)
+        );
+        let Candidate { settings, config, .. } = self.candidate;
+        if settings.dataplane.is_none() && config.connect_inject.allow_permissive_mutual_tls {
+            fix += &format!(
+                "\nor open all ports to callers without a certificate, while meshed ones keep mTLS and intentions:\n  \
+                 {}: permissive",
+                keys::MUTUAL_TLS
+            );
+        }
+        Finding::new(Code::OutsideCallers, message, fix)
+    }
+}

@@ -1,0 +1,190 @@
+//! What injection keeps of a workload, and the warnings about what it cannot keep.
+
+use moorline_model::{
+    annotations::settings::{self, Settings, Size},
+    checks::assess,
+    finding::{Code, Verdict},
+    kubernetes::{Pod, workload},
+};
+use serde_json::{Value, json};
+
+use crate::{config, judge};
+
+/// A pod of `orders` that asks for injection. `app` are further fields of its one container, and `spec` of its spec.
+fn pod(annotations: &[(&str, &str)], mut app: Value, mut spec: Value) -> Pod {
+    app["name"] = "orders".into();
+    if app["ports"].is_null() {
+        app["ports"] = json!([{"name": "api", "containerPort": 7000}]);
+    }
+    spec["containers"] = json!([app]);
+    let mut pod = workload::read_pod(&json!({"spec": spec}), "").expect("a pod");
+    pod.metadata = crate::pod(annotations).metadata;
+    pod
+}
+
+fn settings_of(pod: &Pod, values: Value) -> Settings {
+    let read = settings::read(pod, None, &config(values));
+    assert_eq!(read.findings, []);
+    read.settings
+}
+
+fn codes(pod: &Pod, services: &[&str], values: Value) -> Vec<Code> {
+    judge(pod, services, &config(values)).findings.iter().map(|finding| finding.code).collect()
+}
+
+fn equal(cpu: &str, memory: &str) -> Value {
+    json!({"requests": {"cpu": cpu, "memory": memory}, "limits": {"cpu": cpu, "memory": memory}})
+}
+
+#[test]
+fn a_guaranteed_pod_gets_containers_whose_requests_equal_their_limits() {
+    let two_spellings =
+        json!({"requests": {"cpu": 0.3, "memory": "1Gi"}, "limits": {"cpu": "300m", "memory": "1024Mi"}});
+    let only_limits = json!({"limits": {"cpu": 1, "memory": "1Gi"}});
+    for resources in [two_spellings, only_limits] {
+        let guaranteed = |annotations| pod(annotations, json!({"resources": resources}), json!({}));
+        let sidecar = |annotations, values| json!(settings_of(&guaranteed(annotations), values).sidecar_size);
+        let of_chart = json!({"requests": {"cpu": "5m"}, "limits": {"cpu": "100m"}});
+
+        assert_eq!(sidecar(&[], json!({})), equal("250m", "128Mi"));
+        assert_eq!(sidecar(&[("sidecar-proxy-memory-request", "1Gi")], json!({})), equal("250m", "1Gi"));
+        assert_eq!(
+            sidecar(&[], json!({"connectInject": {"sidecarProxy": {"resources": of_chart}}})),
+            equal("100m", "128Mi")
+        );
+        assert!(Size::of_init_container(&Default::default(), &guaranteed(&[])).is_guaranteed());
+    }
+}
+
+#[test]
+fn one_container_without_limits_makes_a_pod_burstable_already() {
+    let burstable = pod(&[], json!({"resources": equal("1", "1Gi")}), json!({"initContainers": [{"name": "first"}]}));
+    assert_eq!(json!(settings_of(&burstable, json!({})).sidecar_size)["requests"]["cpu"], "10m");
+}
+
+#[test]
+fn a_pod_with_resources_of_its_own_gets_only_what_its_annotations_ask_for() {
+    let shared = pod(&[("sidecar-proxy-memory-limit", "64Mi")], json!({}), json!({"resources": equal("1", "1Gi")}));
+    assert_eq!(json!(settings_of(&shared, json!({})).sidecar_size), json!({"limits": {"memory": "64Mi"}}));
+    assert_eq!(json!(Size::of_init_container(&Default::default(), &shared)), json!({}));
+}
+
+#[test]
+fn a_windows_pod_is_left_alone_unless_it_asks_and_is_then_refused() {
+    for spec in [json!({"os": {"name": "windows"}}), json!({"nodeSelector": {"kubernetes.io/os": "windows"}})] {
+        let by_default = config(json!({"connectInject": {"default": true}}));
+        let verdict = |pod: &Pod| judge(pod, &["orders"], &by_default).verdict;
+        let mut windows = pod(&[], json!({}), spec);
+        assert_eq!(verdict(&windows), Verdict::Invalid);
+
+        windows.metadata.annotations.clear();
+        assert_eq!(verdict(&windows), Verdict::NotInjected);
+
+        windows.metadata.annotations.insert("moorline.dev/depends-on".into(), "db".into());
+        assert_eq!(verdict(&windows), Verdict::Invalid);
+    }
+}
+
+#[test]
+fn merging_goes_where_the_pod_says_and_to_the_apps_port_only_if_the_pod_itself_asks() {
+    let merged = |annotations: &[(&str, &str)], ports: Value| {
+        let values = json!({"connectInject": {"metrics": {"defaultEnabled": true, "defaultEnableMerging": true}}});
+        let app = settings_of(&pod(annotations, json!({"ports": ports}), json!({})), values).scrape?.app?;
+        Some(format!("{}{}{}", if app.tls { "tls:" } else { "" }, app.port, app.path))
+    };
+    let redis = || json!([{"containerPort": 6379}]);
+    let with_exporter = || json!([{"containerPort": 6379}, {"name": "metrics", "containerPort": 9121}]);
+    let stated = [("prometheus.io/port", "9000"), ("prometheus.io/path", "stats"), ("prometheus.io/scheme", "https")];
+
+    assert_eq!(merged(&[], redis()), None);
+    assert_eq!(merged(&[("prometheus.io/scrape", "false")], with_exporter()), None);
+    assert_eq!(merged(&[], with_exporter()).as_deref(), Some("9121/metrics"));
+    assert_eq!(merged(&stated, with_exporter()).as_deref(), Some("tls:9000/stats"));
+    assert_eq!(merged(&[stated[0], ("service-metrics-port", "9001")], redis()).as_deref(), Some("9001/metrics"));
+    assert_eq!(merged(&[("enable-metrics-merging", "true")], redis()).as_deref(), Some("6379/metrics"));
+}
+
+#[test]
+fn before_mesh_names_the_first_init_containers_and_none_that_runs_on() {
+    let spec = json!({"initContainers": [{"name": "a"}, {"name": "b"}, {"name": "c", "restartPolicy": "Always"}]});
+    let read = |names| {
+        settings::read(&pod(&[("moorline.dev/before-mesh", names)], json!({}), spec.clone()), None, &config(json!({})))
+    };
+    assert_eq!(read("b, a").settings.before_mesh, 2);
+    for (names, cause) in [("b", "name a too"), ("a,b,c", "c runs on"), ("orders", "this pod's init containers")] {
+        assert!(read(names).findings[0].message.contains(cause), "{names}");
+    }
+}
+
+#[test]
+fn under_a_cni_plugin_a_container_before_the_mesh_needs_a_user_of_its_own() {
+    let read = |user: Value| {
+        let spec = json!({"securityContext": {"runAsUser": 1000},
+            "initContainers": [{"name": "a", "securityContext": {"runAsUser": user}}]});
+        let values = json!({"connectInject": {"cni": {"enabled": true}}});
+        settings::read(&pod(&[("moorline.dev/before-mesh", "a")], json!({}), spec), None, &config(values))
+    };
+    for shared in [Value::Null, json!(1000), json!(0)] {
+        assert!(read(shared).findings[0].fix.contains("runAsUser"));
+    }
+    assert!(read(json!(1001)).settings.redirect.unwrap().exempts_user(1001));
+}
+
+#[test]
+fn only_a_wait_for_a_redirected_port_draws_a_warning() {
+    let is_warned = |script: &str, annotations: &[(&str, &str)]| {
+        let spec = json!({"initContainers": [{"name": "wait", "command": ["sh", "-c"], "args": [script]}]});
+        codes(&pod(annotations, json!({}), spec), &["orders"], json!({})) == [Code::PortWait]
+    };
+    for wait in [
+        "until nc -w 2 db 5432 -e true; do sleep 1; done",
+        "for i in 1 2 3; do /usr/bin/nc -vz $HOST $PORT && exit; done",
+        "while ! (echo >/dev/tcp/db/5432); do sleep 1; done",
+        "./wait-for-it.sh db:5432 -- migrate",
+        "dockerize -wait tcp://db:5432",
+        "wait4x tcp db:5432",
+    ] {
+        assert!(is_warned(wait, &[]), "{wait}");
+    }
+    for other in [
+        "until nslookup db; do sync; done",
+        "until pg_isready -h db; do sleep 1; done",
+        "while true; do nc -l -p 80; done",
+        "until nc -z localhost 80; do sleep 1; done",
+        "dockerize -wait http://api/health",
+    ] {
+        assert!(!is_warned(other, &[]), "{other}");
+    }
+    for way_out in [
+        ("moorline.dev/before-mesh", "wait"),
+        ("transparent-proxy-exclude-outbound-ports", "5432"),
+        ("transparent-proxy", "false"),
+    ] {
+        assert!(!is_warned("nc -z db 5432", &[way_out]), "{way_out:?}");
+    }
+}
+
+#[test]
+fn each_fix_for_outside_callers_ends_the_warning() {
+    let assess = |annotations: &[(&str, &str)]| -> assess::Assessment {
+        judge(&pod(annotations, json!({}), json!({})), &["orders-public"], &config(json!({})))
+    };
+    let finding = &assess(&[("transparent-proxy-exclude-inbound-ports", "9100")]).findings[0];
+    assert!(finding.code == Code::OutsideCallers && finding.fix.contains("exclude-inbound-ports: \"9100,7000\""));
+    for fix in [("transparent-proxy-exclude-inbound-ports", "9100,7000"), ("moorline.dev/mutual-tls", "permissive")] {
+        assert_eq!(assess(&[fix]).findings, []);
+    }
+}
+
+#[test]
+fn only_a_probe_that_is_not_moved_draws_a_warning() {
+    let probed = |annotations: &[(&str, &str)]| {
+        let app = json!({"readinessProbe": {"tcpSocket": {"port": "api"}}});
+        codes(&pod(annotations, app, json!({})), &["orders"], json!({}))
+    };
+    let envoy = ("moorline.dev/sidecar", "dataplane");
+    assert_eq!(probed(&[]), []);
+    assert_eq!(probed(&[("transparent-proxy-overwrite-probes", "false")]), [Code::KubeletRefused]);
+    assert_eq!(probed(&[envoy]), [Code::KubeletRefused]);
+    assert_eq!(probed(&[envoy, ("transparent-proxy-exclude-inbound-ports", "api")]), []);
+}
