@@ -41,6 +41,16 @@ pub struct AppRequest<'a> {
     pub body_limit: usize,
 }
 
+/// The context of an error that came after the response's head.
+#[derive(Debug)]
+pub struct BrokenBody;
+
+impl std::fmt::Display for BrokenBody {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str("the app's answer broke off")
+    }
+}
+
 /// Where one request goes.
 struct Target {
     tls: bool,
@@ -128,7 +138,7 @@ impl AppRequest<'_> {
         while bytes.len() <= self.body_limit {
             match body.frame().await {
                 Some(Ok(frame)) => bytes.extend(frame.into_data().unwrap_or_default()),
-                Some(Err(error)) if has_stated_end => return Err(error.into()),
+                Some(Err(error)) if has_stated_end => return Err(error).context(BrokenBody),
                 // Such a body ends with its connection, and many servers close that without TLS's close_notify.
                 Some(Err(_)) | None => break,
             }

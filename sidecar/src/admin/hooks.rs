@@ -13,7 +13,7 @@ use moorline_model::contract::{
 use subtle::ConstantTimeEq;
 
 use super::{
-    app_client::{self, AppRequest, KUBELETS_BODY_LIMIT},
+    app_client::{self, AppRequest, BrokenBody, KUBELETS_BODY_LIMIT},
     server::{self, Answer},
 };
 use crate::{config::Config, net::connections, tasks::BackgroundTasks};
@@ -35,7 +35,10 @@ async fn answer(request: Parts, hooks: Arc<Hooks>, pod: IpAddr) -> Answer {
     let index = request.uri.path().trim_start_matches('/').parse::<usize>().ok();
     let Some(hook) = index.and_then(|index| hooks.hooks.get(index)) else { return Ok(server::NOT_FOUND) };
 
-    if let Err(error) = run(hook, pod).await {
+    // The kubelet does not mind a hook's body.
+    if let Err(error) = run(hook, pod).await
+        && !error.is::<BrokenBody>()
+    {
         tracing::warn!(port = hook.port, error = format!("{error:#}"), "a lifecycle hook failed");
         return Err(error);
     }
