@@ -173,6 +173,13 @@ connectInject:
   affinity: {}
 
 webhook:
+  # The API server must reach this port of Moorline's pods. A private GKE cluster allows only 443 and 10250.
+  port: 8443
+  # For /healthz, /readyz and /metrics.
+  statusPort: 8080
+  # For a control plane that cannot reach pods, as on EKS with an overlay network. Both ports above, and 8444, must
+  # then be free on the nodes, and each replica needs a node of its own.
+  hostNetwork: false
   # Where its serving certificate comes from. With neither, the replicas keep a CA of their own.
   tls:
     # A Secret with tls.crt and tls.key for RELEASE.NAMESPACE.svc. Its ca.crt, if it has one, becomes the caBundle.

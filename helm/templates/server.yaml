@@ -9,6 +9,15 @@
 {{- fail (printf "global.%s is a value of consul-k8s that this chart does not read; docs/migrating.md has what stands for it" $key) }}
 {{- end }}
 {{- end }}
+{{- /* `helm upgrade --reuse-values` leaves out the defaults of values that the earlier chart did not have. */}}
+{{- $port := .Values.webhook.port | default 8443 | int }}
+{{- $statusPort := .Values.webhook.statusPort | default 8080 | int }}
+{{- if ne (list $port $statusPort 8444 | uniq | len) 3 }}
+{{- fail "webhook.port and webhook.statusPort must differ from each other, and from the discovery stream's 8444" }}
+{{- end }}
+{{- if and .Values.webhook.hostNetwork (has 10250 (list $port $statusPort)) }}
+{{- fail "with webhook.hostNetwork, port 10250 is the kubelet's: choose another" }}
+{{- end }}
 apiVersion: v1
 kind: ConfigMap
 metadata: {{- include "moorline.metadata" (list . "") | nindent 2 }}
@@ -31,7 +40,12 @@ metadata: {{- include "moorline.metadata" (list . "") | nindent 2 }}
 spec:
   replicas: {{ .Values.connectInject.replicas }}
   strategy:
+    {{- if .Values.webhook.hostNetwork }}
+    # A further pod may find no node with its ports free.
+    rollingUpdate: {maxUnavailable: 1, maxSurge: 0}
+    {{- else }}
     rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+    {{- end }}
   selector:
     matchLabels: {{- include "moorline.selector" . | nindent 6 }}
   template:
@@ -45,6 +59,10 @@ spec:
         {{- end }}
     spec:
       serviceAccountName: {{ $name }}
+      {{- if .Values.webhook.hostNetwork }}
+      hostNetwork: true
+      dnsPolicy: ClusterFirstWithHostNet
+      {{- end }}
       {{- include "moorline.pod" . | nindent 6 }}
       topologySpreadConstraints:
         - maxSkew: 1
@@ -55,7 +73,13 @@ spec:
       containers:
         - name: moorline
           {{- include "moorline.container" . | nindent 10 }}
-          args: [serve, --values=/etc/moorline/values.json, --name={{ $name }}]
+          args:
+            - serve
+            - --values=/etc/moorline/values.json
+            - --name={{ $name }}
+            - --port={{ $port }}
+            - --status-port={{ $statusPort }}
+            - --discovery-port=8444
           env:
             {{- include "moorline.env" . | nindent 12 }}
             {{- if $acls.token.secretName }}
@@ -65,8 +89,8 @@ spec:
             - {name: CONSUL_LOGIN_BEARER_TOKEN_FILE, value: /var/run/secrets/kubernetes.io/serviceaccount/token}
             {{- end }}
           ports:
-            - {name: webhook, containerPort: 8443}
-            - {name: status, containerPort: 8080}
+            - {name: webhook, containerPort: {{ $port }}}
+            - {name: status, containerPort: {{ $statusPort }}}
             - {name: discovery, containerPort: 8444}
           readinessProbe:
             httpGet: {path: /readyz, port: status}

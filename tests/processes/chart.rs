@@ -47,3 +47,12 @@ fn a_value_of_consul_k8ss_chart_that_would_have_no_effect_is_refused() {
         assert_eq!(render(&["--set", value]).code, 1, "{value}");
     }
 }
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn ports_that_would_clash_are_refused() {
+    assert_has(&render(&["--set=webhook.port=10250"]).printed, &["--port=10250", "containerPort: 10250"]);
+    for clash in ["webhook.port=8080", "webhook.statusPort=8444", "webhook.port=10250,webhook.hostNetwork=true"] {
+        assert_eq!(render(&["--set", clash]).code, 1, "{clash}");
+    }
+}
