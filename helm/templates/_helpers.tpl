@@ -46,16 +46,26 @@ labels: {{- include "moorline.labels" (first .) | nindent 2 }}
 {{ ternary (printf "http://%s-consul.%s.svc:8500" (include "moorline.name" .) .Release.Namespace) .Values.consul.address .Values.consul.throwaway.enabled }}
 {{- end }}
 
+{{/* AKS would add its own namespaces to the selector, and the next upgrade would then end in a conflict. */}}
+{{- define "moorline.namespaceSelector" -}}
+{{- $selector := include "moorline.yaml" (list . (.Values.connectInject.namespaceSelector | default dict)) | fromYaml -}}
+{{- with $selector.Error }}{{ fail (printf "connectInject.namespaceSelector is no YAML: %s" .) }}{{ end -}}
+{{- $notOfAks := dict "key" "kubernetes.azure.com/managedby" "operator" "NotIn" "values" (list "aks") -}}
+{{- set $selector "matchExpressions" (append ($selector.matchExpressions | default list) $notOfAks) | toYaml -}}
+{{- end }}
+
+{{- define "moorline.webhookMetadata" -}}
+{{ include "moorline.globalMetadata" (list . "") }}
+annotations:
+  admissions.enforcer/disabled: "true"
+{{- end }}
+
 {{- define "moorline.valuesJson" -}}
 {{- $values := deepCopy .Values -}}
 {{- $_ := set $values.consul "address" (include "moorline.consulAddress" .) -}}
 {{- $_ := set $values.webhook.tls "secretName" (include "moorline.providedSecret" .) -}}
 {{- $_ := set $values.consul.tls.caCert "namespace" .Release.Namespace -}}
-{{- with .Values.connectInject.namespaceSelector -}}
-{{- $_ := set $values.connectInject "namespaceSelector" (include "moorline.yaml" (list $ .) | fromYaml) -}}
-{{- else -}}
-{{- $_ := set $values.connectInject "namespaceSelector" dict -}}
-{{- end -}}
+{{- $_ := set $values.connectInject "namespaceSelector" (include "moorline.namespaceSelector" . | fromYaml) -}}
 {{- toPrettyJson $values -}}
 {{- end }}
 

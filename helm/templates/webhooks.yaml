@@ -4,7 +4,7 @@
 {{- $mustAsk := "object.spec.?hostNetwork.orValue(false) || 'windows' in [object.spec.?os.?name.orValue(''), object.spec.?nodeSelector[?'kubernetes.io/os'].orValue(''), object.spec.?nodeSelector[?'beta.kubernetes.io/os'].orValue('')]" }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
-metadata: {{- include "moorline.globalMetadata" (list . "") | nindent 2 }}
+metadata: {{- include "moorline.webhookMetadata" . | nindent 2 }}
 webhooks:
   - name: inject.moorline.dev
     admissionReviewVersions: [v1]
@@ -16,9 +16,7 @@ webhooks:
       service: {name: {{ include "moorline.name" . }}, namespace: {{ quote .Release.Namespace }}, path: /mutate}
     rules:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
-    {{- with $inject.namespaceSelector }}
-    namespaceSelector: {{- include "moorline.yaml" (list $ .) | nindent 6 }}
-    {{- end }}
+    namespaceSelector: {{- include "moorline.namespaceSelector" . | nindent 6 }}
     # The API server applies these itself, so an outage of the webhook blocks only pods that would be injected.
     matchConditions:
       - name: namespace-in-mesh
@@ -51,7 +49,7 @@ webhooks:
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingWebhookConfiguration
-metadata: {{- include "moorline.globalMetadata" (list . "") | nindent 2 }}
+metadata: {{- include "moorline.webhookMetadata" . | nindent 2 }}
 webhooks:
   - name: warn.moorline.dev
     admissionReviewVersions: [v1]
@@ -65,9 +63,7 @@ webhooks:
       - {apiGroups: [apps], apiVersions: [v1], resources: [deployments, statefulsets, daemonsets, replicasets], operations: [CREATE, UPDATE]}
       - {apiGroups: [batch], apiVersions: [v1], resources: [jobs, cronjobs], operations: [CREATE, UPDATE]}
       - {apiGroups: [argoproj.io], apiVersions: [v1alpha1], resources: [rollouts], operations: [CREATE, UPDATE]}
-    {{- with $inject.namespaceSelector }}
-    namespaceSelector: {{- include "moorline.yaml" (list $ .) | nindent 6 }}
-    {{- end }}
+    namespaceSelector: {{- include "moorline.namespaceSelector" . | nindent 6 }}
     matchConditions:
       - name: namespace-in-mesh
         expression: {{ include "moorline.namespaceCondition" . | quote }}

@@ -167,3 +167,14 @@ fn apply_warns_of_a_conflict_whichever_object_completes_it() {
     assert!(!rig.namespace.apply(&[app.pod("bare"), app.service()]).contains("Warning"));
     assert_has(&rig.namespace.apply(&[app.headless_service()]), &["Warning: [multiple-services]", "warnings/bare"]);
 }
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn a_namespace_of_aks_is_left_alone_whatever_the_selector() {
+    let selector = "matchLabels: {kubernetes.io/metadata.name: of-aks}";
+    let rig = rig("of-aks", json!({"connectInject": {"namespaceSelector": selector}}));
+    rig.namespace.cluster.shell("kubectl label namespace of-aks kubernetes.azure.com/managedby=aks");
+    soon("its pods are admitted as they are", || {
+        rig.namespace.admit(&App::new("a").pod("a")).is_ok_and(|pod| pod["spec"]["initContainers"].is_null())
+    });
+}
