@@ -58,6 +58,7 @@ labels: {{- include "moorline.labels" (first .) | nindent 2 }}
 {{ include "moorline.globalMetadata" (list . "") }}
 annotations:
   admissions.enforcer/disabled: "true"
+  moorline.dev/cluster-id: {{ quote .Values.clusterId }}
 {{- end }}
 
 {{- define "moorline.valuesJson" -}}

@@ -2,6 +2,15 @@
 {{- $inject := .Values.connectInject }}
 {{- /* CEL: a pod that is injected only if it asks. */}}
 {{- $mustAsk := "object.spec.?hostNetwork.orValue(false) || 'windows' in [object.spec.?os.?name.orValue(''), object.spec.?nodeSelector[?'kubernetes.io/os'].orValue(''), object.spec.?nodeSelector[?'beta.kubernetes.io/os'].orValue('')]" }}
+{{- /* Two releases with one cluster id take each other's entries in Consul for their own, and remove them. */}}
+{{- if .Release.IsInstall }}
+{{- range (lookup "admissionregistration.k8s.io/v1" "MutatingWebhookConfiguration" "" "").items }}
+{{- $isAnother := and (eq (dig "metadata" "labels" "app.kubernetes.io/name" "" .) "moorline") (ne .metadata.name (include "moorline.globalName" $)) }}
+{{- if and $isAnother (eq (dig "metadata" "annotations" "moorline.dev/cluster-id" "" .) $.Values.clusterId) }}
+{{- fail (printf "Moorline is already installed in this cluster, with the MutatingWebhookConfiguration %s, and two releases would undo each other's entries in Consul: upgrade that one, or give this one a clusterId of its own and other namespaces in connectInject.k8sAllowNamespaces" .metadata.name) }}
+{{- end }}
+{{- end }}
+{{- end }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata: {{- include "moorline.webhookMetadata" . | nindent 2 }}
