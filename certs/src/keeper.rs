@@ -29,6 +29,7 @@ use time::OffsetDateTime;
 use tokio::time::Instant;
 
 use crate::{
+    owner,
     provided::Provided,
     rotation::{Authorities, Situation},
     serving::Serving,
@@ -58,6 +59,7 @@ pub struct Keeper {
     /// The last CAs read, which outlive a deleted Secret or an absent API server.
     known: Option<Authorities>,
     published: Option<Published>,
+    has_warned_of_owner: bool,
 }
 
 /// The `caBundle` that every webhook has.
@@ -68,7 +70,7 @@ struct Published {
 
 impl Keeper {
     pub fn new(client: Client, names: Names, serving: Arc<Serving>) -> Self {
-        Self { client, names, serving, known: None, published: None }
+        Self { client, names, serving, known: None, published: None, has_warned_of_owner: false }
     }
 
     pub async fn run(mut self) {
@@ -82,6 +84,7 @@ impl Keeper {
             let pause = match self.reconcile().await {
                 Ok(()) => {
                     outage = None;
+                    self.set_owner().await;
                     if !self.names.is_provided && self.published_for() < RECHECK { RECHECK_WHILE_NEW } else { RECHECK }
                 }
                 Err(error) => {
@@ -98,6 +101,17 @@ impl Keeper {
             };
             let _ = tokio::time::timeout(pause, changes.next()).await;
         }
+    }
+
+    /// The webhook works without an owner, so a refusal is no reason to hurry or to fill the log.
+    async fn set_owner(&mut self) {
+        let outcome = owner::set(&self.client, &self.names.configuration, &self.names.namespace).await;
+        if let Err(error) = &outcome
+            && !self.has_warned_of_owner
+        {
+            tracing::warn!(error = format!("{error:#}"), "cannot tie the webhook configurations to their namespace");
+        }
+        self.has_warned_of_owner = outcome.is_err();
     }
 
     fn secrets(&self) -> Api<Secret> {

@@ -3,6 +3,7 @@
 
 mod authority;
 mod keeper;
+mod owner;
 mod provided;
 mod rotation;
 mod serving;

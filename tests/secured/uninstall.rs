@@ -1,4 +1,4 @@
-//! `helm uninstall`. This module comes last, because its test removes the installation.
+//! The ways to remove Moorline. This module comes last, because its tests remove the installation.
 
 use moorline_tests::*;
 use serde_json::json;
@@ -38,4 +38,22 @@ fn helm_uninstall_leaves_no_webhook_and_nothing_of_ours_in_consul() {
     soon("pods are admitted as they are", || {
         namespace.admit(&App::new("a").pod("a")).is_ok_and(|pod| pod["spec"]["initContainers"].is_null())
     });
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn the_webhooks_go_with_a_namespace_that_is_deleted() {
+    let site = site();
+    let kinds = "mutatingwebhookconfigurations,validatingwebhookconfigurations";
+    site.cluster.install(&json!({"connectInject": {"replicas": 1}}));
+    soon("both have their owner", || {
+        site.cluster.shell(&format!("kubectl get {kinds} -o jsonpath='{{..ownerReferences[0].name}}'"))
+            == "moorline moorline"
+    });
+
+    site.cluster.shell("kubectl delete namespace moorline --wait=false");
+
+    soon("both are gone", || site.cluster.shell(&format!("kubectl get {kinds} -o name")).is_empty());
+    let namespace = site.cluster.namespace("default");
+    soon("pods are admitted", || namespace.admit(&App::new("a").pod("a")).is_ok());
 }
