@@ -45,7 +45,7 @@ pub struct ClusterArgs {
 pub const NAMESPACES: Api = Api { api_version: "v1", kind: "Namespace", resource: "namespaces" };
 pub const SERVICES: Api = Api { api_version: "v1", kind: "Service", resource: "services" };
 const SECRETS: Api = Api { api_version: "v1", kind: "Secret", resource: "secrets" };
-const CONFIG_MAPS: Api = Api { api_version: "v1", kind: "ConfigMap", resource: "configmaps" };
+pub const CONFIG_MAPS: Api = Api { api_version: "v1", kind: "ConfigMap", resource: "configmaps" };
 const ENDPOINT_SLICES: Api =
     Api { api_version: "discovery.k8s.io/v1", kind: "EndpointSlice", resource: "endpointslices" };
 const NETWORK_POLICIES: Api =

@@ -1,6 +1,7 @@
 //! Verdicts on whole workloads and installations, and warnings about what will not do what its author meant.
 
 pub mod assess;
+pub mod cilium;
 pub mod cross_workload;
 pub mod discovery;
 pub mod graph;

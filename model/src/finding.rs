@@ -85,6 +85,7 @@ codes! {
     MetricsReplaced = "metrics-replaced" Warning,
     QosLowered = "qos-lowered" Warning,
     OtherInjector = "other-injector" Warning,
+    SocketLoadBalancing = "socket-load-balancing" Warning,
 }
 
 /// The part of a manifest that a finding is about, so that `check` can show its lines.

@@ -1,5 +1,6 @@
 //! `moorline check` gives each workload its verdict, and shows the lines that its findings are about.
 
+mod cilium;
 mod discovery;
 mod judge;
 mod preflight;
@@ -42,6 +43,9 @@ pub fn run(args: &Args) -> anyhow::Result<Report> {
         if !has_files && let Some(cluster) = cluster {
             let mut found = preflight::findings(cluster, inventory, config).await;
             found.extend(discovery::findings(cluster, config).await);
+            if results.workloads.iter().any(|judged| judged.assessment.is_redirected) {
+                found.extend(cilium::finding(cluster).await);
+            }
             results.others.extend(found.into_iter().map(|finding| judge::Located { finding, lines: Vec::new() }));
         }
         let text = match args.output {

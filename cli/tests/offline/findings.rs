@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use moorline_model::{
     annotations::dependencies::{self, Dependency, Lack},
     checks::{
-        discovery,
+        cilium, discovery,
         mismatch::{self, GrpcPort, Right, Sidecar, TokenSource},
         preflight::{self, Component},
     },
@@ -235,6 +235,7 @@ fn example(code: Code) -> String {
             "connectInject: {cni: {enabled: true}}",
             &[&api("linkerd.io/inject: enabled, vault.hashicorp.com/agent-init-first: 'true'")],
         ),
+        Code::SocketLoadBalancing => shown(cilium::socket_load_balancing(&typed(json!({"bpf-lb-sock": "true"})))),
         Code::CatalogChange => catalog_change(),
         Code::SettingsDiffer => settings_differ(),
         Code::NeedsDataplane => checked(&[
