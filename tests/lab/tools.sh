@@ -21,7 +21,8 @@ install_node_packages() {
 cmd_tools() {
   local pin installer verb=create missing=()
   local pins=(kubernetes-{server,node,client}"=1.34.3" kubernetes-helm=4.2.0 etcd=3.4.16 consul=1.7.3
-    cni-plugins=1.3.0 runc=1.4.1 coredns=1.8.4 shellcheck=0.11.0 actionlint=1.7.12 cargo-deny=0.19.0)
+    cni-plugins=1.3.0 runc=1.4.1 coredns=1.8.4 redis-server=8.8.0
+    shellcheck=0.11.0 actionlint=1.7.12 cargo-deny=0.19.0)
   [[ $* == --no-node ]] || install_node_packages
   for pin in "${pins[@]}"; do
     compgen -G "$tools/conda-meta/${pin/=/-}-*.json" >/dev/null || missing+=("$pin")

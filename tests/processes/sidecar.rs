@@ -266,3 +266,32 @@ fn a_stopping_sidecar_finishes_its_connections_and_then_leaves() {
     assert_eq!(finish(open, "late"), "api:late");
     assert_eq!(api.process.await_exit(), 0);
 }
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn an_https_probe_takes_a_certificate_of_version_one() {
+    let consul = Consul::start();
+    let directory = tempfile::tempdir().unwrap();
+    let [app_port, listener] = [free_port(), free_port()];
+    let openssl = |line: &str| {
+        let mut command = Command::new("openssl");
+        command.current_dir(&directory).args(line.split(' '));
+        command
+    };
+    run(&mut openssl("req -new -noenc -newkey rsa:2048 -subj /CN=app -keyout key.pem -out request.pem"));
+    // OpenSSL writes version 1 only if it is asked to from 3.2 on, and does not know that option before.
+    if output(&mut openssl("req -in request.pem -x509v1 -key key.pem -out cert.pem"), "").code != 0 {
+        run(&mut openssl("x509 -req -in request.pem -key key.pem -out cert.pem"));
+    }
+    assert_has(&run(&mut openssl("x509 -in cert.pem -noout -text")), &["Version: 1"]);
+    let path = directory.path().display();
+    let serve = format!("s_server -www -accept 127.0.0.1:{app_port} -cert {path}/cert.pem -key {path}/key.pem");
+    let _app = Process::start(&mut openssl(&serve));
+
+    let action = json!({"http": {"tls": true, "path": "/", "headers": []}});
+    let _sidecar = Sidecar::start(&consul, "api", json!({}), |command| {
+        command.env("MOORLINE_PROBES", json!([{"listener": listener, "port": app_port, "action": action}]).to_string());
+    });
+
+    soon("the probe passes", || get(listener).is_some());
+}

@@ -3,7 +3,7 @@
 use moorline_model::{
     config::{Config, cluster_dns::ClusterDns},
     consul::catalog::ClusterId,
-    kubernetes::Pod,
+    kubernetes::workload,
 };
 use moorline_webhook::{ClusterFacts, Injector, Outcome};
 use serde_json::{Value, json};
@@ -42,7 +42,7 @@ fn secured() -> Config {
 }
 
 fn patch(injector: &Injector, raw: &Value, has_cni_plugin: bool) -> json_patch::Patch {
-    let pod: Pod = serde_json::from_value(raw.clone()).expect("a pod");
+    let pod = workload::read_pod(raw, "").expect("a pod");
     // `moorline inject` knows neither the cluster nor where its stream is.
     let in_the_cluster = ["10.96.0.9:8444".to_owned(), "moorline.moorline.svc:8444".to_owned()];
     let stream_addresses = if injector.cluster.is_some() { &in_the_cluster[..] } else { &[] };

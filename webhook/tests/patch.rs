@@ -1,6 +1,6 @@
 //! The patch, applied to generated pods.
 
-use moorline_model::{config::Config, consul::catalog::ClusterId, kubernetes::Pod};
+use moorline_model::{config::Config, consul::catalog::ClusterId, kubernetes::workload};
 use moorline_webhook::{Injector, Outcome};
 use proptest::{collection, option, prelude::*, test_runner::RngSeed};
 use serde_json::{Map, Value, json};
@@ -114,7 +114,7 @@ fn survives(before: &Value, after: &Value) -> bool {
 }
 
 fn patch(injector: &Injector, raw: &Value) -> json_patch::Patch {
-    match injector.inject(raw, &serde_json::from_value::<Pod>(raw.clone()).expect("a pod"), None) {
+    match injector.inject(raw, &workload::read_pod(raw, "").expect("a pod"), None) {
         Outcome::Patch(patch) => patch,
         Outcome::Refused(findings) => panic!("{findings:?}"),
     }

@@ -4,6 +4,7 @@
 //!   `/tmp/unready` exists. A port may be `HOST:PORT`, `tls:PORT`, or `grpc:PORT` for gRPC's health service.
 //! - `load HOST:PORT` calls on new connections until `/tmp/stop` exists or it gets SIGTERM, then prints its counts.
 //! - `flood HOST:PORT COUNT` opens that many connections, and says nothing on them.
+//! - `resolve NAME COUNT` looks a name up that many times through the C library, and prints how many addresses each gave.
 
 mod serve;
 
@@ -36,7 +37,8 @@ async fn main() -> anyhow::Result<()> {
                 requests.spawn(load(address.clone(), requests.clone()));
             }
             Some((verb, [address, count])) if verb == "flood" => flood(address, count.parse()?).await?,
-            _ => bail!("usage: lab-app serve PORT... | load HOST:PORT | flood HOST:PORT COUNT"),
+            Some((verb, [name, count])) if verb == "resolve" => return resolve(name, count.parse()?).await,
+            _ => bail!("usage: lab-app serve PORT... | load HOST:PORT | flood HOST:PORT COUNT | resolve NAME COUNT"),
         }
         std::future::pending().await
     };
@@ -46,6 +48,13 @@ async fn main() -> anyhow::Result<()> {
     }
     requests.close();
     let _ = timeout(Duration::from_secs(2), requests.wait()).await;
+    Ok(())
+}
+
+async fn resolve(name: &str, count: usize) -> anyhow::Result<()> {
+    for _ in 0..count {
+        println!("{}", tokio::net::lookup_host((name, 0)).await.map_or(0, Iterator::count));
+    }
     Ok(())
 }
 
