@@ -1,6 +1,7 @@
 //! Consul's own types, in the shape of its API.
 
 pub mod catalog;
+pub mod dns_name;
 pub mod expose;
 pub mod servers;
 pub mod spiffe;

@@ -1,7 +1,6 @@
 //! Answers for Consul's services from the catalog, over UDP and TCP, and passes every other query on to the pod's name
 //! server.
 
-mod name;
 mod name_server;
 mod reply;
 mod resolver;

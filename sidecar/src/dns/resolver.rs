@@ -5,7 +5,13 @@ use std::{
     net::{IpAddr, SocketAddr},
 };
 
-use moorline_model::{consul::catalog::Status, routing::chain::Target};
+use moorline_model::{
+    consul::{
+        catalog::Status,
+        dns_name::{self, ConsulName, ServiceLookup},
+    },
+    routing::chain::Target,
+};
 use moorline_stream::answer::Host;
 use simple_dns::{
     CLASS, Name, Packet, QTYPE, Question, ResourceRecord, TYPE,
@@ -14,7 +20,6 @@ use simple_dns::{
 use tokio::time::Instant;
 
 use super::{
-    name::{self, ConsulName, ServiceLookup},
     name_server::NameServer,
     reply::{self, Records, address_record, record},
 };
@@ -121,7 +126,7 @@ impl Resolver {
         let mut resolved = HashSet::new();
         for Instance { host, port, weight, datacenter } in instances {
             let text = match &host {
-                Host::Address(address) => name::of_address(*address, &datacenter, &self.domain),
+                Host::Address(address) => dns_name::of_address(*address, &datacenter, &self.domain),
                 Host::Name(host_name) => host_name.clone(),
             };
             let Some(target) = parse_name(&text) else { continue };

@@ -2,10 +2,10 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use moorline_model::contract::service_name::ServiceName;
+use crate::contract::service_name::ServiceName;
 
 #[derive(Debug, PartialEq)]
-pub(super) enum ConsulName {
+pub enum ConsulName {
     /// `[TAG.]NAME.service[.DATACENTER]`, or `_NAME._TAG.service[.DATACENTER]` as in RFC 2782.
     Service(ServiceLookup),
     /// `NAME.virtual`.
@@ -15,7 +15,7 @@ pub(super) enum ConsulName {
 }
 
 #[derive(Debug, PartialEq)]
-pub(super) struct ServiceLookup {
+pub struct ServiceLookup {
     pub service: String,
     /// Either may be empty.
     pub tag: String,
@@ -59,7 +59,7 @@ fn parse_hex(hex: &str) -> Option<IpAddr> {
 }
 
 /// The name that stands for `address` in an SRV record.
-pub(super) fn of_address(address: IpAddr, datacenter: &str, domain: &str) -> String {
+pub fn of_address(address: IpAddr, datacenter: &str, domain: &str) -> String {
     let hex = match address {
         IpAddr::V4(address) => format!("{:08x}", address.to_bits()),
         IpAddr::V6(address) => format!("{:032x}", address.to_bits()),
