@@ -1,11 +1,8 @@
 //! The `moorline` command.
 
 mod commands;
-mod input;
 mod inventory;
 mod live;
-mod output;
-
 mod scope;
 mod values;
 
@@ -13,6 +10,7 @@ use std::{io, process::ExitCode};
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use commands::{acl_setup, check, explain, graph, inject, purge, serve};
+use moorline::{input, output};
 use moorline_process::block_on;
 use output::{Report, note, print};
 
