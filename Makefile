@@ -9,7 +9,7 @@ export RUSTFLAGS := -C target-feature=+crt-static
 export MOORLINE_BIN := $(CURDIR)/target/image/root/bin
 BUILT := $(or $(CARGO_TARGET_DIR),target)/$(TARGET)/$(patsubst dev,debug,$(PROFILE))
 
-.PHONY: demo test bench dist binaries image lint
+.PHONY: demo test fuzz bench dist binaries image lint
 
 demo: dist
 	@tests/demo
@@ -18,6 +18,10 @@ demo: dist
 # FILTER picks tests by name.
 test:
 	@FILTER='$(FILTER)' tests/run $(SUITES)
+
+# PARSERS picks from: manifests annotations names. Each is fuzzed for FUZZ_SECONDS, which is 600 unless set.
+fuzz:
+	@tests/fuzz/run $(PARSERS)
 
 # PARTS picks from: admission startup scale sidecar ready image check.
 bench: image
