@@ -96,7 +96,9 @@ impl Spelling {
 /// The fix for an unknown key in lower case. It is `None` for a key that is not meant for us.
 fn suggest(lower: &str, has_our_prefix: bool) -> Option<String> {
     let edits_to = |known: &str| {
-        let as_a_whole = strsim::osa_distance(lower, known);
+        // Each byte of difference in length takes an edit.
+        let may_be_near = lower.len().abs_diff(known.len()) <= MAX_EDITS;
+        let as_a_whole = if may_be_near { strsim::osa_distance(lower, known) } else { usize::MAX };
         if !has_our_prefix {
             return as_a_whole;
         }
