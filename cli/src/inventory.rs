@@ -1,6 +1,11 @@
 //! The objects that `check` and `graph` look at. Of two with one name the later counts, as with `kubectl apply`.
 
-use std::{collections::HashMap, sync::Arc};
+mod selectors;
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    sync::Arc,
+};
 
 use moorline_cluster::ServiceIndex;
 use moorline_model::{
@@ -11,12 +16,14 @@ use moorline_model::{
         network_policy::NetworkPolicy,
     },
     config::Config,
+    identity::{self, MAX_ALIKE_SERVICES},
     kubernetes::{
         Meta, Service,
         workload::{self, Kind, Workload},
     },
 };
 
+use self::selectors::SelectorGroups;
 use crate::{
     input::{Lines, Object, Source},
     output,
@@ -92,6 +99,7 @@ pub struct Inventory<'a> {
     positions: HashMap<Key, usize>,
     references: Vec<WorkloadRef>,
     pub services: ServiceIndex,
+    selectors: SelectorGroups,
     /// The cluster's Services that the files change.
     pub replaced: ServiceIndex,
     pub namespaces: HashMap<String, Meta>,
@@ -161,17 +169,45 @@ impl<'a> Inventory<'a> {
 
     pub fn assess<'b>(&'b self, workload: &'b Workload, config: &Config) -> Assessed<'b> {
         let namespace = self.namespaces.get(&workload.metadata.namespace);
-        let assessment = assess::workload(workload, namespace, |pod| self.services.selecting(pod), config);
+        let named = identity::services_named_by(&workload.template);
+        let assessment = assess::workload(workload, namespace, |pod| self.selecting(pod, &named), config);
         let mut selecting: Vec<&Service> =
-            workload.pods().flat_map(|pod| self.services.selecting(&pod.metadata)).collect();
+            workload.pods().flat_map(|pod| self.selecting(&pod.metadata, &named)).collect();
         selecting.sort_by_key(|service| service.name());
         selecting.dedup_by_key(|service| service.name());
         let member = Member::new(workload, &assessment.identity, &selecting, config);
         Assessed { assessment, selecting, member }
     }
 
+    /// The Services by which a pod is judged, sorted by name. `named` are those that the pod itself names.
+    fn selecting(&self, pod: &Meta, named: &[String]) -> Vec<&Service> {
+        let groups = self.selectors.selecting(pod);
+        let firsts = groups.into_iter().flat_map(|names| names.iter().take(MAX_ALIKE_SERVICES));
+        let mut by_name = BTreeMap::new();
+        for name in firsts.chain(named) {
+            if let Some(service) = self.services.get(&pod.namespace, name)
+                && service.selects(pod)
+            {
+                by_name.insert(name, service);
+            }
+        }
+        by_name.into_values().collect()
+    }
+
+    /// The names of all Services that select one of the workload's pods and are not ignored, however many they are.
+    pub fn all_counting_services(&self, workload: &Workload) -> BTreeSet<&str> {
+        let selecting = workload.pods().flat_map(|pod| self.services.selecting(&pod.metadata));
+        selecting.filter(|service| !service.is_ignored()).map(Service::name).collect()
+    }
+
+    /// Call this once every object has been added.
+    pub fn finish(&mut self) {
+        self.resolve_references();
+        self.selectors = SelectorGroups::of(&self.services);
+    }
+
     /// Gives each Rollout with a `workloadRef` its template. The workload that has it may come later in the input.
-    pub fn resolve_references(&mut self) {
+    fn resolve_references(&mut self) {
         for WorkloadRef { rollout, target } in std::mem::take(&mut self.references) {
             if let Some(&position) = self.positions.get(&target) {
                 self.workloads[rollout].workload.template = self.workloads[position].workload.template.clone();

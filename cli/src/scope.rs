@@ -71,7 +71,7 @@ impl Scope {
             }
         }
         ensure!(objects > 0 || self.paths.is_empty(), input::EMPTY);
-        inventory.resolve_references();
+        inventory.finish();
         Ok(look(&inventory, &config, cluster.as_ref()).await)
     }
 }

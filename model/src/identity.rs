@@ -10,12 +10,33 @@ pub(crate) mod ownership;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    annotations::settings::Settings,
+    annotations::settings::{MAX_NAMES, Settings},
     config::{Config, IdentityMode},
     contract::{keys, service_name::ServiceName},
     finding::Finding,
     kubernetes::{Condition, Pod, Service},
+    text::value,
 };
+
+/// Of the Services that have one selector, `check` judges a pod by no more than this many, and by those that it names.
+pub const MAX_ALIKE_SERVICES: usize = 64;
+
+/// Sorts first the Services that decide a pod's identity, so that the first few give the same verdict as all.
+pub fn most_decisive_first(services: &mut [&Service]) {
+    services.sort_by_cached_key(|service| (service.is_ignored(), service.is_headless(), service.name().to_owned()));
+}
+
+/// The names of the Services that count for a pod in a special way, if they select it.
+pub fn services_named_by(pod: &Pod) -> Vec<String> {
+    let mut names = vec![pod.account().to_owned()];
+    for key in [keys::KUBERNETES_SERVICE, keys::SERVICE] {
+        names.extend(value::list(pod.metadata.annotation(key).unwrap_or_default()).take(MAX_NAMES).map(String::from));
+    }
+    if let Some(recorded) = Identity::recorded(pod) {
+        names.extend(recorded.services.into_iter().filter_map(|own| own.service));
+    }
+    names
+}
 
 /// A pod's names in Consul: one, or several for a multi-port pod. The controller records it in the pod's
 /// condition `moorline.dev/identity`, so its JSON is a stored format.

@@ -50,7 +50,7 @@ pub fn run(args: &Args) -> anyhow::Result<Report> {
         }
         let text = match args.output {
             Format::Text => render::text(&results, output::wants_colour()),
-            Format::Json => render::json(&results),
+            Format::Json => render::json(&results, inventory),
             Format::Github => render::github(&results),
         };
         Report { text, has_errors: results.findings().any(|located| located.finding.is_error()) }

@@ -277,3 +277,22 @@ fn it_ends_quietly_on_a_closed_pipe() {
     assert_eq!(ended.status.code(), Some(0));
     assert!(ended.stderr.is_empty());
 }
+
+#[test]
+fn the_verdicts_hold_among_more_services_of_one_selector_than_are_compared() {
+    let check =
+        |annotations: &str, services: &str| report(deployment("api", annotations) + services)["workloads"][0].take();
+    let many =
+        |more: &str| (0..200).map(|number| service(&format!("s{number:03}"), "app: api") + more).collect::<String>();
+    let last = service("z", "app: api");
+
+    let conflict = check("", &many(""));
+    assert_eq!(conflict["services"].as_array().unwrap().len(), 200);
+    assert!(conflict["findings"][0]["message"].as_str().unwrap().contains("at least 64 Kubernetes Services"));
+
+    let headless = many("  clusterIP: None\n") + &last;
+    assert_eq!(check("moorline.dev/identity: auto", &headless)["identity"][0], "z");
+    assert_eq!(check("consul.hashicorp.com/kubernetes-service: s199", &headless)["identity"][0], "s199");
+    let ignored = many("").replace("metadata: {", "metadata: {labels: {consul.hashicorp.com/service-ignore: 'true'}, ");
+    assert_eq!(check("", &(ignored + &last))["identity"][0], "z");
+}

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Candidate, Identity};
+use super::{Candidate, Identity, MAX_ALIKE_SERVICES};
 use crate::{
     contract::keys,
     finding::{Code, Finding, Place},
@@ -35,7 +35,8 @@ fn table(services: &[&Service]) -> String {
 
 fn selected_by(pod: &Pod, services: &[&Service]) -> String {
     let select = if services.len() == 1 { "Service selects" } else { "Services select" };
-    format!("{} Kubernetes {select} {}:{}", services.len(), pod.metadata.path(), table(services))
+    let at_least = if services.len() >= MAX_ALIKE_SERVICES { "at least " } else { "" };
+    format!("{at_least}{} Kubernetes {select} {}:{}", services.len(), pod.metadata.path(), table(services))
 }
 
 pub fn ignore_command(namespace: &str, names: &[&str]) -> String {

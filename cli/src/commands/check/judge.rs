@@ -110,7 +110,7 @@ fn assess_all<'a>(inventory: &'a Inventory<'a>, config: &Config) -> Vec<Draft<'a
     drafts
 }
 
-/// The Services that select none of the workloads, sorted by namespace and name.
+/// The Services by which no workload is judged, sorted by namespace and name.
 fn idle_services<'a>(inventory: &'a Inventory<'a>, drafts: &[Draft<'_>]) -> Vec<&'a Service> {
     let selecting = drafts.iter().flat_map(|draft| &draft.selecting);
     let in_use: HashSet<String> = selecting.map(|service| service.metadata.path()).collect();

@@ -5,7 +5,10 @@ use moorline_model::text::quoting::truncate;
 use serde_json::{Value, json};
 
 use super::judge::{Judged, Located, Results};
-use crate::{inventory::SourceLine, output::printable};
+use crate::{
+    inventory::{Inventory, SourceLine},
+    output::printable,
+};
 
 /// Minified JSON is all one line, so a line is cut at this many bytes.
 const MAX_LINE: usize = 200;
@@ -90,22 +93,22 @@ fn snippet(SourceLine { source, number }: SourceLine<'_>, kind: AnnotationKind) 
     Snippet::source(shown).line_start(number).path(&source.name).fold(false).annotation(kind.span(indent.min(end)..end))
 }
 
-pub fn json(results: &Results<'_>) -> String {
+pub fn json(results: &Results<'_>, inventory: &Inventory<'_>) -> String {
     let mut all = json!({});
-    all["workloads"] = results.workloads.iter().map(workload_json).collect();
+    all["workloads"] = results.workloads.iter().map(|judged| workload_json(judged, inventory)).collect();
     if !results.others.is_empty() {
         all["findings"] = results.others.iter().map(finding_json).collect();
     }
     format!("{all:#}\n")
 }
 
-fn workload_json(Judged { workload, assessment, findings }: &Judged<'_>) -> Value {
+fn workload_json(Judged { workload, assessment, findings }: &Judged<'_>, inventory: &Inventory<'_>) -> Value {
     json!({
         "namespace": workload.metadata.namespace,
         "kind": workload.kind.name(),
         "name": workload.name(),
         "verdict": assessment.verdict.as_str(),
-        "services": assessment.services,
+        "services": inventory.all_counting_services(workload),
         "identity": assessment.identity,
         "findings": findings.iter().map(finding_json).collect::<Value>(),
     })
