@@ -18,6 +18,22 @@ END
   disown
 }
 
+# Joins the bridges of this node and of the first, and has each route to the other's pods.
+link_to_first_node() {
+  ip -netns "$first_name" -batch - <<END
+link add to-second up master node0 type veth peer name to-first netns $name
+address add fd00:10::1/64 dev node0 nodad
+route add $pod_cidr via $address
+route add $pod_cidr_v6 via fd00:10::2
+END
+  ip -netns "$name" -batch - <<END
+link set to-first up master node0
+address add fd00:10::2/64 dev node0 nodad
+route add $first_pod_cidr via $first_address
+route add $first_pod_cidr_v6 via fd00:10::1
+END
+}
+
 isolate_node() {
   local path setting
   # containerd, the CNI plugins and the kubelet write to fixed paths under these, so the lab's own files lie elsewhere.
@@ -37,13 +53,19 @@ isolate_node() {
   for path in $(cgroup_dirs); do
     mkdir -p "$path"
   done
+  # With cgroup v2 alone, the kubelet needs these handed down to its root, and systemd hands down only some.
+  if [[ -f /sys/fs/cgroup/cgroup.controllers ]]; then
+    for setting in cpu cpuset hugetlb memory pids; do
+      ! grep -qw $setting /sys/fs/cgroup/cgroup.controllers || echo "+$setting" >/sys/fs/cgroup/cgroup.subtree_control
+    done
+  fi
 }
 
 cgroup_dirs() { findmnt -nlo TARGET -t cgroup,cgroup2 | sed "s|\$|/$cgroup|"; }
 
 start_containerd() {
   local applet more_plugins="" root=$dir/busybox ranges="[{\"subnet\": \"$pod_cidr\"}]"
-  [[ ${LAB_IPV6:-} == false ]] || ranges+=', [{"subnet": "fd00:244::/64"}]'
+  [[ ${LAB_IPV6:-} == false ]] || ranges+=", [{\"subnet\": \"$pod_cidr_v6\"}]"
   # A test may install a further plugin, which must not outlive this lab.
   mkdir "$dir/cni-bin"
   ln -s "$tools"/lib/cni/* "$dir/cni-bin"
@@ -82,19 +104,20 @@ END
   import_image pause:lab "$root" /bin/sleep 2147483647
 }
 
-start_node() {
+# start_kubelet FLAG...
+start_kubelet() {
   cat >"$dir/kubelet.yaml" <<END
 apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
 containerRuntimeEndpoint: unix://$CONTAINERD_ADDRESS
-authentication: {x509: {clientCAFile: "$dir/ca.crt"}}
+authentication: {x509: {clientCAFile: "$first_dir/ca.crt"}}
 cgroupRoot: /$cgroup
 failCgroupV1: false
 failSwapOn: false
 protectKernelDefaults: true
 oomScoreAdj: 0
 clusterDomain: cluster.local
-clusterDNS: [$address]
+clusterDNS: [$first_address]
 resolvConf: ""
 podLogsDir: $dir/log/pods
 volumePluginDir: $dir/volume-plugins
@@ -102,6 +125,19 @@ volumePluginDir: $dir/volume-plugins
 imageGCHighThresholdPercent: 100
 evictionHard: {memory.available: 100Mi}
 END
+  start kubelet --config="$dir/kubelet.yaml" --kubeconfig="$KUBECONFIG" --root-dir="$dir/kubelet" \
+    --cert-dir="$dir/kubelet/pki" --hostname-override="$node" --node-ip="$address" "$@"
+  await kubelet kube get node "$node"
+  # The pods' IPv6 range is left undeclared, as with a network plugin that has its own.
+  kube patch node "$node" --patch "{\"spec\": {\"podCIDR\": \"$pod_cidr\"}}" >/dev/null
+  # The size of the conntrack table is machine-wide; 0 leaves it alone.
+  start kube-proxy --kubeconfig="$KUBECONFIG" --hostname-override="$node" --cluster-cidr=10.244.0.0/23 \
+    --conntrack-max-per-core=0 --oom-score-adj=0
+  await kubelet node_is_ready
+  await kube-proxy kube --server=https://10.96.0.1 --request-timeout=1s get --raw /readyz
+}
+
+start_scheduler_and_dns() {
   cat >"$dir/Corefile" <<END
 . {
   errors
@@ -112,8 +148,6 @@ END
 }
 END
   start kube-scheduler --kubeconfig="$KUBECONFIG" --leader-elect=false --secure-port=0
-  start kubelet --config="$dir/kubelet.yaml" --kubeconfig="$KUBECONFIG" --root-dir="$dir/kubelet" \
-    --cert-dir="$dir/kubelet/pki" --hostname-override=node --node-ip="$address"
   start coredns -conf "$dir/Corefile"
   kube apply -f - >/dev/null <<END
 apiVersion: v1
@@ -128,20 +162,13 @@ addressType: IPv4
 ports: [{name: http, port: 8500}, {name: grpc, port: 8502}]
 endpoints: [{addresses: [$address]}]
 END
-  await kubelet kube get node node
-  # The pods' IPv6 range is left undeclared, as with a network plugin that has its own.
-  kube patch node node --patch "{\"spec\": {\"podCIDR\": \"$pod_cidr\"}}" >/dev/null
-  # The size of the conntrack table is machine-wide; 0 leaves it alone.
-  start kube-proxy --kubeconfig="$KUBECONFIG" --hostname-override=node --cluster-cidr="$pod_cidr" \
-    --conntrack-max-per-core=0 --oom-score-adj=0
-  await kubelet node_is_schedulable
-  await kube-proxy kube --server=https://10.96.0.1 --request-timeout=1s get --raw /readyz
-  await coredns inside busybox nslookup -type=a consul.default.svc.cluster.local "$address"
 }
 
-node_is_schedulable() {
-  kube get node node -o json |
-    jq -e '.spec.taints == null and any(.status.conditions[]; .type == "Ready" and .status == "True")'
+dns_answers() { inside busybox nslookup -type=a consul.default.svc.cluster.local "$address"; }
+
+node_is_ready() {
+  kube get node "$node" -o json | jq -e '
+    all(.spec.taints[]?; .key == "lab/second") and any(.status.conditions[]; .type == "Ready" and .status == "True")'
 }
 
 # import_image NAME:TAG ROOT ENTRYPOINT...

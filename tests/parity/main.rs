@@ -7,6 +7,7 @@ mod callers;
 mod cluster;
 mod kubelet;
 mod names;
+mod nodes;
 mod start;
 
 use std::{fmt::Debug, sync::LazyLock};
