@@ -9,7 +9,7 @@ export RUSTFLAGS := -C target-feature=+crt-static
 export MOORLINE_BIN := $(CURDIR)/target/image/root/bin
 BUILT := $(or $(CARGO_TARGET_DIR),target)/$(TARGET)/$(patsubst dev,debug,$(PROFILE))
 
-.PHONY: demo test fuzz bench dist binaries image lint
+.PHONY: demo test fuzz bench dist multi-arch binaries image lint
 
 demo: dist
 	@tests/demo
@@ -29,6 +29,9 @@ bench: image
 
 dist: image
 	scripts/dist
+
+multi-arch:
+	PROFILE=$(PROFILE) scripts/multi-arch
 
 binaries:
 	@scripts/toolchain
