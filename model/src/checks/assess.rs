@@ -19,8 +19,6 @@ use crate::{
 #[derive(Clone, Debug, PartialEq)]
 pub struct Assessment {
     pub verdict: Verdict,
-    /// The selecting Services that are not ignored.
-    pub services: BTreeSet<String>,
     /// The names in Consul.
     pub identity: Vec<String>,
     pub has_envoy: bool,
@@ -52,7 +50,6 @@ pub fn workload<'a>(
 ) -> Assessment {
     let mut assessment = Assessment {
         verdict: Verdict::Ok,
-        services: BTreeSet::new(),
         identity: Vec::new(),
         has_envoy: false,
         is_redirected: false,
@@ -66,9 +63,6 @@ pub fn workload<'a>(
         let names: Vec<&str> = selecting.iter().map(|service| service.name()).collect();
         if !judged.insert(names) {
             continue;
-        }
-        for service in selecting.iter().filter(|service| !service.is_ignored()) {
-            assessment.services.insert(service.name().into());
         }
         if assessment.verdict == Verdict::Ok {
             match judge(workload, &pod, namespace, &selecting, config) {
