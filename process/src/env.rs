@@ -6,6 +6,7 @@ use anyhow::{Context, anyhow};
 use moorline_model::{
     consul::catalog::ClusterId,
     contract::{injected_pod, keys},
+    identity::advice,
     registration::startup::OwnPod,
 };
 
@@ -32,10 +33,9 @@ pub fn json<T: serde::de::DeserializeOwned>(name: &str) -> anyhow::Result<Option
 pub fn cluster() -> anyhow::Result<ClusterId> {
     let text = optional(injected_pod::env::CLUSTER).with_context(|| {
         format!(
-            "this pod lacks the annotation {}, which Moorline's webhook adds: install the chart, then recreate the pod\n\
-             a copy that kubectl debug makes loses its annotations: add --keep-init-containers=false, and the copy \
-             runs outside the mesh",
-            keys::CLUSTER
+            "this pod lacks the annotation {}, which Moorline's webhook adds: install the chart, then recreate the pod\n{}",
+            keys::CLUSTER,
+            advice::DEBUG_COPY
         )
     })?;
     ClusterId::parse(&text).map_err(anyhow::Error::msg)

@@ -33,19 +33,24 @@ fn a_wait_for_a_port_draws_a_warning_and_holds_before_the_mesh() {
 #[ignore = "needs the lab: make test"]
 fn a_debug_copy_starts_or_says_how() {
     compare("debug", true, |side| {
-        side.start(&[&side.app("original")]);
-        let debug = |copy: &str, option: &str| {
-            let command = "debug original --profile=general --image=busybox:lab --container=debugger";
-            side.cluster.shell(&format!("kubectl -n {} {command} --copy-to={copy} {option} -- sleep 600", side.name))
+        // Its name in Consul comes from its Service, which does not select a copy.
+        let original = side.app("original").annotated("connect-service", "");
+        side.apply(&[original.service()]);
+        side.start(&[&original]);
+        let debug = |copy: &str, options: &str| {
+            let command = "debug original --image=busybox:lab --container=debugger";
+            side.cluster.shell(&format!("kubectl -n {} {command} --copy-to={copy} {options} -- sleep 600", side.name))
         };
-        let mut option = "";
+        let mut options = "";
         if side.is_meshed {
-            debug("first-try", "");
-            option = "--keep-init-containers=false";
-            assert_has(&side.await_termination_message("first-try"), &[option]);
+            debug("by-default", "");
+            debug("general", "--profile=general");
+            options = "--profile=general --keep-init-containers=false";
+            assert_has(&side.await_termination_message("general"), &[options]);
+            soon("its log says how", || side.log("by-default", "consul-connect-inject-init").contains(options));
         }
 
-        debug("copy", option);
+        debug("copy", options);
         soon("the copy runs", || side.get("pods/copy")["status"]["phase"] == "Running");
         until("its app answers", || side.exec("copy", "wget -qO- http://127.0.0.1:8080")).contains("hello from")
     });

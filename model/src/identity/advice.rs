@@ -12,6 +12,9 @@ use crate::{
 
 /// consul-k8s fails with this phrase too, so it is what people search for.
 pub const MULTIPLE_SERVICES: &str = "multiple Consul services registered for this pod, and it can only be one";
+/// kubectl's default profile copies our containers, but not the labels or annotations that they need.
+pub const DEBUG_COPY: &str = "if this is a copy from kubectl debug, make one that runs outside the mesh, with:\n  \
+                              --profile=general --keep-init-containers=false";
 /// This keeps the whole finding within the 4,096 bytes of a termination message.
 pub(crate) const MAX_LISTED: usize = 12;
 
@@ -129,10 +132,14 @@ pub(crate) fn no_service(candidate: &Candidate<'_>) -> Finding {
     let Candidate { pod, selecting, .. } = *candidate;
     let Some(ignored) = candidate.obvious_choice(selecting).or(selecting.first().copied()) else {
         let message = format!("no Kubernetes Service selects {}, so it has no name in Consul", pod.metadata.path());
-        let fix = format!(
+        let mut fix = format!(
             "create a Service whose selector matches the pod's labels,\nor, for a worker or a Job, name it {}",
             name_outright(pod)
         );
+        let has_lost_its_labels = pod.is_injected_by_us() && pod.metadata.label(keys::MANAGED_BY).is_none();
+        if has_lost_its_labels {
+            fix += &format!("\n{DEBUG_COPY}");
+        }
         return Finding::new(Code::NoService, message, fix).at([Place::Pod("/metadata/labels".into())]);
     };
     let message =
