@@ -49,7 +49,7 @@ pub(super) fn finding(Candidate { pod, settings, .. }: &Candidate<'_>, redirect:
 fn waits_for_a_redirected_port(container: &Container, redirect: &Redirect) -> bool {
     let details = container.details();
     let script = [details.command.join(" "), details.args.join(" ")].join(" ");
-    let loops = words(&script).any(|word| matches!(word, "until" | "while"));
+    let loops = words(&script).any(|word| matches!(word, "until" | "while" | "for"));
     let is_excluded =
         |word: &str| word.parse().is_ok_and(|port| redirect.outbound_ports.iter().any(|span| span.contains(port)));
     // A call to loopback or to an excluded port goes past the sidecar.
@@ -64,13 +64,17 @@ fn words(script: &str) -> impl Iterator<Item = &str> {
     script.split(|c: char| c.is_whitespace() || ";()'\"`".contains(c)).filter(|word| !word.is_empty())
 }
 
+fn is_one_of(path: &str, programs: &[&str]) -> bool {
+    programs.contains(&path.rsplit('/').next().unwrap_or(path).trim_end_matches(".sh"))
+}
+
 /// `command` is one command of a shell script, and `loops` says whether that script has a loop.
 fn is_a_wait(command: &str, loops: bool) -> bool {
-    let runs = |programs: &[&str]| {
-        words(command).any(|word| programs.contains(&word.rsplit('/').next().unwrap_or(word).trim_end_matches(".sh")))
-    };
+    let runs = |programs: &[&str]| words(command).any(|word| is_one_of(word, programs));
+    // Flags before the program's name are the shell's.
+    let from_netcat_on = || words(command).skip_while(|word| !is_one_of(word, &CONNECTING_PROGRAMS));
     let has_flag =
-        |letter| words(command).any(|word| word.starts_with('-') && !word.starts_with("--") && word.contains(letter));
+        |letter| from_netcat_on().any(|word| word.starts_with('-') && !word.starts_with("--") && word.contains(letter));
 
     // With -l netcat listens, with -u it uses UDP, and with -z it only tests the port.
     let tests_a_port = runs(&CONNECTING_PROGRAMS) && !has_flag('l') && !has_flag('u') && (loops || has_flag('z'));
