@@ -3,7 +3,8 @@
 {{- /* CEL: a pod that is injected only if it asks. */}}
 {{- $mustAsk := "object.spec.?hostNetwork.orValue(false) || 'windows' in [object.spec.?os.?name.orValue(''), object.spec.?nodeSelector[?'kubernetes.io/os'].orValue(''), object.spec.?nodeSelector[?'beta.kubernetes.io/os'].orValue('')]" }}
 {{- /* Two releases with one cluster id take each other's entries in Consul for their own, and remove them. */}}
-{{- if .Release.IsInstall }}
+{{- $own := lookup "admissionregistration.k8s.io/v1" "MutatingWebhookConfiguration" "" (include "moorline.globalName" .) }}
+{{- if or .Release.IsInstall (ne (dig "metadata" "annotations" "moorline.dev/cluster-id" "" $own) .Values.clusterId) }}
 {{- range (lookup "admissionregistration.k8s.io/v1" "MutatingWebhookConfiguration" "" "").items }}
 {{- $isAnother := and (eq (dig "metadata" "labels" "app.kubernetes.io/name" "" .) "moorline") (ne .metadata.name (include "moorline.globalName" $)) }}
 {{- if and $isAnother (eq (dig "metadata" "annotations" "moorline.dev/cluster-id" "" .) $.Values.clusterId) }}
