@@ -1,4 +1,4 @@
-//! The Services, namespaces and workloads of a cluster, kept current.
+//! The Services, namespaces, LimitRanges and workloads of a cluster, kept current.
 
 use std::{
     borrow::Borrow,
@@ -15,7 +15,7 @@ use moorline_model::{
     contract::keys,
     injection::decision::{self, Decision},
     kubernetes::{
-        Meta, Namespace, Pod, Service,
+        LimitRange, Meta, Namespace, Pod, Service,
         workload::{Kind, Workload},
     },
 };
@@ -37,6 +37,8 @@ pub struct View {
     pub namespaces: HashMap<String, Meta>,
     /// The workloads whose pods are injected, by namespace, and then by kind and UID.
     workloads: HashMap<String, BTreeMap<(Kind, String), Workload>>,
+    /// These are by namespace.
+    limit_ranges: HashMap<String, Vec<LimitRange>>,
     has_services: bool,
     has_namespaces: bool,
     pub cni_installers: CniInstallers,
@@ -104,6 +106,32 @@ impl View {
             }
         }
         touched
+    }
+
+    pub fn limit_ranges(&self, namespace: &str) -> &[LimitRange] {
+        self.limit_ranges.get(namespace).map_or(&[], Vec::as_slice)
+    }
+
+    fn apply_limit_range(&mut self, change: Change<LimitRange>) {
+        match change {
+            Change::Put(range) => {
+                let in_namespace = self.limit_ranges.entry(range.metadata.namespace.clone()).or_default();
+                in_namespace.retain(|earlier| earlier.metadata.name != range.metadata.name);
+                in_namespace.push(range);
+            }
+            Change::Gone(LimitRange { metadata, .. }) => {
+                let Some(in_namespace) = self.limit_ranges.get_mut(&metadata.namespace) else { return };
+                in_namespace.retain(|range| range.metadata.uid != metadata.uid);
+                if in_namespace.is_empty() {
+                    self.limit_ranges.remove(&metadata.namespace);
+                }
+            }
+            Change::Listed(uids) => {
+                for in_namespace in self.limit_ranges.values_mut() {
+                    in_namespace.retain(|range| uids.contains(&range.metadata.uid));
+                }
+            }
+        }
     }
 
     pub fn workloads(&self, namespace: &str) -> impl Iterator<Item = &Workload> {
@@ -185,6 +213,7 @@ impl Cache {
             view.apply_service(change);
         });
         let namespaces = self.apply_each(changes(&self.client), View::apply_namespace);
+        let limit_ranges = self.apply_each(changes(&self.client), View::apply_limit_range);
         let installers = changes_labelled::<Pod>(&self.client, &cni_plugin::INSTALLER_LABELS);
         let installers = self.apply_each(installers, |view, change| view.cni_installers.apply(&change));
         let workloads = async {
@@ -197,7 +226,7 @@ impl Cache {
                 );
             }
         };
-        tokio::join!(services, namespaces, installers, workloads);
+        tokio::join!(services, namespaces, limit_ranges, installers, workloads);
     }
 
     async fn follow_workloads<K>(&self, kind: Kind, config: &Config)

@@ -11,7 +11,7 @@ use kube::{
 use moorline_model::{
     contract::keys,
     kubernetes::{
-        EndpointSlice, Meta, Namespace, Node, Pod, Service, ServiceCidr,
+        EndpointSlice, LimitRange, Meta, Namespace, Node, Pod, Service, ServiceCidr,
         workload::{Kind, Workload},
     },
 };
@@ -45,6 +45,7 @@ objects!(
     EndpointSlice = discovery::EndpointSlice,
     Service = core::Service,
     Namespace = core::Namespace,
+    LimitRange = core::LimitRange,
     Node = core::Node,
     ServiceCidr = networking::ServiceCIDR
 );

@@ -10,7 +10,7 @@ kind: ClusterRole
 metadata: {{- include "moorline.globalMetadata" (list . "") | nindent 2 }}
 rules:
   - {apiGroups: [""], resources: [pods, namespaces], verbs: [get, list, watch]}
-  - {apiGroups: [""], resources: [services, nodes], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [services, nodes, limitranges], verbs: [list, watch]}
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
   - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list, watch]}

@@ -1,6 +1,7 @@
 //! Kubernetes objects, trimmed to the fields that the rules read. They are never written back.
 
 mod details;
+mod limit_range;
 mod node;
 mod pod;
 pub mod selector;
@@ -11,6 +12,7 @@ pub mod workload;
 use std::collections::BTreeMap;
 
 pub use details::*;
+pub use limit_range::*;
 pub use node::*;
 pub use pod::*;
 use serde::Deserialize;

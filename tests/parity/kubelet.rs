@@ -129,3 +129,24 @@ fn a_guaranteed_pod_stays_guaranteed() {
         [&tuned, &waiting, &full, &sized].map(|app| qos_class(side, &App { name: "copy".into(), ..app.clone() }))
     });
 }
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn a_pod_within_a_limit_range_is_admitted() {
+    compare("limit-range", true, |side| {
+        let bounds = json!({"type": "Container", "min": {"cpu": "20m", "memory": "20Mi"},
+            "max": {"cpu": "200m", "memory": "100Mi"}, "maxLimitRequestRatio": {"cpu": "3", "memory": "3"}});
+        let metadata = json!({"name": "bounds"});
+        side.apply(&[
+            json!({"apiVersion": "v1", "kind": "LimitRange", "metadata": metadata, "spec": {"limits": [bounds]}}),
+        ]);
+        let too_large = side.app("large").with_container("resources", exactly("1", "50Mi"));
+        soon("the range holds", || side.admit(&too_large.pod("large")).is_err());
+
+        let resources =
+            json!({"requests": {"cpu": "50m", "memory": "50Mi"}, "limits": {"cpu": "100m", "memory": "50Mi"}});
+        let fitting = side.app("fitting").with_container("resources", resources);
+        let admitted = until("it is admitted", || side.admit(&fitting.pod("fitting")).ok());
+        admitted["spec"]["initContainers"].is_array() == side.is_meshed
+    });
+}

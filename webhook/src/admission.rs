@@ -84,7 +84,9 @@ impl Admission {
         };
         let has_cni_plugin = self.cache.has_cni_plugin() == Some(true);
         let stream_addresses = &self.stream_addresses();
-        let cluster_facts = ClusterFacts { namespace: namespace.as_ref(), has_cni_plugin, stream_addresses };
+        let limit_ranges = &self.cache.read().limit_ranges(name).to_vec();
+        let cluster_facts =
+            ClusterFacts { namespace: namespace.as_ref(), limit_ranges, has_cni_plugin, stream_addresses };
         let patch = match self.injector.inject_among(&request.object, &pod, cluster_facts) {
             Outcome::Patch(patch) => patch,
             Outcome::Refused(findings) => {

@@ -18,7 +18,7 @@ use moorline_model::{
         decision::{self, Decision, Skip},
         non_mesh::NonMeshFeatures,
     },
-    kubernetes::{Container, Meta, Pod},
+    kubernetes::{Container, LimitRange, Meta, Pod},
 };
 use pod_spec::Variable;
 use serde_json::{Value, json};
@@ -32,9 +32,10 @@ pub struct Injector {
 }
 
 /// What the cluster has to say about a pod's injection.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct ClusterFacts<'a> {
     pub namespace: Option<&'a Meta>,
+    pub limit_ranges: &'a [LimitRange],
     /// Whether consul-k8s's CNI plugin is installed, be it wanted for our pods or not.
     pub has_cni_plugin: bool,
     /// Where sidecars ask for their discovery stream.
@@ -59,7 +60,7 @@ struct Requested {
 impl Injector {
     /// `pod` is `raw` as the model reads it, in the namespace where it will be.
     pub fn inject(&self, raw: &Value, pod: &Pod, namespace: Option<&Meta>) -> Outcome {
-        self.inject_among(raw, pod, ClusterFacts { namespace, has_cni_plugin: false, stream_addresses: &[] })
+        self.inject_among(raw, pod, ClusterFacts { namespace, ..ClusterFacts::default() })
     }
 
     pub fn inject_among(&self, raw: &Value, pod: &Pod, cluster_facts: ClusterFacts<'_>) -> Outcome {
@@ -84,6 +85,9 @@ impl Injector {
             && !waits_already
         {
             added.push(containers::wait(&self.config, pod, dependencies, is_meshed));
+        }
+        for container in &mut added {
+            container.resources.fit(cluster_facts.limit_ranges);
         }
         let before_mesh = settings.as_ref().map_or(0, |settings| settings.before_mesh);
         self.add_containers(&mut patch, pod, before_mesh, added);

@@ -46,7 +46,8 @@ fn patch(injector: &Injector, raw: &Value, has_cni_plugin: bool) -> json_patch::
     // `moorline inject` knows neither the cluster nor where its stream is.
     let in_the_cluster = ["10.96.0.9:8444".to_owned(), "moorline.moorline.svc:8444".to_owned()];
     let stream_addresses = if injector.cluster.is_some() { &in_the_cluster[..] } else { &[] };
-    match injector.inject_among(raw, &pod, ClusterFacts { namespace: None, has_cni_plugin, stream_addresses }) {
+    match injector.inject_among(raw, &pod, ClusterFacts { has_cni_plugin, stream_addresses, ..ClusterFacts::default() })
+    {
         Outcome::Patch(patch) => patch,
         Outcome::Refused(findings) => panic!("{findings:?}"),
     }

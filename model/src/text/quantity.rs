@@ -29,6 +29,17 @@ impl Quantity {
         (self.amount - other.amount).abs() <= self.amount * 4.0 * f64::EPSILON
     }
 
+    /// The result is rounded up: to a thousandth while it is small, as for processors, and else to a whole number.
+    pub fn divided_by(&self, divisor: &Self) -> Self {
+        let exact = self.amount / divisor.amount.max(1.0);
+        if exact < 1000.0 {
+            let thousandths = (exact * 1000.0).ceil();
+            Self { text: format!("{thousandths}m"), amount: thousandths / 1000.0 }
+        } else {
+            Self { text: exact.ceil().to_string(), amount: exact.ceil() }
+        }
+    }
+
     pub fn is_zero(&self) -> bool {
         self.amount == 0.0
     }

@@ -8,7 +8,7 @@ use super::Reader;
 use crate::{
     config::{Resources, SidecarKind},
     contract::keys,
-    kubernetes::Pod,
+    kubernetes::{Bounds, LimitRange, Pod},
     text::quantity::Quantity,
 };
 
@@ -20,6 +20,9 @@ pub struct Size {
     requests: BTreeMap<&'static str, Quantity>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     limits: BTreeMap<&'static str, Quantity>,
+    /// The resources for which the pod's annotations give an amount.
+    #[serde(skip)]
+    annotated: Vec<&'static str>,
 }
 
 /// What a pod's own resources demand of the containers that it is given.
@@ -117,7 +120,22 @@ impl Size {
         self.requests.len() == 2 && self.requests.iter().all(has_equal_limit)
     }
 
+    /// Moves the amounts that the pod has not chosen into its namespace's bounds, which would otherwise refuse it.
+    pub fn fit(&mut self, ranges: &[LimitRange]) {
+        for (resource, request) in &mut self.requests {
+            if !self.annotated.contains(resource) {
+                let bounds: Vec<Bounds> = ranges.iter().flat_map(|range| range.container_bounds(resource)).collect();
+                // Kubernetes fills in a missing limit from the LimitRange itself.
+                let mut no_limit = request.clone();
+                fit_between(request, self.limits.get_mut(resource).unwrap_or(&mut no_limit), &bounds);
+            }
+        }
+    }
+
     fn set(&mut self, resource: &'static str, sizing: Sizing, of_pod: Asked, of_chart: Asked, defaults: Defaults) {
+        if of_pod.request.is_some() || of_pod.limit.is_some() {
+            self.annotated.push(resource);
+        }
         match sizing {
             Sizing::SharedWithThePod => self.set_only(resource, of_pod),
             Sizing::Guaranteed if !of_pod.are_burstable() => self.set_equal(resource, of_pod.over(of_chart), defaults),
@@ -167,6 +185,25 @@ impl Size {
             }
         }
         self.requests.insert(resource, request);
+    }
+}
+
+fn fit_between(request: &mut Quantity, limit: &mut Quantity, bounds: &[Bounds]) {
+    for Bounds { min, max, .. } in bounds {
+        for amount in [&mut *request, &mut *limit] {
+            if let Some(min) = min.as_ref().filter(|min| min.exceeds(amount)) {
+                *amount = min.clone();
+            }
+            if let Some(max) = max.as_ref().filter(|max| amount.exceeds(max)) {
+                *amount = max.clone();
+            }
+        }
+    }
+    for ratio in bounds.iter().filter_map(|bounds| bounds.max_ratio.as_ref()) {
+        let least = limit.divided_by(ratio);
+        if least.exceeds(request) {
+            *request = if least.exceeds(limit) { limit.clone() } else { least };
+        }
     }
 }
 
