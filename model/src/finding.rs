@@ -84,6 +84,7 @@ codes! {
     CallerAddressLost = "caller-address-lost" Warning,
     MetricsReplaced = "metrics-replaced" Warning,
     QosLowered = "qos-lowered" Warning,
+    DnsPolicy = "dns-policy" Warning,
     OtherInjector = "other-injector" Warning,
     SocketLoadBalancing = "socket-load-balancing" Warning,
 }

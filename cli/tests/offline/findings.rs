@@ -236,6 +236,7 @@ fn example(code: Code) -> String {
             &[&api("linkerd.io/inject: enabled, vault.hashicorp.com/agent-init-first: 'true'")],
         ),
         Code::SocketLoadBalancing => shown(cilium::socket_load_balancing(&typed(json!({"bpf-lb-sock": "true"})))),
+        Code::DnsPolicy => checked(&[&api("").replace("spec: {containers", "spec: {dnsPolicy: Default, containers")]),
         Code::CatalogChange => catalog_change(),
         Code::SettingsDiffer => settings_differ(),
         Code::NeedsDataplane => checked(&[

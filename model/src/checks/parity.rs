@@ -1,6 +1,6 @@
 //! Warnings about what a workload does otherwise in the mesh than without it.
 
-mod outside_callers;
+pub mod outside_callers;
 mod port_wait;
 
 use crate::{
@@ -9,6 +9,7 @@ use crate::{
     finding::{Code, Finding, Place},
     identity::Candidate,
     kubernetes::PlacedContainer,
+    text::value,
 };
 
 /// The annotations and labels with which a pod asks for a mesh that redirects its traffic too.
@@ -30,6 +31,7 @@ pub(super) fn differences(candidate: &Candidate<'_>) -> Vec<Finding> {
     if !is_injected {
         findings.extend(metrics_replaced(candidate));
         findings.extend(qos_lowered(candidate));
+        findings.extend(cannot_resolve_consul(candidate));
     }
 
     let Some(redirect) = &candidate.settings.redirect else { return findings };
@@ -88,6 +90,29 @@ fn qos_lowered(Candidate { pod, settings, .. }: &Candidate<'_>) -> Option<Findin
     Some(Finding::new(Code::QosLowered, message, fix).at([Place::Pod("/metadata/annotations".into())]))
 }
 
+/// Our containers share the pod's DNS settings, and Consul's address is most often the name of a Service.
+fn cannot_resolve_consul(Candidate { pod, config, .. }: &Candidate<'_>) -> Option<Finding> {
+    let url = value::list(&config.consul.address).next()?;
+    let host = url.rsplit("://").next()?.split([':', '/']).next()?;
+    let needs_the_search_list = host.ends_with(".svc");
+    if !needs_the_search_list && !host.contains(".svc.") {
+        return None;
+    }
+
+    let searches = &pod.details().dns_config.searches;
+    let has_cluster_domain = searches.iter().any(|search| search == "cluster.local" || search.starts_with("svc."));
+    let fix = match pod.spec.dns_policy.as_str() {
+        "Default" => "remove dnsPolicy: Default",
+        "" | "ClusterFirst" if pod.spec.host_network => "set dnsPolicy: ClusterFirstWithHostNet",
+        "None" if needs_the_search_list && !has_cluster_domain => "add the cluster's domain to dnsConfig.searches",
+        _ => return None,
+    };
+    let message =
+        format!("with this pod's DNS settings connect-init cannot resolve {host}, so the pod would not start");
+    let fix = format!("{fix},\nor give the chart a consul.address that the pod can resolve");
+    Some(Finding::new(Code::DnsPolicy, message, fix).at([Place::Pod("/spec/dnsPolicy".into())]))
+}
+
 /// Finds the first probe or hook that does not move to the sidecar, and so meets its demand for a certificate.
 fn kubelet_refused(Candidate { pod, settings, .. }: &Candidate<'_>, redirect: &Redirect) -> Option<Finding> {
     if redirect.is_permissive {
@@ -136,7 +161,7 @@ fn other_mesh(Candidate { pod, .. }: &Candidate<'_>) -> Option<Finding> {
 fn vault_before_the_sidecar(Candidate { pod, config, .. }: &Candidate<'_>, redirect: &Redirect) -> Option<Finding> {
     let meta = &pod.metadata;
     let user = meta.annotation(VAULT_USER).and_then(|user| user.parse().ok()).unwrap_or(VAULTS_DEFAULT_USER);
-    let comes_first = meta.annotation(VAULT_INIT_FIRST) == Some("true");
+    let comes_first = meta.annotation(VAULT_INIT_FIRST).is_some_and(|text| value::boolean(text) == Ok(true));
     if !comes_first || !config.connect_inject.cni.enabled || redirect.exempts_user(user) {
         return None;
     }

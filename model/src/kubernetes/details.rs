@@ -14,11 +14,63 @@ use crate::text::quantity::Quantity;
 pub struct PodDetails {
     os: Named,
     node_selector: Labels,
+    affinity: Affinity,
+    pub dns_config: DnsConfig,
     /// These are for the pod as a whole.
     pub resources: Requirements,
     /// These two move into the pod's containers once they are read.
     containers: Vec<ContainerDetails>,
     init_containers: Vec<ContainerDetails>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default)]
+pub struct DnsConfig {
+    pub searches: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default, rename_all = "camelCase")]
+struct Affinity {
+    node_affinity: NodeAffinity,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default)]
+struct NodeAffinity {
+    #[serde(rename = "requiredDuringSchedulingIgnoredDuringExecution")]
+    required: NodeSelector,
+}
+
+/// A node must match one of the terms.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default, rename_all = "camelCase")]
+struct NodeSelector {
+    node_selector_terms: Vec<NodeSelectorTerm>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default, rename_all = "camelCase")]
+struct NodeSelectorTerm {
+    match_expressions: Vec<NodeRequirement>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default)]
+struct NodeRequirement {
+    key: String,
+    operator: String,
+    values: Vec<String>,
+}
+
+/// The labels that name a node's operating system.
+const OS_LABELS: [&str; 2] = ["kubernetes.io/os", "beta.kubernetes.io/os"];
+
+impl NodeSelectorTerm {
+    fn requires_windows(&self) -> bool {
+        let is_windows = |one: &NodeRequirement| one.operator == "In" && one.values == ["windows"];
+        self.match_expressions.iter().any(|one| OS_LABELS.contains(&one.key.as_str()) && is_windows(one))
+    }
 }
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq, Hash)]
@@ -173,6 +225,8 @@ impl Pod {
     pub fn is_for_windows(&self) -> bool {
         let details = self.details();
         let selects_windows = |label| details.node_selector.get(label).is_some_and(|os| os == "windows");
-        details.os.name == "windows" || selects_windows("kubernetes.io/os") || selects_windows("beta.kubernetes.io/os")
+        let terms = &details.affinity.node_affinity.required.node_selector_terms;
+        let has_affinity_for_windows = !terms.is_empty() && terms.iter().all(NodeSelectorTerm::requires_windows);
+        details.os.name == "windows" || OS_LABELS.into_iter().any(selects_windows) || has_affinity_for_windows
     }
 }

@@ -71,7 +71,11 @@ fn a_pod_with_resources_of_its_own_gets_only_what_its_annotations_ask_for() {
 
 #[test]
 fn a_windows_pod_is_left_alone_unless_it_asks_and_is_then_refused() {
-    for spec in [json!({"os": {"name": "windows"}}), json!({"nodeSelector": {"kubernetes.io/os": "windows"}})] {
+    let terms = json!([{"matchExpressions": [{"key": "kubernetes.io/os", "operator": "In", "values": ["windows"]}]}]);
+    let required = json!({"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}});
+    let affinity = json!({"affinity": {"nodeAffinity": required}});
+    for spec in [json!({"os": {"name": "windows"}}), json!({"nodeSelector": {"kubernetes.io/os": "windows"}}), affinity]
+    {
         let by_default = config(json!({"connectInject": {"default": true}}));
         let verdict = |pod: &Pod| judge(pod, &["orders"], &by_default).verdict;
         let mut windows = pod(&[], json!({}), spec);
@@ -133,7 +137,7 @@ fn under_a_cni_plugin_a_container_before_the_mesh_needs_a_user_of_its_own() {
 #[test]
 fn only_a_wait_for_a_redirected_port_draws_a_warning() {
     let is_warned = |script: &str, annotations: &[(&str, &str)]| {
-        let spec = json!({"initContainers": [{"name": "wait", "command": ["sh", "-c"], "args": [script]}]});
+        let spec = json!({"initContainers": [{"name": "wait", "command": ["bash", "-euc"], "args": [script]}]});
         codes(&pod(annotations, json!({}), spec), &["orders"], json!({})) == [Code::PortWait]
     };
     for wait in [
@@ -143,6 +147,7 @@ fn only_a_wait_for_a_redirected_port_draws_a_warning() {
         "./wait-for-it.sh db:5432 -- migrate",
         "dockerize -wait tcp://db:5432",
         "wait4x tcp db:5432",
+        "for i in $(seq 60); do nc -w1 db 5432 && exit; done",
     ] {
         assert!(is_warned(wait, &[]), "{wait}");
     }
@@ -187,4 +192,37 @@ fn only_a_probe_that_is_not_moved_draws_a_warning() {
     assert_eq!(probed(&[("transparent-proxy-overwrite-probes", "false")]), [Code::KubeletRefused]);
     assert_eq!(probed(&[envoy]), [Code::KubeletRefused]);
     assert_eq!(probed(&[envoy, ("transparent-proxy-exclude-inbound-ports", "api")]), []);
+}
+
+#[test]
+fn a_pod_whose_dns_settings_cannot_find_consul_draws_a_warning() {
+    let is_warned = |address: &str, spec: Value| {
+        let pod = pod(&[("transparent-proxy", "false")], json!({}), spec);
+        codes(&pod, &["orders"], json!({"consul": {"address": address}})) == [Code::DnsPolicy]
+    };
+    let [short, full] = ["http://consul.consul.svc:8500", "https://consul.consul.svc.cluster.local:8501"];
+    let own = |searches: &[&str]| json!({"dnsPolicy": "None", "dnsConfig": {"searches": searches}});
+
+    assert!(is_warned(short, json!({"dnsPolicy": "Default"})) && is_warned(full, json!({"hostNetwork": true})));
+    assert!(is_warned(short, own(&["corp.example"])));
+    assert!(!is_warned(short, own(&["cluster.local"])) && !is_warned(full, own(&[])));
+    assert!(!is_warned(short, json!({"hostNetwork": true, "dnsPolicy": "ClusterFirstWithHostNet"})));
+    assert!(!is_warned("http://consul.corp.example:8500", json!({"dnsPolicy": "Default"})));
+}
+
+#[test]
+fn a_limit_range_moves_the_defaults_but_not_what_the_pod_asks_for() {
+    let range = json!({"spec": {"limits": [{"type": "Pod", "max": {"cpu": "1m"}},
+        {"type": "Container", "max": {"cpu": "500m"}, "min": {"memory": "32Mi"}, "maxLimitRequestRatio": {"cpu": "4"}}]}});
+    let ranges = [serde_json::from_value(range).unwrap()];
+    let fitted = |annotations| {
+        let mut size = settings_of(&pod(annotations, json!({}), json!({})), json!({})).sidecar_size;
+        size.fit(&ranges);
+        json!(size)
+    };
+    assert_eq!(
+        fitted(&[]),
+        json!({"requests": {"cpu": "125m", "memory": "32Mi"}, "limits": {"cpu": "500m", "memory": "128Mi"}})
+    );
+    assert_eq!(fitted(&[("sidecar-proxy-cpu-limit", "2")])["limits"]["cpu"], "2");
 }
