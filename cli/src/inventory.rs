@@ -18,7 +18,7 @@ use moorline_model::{
     config::Config,
     identity::{self, MAX_ALIKE_SERVICES},
     kubernetes::{
-        Meta, Service,
+        Backend, Meta, Service,
         workload::{self, Kind, Workload},
     },
 };
@@ -105,6 +105,8 @@ pub struct Inventory<'a> {
     pub namespaces: HashMap<String, Meta>,
     pub policies: HashMap<Key, NetworkPolicy>,
     pub demands: HashMap<Key, Vec<Demand>>,
+    /// These are by the path of their Service.
+    pub backends: HashMap<String, Vec<Backend>>,
     pub origins: HashMap<Key, Origin<'a>>,
 }
 
@@ -135,6 +137,11 @@ impl<'a> Inventory<'a> {
             }
             ("consul.hashicorp.com", kind) => {
                 self.demands.insert(key.clone(), Demand::all_of_resource(kind, &meta, &object.value));
+            }
+            ("networking.k8s.io" | "admissionregistration.k8s.io" | "apiregistration.k8s.io", kind) => {
+                for backend in Backend::all_of(kind, &meta, &object.value) {
+                    self.backends.entry(backend.service.clone()).or_default().push(backend);
+                }
             }
             _ => return Ok(()),
         }

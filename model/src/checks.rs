@@ -9,6 +9,6 @@ pub mod keys;
 pub mod layer_seven;
 pub mod mismatch;
 pub mod network_policy;
-mod parity;
+pub mod parity;
 pub mod pod;
 pub mod preflight;

@@ -1,5 +1,6 @@
 //! Kubernetes objects, trimmed to the fields that the rules read. They are never written back.
 
+mod backend;
 mod details;
 mod limit_range;
 mod node;
@@ -11,6 +12,7 @@ pub mod workload;
 
 use std::collections::BTreeMap;
 
+pub use backend::Backend;
 pub use details::*;
 pub use limit_range::*;
 pub use node::*;

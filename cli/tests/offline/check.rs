@@ -296,3 +296,27 @@ fn the_verdicts_hold_among_more_services_of_one_selector_than_are_compared() {
     let ignored = many("").replace("metadata: {", "metadata: {labels: {consul.hashicorp.com/service-ignore: 'true'}, ");
     assert_eq!(check("", &(ignored + &last))["identity"][0], "z");
 }
+
+#[test]
+fn a_pod_that_the_api_server_an_ingress_or_prometheus_calls_through_its_service_draws_a_warning() {
+    let with_port = service("api", "app: api") + "  ports: [{name: https, port: 443, targetPort: 80}]\n";
+    let object = |api_version: &str, kind: &str, rest: &str| {
+        format!("{with_port}---\napiVersion: {api_version}/v1\nkind: {kind}\nmetadata: {{name: x}}\n{rest}\n")
+    };
+    let reference = "service: {name: api, namespace: default}";
+    let paths = "spec: {rules: [{http: {paths: [{backend: {service: {name: api, port: {name: https}}}}]}}]}";
+    let webhooks = format!("webhooks: [{{clientConfig: {{{reference}}}}}]");
+    for (others, caller) in [
+        (object("admissionregistration.k8s.io", "ValidatingWebhookConfiguration", &webhooks), "the API server"),
+        (object("apiregistration.k8s.io", "APIService", &format!("spec: {{{reference}}}")), "the API server"),
+        (object("networking.k8s.io", "Ingress", paths), "an ingress controller"),
+        (with_port.replace("{name: api}", "{name: api, annotations: {prometheus.io/scrape: 'true'}}"), "a Prometheus"),
+    ] {
+        let printed = |annotations| moorline(&["check", "-"], deployment("api", annotations) + &others).out;
+        assert!(
+            printed("").contains(&format!("port 80 needs a certificate, so this pod refuses {caller}")),
+            "{others}"
+        );
+        assert!(printed("consul.hashicorp.com/transparent-proxy-exclude-inbound-ports: '80'").contains("0 warnings"));
+    }
+}

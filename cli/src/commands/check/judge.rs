@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use moorline_cluster::ServiceIndex;
 use moorline_model::{
+    annotations::settings,
     checks::{
         assess::Assessment,
         cross_workload,
@@ -11,9 +12,11 @@ use moorline_model::{
         keys,
         layer_seven::{self, Demand},
         network_policy::{self, NetworkPolicy},
+        parity::outside_callers,
     },
     config::Config,
     finding::{Finding, Place, Verdict},
+    identity::Candidate,
     kubernetes::{Meta, Service, ServiceSpec, workload::Workload},
 };
 
@@ -100,6 +103,9 @@ fn assess_all<'a>(inventory: &'a Inventory<'a>, config: &Config) -> Vec<Draft<'a
         for service in &selecting {
             assessment.findings.extend(keys::on_service(service, config));
         }
+        if assessment.is_redirected {
+            assessment.findings.extend(called_as_a_backend(inventory, &found.workload, &selecting, config));
+        }
         drafts.push(Draft { found, assessment, selecting });
         members.push(member);
     }
@@ -108,6 +114,27 @@ fn assess_all<'a>(inventory: &'a Inventory<'a>, config: &Config) -> Vec<Draft<'a
         draft.assessment.findings.extend(graph.findings(index));
     }
     drafts
+}
+
+/// Only `check` can see this, as the webhook is not told of Ingresses and of other webhooks.
+fn called_as_a_backend(
+    inventory: &Inventory<'_>,
+    workload: &Workload,
+    selecting: &[&Service],
+    config: &Config,
+) -> Option<Finding> {
+    let pod = &workload.template;
+    for service in selecting {
+        let Some(backends) = inventory.backends.get(&service.metadata.path()) else { continue };
+        let settings = &settings::read(pod, inventory.namespaces.get(&pod.metadata.namespace), config).settings;
+        let candidate = Candidate { pod, settings, selecting, config };
+        let finding =
+            backends.iter().find_map(|backend| outside_callers::behind_a_backend(&candidate, service, backend));
+        if finding.is_some() {
+            return finding;
+        }
+    }
+    None
 }
 
 /// The Services by which no workload is judged, sorted by namespace and name.

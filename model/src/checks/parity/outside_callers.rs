@@ -10,7 +10,7 @@ use crate::{
     },
     finding::{Code, Finding, Place},
     identity::Candidate,
-    kubernetes::{Protocol, Service, ServiceType},
+    kubernetes::{Backend, PortRef, Protocol, Service, ServiceType},
 };
 
 /// More ports than this would bury the message.
@@ -21,7 +21,32 @@ pub(super) fn findings(candidate: &Candidate<'_>, redirect: &Redirect) -> Vec<Fi
         return Vec::new();
     }
     let pod = Redirected { candidate, redirect };
-    [pod.behind_a_service(), pod.behind_host_ports(), pod.scraped()].into_iter().flatten().collect()
+    [pod.behind_a_service(), pod.behind_host_ports(), pod.scraped(), pod.scraped_through_a_service()]
+        .into_iter()
+        .flatten()
+        .collect()
+}
+
+/// The warning for a pod behind `service`, which `backend` has the API server or an ingress controller call.
+pub fn behind_a_backend(candidate: &Candidate<'_>, service: &Service, backend: &Backend) -> Option<Finding> {
+    let redirect = candidate.settings.redirect.as_ref().filter(|redirect| !redirect.is_permissive)?;
+    let pod = Redirected { candidate, redirect };
+    let named_ports = candidate.pod.named_ports();
+    let called = service.tcp_ports().filter(|port| match &backend.port {
+        PortRef::Number(number) => port.port == *number,
+        PortRef::Name(name) => port.name == *name,
+    });
+    let ports = pod.closed(called.filter_map(|port| port.target(&named_ports)));
+    if ports.is_empty() {
+        return None;
+    }
+    let Backend { kind, name, .. } = backend;
+    let (caller, remedy) = if kind == "Ingress" {
+        ("an ingress controller outside the mesh", "put that controller into the mesh".to_owned())
+    } else {
+        ("the API server", format!("keep the pod out of the mesh:\n  {}: \"false\"", keys::INJECT))
+    };
+    Some(pod.finding(&format!("{caller}, which calls it for {kind} {name}"), &remedy, &ports))
 }
 
 /// The annotation that excludes `ports`, beside those that the pod excludes already.
@@ -44,7 +69,8 @@ struct Redirected<'a> {
 impl Redirected<'_> {
     fn behind_a_service(&self) -> Option<Finding> {
         let named_ports = self.candidate.pod.named_ports();
-        for service in self.candidate.selecting.iter().filter(|service| is_exposed(service)) {
+        let exposed = self.candidate.selecting.iter().filter(|service| is_exposed(service));
+        for service in exposed {
             let ports = self.closed(service.targets(&named_ports));
             if !ports.is_empty() {
                 let callers = format!("callers from outside the cluster, through Service {}", service.name());
@@ -88,6 +114,22 @@ impl Redirected<'_> {
         );
         let finding = self.finding("a Prometheus outside the mesh", &remedy, &ports);
         Some(finding.at([Place::annotation(keys::prometheus::SCRAPE)]))
+    }
+
+    fn scraped_through_a_service(&self) -> Option<Finding> {
+        let Candidate { pod, selecting, .. } = self.candidate;
+        let service = selecting.iter().find(|one| one.metadata.annotation(keys::prometheus::SCRAPE) == Some("true"))?;
+        let ports = match service.metadata.annotation(keys::prometheus::PORT).and_then(|port| port.parse().ok()) {
+            Some(port) => self.closed([port].into_iter()),
+            None => self.closed(service.targets(&pod.named_ports())),
+        };
+        if ports.is_empty() {
+            return None;
+        }
+        let callers = format!("a Prometheus outside the mesh, which Service {} invites", service.name());
+        let remedy = format!("have it scrape the pod, with {} and {}", keys::METRICS, keys::METRICS_MERGING);
+        let place = Place::object("Service", &service.metadata, "/metadata/annotations");
+        Some(self.finding(&callers, &remedy, &ports).at([place]))
     }
 
     /// Those of `ports` that need a certificate.
