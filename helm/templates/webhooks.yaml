@@ -1,7 +1,7 @@
 {{- /* caBundle is left out: the server publishes it, and an upgrade then has nothing to reset. */}}
 {{- $inject := .Values.connectInject }}
 {{- /* CEL: a pod that is injected only if it asks. */}}
-{{- $mustAsk := "object.spec.?hostNetwork.orValue(false) || 'windows' in [object.spec.?os.?name.orValue(''), object.spec.?nodeSelector[?'kubernetes.io/os'].orValue(''), object.spec.?nodeSelector[?'beta.kubernetes.io/os'].orValue('')]" }}
+{{- $mustAsk := "object.spec.?hostNetwork.orValue(false) || object.spec.?os.?name.orValue('') == 'windows' || object.spec.?nodeSelector[?'kubernetes.io/os'].orValue('') == 'windows' || object.spec.?nodeSelector[?'beta.kubernetes.io/os'].orValue('') == 'windows'" }}
 {{- /* Two releases with one cluster id take each other's entries in Consul for their own, and remove them. */}}
 {{- $own := lookup "admissionregistration.k8s.io/v1" "MutatingWebhookConfiguration" "" (include "moorline.globalName" .) }}
 {{- if or .Release.IsInstall (ne (dig "metadata" "annotations" "moorline.dev/cluster-id" "" $own) .Values.clusterId) }}
