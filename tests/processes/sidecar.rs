@@ -280,7 +280,7 @@ fn an_https_probe_takes_a_certificate_of_version_one() {
     };
     run(&mut openssl("req -new -noenc -newkey rsa:2048 -subj /CN=app -keyout key.pem -out request.pem"));
     // OpenSSL writes version 1 only if it is asked to from 3.2 on, and does not know that option before.
-    if output(&mut openssl("req -in request.pem -x509v1 -key key.pem -out cert.pem"), "").code != 0 {
+    if output(&mut openssl("req -config /dev/null -in request.pem -x509v1 -key key.pem -out cert.pem"), "").code != 0 {
         run(&mut openssl("x509 -req -in request.pem -key key.pem -out cert.pem"));
     }
     assert_has(&run(&mut openssl("x509 -in cert.pem -noout -text")), &["Version: 1"]);
