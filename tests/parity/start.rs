@@ -21,11 +21,16 @@ fn a_wait_for_a_port_draws_a_warning_and_holds_before_the_mesh() {
 
         let early = waiting_for_the_database(side.app("early")).annotated("moorline.dev/before-mesh", "wait");
         assert!(!side.apply(&[early.pod("early")]).contains("Warning"));
-        let has_waited = until("its first try", || Some(side.log("early", "wait")).filter(|log| log.contains('\n')));
+        let has_waited = until("its first try has ended", || {
+            side.log("early", "wait")
+                .lines()
+                .find(|line| matches!(*line, "waiting" | "up"))
+                .map(|line| line == "waiting")
+        });
 
         side.start(&[&database]);
         side.await_ready("early", 1);
-        has_waited.contains("waiting")
+        has_waited
     });
 }
 
