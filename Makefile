@@ -9,15 +9,19 @@ export RUSTFLAGS := -C target-feature=+crt-static
 export MOORLINE_BIN := $(CURDIR)/target/image/root/bin
 BUILT := $(or $(CARGO_TARGET_DIR),target)/$(TARGET)/$(patsubst dev,debug,$(PROFILE))
 
-.PHONY: demo test fuzz bench dist multi-arch binaries image lint
+.PHONY: demo test test-limits fuzz bench dist multi-arch binaries image lint
 
 demo: dist
 	@tests/demo
 
-# SUITES picks from: unit processes stream overload pods parity secured upgrade current dataplane migration dist.
+# SUITES picks from: unit processes stream overload pods thousand parity secured upgrade current dataplane migration dist.
 # FILTER picks tests by name.
 test:
 	@FILTER='$(FILTER)' tests/run $(SUITES)
+
+# The long runs at the stated limits, for which CI has no time.
+test-limits:
+	@tests/run overload thousand
 
 # PARSERS picks from: manifests annotations names. Each is fuzzed for FUZZ_SECONDS, which is 600 unless set.
 fuzz:
