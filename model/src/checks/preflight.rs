@@ -12,6 +12,7 @@ use crate::{
     finding::{Code, Finding},
     injection::decision,
     kubernetes::{Meta, selector::Selector, workload},
+    text::json::items,
     text::quoting::{quoted, shell_word},
 };
 
@@ -39,10 +40,6 @@ pub struct Component {
 struct SecretKey {
     name: String,
     key: String,
-}
-
-fn items(list: &Value) -> &[Value] {
-    list.as_array().map_or(&[], Vec::as_slice)
 }
 
 /// The Secret from which their pods mount Consul's CA.

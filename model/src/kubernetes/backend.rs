@@ -4,6 +4,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{Meta, PortRef};
+use crate::text::json::items;
 
 /// The API server calls this port where none is given.
 const DEFAULT_PORT: u16 = 443;
@@ -15,10 +16,6 @@ pub struct Backend {
     /// The Service, as `namespace/name`, and its port.
     pub service: String,
     pub port: PortRef,
-}
-
-fn items(list: &Value) -> &[Value] {
-    list.as_array().map_or(&[], Vec::as_slice)
 }
 
 impl Backend {
