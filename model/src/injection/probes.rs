@@ -72,13 +72,8 @@ impl Handler {
         if !text(&self.fields["host"]).is_empty() {
             return None;
         }
-        match PortRef::deserialize(&self.fields["port"]).ok()? {
-            PortRef::Number(number) => Some(number),
-            PortRef::Name(name) => {
-                let named = container.ports.iter().find(|port| port.name == name)?;
-                Some(named.container_port)
-            }
-        }
+        let port = PortRef::deserialize(&self.fields["port"]).ok()?;
+        container.own_port(&port)
     }
 
     fn action(&self) -> Action {

@@ -196,7 +196,7 @@ impl Container {
     }
 
     /// The kubelet looks a port's name up only in the container itself.
-    fn own_port(&self, port: &PortRef) -> Option<u16> {
+    pub(crate) fn own_port(&self, port: &PortRef) -> Option<u16> {
         match port {
             PortRef::Number(number) => Some(*number),
             PortRef::Name(name) => Some(self.ports.iter().find(|port| port.name == *name)?.container_port),
