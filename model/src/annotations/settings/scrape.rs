@@ -66,7 +66,10 @@ impl Reader<'_> {
             app.path = path;
         }
         // consul-dataplane would refuse the app's certificate.
-        app.take_if(|app| app.tls && kind == SidecarKind::Dataplane);
+        let app_serves_tls = app.as_ref().is_some_and(|app| app.tls);
+        if app_serves_tls && kind == SidecarKind::Dataplane {
+            app = None;
+        }
         Some(Scrape { own, app })
     }
 }
