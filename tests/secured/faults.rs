@@ -111,7 +111,7 @@ fn assert_a_new_plain_service_answers(faults: &Namespace, name: &str) {
 }
 
 fn take_consul_away(site: &mut Site, faults: &Namespace) {
-    site.servers.kill_two();
+    site.servers.kill_all_but_one();
     assert_a_new_plain_service_answers(faults, "without-leader");
     assert_has(&faults.await_answer(LOAD, &format!("http://{UNCALLED}")), &["hello from uncalled"]);
 

@@ -86,8 +86,10 @@ impl Servers {
     }
 
     pub fn kill_leader(&mut self) {
-        let leader = self.admin().get("status/leader");
-        let index = ADDRESSES.iter().position(|address| text(&leader).starts_with(address)).unwrap();
+        let index = until("Consul has a leader", || {
+            let leader = self.admin().get("status/leader");
+            ADDRESSES.iter().position(|address| text(&leader).starts_with(address))
+        });
         self.running[index] = None;
     }
 
@@ -96,9 +98,11 @@ impl Servers {
     }
 
     /// Leaves one server, which cannot elect a leader.
-    pub fn kill_two(&mut self) {
-        self.running[0] = None;
-        self.running[1] = None;
+    pub fn kill_all_but_one(&mut self) {
+        // Any of the three may be gone already.
+        for server in self.running.iter_mut().filter(|server| server.is_some()).skip(1) {
+            *server = None;
+        }
         soon("there is no leader", || self.admin().get("status/leader") == "");
     }
 
