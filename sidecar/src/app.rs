@@ -15,7 +15,10 @@ use crate::{
     guards::Guards,
     identity,
     inbound::Inbound,
-    net::connections::{self, Connections},
+    net::{
+        connections::{self, Connections},
+        memory_guard::GUARD,
+    },
     outbound::{
         self, Outbound,
         listener::{self, Transparent},
@@ -53,6 +56,7 @@ pub async fn run() -> anyhow::Result<()> {
         tasks: BackgroundTasks::new(),
         waiting_for: None,
     };
+    app.tasks.spawn(GUARD.run());
     let started = app.start_admin_endpoints()?;
 
     let outcome = tokio::select! {

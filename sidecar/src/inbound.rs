@@ -164,7 +164,7 @@ impl Inbound {
         let is_meshed = source.is_some();
         let source = source.unwrap_or(NO_SERVICE);
         match Box::pin(self.dial_app(caller.socket(), is_meshed, port)).await {
-            Ok(dialled) => relay::both_ways(app.insert(dialled), caller, METRICS.opened(Peer::Caller(source))).await,
+            Ok(dialled) => relay::both_ways(app.insert(dialled), caller, Peer::Caller(source)).await,
             Err(error) => {
                 tracing::warn!(source, error = format!("{error:#}"), "cannot deliver a connection");
                 METRICS.failed(Peer::Caller(source), Failure::Unreachable);

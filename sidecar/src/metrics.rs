@@ -35,9 +35,14 @@ pub enum Peer<'a> {
     Upstream(&'a str),
 }
 
-impl Peer<'_> {
+impl<'a> Peer<'a> {
     /// A caller that has not proved who it is.
     pub const STRANGER: Self = Self::Caller("");
+
+    pub fn name(self) -> &'a str {
+        let (Self::Caller(name) | Self::Upstream(name)) = self;
+        name
+    }
 
     fn labels(self) -> Labels {
         let (direction, name) = match self {

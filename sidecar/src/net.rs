@@ -1,7 +1,9 @@
 //! Sockets: listening within limits, TLS, and copying bytes between two connections.
 
 mod budget;
+mod cgroup;
 pub(crate) mod connections;
 pub(crate) mod handshake;
+pub(crate) mod memory_guard;
 pub(crate) mod relay;
-pub(crate) mod tls_stream;
+pub mod tls_stream;

@@ -1,4 +1,4 @@
-//! A sidecar with as many connections as it admits, of which neither end reads.
+//! A sidecar under its default memory limit, in a real cgroup, with receivers that do not read.
 
 use std::{
     io::ErrorKind,
@@ -29,8 +29,8 @@ const MEMORY_LIMIT: u64 = 128;
 /// This is more than the kernel's buffers take for a reader that has stalled, and less than one batch of the sidecar's.
 const PAYLOAD: usize = 72 << 10;
 
-trait Stream: AsyncRead + AsyncWrite + Unpin {}
-impl<T: AsyncRead + AsyncWrite + Unpin> Stream for T {}
+trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 
 /// The two ends of one connection through the sidecar.
 type Ends = [Box<dyn Stream>; 2];
@@ -57,6 +57,7 @@ struct Scene {
     upstream: TcpListener,
     identity: Current,
     _renewal: JoinSet<()>,
+    limit: MemoryLimit,
 }
 
 impl Scene {
@@ -66,12 +67,28 @@ impl Scene {
         register_proxy(consul, "peer", upstream.local_addr().unwrap().port(), json!({}));
         let proxy = json!({"LocalServicePort": app.local_addr().unwrap().port(),
             "Upstreams": [{"DestinationName": "peer", "LocalBindPort": free_port()}]});
-        let sidecar = Sidecar::start(consul, "api", proxy, |_| {});
+        let mut sidecar = Sidecar::spawn(consul, "api", proxy, |_| {});
+        let limit = MemoryLimit::of_mebibytes(MEMORY_LIMIT);
+        limit.restart(&mut sidecar.process);
+        sidecar.process.await_log("listeners are up");
 
         let client = Client::new(Settings { servers: vec![consul.url.parse().unwrap()], ..Settings::default() });
         let mut renewal = JoinSet::new();
         let identity = moorline_identity::follow(&client.unwrap(), "peer", LeafSource::Http, &mut renewal).await;
-        Self { sidecar, app, upstream, identity: identity.unwrap(), _renewal: renewal }
+        Self { sidecar, app, upstream, identity: identity.unwrap(), _renewal: renewal, limit }
+    }
+
+    /// The healthy connections stall too, until their ends read.
+    async fn assert_serves_both_ways(&mut self) -> [Ends; 2] {
+        assert_eq!(self.sidecar.process.exit_code(), None, "the kernel has killed the sidecar");
+        let mut healthy = [self.inbound(Ipv4Addr::new(127, 2, 1, 1)).await, self.outbound().await];
+        for ends in &mut healthy {
+            write_both_ways(ends).await.unwrap();
+            assert_both_arrive(ends).await;
+        }
+        let resets = self.sidecar.process.log().matches("as memory is short").count();
+        println!("the sidecar's cgroup peaks at {} MiB, and it has reset {resets} connections", self.limit.peak());
+        healthy
     }
 
     async fn dial(&self, from: Ipv4Addr) -> std::io::Result<impl Stream + use<>> {
@@ -96,11 +113,21 @@ async fn accept(listener: &TcpListener) -> TcpStream {
     timeout(Duration::from_secs(60), listener.accept()).await.expect("the sidecar connects").unwrap().0
 }
 
-async fn write_both_ways(ends: &mut Ends) {
+async fn write_both_ways(ends: &mut Ends) -> std::io::Result<()> {
     for end in ends {
         let write = async { end.write_all(&[7; PAYLOAD]).await.and(end.flush().await) };
-        timeout(Duration::from_secs(60), write).await.expect("the kernel takes it").unwrap();
+        timeout(Duration::from_secs(60), write).await.expect("the kernel takes it")?;
     }
+    Ok(())
+}
+
+/// Each address holds no more than its fair share.
+fn caller(number: usize) -> Ipv4Addr {
+    Ipv4Addr::new(127, 2, 0, 1 + (number / FAIR_SHARE) as u8)
+}
+
+fn allow_many_sockets() {
+    assert!(moorline_process::raise_descriptor_limit() > 4 * LIMIT as u64 + 100, "raise the hard limit of ulimit -n");
 }
 
 async fn assert_both_arrive(ends: &mut Ends) {
@@ -113,30 +140,47 @@ async fn assert_both_arrive(ends: &mut Ends) {
 
 #[tokio::test]
 #[ignore = "needs the lab: make test"]
-async fn connections_that_are_stalled_both_ways_fit_the_memory_limit_and_leave_room_for_a_healthy_caller() {
-    assert!(moorline_process::raise_descriptor_limit() > 4 * LIMIT as u64 + 100, "raise the hard limit of ulimit -n");
+async fn at_its_limit_a_sidecar_resets_one_more_caller_and_outlives_a_stall_of_all_the_others() {
+    allow_many_sockets();
     let consul = Consul::start();
-    let scene = Scene::new(&consul).await;
+    let mut scene = Scene::new(&consul).await;
 
-    let mut stalled = Vec::new();
+    let mut connections = Vec::new();
     for number in 0..LIMIT - 1 {
-        let caller = Ipv4Addr::new(127, 2, 0, 1 + (number / FAIR_SHARE) as u8);
-        for mut ends in [scene.inbound(caller).await, scene.outbound().await] {
-            write_both_ways(&mut ends).await;
-            stalled.push(ends);
-        }
+        connections.push(scene.inbound(caller(number)).await);
+        connections.push(scene.outbound().await);
     }
-
-    // These stall too, until their ends read.
-    let mut healthy = [scene.inbound(Ipv4Addr::new(127, 2, 1, 1)).await, scene.outbound().await];
-    for ends in &mut healthy {
-        write_both_ways(ends).await;
-        assert_both_arrive(ends).await;
-    }
-    let peak = scene.sidecar.process.peak_memory();
-    println!("with {} stalled connections the sidecar peaks at {peak} MiB", stalled.len());
-    assert!(peak < MEMORY_LIMIT);
-
+    let last = scene.assert_serves_both_ways().await;
     let mut one_too_many = scene.dial(Ipv4Addr::new(127, 2, 1, 2)).await.unwrap();
     assert_eq!(one_too_many.read(&mut [0]).await.unwrap_err().kind(), ErrorKind::ConnectionReset);
+    drop(last);
+
+    for ends in &mut connections {
+        // The sidecar may have to reset it.
+        let _ = write_both_ways(ends).await;
+    }
+    scene.assert_serves_both_ways().await;
+}
+
+#[tokio::test]
+#[ignore = "needs the lab: make test"]
+async fn callers_that_do_not_read_their_replies_cost_an_idle_connection_nothing() {
+    allow_many_sockets();
+    let consul = Consul::start();
+    let mut scene = Scene::new(&consul).await;
+    let mut idle = scene.assert_serves_both_ways().await;
+
+    let mut deaf_callers = Vec::new();
+    let mut replies = JoinSet::new();
+    for number in 0..2500 {
+        let [deaf_caller, mut app] = scene.inbound(caller(number)).await;
+        deaf_callers.push(deaf_caller);
+        replies.spawn(async move { tokio::io::copy(&mut tokio::io::repeat(7), &mut app).await });
+    }
+
+    scene.assert_serves_both_ways().await;
+    for ends in &mut idle {
+        write_both_ways(ends).await.unwrap();
+        assert_both_arrive(ends).await;
+    }
 }

@@ -4,6 +4,7 @@
 
 mod app;
 mod calls;
+mod cgroup;
 mod consul;
 mod front;
 mod kube;
@@ -17,6 +18,7 @@ mod wait;
 
 pub use app::{App, service};
 pub use calls::{call, connect, echo, finish, get, http_get};
+pub use cgroup::MemoryLimit;
 pub use consul::{Consul, ROOT_TOKEN, acl_settings, consul_is_at_least, their_proxy};
 pub use front::Front;
 pub use kube::{Cluster, Namespace, condition, variables_of};

@@ -86,7 +86,8 @@ impl Process {
         let log = NamedTempFile::new().expect("a temporary file");
         let stream = || log.as_file().try_clone().expect("a file can be shared");
         let child = command.stdin(Stdio::null()).stdout(stream()).stderr(stream()).spawn().expect("the program starts");
-        Self { child, log, name: command.get_program().to_string_lossy().into(), command: copy_of(command) }
+        let copy = with_arguments_and_variables_of(command, Command::new(command.get_program()));
+        Self { child, log, name: command.get_program().to_string_lossy().into(), command: copy }
     }
 
     pub fn kill(&mut self) {
@@ -98,6 +99,14 @@ impl Process {
     pub fn restart(&mut self) {
         self.kill();
         *self = Self::start(&mut self.command);
+    }
+
+    /// Restarts the program as the last arguments of `wrapper`, which must `exec` it.
+    pub(crate) fn restart_through(&mut self, wrapper: &[&str]) {
+        let mut wrapped = Command::new(wrapper[0]);
+        wrapped.args(&wrapper[1..]).arg(self.command.get_program());
+        self.command = with_arguments_and_variables_of(&self.command, wrapped);
+        self.restart();
     }
 
     /// How many connections the program has open to a port.
@@ -146,8 +155,7 @@ impl Process {
     }
 }
 
-fn copy_of(command: &Command) -> Command {
-    let mut copy = Command::new(command.get_program());
+fn with_arguments_and_variables_of(command: &Command, mut copy: Command) -> Command {
     copy.args(command.get_args());
     for (name, value) in command.get_envs() {
         match value {

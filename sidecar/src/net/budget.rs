@@ -2,7 +2,7 @@
 //!
 //! Reading a large batch is fast, but the sidecar has to keep what the receiver does not take at once. So only a few
 //! connections may have such a batch under way. The others read one TLS record at a time, and only when the kernel has
-//! room for it, which leaves nothing to keep.
+//! room for it, which leaves nothing to keep. All connections do so while the kernel's buffers press on the memory limit.
 
 use std::{
     io::{self, ErrorKind},
@@ -17,7 +17,10 @@ use tokio::{
     sync::{Semaphore, SemaphorePermit},
 };
 
-use super::tls_stream::{BATCH, RECORD};
+use super::{
+    cgroup::Pressure,
+    tls_stream::{BATCH, RECORD},
+};
 
 /// The batches that all connections together may have under way. They take 16 MiB at most.
 static BATCHES: Semaphore = Semaphore::const_new(128);
@@ -36,8 +39,13 @@ pub struct Share {
 
 impl Share {
     /// Gives how many bytes may be read for `receiver`. That holds until [`Self::release`].
-    pub fn poll_reserve(&mut self, context: &mut Context<'_>, receiver: &TcpStream) -> Poll<io::Result<usize>> {
-        self.batch = BATCHES.try_acquire().ok();
+    pub fn poll_reserve(
+        &mut self,
+        context: &mut Context<'_>,
+        receiver: &TcpStream,
+        pressure: Pressure,
+    ) -> Poll<io::Result<usize>> {
+        self.batch = if pressure == Pressure::Low { BATCHES.try_acquire().ok() } else { None };
         let is_spent = self.batch.is_none();
         if is_spent != self.has_short_queue {
             self.has_short_queue = is_spent;
@@ -56,20 +64,32 @@ impl Share {
     }
 }
 
+/// Whether the kernel holds bytes for which the socket's other end has no room.
+pub fn has_unsent(socket: &TcpStream) -> bool {
+    // With a mark of one byte, a socket is writable only when it has sent everything.
+    let options = SockRef::from(socket);
+    let Ok(usual_mark) = options.tcp_notsent_lowat() else { return false };
+    let _ = options.set_tcp_notsent_lowat(1);
+    let has_unsent = check_room(socket).is_err();
+    let _ = options.set_tcp_notsent_lowat(usual_mark);
+    has_unsent
+}
+
 /// tokio takes a socket for writable until a write fails, so the kernel is asked.
 fn poll_room(context: &mut Context<'_>, socket: &TcpStream) -> Poll<io::Result<()>> {
-    let ask_the_kernel = || {
-        let no_wait = Timespec::default();
-        match event::poll(&mut [PollFd::new(socket, PollFlags::OUT)], Some(&no_wait))? {
-            0 => Err(io::Error::from(ErrorKind::WouldBlock)),
-            _ => Ok(()),
-        }
-    };
     loop {
         ready!(socket.poll_write_ready(context))?;
-        match socket.try_io(Interest::WRITABLE, ask_the_kernel) {
+        match socket.try_io(Interest::WRITABLE, || check_room(socket)) {
             Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
             outcome => return Poll::Ready(outcome),
         }
+    }
+}
+
+fn check_room(socket: &TcpStream) -> io::Result<()> {
+    let no_wait = Timespec::default();
+    match event::poll(&mut [PollFd::new(socket, PollFlags::OUT)], Some(&no_wait))? {
+        0 => Err(ErrorKind::WouldBlock.into()),
+        _ => Ok(()),
     }
 }

@@ -19,10 +19,12 @@ use tokio::{
 };
 
 use super::{
-    budget::Share,
+    budget::{self, Share},
+    cgroup::Pressure,
+    memory_guard::{GUARD, MemoryGuard, Verdict},
     tls_stream::{self, Side, TlsStream},
 };
-use crate::metrics::Meter;
+use crate::metrics::{Failure, METRICS, Peer};
 
 thread_local! {
     static SCRATCH: RefCell<Vec<u8>> = RefCell::new(vec![0; tls_stream::BATCH]);
@@ -58,18 +60,40 @@ impl<S: Side> Remote for TlsStream<S> {
 }
 
 /// Ends when both directions have. The end of one is passed on as a half-close.
-pub async fn both_ways(app: &mut TcpStream, peer: &mut impl Remote, meter: Meter) {
+pub fn both_ways(app: &mut TcpStream, remote: &mut impl Remote, peer: Peer<'_>) -> impl Future<Output = ()> {
+    both_ways_under(&GUARD, app, remote, peer)
+}
+
+async fn both_ways_under(guard: &MemoryGuard, app: &mut TcpStream, remote: &mut impl Remote, peer: Peer<'_>) {
+    let meter = METRICS.opened(peer);
+    let mut place = guard.place();
     let mut outward = Direction::counting(&meter.sent);
     let mut inward = Direction::counting(&meter.received);
     let outcome = poll_fn(|context| {
-        let sent = outward.poll(context, Pin::new(&mut *app), Pin::new(&mut *peer), inward.has_met_reset)?;
-        let received = inward.poll(context, Pin::new(&mut *peer), Pin::new(&mut *app), outward.has_met_reset)?;
+        let is_stalled = || budget::has_unsent(app) || budget::has_unsent(remote.socket());
+        if ready!(place.poll_verdict(context, is_stalled)) == Verdict::Reset {
+            METRICS.failed(peer, Failure::Limit);
+            tracing::warn!(
+                peer = peer.name(),
+                "reset a connection whose receiver does not read, as memory is short; raise sidecar-proxy-memory-limit to keep more"
+            );
+            return Poll::Ready(Err(ErrorKind::OutOfMemory.into()));
+        }
+
+        let pressure = guard.pressure();
+        let sent =
+            outward.poll(context, Pin::new(&mut *app), Pin::new(&mut *remote), inward.has_met_reset, pressure)?;
+        let received =
+            inward.poll(context, Pin::new(&mut *remote), Pin::new(&mut *app), outward.has_met_reset, pressure)?;
+        if outward.has_progressed || inward.has_progressed {
+            place.note_progress(context);
+        }
         if sent.is_ready() && received.is_ready() { Poll::Ready(io::Result::Ok(())) } else { Poll::Pending }
     });
     if let Err(error) = outcome.await {
         tracing::debug!(%error, "a connection broke");
         reset(app);
-        reset(peer.socket());
+        reset(remote.socket());
     }
 }
 
@@ -85,6 +109,8 @@ struct Direction {
     has_written: bool,
     /// Linux reports a reset once. If a write here took it, the other direction reads what looks like an orderly end.
     has_met_reset: bool,
+    /// Whether the last poll has read anything.
+    has_progressed: bool,
     state: State,
 }
 
@@ -108,6 +134,7 @@ impl Direction {
             share: Share::default(),
             has_written: false,
             has_met_reset: false,
+            has_progressed: false,
             state: State::Copying,
         }
     }
@@ -118,9 +145,11 @@ impl Direction {
         from: Pin<&mut impl Remote>,
         mut to: Pin<&mut impl Remote>,
         is_reader_reset: bool,
+        pressure: Pressure,
     ) -> Poll<io::Result<()>> {
+        self.has_progressed = false;
         if let State::Copying = self.state {
-            let copied = ready!(self.copy(context, from, to.as_mut(), is_reader_reset));
+            let copied = ready!(self.copy(context, from, to.as_mut(), is_reader_reset, pressure));
             self.unwritten = Bytes::new();
             self.share.release();
             self.has_met_reset = is_reset(&copied);
@@ -150,6 +179,7 @@ impl Direction {
         mut from: Pin<&mut R>,
         mut to: Pin<&mut impl Remote>,
         is_reader_reset: bool,
+        pressure: Pressure,
     ) -> Poll<io::Result<ReaderEnd>> {
         // A socket that just ends has ended in order, unless the other direction has taken its reset.
         let end_of_socket =
@@ -162,7 +192,7 @@ impl Direction {
                     self.has_written = false;
                     self.share.release();
                 }
-                let allowed = ready!(self.share.poll_reserve(context, to.socket()))?;
+                let allowed = ready!(self.share.poll_reserve(context, to.socket(), pressure))?;
                 let mut buffer = ReadBuf::new(&mut scratch[..allowed]);
                 match from.as_mut().poll_read(context, &mut buffer) {
                     Poll::Pending => {
@@ -190,6 +220,7 @@ impl Direction {
                 };
                 self.unwritten = Bytes::copy_from_slice(&read[written..]);
                 self.has_written = true;
+                self.has_progressed = true;
             }
         })
     }
@@ -200,10 +231,32 @@ mod tests {
     use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 
     use super::*;
-    use crate::{
-        metrics::{METRICS, Peer},
-        net::tls_stream::tests::sockets,
-    };
+    use crate::net::{cgroup::tests::FakeCgroup, tls_stream::tests::sockets};
+
+    #[tokio::test]
+    async fn near_the_memory_limit_a_stalled_connection_is_reset_and_an_idle_one_goes_on() -> anyhow::Result<()> {
+        let fake = FakeCgroup::new();
+        let guard: &'static MemoryGuard = Box::leak(MemoryGuard::new(Some(fake.cgroup())).into());
+        tokio::spawn(guard.run());
+        let relayed = async || {
+            let (app, mut near) = sockets().await?;
+            let (mut far, caller) = sockets().await?;
+            tokio::spawn(async move { both_ways_under(guard, &mut near, &mut far, Peer::STRANGER).await });
+            anyhow::Ok((app, caller))
+        };
+        let (mut idle_app, mut idle_caller) = relayed().await?;
+        idle_app.write_u8(1).await?;
+        idle_caller.read_u8().await?;
+
+        let (mut app, mut deaf_caller) = relayed().await?;
+        fake.set_mebibytes(8, 0, 110);
+        assert!(tokio::io::copy(&mut tokio::io::repeat(0), &mut app).await.is_err());
+        assert!(is_reset(&deaf_caller.read_to_end(&mut Vec::new()).await));
+
+        idle_app.write_u8(2).await?;
+        assert_eq!(idle_caller.read_u8().await?, 2);
+        Ok(())
+    }
 
     #[tokio::test]
     async fn a_reset_that_a_write_meets_first_still_reaches_the_app() -> anyhow::Result<()> {
@@ -214,7 +267,7 @@ mod tests {
         reset(&peer);
         drop(peer);
         tokio::try_join!(near.readable(), far.ready(Interest::ERROR))?;
-        both_ways(&mut near, &mut far, METRICS.opened(Peer::STRANGER)).await;
+        both_ways(&mut near, &mut far, Peer::STRANGER).await;
         drop(near);
         assert!(is_reset(&app.read_to_end(&mut Vec::new()).await));
         Ok(())

@@ -184,8 +184,8 @@ async fn accept_calls<F>(
 async fn carry(mut app: TcpStream, upstream: &str, connection: anyhow::Result<Connection>) {
     let peer = Peer::Upstream(upstream);
     match connection {
-        Ok(Connection::Mesh(mut stream)) => relay::both_ways(&mut app, &mut *stream, METRICS.opened(peer)).await,
-        Ok(Connection::Plaintext(mut stream)) => relay::both_ways(&mut app, &mut stream, METRICS.opened(peer)).await,
+        Ok(Connection::Mesh(mut stream)) => relay::both_ways(&mut app, &mut *stream, peer).await,
+        Ok(Connection::Plaintext(mut stream)) => relay::both_ways(&mut app, &mut stream, peer).await,
         Err(error) => refuse(&app, upstream, &error),
     }
 }

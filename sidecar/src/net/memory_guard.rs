@@ -1,0 +1,199 @@
+//! Keeps stalled connections from getting the sidecar killed for memory.
+//!
+//! The kernel buffers 100 KiB and more for each receiver that does not read, and no setting makes that small enough for
+//! thousands of them. So when the limit is near, the connections that have stalled for longest are reset.
+//!
+//! Only a connection's own task can look at its sockets. Connections therefore stand in a queue by their last progress,
+//! and the guard asks those at its front. Until they have answered, the others pause, so that buffers grow no further.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::{LazyLock, Mutex, MutexGuard, PoisonError},
+    task::{Context, Poll, Waker},
+    time::{Duration, Instant},
+};
+
+use super::cgroup::{Cgroup, Pressure};
+
+pub static GUARD: LazyLock<MemoryGuard> = LazyLock::new(|| MemoryGuard::new(Cgroup::own()));
+
+/// While bytes move, the cgroup is read this often. Loopback brings about 10 MiB in that time.
+const BUSY_PERIOD: Duration = Duration::from_millis(5);
+/// A sender can still fill the buffers of a connection that has stalled, which wakes nobody.
+const IDLE_PERIOD: Duration = Duration::from_millis(250);
+/// Each reading that is critical asks this many more connections, and each of those reads again.
+const ASKED_AT_ONCE: usize = 2;
+
+pub struct MemoryGuard {
+    cgroup: Option<Cgroup>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    pressure: Pressure,
+    read_at: Option<Instant>,
+    last_number: u64,
+    /// The lowest number is the connection that has made no progress for longest.
+    queue: BTreeMap<u64, Waker>,
+    /// These have left the queue, and have yet to answer.
+    asked: BTreeSet<u64>,
+}
+
+impl MemoryGuard {
+    pub(super) fn new(cgroup: Option<Cgroup>) -> Self {
+        Self { cgroup, state: Mutex::default() }
+    }
+
+    pub async fn run(&self) {
+        loop {
+            tokio::time::sleep(IDLE_PERIOD).await;
+            self.check(&mut self.state());
+        }
+    }
+
+    pub(super) fn pressure(&self) -> Pressure {
+        self.state().pressure
+    }
+
+    pub(super) fn place(&self) -> Place<'_> {
+        Place { guard: self, number: None }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Reads the cgroup, and asks the front of the queue if memory must be freed.
+    fn check(&self, state: &mut State) {
+        state.pressure = self.cgroup.as_ref().map_or(Pressure::Low, Cgroup::pressure);
+        state.read_at = Some(Instant::now());
+        if state.pressure < Pressure::Critical {
+            return;
+        }
+        for _ in 0..ASKED_AT_ONCE {
+            if let Some((number, waker)) = state.queue.pop_first() {
+                state.asked.insert(number);
+                waker.wake();
+            }
+        }
+    }
+}
+
+/// One connection's place in the queue.
+pub(super) struct Place<'a> {
+    guard: &'a MemoryGuard,
+    /// This is `None` while the kernel is known to hold nothing for the connection.
+    number: Option<u64>,
+}
+
+#[derive(Debug, PartialEq)]
+pub(super) enum Verdict {
+    GoOn,
+    Reset,
+}
+
+impl Place<'_> {
+    /// This is called before the connection copies anything. `is_stalled` says whether a receiver has left bytes waiting.
+    pub fn poll_verdict(&mut self, context: &mut Context<'_>, is_stalled: impl FnOnce() -> bool) -> Poll<Verdict> {
+        let mut state = self.guard.state();
+        if let Some(number) = self.number
+            && state.asked.remove(&number)
+        {
+            // Those that were asked before may have freed enough.
+            self.guard.check(&mut state);
+            if state.pressure < Pressure::Critical {
+                state.queue.insert(number, context.waker().clone());
+            } else if is_stalled() {
+                return Poll::Ready(Verdict::Reset);
+            } else {
+                self.number = None;
+            }
+        }
+        if state.asked.is_empty() {
+            return Poll::Ready(Verdict::GoOn);
+        }
+        // Those that are asked have been woken, so they run before this task runs again.
+        context.waker().wake_by_ref();
+        Poll::Pending
+    }
+
+    /// Moves the connection to the back of the queue.
+    pub fn note_progress(&mut self, context: &Context<'_>) {
+        let mut state = self.guard.state();
+        self.leave(&mut state);
+        state.last_number += 1;
+        let number = state.last_number;
+        state.queue.insert(number, context.waker().clone());
+        self.number = Some(number);
+
+        if state.read_at.is_none_or(|read_at| read_at.elapsed() >= BUSY_PERIOD) {
+            self.guard.check(&mut state);
+        }
+    }
+
+    fn leave(&mut self, state: &mut State) {
+        if let Some(number) = self.number.take() {
+            state.queue.remove(&number);
+            state.asked.remove(&number);
+        }
+    }
+}
+
+impl Drop for Place<'_> {
+    fn drop(&mut self) {
+        self.leave(&mut self.guard.state());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::net::cgroup::tests::FakeCgroup;
+
+    fn verdict(place: &mut Place<'_>, is_stalled: bool) -> Poll<Verdict> {
+        place.poll_verdict(&mut Context::from_waker(Waker::noop()), || is_stalled)
+    }
+
+    fn after_progress(guard: &MemoryGuard) -> Place<'_> {
+        let mut place = guard.place();
+        place.note_progress(&Context::from_waker(Waker::noop()));
+        place
+    }
+
+    fn run_short(fake: &FakeCgroup, guard: &MemoryGuard) {
+        fake.set_mebibytes(8, 0, 110);
+        guard.check(&mut guard.state());
+    }
+
+    #[test]
+    fn the_longest_stall_is_reset_first_and_no_more_than_is_needed() {
+        let fake = FakeCgroup::new();
+        let guard = MemoryGuard::new(Some(fake.cgroup()));
+        let [mut slow, mut oldest, mut next] = [(); 3].map(|()| after_progress(&guard));
+        slow.note_progress(&Context::from_waker(Waker::noop()));
+
+        run_short(&fake, &guard);
+        assert_eq!(verdict(&mut slow, true), Poll::Pending);
+        assert_eq!(verdict(&mut oldest, true), Poll::Ready(Verdict::Reset));
+        drop(oldest);
+
+        fake.set_mebibytes(8, 0, 80);
+        assert_ne!(verdict(&mut next, true), Poll::Ready(Verdict::Reset));
+        assert_eq!(verdict(&mut slow, true), Poll::Ready(Verdict::GoOn));
+
+        run_short(&fake, &guard);
+        assert_eq!(verdict(&mut next, true), Poll::Ready(Verdict::Reset));
+    }
+
+    #[test]
+    fn an_idle_connection_is_spared_and_one_that_ends_holds_nobody_up() {
+        let fake = FakeCgroup::new();
+        let guard = MemoryGuard::new(Some(fake.cgroup()));
+        let [ended, mut idle] = [(); 2].map(|()| after_progress(&guard));
+
+        run_short(&fake, &guard);
+        drop(ended);
+        assert_eq!(verdict(&mut idle, false), Poll::Ready(Verdict::GoOn));
+    }
+}
