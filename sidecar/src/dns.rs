@@ -12,6 +12,7 @@ use moorline_model::contract::injected_pod::DNS_PORT;
 use name_server::{MAX_DATAGRAM, read_message, write_message};
 pub use resolver::Resolver;
 use resolver::Transport;
+use simple_dns::{Packet, QTYPE};
 use tokio::{
     net::{TcpStream, UdpSocket},
     sync::Semaphore,
@@ -60,9 +61,21 @@ async fn serve_udp(resolver: Arc<Resolver>, socket: Arc<UdpSocket>) {
 /// Serves a connection that the app has dialled to its name server, as it does after a truncated answer.
 pub async fn serve_tcp(resolver: &Resolver, mut app: TcpStream) {
     while let Ok(Ok(query)) = timeout(IDLE, read_message(&mut app)).await {
+        if is_zone_transfer(&query) {
+            if let Err(error) = resolver.name_server.hand_over(&query, &mut app).await {
+                tracing::debug!(%error, "the name server did not answer");
+            }
+            return;
+        }
         let Some(answer) = resolver.answer(&query, Transport::Tcp).await else { return };
         if !matches!(timeout(IDLE, write_message(&mut app, &answer)).await, Ok(Ok(()))) {
             return;
         }
     }
+}
+
+/// A zone transfer is the one query that has many answers.
+fn is_zone_transfer(query: &[u8]) -> bool {
+    let Ok(query) = Packet::parse(query) else { return false };
+    query.questions.iter().any(|question| matches!(question.qtype, QTYPE::AXFR | QTYPE::IXFR))
 }

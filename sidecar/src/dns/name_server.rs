@@ -17,6 +17,11 @@ use tokio::{
     time::timeout,
 };
 
+use crate::{
+    metrics::{NO_SERVICE, Peer},
+    net::relay,
+};
+
 /// This is the largest size that resolvers commonly offer through EDNS.
 pub(super) const MAX_DATAGRAM: usize = 4096;
 
@@ -58,6 +63,14 @@ impl NameServer {
             read_message(&mut stream).await
         };
         timeout(TIMEOUT, exchange).await?
+    }
+
+    /// Sends `query`, and from then on carries all bytes between the app and the name server as they come.
+    pub async fn hand_over(&self, query: &[u8], app: &mut TcpStream) -> io::Result<()> {
+        let mut stream = timeout(TIMEOUT, TcpStream::connect(self.address)).await??;
+        write_message(&mut stream, query).await?;
+        relay::both_ways(app, &mut stream, Peer::Upstream(NO_SERVICE)).await;
+        Ok(())
     }
 
     fn take_idle(&self) -> Option<UdpSocket> {
@@ -106,6 +119,22 @@ pub(super) async fn write_message(stream: &mut TcpStream, message: &[u8]) -> io:
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test]
+    async fn after_a_hand_over_the_app_gets_every_answer() -> anyhow::Result<()> {
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
+        let name_server = NameServer::at(listener.local_addr()?);
+        let (mut app, mut accepted) = crate::net::tls_stream::tests::sockets().await?;
+        tokio::spawn(async move { name_server.hand_over(b"query", &mut accepted).await });
+
+        let (mut server, _) = listener.accept().await?;
+        assert_eq!(read_message(&mut server).await?, b"query");
+        for answer in [b"one", b"two"] {
+            write_message(&mut server, answer).await?;
+            assert_eq!(read_message(&mut app).await?, answer);
+        }
+        Ok(())
+    }
 
     #[tokio::test]
     async fn queries_in_turn_share_a_few_ports_and_each_gets_its_own_answer() {

@@ -37,7 +37,7 @@ pub enum Transport {
 pub struct Resolver {
     discovery: Discovery,
     domain: String,
-    name_server: NameServer,
+    pub(super) name_server: NameServer,
 }
 
 /// What an answer says of one instance.
@@ -187,7 +187,10 @@ fn addresses_of(instances: &[Instance]) -> Vec<IpAddr> {
 }
 
 fn address_records(name: &Name<'static>, kind: TYPE, addresses: impl IntoIterator<Item = IpAddr>) -> Records {
-    let is_asked_for = |address: &IpAddr| kind == if address.is_ipv4() { TYPE::A } else { TYPE::AAAA };
+    let is_asked_for = |address: &IpAddr| match address {
+        IpAddr::V4(_) => kind == TYPE::A,
+        IpAddr::V6(_) => kind == TYPE::AAAA,
+    };
     let answers = addresses.into_iter().filter(is_asked_for).map(|address| address_record(name, address));
     Records { answers: answers.collect(), additional: Vec::new() }
 }
