@@ -2,8 +2,8 @@
 
 mod app_client;
 pub(crate) mod hooks;
-
 pub(crate) mod lifecycle;
+pub mod location;
 pub(crate) mod probes;
 pub(crate) mod scrape;
 pub(crate) mod server;
