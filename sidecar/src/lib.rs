@@ -19,6 +19,9 @@ mod tasks;
 
 use moorline_process::block_on;
 
+// These two parse what a peer sends, and `make fuzz` reaches them here.
+pub use self::{admin::location, net::tls_stream};
+
 /// Runs the sidecar until it gets SIGTERM.
 ///
 /// This is not `async`, because much of the sidecar's code would be compiled a second time if `main` awaited it.

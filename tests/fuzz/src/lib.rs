@@ -1,6 +1,9 @@
 //! The fuzz targets. Each takes any bytes, and panics if a parser does, or breaks a promise. JSON and protobuf are left
 //! to the libraries that parse them.
 
+mod locations;
+mod records;
+
 use moorline::input::{self, Source};
 use moorline_model::{
     checks::{assess, keys as key_checks},
@@ -27,6 +30,8 @@ pub fn target(name: &str) -> Option<fn(&[u8])> {
         "manifests" => Some(manifests),
         "annotations" => Some(annotations),
         "names" => Some(names),
+        "locations" => Some(locations::follow),
+        "records" => Some(records::deliver),
         _ => None,
     }
 }
