@@ -1,5 +1,9 @@
 {{- /* caBundle is left out: the server publishes it, and an upgrade then has nothing to reset. */}}
 {{- $inject := .Values.connectInject }}
+{{- /* CEL: every term of a pod's required node affinity names Windows. */}}
+{{- $terms := "object.spec.?affinity.?nodeAffinity.?requiredDuringSchedulingIgnoredDuringExecution.?nodeSelectorTerms.orValue([])" }}
+{{- $isWindows := "e.key in ['kubernetes.io/os', 'beta.kubernetes.io/os'] && e.operator == 'In' && e.values == ['windows']" }}
+{{- $needsWindows := printf "size(%s) > 0 && %s.all(t, t.?matchExpressions.orValue([]).exists(e, %s))" $terms $terms $isWindows }}
 {{- /* CEL: a pod that is injected only if it asks. */}}
 {{- $mustAsk := "object.spec.?hostNetwork.orValue(false) || object.spec.?os.?name.orValue('') == 'windows' || object.spec.?nodeSelector[?'kubernetes.io/os'].orValue('') == 'windows' || object.spec.?nodeSelector[?'beta.kubernetes.io/os'].orValue('') == 'windows'" }}
 {{- /* Two releases with one cluster id take each other's entries in Consul for their own, and remove them. */}}
@@ -52,7 +56,7 @@ webhooks:
           {{- end }}
           {{- if $inject.enabled }}
           || !(object.metadata.?annotations[?'consul.hashicorp.com/connect-inject']
-          .orValue({{ ternary (printf "(%s) ? 'false' : 'true'" $mustAsk) "'false'" $inject.default }})
+          .orValue({{ ternary (printf "(%s || %s) ? 'false' : 'true'" $mustAsk $needsWindows) "'false'" $inject.default }})
           in ['0', 'f', 'F', 'false', 'False', 'FALSE'])
           {{- end }}
 {{- if $inject.warnOnApply }}

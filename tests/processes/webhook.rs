@@ -108,9 +108,21 @@ fn an_outage_blocks_only_the_pods_that_would_be_injected() {
         assert!(is_admitted(&labelled("app", "consul")));
         assert_eq!(is_admitted(&unannotated), !by_default);
         let selector = json!({"kubernetes.io/os": "windows"});
-        for (field, value) in
-            [("hostNetwork", json!(true)), ("os", json!({"name": "windows"})), ("nodeSelector", selector)]
-        {
+        let affinity = |systems: &[&str]| {
+            let term =
+                |os| json!({"matchExpressions": [{"key": "kubernetes.io/os", "operator": "In", "values": [os]}]});
+            let required = json!({"nodeSelectorTerms": systems.iter().map(term).collect::<Value>()});
+            json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}})
+        };
+        let mut on_either_system = unannotated.clone();
+        on_either_system["spec"]["affinity"] = affinity(&["windows", "linux"]);
+        assert_eq!(is_admitted(&on_either_system), !by_default);
+        for (field, value) in [
+            ("hostNetwork", json!(true)),
+            ("os", json!({"name": "windows"})),
+            ("nodeSelector", selector),
+            ("affinity", affinity(&["windows"])),
+        ] {
             let mut pod = unannotated.clone();
             pod["spec"][field] = value;
             assert!(is_admitted(&pod), "{field}");
