@@ -18,6 +18,24 @@ fn a_second_release_is_refused_unless_it_has_a_cluster_id_of_its_own() {
 
 #[test]
 #[ignore = "needs the lab: make test"]
+fn an_upgrade_may_not_take_the_cluster_id_of_another_release() {
+    let metadata = json!({"name": "moorline-east", "labels": {"app.kubernetes.io/name": "moorline"},
+        "annotations": {"moorline.dev/cluster-id": "east"}});
+    let path = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations";
+    CLUSTER.send("POST", path, &json!({"metadata": metadata})).unwrap();
+
+    let upgrade = |values: &str| {
+        let mut helm = CLUSTER.command("helm");
+        helm.args(["upgrade", "moorline", "./helm", "-n", "moorline", "--reuse-values", "--dry-run=server"]);
+        output(helm.args(["--set", values]), "")
+    };
+    assert_has(&upgrade("clusterId=east").printed, &["already installed", "moorline-east"]);
+    assert_eq!(upgrade("clusterId=west").code, 0);
+    CLUSTER.send("DELETE", &format!("{path}/moorline-east"), &json!({})).unwrap();
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
 fn check_finds_a_cilium_that_hides_cluster_ips() {
     let side = Side::meshed("cilium");
     side.apply(&[side.app("behind-cilium").deployment(0)]);
