@@ -16,13 +16,13 @@ fn play_plugin(stage: &Stage, release: &str) {
 }
 
 /// The pod as a chart with these `connectInject.cni` values would inject it.
-fn injected_for_the_plugin(name: &str, cni: Value) -> Value {
+fn injected_for_the_plugin(app: &App, cni: Value) -> Value {
     let file = tempfile::NamedTempFile::new().expect("a file");
     let values = json!({"consul": {"address": "http://consul.default.svc:8500"}, "connectInject": {"cni": cni}});
     std::fs::write(&file, values.to_string()).expect("it is writable");
     let mut inject = binary("moorline");
     inject.args(["inject", "-", "--values"]).arg(file.path());
-    let Output { code, printed } = output(&mut inject, &App::worker(name).pod(name).to_string());
+    let Output { code, printed } = output(&mut inject, &app.pod(&app.name).to_string());
     assert_eq!(code, 0, "{printed}");
     serde_saphyr::from_str(&printed).expect("a pod")
 }
@@ -82,7 +82,7 @@ fn a_pod_starts_only_when_the_plugins_rules_are_seen_to_work_in_each_family() {
     let both_families = json!({"enabled": true, "dualStack": true});
 
     // The mark of an earlier sandbox, on a node that has lost the plugin.
-    let mut marked = injected_for_the_plugin("marked", both_families.clone());
+    let mut marked = injected_for_the_plugin(&App::worker("marked"), both_families.clone());
     marked["metadata"]["annotations"][key("transparent-proxy-status")] = "complete".into();
     stage.create(&marked);
     assert_has(
@@ -96,15 +96,20 @@ fn a_pod_starts_only_when_the_plugins_rules_are_seen_to_work_in_each_family() {
 
     // This release cannot mark the pod, and redirects IPv4 alone.
     play_plugin(&stage, "1.2");
-    stage.create(&injected_for_the_plugin("half", both_families.clone()));
+    stage.create(&injected_for_the_plugin(&App::worker("half"), both_families.clone()));
     assert_has(
         &stage.await_termination_message_of("half", CHECK),
         &["IPv6", "connectInject.cni.dualStack=true", "1.9"],
     );
 
     play_plugin(&stage, "1.9");
-    for name in ["whole", "whole-caller"] {
-        stage.create(&injected_for_the_plugin(name, both_families.clone()));
+    // No sidecar runs yet, so this call arrives only if the plugin's rules leave its user out.
+    let command = json!(["timeout", "5", "wget", "-qO-", "http://consul.default.svc:8500/v1/status/leader"]);
+    let early =
+        json!({"name": "early", "image": "busybox:lab", "command": command, "securityContext": {"runAsUser": 5998}});
+    let caller = App::worker("whole-caller").with_spec("initContainers", json!([early]));
+    for app in [App::worker("whole"), caller.annotated("moorline.dev/before-mesh", "early")] {
+        stage.create(&injected_for_the_plugin(&app, both_families.clone()));
     }
     stage.await_ready("whole", 1);
     stage.await_ready("whole-caller", 1);
