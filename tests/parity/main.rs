@@ -70,8 +70,6 @@ impl std::ops::Deref for Side {
 
 impl Drop for Side {
     fn drop(&mut self) {
-        if !std::thread::panicking() {
-            let _ = self.cluster.send("DELETE", &format!("/api/v1/namespaces/{}", self.name), &json!({}));
-        }
+        self.delete_unless_failed();
     }
 }

@@ -89,8 +89,6 @@ impl std::ops::Deref for Stage {
 
 impl Drop for Stage {
     fn drop(&mut self) {
-        if !std::thread::panicking() {
-            let _ = self.cluster.send("DELETE", &format!("/api/v1/namespaces/{}", self.name), &json!({}));
-        }
+        self.delete_unless_failed();
     }
 }

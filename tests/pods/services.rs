@@ -1,23 +1,9 @@
 //! The fields of a Service, which a sidecar honours as kube-proxy does.
 
-use std::collections::BTreeSet;
-
 use moorline_tests::*;
 use serde_json::{Value, json};
 
 use crate::{Stage, hello, ignored_service};
-
-/// The pods that answer a dozen calls. A call that fails gives an empty set.
-fn who_answers(stage: &Stage, caller: &str, url: &str) -> BTreeSet<String> {
-    let calls = format!("for i in $(seq 12); do timeout 5 wget -qO- {url} || exit 1; done");
-    let answers = stage.exec(caller, &calls).unwrap_or_default();
-    answers.lines().map(|line| line.split(' ').nth(2).unwrap().to_owned()).collect()
-}
-
-#[track_caller]
-fn await_answers(stage: &Stage, caller: &str, url: &str, pods: &[&str]) {
-    soon(&format!("just {pods:?} answer {url}"), || who_answers(stage, caller, url).iter().eq(pods));
-}
 
 fn without_selector(name: &str) -> Value {
     let mut service = service(name, "");
@@ -48,11 +34,11 @@ fn affinity_node_ports_and_external_addresses_lead_into_the_mesh() {
     // These pods refuse plaintext, so an answer shows that the call went through the mesh.
     let node_port = &stage.get("services/till")["spec"]["ports"][0]["nodePort"];
     for url in ["http://till", "http://192.0.2.7", &format!("http://10.10.0.1:{node_port}")] {
-        await_answers(&stage, "shopper", url, &["till-0", "till-1"]);
+        stage.await_answers("shopper", url, &["till-0", "till-1"]);
     }
-    assert_eq!(who_answers(&stage, "shopper", "http://till-other").len(), 1);
+    assert_eq!(stage.who_answers("shopper", "http://till-other").len(), 1);
     stage.patch("services/till", &json!({"spec": {"sessionAffinity": "ClientIP"}}));
-    soon("the registered port sticks too", || who_answers(&stage, "shopper", "http://till").len() == 1);
+    soon("the registered port sticks too", || stage.who_answers("shopper", "http://till").len() == 1);
 }
 
 #[test]
@@ -69,7 +55,7 @@ fn an_external_address_cannot_take_over_a_meshed_service_or_pod() {
     stage.apply(&[claim]);
     stage.start(&[&claimant]);
 
-    await_answers(&stage, "customer", "http://192.0.2.8", &["claimant"]);
+    stage.await_answers("customer", "http://192.0.2.8", &["claimant"]);
     for url in ["http://owner", &format!("http://{}:8080", stage.address("owner"))] {
         assert_ne!(stage.fetch("customer", url), Some(hello("claimant", 8080)));
     }
@@ -88,21 +74,21 @@ fn slices_that_were_written_by_hand_decide_the_endpoints_but_never_the_identity(
     };
     let mut endpoints = json!([endpoint("near", "node"), endpoint("far", "elsewhere"), endpoint("plain", "elsewhere")]);
     stage.apply(&[without_selector("mixed"), slice("mixed", endpoints.clone())]);
-    await_answers(&stage, "visitor", "http://mixed", &["far", "near", "plain"]);
+    stage.await_answers("visitor", "http://mixed", &["far", "near", "plain"]);
 
     stage.patch("services/mixed", &json!({"spec": {"internalTrafficPolicy": "Local"}}));
-    await_answers(&stage, "visitor", "http://mixed", &["near"]);
+    stage.await_answers("visitor", "http://mixed", &["near"]);
     stage.patch("services/mixed", &json!({"spec": {"internalTrafficPolicy": "Cluster"}}));
 
     for (index, node) in ["elsewhere", "node", "elsewhere"].iter().enumerate() {
         endpoints[index]["hints"] = json!({"forNodes": [{"name": node}]});
     }
     stage.apply(&[slice("mixed", endpoints.clone())]);
-    await_answers(&stage, "visitor", "http://mixed", &["far"]);
+    stage.await_answers("visitor", "http://mixed", &["far"]);
 
     endpoints[1]["conditions"] = json!({"ready": false});
     stage.apply(&[slice("mixed", endpoints)]);
-    await_answers(&stage, "visitor", "http://mixed", &["near", "plain"]);
+    stage.await_answers("visitor", "http://mixed", &["near", "plain"]);
 }
 
 #[test]
@@ -117,10 +103,10 @@ fn a_terminating_pod_takes_calls_only_while_no_other_is_ready() {
 
     stage.send("DELETE", "pods/lingering", &json!({})).unwrap();
     stage.consul.await_health("lingering", &["critical"; 2]);
-    await_answers(&stage, "patient", "http://lingering", &["lingering"]);
+    stage.await_answers("patient", "http://lingering", &["lingering"]);
 
     stage.create(&App::new("lingering").pod("successor"));
-    await_answers(&stage, "patient", "http://lingering", &["successor"]);
+    stage.await_answers("patient", "http://lingering", &["successor"]);
     stage.exec("lingering", "touch /tmp/stop");
 }
 
@@ -150,10 +136,10 @@ fn a_service_without_pods_follows_its_failover_or_its_redirect() {
     }
     for caller in ["early", "late"] {
         for url in &urls {
-            await_answers(&stage, caller, url, &["standby"]);
+            stage.await_answers(caller, url, &["standby"]);
         }
     }
 
     stage.apply(&[primary.stateful_set(1)]);
-    await_answers(&stage, "late", "http://primary", &["primary-0"]);
+    stage.await_answers("late", "http://primary", &["primary-0"]);
 }

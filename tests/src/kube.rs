@@ -1,6 +1,6 @@
 //! The lab's API server: directly where a test polls, and through kubectl where a user would.
 
-use std::{path::PathBuf, process::Command, sync::LazyLock};
+use std::{collections::BTreeSet, path::PathBuf, process::Command, sync::LazyLock};
 
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use serde_json::{Value, json};
@@ -221,6 +221,29 @@ impl Namespace {
     #[track_caller]
     pub fn await_answer(&self, pod: &str, url: &str) -> String {
         until(&format!("{url} answers {pod}"), || self.fetch(pod, url))
+    }
+
+    /// The pods that answer twenty calls. A call that fails gives an empty set.
+    pub fn who_answers(&self, caller: &str, url: &str) -> BTreeSet<String> {
+        let calls = format!("for i in $(seq 20); do timeout 5 wget -qO- {url} || exit 1; done");
+        let answers = self.exec(caller, &calls).unwrap_or_default();
+        // Each answer begins with "hello from POD".
+        answers.lines().map(|line| line.split(' ').nth(2).unwrap_or_default().to_owned()).collect()
+    }
+
+    /// Waits until just these pods answer. They must be sorted.
+    #[track_caller]
+    pub fn await_answers(&self, caller: &str, url: &str, pods: &[&str]) {
+        soon(&format!("in {}, {url} leads {caller} to {pods:?}", self.name), || {
+            self.who_answers(caller, url).iter().eq(pods)
+        });
+    }
+
+    /// Deletes the namespace, unless the test has failed and its pods are still to be shown.
+    pub fn delete_unless_failed(&self) {
+        if !std::thread::panicking() {
+            let _ = self.cluster.send("DELETE", &format!("/api/v1/namespaces/{}", self.name), &json!({}));
+        }
     }
 
     /// Writes a key through the Service of an [`App::etcd`], and reads it back from each member.
