@@ -5,7 +5,10 @@
 //! to live, and one of connect-init's rules puts it back. Connection tracking then leads the app's replies to the
 //! sidecar.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::{
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    ops::RangeInclusive,
+};
 
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 
@@ -21,25 +24,29 @@ pub struct Source {
 }
 
 /// The first bytes that a unicast address in the family of `local` can have. Each needs a rule.
-pub fn first_bytes(local: IpNet) -> Vec<u8> {
-    match local {
+pub fn first_bytes(local: IpNet) -> impl Iterator<Item = u8> {
+    let ranges: &[RangeInclusive<u8>] = match local {
         // Some clusters give pods addresses from the reserved 240.0.0.0/4.
-        IpNet::V4(_) => (1..=126).chain(128..=223).chain(240..=254).collect(),
-        IpNet::V6(_) => (0x20..=0x3f).chain(0xfc..=0xfd).collect(),
-    }
+        IpNet::V4(_) => &[1..=126, 128..=223, 240..=254],
+        IpNet::V6(_) => &[0x20..=0x3f, 0xfc..=0xfd],
+    };
+    ranges.iter().cloned().flatten()
 }
 
 /// Gives `None` for an address that no rule restores, such as a link-local one.
 pub fn source_for(caller: IpAddr) -> Option<Source> {
-    let (local, first_byte, address): (IpNet, u8, IpAddr) = match caller {
+    let source = match caller {
         IpAddr::V4(caller) => {
-            (LOCAL_IPV4.into(), caller.octets()[0], (caller & LOCAL_IPV4.hostmask() | LOCAL_IPV4.network()).into())
+            let address = caller & LOCAL_IPV4.hostmask() | LOCAL_IPV4.network();
+            Source { address: address.into(), time_to_live: caller.octets()[0] }
         }
         IpAddr::V6(caller) => {
-            (LOCAL_IPV6.into(), caller.octets()[0], (caller & LOCAL_IPV6.hostmask() | LOCAL_IPV6.network()).into())
+            let address = caller & LOCAL_IPV6.hostmask() | LOCAL_IPV6.network();
+            Source { address: address.into(), time_to_live: caller.octets()[0] }
         }
     };
-    first_bytes(local).contains(&first_byte).then_some(Source { address, time_to_live: first_byte })
+    let has_a_rule = first_bytes(source.address.into()).any(|first_byte| first_byte == source.time_to_live);
+    has_a_rule.then_some(source)
 }
 
 #[cfg(test)]

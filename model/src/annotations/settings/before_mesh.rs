@@ -16,6 +16,8 @@ use crate::{
 
 /// Under a CNI plugin each of them can cost a rule, as an exclusion does.
 const MAX_CONTAINERS: usize = 64;
+/// Kubernetes takes no higher `runAsUser`.
+const MAX_USER: i64 = i32::MAX as i64;
 
 /// Gives how many containers the annotation names. Init containers run in their order, so these must be the first.
 fn count(text: &str, pod: &Pod) -> Result<usize, String> {
@@ -72,7 +74,7 @@ impl Reader<'_> {
         for (index, container) in before.iter().enumerate() {
             match pod.user_of(container) {
                 Some(user) if redirect.exempts_user(user) => {}
-                Some(user @ 1..=0x7fff_ffff) if !users_in_the_mesh.contains(&user) => {
+                Some(user @ 1..=MAX_USER) if !users_in_the_mesh.contains(&user) => {
                     redirect.users.push(Span { low: user as u32, high: user as u32 });
                 }
                 _ => self.findings.push(needs_its_own_user(&container.name, index)),

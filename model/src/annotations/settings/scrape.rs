@@ -53,7 +53,8 @@ impl Reader<'_> {
 
         let at = |port| Location { port, path: prometheus::DEFAULT_PATH.into(), tls: false };
         // In an injected pod, Prometheus's annotations lead to the sidecar.
-        let stated = prometheus::location(pod).filter(|stated| !pod.is_injected_by_us() && stated.port != own.port);
+        let leads_to_the_app = |stated: &Location| !pod.is_injected_by_us() && stated.port != own.port;
+        let stated = prometheus::location(pod).filter(leads_to_the_app);
         let mut app = match (app_port, stated) {
             (Some(port), Some(stated)) if port == stated.port => Some(stated),
             (Some(port), _) => Some(at(port)),
