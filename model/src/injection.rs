@@ -4,3 +4,4 @@ pub mod decision;
 pub mod hooks;
 pub mod non_mesh;
 pub mod probes;
+pub mod shutdown_delay;

@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, sync::LazyLock};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Container, Labels, Named, Pod, PortRef, Protocol};
+use super::{Container, Labels, Named, Pod, PortRef, Protocol, selector::Requirement};
 use crate::text::quantity::Quantity;
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
@@ -16,6 +16,8 @@ pub struct PodDetails {
     node_selector: Labels,
     affinity: Affinity,
     pub dns_config: DnsConfig,
+    pub runtime_class_name: String,
+    pub termination_grace_period_seconds: Option<i64>,
     /// These are for the pod as a whole.
     pub resources: Requirements,
     /// These two move into the pod's containers once they are read.
@@ -52,15 +54,7 @@ struct NodeSelector {
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
 #[serde(default, rename_all = "camelCase")]
 struct NodeSelectorTerm {
-    match_expressions: Vec<NodeRequirement>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
-#[serde(default)]
-struct NodeRequirement {
-    key: String,
-    operator: String,
-    values: Vec<String>,
+    match_expressions: Vec<Requirement>,
 }
 
 /// The labels that name a node's operating system.
@@ -68,7 +62,7 @@ const OS_LABELS: [&str; 2] = ["kubernetes.io/os", "beta.kubernetes.io/os"];
 
 impl NodeSelectorTerm {
     fn requires_windows(&self) -> bool {
-        let is_windows = |one: &NodeRequirement| one.operator == "In" && one.values == ["windows"];
+        let is_windows = |one: &Requirement| one.operator == "In" && one.values == ["windows"];
         self.match_expressions.iter().any(|one| OS_LABELS.contains(&one.key.as_str()) && is_windows(one))
     }
 }
@@ -107,7 +101,7 @@ pub struct Requirements {
 #[serde(default, rename_all = "camelCase")]
 struct Hooks {
     post_start: Handler,
-    pre_stop: Handler,
+    pre_stop: Option<Handler>,
 }
 
 /// What a probe or a lifecycle hook calls over the network, if anything.
@@ -172,11 +166,17 @@ impl Container {
         ])
     }
 
+    pub fn has_pre_stop_hook(&self) -> bool {
+        self.details().lifecycle.pre_stop.is_some()
+    }
+
     /// The kubelet carries out no other network hook than `httpGet`.
     pub fn hook_calls(&self) -> Vec<KubeletCall> {
         let hooks = &self.details().lifecycle;
-        let mut calls =
-            self.calls_of([("lifecycle/postStart", &hooks.post_start), ("lifecycle/preStop", &hooks.pre_stop)]);
+        let mut calls = self.calls_of([("lifecycle/postStart", &hooks.post_start)]);
+        if let Some(pre_stop) = &hooks.pre_stop {
+            calls.extend(self.calls_of([("lifecycle/preStop", pre_stop)]));
+        }
         calls.retain(|call| call.is_http);
         calls
     }

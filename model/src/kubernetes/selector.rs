@@ -16,10 +16,10 @@ pub struct Selector {
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
 #[serde(default)]
-struct Requirement {
-    key: String,
-    operator: String,
-    values: Vec<String>,
+pub(super) struct Requirement {
+    pub key: String,
+    pub operator: String,
+    pub values: Vec<String>,
 }
 
 impl Requirement {

@@ -4,15 +4,12 @@
 use moorline_model::{
     annotations::settings::{Rollout, Settings},
     contract::keys,
-    injection::non_mesh::NonMeshFeatures,
+    injection::{non_mesh::NonMeshFeatures, shutdown_delay::ShutdownDelay},
     kubernetes::Pod,
 };
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::patch::PatchBuilder;
-
-/// This is Kubernetes' default for `terminationGracePeriodSeconds`.
-const DEFAULT_GRACE_SECONDS: u64 = 30;
 
 pub(super) fn keep_in_step(
     patch: &mut PatchBuilder<'_>,
@@ -40,24 +37,9 @@ fn add_gate(patch: &mut PatchBuilder<'_>, pod: &Pod, rollout: Rollout, gate: &st
     }
 }
 
-/// Gives each serving container a `preStop` hook, as nothing else in Kubernetes delays its SIGTERM.
 fn add_shutdown_delay(patch: &mut PatchBuilder<'_>, pod: &Pod, rollout: Rollout, is_called: bool) {
-    let grace = patch.original("/spec/terminationGracePeriodSeconds").and_then(Value::as_u64);
-    // The delay comes out of the grace period, and the app keeps at least half of that.
-    let seconds = u64::from(rollout.shutdown_delay_seconds).min(grace.unwrap_or(DEFAULT_GRACE_SECONDS) / 2);
-    if seconds == 0 {
-        return;
-    }
-
-    let containers = &pod.spec.containers;
-    // Where no container declares a port, there is no telling which of them serves.
-    let any_may_serve = is_called && containers.iter().all(|container| container.ports.is_empty());
-    for (index, container) in containers.iter().enumerate() {
-        let lifecycle = format!("/spec/containers/{index}/lifecycle");
-        let may_serve = any_may_serve || !container.ports.is_empty();
-        let has_own_hook = patch.original(&format!("{lifecycle}/preStop")).is_some();
-        if may_serve && !has_own_hook {
-            patch.set(&lifecycle, "preStop", json!({"sleep": {"seconds": seconds}}));
-        }
+    let Some(ShutdownDelay { seconds, containers }) = ShutdownDelay::of(pod, rollout, is_called) else { return };
+    for index in containers {
+        patch.set(&format!("/spec/containers/{index}/lifecycle"), "preStop", json!({"sleep": {"seconds": seconds}}));
     }
 }
