@@ -16,7 +16,7 @@ use moorline_model::{
         network_policy::NetworkPolicy,
     },
     config::Config,
-    identity::{self, MAX_ALIKE_SERVICES},
+    identity,
     kubernetes::{
         Backend, Meta, Service,
         workload::{self, Kind, Workload},
@@ -188,10 +188,8 @@ impl<'a> Inventory<'a> {
 
     /// The Services by which a pod is judged, sorted by name. `named` are those that the pod itself names.
     fn selecting(&self, pod: &Meta, named: &[String]) -> Vec<&Service> {
-        let groups = self.selectors.selecting(pod);
-        let firsts = groups.into_iter().flat_map(|names| names.iter().take(MAX_ALIKE_SERVICES));
         let mut by_name = BTreeMap::new();
-        for name in firsts.chain(named) {
+        for name in self.selectors.selecting(pod).into_iter().chain(named) {
             if let Some(service) = self.services.get(&pod.namespace, name)
                 && service.selects(pod)
             {

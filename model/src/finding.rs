@@ -87,6 +87,8 @@ codes! {
     DnsPolicy = "dns-policy" Warning,
     OtherInjector = "other-injector" Warning,
     SocketLoadBalancing = "socket-load-balancing" Warning,
+    ShortGracePeriod = "short-grace-period" Warning,
+    SandboxRuntime = "sandbox-runtime" Warning,
 }
 
 /// The part of a manifest that a finding is about, so that `check` can show its lines.

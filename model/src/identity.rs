@@ -18,13 +18,8 @@ use crate::{
     text::value,
 };
 
-/// Of the Services that have one selector, `check` judges a pod by no more than this many, and by those that it names.
+/// Of the Services that have one selector, this many decide a pod's identity just as all of them would.
 pub const MAX_ALIKE_SERVICES: usize = 64;
-
-/// Sorts first the Services that decide a pod's identity, so that the first few give the same verdict as all.
-pub fn most_decisive_first(services: &mut [&Service]) {
-    services.sort_by_cached_key(|service| (service.is_ignored(), service.is_headless(), service.name().to_owned()));
-}
 
 /// The names of the Services that count for a pod in a special way, if they select it.
 pub fn services_named_by(pod: &Pod) -> Vec<String> {

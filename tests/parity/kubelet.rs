@@ -101,6 +101,36 @@ fn a_post_start_hook_that_finds_no_app_fails() {
     });
 }
 
+#[test]
+#[ignore = "needs the lab: make test"]
+fn a_short_grace_period_draws_a_warning_whose_fix_gives_the_app_all_of_it() {
+    compare("grace", json!(0), |side| {
+        // The delay would leave the app just under the 5 s that it needs.
+        let script = "trap 'sleep 5; exit 0' TERM; echo trapping; sleep 600 & wait";
+        let app = side.app("flushing").running(&["sh", "-c", script]);
+        let mut app = app.with_spec("terminationGracePeriodSeconds", 8.into());
+        let printed = side.apply(&[app.deployment(0)]);
+        if side.is_meshed {
+            assert_has(&printed, &["Warning: [short-grace-period]", "terminationGracePeriodSeconds: 11"]);
+            app = app.with_spec("terminationGracePeriodSeconds", 11.into());
+            app = app.annotated("moorline.dev/shutdown-delay-seconds", "3");
+        }
+
+        // The finalizer keeps the pod's last status to be read.
+        let mut pod = app.pod("flushing");
+        pod["metadata"]["finalizers"] = json!(["example.com/kept"]);
+        assert!(!side.apply(&[pod]).contains("Warning"));
+        soon("it handles SIGTERM", || side.log("flushing", "flushing").contains("trapping"));
+        side.send("DELETE", "pods/flushing", &json!({})).unwrap();
+        let exit_code = until("it has ended", || {
+            let status = side.get("pods/flushing")["status"]["containerStatuses"][0].take();
+            status["state"]["terminated"].get("exitCode").cloned()
+        });
+        side.patch("pods/flushing", &json!({"metadata": {"finalizers": null}}));
+        exit_code
+    });
+}
+
 fn exactly(cpu: &str, memory: &str) -> Value {
     let amounts = json!({"cpu": cpu, "memory": memory});
     json!({"requests": amounts, "limits": amounts})

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use moorline_cluster::ServiceIndex;
 use moorline_model::{
-    identity::most_decisive_first,
+    checks::assess,
     kubernetes::{Meta, Service},
 };
 
@@ -13,7 +13,7 @@ use moorline_model::{
 pub struct SelectorGroups {
     /// The first Service of each group.
     firsts: ServiceIndex,
-    /// The names in each group, by the path of its first Service.
+    /// The names of each group's decisive Services, by the path of its first Service.
     names: HashMap<String, Vec<String>>,
 }
 
@@ -26,17 +26,16 @@ impl SelectorGroups {
             }
         }
         let mut this = Self::default();
-        for mut group in groups.into_values() {
-            most_decisive_first(&mut group);
+        for group in groups.into_values().map(assess::decisive_services) {
             this.firsts.insert(group[0].clone());
             this.names.insert(group[0].metadata.path(), group.iter().map(|service| service.name().into()).collect());
         }
         this
     }
 
-    /// The names of the Services that select `pod`, with a list for each selector.
-    pub fn selecting(&self, pod: &Meta) -> Vec<&[String]> {
+    /// The names of the decisive Services that select `pod`.
+    pub fn selecting(&self, pod: &Meta) -> Vec<&String> {
         let firsts = self.firsts.selecting(pod);
-        firsts.iter().filter_map(|first| self.names.get(&first.metadata.path())).map(Vec::as_slice).collect()
+        firsts.iter().filter_map(|first| self.names.get(&first.metadata.path())).flatten().collect()
     }
 }

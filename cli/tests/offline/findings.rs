@@ -237,6 +237,12 @@ fn example(code: Code) -> String {
         ),
         Code::SocketLoadBalancing => shown(cilium::socket_load_balancing(&typed(json!({"bpf-lb-sock": "true"})))),
         Code::DnsPolicy => checked(&[&api("").replace("spec: {containers", "spec: {dnsPolicy: Default, containers")]),
+        Code::ShortGracePeriod => {
+            checked(&[&api("").replace("spec: {containers", "spec: {terminationGracePeriodSeconds: 10, containers")])
+        }
+        Code::SandboxRuntime => {
+            checked(&[&api("").replace("spec: {containers", "spec: {runtimeClassName: gvisor, containers")])
+        }
         Code::CatalogChange => catalog_change(),
         Code::SettingsDiffer => settings_differ(),
         Code::NeedsDataplane => checked(&[

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use super::{keys, pod};
+use super::{keys, parity::outside_callers, pod};
 use crate::{
     annotations::settings::{self, Settings},
     config::Config,
     finding::{Finding, Verdict},
-    identity::{Candidate, Identity, advice},
+    identity::{Candidate, Identity, MAX_ALIKE_SERVICES, advice},
     injection::{
         decision::{self, Decision, Skip},
         non_mesh::NonMeshFeatures,
@@ -15,6 +15,16 @@ use crate::{
     kubernetes::{Meta, Pod, Service, workload::Workload},
     registration::catalog_only,
 };
+
+/// Of `alike`, which are Services with one selector, picks a bounded number that draw the same verdict and the same kinds
+/// of warning as all of them.
+pub fn decisive_services(mut alike: Vec<&Service>) -> Vec<&Service> {
+    alike.sort_by_cached_key(|service| (service.is_ignored(), service.is_headless(), service.name().to_owned()));
+    let others = alike.split_off(alike.len().min(MAX_ALIKE_SERVICES));
+    let inviting = others.into_iter().filter(|service| outside_callers::are_invited_by(service));
+    alike.extend(inviting.take(MAX_ALIKE_SERVICES));
+    alike
+}
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Assessment {

@@ -8,6 +8,7 @@ use crate::{
     contract::{keys, redirect::Redirect},
     finding::{Code, Finding, Place},
     identity::Candidate,
+    injection::shutdown_delay::{self, DEFAULT_GRACE_SECONDS, ShutdownDelay},
     kubernetes::PlacedContainer,
     text::value,
 };
@@ -22,6 +23,8 @@ const OTHER_MESHES: [(&str, &str); 4] = [
 const VAULT_INIT_FIRST: &str = "vault.hashicorp.com/agent-init-first";
 const VAULT_USER: &str = "vault.hashicorp.com/agent-run-as-user";
 const VAULTS_DEFAULT_USER: i64 = 100;
+/// A RuntimeClass can have any name, but those of gVisor commonly have its own name or that of its program.
+const GVISOR_NAMES: [&str; 2] = ["gvisor", "runsc"];
 
 pub(super) fn differences(candidate: &Candidate<'_>) -> Vec<Finding> {
     let mut findings = Vec::new();
@@ -32,6 +35,7 @@ pub(super) fn differences(candidate: &Candidate<'_>) -> Vec<Finding> {
         findings.extend(metrics_replaced(candidate));
         findings.extend(qos_lowered(candidate));
         findings.extend(cannot_resolve_consul(candidate));
+        findings.extend(short_grace_period(candidate));
     }
 
     let Some(redirect) = &candidate.settings.redirect else { return findings };
@@ -41,6 +45,7 @@ pub(super) fn differences(candidate: &Candidate<'_>) -> Vec<Finding> {
     findings.extend(vault_before_the_sidecar(candidate, redirect));
     if !is_injected {
         findings.extend(kubelet_refused(candidate, redirect));
+        findings.extend(sandbox_runtime(candidate));
     }
     findings
 }
@@ -90,6 +95,44 @@ fn qos_lowered(Candidate { pod, settings, .. }: &Candidate<'_>) -> Option<Findin
     Some(Finding::new(Code::QosLowered, message, fix).at([Place::Pod("/metadata/annotations".into())]))
 }
 
+/// Whoever shortens the grace period has measured it for the app, so the seconds that the delay takes may be missed.
+fn short_grace_period(Candidate { pod, settings, .. }: &Candidate<'_>) -> Option<Finding> {
+    let grace = shutdown_delay::grace_seconds(pod);
+    if grace >= DEFAULT_GRACE_SECONDS || pod.metadata.annotation(keys::SHUTDOWN_DELAY).is_some() {
+        return None;
+    }
+    let delay = ShutdownDelay::of(pod, settings.rollout, !settings.ports.is_empty())?.seconds;
+    let message = format!(
+        "this pod serves on for {delay} s while its callers move away, so after SIGTERM the app has only {} s of its \
+         grace period of {grace} s",
+        grace - delay
+    );
+    let fix = format!(
+        "set terminationGracePeriodSeconds: {}, and confirm the delay with the annotation:\n  {key}: \"{delay}\"\n\
+         or do without the delay, so that some calls fail whenever a pod stops:\n  {key}: \"0\"",
+        grace + delay,
+        key = keys::SHUTDOWN_DELAY
+    );
+    let place = Place::Pod("/spec/terminationGracePeriodSeconds".into());
+    Some(Finding::new(Code::ShortGracePeriod, message, fix).at([place]))
+}
+
+fn sandbox_runtime(Candidate { pod, .. }: &Candidate<'_>) -> Option<Finding> {
+    let runtime_class = &pod.details().runtime_class_name;
+    if !GVISOR_NAMES.iter().any(|name| runtime_class.contains(name)) {
+        return None;
+    }
+    let message = "gVisor has a network stack of its own, which may refuse the rules of transparent proxy, and then this \
+                   pod does not start";
+    let fix = format!(
+        "list the pod's upstreams in {}, and have the app listen only on 127.0.0.1,\n\
+         as its ports are otherwise open with no mTLS and no intentions; then set:\n  {}: \"false\"",
+        keys::UPSTREAMS,
+        keys::TRANSPARENT_PROXY
+    );
+    Some(Finding::new(Code::SandboxRuntime, message, fix).at([Place::Pod("/spec/runtimeClassName".into())]))
+}
+
 /// Our containers share the pod's DNS settings, and Consul's address is most often the name of a Service.
 fn cannot_resolve_consul(Candidate { pod, config, .. }: &Candidate<'_>) -> Option<Finding> {
     let url = value::list(&config.consul.address).next()?;
@@ -137,10 +180,10 @@ fn kubelet_refused(Candidate { pod, settings, .. }: &Candidate<'_>, redirect: &R
         } else {
             format!("set {}: \"true\"", keys::OVERWRITE_PROBES)
         };
-        let fix = format!(
-            "use exec, or {remedy},\nor open that port to every caller, with no mTLS and no intentions:\n  {}",
-            outside_callers::exclusion(redirect, &[call.port].into())
-        );
+        let mut fix = format!("use exec, or {remedy}");
+        if let Some(exclusion) = outside_callers::exclusion(redirect, &[call.port].into()) {
+            fix += &format!(",\nor open that port to every caller, with no mTLS and no intentions:\n  {exclusion}");
+        }
         return Some(
             Finding::new(Code::KubeletRefused, message, fix).at([Place::Pod(format!("{pointer}/{}", call.field))]),
         );

@@ -9,6 +9,9 @@ use serde_json::{Value, json};
 use super::injected_pod::{DNS_PORT, INIT_UID, OUTBOUND_PORT, PUBLIC_PORT, SIDECAR_UID};
 use crate::text::json::is_default;
 
+/// Each exclusion is a rule that every new connection of the pod has to pass.
+pub const MAX_EXCLUSIONS: usize = 64;
+
 /// A range of ports or of user ids, with both ends included.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]

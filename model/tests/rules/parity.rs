@@ -4,7 +4,7 @@ use moorline_model::{
     annotations::settings::{self, Settings, Size},
     checks::assess,
     finding::{Code, Verdict},
-    kubernetes::{Pod, workload},
+    kubernetes::{Pod, Service, workload},
 };
 use serde_json::{Value, json};
 
@@ -179,6 +179,50 @@ fn each_fix_for_outside_callers_ends_the_warning() {
     for fix in [("transparent-proxy-exclude-inbound-ports", "9100,7000"), ("moorline.dev/mutual-tls", "permissive")] {
         assert_eq!(assess(&[fix]).findings, []);
     }
+}
+
+#[test]
+fn the_exclusion_in_a_fix_has_every_port_or_is_left_out() {
+    let fix_for = |ports: Vec<u16>| {
+        let ports: Value = ports.into_iter().map(|port| json!({"containerPort": port})).collect();
+        let on_two_networks = pod(&[("k8s.v1.cni.cncf.io/networks", "storage")], json!({"ports": ports}), json!({}));
+        judge(&on_two_networks, &["orders"], &config(json!({}))).findings.remove(0).fix
+    };
+    assert!(fix_for((7000..=7100).chain([9000]).collect()).contains("exclude-inbound-ports: \"7000:7100,9000\""));
+    assert!(!fix_for((7000..7200).step_by(2).collect()).contains("exclude-inbound-ports"));
+}
+
+#[test]
+fn a_node_port_counts_however_many_services_are_alike() {
+    let service = |name: String, kind: &str| -> Service {
+        serde_json::from_value(json!({"metadata": {"name": name}, "spec": {"type": kind}})).unwrap()
+    };
+    let mut alike: Vec<Service> = (0..1000).map(|number| service(format!("a{number}"), "ClusterIP")).collect();
+    alike.push(service("z".into(), "NodePort"));
+    let decisive = assess::decisive_services(alike.iter().collect());
+    assert_eq!((decisive.len(), decisive[64].name()), (65, "z"));
+}
+
+#[test]
+fn a_short_grace_period_draws_a_warning_only_where_the_delay_takes_from_it_unasked() {
+    let is_warned = |grace: u32, annotations: &[(&str, &str)], app: Value| {
+        let pod = pod(annotations, app, json!({"terminationGracePeriodSeconds": grace}));
+        codes(&pod, &["orders"], json!({})) == [Code::ShortGracePeriod]
+    };
+    assert!(is_warned(10, &[], json!({})));
+    assert!(!is_warned(30, &[], json!({})) && !is_warned(1, &[], json!({})));
+    assert!(!is_warned(10, &[], json!({"lifecycle": {"preStop": {"exec": {}}}})));
+    assert!(!is_warned(13, &[("moorline.dev/shutdown-delay-seconds", "3")], json!({})));
+}
+
+#[test]
+fn only_a_redirected_pod_under_gvisor_draws_a_warning() {
+    let is_warned = |runtime_class: &str, annotations: &[(&str, &str)]| {
+        let pod = pod(annotations, json!({}), json!({"runtimeClassName": runtime_class}));
+        codes(&pod, &["orders"], json!({})) == [Code::SandboxRuntime]
+    };
+    assert!(is_warned("gvisor", &[]));
+    assert!(!is_warned("nvidia", &[]) && !is_warned("gvisor", &[("transparent-proxy", "false")]));
 }
 
 #[test]

@@ -11,15 +11,12 @@ use crate::{
     contract::{
         injected_pod::{INIT_UID, REDIRECT_CHECK_CONTAINER, SIDECAR_UID},
         keys,
-        redirect::{Redirect, Span},
+        redirect::{MAX_EXCLUSIONS, Redirect, Span},
     },
     finding::{Code, Finding, Place},
     kubernetes::{PlacedContainer, Pod},
     text::value,
 };
-
-/// Each exclusion is a rule that every new connection of the pod has to pass.
-const MAX_EXCLUSIONS: usize = 64;
 
 fn exclusions<T>(text: &str, parse: impl Fn(&str) -> Option<T>, expected: &str) -> Result<Vec<T>, String> {
     let mut items = Vec::new();
@@ -72,7 +69,7 @@ fn keeps_caller_address(text: &str) -> Result<bool, String> {
 }
 
 impl Reader<'_> {
-    /// It takes rules that only connect-init writes, and a sidecar that knows of them.
+    /// The caller's address can be kept only by our own sidecar, and only with the rules that connect-init writes.
     pub(super) fn caller_address(&mut self, settings: &mut Settings, config: &Config) {
         settings.wants_caller_address = self.inherited(keys::CALLER_ADDRESS, keeps_caller_address).unwrap_or(false);
         if settings.dataplane.is_none()

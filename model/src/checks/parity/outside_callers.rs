@@ -6,7 +6,7 @@ use crate::{
     annotations::prometheus,
     contract::{
         keys,
-        redirect::{Redirect, Span},
+        redirect::{MAX_EXCLUSIONS, Redirect, Span},
     },
     finding::{Code, Finding, Place},
     identity::Candidate,
@@ -15,16 +15,26 @@ use crate::{
 
 /// More ports than this would bury the message.
 const MAX_LISTED: usize = 12;
+/// With this annotation a pod asks Multus for further network interfaces.
+const MULTUS_NETWORKS: &str = "k8s.v1.cni.cncf.io/networks";
 
 pub(super) fn findings(candidate: &Candidate<'_>, redirect: &Redirect) -> Vec<Finding> {
     if redirect.is_permissive {
         return Vec::new();
     }
     let pod = Redirected { candidate, redirect };
-    [pod.behind_a_service(), pod.behind_host_ports(), pod.scraped(), pod.scraped_through_a_service()]
-        .into_iter()
-        .flatten()
-        .collect()
+    let mut findings = Vec::new();
+    findings.extend(pod.behind_a_service());
+    findings.extend(pod.behind_host_ports());
+    findings.extend(pod.on_further_networks());
+    findings.extend(pod.scraped());
+    findings.extend(pod.scraped_through_a_service());
+    findings
+}
+
+/// Whether `service` sends callers without a certificate to its pods.
+pub fn are_invited_by(service: &Service) -> bool {
+    is_exposed(service) || asks_to_be_scraped(service)
 }
 
 /// The warning for a pod behind `service`, which `backend` has the API server or an ingress controller call.
@@ -49,11 +59,24 @@ pub fn behind_a_backend(candidate: &Candidate<'_>, service: &Service, backend: &
     Some(pod.finding(&format!("{caller}, which calls it for {kind} {name}"), &remedy, &ports))
 }
 
-/// The annotation that excludes `ports`, beside those that the pod excludes already.
-pub(super) fn exclusion(redirect: &Redirect, ports: &BTreeSet<u16>) -> String {
-    let mut all: Vec<String> = redirect.inbound_ports.iter().map(Span::to_string).collect();
-    all.extend(ports.iter().map(u16::to_string));
-    format!("{}: \"{}\"", keys::EXCLUDE_INBOUND_PORTS, all.join(","))
+/// The annotation that excludes `ports`, beside those that the pod excludes already. It is `None` if they are too many.
+pub(super) fn exclusion(redirect: &Redirect, ports: &BTreeSet<u16>) -> Option<String> {
+    let mut added: Vec<Span> = Vec::new();
+    for span in ports.iter().copied().map(Span::from) {
+        match added.last_mut() {
+            Some(last) if last.high + 1 == span.low => last.high = span.high,
+            _ => added.push(span),
+        }
+    }
+    let all: Vec<String> = redirect.inbound_ports.iter().chain(&added).map(Span::to_string).collect();
+    if all.len() > MAX_EXCLUSIONS {
+        return None;
+    }
+    Some(format!("{}: \"{}\"", keys::EXCLUDE_INBOUND_PORTS, all.join(",")))
+}
+
+fn asks_to_be_scraped(service: &Service) -> bool {
+    service.metadata.annotation(keys::prometheus::SCRAPE) == Some("true")
 }
 
 fn is_exposed(service: &Service) -> bool {
@@ -94,6 +117,22 @@ impl Redirected<'_> {
         Some(finding.at([Place::Pod("/spec/containers".into())]))
     }
 
+    /// The redirection covers every interface of the pod, but the mesh knows only the addresses of its first.
+    fn on_further_networks(&self) -> Option<Finding> {
+        let pod = self.candidate.pod;
+        if pod.metadata.annotation(MULTUS_NETWORKS).unwrap_or_default().is_empty() {
+            return None;
+        }
+        let declared = pod.all_containers().flat_map(|container| &container.details().ports);
+        let ports = self.closed(declared.filter(|port| port.protocol == Protocol::Tcp).map(|port| port.container_port));
+        if ports.is_empty() {
+            return None;
+        }
+        let remedy = "have them call a Service from within the mesh";
+        let finding = self.finding("callers on its further networks", remedy, &ports);
+        Some(finding.at([Place::annotation(MULTUS_NETWORKS)]))
+    }
+
     /// With the sidecar's metrics on, Prometheus is sent to those.
     fn scraped(&self) -> Option<Finding> {
         let Candidate { pod, settings, .. } = self.candidate;
@@ -118,7 +157,7 @@ impl Redirected<'_> {
 
     fn scraped_through_a_service(&self) -> Option<Finding> {
         let Candidate { pod, selecting, .. } = self.candidate;
-        let service = selecting.iter().find(|one| one.metadata.annotation(keys::prometheus::SCRAPE) == Some("true"))?;
+        let service = selecting.iter().find(|service| asks_to_be_scraped(service))?;
         let ports = match service.metadata.annotation(keys::prometheus::PORT).and_then(|port| port.parse().ok()) {
             Some(port) => self.closed([port].into_iter()),
             None => self.closed(service.targets(&pod.named_ports())),
@@ -135,17 +174,20 @@ impl Redirected<'_> {
     /// Those of `ports` that need a certificate.
     fn closed(&self, ports: impl Iterator<Item = u16>) -> BTreeSet<u16> {
         let open = self.candidate.settings.open_ports();
-        ports.filter(|port| !open.iter().any(|span| span.contains(*port))).take(MAX_LISTED).collect()
+        ports.filter(|port| !open.iter().any(|span| span.contains(*port))).collect()
     }
 
     /// `remedy` is the choice that opens nothing else.
     fn finding(&self, callers: &str, remedy: &str, ports: &BTreeSet<u16>) -> Finding {
-        let listed: Vec<String> = ports.iter().map(u16::to_string).collect();
+        let mut listed: Vec<String> = ports.iter().take(MAX_LISTED).map(u16::to_string).collect();
+        if ports.len() > MAX_LISTED {
+            listed.push(format!("{} more", ports.len() - MAX_LISTED));
+        }
         let message = format!("port {} needs a certificate, so this pod refuses {callers}", listed.join(" and "));
-        let mut fix = format!(
-            "{remedy}\nor open that to every caller, with no mTLS and no intentions:\n  {}",
-            exclusion(self.redirect, ports)
-        );
+        let mut fix = remedy.to_owned();
+        if let Some(exclusion) = exclusion(self.redirect, ports) {
+            fix += &format!("\nor open that to every caller, with no mTLS and no intentions:\n  {exclusion}");
+        }
         let Candidate { settings, config, .. } = self.candidate;
         if settings.dataplane.is_none() && config.connect_inject.allow_permissive_mutual_tls {
             fix += &format!(
