@@ -19,6 +19,7 @@ use tokio::{
 
 use super::{
     cgroup::Pressure,
+    memory_guard::Buffers,
     tls_stream::{BATCH, RECORD},
 };
 
@@ -29,6 +30,9 @@ static BATCHES: Semaphore = Semaphore::const_new(128);
 const SHORT_QUEUE: u32 = 2 * RECORD as u32;
 /// With this value a socket follows the system's setting again.
 const USUAL_QUEUE: u32 = 0;
+
+/// Resetting a connection with no more than this to read would free next to nothing.
+const SMALL_REQUEST: u64 = 4 << 10;
 
 /// One direction's share of the budget.
 #[derive(Default)]
@@ -64,8 +68,18 @@ impl Share {
     }
 }
 
+impl Buffers for [&TcpStream; 2] {
+    fn are_stalled(&self) -> bool {
+        self.iter().any(|socket| has_unsent(socket))
+    }
+
+    fn have_backlog(&self) -> bool {
+        self.iter().any(|socket| rustix::io::ioctl_fionread(socket).is_ok_and(|unread| unread > SMALL_REQUEST))
+    }
+}
+
 /// Whether the kernel holds bytes for which the socket's other end has no room.
-pub fn has_unsent(socket: &TcpStream) -> bool {
+fn has_unsent(socket: &TcpStream) -> bool {
     // With a mark of one byte, a socket is writable only when it has sent everything.
     let options = SockRef::from(socket);
     let Ok(usual_mark) = options.tcp_notsent_lowat() else { return false };

@@ -40,8 +40,10 @@ pub enum Pressure {
     Low,
     /// Buffers should stop growing.
     High,
-    /// Memory must be freed, or the kernel will soon kill the sidecar.
+    /// Memory must be freed.
     Critical,
+    /// Buffers have grown faster than they were freed, and the kernel is about to kill the sidecar.
+    Extreme,
 }
 
 pub struct Cgroup {
@@ -82,12 +84,17 @@ impl Cgroup {
         let stat = self.read("memory.stat")?;
         let socket_buffers = stat_value(&stat, "sock");
         let all_else = usage.saturating_sub(socket_buffers + stat_value(&stat, self.version.page_cache));
-        let room_for_buffers = limit.saturating_sub(all_else);
+        let room = limit.saturating_sub(all_else);
 
-        // Buffers fill fast, and without the sidecar's doing. So a quarter of their room is left for the next moment.
-        if socket_buffers > room_for_buffers / 4 * 3 || room_for_buffers < limit / 16 {
+        // Buffers fill fast, and without the sidecar's doing, so a quarter of the limit is kept free for the next moment.
+        // A sidecar that is full of connections has less than that, and must still allow for some buffers.
+        let allowed_buffers = room.saturating_sub(limit / 4).max(room / 8);
+        let halfway_to_the_limit = allowed_buffers.midpoint(room);
+        if socket_buffers > halfway_to_the_limit {
+            Some(Pressure::Extreme)
+        } else if socket_buffers > allowed_buffers || room < limit / 16 {
             Some(Pressure::Critical)
-        } else if socket_buffers > room_for_buffers / 8 {
+        } else if socket_buffers > allowed_buffers / 8 {
             Some(Pressure::High)
         } else {
             Some(Pressure::Low)
@@ -146,15 +153,17 @@ pub(super) mod tests {
     }
 
     #[test]
-    fn buffers_may_take_most_of_what_the_process_leaves() {
+    fn buffers_may_take_what_the_process_leaves_of_three_quarters_of_the_limit() {
         let fake = FakeCgroup::new();
         for (process, page_cache, socket_buffers, pressure) in [
             (8, 0, 1, Pressure::Low),
             (8, 119, 1, Pressure::Low),
-            (100, 0, 1, Pressure::Low),
+            (60, 0, 1, Pressure::Low),
             (8, 0, 80, Pressure::High),
             (8, 0, 95, Pressure::Critical),
-            (100, 0, 22, Pressure::Critical),
+            (8, 0, 105, Pressure::Extreme),
+            (100, 0, 3, Pressure::High),
+            (100, 0, 4, Pressure::Critical),
             (122, 0, 0, Pressure::Critical),
         ] {
             fake.set_mebibytes(process, page_cache, socket_buffers);

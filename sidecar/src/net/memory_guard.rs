@@ -5,6 +5,9 @@
 //!
 //! Only a connection's own task can look at its sockets. Connections therefore stand in a queue by their last progress,
 //! and the guard asks those at its front. Until they have answered, the others pause, so that buffers grow no further.
+//!
+//! Senders can also fill thousands of sockets faster than the sidecar finds out which of them stall. As a last resort, a
+//! connection with much to read is then reset at once.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -93,10 +96,25 @@ pub(super) enum Verdict {
     Reset,
 }
 
+/// What the kernel holds for one connection.
+pub(super) trait Buffers {
+    /// Whether a receiver has left bytes waiting.
+    fn are_stalled(&self) -> bool;
+    /// Whether the sidecar has yet to read more than a small request.
+    fn have_backlog(&self) -> bool;
+}
+
 impl Place<'_> {
-    /// This is called before the connection copies anything. `is_stalled` says whether a receiver has left bytes waiting.
-    pub fn poll_verdict(&mut self, context: &mut Context<'_>, is_stalled: impl FnOnce() -> bool) -> Poll<Verdict> {
+    /// This is called before the connection copies anything.
+    pub fn poll_verdict(&mut self, context: &mut Context<'_>, buffers: &impl Buffers) -> Poll<Verdict> {
         let mut state = self.guard.state();
+        if state.read_at.is_none_or(|read_at| read_at.elapsed() >= BUSY_PERIOD) {
+            self.guard.check(&mut state);
+        }
+        if state.pressure == Pressure::Extreme && buffers.have_backlog() {
+            return Poll::Ready(Verdict::Reset);
+        }
+
         if let Some(number) = self.number
             && state.asked.remove(&number)
         {
@@ -104,7 +122,7 @@ impl Place<'_> {
             self.guard.check(&mut state);
             if state.pressure < Pressure::Critical {
                 state.queue.insert(number, context.waker().clone());
-            } else if is_stalled() {
+            } else if buffers.are_stalled() {
                 return Poll::Ready(Verdict::Reset);
             } else {
                 self.number = None;
@@ -126,10 +144,6 @@ impl Place<'_> {
         let number = state.last_number;
         state.queue.insert(number, context.waker().clone());
         self.number = Some(number);
-
-        if state.read_at.is_none_or(|read_at| read_at.elapsed() >= BUSY_PERIOD) {
-            self.guard.check(&mut state);
-        }
     }
 
     fn leave(&mut self, state: &mut State) {
@@ -151,8 +165,25 @@ mod tests {
     use super::*;
     use crate::net::cgroup::tests::FakeCgroup;
 
-    fn verdict(place: &mut Place<'_>, is_stalled: bool) -> Poll<Verdict> {
-        place.poll_verdict(&mut Context::from_waker(Waker::noop()), || is_stalled)
+    #[derive(PartialEq)]
+    enum Kernel {
+        Empty,
+        Stalled,
+        Backlog,
+    }
+
+    impl Buffers for Kernel {
+        fn are_stalled(&self) -> bool {
+            *self == Self::Stalled
+        }
+
+        fn have_backlog(&self) -> bool {
+            *self == Self::Backlog
+        }
+    }
+
+    fn verdict(place: &mut Place<'_>, kernel: Kernel) -> Poll<Verdict> {
+        place.poll_verdict(&mut Context::from_waker(Waker::noop()), &kernel)
     }
 
     fn after_progress(guard: &MemoryGuard) -> Place<'_> {
@@ -162,7 +193,7 @@ mod tests {
     }
 
     fn run_short(fake: &FakeCgroup, guard: &MemoryGuard) {
-        fake.set_mebibytes(8, 0, 110);
+        fake.set_mebibytes(8, 0, 95);
         guard.check(&mut guard.state());
     }
 
@@ -174,16 +205,29 @@ mod tests {
         slow.note_progress(&Context::from_waker(Waker::noop()));
 
         run_short(&fake, &guard);
-        assert_eq!(verdict(&mut slow, true), Poll::Pending);
-        assert_eq!(verdict(&mut oldest, true), Poll::Ready(Verdict::Reset));
+        assert_eq!(verdict(&mut slow, Kernel::Stalled), Poll::Pending);
+        assert_eq!(verdict(&mut oldest, Kernel::Stalled), Poll::Ready(Verdict::Reset));
         drop(oldest);
 
         fake.set_mebibytes(8, 0, 80);
-        assert_ne!(verdict(&mut next, true), Poll::Ready(Verdict::Reset));
-        assert_eq!(verdict(&mut slow, true), Poll::Ready(Verdict::GoOn));
+        assert_ne!(verdict(&mut next, Kernel::Stalled), Poll::Ready(Verdict::Reset));
+        assert_eq!(verdict(&mut slow, Kernel::Stalled), Poll::Ready(Verdict::GoOn));
 
         run_short(&fake, &guard);
-        assert_eq!(verdict(&mut next, true), Poll::Ready(Verdict::Reset));
+        assert_eq!(verdict(&mut next, Kernel::Stalled), Poll::Ready(Verdict::Reset));
+    }
+
+    #[test]
+    fn a_backlog_is_reset_only_as_a_last_resort() {
+        let fake = FakeCgroup::new();
+        let guard = MemoryGuard::new(Some(fake.cgroup()));
+        run_short(&fake, &guard);
+        assert_eq!(verdict(&mut guard.place(), Kernel::Backlog), Poll::Ready(Verdict::GoOn));
+
+        fake.set_mebibytes(8, 0, 110);
+        guard.check(&mut guard.state());
+        assert_eq!(verdict(&mut guard.place(), Kernel::Backlog), Poll::Ready(Verdict::Reset));
+        assert_eq!(verdict(&mut guard.place(), Kernel::Empty), Poll::Ready(Verdict::GoOn));
     }
 
     #[test]
@@ -194,6 +238,6 @@ mod tests {
 
         run_short(&fake, &guard);
         drop(ended);
-        assert_eq!(verdict(&mut idle, false), Poll::Ready(Verdict::GoOn));
+        assert_eq!(verdict(&mut idle, Kernel::Empty), Poll::Ready(Verdict::GoOn));
     }
 }

@@ -19,7 +19,7 @@ use tokio::{
 };
 
 use super::{
-    budget::{self, Share},
+    budget::Share,
     cgroup::Pressure,
     memory_guard::{GUARD, MemoryGuard, Verdict},
     tls_stream::{self, Side, TlsStream},
@@ -70,12 +70,11 @@ async fn both_ways_under(guard: &MemoryGuard, app: &mut TcpStream, remote: &mut 
     let mut outward = Direction::counting(&meter.sent);
     let mut inward = Direction::counting(&meter.received);
     let outcome = poll_fn(|context| {
-        let is_stalled = || budget::has_unsent(app) || budget::has_unsent(remote.socket());
-        if ready!(place.poll_verdict(context, is_stalled)) == Verdict::Reset {
+        if ready!(place.poll_verdict(context, &[&*app, remote.socket()])) == Verdict::Reset {
             METRICS.failed(peer, Failure::Limit);
             tracing::warn!(
                 peer = peer.name(),
-                "reset a connection whose receiver does not read, as memory is short; raise sidecar-proxy-memory-limit to keep more"
+                "reset a connection whose bytes pile up, as memory is short; raise sidecar-proxy-memory-limit"
             );
             return Poll::Ready(Err(ErrorKind::OutOfMemory.into()));
         }
@@ -249,7 +248,7 @@ mod tests {
         idle_caller.read_u8().await?;
 
         let (mut app, mut deaf_caller) = relayed().await?;
-        fake.set_mebibytes(8, 0, 110);
+        fake.set_mebibytes(8, 0, 95);
         assert!(tokio::io::copy(&mut tokio::io::repeat(0), &mut app).await.is_err());
         assert!(is_reset(&deaf_caller.read_to_end(&mut Vec::new()).await));
 
