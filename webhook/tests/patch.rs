@@ -142,7 +142,7 @@ proptest! {
 }
 
 #[test]
-fn the_shutdown_delay_goes_to_serving_containers_and_fits_the_grace_period() {
+fn the_shutdown_delay_goes_to_all_containers_without_a_hook_and_fits_the_grace_period() {
     let injector =
         Injector { config: Config::from_values(json!({"connectInject": {"default": true}})).unwrap(), cluster: None };
     for (grace, seconds) in [(json!(null), json!(3)), (json!(4), json!(2)), (json!(1), json!(null))] {
@@ -154,8 +154,16 @@ fn the_shutdown_delay_goes_to_serving_containers_and_fits_the_grace_period() {
         let operations = patch(&injector, &pod);
         json_patch::patch(&mut pod, &operations).unwrap();
         let hooks = [0, 1, 2].map(|index| &pod["spec"]["containers"][index]["lifecycle"]);
-        assert_eq!([&hooks[0]["preStop"]["sleep"]["seconds"], hooks[1], hooks[2]], [&seconds, &Value::Null, &own]);
+        assert_eq!([&hooks[0]["preStop"]["sleep"]["seconds"], hooks[1], hooks[2]], [&seconds, hooks[0], &own]);
     }
+}
+
+#[test]
+fn a_helper_is_not_delayed_beside_an_app_that_has_its_own_hook() {
+    let app = json!({"name": "a", "ports": [{"containerPort": 80}], "lifecycle": {"preStop": {"exec": {}}}});
+    let pod = json!({"spec": {"containers": [app, {"name": "b"}]}});
+    let pod = injected(json!({"connectInject": {"default": true}}), pod);
+    assert_eq!(pod["spec"]["containers"][1], json!({"name": "b"}));
 }
 
 fn injected(values: Value, mut pod: Value) -> Value {

@@ -8,7 +8,8 @@ pub const DEFAULT_GRACE_SECONDS: i64 = 30;
 
 pub struct ShutdownDelay {
     pub seconds: i64,
-    /// The indexes of the containers that get the hook.
+    /// The indexes of the containers that get the hook. Those without a port get it too, so that a helper such as a
+    /// database's proxy does not stop before the app.
     pub containers: Vec<usize>,
 }
 
@@ -20,14 +21,15 @@ impl ShutdownDelay {
 
         // Where no container declares a port, there is no telling which of them serves.
         let any_may_serve = is_called && pod.spec.containers.iter().all(|container| container.ports.is_empty());
+        let mut needs_a_delay = false;
         let mut containers = Vec::new();
         for (index, container) in pod.spec.containers.iter().enumerate() {
-            let may_serve = any_may_serve || !container.ports.is_empty();
-            if may_serve && !container.has_pre_stop_hook() {
+            if !container.has_pre_stop_hook() {
+                needs_a_delay |= any_may_serve || !container.ports.is_empty();
                 containers.push(index);
             }
         }
-        if seconds <= 0 || containers.is_empty() { None } else { Some(Self { seconds, containers }) }
+        if seconds > 0 && needs_a_delay { Some(Self { seconds, containers }) } else { None }
     }
 }
 
