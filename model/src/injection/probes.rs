@@ -97,14 +97,45 @@ impl Handler {
 
 /// Reads the fields of an `httpGet`.
 pub(super) fn http_get(fields: &Value) -> HttpGet {
-    let path = text(&fields["path"]);
     HttpGet {
         tls: fields["scheme"] == "HTTPS",
-        path: format!("/{}", path.strip_prefix('/').unwrap_or(path)),
+        path: requested_path(text(&fields["path"])),
         headers: Vec::deserialize(&fields["httpHeaders"]).unwrap_or_default(),
     }
 }
 
+/// The kubelet reads `path` as a URL, and puts its own scheme and host in place of any that it has.
+fn requested_path(path: &str) -> String {
+    let without_scheme = path.strip_prefix("http:").or(path.strip_prefix("https:")).unwrap_or(path);
+    let path = match without_scheme.strip_prefix("//") {
+        Some(from_host_on) if !from_host_on.starts_with('/') => {
+            from_host_on.trim_start_matches(|character| !matches!(character, '/' | '?' | '#'))
+        }
+        _ => without_scheme,
+    };
+    format!("/{}", path.strip_prefix('/').unwrap_or(path))
+}
+
 fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_path_is_read_as_the_kubelet_reads_it() {
+        for (written, requested) in [
+            ("", "/"),
+            ("healthz?full=1", "/healthz?full=1"),
+            ("http://localhost:8080/healthz", "/healthz"),
+            ("https://localhost?full=1", "/?full=1"),
+            ("//ready", "/"),
+            ("///ready", "///ready"),
+            ("/a//b?to=http://c", "/a//b?to=http://c"),
+        ] {
+            assert_eq!(requested_path(written), requested, "{written}");
+        }
+    }
 }
