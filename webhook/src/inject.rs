@@ -161,8 +161,8 @@ impl Injector {
             added.push(containers::redirect_check(config, pod, redirect));
         }
         match &settings.dataplane {
-            Some(envoy) => added.extend(dataplane::sidecars(config, settings, envoy)),
-            None => added.push(containers::sidecar(config, settings, &moved)),
+            Some(envoy) => added.extend(dataplane::sidecars(config, pod, settings, envoy)),
+            None => added.push(containers::sidecar(config, pod, settings, &moved)),
         }
         added
     }

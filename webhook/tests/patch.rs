@@ -261,3 +261,12 @@ fn a_pod_with_envoy_asks_it_first_for_names_unless_it_has_dns_settings_of_its_ow
         assert_eq!(pod["spec"]["initContainers"][2]["args"].to_string().contains("dns-bind-port=8600"), asks_envoy);
     }
 }
+
+#[test]
+fn the_sidecars_port_does_not_hide_a_native_sidecars_of_the_same_name() {
+    let ports = json!([{"name": "prometheus", "containerPort": 9100}]);
+    let exporter = json!({"name": "exporter", "restartPolicy": "Always", "ports": ports});
+    let pod = json!({"spec": {"initContainers": [exporter], "containers": [{"name": "a"}]}});
+    let pod = injected(json!({"connectInject": {"default": true, "metrics": {"defaultEnabled": true}}}), pod);
+    assert_eq!(pod["spec"]["initContainers"][1]["ports"], json!([{"containerPort": 20200}]));
+}

@@ -124,11 +124,11 @@ pub(crate) fn redirect_check(config: &Config, pod: &Pod, redirect: &Redirect) ->
 }
 
 /// The layer-4 sidecar.
-pub(super) fn sidecar(config: &Config, settings: &Settings, moved: &Moved) -> Container {
+pub(super) fn sidecar(config: &Config, pod: &Pod, settings: &Settings, moved: &Moved) -> Container {
     let lifecycle = &settings.lifecycle;
     let drain_seconds = if lifecycle.is_enabled { lifecycle.shutdown_grace_seconds } else { 0 };
     let leaf_source = json!(config.consul.leaf_source);
-    let mut container = any_sidecar(config, injected_pod::SIDECAR_CONTAINER, settings);
+    let mut container = any_sidecar(config, pod, injected_pod::SIDECAR_CONTAINER, settings);
     container.command = vec![SIDECAR_BINARY];
     container.env.extend([
         Variable::text(env::LEAF_SOURCE, leaf_source.as_str().unwrap_or_default()),
@@ -165,14 +165,23 @@ pub(crate) fn sidecar_asks_for_a_stream(pod: &Value) -> bool {
     sidecar["env"].as_array().into_iter().flatten().any(|variable| variable["name"] == env::DISCOVERY)
 }
 
+/// consul-k8s gives its sidecar's port this name, and users' PodMonitors select it.
+const METRICS_PORT_NAME: &str = "prometheus";
+
 /// What both kinds of sidecar have.
-pub(crate) fn any_sidecar(config: &Config, name: &str, settings: &Settings) -> Container {
+pub(crate) fn any_sidecar(config: &Config, pod: &Pod, name: &str, settings: &Settings) -> Container {
     let mut container = container(config, name, injected_pod::SIDECAR_UID, settings.sidecar_size.clone());
     container.volume_mounts.extend(settings.volumes.mounts.iter().cloned().map(Mount::Users));
     // This is what makes an init container a native sidecar.
     container.sidecar.restart_policy = Some("Always");
     if let Some(scrape) = &settings.scrape {
-        container.sidecar.ports.push(json!({"name": "prometheus", "containerPort": scrape.own.port}));
+        let mut port = json!({"containerPort": scrape.own.port});
+        // Of two ports with one name the first counts, and the sidecar comes before the pod's own native sidecars.
+        let mut later_ports = pod.spec.init_containers.iter().flat_map(|container| &container.ports);
+        if !later_ports.any(|later| later.name == METRICS_PORT_NAME) {
+            port["name"] = METRICS_PORT_NAME.into();
+        }
+        container.sidecar.ports.push(port);
     }
     container
 }

@@ -8,6 +8,7 @@ use moorline_model::{
         injected_pod::{self, DATA_DIRECTORY, env},
         scrape::Scrape,
     },
+    kubernetes::Pod,
     text::value,
 };
 use serde_json::{Value, json};
@@ -59,19 +60,19 @@ impl ProxyFor<'_> {
     }
 }
 
-pub(crate) fn sidecars(config: &Config, settings: &Settings, envoy: &Dataplane) -> Vec<Container> {
+pub(crate) fn sidecars(config: &Config, pod: &Pod, settings: &Settings, envoy: &Dataplane) -> Vec<Container> {
     if settings.names.len() < 2 {
-        return vec![sidecar(config, settings, envoy, ProxyFor::OnlyService)];
+        return vec![sidecar(config, pod, settings, envoy, ProxyFor::OnlyService)];
     }
     let mut sidecars = Vec::new();
     for (index, name) in (0..).zip(&settings.names) {
-        sidecars.push(sidecar(config, settings, envoy, ProxyFor::OneOfSeveral { index, name }));
+        sidecars.push(sidecar(config, pod, settings, envoy, ProxyFor::OneOfSeveral { index, name }));
     }
     sidecars
 }
 
-fn sidecar(config: &Config, settings: &Settings, envoy: &Dataplane, proxy: ProxyFor<'_>) -> Container {
-    let mut container = containers::any_sidecar(config, &proxy.container_name(), settings);
+fn sidecar(config: &Config, pod: &Pod, settings: &Settings, envoy: &Dataplane, proxy: ProxyFor<'_>) -> Container {
+    let mut container = containers::any_sidecar(config, pod, &proxy.container_name(), settings);
     container.image = config.connect_inject.image_consul_dataplane.clone();
     // The pull policy of our own image says nothing of this one.
     container.image_pull_policy = None;
