@@ -270,3 +270,10 @@ fn a_limit_range_moves_the_defaults_but_not_what_the_pod_asks_for() {
     );
     assert_eq!(fitted(&[("sidecar-proxy-cpu-limit", "2")])["limits"]["cpu"], "2");
 }
+
+#[test]
+fn a_port_of_the_sidecars_cannot_be_registered_as_the_apps() {
+    let on_port = |port| codes(&pod(&[("connect-service-port", port)], json!({}), json!({})), &["orders"], json!({}));
+    assert_eq!(on_port("15001"), [Code::InvalidAnnotation]);
+    assert_eq!(on_port("15002"), []);
+}

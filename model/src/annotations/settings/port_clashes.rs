@@ -79,6 +79,7 @@ impl Reader<'_> {
             app_ports.push(app_metrics.port);
         }
         self.check_container_ports(&sidecar_ports);
+        self.check_registered_ports(settings, &sidecar_ports);
         self.check_scrape_port(settings, &sidecar_ports, &app_ports);
         self.check_upstream_ports(settings, &sidecar_ports, &app_ports);
     }
@@ -98,6 +99,17 @@ impl Reader<'_> {
             }
             let finding = Finding::new(Code::InvalidPod, message, fix);
             self.findings.push(finding.at([Place::Pod("/spec/containers".into())]));
+        }
+    }
+
+    /// The annotation may name a port that no container declares.
+    fn check_registered_ports(&mut self, settings: &Settings, sidecar_ports: &SidecarPorts) {
+        let Some(&port) = settings.ports.iter().find(|&&port| sidecar_ports.has_tcp(port)) else { return };
+        let is_reported = self.pod.ports().any(|declared| declared.container_port == port);
+        if !is_reported {
+            let text = self.pod.metadata.annotation(keys::PORT).unwrap_or_default();
+            let expected = format!("a port other than {port}, on which the sidecar listens");
+            self.findings.push(bad_annotation(keys::PORT, text, &expected));
         }
     }
 
