@@ -15,6 +15,10 @@ const MAX_COPIED: usize = 32 << 20;
 const COPIED_PER_BYTE: usize = 8;
 /// Each value counts as this many bytes beside its text.
 const NODE_SIZE: usize = 32;
+/// A mapping sets aside room for several members, however few it has.
+const MAPPING_SIZE: usize = 512;
+/// `inject` prints values again, with this many spaces on each line for each level of nesting.
+const INDENT: usize = 2;
 
 pub struct Problem {
     pub line: usize,
@@ -50,7 +54,7 @@ pub fn parse(text: &str, lines_before: usize, CopyBudget(budget): &CopyBudget) -
         line: lines_before + 1,
         anchors: HashMap::new(),
         lines: Vec::new(),
-        size: 0,
+        size: Size::default(),
         budget,
         deepest: 0,
     };
@@ -68,9 +72,27 @@ pub fn parse(text: &str, lines_before: usize, CopyBudget(budget): &CopyBudget) -
     }
 }
 
+/// What some values cost, in memory and when they are printed.
+#[derive(Clone, Copy, Default)]
+struct Size {
+    bytes: usize,
+    lines: usize,
+}
+
+impl Size {
+    fn add(&mut self, bytes: usize, lines: usize, depth: usize) {
+        self.bytes += bytes + lines * depth * INDENT;
+        self.lines += lines;
+    }
+
+    fn since(self, earlier: Self) -> Self {
+        Self { bytes: self.bytes - earlier.bytes, lines: self.lines - earlier.lines }
+    }
+}
+
 struct Anchor {
     value: Value,
-    size: usize,
+    size: Size,
     /// How many levels the value has below its own.
     height: usize,
 }
@@ -83,7 +105,7 @@ struct Builder<'a> {
     anchors: HashMap<usize, Anchor>,
     lines: Vec<(Path, usize)>,
     /// The size of all that has been built so far.
-    size: usize,
+    size: Size,
     /// The size of what anchors and aliases may still copy.
     budget: &'a Cell<usize>,
     /// The greatest depth within the value that is being built.
@@ -131,10 +153,10 @@ impl<'a> Builder<'a> {
         let size_before = self.size;
         let deepest_before = std::mem::take(&mut self.deepest);
         self.reach(depth)?;
-        self.size += NODE_SIZE;
+        self.size.add(NODE_SIZE, 1, depth);
         let value = match event {
             Event::Scalar(text, style, _, tag) => {
-                self.size += text.len();
+                self.size.add(text.len(), text.matches('\n').count(), depth);
                 match tag.as_ref().and_then(|tag| tag.core_suffix()) {
                     Some("bool" | "int" | "float" | "null") => scalar::resolve(&text),
                     None if style == ScalarStyle::Plain && tag.is_none() => scalar::resolve(&text),
@@ -147,9 +169,9 @@ impl<'a> Builder<'a> {
             _ => return Err(self.problem("expected a value")),
         };
         if let Some(id) = anchor {
-            let size = self.size - size_before;
+            let size = self.size.since(size_before);
             let height = self.deepest - depth;
-            self.copy(size)?;
+            self.copy(size.bytes)?;
             self.anchors.insert(id, Anchor { value: value.clone(), size, height });
         }
         self.deepest = self.deepest.max(deepest_before);
@@ -161,8 +183,9 @@ impl<'a> Builder<'a> {
         let Some(&Anchor { size, height, .. }) = self.anchors.get(&id) else {
             return Err(self.problem("an alias refers to itself"));
         };
-        self.size += size;
-        self.copy(size)?;
+        let size_before = self.size;
+        self.size.add(size.bytes, size.lines, depth);
+        self.copy(self.size.since(size_before).bytes)?;
         self.reach(depth + height)?;
         Ok(self.anchors[&id].value.clone())
     }
@@ -183,6 +206,7 @@ impl<'a> Builder<'a> {
     /// As in kubectl, what comes later wins, even a merge over an earlier key.
     fn mapping(&mut self, path: Path, depth: usize) -> Result<Value, Problem> {
         let mut members = Map::new();
+        self.size.bytes += MAPPING_SIZE;
         loop {
             let event = self.next()?;
             if event == Event::MappingEnd {

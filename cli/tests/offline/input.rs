@@ -88,7 +88,7 @@ fn the_limit_on_aliases_holds_for_all_documents_and_files_together() {
     // This expands to about 20 MiB.
     let mut document = service("s", "app: a") + "a0: &a0 x\n";
     for level in 1..=5 {
-        document += &format!("a{level}: &a{level} [{}]\n", format!("*a{}, ", level - 1).repeat(11));
+        document += &format!("a{level}: &a{level} [{}]\n", format!("*a{}, ", level - 1).repeat(10));
     }
     assert_eq!(moorline(&["check", "-"], &document).code, 0);
 
@@ -99,6 +99,18 @@ fn the_limit_on_aliases_holds_for_all_documents_and_files_together() {
     let in_one_file = moorline(&["inject", "-"], document.repeat(20));
     let in_many_files = moorline(&["inject", directory.path().to_str().unwrap()], "");
     for ran in [in_one_file, in_many_files] {
+        assert!(ran.code == 2 && ran.err.contains("the aliases of the whole input"), "{}", ran.err);
+    }
+}
+
+#[test]
+fn the_limit_on_aliases_counts_indentation_and_mappings() {
+    let indented_lines = format!(r#"{}"{}"{}"#, "[".repeat(90), r"x\n".repeat(2000), "]".repeat(90));
+    let nested_mappings = format!("{}x{}", "{k: ".repeat(90), "}".repeat(90));
+    for value in [indented_lines, nested_mappings] {
+        let copies = |anchor: &str| format!("*{anchor}, ").repeat(45);
+        let bomb = format!("a: &a {value}\nb: &b [{}]\nc: [{}]\n", copies("a"), copies("b"));
+        let ran = moorline(&["inject", "-"], deployment("a", "") + &bomb);
         assert!(ran.code == 2 && ran.err.contains("the aliases of the whole input"), "{}", ran.err);
     }
 }
