@@ -2,9 +2,12 @@
 
 use std::{collections::HashMap, path::PathBuf};
 
-use moorline_model::{consul::catalog::ClusterId, kubernetes::Meta};
+use moorline_model::{
+    consul::catalog::ClusterId,
+    kubernetes::{LimitRange, Meta},
+};
 use moorline_server::installation;
-use moorline_webhook::{Injector, Outcome};
+use moorline_webhook::{ClusterFacts, Injector, Outcome};
 use serde_json::Value;
 
 use crate::{
@@ -34,19 +37,47 @@ struct Manifest<'a> {
     objects: Vec<input::Object<'a>>,
 }
 
+/// What the input says of its namespaces. It holds also for the workloads that stand before it.
+#[derive(Default)]
+struct Namespaces {
+    metadata: HashMap<String, Meta>,
+    limit_ranges: HashMap<String, Vec<LimitRange>>,
+}
+
+impl Namespaces {
+    fn add(&mut self, object: &input::Object<'_>, default_namespace: &str) -> anyhow::Result<()> {
+        if object.kind == "Namespace" {
+            let meta: Meta = object.read("/metadata")?;
+            self.metadata.insert(meta.name.clone(), meta);
+        } else if object.kind == "LimitRange" {
+            let range: LimitRange = object.read("")?;
+            let stated = range.metadata.namespace.as_str();
+            let namespace = if stated.is_empty() { default_namespace } else { stated };
+            self.limit_ranges.entry(namespace.into()).or_default().push(range);
+        }
+        Ok(())
+    }
+
+    fn facts(&self, namespace: &str) -> ClusterFacts<'_> {
+        ClusterFacts {
+            namespace: self.metadata.get(namespace),
+            limit_ranges: self.limit_ranges.get(namespace).map_or(&[], Vec::as_slice),
+            ..ClusterFacts::default()
+        }
+    }
+}
+
 pub fn run(args: &Args) -> anyhow::Result<Report> {
     let injector = injector(args)?;
     let sources = input::gather(&args.paths)?;
     let mut manifests = Vec::new();
-    // A Namespace's labels hold also for the workloads that stand before it in the input.
-    let mut namespaces = HashMap::new();
+    let mut namespaces = Namespaces::default();
     for source in &sources {
         for document in source.documents() {
             let document = document?;
             let objects = input::objects(source, &document)?;
-            for object in objects.iter().filter(|object| object.kind == "Namespace") {
-                let meta: Meta = object.read("/metadata")?;
-                namespaces.insert(meta.name.clone(), meta);
+            for object in &objects {
+                namespaces.add(object, &args.namespace)?;
             }
             if !objects.is_empty() {
                 manifests.push(Manifest { source, document, objects });
@@ -91,7 +122,7 @@ impl Manifest<'_> {
     fn inject(
         &mut self,
         injector: &Injector,
-        namespaces: &HashMap<String, Meta>,
+        namespaces: &Namespaces,
         default_namespace: &str,
     ) -> anyhow::Result<usize> {
         let mut refused = 0;
@@ -99,7 +130,7 @@ impl Manifest<'_> {
             let Some(workload) = object.workload(default_namespace)? else { continue };
             let template_pointer = format!("{}{}", object.at, workload.kind.template());
             let Some(template) = self.document.value.pointer_mut(&template_pointer) else { continue };
-            match injector.inject(template, &workload.template, namespaces.get(&workload.metadata.namespace)) {
+            match injector.inject_among(template, &workload.template, namespaces.facts(&workload.metadata.namespace)) {
                 Outcome::Patch(patch) if patch.is_empty() => {}
                 Outcome::Patch(patch) => {
                     json_patch::patch(template, &patch)?;

@@ -66,3 +66,12 @@ fn pods_are_sent_to_the_throwaway_consul() {
     let ran = with_values("inject", values, WEB_AND_API);
     assert!(ran.out.contains("http://moorline-consul.moorline.svc:8500") && !ran.out.contains("consul-server"));
 }
+
+#[test]
+fn a_limit_range_in_the_input_bounds_the_added_containers() {
+    let range = "---\n{apiVersion: v1, kind: LimitRange, metadata: {name: small}, \
+                 spec: {limits: [{type: Container, max: {cpu: 0.5, memory: 100Mi}}]}}\n";
+    let printed = moorline(&["inject", "-"], deployment("a", "") + range).out;
+    assert_eq!(printed.matches("memory: 100Mi\n").count(), 2, "{printed}");
+    assert!(!printed.contains("128Mi"));
+}

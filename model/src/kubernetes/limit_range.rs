@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
+use serde_json::Value;
 
 use super::Meta;
 use crate::text::quantity::Quantity;
@@ -20,15 +21,15 @@ struct LimitRangeSpec {
     limits: Vec<LimitRangeItem>,
 }
 
-/// The amounts stay text until they are used, so that an odd one cannot make the whole watch fail.
+/// The amounts stay as they are written until they are used, so that an odd one cannot make the whole watch fail.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
 #[serde(default, rename_all = "camelCase")]
 struct LimitRangeItem {
     #[serde(rename = "type")]
     kind: String,
-    min: BTreeMap<String, String>,
-    max: BTreeMap<String, String>,
-    max_limit_request_ratio: BTreeMap<String, String>,
+    min: BTreeMap<String, Value>,
+    max: BTreeMap<String, Value>,
+    max_limit_request_ratio: BTreeMap<String, Value>,
 }
 
 /// What each container must keep to, for one resource.
@@ -40,7 +41,7 @@ pub struct Bounds {
 
 impl LimitRange {
     pub fn container_bounds(&self, resource: &str) -> impl Iterator<Item = Bounds> {
-        let amount = move |amounts: &BTreeMap<String, String>| Quantity::parse(amounts.get(resource)?).ok();
+        let amount = move |amounts: &BTreeMap<String, Value>| Quantity::deserialize(amounts.get(resource)?).ok();
         let for_containers = self.spec.limits.iter().filter(|item| item.kind == "Container");
         for_containers.map(move |item| Bounds {
             min: amount(&item.min),
