@@ -4,7 +4,10 @@ use moorline_model::{
     annotations::settings::{self, Settings, Size},
     checks::assess,
     finding::{Code, Verdict},
-    kubernetes::{Pod, Service, workload},
+    kubernetes::{
+        Pod, Service,
+        workload::{self, Workload},
+    },
 };
 use serde_json::{Value, json};
 
@@ -276,4 +279,24 @@ fn a_port_of_the_sidecars_cannot_be_registered_as_the_apps() {
     let on_port = |port| codes(&pod(&[("connect-service-port", port)], json!({}), json!({})), &["orders"], json!({}));
     assert_eq!(on_port("15001"), [Code::InvalidAnnotation]);
     assert_eq!(on_port("15002"), []);
+}
+
+#[test]
+fn the_fix_for_prometheus_never_leaves_merging_to_guess_the_port() {
+    let fix_for = |annotations: &[(&str, &str)], of_service: &[(&str, &str)]| {
+        let redis = pod(annotations, json!({"ports": [{"containerPort": 6379}, {"containerPort": 9121}]}), json!({}));
+        let mut service = crate::service("orders");
+        for (key, value) in of_service {
+            service.metadata.annotations.insert((*key).into(), (*value).into());
+        }
+        let mut assessment = assess::workload(&Workload::of_pod(redis), None, |_| vec![&service], &config(json!({})));
+        assessment.findings.remove(0).fix
+    };
+    let scraped = ("prometheus.io/scrape", "true");
+    assert!(fix_for(&[scraped], &[]).contains("service-metrics-port: PORT"));
+
+    let fix = fix_for(&[], &[scraped, ("prometheus.io/port", "9121"), ("prometheus.io/path", "/stats")]);
+    for part in ["from the Service", "service-metrics-port: \"9121\"", "service-metrics-path: \"/stats\""] {
+        assert!(fix.contains(part), "{fix}");
+    }
 }

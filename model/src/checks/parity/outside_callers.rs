@@ -10,7 +10,8 @@ use crate::{
     },
     finding::{Code, Finding, Place},
     identity::Candidate,
-    kubernetes::{Backend, PortRef, Protocol, Service, ServiceType},
+    kubernetes::{Backend, Container, PortRef, Protocol, Service, ServiceType},
+    text::quoting::quoted,
 };
 
 /// More ports than this would bury the message.
@@ -75,6 +76,25 @@ pub(super) fn exclusion(redirect: &Redirect, ports: &BTreeSet<u16>) -> Option<St
     Some(format!("{}: \"{}\"", keys::EXCLUDE_INBOUND_PORTS, all.join(",")))
 }
 
+/// The remedy for a Prometheus that scrapes `ports`. It names the port, as merging would otherwise try the app's own.
+fn merged_metrics(ports: &BTreeSet<u16>) -> String {
+    let port = match ports.first() {
+        Some(only) if ports.len() == 1 => format!("\"{only}\""),
+        _ => "PORT".into(),
+    };
+    format!(
+        "have the sidecar serve the app's metrics, which opens only those:\n  {}: \"true\"\n  {}: \"true\"\n  {}: {port}",
+        keys::METRICS,
+        keys::METRICS_MERGING,
+        keys::APP_METRICS_PORT
+    )
+}
+
+fn tcp_ports<'a>(containers: impl Iterator<Item = &'a Container>) -> impl Iterator<Item = u16> {
+    let declared = containers.flat_map(|container| &container.ports);
+    declared.filter(|port| port.protocol == Protocol::Tcp).map(|port| port.container_port)
+}
+
 fn asks_to_be_scraped(service: &Service) -> bool {
     service.metadata.annotation(keys::prometheus::SCRAPE) == Some("true")
 }
@@ -123,8 +143,7 @@ impl Redirected<'_> {
         if pod.metadata.annotation(MULTUS_NETWORKS).unwrap_or_default().is_empty() {
             return None;
         }
-        let declared = pod.all_containers().flat_map(|container| &container.details().ports);
-        let ports = self.closed(declared.filter(|port| port.protocol == Protocol::Tcp).map(|port| port.container_port));
+        let ports = self.closed(tcp_ports(pod.all_containers()));
         if ports.is_empty() {
             return None;
         }
@@ -141,16 +160,12 @@ impl Redirected<'_> {
         }
         let ports = match prometheus::location(pod) {
             Some(stated) => self.closed([stated.port].into_iter()),
-            None => self.closed(settings.ports.iter().copied()),
+            None => self.closed(tcp_ports(pod.all_containers()).chain(settings.ports.iter().copied())),
         };
         if ports.is_empty() {
             return None;
         }
-        let remedy = format!(
-            "have the sidecar serve the app's metrics, which opens only those:\n  {}: \"true\"\n  {}: \"true\"",
-            keys::METRICS,
-            keys::METRICS_MERGING
-        );
+        let remedy = merged_metrics(&ports);
         let finding = self.finding("a Prometheus outside the mesh", &remedy, &ports);
         Some(finding.at([Place::annotation(keys::prometheus::SCRAPE)]))
     }
@@ -166,7 +181,11 @@ impl Redirected<'_> {
             return None;
         }
         let callers = format!("a Prometheus outside the mesh, which Service {} invites", service.name());
-        let remedy = format!("have it scrape the pod, with {} and {}", keys::METRICS, keys::METRICS_MERGING);
+        let mut remedy =
+            format!("remove {} from the Service, and {}", keys::prometheus::SCRAPE, merged_metrics(&ports));
+        if let Some(path) = service.metadata.annotation(keys::prometheus::PATH) {
+            remedy += &format!("\n  {}: {}", keys::APP_METRICS_PATH, quoted(path));
+        }
         let place = Place::object("Service", &service.metadata, "/metadata/annotations");
         Some(self.finding(&callers, &remedy, &ports).at([place]))
     }
