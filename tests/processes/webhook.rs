@@ -182,6 +182,19 @@ fn apply_warns_of_a_conflict_whichever_object_completes_it() {
 
 #[test]
 #[ignore = "needs the lab: make test"]
+fn apply_warns_of_outside_callers_through_a_service_that_is_ignored() {
+    let rig = rig("ignored-node-port", json!({"connectInject": {"transparentProxy": {"defaultEnabled": true}}}));
+    let app = App::new("shop");
+    assert!(!rig.namespace.apply(&[app.stateful_set(1), app.service()]).contains("Warning"));
+
+    let mut public = app.service();
+    public["metadata"] = json!({"name": "public", "labels": {key("service-ignore"): "true"}});
+    public["spec"]["type"] = "NodePort".into();
+    assert_has(&rig.namespace.apply(&[public]), &["Warning: [outside-callers]", "Service public"]);
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
 fn a_namespace_of_aks_is_left_alone_whatever_the_selector() {
     let selector = "matchLabels: {kubernetes.io/metadata.name: of-aks}";
     let rig = rig("of-aks", json!({"connectInject": {"namespaceSelector": selector}}));

@@ -8,7 +8,7 @@ use std::{
 
 use moorline_cluster::{Cache, View};
 use moorline_model::{
-    checks::{assess, keys},
+    checks::{assess, keys, parity::outside_callers},
     config::Config,
     finding::{Code, Finding},
     injection::decision,
@@ -95,7 +95,8 @@ impl Warner {
 
     async fn about_service(&self, service: &Service, cache: &Cache, config: &Config) -> Vec<Finding> {
         let mut findings = keys::on_service(service, config);
-        if service.is_ignored() || service.selector().is_none() {
+        let bears_on_pods = !service.is_ignored() || outside_callers::are_invited_by(service);
+        if !bears_on_pods || service.selector().is_none() {
             return findings;
         }
         let mut workloads = self.selected_workloads(service, &cache.read());
@@ -111,7 +112,7 @@ impl Warner {
         for workload in &workloads {
             conflicts.extend(self.about_workload(workload, Some(service), &view, config));
         }
-        conflicts.retain(can_be_caused_by_a_service);
+        conflicts.retain(|finding| can_be_caused_by(service, finding));
         conflicts.dedup_by(|later, earlier| later.fix == earlier.fix);
         findings.extend(conflicts);
         findings
@@ -171,13 +172,12 @@ impl Warner {
     }
 }
 
-fn can_be_caused_by_a_service(finding: &Finding) -> bool {
-    matches!(
-        finding.code,
-        Code::MultipleServices
-            | Code::AccountMismatch
-            | Code::SuccessorsWillFail
-            | Code::JobSelected
-            | Code::OutsideCallers
-    )
+fn can_be_caused_by(service: &Service, finding: &Finding) -> bool {
+    match finding.code {
+        Code::OutsideCallers => true,
+        Code::MultipleServices | Code::AccountMismatch | Code::SuccessorsWillFail | Code::JobSelected => {
+            !service.is_ignored()
+        }
+        _ => false,
+    }
 }

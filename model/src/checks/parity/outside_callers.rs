@@ -112,18 +112,21 @@ struct Redirected<'a> {
 impl Redirected<'_> {
     fn behind_a_service(&self) -> Option<Finding> {
         let named_ports = self.candidate.pod.named_ports();
-        let exposed = self.candidate.selecting.iter().filter(|service| is_exposed(service));
-        for service in exposed {
-            let ports = self.closed(service.targets(&named_ports));
-            if !ports.is_empty() {
-                let callers = format!("callers from outside the cluster, through Service {}", service.name());
-                let place = Place::object("Service", &service.metadata, "/spec/type");
-                return Some(
-                    self.finding(&callers, "send them through a gateway that is in the mesh", &ports).at([place]),
-                );
+        let mut ports = BTreeSet::new();
+        let mut services = Vec::new();
+        for service in self.candidate.selecting.iter().filter(|service| is_exposed(service)) {
+            let closed = self.closed(service.targets(&named_ports));
+            if !closed.is_empty() {
+                ports.extend(closed);
+                services.push(service);
             }
         }
-        None
+        let mut callers = format!("callers from outside the cluster, through Service {}", services.first()?.name());
+        if services.len() > 1 {
+            callers += &format!(" and {} more", services.len() - 1);
+        }
+        let places = services.iter().map(|service| Place::object("Service", &service.metadata, "/spec/type"));
+        Some(self.finding(&callers, "send them through a gateway that is in the mesh", &ports).at(places))
     }
 
     fn behind_host_ports(&self) -> Option<Finding> {
