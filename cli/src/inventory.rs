@@ -138,7 +138,7 @@ impl<'a> Inventory<'a> {
             ("consul.hashicorp.com", kind) => {
                 self.demands.insert(key.clone(), Demand::all_of_resource(kind, &meta, &object.value));
             }
-            ("networking.k8s.io" | "admissionregistration.k8s.io" | "apiregistration.k8s.io", kind) => {
+            (group, kind) if Backend::GROUPS.contains(&group) => {
                 for backend in Backend::all_of(kind, &meta, &object.value) {
                     self.backends.entry(backend.service.clone()).or_default().push(backend);
                 }

@@ -306,7 +306,11 @@ fn a_pod_that_the_api_server_an_ingress_or_prometheus_calls_through_its_service_
     let reference = "service: {name: api, namespace: default}";
     let paths = "spec: {rules: [{http: {paths: [{backend: {service: {name: api, port: {name: https}}}}]}}]}";
     let webhooks = format!("webhooks: [{{clientConfig: {{{reference}}}}}]");
+    let conversion = format!("spec: {{conversion: {{webhook: {{clientConfig: {{{reference}}}}}}}}}");
+    let route = "spec: {rules: [{backendRefs: [{name: api, port: 443}]}]}";
     for (others, caller) in [
+        (object("apiextensions.k8s.io", "CustomResourceDefinition", &conversion), "the API server"),
+        (object("gateway.networking.k8s.io", "HTTPRoute", route), "a gateway"),
         (object("admissionregistration.k8s.io", "ValidatingWebhookConfiguration", &webhooks), "the API server"),
         (object("apiregistration.k8s.io", "APIService", &format!("spec: {{{reference}}}")), "the API server"),
         (object("networking.k8s.io", "Ingress", paths), "an ingress controller"),

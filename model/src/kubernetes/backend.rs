@@ -1,4 +1,4 @@
-//! The Services to which an Ingress, an admission webhook or an APIService sends calls.
+//! The Services to which an Ingress, a route of the Gateway API or the API server sends calls.
 
 use serde::Deserialize;
 use serde_json::Value;
@@ -19,6 +19,15 @@ pub struct Backend {
 }
 
 impl Backend {
+    /// The API groups of the kinds that have backends.
+    pub const GROUPS: [&str; 5] = [
+        "networking.k8s.io",
+        "gateway.networking.k8s.io",
+        "admissionregistration.k8s.io",
+        "apiextensions.k8s.io",
+        "apiregistration.k8s.io",
+    ];
+
     /// The list is empty for any other kind of object.
     pub fn all_of(kind: &str, meta: &Meta, object: &Value) -> Vec<Self> {
         let spec = &object["spec"];
@@ -32,6 +41,11 @@ impl Backend {
             "MutatingWebhookConfiguration" | "ValidatingWebhookConfiguration" => {
                 references.extend(items(&object["webhooks"]).iter().map(|hook| &hook["clientConfig"]["service"]));
             }
+            "HTTPRoute" | "GRPCRoute" | "TLSRoute" | "TCPRoute" => {
+                references.extend(items(&spec["rules"]).iter().flat_map(|rule| items(&rule["backendRefs"])));
+                references.retain(|reference| reference.get("kind").is_none_or(|kind| kind == "Service"));
+            }
+            "CustomResourceDefinition" => references.push(&spec["conversion"]["webhook"]["clientConfig"]["service"]),
             "APIService" => references.push(&spec["service"]),
             _ => {}
         }

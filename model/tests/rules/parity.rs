@@ -300,3 +300,10 @@ fn the_fix_for_prometheus_never_leaves_merging_to_guess_the_port() {
         assert!(fix.contains(part), "{fix}");
     }
 }
+
+#[test]
+fn only_a_check_of_datadogs_that_calls_the_pod_draws_a_warning() {
+    let warnings = |key, text| codes(&pod(&[(key, text)], json!({}), json!({})), &["orders"], json!({}));
+    assert_eq!(warnings("ad.datadoghq.com/orders.checks", r#"{"host": "%%host%%"}"#), [Code::OutsideCallers]);
+    assert_eq!(warnings("ad.datadoghq.com/orders.logs", r#"[{"source": "java"}]"#), []);
+}

@@ -18,6 +18,10 @@ use crate::{
 const MAX_LISTED: usize = 12;
 /// With this annotation a pod asks Multus for further network interfaces.
 const MULTUS_NETWORKS: &str = "k8s.v1.cni.cncf.io/networks";
+/// Under this prefix a pod gives Datadog's agent checks for one container, as in `CONTAINER.checks`.
+const DATADOG_PREFIX: &str = "ad.datadoghq.com/";
+/// In such a check, the agent puts the pod's address in place of this.
+const DATADOG_HOST: &str = "%%host%%";
 
 pub(super) fn findings(candidate: &Candidate<'_>, redirect: &Redirect) -> Vec<Finding> {
     if redirect.is_permissive {
@@ -28,6 +32,7 @@ pub(super) fn findings(candidate: &Candidate<'_>, redirect: &Redirect) -> Vec<Fi
     findings.extend(pod.behind_a_service());
     findings.extend(pod.behind_host_ports());
     findings.extend(pod.on_further_networks());
+    findings.extend(pod.checked_by_datadog());
     findings.extend(pod.scraped());
     findings.extend(pod.scraped_through_a_service());
     findings
@@ -38,7 +43,7 @@ pub fn are_invited_by(service: &Service) -> bool {
     is_exposed(service) || asks_to_be_scraped(service)
 }
 
-/// The warning for a pod behind `service`, which `backend` has the API server or an ingress controller call.
+/// The warning for a pod behind `service`, which `backend` has the API server, a gateway or an ingress controller call.
 pub fn behind_a_backend(candidate: &Candidate<'_>, service: &Service, backend: &Backend) -> Option<Finding> {
     let redirect = candidate.settings.redirect.as_ref().filter(|redirect| !redirect.is_permissive)?;
     let pod = Redirected { candidate, redirect };
@@ -54,6 +59,8 @@ pub fn behind_a_backend(candidate: &Candidate<'_>, service: &Service, backend: &
     let Backend { kind, name, .. } = backend;
     let (caller, remedy) = if kind == "Ingress" {
         ("an ingress controller outside the mesh", "put that controller into the mesh".to_owned())
+    } else if kind.ends_with("Route") {
+        ("a gateway outside the mesh", "use a gateway that is in the mesh".to_owned())
     } else {
         ("the API server", format!("keep the pod out of the mesh:\n  {}: \"false\"", keys::INJECT))
     };
@@ -153,6 +160,25 @@ impl Redirected<'_> {
         let remedy = "have them call a Service from within the mesh";
         let finding = self.finding("callers on its further networks", remedy, &ports);
         Some(finding.at([Place::annotation(MULTUS_NETWORKS)]))
+    }
+
+    fn checked_by_datadog(&self) -> Option<Finding> {
+        let pod = self.candidate.pod;
+        let mut checked = BTreeSet::new();
+        for (key, text) in pod.metadata.annotations.iter() {
+            if let Some((container, _)) = key.strip_prefix(DATADOG_PREFIX).and_then(|rest| rest.split_once('.'))
+                && text.contains(DATADOG_HOST)
+            {
+                checked.insert(container);
+            }
+        }
+        let containers = pod.all_containers().filter(|container| checked.contains(container.name.as_str()));
+        let ports = self.closed(tcp_ports(containers));
+        if ports.is_empty() {
+            return None;
+        }
+        let finding = self.finding("the checks of Datadog's agent", "run the agent as a container of this pod", &ports);
+        Some(finding.at([Place::Pod("/metadata/annotations".into())]))
     }
 
     /// With the sidecar's metrics on, Prometheus is sent to those.
