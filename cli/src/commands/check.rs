@@ -1,5 +1,6 @@
 //! `moorline check` gives each workload its verdict, and shows the lines that its findings are about.
 
+mod by_selector;
 mod cilium;
 mod discovery;
 mod judge;

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use moorline_cluster::ServiceIndex;
 use moorline_model::{
     annotations::settings,
     checks::{
@@ -17,9 +16,10 @@ use moorline_model::{
     config::Config,
     finding::{Finding, Place, Verdict},
     identity::Candidate,
-    kubernetes::{Meta, Service, ServiceSpec, workload::Workload},
+    kubernetes::{Meta, Service, workload::Workload},
 };
 
+use super::by_selector::BySelector;
 use crate::inventory::{Assessed, FoundWorkload, Inventory, Key, SourceLine};
 
 /// With more idle Services than this in a namespace, a workload is compared only with the one of its own name.
@@ -162,11 +162,7 @@ struct Neighbours<'a> {
     /// For each Consul name, in lower case, the namespaces whose pods hold it.
     namespaces_by_name: HashMap<String, BTreeSet<&'a str>>,
     demands: Vec<&'a Demand>,
-    /// The policies with `matchLabels`. Each stands in the index as a Service with that selector, because the index finds
-    /// the selectors that match a pod without trying them all.
-    labelled_policies: ServiceIndex,
-    other_policies: HashMap<&'a str, Vec<&'a NetworkPolicy>>,
-    policies: HashMap<String, &'a NetworkPolicy>,
+    policies: BySelector<'a, NetworkPolicy>,
 }
 
 impl<'a> Neighbours<'a> {
@@ -182,20 +178,9 @@ impl<'a> Neighbours<'a> {
             }
         }
         for policy in inventory.policies.values() {
-            this.add_policy(policy);
+            this.policies.insert(&policy.metadata.namespace, &policy.spec.pod_selector, policy);
         }
         this
-    }
-
-    fn add_policy(&mut self, policy: &'a NetworkPolicy) {
-        let selector = policy.spec.pod_selector.match_labels.clone();
-        if selector.is_empty() {
-            self.other_policies.entry(&policy.metadata.namespace).or_default().push(policy);
-            return;
-        }
-        let spec = ServiceSpec { selector, ..ServiceSpec::default() };
-        self.labelled_policies.insert(Service { metadata: policy.metadata.clone(), spec, ..Service::default() });
-        self.policies.insert(policy.metadata.path(), policy);
     }
 
     fn findings(&self, workload: &Workload, assessment: &Assessment, config: &Config) -> Vec<Finding> {
@@ -241,10 +226,7 @@ impl<'a> Neighbours<'a> {
     }
 
     fn policies_that_may_select(&self, pod: &Meta) -> Vec<&'a NetworkPolicy> {
-        let mut policies = self.other_policies.get(pod.namespace.as_str()).cloned().unwrap_or_default();
-        for stand_in in self.labelled_policies.selecting(pod) {
-            policies.extend(self.policies.get(&stand_in.metadata.path()));
-        }
+        let mut policies = self.policies.candidates(&pod.namespace, &pod.labels);
         policies.sort_by_key(|policy| &policy.metadata.name);
         policies
     }
