@@ -18,7 +18,7 @@ use moorline_model::{
     config::Config,
     identity,
     kubernetes::{
-        Backend, Meta, Service,
+        Backend, Meta, Monitor, MonitorKind, Service,
         workload::{self, Kind, Workload},
     },
 };
@@ -30,7 +30,7 @@ use crate::{
 };
 
 /// What tells one object from every other.
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Key {
     kind: String,
     namespace: String,
@@ -107,6 +107,7 @@ pub struct Inventory<'a> {
     pub demands: HashMap<Key, Vec<Demand>>,
     /// These are by the path of their Service.
     pub backends: HashMap<String, Vec<Backend>>,
+    pub monitors: BTreeMap<Key, Monitor>,
     pub origins: HashMap<Key, Origin<'a>>,
 }
 
@@ -137,6 +138,12 @@ impl<'a> Inventory<'a> {
             }
             ("consul.hashicorp.com", kind) => {
                 self.demands.insert(key.clone(), Demand::all_of_resource(kind, &meta, &object.value));
+            }
+            ("monitoring.coreos.com", kind) => {
+                // Its definition is another project's, so one that cannot be read is no error here.
+                if let (Some(kind), Ok(spec)) = (MonitorKind::of(kind), object.read("/spec")) {
+                    self.monitors.insert(key.clone(), Monitor { kind, metadata: meta, spec });
+                }
             }
             (group, kind) if Backend::GROUPS.contains(&group) => {
                 for backend in Backend::all_of(kind, &meta, &object.value) {

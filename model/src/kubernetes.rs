@@ -3,6 +3,7 @@
 mod backend;
 mod details;
 mod limit_range;
+mod monitor;
 mod node;
 mod pod;
 pub mod selector;
@@ -15,6 +16,7 @@ use std::collections::BTreeMap;
 pub use backend::Backend;
 pub use details::*;
 pub use limit_range::*;
+pub use monitor::{Monitor, MonitorKind, MonitorSpec};
 pub use node::*;
 pub use pod::*;
 use serde::Deserialize;

@@ -1,6 +1,7 @@
 //! `moorline check` gives each workload its verdict, and shows the lines that its findings are about.
 
 mod by_selector;
+mod callers;
 mod cilium;
 mod discovery;
 mod judge;

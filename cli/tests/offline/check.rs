@@ -324,3 +324,29 @@ fn a_pod_that_the_api_server_an_ingress_or_prometheus_calls_through_its_service_
         assert!(printed("consul.hashicorp.com/transparent-proxy-exclude-inbound-ports: '80'").contains("0 warnings"));
     }
 }
+
+#[test]
+fn a_monitor_draws_a_warning_only_for_the_closed_ports_that_it_selects() {
+    let app =
+        deployment("api", "").replace("{containerPort: 80}", "{containerPort: 80}, {name: stats, containerPort: 9100}");
+    let own = service("api", "app: api").replace("{name: api}", "{name: api, labels: {team: shop}}")
+        + "  ports: [{name: web, port: 80}, {name: metrics, port: 81, targetPort: stats}]\n";
+    let is_warned = |kind: &str, namespace: &str, spec: &str| {
+        let monitor = format!(
+            "---\napiVersion: monitoring.coreos.com/v1\nkind: {kind}\nmetadata: {{name: m, namespace: {namespace}}}\n\
+             spec: {{{spec}}}\n"
+        );
+        let ran = moorline(&["check", "-"], format!("{app}{own}{monitor}"));
+        assert_eq!(ran.code, 0, "{}", ran.err);
+        ran.out.contains("service-metrics-port: \"9100\"")
+    };
+    let by_service = "selector: {matchLabels: {team: shop}}, endpoints: [{port: metrics}]";
+    let by_pod = "selector: {matchLabels: {app: api}}, podMetricsEndpoints: [{port: stats}]";
+    assert!(is_warned("ServiceMonitor", "default", by_service) && is_warned("PodMonitor", "default", by_pod));
+    assert!(is_warned("PodMonitor", "other", &format!("namespaceSelector: {{any: true}}, {by_pod}")));
+
+    assert!(!is_warned("PodMonitor", "other", by_pod));
+    assert!(!is_warned("PodMonitor", "default", &by_pod.replace("stats", "prometheus")));
+    assert!(!is_warned("ServiceMonitor", "default", &by_service.replace("shop", "books")));
+    assert!(!is_warned("ServiceMonitor", "default", "endpoints: 3"));
+}

@@ -49,6 +49,8 @@ pub const PUBLIC_PORT: u16 = 20000;
 /// These three are on loopback only.
 pub const OUTBOUND_PORT: u16 = 15001;
 pub const DNS_PORT: u16 = 8600;
+/// consul-k8s gives the port of its sidecar's metrics this name, and users' PodMonitors select it.
+pub const METRICS_PORT_NAME: &str = "prometheus";
 pub const LIFECYCLE_PORT: u16 = 20600;
 pub const STARTUP_PATH: &str = "/graceful_startup";
 pub const SHUTDOWN_PATH: &str = "/graceful_shutdown";

@@ -165,9 +165,6 @@ pub(crate) fn sidecar_asks_for_a_stream(pod: &Value) -> bool {
     sidecar["env"].as_array().into_iter().flatten().any(|variable| variable["name"] == env::DISCOVERY)
 }
 
-/// consul-k8s gives its sidecar's port this name, and users' PodMonitors select it.
-const METRICS_PORT_NAME: &str = "prometheus";
-
 /// What both kinds of sidecar have.
 pub(crate) fn any_sidecar(config: &Config, pod: &Pod, name: &str, settings: &Settings) -> Container {
     let mut container = container(config, name, injected_pod::SIDECAR_UID, settings.sidecar_size.clone());
@@ -175,12 +172,13 @@ pub(crate) fn any_sidecar(config: &Config, pod: &Pod, name: &str, settings: &Set
     // This is what makes an init container a native sidecar.
     container.sidecar.restart_policy = Some("Always");
     if let Some(scrape) = &settings.scrape {
-        let mut port = json!({"containerPort": scrape.own.port});
         // Of two ports with one name the first counts, and the sidecar comes before the pod's own native sidecars.
         let mut later_ports = pod.spec.init_containers.iter().flat_map(|container| &container.ports);
-        if !later_ports.any(|later| later.name == METRICS_PORT_NAME) {
-            port["name"] = METRICS_PORT_NAME.into();
-        }
+        let port = if later_ports.any(|later| later.name == injected_pod::METRICS_PORT_NAME) {
+            json!({"containerPort": scrape.own.port})
+        } else {
+            json!({"name": injected_pod::METRICS_PORT_NAME, "containerPort": scrape.own.port})
+        };
         container.sidecar.ports.push(port);
     }
     container

@@ -3,7 +3,6 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use moorline_model::{
-    annotations::settings,
     checks::{
         assess::Assessment,
         cross_workload,
@@ -11,15 +10,13 @@ use moorline_model::{
         keys,
         layer_seven::{self, Demand},
         network_policy::{self, NetworkPolicy},
-        parity::outside_callers,
     },
     config::Config,
     finding::{Finding, Place, Verdict},
-    identity::Candidate,
     kubernetes::{Meta, Service, workload::Workload},
 };
 
-use super::by_selector::BySelector;
+use super::{by_selector::BySelector, callers::Callers};
 use crate::inventory::{Assessed, FoundWorkload, Inventory, Key, SourceLine};
 
 /// With more idle Services than this in a namespace, a workload is compared only with the one of its own name.
@@ -96,6 +93,7 @@ pub fn all<'a>(inventory: &'a Inventory<'a>, config: &Config, files_only: bool) 
 
 /// Judges each workload by itself, by its Services, and by its dependencies.
 fn assess_all<'a>(inventory: &'a Inventory<'a>, config: &Config) -> Vec<Draft<'a>> {
+    let callers = Callers::new(inventory);
     let mut drafts = Vec::new();
     let mut members = Vec::new();
     for found in &inventory.workloads {
@@ -104,7 +102,7 @@ fn assess_all<'a>(inventory: &'a Inventory<'a>, config: &Config) -> Vec<Draft<'a
             assessment.findings.extend(keys::on_service(service, config));
         }
         if assessment.is_redirected {
-            assessment.findings.extend(called_as_a_backend(inventory, &found.workload, &selecting, config));
+            assessment.findings.extend(callers.findings(&found.workload.template, &selecting, config));
         }
         drafts.push(Draft { found, assessment, selecting });
         members.push(member);
@@ -114,27 +112,6 @@ fn assess_all<'a>(inventory: &'a Inventory<'a>, config: &Config) -> Vec<Draft<'a
         draft.assessment.findings.extend(graph.findings(index));
     }
     drafts
-}
-
-/// Only `check` can see this, as the webhook is not told of Ingresses and of other webhooks.
-fn called_as_a_backend(
-    inventory: &Inventory<'_>,
-    workload: &Workload,
-    selecting: &[&Service],
-    config: &Config,
-) -> Option<Finding> {
-    let pod = &workload.template;
-    for service in selecting {
-        let Some(backends) = inventory.backends.get(&service.metadata.path()) else { continue };
-        let settings = &settings::read(pod, inventory.namespaces.get(&pod.metadata.namespace), config).settings;
-        let candidate = Candidate { pod, settings, selecting, config };
-        let finding =
-            backends.iter().find_map(|backend| outside_callers::behind_a_backend(&candidate, service, backend));
-        if finding.is_some() {
-            return finding;
-        }
-    }
-    None
 }
 
 /// The Services by which no workload is judged, sorted by namespace and name.

@@ -5,12 +5,13 @@ use std::collections::BTreeSet;
 use crate::{
     annotations::prometheus,
     contract::{
+        injected_pod::METRICS_PORT_NAME,
         keys,
         redirect::{MAX_EXCLUSIONS, Redirect, Span},
     },
     finding::{Code, Finding, Place},
     identity::Candidate,
-    kubernetes::{Backend, Container, PortRef, Protocol, Service, ServiceType},
+    kubernetes::{Backend, Container, Monitor, PortRef, Protocol, Service, ServiceType},
     text::quoting::quoted,
 };
 
@@ -65,6 +66,21 @@ pub fn behind_a_backend(candidate: &Candidate<'_>, service: &Service, backend: &
         ("the API server", format!("keep the pod out of the mesh:\n  {}: \"false\"", keys::INJECT))
     };
     Some(pod.finding(&format!("{caller}, which calls it for {kind} {name}"), &remedy, &ports))
+}
+
+/// The warning for a pod that `monitor` has Prometheus scrape. `service` is the one that a ServiceMonitor has selected.
+pub fn behind_a_monitor(candidate: &Candidate<'_>, service: Option<&Service>, monitor: &Monitor) -> Option<Finding> {
+    let redirect = candidate.settings.redirect.as_ref().filter(|redirect| !redirect.is_permissive)?;
+    let pod = Redirected { candidate, redirect };
+    let ports = pod.closed(monitor.ports(&candidate.pod.named_ports(), service).into_iter());
+    if ports.is_empty() {
+        return None;
+    }
+    let kind = monitor.kind.name();
+    let callers = format!("a Prometheus outside the mesh, which {kind} {} sends", monitor.metadata.name);
+    let remedy =
+        format!("scrape the port {METRICS_PORT_NAME} with a PodMonitor instead, and {}", merged_metrics(&ports));
+    Some(pod.finding(&callers, &remedy, &ports).at([Place::object(kind, &monitor.metadata, "/spec")]))
 }
 
 /// The annotation that excludes `ports`, beside those that the pod excludes already. It is `None` if they are too many.
