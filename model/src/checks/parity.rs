@@ -1,5 +1,6 @@
 //! Warnings about what a workload does otherwise in the mesh than without it.
 
+pub(super) mod other_injectors;
 pub mod outside_callers;
 mod port_wait;
 
@@ -13,16 +14,6 @@ use crate::{
     text::value,
 };
 
-/// The annotations and labels with which a pod asks for a mesh that redirects its traffic too.
-const OTHER_MESHES: [(&str, &str); 4] = [
-    ("sidecar.istio.io/inject", "true"),
-    ("linkerd.io/inject", "enabled"),
-    ("linkerd.io/inject", "ingress"),
-    ("kuma.io/sidecar-injection", "enabled"),
-];
-const VAULT_INIT_FIRST: &str = "vault.hashicorp.com/agent-init-first";
-const VAULT_USER: &str = "vault.hashicorp.com/agent-run-as-user";
-const VAULTS_DEFAULT_USER: i64 = 100;
 /// A RuntimeClass can have any name, but those of gVisor commonly have its own name or that of its program.
 const GVISOR_NAMES: [&str; 2] = ["gvisor", "runsc"];
 
@@ -41,8 +32,8 @@ pub(super) fn differences(candidate: &Candidate<'_>) -> Vec<Finding> {
     let Some(redirect) = &candidate.settings.redirect else { return findings };
     findings.extend(outside_callers::findings(candidate, redirect));
     findings.extend(port_wait::finding(candidate, redirect));
-    findings.extend(other_mesh(candidate));
-    findings.extend(vault_before_the_sidecar(candidate, redirect));
+    findings.extend(other_injectors::other_mesh(candidate));
+    findings.extend(other_injectors::vault_before_the_sidecar(candidate, redirect));
     if !is_injected {
         findings.extend(kubelet_refused(candidate, redirect));
         findings.extend(sandbox_runtime(candidate));
@@ -189,32 +180,4 @@ fn kubelet_refused(Candidate { pod, settings, .. }: &Candidate<'_>, redirect: &R
         );
     }
     None
-}
-
-fn other_mesh(Candidate { pod, .. }: &Candidate<'_>) -> Option<Finding> {
-    let meta = &pod.metadata;
-    let (key, _) =
-        OTHER_MESHES.into_iter().find(|&(key, on)| meta.annotation(key) == Some(on) || meta.label(key) == Some(on))?;
-    let message = format!("{key} asks for a second mesh, and two sidecars cannot both take this pod's traffic");
-    let fix = format!("remove it, or keep the pod out of this mesh:\n  {}: \"false\"", keys::INJECT);
-    Some(Finding::new(Code::OtherInjector, message, fix).at([Place::annotation(key)]))
-}
-
-/// Vault's webhook may put its init container before ours. With our own rules that is harmless, as they come later.
-fn vault_before_the_sidecar(Candidate { pod, config, .. }: &Candidate<'_>, redirect: &Redirect) -> Option<Finding> {
-    let meta = &pod.metadata;
-    let user = meta.annotation(VAULT_USER).and_then(|user| user.parse().ok()).unwrap_or(VAULTS_DEFAULT_USER);
-    let comes_first = meta.annotation(VAULT_INIT_FIRST).is_some_and(|text| value::boolean(text) == Ok(true));
-    if !comes_first || !config.connect_inject.cni.enabled || redirect.exempts_user(user) {
-        return None;
-    }
-    let message = format!(
-        "{VAULT_INIT_FIRST} starts Vault's agent before the sidecar, to which the CNI plugin sends its calls, so the pod \
-         would wait for ever"
-    );
-    let fix = format!(
-        "remove that annotation,\nor let the agent's user call anything, with no mTLS, by adding it to:\n  {}: \"{user}\"",
-        keys::EXCLUDE_UIDS
-    );
-    Some(Finding::new(Code::OtherInjector, message, fix).at([Place::annotation(VAULT_INIT_FIRST)]))
 }
