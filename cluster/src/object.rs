@@ -89,7 +89,7 @@ impl<'de, T: Object> Deserialize<'de> for Trimmed<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let mut object = T::deserialize(deserializer)?;
         let meta = object.meta_mut();
-        meta.annotations.retain(|key, _| keys::is_relevant(key));
+        meta.annotations.retain(|key, _| keys::is_worth_caching(&T::Full::kind(&()), key));
         Ok(Self {
             header: ObjectMeta { resource_version: Some(meta.resource_version.clone()), ..ObjectMeta::default() },
             object,
@@ -151,4 +151,24 @@ pub async fn get<T: Object>(client: &Client, namespace: Option<&str>, name: &str
 pub fn is_name(text: &str) -> bool {
     text.starts_with(|c: char| c.is_ascii_alphanumeric())
         && text.chars().all(|c| c.is_ascii_alphanumeric() || matches!(c, '-' | '.'))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn other_tools_annotations_are_kept_only_where_a_rule_reads_them() {
+        fn kept<T: Object>() -> Vec<String> {
+            let annotations = json!({"prometheus.io/scrape": "true", "linkerd.io/inject": "enabled", "note": "a"});
+            let trimmed: Trimmed<T> =
+                serde_json::from_value(json!({"metadata": {"annotations": annotations}})).unwrap();
+            trimmed.object.meta().annotations.keys().cloned().collect()
+        }
+        assert_eq!(kept::<Service>(), ["prometheus.io/scrape"]);
+        assert_eq!(kept::<Namespace>(), ["linkerd.io/inject"]);
+        assert!(kept::<Pod>().is_empty());
+    }
 }

@@ -2,7 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use super::{keys, parity::outside_callers, pod};
+use super::{
+    keys,
+    parity::{other_injectors, outside_callers},
+    pod,
+};
 use crate::{
     annotations::settings::{self, Settings},
     config::Config,
@@ -140,6 +144,7 @@ fn judge(
     match identity_of(&candidate, &mut warnings) {
         Ok(identity) => {
             warnings.extend(advice::surplus_services(&candidate, &identity));
+            warnings.extend(other_injectors::other_mesh(&candidate, namespace));
             warnings.extend(pod::with_identity(workload, &candidate, &identity));
             Ok(Accepted { identity, settings, warnings })
         }

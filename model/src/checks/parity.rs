@@ -32,7 +32,6 @@ pub(super) fn differences(candidate: &Candidate<'_>) -> Vec<Finding> {
     let Some(redirect) = &candidate.settings.redirect else { return findings };
     findings.extend(outside_callers::findings(candidate, redirect));
     findings.extend(port_wait::finding(candidate, redirect));
-    findings.extend(other_injectors::other_mesh(candidate));
     findings.extend(other_injectors::vault_before_the_sidecar(candidate, redirect));
     if !is_injected {
         findings.extend(kubelet_refused(candidate, redirect));

@@ -249,7 +249,20 @@ pub fn is_unsupported(key: &str) -> bool {
     key.strip_prefix(CONSUL_PREFIX).is_some_and(|name| UNSUPPORTED.contains(&name))
 }
 
-/// Whether `key` can matter to any rule, so that caches may drop the others.
+/// Whether `key` is under one of the prefixes that Moorline reads.
 pub fn is_relevant(key: &str) -> bool {
     [CONSUL_PREFIX, OWN_PREFIX, KATALOG_PREFIX].iter().any(|prefix| key.starts_with(prefix))
+}
+
+/// With this annotation a pod or its namespace asks for Linkerd's sidecar.
+pub const LINKERD_INJECT: &str = "linkerd.io/inject";
+
+/// Whether an annotation of a cached object can matter to any rule, so that caches may drop the others.
+pub fn is_worth_caching(kind: &str, key: &str) -> bool {
+    let is_read_elsewhere = match kind {
+        "Namespace" => key == LINKERD_INJECT,
+        "Service" => [prometheus::SCRAPE, prometheus::PORT, prometheus::PATH].contains(&key),
+        _ => false,
+    };
+    is_read_elsewhere || is_relevant(key)
 }

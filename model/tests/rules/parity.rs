@@ -307,3 +307,23 @@ fn only_a_check_of_datadogs_that_calls_the_pod_draws_a_warning() {
     assert_eq!(warnings("ad.datadoghq.com/orders.checks", r#"{"host": "%%host%%"}"#), [Code::OutsideCallers]);
     assert_eq!(warnings("ad.datadoghq.com/orders.logs", r#"[{"source": "java"}]"#), []);
 }
+
+#[test]
+fn a_namespace_that_asks_for_another_mesh_draws_a_warning_unless_the_pod_stays_out_of_that() {
+    let is_warned = |of_namespace: Value, annotations: &[(&str, &str)]| {
+        let namespace = serde_json::from_value(json!({"name": "shop", "labels": of_namespace})).unwrap();
+        let workload = Workload::of_pod(pod(annotations, json!({}), json!({})));
+        let service = crate::service("orders");
+        let assessment = assess::workload(&workload, Some(&namespace), |_| vec![&service], &config(json!({})));
+        assessment.findings.iter().any(|finding| finding.code == Code::OtherInjector)
+    };
+    for (key, on, way_out) in [
+        ("istio-injection", "enabled", ("sidecar.istio.io/inject", "false")),
+        ("istio.io/rev", "canary", ("sidecar.istio.io/inject", "false")),
+        ("istio.io/dataplane-mode", "ambient", ("istio.io/dataplane-mode", "none")),
+        ("linkerd.io/inject", "enabled", ("linkerd.io/inject", "disabled")),
+    ] {
+        assert!(is_warned(json!({key: on}), &[]), "{key}");
+        assert!(!is_warned(json!({key: on}), &[way_out]), "{key}");
+    }
+}

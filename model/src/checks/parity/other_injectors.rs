@@ -4,27 +4,56 @@ use crate::{
     contract::{keys, redirect::Redirect},
     finding::{Code, Finding, Place},
     identity::Candidate,
+    kubernetes::Meta,
     text::value,
 };
 
-/// The annotations and labels with which a pod asks for a mesh that redirects its traffic too.
-const OTHER_MESHES: [(&str, &str); 4] = [
-    ("sidecar.istio.io/inject", "true"),
-    ("linkerd.io/inject", "enabled"),
-    ("linkerd.io/inject", "ingress"),
-    ("kuma.io/sidecar-injection", "enabled"),
+/// An annotation or a label with which a pod or its namespace asks for a mesh that redirects its traffic too.
+struct Switch {
+    key: &'static str,
+    /// The values that turn it on. If there are none, any value does.
+    on: &'static [&'static str],
+    /// The keys and values with which a pod or its namespace stays out of that mesh all the same.
+    unless: &'static [(&'static str, &'static str)],
+}
+
+const ISTIO_OFF: &[(&str, &str)] = &[("sidecar.istio.io/inject", "false"), ("istio-injection", "disabled")];
+const OTHER_MESHES: [Switch; 6] = [
+    Switch { key: "sidecar.istio.io/inject", on: &["true"], unless: ISTIO_OFF },
+    Switch { key: "istio-injection", on: &["enabled"], unless: ISTIO_OFF },
+    Switch { key: "istio.io/rev", on: &[], unless: ISTIO_OFF },
+    Switch { key: "istio.io/dataplane-mode", on: &["ambient"], unless: &[] },
+    Switch { key: keys::LINKERD_INJECT, on: &["enabled", "ingress"], unless: &[] },
+    Switch { key: "kuma.io/sidecar-injection", on: &["enabled", "true"], unless: &[] },
 ];
 const VAULT_INIT_FIRST: &str = "vault.hashicorp.com/agent-init-first";
 const VAULT_USER: &str = "vault.hashicorp.com/agent-run-as-user";
+const VAULT_SAME_USER: &str = "vault.hashicorp.com/agent-run-as-same-user";
 const VAULTS_DEFAULT_USER: i64 = 100;
 
-pub(super) fn other_mesh(Candidate { pod, .. }: &Candidate<'_>) -> Option<Finding> {
-    let meta = &pod.metadata;
-    let (key, _) =
-        OTHER_MESHES.into_iter().find(|&(key, on)| meta.annotation(key) == Some(on) || meta.label(key) == Some(on))?;
-    let message = format!("{key} asks for a second mesh, and two sidecars cannot both take this pod's traffic");
+fn label_or_annotation<'a>(meta: &'a Meta, key: &str) -> Option<&'a str> {
+    meta.label(key).or(meta.annotation(key))
+}
+
+pub(crate) fn other_mesh(Candidate { pod, settings, .. }: &Candidate<'_>, namespace: Option<&Meta>) -> Option<Finding> {
+    settings.redirect.as_ref()?;
+    // A pod's own value overrides its namespace's.
+    let value_of = |key| label_or_annotation(&pod.metadata, key).or_else(|| label_or_annotation(namespace?, key));
+    let is_on = |switch: &&Switch| {
+        let asks = value_of(switch.key).is_some_and(|value| switch.on.is_empty() || switch.on.contains(&value));
+        asks && !switch.unless.iter().any(|&(key, off)| value_of(key) == Some(off))
+    };
+    let key = OTHER_MESHES.iter().find(is_on)?.key;
+
+    let (source, place) = match namespace {
+        Some(namespace) if label_or_annotation(&pod.metadata, key).is_none() => {
+            (format!("{key} on namespace {}", namespace.name), Place::object("Namespace", namespace, "/metadata"))
+        }
+        _ => (key.to_owned(), Place::annotation(key)),
+    };
+    let message = format!("{source} asks for a second mesh, and two sidecars cannot both take this pod's traffic");
     let fix = format!("remove it, or keep the pod out of this mesh:\n  {}: \"false\"", keys::INJECT);
-    Some(Finding::new(Code::OtherInjector, message, fix).at([Place::annotation(key)]))
+    Some(Finding::new(Code::OtherInjector, message, fix).at([place]))
 }
 
 /// Vault's webhook may put its init container before ours. With our own rules that is harmless, as they come later.
@@ -33,8 +62,14 @@ pub(super) fn vault_before_the_sidecar(
     redirect: &Redirect,
 ) -> Option<Finding> {
     let meta = &pod.metadata;
-    let user = meta.annotation(VAULT_USER).and_then(|user| user.parse().ok()).unwrap_or(VAULTS_DEFAULT_USER);
-    let comes_first = meta.annotation(VAULT_INIT_FIRST).is_some_and(|text| value::boolean(text) == Ok(true));
+    let is_true = |key| meta.annotation(key).is_some_and(|text| value::boolean(text) == Ok(true));
+    let chosen_user = if is_true(VAULT_SAME_USER) {
+        pod.spec.containers.first().and_then(|app| pod.user_of(app))
+    } else {
+        meta.annotation(VAULT_USER).and_then(|user| user.parse().ok())
+    };
+    let user = chosen_user.unwrap_or(VAULTS_DEFAULT_USER);
+    let comes_first = is_true(VAULT_INIT_FIRST);
     if !comes_first || !config.connect_inject.cni.enabled || redirect.exempts_user(user) {
         return None;
     }
@@ -43,7 +78,7 @@ pub(super) fn vault_before_the_sidecar(
          would wait for ever"
     );
     let fix = format!(
-        "remove that annotation,\nor let the agent's user call anything, with no mTLS, by adding it to:\n  {}: \"{user}\"",
+        "remove that annotation,\nor let whatever runs as the agent's user call anything, with no mTLS, by adding it to:\n  {}: \"{user}\"",
         keys::EXCLUDE_UIDS
     );
     Some(Finding::new(Code::OtherInjector, message, fix).at([Place::annotation(VAULT_INIT_FIRST)]))
