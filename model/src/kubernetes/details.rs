@@ -104,13 +104,20 @@ struct Hooks {
     pre_stop: Option<Handler>,
 }
 
-/// What a probe or a lifecycle hook calls over the network, if anything.
+/// What a probe or a lifecycle hook runs, or calls over the network.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq, Hash)]
 #[serde(default, rename_all = "camelCase")]
 struct Handler {
     http_get: Option<HandlerTarget>,
     tcp_socket: Option<HandlerTarget>,
     grpc: Option<HandlerTarget>,
+    exec: Exec,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq, Hash)]
+#[serde(default)]
+struct Exec {
+    command: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq, Hash)]
@@ -166,6 +173,16 @@ impl Container {
         ])
     }
 
+    /// What it runs as it starts, each as one text: its own command, its `postStart` hook, and the probes that it waits for.
+    pub fn start_commands(&self) -> Vec<String> {
+        let details = self.details();
+        let mut commands = vec![[details.command.join(" "), details.args.join(" ")].join(" ")];
+        for handler in [&details.lifecycle.post_start, &details.startup_probe, &details.readiness_probe] {
+            commands.push(handler.exec.command.join(" "));
+        }
+        commands
+    }
+
     pub fn has_pre_stop_hook(&self) -> bool {
         self.details().lifecycle.pre_stop.is_some()
     }
@@ -183,7 +200,7 @@ impl Container {
 
     fn calls_of<const N: usize>(&self, handlers: [(&'static str, &Handler); N]) -> Vec<KubeletCall> {
         let mut calls = Vec::new();
-        for (field, Handler { http_get, tcp_socket, grpc }) in handlers {
+        for (field, Handler { http_get, tcp_socket, grpc, .. }) in handlers {
             // A handler with a host of its own does not come to the pod at all.
             if let Some(target) = http_get.as_ref().or(tcp_socket.as_ref()).or(grpc.as_ref())
                 && target.host.is_empty()

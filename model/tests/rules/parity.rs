@@ -150,6 +150,12 @@ fn only_a_wait_for_a_redirected_port_draws_a_warning() {
         "./wait-for-it.sh db:5432 -- migrate",
         "dockerize -wait tcp://db:5432",
         "wait4x tcp db:5432",
+        "timeout 2 bash -c '</dev/tcp/db/5432'",
+        "nc -w 2 db 5432 < /dev/null || exit 1",
+        "until socat - TCP:db:5432; do sleep 1; done",
+        "until curl telnet://db:5432; do sleep 1; done",
+        "/wait && migrate",
+        "until nc -zv db 5432 | grep open; do sleep 1; done",
         "for i in $(seq 60); do nc -w1 db 5432 && exit; done",
     ] {
         assert!(is_warned(wait, &[]), "{wait}");
@@ -160,6 +166,9 @@ fn only_a_wait_for_a_redirected_port_draws_a_warning() {
         "while true; do nc -l -p 80; done",
         "until nc -z localhost 80; do sleep 1; done",
         "dockerize -wait http://api/health",
+        "until echo ruok | nc zk 2181 | grep imok; do sleep 1; done",
+        "nc -z \\\n localhost 80",
+        "nc -z ${POD_IP} 80",
     ] {
         assert!(!is_warned(other, &[]), "{other}");
     }
@@ -326,4 +335,18 @@ fn a_namespace_that_asks_for_another_mesh_draws_a_warning_unless_the_pod_stays_o
         assert!(is_warned(json!({key: on}), &[]), "{key}");
         assert!(!is_warned(json!({key: on}), &[way_out]), "{key}");
     }
+}
+
+#[test]
+fn a_wait_is_offered_only_the_fixes_that_would_be_accepted() {
+    let wait = json!({"name": "wait", "command": ["nc", "-z", "db", "5432"]});
+    let fix = |app: Value, init_containers: Value, has_cni_plugin: bool| {
+        let pod = pod(&[], app, json!({"initContainers": init_containers}));
+        let values = json!({"connectInject": {"cni": {"enabled": has_cni_plugin}}});
+        judge(&pod, &["orders"], &config(values)).findings.remove(0).fix
+    };
+    assert!(fix(json!({}), json!([{"name": "a"}, wait]), false).ends_with("before-mesh: a,wait"));
+    assert!(fix(json!({}), json!([wait]), true).contains("runAsUser"));
+    assert!(!fix(json!({}), json!([{"name": "a", "restartPolicy": "Always"}, wait]), false).contains("before-mesh"));
+    assert!(!fix(json!({"startupProbe": {"exec": wait}}), json!([]), false).contains("before-mesh"));
 }

@@ -12,29 +12,27 @@ const WAITING_PROGRAMS: [&str; 7] =
     ["wait-for-it", "wait-for", "wait-for-port", "wait-port", "waitforit", "await-tcp", "wait-for-tcp"];
 /// Programs that open a connection, and are often run in a loop.
 const CONNECTING_PROGRAMS: [&str; 4] = ["nc", "ncat", "netcat", "telnet"];
+/// The ways in which scripts name their own pod.
+const OWN_HOSTS: [&str; 6] = ["localhost", "127.0.0.1", "0.0.0.0", "hostname", "HOSTNAME", "POD_IP"];
+/// The parts of a command with which bash, socat, curl and Python open a connection.
+const CONNECTING_TEXTS: [&str; 5] = ["/dev/tcp/", " TCP:", " TCP4:", "telnet://", "create_connection("];
 
-pub(super) fn finding(Candidate { pod, settings, .. }: &Candidate<'_>, redirect: &Redirect) -> Option<Finding> {
+pub(super) fn finding(Candidate { pod, settings, config, .. }: &Candidate<'_>, redirect: &Redirect) -> Option<Finding> {
     let placed = pod.placed_containers();
     let (apps, init_containers) = placed.split_at(pod.spec.containers.len());
     let waits = |placed: &&PlacedContainer<'_>| {
         let container = placed.container;
         let is_exempt = pod.user_of(container).is_some_and(|user| redirect.exempts_user(user));
-        !container.is_ours() && !is_exempt && waits_for_a_redirected_port(container, redirect)
+        let scripts = container.start_commands();
+        !container.is_ours() && !is_exempt && scripts.iter().any(|script| waits_for_a_redirected_port(script, redirect))
     };
 
     let mut fix = format!("wait until that service has a passing instance:\n  {}: SERVICE", keys::DEPENDS_ON);
     let found = match init_containers.iter().skip(settings.before_mesh).find(waits) {
         Some(found) => {
-            let up_to_it = init_containers.iter().take_while(|earlier| earlier.pointer != found.pointer).chain([found]);
-            let names: Vec<&str> = up_to_it
-                .filter(|placed| !placed.container.is_ours())
-                .map(|placed| placed.container.name.as_str())
-                .collect();
-            fix += &format!(
-                "\nor run it outside the mesh, where it can call no meshed service:\n  {}: {}",
-                keys::BEFORE_MESH,
-                names.join(",")
-            );
+            let earlier = init_containers.iter().take_while(|earlier| earlier.pointer != found.pointer);
+            let up_to_it: Vec<&Container> = earlier.chain([found]).map(|placed| placed.container).collect();
+            fix += &before_the_mesh(&up_to_it, config.connect_inject.cni.enabled);
             found
         }
         None => apps.iter().find(waits)?,
@@ -46,18 +44,36 @@ pub(super) fn finding(Candidate { pod, settings, .. }: &Candidate<'_>, redirect:
     Some(Finding::new(Code::PortWait, message, fix).at([Place::Pod(found.pointer.clone())]))
 }
 
-fn waits_for_a_redirected_port(container: &Container, redirect: &Redirect) -> bool {
-    let details = container.details();
-    let script = [details.command.join(" "), details.args.join(" ")].join(" ");
+/// The further fix for a wait in the last of `containers`, which are the pod's first. It is empty where it would be refused.
+fn before_the_mesh(containers: &[&Container], has_cni_plugin: bool) -> String {
+    let own: Vec<&Container> = containers.iter().copied().filter(|container| !container.is_ours()).collect();
+    if own.iter().any(|container| container.is_native_sidecar()) {
+        return String::new();
+    }
+    let names: Vec<&str> = own.iter().map(|container| container.name.as_str()).collect();
+    let condition = if has_cni_plugin { ", with a runAsUser that no later container has" } else { "" };
+    format!(
+        "\nor run it outside the mesh, where it can call no meshed service{condition}:\n  {}: {}",
+        keys::BEFORE_MESH,
+        names.join(",")
+    )
+}
+
+fn waits_for_a_redirected_port(script: &str, redirect: &Redirect) -> bool {
+    let script = script.replace("\\\n", " ").replace("||", ";");
     let loops = words(&script).any(|word| matches!(word, "until" | "while" | "for"));
     let is_excluded =
         |word: &str| word.parse().is_ok_and(|port| redirect.outbound_ports.iter().any(|span| span.contains(port)));
-    // A call to loopback or to an excluded port goes past the sidecar.
+    // A call to the pod itself or to an excluded port goes past the sidecar.
     let goes_past = |command: &str| {
-        let mut parts = words(command).flat_map(|word| word.split([':', '/']));
-        parts.any(|part| matches!(part, "localhost" | "127.0.0.1") || is_excluded(part))
+        let mut parts = words(command).flat_map(|word| word.split([':', '/', ',', '$', '{', '}']));
+        parts.any(|part| OWN_HOSTS.contains(&part) || is_excluded(part))
     };
-    script.split([';', '\n', '&', '|']).any(|command| is_a_wait(command, loops) && !goes_past(command))
+    script.split([';', '\n', '&']).any(|pipeline| {
+        // A loop that pipes a command's output on waits for an answer, which only the real server gives.
+        let mut from_the_last = pipeline.rsplit('|').enumerate();
+        from_the_last.any(|(position, command)| is_a_wait(command, loops && position == 0) && !goes_past(command))
+    })
 }
 
 fn words(script: &str) -> impl Iterator<Item = &str> {
@@ -76,11 +92,17 @@ fn is_a_wait(command: &str, loops: bool) -> bool {
     let has_flag =
         |letter| from_netcat_on().any(|word| word.starts_with('-') && !word.starts_with("--") && word.contains(letter));
 
-    // With -l netcat listens, with -u it uses UDP, and with -z it only tests the port.
-    let tests_a_port = runs(&CONNECTING_PROGRAMS) && !has_flag('l') && !has_flag('u') && (loops || has_flag('z'));
+    let without_spaces = command.replace(' ', "");
+
+    // With -l netcat listens, with -u it uses UDP, and with -z or with no input it only tests the port.
+    let sends_nothing = has_flag('z') || without_spaces.contains("</dev/null");
+    let tests_a_port = runs(&CONNECTING_PROGRAMS) && !has_flag('l') && !has_flag('u') && (loops || sends_nothing);
+    let connects = CONNECTING_TEXTS.iter().any(|text| command.contains(text)) && !command.contains("-LISTEN");
     tests_a_port
         || runs(&WAITING_PROGRAMS)
-        || (loops && command.contains("/dev/tcp/"))
+        || words(command).any(|word| word == "/wait")
+        || (loops && connects)
+        || without_spaces.contains("</dev/tcp/")
         || (runs(&["dockerize"]) && command.contains("tcp://"))
         || (runs(&["wait4x"]) && runs(&["tcp"]))
 }
