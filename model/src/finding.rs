@@ -89,6 +89,7 @@ codes! {
     SocketLoadBalancing = "socket-load-balancing" Warning,
     ShortGracePeriod = "short-grace-period" Warning,
     SandboxRuntime = "sandbox-runtime" Warning,
+    ForwardedTraffic = "forwarded-traffic" Warning,
 }
 
 /// The part of a manifest that a finding is about, so that `check` can show its lines.

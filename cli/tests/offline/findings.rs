@@ -243,6 +243,9 @@ fn example(code: Code) -> String {
         Code::SandboxRuntime => {
             checked(&[&api("").replace("spec: {containers", "spec: {runtimeClassName: gvisor, containers")])
         }
+        Code::ForwardedTraffic => {
+            checked(&[&api("").replace("name: app,", "name: app, image: 'docker:dind', securityContext: {privileged: true},")])
+        }
         Code::CatalogChange => catalog_change(),
         Code::SettingsDiffer => settings_differ(),
         Code::NeedsDataplane => checked(&[

@@ -10,7 +10,7 @@ use crate::{
     finding::{Code, Finding, Place},
     identity::Candidate,
     injection::shutdown_delay::{self, DEFAULT_GRACE_SECONDS, ShutdownDelay},
-    kubernetes::PlacedContainer,
+    kubernetes::{Container, PlacedContainer},
     text::value,
 };
 
@@ -36,6 +36,7 @@ pub(super) fn differences(candidate: &Candidate<'_>) -> Vec<Finding> {
     if !is_injected {
         findings.extend(kubelet_refused(candidate, redirect));
         findings.extend(sandbox_runtime(candidate));
+        findings.extend(forwarded_traffic(candidate));
     }
     findings
 }
@@ -114,13 +115,39 @@ fn sandbox_runtime(Candidate { pod, .. }: &Candidate<'_>) -> Option<Finding> {
     }
     let message = "gVisor has a network stack of its own, which may refuse the rules of transparent proxy, and then this \
                    pod does not start";
-    let fix = format!(
+    Some(
+        Finding::new(Code::SandboxRuntime, message, without_redirection())
+            .at([Place::Pod("/spec/runtimeClassName".into())]),
+    )
+}
+
+/// The rules take all TCP that reaches the pod for a caller's, also what its own containers or its VM send out through it.
+fn forwarded_traffic(Candidate { pod, .. }: &Candidate<'_>) -> Option<Finding> {
+    let runs_docker = |container: &Container| {
+        let details = container.details();
+        let mut words = details.command.iter().chain(&details.args);
+        let names_docker = details.image.contains("dind") || words.any(|word| word.contains("dockerd"));
+        names_docker && container.security_context.privileged == Some(true)
+    };
+    let (senders, remedy) = if pod.all_containers().any(runs_docker) {
+        ("the containers that Docker starts in this pod", "run and build those with --network=host,\nor ")
+    } else if pod.metadata.label("kubevirt.io") == Some("virt-launcher") {
+        ("the programs in this pod's virtual machine", "")
+    } else {
+        return None;
+    };
+    let message = format!("{senders} cannot connect to anything, as the sidecar takes what they send for a caller's");
+    let fix = format!("{remedy}{}", without_redirection());
+    Some(Finding::new(Code::ForwardedTraffic, message, fix).at([Place::Pod("/spec/containers".into())]))
+}
+
+fn without_redirection() -> String {
+    format!(
         "list the pod's upstreams in {}, and have the app listen only on 127.0.0.1,\n\
          as its ports are otherwise open with no mTLS and no intentions; then set:\n  {}: \"false\"",
         keys::UPSTREAMS,
         keys::TRANSPARENT_PROXY
-    );
-    Some(Finding::new(Code::SandboxRuntime, message, fix).at([Place::Pod("/spec/runtimeClassName".into())]))
+    )
 }
 
 /// Our containers share the pod's DNS settings, and Consul's address is most often the name of a Service.

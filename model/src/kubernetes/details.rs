@@ -70,6 +70,7 @@ impl NodeSelectorTerm {
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq, Hash)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ContainerDetails {
+    pub image: String,
     pub command: Vec<String>,
     pub args: Vec<String>,
     restart_policy: String,
