@@ -217,8 +217,11 @@ fn network_policies_add_up() {
     assert_finds(&[&base, &narrow], "network-policy", "- port: 20000");
     let local = policy("local", "policyTypes: [Egress], egress: [{to: [{podSelector: {}}]}]");
     let findings = report(base.clone() + &local)["workloads"][0]["findings"].take();
-    assert_eq!(findings[0]["fix"], "add to its spec.egress:\n  - ports:\n      - port: 8500\n      - port: 8502");
-    assert_eq!(findings[1]["fix"], "add to its spec.egress:\n  - ports:\n      - port: 8444");
+    let fix = |index: usize| findings[index]["fix"].as_str().unwrap();
+    assert!(
+        fix(0).starts_with("add to its spec.egress:\n  - ports:\n      - port: 8500\n      - port: 8502\nthat opens")
+    );
+    assert!(fix(1).starts_with("add to its spec.egress:\n  - ports:\n      - port: 8444\nthat opens"));
     let out = |ports: &str| policy("out", &format!("policyTypes: [Egress], egress: [{{ports: [{ports}]}}]"));
     let needed = "{port: 53}, {port: 443}, {port: 8500}, {port: 8501}, {port: 8502}";
     assert_finds(&[&base, &out("{port: 8500}")], "network-policy", "Consul, TCP port 8502");
@@ -236,6 +239,34 @@ fn network_policies_add_up() {
     );
     let other = policy("other", "podSelector: {matchLabels: {app: b}}, policyTypes: [Egress]");
     assert_eq!(report([base, narrow, wide, other].concat())["workloads"][0]["findings"], json!([]));
+}
+
+#[test]
+fn the_fix_for_a_network_policy_admits_the_same_callers_to_the_sidecar() {
+    let policy = |rules: &str| {
+        format!(
+            "---\n{{apiVersion: networking.k8s.io/v1, kind: NetworkPolicy, metadata: {{name: p}}, \
+             spec: {{podSelector: {{}}, ingress: [{rules}]}}}}\n"
+        )
+    };
+    let rule = |app: &str, ports: &str| {
+        format!("{{from: [{{podSelector: {{matchLabels: {{app: {app}}}}}}}], ports: [{ports}]}},")
+    };
+    let from_web = r#"from: [{\"podSelector\":{\"matchLabels\":{\"app\":\"web\"}}}]"#;
+    let app = deployment("a", "");
+    let own = service("a", "app: a") + "  ports: [{port: 80}]\n";
+    let web = rule("web", "{port: 80}");
+
+    assert_finds(&[&app, &own, &policy(&web)], "network-policy", from_web);
+    assert_finds(&[&app, &own, &policy(&(rule("admin", "") + &web))], "network-policy", from_web);
+    let without_ports = app.replace(", ports: [{containerPort: 80}]", "");
+    assert_finds(&[&without_ports, &own, &policy(&web)], "network-policy", from_web);
+    assert_finds(&[&app, &own, &policy("")], "network-policy", "from anywhere");
+
+    let mended = rule("web", "{port: 80}, {port: 20000}, {port: 9090}");
+    assert_eq!(report([app, own.clone(), policy(&mended)].concat())["workloads"][0]["findings"], json!([]));
+    let scraped = deployment("a", "consul.hashicorp.com/enable-metrics: 'true', prometheus.io/port: '9090'");
+    assert_finds(&[&scraped, &own, &policy(&mended)], "network-policy", "metrics, TCP port 20200");
 }
 
 #[test]

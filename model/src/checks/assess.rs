@@ -35,6 +35,10 @@ pub struct Assessment {
     pub verdict: Verdict,
     /// The names in Consul.
     pub identity: Vec<String>,
+    /// The app's ports that are registered in Consul.
+    pub ports: BTreeSet<u16>,
+    /// The port of the sidecar's metrics, if it serves any.
+    pub scrape_port: Option<u16>,
     pub has_envoy: bool,
     pub is_redirected: bool,
     pub is_permissive: bool,
@@ -65,6 +69,8 @@ pub fn workload<'a>(
     let mut assessment = Assessment {
         verdict: Verdict::Ok,
         identity: Vec::new(),
+        ports: BTreeSet::new(),
+        scrape_port: None,
         has_envoy: false,
         is_redirected: false,
         is_permissive: false,
@@ -94,6 +100,8 @@ pub fn workload<'a>(
 
 impl Assessment {
     fn add_accepted(&mut self, Accepted { identity, settings, mut warnings }: Accepted) {
+        self.ports.extend(identity.services.iter().map(|own| own.port).filter(|&port| port != 0));
+        self.scrape_port = settings.scrape.as_ref().map(|scrape| scrape.own.port);
         self.has_envoy = settings.dataplane.is_some();
         self.is_redirected = settings.redirect.is_some();
         self.is_permissive = settings.is_permissive();

@@ -3,16 +3,18 @@
 use std::collections::BTreeSet;
 
 use serde::{Deserialize, de::IgnoredAny};
+use serde_json::{Value, json};
 
 use super::assess::Assessment;
 use crate::{
+    annotations::prometheus,
     config::{Config, LeafSource},
     contract::{
         injected_pod::{DISCOVERY_PORT, PUBLIC_PORT},
         keys,
     },
     finding::{Code, Finding, Place},
-    kubernetes::{Meta, Pod, PortRef, Protocol, selector::Selector},
+    kubernetes::{Meta, NamedPorts, Pod, PortRef, Protocol, selector::Selector},
     text::value,
 };
 
@@ -42,6 +44,8 @@ pub struct Spec {
 struct Rule {
     ports: Vec<PortRange>,
     to: Vec<Peer>,
+    /// These stay as they are written, as a fix repeats them.
+    from: Vec<Value>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -72,6 +76,14 @@ impl Direction {
             Self::Egress => "Egress",
         }
     }
+
+    /// The field of a rule that has its peers.
+    fn peers_field(self) -> &'static str {
+        match self {
+            Self::Ingress => "from",
+            Self::Egress => "to",
+        }
+    }
 }
 
 impl PortRange {
@@ -88,6 +100,22 @@ impl PortRange {
 impl Rule {
     fn opens(&self, port: u16) -> bool {
         self.ports.is_empty() || self.ports.iter().any(|range| range.covers_tcp(port))
+    }
+
+    /// Whether this ingress rule lists one of `ports`, by its number or by its name.
+    fn lists(&self, ports: &BTreeSet<u16>, named_ports: &NamedPorts<'_>) -> bool {
+        self.ports.iter().any(|range| match &range.port {
+            Some(PortRef::Name(name)) => named_ports.get(name).is_some_and(|port| ports.contains(&port)),
+            _ => ports.iter().any(|&port| range.covers_tcp(port)),
+        })
+    }
+
+    /// Whether this ingress rule may be meant for the callers of `other` too. Selectors are not compared, so one that has
+    /// ports, and was therefore written for the mesh, is trusted.
+    fn may_stand_in_for(&self, other: &Rule) -> bool {
+        let is_wide = |peer: &Value| *peer == json!({"podSelector": {}}) || *peer == json!({"namespaceSelector": {}});
+        let has_the_same_peers = !other.from.is_empty() && other.from.iter().all(|peer| self.from.contains(peer));
+        !self.ports.is_empty() || self.from.is_empty() || self.from.iter().any(is_wide) || has_the_same_peers
     }
 
     /// Whether this egress rule is there to let the pod call other pods.
@@ -155,14 +183,53 @@ impl<'a> Restriction<'a> {
         let is_open =
             |port| self.rules().any(|rule| rule.opens(port) && (!must_leave_namespace || rule.leaves_namespace()));
         let shut: Vec<u16> = ports.iter().copied().filter(|port| !is_open(*port)).collect();
-        let first_shut = shut.first()?;
+        let peers = self.direction.peers_field();
+        let effect =
+            format!("that opens it for every pod that the policy selects, {peers} anywhere; narrow it with {peers}");
+        self.finding(policy, &shut, &[], what, &effect)
+    }
 
-        let message = format!("NetworkPolicy {} shuts out {what}, TCP port {first_shut}", policy.metadata.name);
+    /// In the mesh, what came to the app's ports `old` comes to the sidecar's ports `new`. The fix admits the same callers.
+    fn check_moved(&self, pod: &Pod, old: &BTreeSet<u16>, new: &BTreeSet<u16>, what: &str) -> Option<Finding> {
+        let named_ports = pod.named_ports();
+        let opening_all: Vec<&Rule> = self.rules().filter(|rule| new.iter().all(|&port| rule.opens(port))).collect();
+        let is_outdated = |rule: &&Rule| {
+            rule.lists(old, &named_ports) && !opening_all.iter().any(|opening| opening.may_stand_in_for(rule))
+        };
+        let policy = self.policies.iter().find(|policy| policy.spec.ingress.iter().any(|rule| is_outdated(&rule)))?;
+        let outdated: Vec<&Rule> = self.rules().filter(is_outdated).collect();
+
+        let mut peers: Vec<&Value> = Vec::new();
+        if outdated.iter().all(|rule| !rule.from.is_empty()) {
+            peers.extend(outdated.iter().flat_map(|rule| &rule.from));
+        }
+        let effect = if new.contains(&PUBLIC_PORT) {
+            "meshed callers that this admits can then reach all of the pod's ports, where intentions allow it"
+        } else {
+            "that port serves only metrics"
+        };
+        self.finding(policy, &Vec::from_iter(new.iter().copied()), &peers, what, effect)
+    }
+
+    /// Gives `None` if no port is `shut`. `effect` says what else the fix opens.
+    fn finding(
+        &self,
+        policy: &NetworkPolicy,
+        shut: &[u16],
+        peers: &[&Value],
+        what: &str,
+        effect: &str,
+    ) -> Option<Finding> {
+        let message = format!("NetworkPolicy {} shuts out {what}, TCP port {}", policy.metadata.name, shut.first()?);
         let field = self.direction.policy_type().to_ascii_lowercase();
         let mut fix = format!("add to its spec.{field}:\n  - ports:");
-        for port in &shut {
+        for port in shut {
             fix += &format!("\n      - port: {port}");
         }
+        if !peers.is_empty() {
+            fix += &format!("\n    {}: {}", self.direction.peers_field(), json!(peers));
+        }
+        fix += &format!("\n{effect}");
         let place = Place::object("NetworkPolicy", &policy.metadata, &format!("/spec/{field}"));
         Some(Finding::new(Code::NetworkPolicy, message, fix).at([place]))
     }
@@ -194,10 +261,22 @@ pub fn shut_out(pod: &Pod, assessment: &Assessment, candidates: &[&NetworkPolicy
     let ingress = Restriction::of(pod, Direction::Ingress, candidates);
     let egress = Restriction::of(pod, Direction::Egress, candidates);
 
-    let is_called = pod.ports().next().is_some() || pod.metadata.annotation(keys::PORT).is_some();
-    if is_called {
+    let has_a_port = pod.ports().next().is_some() || pod.metadata.annotation(keys::PORT).is_some();
+    if has_a_port || !assessment.ports.is_empty() {
+        let what = "the sidecar's callers";
         let public_ports = (PUBLIC_PORT..).take(assessment.identity.len().max(1)).collect();
-        findings.extend(ingress.check(&public_ports, false, "the sidecar's callers"));
+        let for_the_same_callers = ingress.check_moved(pod, &assessment.ports, &public_ports, what);
+        findings.extend(for_the_same_callers.or_else(|| ingress.check(&public_ports, false, what)));
+    }
+    if let Some(scrape_port) = assessment.scrape_port
+        && let Some(stated) = prometheus::location(pod)
+    {
+        findings.extend(ingress.check_moved(
+            pod,
+            &[stated.port].into(),
+            &[scrape_port].into(),
+            "the sidecar's metrics",
+        ));
     }
 
     let consul_ports = consul_ports(config, assessment.has_envoy);
