@@ -196,11 +196,11 @@ impl<'a> Inventory<'a> {
     /// The Services by which a pod is judged, sorted by name. `named` are those that the pod itself names.
     fn selecting(&self, pod: &Meta, named: &[String]) -> Vec<&Service> {
         let mut by_name = BTreeMap::new();
-        for name in self.selectors.selecting(pod).into_iter().chain(named) {
+        for name in self.selectors.selecting(pod, &self.services).iter().chain(named) {
             if let Some(service) = self.services.get(&pod.namespace, name)
                 && service.selects(pod)
             {
-                by_name.insert(name, service);
+                by_name.insert(service.name(), service);
             }
         }
         by_name.into_values().collect()

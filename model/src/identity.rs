@@ -18,7 +18,7 @@ use crate::{
     text::value,
 };
 
-/// Of the Services that have one selector, this many decide a pod's identity just as all of them would.
+/// Of the Services that select a pod, this many decide a pod's identity just as all of them would.
 pub const MAX_ALIKE_SERVICES: usize = 64;
 
 /// The names of the Services that count for a pod in a special way, if they select it.

@@ -1,12 +1,16 @@
 //! The Services of an inventory, grouped by their selectors. A thousand Services that all select a thousand workloads
 //! are then a thousand matches, and not a million.
 
-use std::collections::{BTreeMap, HashMap};
+use std::{
+    cell::RefCell,
+    collections::{BTreeMap, HashMap, HashSet},
+};
 
 use moorline_cluster::ServiceIndex;
 use moorline_model::{
     checks::assess,
-    kubernetes::{Meta, Service},
+    identity::MAX_ALIKE_SERVICES,
+    kubernetes::{Labels, Meta, Service},
 };
 
 #[derive(Default)]
@@ -15,6 +19,17 @@ pub struct SelectorGroups {
     firsts: ServiceIndex,
     /// The names of each group's decisive Services, by the path of its first Service.
     names: HashMap<String, Vec<String>>,
+    /// For each key in a selector, the values that selectors ask for.
+    asked_for: HashMap<String, HashSet<String>>,
+    /// The answers for pods that many Services select. Pods with the same selected labels share one.
+    crowded: RefCell<HashMap<SelectedLabels, Vec<String>>>,
+}
+
+/// Those labels of a pod that any selector asks for.
+#[derive(PartialEq, Eq, Hash)]
+struct SelectedLabels {
+    namespace: String,
+    labels: Labels,
 }
 
 impl SelectorGroups {
@@ -27,15 +42,44 @@ impl SelectorGroups {
         }
         let mut this = Self::default();
         for group in groups.into_values().map(assess::decisive_services) {
+            for (key, value) in &group[0].spec.selector {
+                this.asked_for.entry(key.clone()).or_default().insert(value.clone());
+            }
             this.firsts.insert(group[0].clone());
             this.names.insert(group[0].metadata.path(), group.iter().map(|service| service.name().into()).collect());
         }
         this
     }
 
-    /// The names of the decisive Services that select `pod`.
-    pub fn selecting(&self, pod: &Meta) -> Vec<&String> {
+    /// The names of the decisive Services that select `pod`. `services` is the index that the groups were made of.
+    pub fn selecting(&self, pod: &Meta, services: &ServiceIndex) -> Vec<String> {
+        let mut crowded = self.crowded.borrow_mut();
+        if !crowded.is_empty()
+            && let Some(names) = crowded.get(&self.selected_labels(pod))
+        {
+            return names.clone();
+        }
+
         let firsts = self.firsts.selecting(pod);
-        firsts.iter().filter_map(|first| self.names.get(&first.metadata.path())).flatten().collect()
+        let names: Vec<String> =
+            firsts.iter().filter_map(|first| self.names.get(&first.metadata.path())).flatten().cloned().collect();
+        if names.len() <= MAX_ALIKE_SERVICES {
+            return names;
+        }
+        let all = names.iter().filter_map(|name| services.get(&pod.namespace, name)).collect();
+        let decisive: Vec<String> =
+            assess::decisive_services(all).iter().map(|service| service.name().into()).collect();
+        crowded.insert(self.selected_labels(pod), decisive.clone());
+        decisive
+    }
+
+    fn selected_labels(&self, pod: &Meta) -> SelectedLabels {
+        let mut labels = Labels::new();
+        for (key, value) in pod.labels.iter() {
+            if self.asked_for.get(key).is_some_and(|values| values.contains(value)) {
+                labels.insert(key.clone(), value.clone());
+            }
+        }
+        SelectedLabels { namespace: pod.namespace.clone(), labels }
     }
 }

@@ -381,3 +381,28 @@ fn a_monitor_draws_a_warning_only_for_the_closed_ports_that_it_selects() {
     assert!(!is_warned("ServiceMonitor", "default", &by_service.replace("shop", "books")));
     assert!(!is_warned("ServiceMonitor", "default", "endpoints: 3"));
 }
+
+#[test]
+fn the_verdicts_hold_among_many_services_whose_selectors_differ() {
+    let label = |number| format!("l{number}: x");
+    let labels: Vec<String> = (0..100).map(label).collect();
+    let with_labels =
+        |name: &str| deployment(name, "").replace("labels: {", &format!("labels: {{{}, ", labels.join(", ")));
+    let ignored = "metadata: {labels: {consul.hashicorp.com/service-ignore: 'true'}, ";
+    let mut manifests = with_labels("a") + &with_labels("b") + &with_labels("c") + &service("z", "app: b");
+    for number in 0..100 {
+        manifests += &service(&format!("s{number}"), &label(number)).replace("metadata: {", ignored);
+    }
+    let workloads = &report(manifests)["workloads"];
+    assert_eq!([0, 1, 2].map(|index| &workloads[index]["identity"]), [&json!([]), &json!(["z"]), &json!([])]);
+}
+
+#[test]
+fn a_services_own_mistake_is_not_repeated_for_every_workload() {
+    let misspelt = "{name: all, labels: {consul.hashicorp.com/service-ignored: 'true'}}";
+    let mut manifests = service("all", "app: a").replace("{name: all}", misspelt);
+    for number in 0..10 {
+        manifests += &deployment("a", "").replace("{name: a}", &format!("{{name: a{number}}}"));
+    }
+    assert_eq!(moorline(&["check", "-"], manifests).out.matches("warning[unknown-key]").count(), 3);
+}

@@ -21,6 +21,8 @@ use crate::inventory::{Assessed, FoundWorkload, Inventory, Key, SourceLine};
 
 /// With more idle Services than this in a namespace, a workload is compared only with the one of its own name.
 const MAX_NEAR_MISS_CANDIDATES: usize = 100;
+/// The mistakes in a Service's own keys are reported for this many of the workloads that it selects.
+const MAX_REPEATS: usize = 3;
 /// These three keep one finding, or one kind of finding, from filling the screen.
 const MAX_LINES: usize = 8;
 const MAX_NEAR_MISSES: usize = 3;
@@ -65,11 +67,19 @@ pub fn all<'a>(inventory: &'a Inventory<'a>, config: &Config, files_only: bool) 
     let neighbours = Neighbours::new(inventory, &idle_services, &drafts);
 
     let mut workloads = Vec::new();
+    let mut times_reported: HashMap<String, usize> = HashMap::new();
     for Draft { found, mut assessment, selecting } in drafts {
         if files_only && !files_bear_on(inventory, found, &selecting) {
             continue;
         }
         let mut findings = std::mem::take(&mut assessment.findings);
+        for service in selecting {
+            let times = times_reported.entry(service.metadata.path()).or_default();
+            if *times < MAX_REPEATS {
+                *times += 1;
+                findings.extend(keys::on_service(service, config));
+            }
+        }
         findings.extend(neighbours.findings(&found.workload, &assessment, config));
         let findings = findings.into_iter().map(|finding| locate(finding, Some(found), inventory)).collect();
         workloads.push(Judged { workload: &found.workload, assessment, findings });
@@ -91,16 +101,13 @@ pub fn all<'a>(inventory: &'a Inventory<'a>, config: &Config, files_only: bool) 
     Results { workloads, others: others.into_iter().map(|finding| locate(finding, None, inventory)).collect() }
 }
 
-/// Judges each workload by itself, by its Services, and by its dependencies.
+/// Judges each workload by itself, by its callers, and by its dependencies.
 fn assess_all<'a>(inventory: &'a Inventory<'a>, config: &Config) -> Vec<Draft<'a>> {
     let callers = Callers::new(inventory);
     let mut drafts = Vec::new();
     let mut members = Vec::new();
     for found in &inventory.workloads {
         let Assessed { mut assessment, selecting, member } = inventory.assess(&found.workload, config);
-        for service in &selecting {
-            assessment.findings.extend(keys::on_service(service, config));
-        }
         if assessment.is_redirected {
             assessment.findings.extend(callers.findings(&found.workload.template, &selecting, config));
         }
