@@ -53,7 +53,10 @@ async fn main() -> anyhow::Result<()> {
 
 async fn resolve(name: &str, count: usize) -> anyhow::Result<()> {
     for _ in 0..count {
-        println!("{}", tokio::net::lookup_host((name, 0)).await.map_or(0, Iterator::count));
+        match tokio::net::lookup_host((name, 0)).await {
+            Ok(addresses) => println!("{}", addresses.count()),
+            Err(error) => println!("{error}"),
+        }
     }
     Ok(())
 }
