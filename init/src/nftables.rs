@@ -12,8 +12,6 @@ use crate::netlink::{self, Attribute, LOOPBACK_INDEX, Step, Verb, bytes, nested,
 
 /// Every expression here loads into this register, or reads from it.
 const REG_1: u32 = 1;
-/// This puts our chains just ahead of other destination NAT, whose priority is -100.
-const PRIORITY: i32 = -101;
 
 #[derive(Clone, Copy)]
 pub enum Protocol {
@@ -26,6 +24,31 @@ pub enum Hook {
     Prerouting = 0,
     Output = 3,
     Postrouting = 4,
+}
+
+#[derive(Clone, Copy)]
+pub enum ChainKind {
+    /// It sees the first packet of each connection.
+    Nat,
+    /// It sees every packet, before connection tracking does.
+    Raw,
+}
+
+impl ChainKind {
+    fn type_name(self) -> &'static str {
+        match self {
+            Self::Nat => "nat",
+            Self::Raw => "filter",
+        }
+    }
+
+    fn priority(self) -> i32 {
+        match self {
+            // This is just ahead of other destination NAT, whose priority is -100.
+            Self::Nat => -101,
+            Self::Raw => -300,
+        }
+    }
 }
 
 /// What the kernel knows of a packet beside its bytes.
@@ -71,6 +94,7 @@ fn octets(address: IpAddr) -> Vec<u8> {
 
 pub struct Chain {
     pub name: &'static str,
+    pub kind: ChainKind,
     pub hook: Hook,
     pub rules: Vec<Rule>,
 }
@@ -105,12 +129,12 @@ fn new_chain(table: &str, chain: &Chain) -> Step {
     const CHAIN_TYPE: u16 = 7;
     const HOOK_HOOKNUM: u16 = 1;
     const HOOK_PRIORITY: u16 = 2;
-    let hook = [number(HOOK_HOOKNUM, chain.hook as u32), number(HOOK_PRIORITY, PRIORITY.cast_unsigned())];
+    let hook = [number(HOOK_HOOKNUM, chain.hook as u32), number(HOOK_PRIORITY, chain.kind.priority().cast_unsigned())];
     let attributes = vec![
         text(CHAIN_TABLE, table),
         text(CHAIN_NAME, chain.name),
         nested(CHAIN_HOOK, &hook),
-        text(CHAIN_TYPE, "nat"),
+        text(CHAIN_TYPE, chain.kind.type_name()),
     ];
     Step { verb: Verb::NewChain, attributes }
 }
@@ -151,6 +175,11 @@ impl Match {
         Self::protocol(protocol).and(Self(vec![load_port, ports]))
     }
 
+    pub fn from_port(protocol: Protocol, port: u16) -> Self {
+        let load_port = load_header(Header::Transport, 0, 2);
+        Self::protocol(protocol).and(Self(vec![load_port, equals(&port.to_be_bytes())]))
+    }
+
     pub fn to_network(network: IpNet) -> Self {
         Self::address_within(IpHeader::of(network).destination, network)
     }
@@ -183,6 +212,12 @@ impl Match {
         const VERDICT_CODE: u16 = 1;
         const NF_ACCEPT: u32 = 1;
         self.0.push(immediate(REG_VERDICT, nested(DATA_VERDICT, &[number(VERDICT_CODE, NF_ACCEPT)])));
+        Rule(self.0)
+    }
+
+    /// Connection tracking passes the packets by, unless it has seen them already on their way through loopback.
+    pub fn do_not_track(mut self) -> Rule {
+        self.0.push(expression("notrack", &[]));
         Rule(self.0)
     }
 

@@ -1,4 +1,4 @@
-//! The pod's redirect rules, as one nftables table.
+//! The pod's redirect rules, in nftables.
 
 use std::{
     io::ErrorKind,
@@ -16,29 +16,60 @@ use moorline_model::contract::{
 
 use crate::{
     netlink,
-    nftables::{self, Chain, Hook, Match, Protocol, Rule},
+    nftables::{self, Chain, ChainKind, Hook, Match, Protocol, Rule},
 };
 
 const TABLE: &str = "moorline";
+/// These rules have a table of their own, so that a node that cannot take them still gets the others.
+const DNS_TABLE: &str = "moorline-dns";
+const NAME_SERVERS_PORT: u16 = 53;
 
 pub fn apply(redirect: &Redirect, name_server: Option<IpAddr>, has_ipv6: bool) -> anyhow::Result<()> {
     let mut chains = vec![
-        Chain { name: "inbound", hook: Hook::Prerouting, rules: inbound(redirect) },
-        Chain { name: "outbound", hook: Hook::Output, rules: outbound(redirect, name_server) },
+        Chain { name: "inbound", kind: ChainKind::Nat, hook: Hook::Prerouting, rules: inbound(redirect) },
+        Chain { name: "outbound", kind: ChainKind::Nat, hook: Hook::Output, rules: outbound(redirect, name_server) },
     ];
     if redirect.keeps_caller_address {
         let mut rules = restore_caller_address(LOCAL_IPV4.into());
         if has_ipv6 {
             rules.extend(restore_caller_address(LOCAL_IPV6.into()));
         }
-        chains.push(Chain { name: "caller-address", hook: Hook::Postrouting, rules });
+        chains.push(Chain { name: "caller-address", kind: ChainKind::Nat, hook: Hook::Postrouting, rules });
     }
     nftables::replace_table(TABLE, &chains).map_err(with_its_fix)?;
     if redirect.keeps_caller_address && has_ipv6 {
         netlink::add_local_route(LOCAL_IPV6)
             .with_context(|| format!("cannot add the route for {}", keys::CALLER_ADDRESS))?;
     }
+    if redirect.dns_domain.is_some()
+        && let Some(name_server) = name_server
+        && let Err(error) = nftables::replace_table(DNS_TABLE, &untracked_queries(redirect, name_server))
+    {
+        tracing::warn!(%error, "a look-up of a Consul name may fail now and then; load the module nft_ct on this node");
+    }
     Ok(())
+}
+
+/// The kernel remembers a UDP exchange for up to two minutes, and applies the redirection only to its first packet. If the
+/// app were given a port from which the sidecar has just asked, its query would go past the sidecar too.
+fn untracked_queries(redirect: &Redirect, name_server: IpAddr) -> [Chain; 2] {
+    let mut queries = Vec::new();
+    for sender in exempt_senders(redirect) {
+        queries.push(sender.and(query_to(name_server, Protocol::Udp)).do_not_track());
+    }
+    let answer = Match::from_network(name_server.into()).and(Match::from_port(Protocol::Udp, NAME_SERVERS_PORT));
+    [
+        Chain { name: "queries", kind: ChainKind::Raw, hook: Hook::Output, rules: queries },
+        Chain { name: "answers", kind: ChainKind::Raw, hook: Hook::Prerouting, rules: vec![answer.do_not_track()] },
+    ]
+}
+
+/// The processes whose traffic is not redirected.
+fn exempt_senders(redirect: &Redirect) -> Vec<Match> {
+    // A rerun of connect-init is root, and is known by its group.
+    let mut senders = vec![Match::from_user(SIDECAR_UID), Match::from_group(INIT_UID)];
+    senders.extend(redirect.users.iter().copied().map(Match::from_users));
+    senders
 }
 
 /// `local` is the network from which the sidecar connects to the pod's address on a caller's behalf.
@@ -84,12 +115,7 @@ fn outbound(redirect: &Redirect, name_server: Option<IpAddr>) -> Vec<Rule> {
 
     // Loopback also carries what the pod sends to its own addresses.
     rules.push(Match::through_loopback().leave_alone());
-    rules.push(Match::from_user(SIDECAR_UID).leave_alone());
-    // A rerun of connect-init is root, and is known by its group.
-    rules.push(Match::from_group(INIT_UID).leave_alone());
-    for &users in &redirect.users {
-        rules.push(Match::from_users(users).leave_alone());
-    }
+    rules.extend(exempt_senders(redirect).into_iter().map(Match::leave_alone));
     for &network in &redirect.outbound_networks {
         rules.push(Match::to_network(network).leave_alone());
     }
@@ -107,5 +133,9 @@ fn outbound(redirect: &Redirect, name_server: Option<IpAddr>) -> Vec<Rule> {
 }
 
 fn dns_to_sidecar(name_server: IpAddr, protocol: Protocol) -> Rule {
-    Match::to_network(name_server.into()).and(Match::to_ports(protocol, 53.into())).redirect_to(DNS_PORT)
+    query_to(name_server, protocol).redirect_to(DNS_PORT)
+}
+
+fn query_to(name_server: IpAddr, protocol: Protocol) -> Match {
+    Match::to_network(name_server.into()).and(Match::to_ports(protocol, NAME_SERVERS_PORT.into()))
 }

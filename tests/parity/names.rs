@@ -66,7 +66,11 @@ fn the_sidecar_answers_what_consul_does_and_goes_on_doing_so_after_many_other_lo
     }
     register("dozen", "2001:db8::1", 11211);
     register("hosted", "kubernetes.default.svc.cluster.local", 443);
-    side.start(&[&side.app("resolver")]);
+    // Like the sidecar's own, this container's queries are not redirected. They come from many ports that the app gets next.
+    let outsider = json!({"name": "outsider", "image": "busybox:lab", "securityContext": {"runAsUser": 1234},
+        "command": ["lab-app", "resolve", "kubernetes.default.svc.cluster.local.", "2000"]});
+    let resolver = side.app("resolver").annotated("transparent-proxy-exclude-uids", "1234");
+    side.start(&[&resolver.with_spec("initContainers", json!([outsider]))]);
 
     for (name, kind, count) in [
         ("large.service.consul", TYPE::A, 60),
@@ -88,6 +92,7 @@ fn the_sidecar_answers_what_consul_does_and_goes_on_doing_so_after_many_other_lo
     let resolve = |name: &str, times: usize| side.exec("resolver", &format!("lab-app resolve {name} {times}")).unwrap();
     assert_eq!(resolve("large.service.consul.", 1), "60\n");
     assert_eq!(resolve("hosted.service.consul", 1), "1\n");
+    assert_eq!(resolve("dozen.service.consul.", 400), "13\n".repeat(400));
     assert_eq!(resolve("kubernetes.default.svc.cluster.local.", 2000), "1\n".repeat(2000));
     assert_eq!(resolve("dozen.service.consul.", 400), "13\n".repeat(400));
 }

@@ -294,6 +294,7 @@ fn a_rerun_of_connect_init_leaves_the_same_rules() {
         .env("MOORLINE_DATA_DIR", directory.path());
     run(&mut rerun);
     // Outside the pod's files, it finds another name server.
-    let without_dns = |rules: String| rules.lines().filter(|line| !line.contains(":8600")).collect::<String>();
+    let is_for_dns = |line: &str| line.contains(":8600") || line.contains("notrack");
+    let without_dns = |rules: String| rules.lines().filter(|line| !is_for_dns(line)).collect::<String>();
     assert_eq!(without_dns(rules()), without_dns(before));
 }

@@ -1,8 +1,7 @@
 //! Passes queries on to the pod's name server.
 //!
-//! The kernel remembers a UDP exchange for up to two minutes, and applies the redirection's rules only to its first
-//! packet. If the app were given a port from which the sidecar has just asked, its query would go past the sidecar. So a
-//! socket is never closed, but kept for a later query.
+//! A socket is never closed, but kept for a later query. Where connect-init could not keep these queries out of connection
+//! tracking, an app that was given a port from which the sidecar has just asked would have its query go past the sidecar.
 
 use std::{
     io,
