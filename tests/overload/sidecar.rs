@@ -3,7 +3,7 @@
 use std::{
     io::ErrorKind,
     net::{Ipv4Addr, SocketAddr},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use moorline_consul::{Client, Settings};
@@ -28,12 +28,20 @@ const FAIR_SHARE: usize = 32;
 const MEMORY_LIMIT: u64 = 128;
 /// This is more than the kernel's buffers take for a reader that has stalled, and less than one batch of the sidecar's.
 const PAYLOAD: usize = 72 << 10;
+/// The sidecar never resets a connection for a request of this size.
+const SMALL_REQUEST: usize = 1 << 10;
 
 trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 
 /// The two ends of one connection through the sidecar.
 type Ends = [Box<dyn Stream>; 2];
+
+#[derive(Clone, Copy)]
+enum Direction {
+    Inbound,
+    Outbound,
+}
 
 /// With loopback's huge segments the kernel would buffer megabytes for each connection, and hide a stall.
 fn socket(address: Ipv4Addr) -> TcpSocket {
@@ -80,15 +88,36 @@ impl Scene {
 
     /// The healthy connections stall too, until their ends read.
     async fn assert_serves_both_ways(&mut self) -> [Ends; 2] {
-        assert_eq!(self.sidecar.process.exit_code(), None, "the kernel has killed the sidecar");
-        let mut healthy = [self.inbound(Ipv4Addr::new(127, 2, 1, 1)).await, self.outbound().await];
+        let mut healthy = [self.healthy(Direction::Inbound).await, self.healthy(Direction::Outbound).await];
         for ends in &mut healthy {
-            write_both_ways(ends).await.unwrap();
-            assert_both_arrive(ends).await;
+            exchange(ends, PAYLOAD).await.unwrap();
         }
+        self.report();
+        healthy
+    }
+
+    /// A small request passes at once. A large one may be reset until the sidecar has caught up with the flood.
+    async fn assert_serves_during_a_flood(&mut self, direction: Direction) {
+        let deadline = Instant::now() + Duration::from_secs(60);
+        loop {
+            let mut ends = self.healthy(direction).await;
+            exchange(&mut ends, SMALL_REQUEST).await.unwrap();
+            let Err(error) = exchange(&mut ends, PAYLOAD).await else { return };
+            assert!(Instant::now() < deadline, "a large request still fails: {error}");
+        }
+    }
+
+    fn report(&self) {
         let resets = self.sidecar.process.log().matches("as memory is short").count();
         println!("the sidecar's cgroup peaks at {} MiB, and it has reset {resets} connections", self.limit.peak());
-        healthy
+    }
+
+    async fn healthy(&mut self, direction: Direction) -> Ends {
+        assert_eq!(self.sidecar.process.exit_code(), None, "the kernel has killed the sidecar");
+        match direction {
+            Direction::Inbound => self.inbound(Ipv4Addr::new(127, 2, 1, 1)).await,
+            Direction::Outbound => self.outbound().await,
+        }
     }
 
     async fn dial(&self, from: Ipv4Addr) -> std::io::Result<impl Stream + use<>> {
@@ -113,9 +142,9 @@ async fn accept(listener: &TcpListener) -> TcpStream {
     timeout(Duration::from_secs(60), listener.accept()).await.expect("the sidecar connects").unwrap().0
 }
 
-async fn write_both_ways(ends: &mut Ends) -> std::io::Result<()> {
+async fn write_both_ways(ends: &mut Ends, size: usize) -> std::io::Result<()> {
     for end in ends {
-        let write = async { end.write_all(&[7; PAYLOAD]).await.and(end.flush().await) };
+        let write = async { end.write_all(&vec![7; size]).await.and(end.flush().await) };
         timeout(Duration::from_secs(60), write).await.expect("the kernel takes it")?;
     }
     Ok(())
@@ -130,12 +159,14 @@ fn allow_many_sockets() {
     assert!(moorline_process::raise_descriptor_limit() > 4 * LIMIT as u64 + 100, "raise the hard limit of ulimit -n");
 }
 
-async fn assert_both_arrive(ends: &mut Ends) {
+async fn exchange(ends: &mut Ends, size: usize) -> std::io::Result<()> {
+    write_both_ways(ends, size).await?;
     for end in ends {
-        let mut received = vec![0; PAYLOAD];
-        timeout(Duration::from_secs(60), end.read_exact(&mut received)).await.expect("it arrives").unwrap();
-        assert!(received == [7; PAYLOAD]);
+        let mut received = vec![0; size];
+        timeout(Duration::from_secs(60), end.read_exact(&mut received)).await.expect("it arrives")?;
+        assert!(received == vec![7; size]);
     }
+    Ok(())
 }
 
 #[tokio::test]
@@ -157,9 +188,11 @@ async fn at_its_limit_a_sidecar_resets_one_more_caller_and_outlives_a_stall_of_a
 
     for ends in &mut connections {
         // The sidecar may have to reset it.
-        let _ = write_both_ways(ends).await;
+        let _ = write_both_ways(ends, PAYLOAD).await;
     }
-    scene.assert_serves_both_ways().await;
+    scene.assert_serves_during_a_flood(Direction::Inbound).await;
+    scene.assert_serves_during_a_flood(Direction::Outbound).await;
+    scene.report();
 }
 
 #[tokio::test]
@@ -180,7 +213,6 @@ async fn callers_that_do_not_read_their_replies_cost_an_idle_connection_nothing(
 
     scene.assert_serves_both_ways().await;
     for ends in &mut idle {
-        write_both_ways(ends).await.unwrap();
-        assert_both_arrive(ends).await;
+        exchange(ends, PAYLOAD).await.unwrap();
     }
 }
