@@ -252,21 +252,32 @@ fn the_fix_for_a_network_policy_admits_the_same_callers_to_the_sidecar() {
     let rule = |app: &str, ports: &str| {
         format!("{{from: [{{podSelector: {{matchLabels: {{app: {app}}}}}}}], ports: [{ports}]}},")
     };
-    let from_web = r#"from: [{\"podSelector\":{\"matchLabels\":{\"app\":\"web\"}}}]"#;
     let app = deployment("a", "");
-    let own = service("a", "app: a") + "  ports: [{port: 80}]\n";
+    let own = service("a", "app: a") + "  ports: [{port: 80}, {port: 81}]\n";
     let web = rule("web", "{port: 80}");
+    let assert_fix = |app: &str, rules: &[&str], part: &str| {
+        assert_finds(&[app, &own, &policy(&rules.concat())], "network-policy", part);
+    };
 
-    assert_finds(&[&app, &own, &policy(&web)], "network-policy", from_web);
-    assert_finds(&[&app, &own, &policy(&(rule("admin", "") + &web))], "network-policy", from_web);
-    let without_ports = app.replace(", ports: [{containerPort: 80}]", "");
-    assert_finds(&[&without_ports, &own, &policy(&web)], "network-policy", from_web);
-    assert_finds(&[&app, &own, &policy("")], "network-policy", "from anywhere");
+    assert_fix(
+        &app,
+        &[&web, &rule("grpc", "{port: 81}"), &rule("other", "{port: 82}")],
+        "ingress[0] and spec.ingress[1]:",
+    );
+    assert_fix(&app, &[&rule("admin", ""), &web], "its spec.ingress[1]:");
+    assert_fix(&app.replace(", ports: [{containerPort: 80}]", ""), &[&web], "its spec.ingress[0]:");
+    assert_fix(&app, &[], "from anywhere");
+    let neighbours = "{from: [{podSelector: {}}]},";
+    assert_fix(&app, &[neighbours, &web, &web.replace("podSelector", "namespaceSelector")], "its spec.ingress[2]:");
 
     let mended = rule("web", "{port: 80}, {port: 20000}, {port: 9090}");
-    assert_eq!(report([app, own.clone(), policy(&mended)].concat())["workloads"][0]["findings"], json!([]));
-    let scraped = deployment("a", "consul.hashicorp.com/enable-metrics: 'true', prometheus.io/port: '9090'");
-    assert_finds(&[&scraped, &own, &policy(&mended)], "network-policy", "metrics, TCP port 20200");
+    assert_eq!(report([app.clone(), own.clone(), policy(&mended)].concat())["workloads"][0]["findings"], json!([]));
+    let merging = "consul.hashicorp.com/enable-metrics: 'true', consul.hashicorp.com/enable-metrics-merging: 'true', \
+                   consul.hashicorp.com/service-metrics-port: '9090'";
+    assert_fix(&deployment("a", merging), &[&mended], "metrics, TCP port 20200");
+
+    let two_policies = policy(&web) + &policy(&rule("gateway", "{port: 80}")).replace("name: p", "name: q");
+    assert_eq!(report([app, own, two_policies].concat())["workloads"][0]["findings"].as_array().unwrap().len(), 2);
 }
 
 #[test]

@@ -10,6 +10,7 @@ use super::{
 use crate::{
     annotations::settings::{self, Settings},
     config::Config,
+    contract::scrape::Scrape,
     finding::{Finding, Verdict},
     identity::{Candidate, Identity, MAX_ALIKE_SERVICES, advice},
     injection::{
@@ -35,10 +36,9 @@ pub struct Assessment {
     pub verdict: Verdict,
     /// The names in Consul.
     pub identity: Vec<String>,
-    /// The app's ports that are registered in Consul.
+    /// The app's ports that meshed callers reach through the sidecar.
     pub ports: BTreeSet<u16>,
-    /// The port of the sidecar's metrics, if it serves any.
-    pub scrape_port: Option<u16>,
+    pub scrape: Option<Scrape>,
     pub has_envoy: bool,
     pub is_redirected: bool,
     pub is_permissive: bool,
@@ -48,6 +48,7 @@ pub struct Assessment {
 /// A pod that may start.
 struct Accepted {
     identity: Identity,
+    ports: BTreeSet<u16>,
     settings: Settings,
     warnings: Vec<Finding>,
 }
@@ -70,7 +71,7 @@ pub fn workload<'a>(
         verdict: Verdict::Ok,
         identity: Vec::new(),
         ports: BTreeSet::new(),
-        scrape_port: None,
+        scrape: None,
         has_envoy: false,
         is_redirected: false,
         is_permissive: false,
@@ -99,9 +100,9 @@ pub fn workload<'a>(
 }
 
 impl Assessment {
-    fn add_accepted(&mut self, Accepted { identity, settings, mut warnings }: Accepted) {
-        self.ports.extend(identity.services.iter().map(|own| own.port).filter(|&port| port != 0));
-        self.scrape_port = settings.scrape.as_ref().map(|scrape| scrape.own.port);
+    fn add_accepted(&mut self, Accepted { identity, ports, settings, mut warnings }: Accepted) {
+        self.ports.extend(ports);
+        self.scrape.clone_from(&settings.scrape);
         self.has_envoy = settings.dataplane.is_some();
         self.is_redirected = settings.redirect.is_some();
         self.is_permissive = settings.is_permissive();
@@ -154,7 +155,8 @@ fn judge(
             warnings.extend(advice::surplus_services(&candidate, &identity));
             warnings.extend(other_injectors::other_mesh(&candidate, namespace));
             warnings.extend(pod::with_identity(workload, &candidate, &identity));
-            Ok(Accepted { identity, settings, warnings })
+            let ports = called_ports(&candidate, &identity);
+            Ok(Accepted { identity, ports, settings, warnings })
         }
         Err(error) => {
             let verdict = Verdict::stopped_by(error.code);
@@ -163,6 +165,17 @@ fn judge(
             Err(Stopped { verdict, findings })
         }
     }
+}
+
+/// The registered ports, and under transparent proxy also the others to which the pod's Services lead.
+fn called_ports(Candidate { pod, settings, selecting, .. }: &Candidate<'_>, identity: &Identity) -> BTreeSet<u16> {
+    let mut ports: BTreeSet<u16> = identity.services.iter().map(|own| own.port).filter(|&port| port != 0).collect();
+    if let Some(redirect) = &settings.redirect {
+        let named_ports = pod.named_ports();
+        let targets = selecting.iter().flat_map(|service| service.targets(&named_ports));
+        ports.extend(targets.filter(|&port| !redirect.excludes_inbound(port)));
+    }
+    ports
 }
 
 fn settings_if_injected(pod: &Pod, namespace: Option<&Meta>, config: &Config) -> Result<Settings, Stopped> {

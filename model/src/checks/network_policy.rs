@@ -1,17 +1,17 @@
 //! NetworkPolicies that shut out the mesh.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Value, json};
 
 use super::assess::Assessment;
 use crate::{
-    annotations::prometheus,
     config::{Config, LeafSource},
     contract::{
         injected_pod::{DISCOVERY_PORT, PUBLIC_PORT},
         keys,
+        scrape::Scrape,
     },
     finding::{Code, Finding, Place},
     kubernetes::{Meta, NamedPorts, Pod, PortRef, Protocol, selector::Selector},
@@ -22,6 +22,8 @@ use crate::{
 const INFRASTRUCTURE: [u16; 10] = [53, DISCOVERY_PORT, 8300, 8301, 8302, 8500, 8501, 8502, 8503, 8600];
 /// Nor is a rule for these ports toward anywhere, which is for the internet or the API server.
 const HTTPS: [u16; 2] = [443, 6443];
+/// More policies than this in one workload's findings, or more rules in one fix, would fill the screen.
+const MAX_LISTED: usize = 8;
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
@@ -44,7 +46,7 @@ pub struct Spec {
 struct Rule {
     ports: Vec<PortRange>,
     to: Vec<Peer>,
-    /// These stay as they are written, as a fix repeats them.
+    /// These stay as they are written, as they are only compared.
     from: Vec<Value>,
 }
 
@@ -77,6 +79,13 @@ impl Direction {
         }
     }
 
+    fn rules_field(self) -> &'static str {
+        match self {
+            Self::Ingress => "ingress",
+            Self::Egress => "egress",
+        }
+    }
+
     /// The field of a rule that has its peers.
     fn peers_field(self) -> &'static str {
         match self {
@@ -106,16 +115,9 @@ impl Rule {
     fn lists(&self, ports: &BTreeSet<u16>, named_ports: &NamedPorts<'_>) -> bool {
         self.ports.iter().any(|range| match &range.port {
             Some(PortRef::Name(name)) => named_ports.get(name).is_some_and(|port| ports.contains(&port)),
-            _ => ports.iter().any(|&port| range.covers_tcp(port)),
+            Some(PortRef::Number(first)) => ports.range(first..).next().is_some_and(|&port| range.covers_tcp(port)),
+            None => false,
         })
-    }
-
-    /// Whether this ingress rule may be meant for the callers of `other` too. Selectors are not compared, so one that has
-    /// ports, and was therefore written for the mesh, is trusted.
-    fn may_stand_in_for(&self, other: &Rule) -> bool {
-        let is_wide = |peer: &Value| *peer == json!({"podSelector": {}}) || *peer == json!({"namespaceSelector": {}});
-        let has_the_same_peers = !other.from.is_empty() && other.from.iter().all(|peer| self.from.contains(peer));
-        !self.ports.is_empty() || self.from.is_empty() || self.from.iter().any(is_wide) || has_the_same_peers
     }
 
     /// Whether this egress rule is there to let the pod call other pods.
@@ -157,6 +159,33 @@ impl Spec {
     }
 }
 
+/// The callers whom ingress rules admit to the sidecar.
+#[derive(Default)]
+struct Admitted<'a> {
+    everyone: bool,
+    whole_namespace: bool,
+    peers: HashSet<&'a Value>,
+}
+
+impl<'a> Admitted<'a> {
+    fn add(&mut self, rule: &'a Rule) {
+        // A rule that lists the sidecar's port was written for the mesh, so its author's choice of callers is trusted.
+        let is_for_the_mesh = !rule.ports.is_empty();
+        self.everyone |=
+            is_for_the_mesh || rule.from.is_empty() || rule.from.contains(&json!({"namespaceSelector": {}}));
+        self.whole_namespace |= rule.from.contains(&json!({"podSelector": {}}));
+        self.peers.extend(&rule.from);
+    }
+
+    fn has_the_callers_of(&self, rule: &Rule) -> bool {
+        let is_admitted = |peer: &Value| {
+            let is_in_the_namespace = peer["namespaceSelector"].is_null() && peer["ipBlock"].is_null();
+            self.peers.contains(peer) || (self.whole_namespace && is_in_the_namespace)
+        };
+        self.everyone || (!rule.from.is_empty() && rule.from.iter().all(is_admitted))
+    }
+}
+
 /// The policies that restrict one pod in one direction.
 struct Restriction<'a> {
     direction: Direction,
@@ -183,55 +212,65 @@ impl<'a> Restriction<'a> {
         let is_open =
             |port| self.rules().any(|rule| rule.opens(port) && (!must_leave_namespace || rule.leaves_namespace()));
         let shut: Vec<u16> = ports.iter().copied().filter(|port| !is_open(*port)).collect();
-        let peers = self.direction.peers_field();
-        let effect =
-            format!("that opens it for every pod that the policy selects, {peers} anywhere; narrow it with {peers}");
-        self.finding(policy, &shut, &[], what, &effect)
-    }
+        let first_shut = *shut.first()?;
 
-    /// In the mesh, what came to the app's ports `old` comes to the sidecar's ports `new`. The fix admits the same callers.
-    fn check_moved(&self, pod: &Pod, old: &BTreeSet<u16>, new: &BTreeSet<u16>, what: &str) -> Option<Finding> {
-        let named_ports = pod.named_ports();
-        let opening_all: Vec<&Rule> = self.rules().filter(|rule| new.iter().all(|&port| rule.opens(port))).collect();
-        let is_outdated = |rule: &&Rule| {
-            rule.lists(old, &named_ports) && !opening_all.iter().any(|opening| opening.may_stand_in_for(rule))
-        };
-        let policy = self.policies.iter().find(|policy| policy.spec.ingress.iter().any(|rule| is_outdated(&rule)))?;
-        let outdated: Vec<&Rule> = self.rules().filter(is_outdated).collect();
-
-        let mut peers: Vec<&Value> = Vec::new();
-        if outdated.iter().all(|rule| !rule.from.is_empty()) {
-            peers.extend(outdated.iter().flat_map(|rule| &rule.from));
-        }
-        let effect = if new.contains(&PUBLIC_PORT) {
-            "meshed callers that this admits can then reach all of the pod's ports, where intentions allow it"
-        } else {
-            "that port serves only metrics"
-        };
-        self.finding(policy, &Vec::from_iter(new.iter().copied()), &peers, what, effect)
-    }
-
-    /// Gives `None` if no port is `shut`. `effect` says what else the fix opens.
-    fn finding(
-        &self,
-        policy: &NetworkPolicy,
-        shut: &[u16],
-        peers: &[&Value],
-        what: &str,
-        effect: &str,
-    ) -> Option<Finding> {
-        let message = format!("NetworkPolicy {} shuts out {what}, TCP port {}", policy.metadata.name, shut.first()?);
-        let field = self.direction.policy_type().to_ascii_lowercase();
-        let mut fix = format!("add to its spec.{field}:\n  - ports:");
-        for port in shut {
+        let mut fix = format!("add to its spec.{}:\n  - ports:", self.direction.rules_field());
+        for port in &shut {
             fix += &format!("\n      - port: {port}");
         }
-        if !peers.is_empty() {
-            fix += &format!("\n    {}: {}", self.direction.peers_field(), json!(peers));
+        let peers = self.direction.peers_field();
+        fix += &format!(
+            "\nthat opens it for every pod that the policy selects, {peers} anywhere; narrow it with \"{peers}\""
+        );
+        Some(self.finding(policy, what, first_shut, fix))
+    }
+
+    /// In the mesh, what came to the app's ports `old` comes to the sidecar's ports `new`. Each policy's fix admits the
+    /// callers that it admits today. `effect` says what else that opens.
+    fn check_moved(
+        &self,
+        pod: &Pod,
+        old: &BTreeSet<u16>,
+        new: &BTreeSet<u16>,
+        what: &str,
+        effect: &str,
+    ) -> Vec<Finding> {
+        let Some(&first_new) = new.first() else { return Vec::new() };
+        let named_ports = pod.named_ports();
+        let mut admitted = Admitted::default();
+        for rule in self.rules().filter(|rule| new.iter().all(|&port| rule.opens(port))) {
+            admitted.add(rule);
         }
-        fix += &format!("\n{effect}");
-        let place = Place::object("NetworkPolicy", &policy.metadata, &format!("/spec/{field}"));
-        Some(Finding::new(Code::NetworkPolicy, message, fix).at([place]))
+
+        let mut findings = Vec::new();
+        for policy in &self.policies {
+            let mut outdated = Vec::new();
+            for (index, rule) in policy.spec.ingress.iter().enumerate() {
+                if rule.lists(old, &named_ports) && !admitted.has_the_callers_of(rule) {
+                    outdated.push(format!("spec.ingress[{index}]"));
+                }
+            }
+            if outdated.is_empty() || findings.len() == MAX_LISTED {
+                continue;
+            }
+            if outdated.len() > MAX_LISTED {
+                outdated.truncate(MAX_LISTED);
+                outdated.push("the other rules like them".into());
+            }
+            let mut fix = format!("add to the ports of its {}:", outdated.join(" and "));
+            for port in new {
+                fix += &format!("\n  - port: {port}");
+            }
+            findings.push(self.finding(policy, what, first_new, format!("{fix}\n{effect}")));
+        }
+        findings
+    }
+
+    fn finding(&self, policy: &NetworkPolicy, what: &str, port: u16, fix: String) -> Finding {
+        let message = format!("NetworkPolicy {} shuts out {what}, TCP port {port}", policy.metadata.name);
+        let place =
+            Place::object("NetworkPolicy", &policy.metadata, &format!("/spec/{}", self.direction.rules_field()));
+        Finding::new(Code::NetworkPolicy, message, fix).at([place])
     }
 }
 
@@ -265,17 +304,21 @@ pub fn shut_out(pod: &Pod, assessment: &Assessment, candidates: &[&NetworkPolicy
     if has_a_port || !assessment.ports.is_empty() {
         let what = "the sidecar's callers";
         let public_ports = (PUBLIC_PORT..).take(assessment.identity.len().max(1)).collect();
-        let for_the_same_callers = ingress.check_moved(pod, &assessment.ports, &public_ports, what);
-        findings.extend(for_the_same_callers.or_else(|| ingress.check(&public_ports, false, what)));
+        let effect =
+            "those callers can then reach every port of the meshed pods that it selects, where intentions allow it";
+        findings = ingress.check_moved(pod, &assessment.ports, &public_ports, what, effect);
+        if findings.is_empty() {
+            findings.extend(ingress.check(&public_ports, false, what));
+        }
     }
-    if let Some(scrape_port) = assessment.scrape_port
-        && let Some(stated) = prometheus::location(pod)
-    {
+    if let Some(Scrape { own, app: Some(app) }) = &assessment.scrape {
+        let effect = "that port serves only metrics";
         findings.extend(ingress.check_moved(
             pod,
-            &[stated.port].into(),
-            &[scrape_port].into(),
+            &[app.port].into(),
+            &[own.port].into(),
             "the sidecar's metrics",
+            effect,
         ));
     }
 
