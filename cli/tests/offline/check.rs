@@ -417,3 +417,10 @@ fn a_services_own_mistake_is_not_repeated_for_every_workload() {
     }
     assert_eq!(moorline(&["check", "-"], manifests).out.matches("warning[unknown-key]").count(), 3);
 }
+
+#[test]
+fn a_null_among_a_commands_words_is_an_empty_word() {
+    let with_nulls = "name: app, args: [a, null], readinessProbe: {exec: {command: [b, null]}},";
+    let manifests = deployment("a", "").replace("name: app,", with_nulls) + &service("a", "app: a");
+    assert_eq!(report(manifests)["workloads"][0]["verdict"], "ok");
+}

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{Container, Labels, Named, Pod, PortRef, Protocol, selector::Requirement};
-use crate::text::quantity::Quantity;
+use crate::text::{json::strings, quantity::Quantity};
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
 #[serde(default, rename_all = "camelCase")]
@@ -28,6 +28,7 @@ pub struct PodDetails {
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
 #[serde(default)]
 pub struct DnsConfig {
+    #[serde(deserialize_with = "strings")]
     pub searches: Vec<String>,
 }
 
@@ -71,7 +72,9 @@ impl NodeSelectorTerm {
 #[serde(default, rename_all = "camelCase")]
 pub struct ContainerDetails {
     pub image: String,
+    #[serde(deserialize_with = "strings")]
     pub command: Vec<String>,
+    #[serde(deserialize_with = "strings")]
     pub args: Vec<String>,
     restart_policy: String,
     pub ports: Vec<PortDetails>,
@@ -118,6 +121,7 @@ struct Handler {
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq, Hash)]
 #[serde(default)]
 struct Exec {
+    #[serde(deserialize_with = "strings")]
     command: Vec<String>,
 }
 
