@@ -49,7 +49,7 @@ impl Namespaces {
         if object.kind == "Namespace" {
             let meta: Meta = object.read("/metadata")?;
             self.metadata.insert(meta.name.clone(), meta);
-        } else if object.kind == "LimitRange" {
+        } else if object.api_version == "v1" && object.kind == "LimitRange" {
             let range: LimitRange = object.read("")?;
             let stated = range.metadata.namespace.as_str();
             let namespace = if stated.is_empty() { default_namespace } else { stated };
