@@ -15,8 +15,8 @@ const MAX_COPIED: usize = 32 << 20;
 const COPIED_PER_BYTE: usize = 8;
 /// Each value counts as this many bytes beside its text.
 const NODE_SIZE: usize = 32;
-/// A mapping sets aside room for several members, however few it has.
-const MAPPING_SIZE: usize = 512;
+/// A mapping takes about this much more for its hash table, however few members it has.
+const MAPPING_SIZE: usize = 128;
 /// `inject` prints values again, with this many spaces on each line for each level of nesting.
 const INDENT: usize = 2;
 

@@ -116,6 +116,17 @@ fn the_limit_on_aliases_counts_indentation_and_mappings() {
 }
 
 #[test]
+fn a_list_whose_items_share_a_long_anchor_is_within_the_limit() {
+    let variables = "{name: PASSWORD, valueFrom: {secretKeyRef: {name: database, key: password}}}, ".repeat(100);
+    let mut list = format!("apiVersion: v1\nkind: List\nenv: &env [{variables}]\nitems:\n");
+    for number in 0..150 {
+        let spec = "{containers: [{name: a, env: *env}]}";
+        list += &format!("- {{apiVersion: v1, kind: Pod, metadata: {{name: p{number}}}, spec: {spec}}}\n");
+    }
+    assert_eq!(moorline(&["check", "-"], list).code, 0);
+}
+
+#[test]
 fn a_directory_is_walked_and_other_yaml_is_skipped_with_a_note() {
     let directory = tempfile::tempdir().unwrap();
     std::fs::create_dir_all(directory.path().join("deep/.git")).unwrap();
