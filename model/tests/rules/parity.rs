@@ -350,3 +350,12 @@ fn a_wait_is_offered_only_the_fixes_that_would_be_accepted() {
     assert!(!fix(json!({}), json!([{"name": "a", "restartPolicy": "Always"}, wait]), false).contains("before-mesh"));
     assert!(!fix(json!({"startupProbe": {"exec": wait}}), json!([]), false).contains("before-mesh"));
 }
+
+#[test]
+fn only_the_port_that_a_check_of_datadogs_names_is_to_be_opened() {
+    for check in [r#"{"url": "http://%%host%%:9090/metrics"}"#, r#"{"host": "%%host%%", "port": "9090"}"#] {
+        let checked = pod(&[("ad.datadoghq.com/orders.instances", check)], json!({}), json!({}));
+        let fix = judge(&checked, &["orders"], &config(json!({}))).findings.remove(0).fix;
+        assert!(fix.contains("exclude-inbound-ports: \"9090\""), "{fix}");
+    }
+}

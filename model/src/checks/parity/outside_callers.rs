@@ -113,6 +113,18 @@ fn merged_metrics(ports: &BTreeSet<u16>) -> String {
     )
 }
 
+/// A check of Datadog's gives its port in a URL, or in a field of its own.
+fn ports_in_a_check(check: &str) -> Vec<u16> {
+    let mut ports = Vec::new();
+    for before_a_port in [format!("{DATADOG_HOST}:"), "\"port\"".into()] {
+        for rest in check.split(&before_a_port).skip(1) {
+            let digits = rest.trim_start_matches([':', ' ', '"']).split(|c: char| !c.is_ascii_digit()).next();
+            ports.extend(digits.and_then(|digits| digits.parse::<u16>().ok()));
+        }
+    }
+    ports
+}
+
 fn tcp_ports<'a>(containers: impl Iterator<Item = &'a Container>) -> impl Iterator<Item = u16> {
     let declared = containers.flat_map(|container| &container.ports);
     declared.filter(|port| port.protocol == Protocol::Tcp).map(|port| port.container_port)
@@ -180,16 +192,21 @@ impl Redirected<'_> {
 
     fn checked_by_datadog(&self) -> Option<Finding> {
         let pod = self.candidate.pod;
-        let mut checked = BTreeSet::new();
+        let mut stated_ports = Vec::new();
+        let mut without_a_port = BTreeSet::new();
         for (key, text) in pod.metadata.annotations.iter() {
             if let Some((container, _)) = key.strip_prefix(DATADOG_PREFIX).and_then(|rest| rest.split_once('.'))
                 && text.contains(DATADOG_HOST)
             {
-                checked.insert(container);
+                let ports = ports_in_a_check(text);
+                if ports.is_empty() {
+                    without_a_port.insert(container);
+                }
+                stated_ports.extend(ports);
             }
         }
-        let containers = pod.all_containers().filter(|container| checked.contains(container.name.as_str()));
-        let ports = self.closed(tcp_ports(containers));
+        let containers = pod.all_containers().filter(|container| without_a_port.contains(container.name.as_str()));
+        let ports = self.closed(tcp_ports(containers).chain(stated_ports));
         if ports.is_empty() {
             return None;
         }
