@@ -387,6 +387,7 @@ fn a_monitor_draws_a_warning_only_for_the_closed_ports_that_it_selects() {
     assert!(is_warned("ServiceMonitor", "default", by_service) && is_warned("PodMonitor", "default", by_pod));
     assert!(is_warned("PodMonitor", "other", &format!("namespaceSelector: {{any: true}}, {by_pod}")));
 
+    assert!(is_warned("PodMonitor", "default", &by_pod.replace("port: stats", "port: '', targetPort: 9100")));
     assert!(!is_warned("PodMonitor", "other", by_pod));
     assert!(!is_warned("PodMonitor", "default", &by_pod.replace("stats", "prometheus")));
     assert!(!is_warned("ServiceMonitor", "default", &by_service.replace("shop", "books")));

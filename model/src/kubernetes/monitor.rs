@@ -25,7 +25,7 @@ pub struct MonitorSpec {
     pub selector: Selector,
     namespace_selector: NamespaceSelector,
     #[serde(alias = "podMetricsEndpoints")]
-    endpoints: Vec<Endpoint>,
+    pub endpoints: Vec<MonitorEndpoint>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -37,8 +37,10 @@ struct NamespaceSelector {
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Endpoint {
-    port: Option<String>,
+pub struct MonitorEndpoint {
+    pub path: String,
+    pub scheme: String,
+    port: String,
     port_number: Option<u16>,
     target_port: Option<PortRef>,
 }
@@ -73,16 +75,13 @@ impl Monitor {
     pub fn selects(&self, object: &Meta) -> bool {
         self.spec.selector.matches(&object.labels)
     }
-
-    /// The ports that it scrapes on a pod with `named_ports`. `service` is the one through which it has found the pod.
-    pub fn ports(&self, named_ports: &NamedPorts<'_>, service: Option<&Service>) -> Vec<u16> {
-        self.spec.endpoints.iter().filter_map(|endpoint| endpoint.port_on(named_ports, service)).collect()
-    }
 }
 
-impl Endpoint {
-    fn port_on(&self, named_ports: &NamedPorts<'_>, service: Option<&Service>) -> Option<u16> {
-        if let Some(name) = &self.port {
+impl MonitorEndpoint {
+    /// The port that is scraped on a pod with `named_ports`. `service` is the one through which the pod was found.
+    pub fn port_on(&self, named_ports: &NamedPorts<'_>, service: Option<&Service>) -> Option<u16> {
+        let name = &self.port;
+        if !name.is_empty() {
             return match service {
                 Some(service) => service.tcp_ports().find(|port| port.name == *name)?.target(named_ports),
                 None => named_ports.get(name),

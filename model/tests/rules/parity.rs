@@ -304,8 +304,16 @@ fn the_fix_for_prometheus_never_leaves_merging_to_guess_the_port() {
     let scraped = ("prometheus.io/scrape", "true");
     assert!(fix_for(&[scraped], &[]).contains("service-metrics-port: PORT"));
 
-    let fix = fix_for(&[], &[scraped, ("prometheus.io/port", "9121"), ("prometheus.io/path", "/stats")]);
-    for part in ["from the Service", "service-metrics-port: \"9121\"", "service-metrics-path: \"/stats\""] {
+    let fix = fix_for(
+        &[],
+        &[scraped, ("prometheus.io/port", "9121"), ("prometheus.io/path", "/stats"), ("prometheus.io/scheme", "https")],
+    );
+    for part in [
+        "prometheus.io/scheme: https",
+        "from the Service",
+        "service-metrics-port: \"9121\"",
+        "service-metrics-path: \"/stats\"",
+    ] {
         assert!(fix.contains(part), "{fix}");
     }
 }

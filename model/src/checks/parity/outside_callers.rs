@@ -5,7 +5,6 @@ use std::collections::BTreeSet;
 use crate::{
     annotations::prometheus,
     contract::{
-        injected_pod::METRICS_PORT_NAME,
         keys,
         redirect::{MAX_EXCLUSIONS, Redirect, Span},
     },
@@ -72,14 +71,21 @@ pub fn behind_a_backend(candidate: &Candidate<'_>, service: &Service, backend: &
 pub fn behind_a_monitor(candidate: &Candidate<'_>, service: Option<&Service>, monitor: &Monitor) -> Option<Finding> {
     let redirect = candidate.settings.redirect.as_ref().filter(|redirect| !redirect.is_permissive)?;
     let pod = Redirected { candidate, redirect };
-    let ports = pod.closed(monitor.ports(&candidate.pod.named_ports(), service).into_iter());
-    if ports.is_empty() {
-        return None;
-    }
+    let named_ports = candidate.pod.named_ports();
+    let (endpoint, ports) = monitor.spec.endpoints.iter().find_map(|endpoint| {
+        let ports = pod.closed(endpoint.port_on(&named_ports, service).into_iter());
+        if ports.is_empty() { None } else { Some((endpoint, ports)) }
+    })?;
     let kind = monitor.kind.name();
-    let callers = format!("a Prometheus outside the mesh, which {kind} {} sends", monitor.metadata.name);
-    let remedy =
-        format!("scrape the port {METRICS_PORT_NAME} with a PodMonitor instead, and {}", merged_metrics(&ports));
+    let callers = format!("a Prometheus outside the mesh that follows {kind} {}", monitor.metadata.name);
+    let scrape_port = match &candidate.settings.scrape {
+        Some(scrape) => scrape.own.port,
+        None => candidate.config.connect_inject.metrics.default_prometheus_scrape_port,
+    };
+    let remedy = format!(
+        "use a PodMonitor with only portNumber: {scrape_port} instead, and {}",
+        merged_metrics(&ports, &endpoint.path, &endpoint.scheme)
+    );
     Some(pod.finding(&callers, &remedy, &ports).at([Place::object(kind, &monitor.metadata, "/spec")]))
 }
 
@@ -100,17 +106,25 @@ pub(super) fn exclusion(redirect: &Redirect, ports: &BTreeSet<u16>) -> Option<St
 }
 
 /// The remedy for a Prometheus that scrapes `ports`. It names the port, as merging would otherwise try the app's own.
-fn merged_metrics(ports: &BTreeSet<u16>) -> String {
+/// `path` and `scheme` are empty where they need no annotation.
+fn merged_metrics(ports: &BTreeSet<u16>, path: &str, scheme: &str) -> String {
     let port = match ports.first() {
         Some(only) if ports.len() == 1 => format!("\"{only}\""),
         _ => "PORT".into(),
     };
-    format!(
+    let mut remedy = format!(
         "have the sidecar serve the app's metrics, which opens only those:\n  {}: \"true\"\n  {}: \"true\"\n  {}: {port}",
         keys::METRICS,
         keys::METRICS_MERGING,
         keys::APP_METRICS_PORT
-    )
+    );
+    if !path.is_empty() {
+        remedy += &format!("\n  {}: {}", keys::APP_METRICS_PATH, quoted(path));
+    }
+    if scheme.eq_ignore_ascii_case("https") {
+        remedy += &format!("\n  {}: {port}\n  {}: https", keys::prometheus::PORT, keys::prometheus::SCHEME);
+    }
+    remedy
 }
 
 /// A check of Datadog's gives its port in a URL, or in a field of its own.
@@ -227,7 +241,7 @@ impl Redirected<'_> {
         if ports.is_empty() {
             return None;
         }
-        let remedy = merged_metrics(&ports);
+        let remedy = merged_metrics(&ports, "", "");
         let finding = self.finding("a Prometheus outside the mesh", &remedy, &ports);
         Some(finding.at([Place::annotation(keys::prometheus::SCRAPE)]))
     }
@@ -243,11 +257,9 @@ impl Redirected<'_> {
             return None;
         }
         let callers = format!("a Prometheus outside the mesh, which Service {} invites", service.name());
-        let mut remedy =
-            format!("remove {} from the Service, and {}", keys::prometheus::SCRAPE, merged_metrics(&ports));
-        if let Some(path) = service.metadata.annotation(keys::prometheus::PATH) {
-            remedy += &format!("\n  {}: {}", keys::APP_METRICS_PATH, quoted(path));
-        }
+        let stated = |key| service.metadata.annotation(key).unwrap_or_default();
+        let merged = merged_metrics(&ports, stated(keys::prometheus::PATH), stated(keys::prometheus::SCHEME));
+        let remedy = format!("remove {} from the Service, and {merged}", keys::prometheus::SCRAPE);
         let place = Place::object("Service", &service.metadata, "/metadata/annotations");
         Some(self.finding(&callers, &remedy, &ports).at([place]))
     }
@@ -264,7 +276,8 @@ impl Redirected<'_> {
         if ports.len() > MAX_LISTED {
             listed.push(format!("{} more", ports.len() - MAX_LISTED));
         }
-        let message = format!("port {} needs a certificate, so this pod refuses {callers}", listed.join(" and "));
+        let (noun, verb) = if ports.len() == 1 { ("port", "needs") } else { ("ports", "need") };
+        let message = format!("{noun} {} {verb} a certificate, so this pod refuses {callers}", listed.join(" and "));
         let mut fix = remedy.to_owned();
         if let Some(exclusion) = exclusion(self.redirect, ports) {
             fix += &format!("\nor open that to every caller, with no mTLS and no intentions:\n  {exclusion}");
