@@ -178,14 +178,17 @@ impl Container {
         ])
     }
 
-    /// What it runs as it starts, each as one text: its own command, its `postStart` hook, and the probes that it waits for.
-    pub fn start_commands(&self) -> Vec<String> {
+    /// Its command and its arguments, as one text.
+    pub fn command_line(&self) -> String {
         let details = self.details();
-        let mut commands = vec![[details.command.join(" "), details.args.join(" ")].join(" ")];
-        for handler in [&details.lifecycle.post_start, &details.startup_probe, &details.readiness_probe] {
-            commands.push(handler.exec.command.join(" "));
-        }
-        commands
+        [details.command.join(" "), details.args.join(" ")].join(" ")
+    }
+
+    /// The commands of its `postStart` hook and of the probes that it waits for, each as one text.
+    pub fn start_checks(&self) -> [String; 3] {
+        let details = self.details();
+        let handlers = [&details.lifecycle.post_start, &details.startup_probe, &details.readiness_probe];
+        handlers.map(|handler| handler.exec.command.join(" "))
     }
 
     pub fn has_pre_stop_hook(&self) -> bool {

@@ -155,6 +155,7 @@ fn only_a_wait_for_a_redirected_port_draws_a_warning() {
         "until socat - TCP:db:5432; do sleep 1; done",
         "until curl telnet://db:5432; do sleep 1; done",
         "/wait && migrate",
+        "hostname=db; until nc -z $hostname 5432; do sleep 1; done",
         "until nc -zv db 5432 | grep open; do sleep 1; done",
         "for i in $(seq 60); do nc -w1 db 5432 && exit; done",
     ] {
@@ -168,7 +169,8 @@ fn only_a_wait_for_a_redirected_port_draws_a_warning() {
         "dockerize -wait http://api/health",
         "until echo ruok | nc zk 2181 | grep imok; do sleep 1; done",
         "nc -z \\\n localhost 80",
-        "nc -z ${POD_IP} 80",
+        "nc -z ${MY_POD_IP} 80",
+        "for i in 1 2; do echo open TCP: $i; done",
     ] {
         assert!(!is_warned(other, &[]), "{other}");
     }
@@ -366,4 +368,10 @@ fn only_the_port_that_a_check_of_datadogs_names_is_to_be_opened() {
         let fix = judge(&checked, &["orders"], &config(json!({}))).findings.remove(0).fix;
         assert!(fix.contains("exclude-inbound-ports: \"9090\""), "{fix}");
     }
+}
+
+#[test]
+fn a_probe_of_the_containers_own_port_is_no_wait() {
+    let app = json!({"readinessProbe": {"exec": {"command": ["nc", "-z", "$(ADDRESS)", "7000"]}}});
+    assert_eq!(codes(&pod(&[], app, json!({})), &["orders"], json!({})), []);
 }

@@ -1,5 +1,7 @@
 //! Containers that wait until a port is open. The sidecar accepts every connection, so such a wait ends at once.
 
+use std::collections::BTreeSet;
+
 use crate::{
     contract::{keys, redirect::Redirect},
     finding::{Code, Finding, Place},
@@ -13,9 +15,10 @@ const WAITING_PROGRAMS: [&str; 7] =
 /// Programs that open a connection, and are often run in a loop.
 const CONNECTING_PROGRAMS: [&str; 4] = ["nc", "ncat", "netcat", "telnet"];
 /// The ways in which scripts name their own pod.
-const OWN_HOSTS: [&str; 6] = ["localhost", "127.0.0.1", "0.0.0.0", "hostname", "HOSTNAME", "POD_IP"];
-/// The parts of a command with which bash, socat, curl and Python open a connection.
-const CONNECTING_TEXTS: [&str; 5] = ["/dev/tcp/", " TCP:", " TCP4:", "telnet://", "create_connection("];
+const OWN_HOSTS: [&str; 8] =
+    ["localhost", "127.0.0.1", "0.0.0.0", " ::1", "$(hostname", "$HOSTNAME", "POD_IP", "POD_NAME"];
+/// The parts of a command with which bash, curl and Python open a connection.
+const CONNECTING_TEXTS: [&str; 3] = ["/dev/tcp/", "telnet://", "create_connection("];
 
 pub(super) fn finding(Candidate { pod, settings, config, .. }: &Candidate<'_>, redirect: &Redirect) -> Option<Finding> {
     let placed = pod.placed_containers();
@@ -23,7 +26,11 @@ pub(super) fn finding(Candidate { pod, settings, config, .. }: &Candidate<'_>, r
     let waits = |placed: &&PlacedContainer<'_>| {
         let container = placed.container;
         let is_exempt = pod.user_of(container).is_some_and(|user| redirect.exempts_user(user));
-        let scripts = container.start_commands();
+        let mut scripts = Vec::from(container.start_checks());
+        // A probe of a port that the container has is a probe of itself, whatever it calls the host.
+        let own_ports: BTreeSet<String> = container.ports.iter().map(|port| port.container_port.to_string()).collect();
+        scripts.retain(|script| !parts(script).any(|part| own_ports.contains(part)));
+        scripts.push(container.command_line());
         !container.is_ours() && !is_exempt && scripts.iter().any(|script| waits_for_a_redirected_port(script, redirect))
     };
 
@@ -65,10 +72,8 @@ fn waits_for_a_redirected_port(script: &str, redirect: &Redirect) -> bool {
     let is_excluded =
         |word: &str| word.parse().is_ok_and(|port| redirect.outbound_ports.iter().any(|span| span.contains(port)));
     // A call to the pod itself or to an excluded port goes past the sidecar.
-    let goes_past = |command: &str| {
-        let mut parts = words(command).flat_map(|word| word.split([':', '/', ',', '$', '{', '}']));
-        parts.any(|part| OWN_HOSTS.contains(&part) || is_excluded(part))
-    };
+    let goes_past =
+        |command: &str| OWN_HOSTS.iter().any(|host| command.contains(host)) || parts(command).any(is_excluded);
     script.split([';', '\n', '&']).any(|pipeline| {
         // A loop that pipes a command's output on waits for an answer, which only the real server gives.
         let mut from_the_last = pipeline.rsplit('|').enumerate();
@@ -78,6 +83,11 @@ fn waits_for_a_redirected_port(script: &str, redirect: &Redirect) -> bool {
 
 fn words(script: &str) -> impl Iterator<Item = &str> {
     script.split(|c: char| c.is_whitespace() || ";()'\"`".contains(c)).filter(|word| !word.is_empty())
+}
+
+/// The words, with each URL or address split up, so that a port stands alone.
+fn parts(script: &str) -> impl Iterator<Item = &str> {
+    words(script).flat_map(|word| word.split([':', '/', ',']))
 }
 
 fn is_one_of(path: &str, programs: &[&str]) -> bool {
@@ -97,7 +107,8 @@ fn is_a_wait(command: &str, loops: bool) -> bool {
     // With -l netcat listens, with -u it uses UDP, and with -z or with no input it only tests the port.
     let sends_nothing = has_flag('z') || without_spaces.contains("</dev/null");
     let tests_a_port = runs(&CONNECTING_PROGRAMS) && !has_flag('l') && !has_flag('u') && (loops || sends_nothing);
-    let connects = CONNECTING_TEXTS.iter().any(|text| command.contains(text)) && !command.contains("-LISTEN");
+    let socat_connects = runs(&["socat"]) && command.contains("TCP") && !command.contains("-LISTEN");
+    let connects = socat_connects || CONNECTING_TEXTS.iter().any(|text| command.contains(text));
     tests_a_port
         || runs(&WAITING_PROGRAMS)
         || words(command).any(|word| word == "/wait")
