@@ -126,7 +126,8 @@ fn forwarded_traffic(Candidate { pod, .. }: &Candidate<'_>) -> Option<Finding> {
     let runs_docker = |container: &Container| {
         let details = container.details();
         let mut words = details.command.iter().chain(&details.args);
-        let names_docker = details.image.contains("dind") || words.any(|word| word.contains("dockerd"));
+        let has_dockers_image = details.image.split(['/', ':', '-', '@']).any(|part| part == "dind");
+        let names_docker = has_dockers_image || words.any(|word| word.contains("dockerd"));
         names_docker && container.security_context.privileged == Some(true)
     };
     let (senders, remedy) = if pod.all_containers().any(runs_docker) {
