@@ -17,10 +17,12 @@ struct Switch {
     unless: &'static [(&'static str, &'static str)],
 }
 
-const ISTIO_OFF: &[(&str, &str)] = &[("sidecar.istio.io/inject", "false"), ("istio-injection", "disabled")];
+/// Istio reads this label only on namespaces.
+const ISTIO_INJECTION: &str = "istio-injection";
+const ISTIO_OFF: &[(&str, &str)] = &[("sidecar.istio.io/inject", "false"), (ISTIO_INJECTION, "disabled")];
 const OTHER_MESHES: [Switch; 6] = [
     Switch { key: "sidecar.istio.io/inject", on: &["true"], unless: ISTIO_OFF },
-    Switch { key: "istio-injection", on: &["enabled"], unless: ISTIO_OFF },
+    Switch { key: ISTIO_INJECTION, on: &["enabled"], unless: ISTIO_OFF },
     Switch { key: "istio.io/rev", on: &[], unless: ISTIO_OFF },
     Switch { key: "istio.io/dataplane-mode", on: &["ambient"], unless: &[] },
     Switch { key: keys::LINKERD_INJECT, on: &["enabled", "ingress"], unless: &[] },
@@ -37,8 +39,9 @@ fn label_or_annotation<'a>(meta: &'a Meta, key: &str) -> Option<&'a str> {
 
 pub(crate) fn other_mesh(Candidate { pod, settings, .. }: &Candidate<'_>, namespace: Option<&Meta>) -> Option<Finding> {
     settings.redirect.as_ref()?;
+    let on_the_pod = |key| if key == ISTIO_INJECTION { None } else { label_or_annotation(&pod.metadata, key) };
     // A pod's own value overrides its namespace's.
-    let value_of = |key| label_or_annotation(&pod.metadata, key).or_else(|| label_or_annotation(namespace?, key));
+    let value_of = |key| on_the_pod(key).or_else(|| label_or_annotation(namespace?, key));
     let is_on = |switch: &&Switch| {
         let asks = value_of(switch.key).is_some_and(|value| switch.on.is_empty() || switch.on.contains(&value));
         asks && !switch.unless.iter().any(|&(key, off)| value_of(key) == Some(off))
@@ -46,7 +49,7 @@ pub(crate) fn other_mesh(Candidate { pod, settings, .. }: &Candidate<'_>, namesp
     let key = OTHER_MESHES.iter().find(is_on)?.key;
 
     let (source, place) = match namespace {
-        Some(namespace) if label_or_annotation(&pod.metadata, key).is_none() => {
+        Some(namespace) if on_the_pod(key).is_none() => {
             (format!("{key} on namespace {}", namespace.name), Place::object("Namespace", namespace, "/metadata"))
         }
         _ => (key.to_owned(), Place::annotation(key)),
