@@ -16,7 +16,7 @@ use std::collections::BTreeMap;
 pub use backend::Backend;
 pub use details::*;
 pub use limit_range::*;
-pub use monitor::{Monitor, MonitorKind, MonitorSpec};
+pub use monitor::{Monitor, MonitorEndpoint, MonitorKind, MonitorSpec};
 pub use node::*;
 pub use pod::*;
 use serde::Deserialize;

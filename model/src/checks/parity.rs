@@ -30,7 +30,7 @@ pub(super) fn differences(candidate: &Candidate<'_>) -> Vec<Finding> {
     }
 
     let Some(redirect) = &candidate.settings.redirect else { return findings };
-    findings.extend(outside_callers::findings(candidate, redirect));
+    findings.extend(outside_callers::findings(candidate));
     findings.extend(port_wait::finding(candidate, redirect));
     findings.extend(other_injectors::vault_before_the_sidecar(candidate, redirect));
     if !is_injected {
@@ -121,7 +121,8 @@ fn sandbox_runtime(Candidate { pod, .. }: &Candidate<'_>) -> Option<Finding> {
     )
 }
 
-/// The rules take all TCP that reaches the pod for a caller's, also what its own containers or its VM send out through it.
+/// The rules treat all TCP that enters the pod's network as a call to the pod. That includes what nested containers or a
+/// virtual machine send out through it.
 fn forwarded_traffic(Candidate { pod, .. }: &Candidate<'_>) -> Option<Finding> {
     let runs_docker = |container: &Container| {
         let details = container.details();

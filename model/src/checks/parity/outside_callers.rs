@@ -10,7 +10,7 @@ use crate::{
     },
     finding::{Code, Finding, Place},
     identity::Candidate,
-    kubernetes::{Backend, Container, Monitor, PortRef, Protocol, Service, ServiceType},
+    kubernetes::{Backend, Container, Monitor, MonitorEndpoint, PortRef, Protocol, Service, ServiceType},
     text::quoting::quoted,
 };
 
@@ -23,11 +23,8 @@ const DATADOG_PREFIX: &str = "ad.datadoghq.com/";
 /// In such a check, the agent puts the pod's address in place of this.
 const DATADOG_HOST: &str = "%%host%%";
 
-pub(super) fn findings(candidate: &Candidate<'_>, redirect: &Redirect) -> Vec<Finding> {
-    if redirect.is_permissive {
-        return Vec::new();
-    }
-    let pod = Redirected { candidate, redirect };
+pub(super) fn findings(candidate: &Candidate<'_>) -> Vec<Finding> {
+    let Some(pod) = Redirected::if_strict(candidate) else { return Vec::new() };
     let mut findings = Vec::new();
     findings.extend(pod.behind_a_service());
     findings.extend(pod.behind_host_ports());
@@ -45,8 +42,7 @@ pub fn are_invited_by(service: &Service) -> bool {
 
 /// The warning for a pod behind `service`, which `backend` has the API server, a gateway or an ingress controller call.
 pub fn behind_a_backend(candidate: &Candidate<'_>, service: &Service, backend: &Backend) -> Option<Finding> {
-    let redirect = candidate.settings.redirect.as_ref().filter(|redirect| !redirect.is_permissive)?;
-    let pod = Redirected { candidate, redirect };
+    let pod = Redirected::if_strict(candidate)?;
     let named_ports = candidate.pod.named_ports();
     let called = service.tcp_ports().filter(|port| match &backend.port {
         PortRef::Number(number) => port.port == *number,
@@ -69,24 +65,15 @@ pub fn behind_a_backend(candidate: &Candidate<'_>, service: &Service, backend: &
 
 /// The warning for a pod that `monitor` has Prometheus scrape. `service` is the one that a ServiceMonitor has selected.
 pub fn behind_a_monitor(candidate: &Candidate<'_>, service: Option<&Service>, monitor: &Monitor) -> Option<Finding> {
-    let redirect = candidate.settings.redirect.as_ref().filter(|redirect| !redirect.is_permissive)?;
-    let pod = Redirected { candidate, redirect };
+    let pod = Redirected::if_strict(candidate)?;
     let named_ports = candidate.pod.named_ports();
-    let (endpoint, ports) = monitor.spec.endpoints.iter().find_map(|endpoint| {
+    for endpoint in &monitor.spec.endpoints {
         let ports = pod.closed(endpoint.port_on(&named_ports, service).into_iter());
-        if ports.is_empty() { None } else { Some((endpoint, ports)) }
-    })?;
-    let kind = monitor.kind.name();
-    let callers = format!("a Prometheus outside the mesh that follows {kind} {}", monitor.metadata.name);
-    let scrape_port = match &candidate.settings.scrape {
-        Some(scrape) => scrape.own.port,
-        None => candidate.config.connect_inject.metrics.default_prometheus_scrape_port,
-    };
-    let remedy = format!(
-        "use a PodMonitor with only portNumber: {scrape_port} instead, and {}",
-        merged_metrics(&ports, &endpoint.path, &endpoint.scheme)
-    );
-    Some(pod.finding(&callers, &remedy, &ports).at([Place::object(kind, &monitor.metadata, "/spec")]))
+        if !ports.is_empty() {
+            return Some(pod.scraped_by_a_monitor(monitor, endpoint, &ports));
+        }
+    }
+    None
 }
 
 /// The annotation that excludes `ports`, beside those that the pod excludes already. It is `None` if they are too many.
@@ -158,7 +145,13 @@ struct Redirected<'a> {
     redirect: &'a Redirect,
 }
 
-impl Redirected<'_> {
+impl<'a> Redirected<'a> {
+    /// Gives `None` for a pod that refuses nobody, as it is not redirected or is permissive.
+    fn if_strict(candidate: &'a Candidate<'a>) -> Option<Self> {
+        let redirect = candidate.settings.redirect.as_ref()?;
+        if redirect.is_permissive { None } else { Some(Self { candidate, redirect }) }
+    }
+
     fn behind_a_service(&self) -> Option<Finding> {
         let named_ports = self.candidate.pod.named_ports();
         let mut ports = BTreeSet::new();
@@ -262,6 +255,19 @@ impl Redirected<'_> {
         let remedy = format!("remove {} from the Service, and {merged}", keys::prometheus::SCRAPE);
         let place = Place::object("Service", &service.metadata, "/metadata/annotations");
         Some(self.finding(&callers, &remedy, &ports).at([place]))
+    }
+
+    fn scraped_by_a_monitor(&self, monitor: &Monitor, endpoint: &MonitorEndpoint, ports: &BTreeSet<u16>) -> Finding {
+        let Candidate { settings, config, .. } = self.candidate;
+        let kind = monitor.kind.name();
+        let callers = format!("a Prometheus outside the mesh that follows {kind} {}", monitor.metadata.name);
+        let scrape_port = match &settings.scrape {
+            Some(scrape) => scrape.own.port,
+            None => config.connect_inject.metrics.default_prometheus_scrape_port,
+        };
+        let merged = merged_metrics(ports, &endpoint.path, &endpoint.scheme);
+        let remedy = format!("use a PodMonitor with only portNumber: {scrape_port} instead, and {merged}");
+        self.finding(&callers, &remedy, ports).at([Place::object(kind, &monitor.metadata, "/spec")])
     }
 
     /// Those of `ports` that need a certificate.
