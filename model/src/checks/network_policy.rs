@@ -115,6 +115,7 @@ impl Rule {
     fn lists(&self, ports: &BTreeSet<u16>, named_ports: &NamedPorts<'_>) -> bool {
         self.ports.iter().any(|range| match &range.port {
             Some(PortRef::Name(name)) => named_ports.get(name).is_some_and(|port| ports.contains(&port)),
+            // If a range has any of the ports, it has the lowest one from its start on.
             Some(PortRef::Number(first)) => ports.range(first..).next().is_some_and(|&port| range.covers_tcp(port)),
             None => false,
         })
@@ -300,27 +301,8 @@ pub fn shut_out(pod: &Pod, assessment: &Assessment, candidates: &[&NetworkPolicy
     let ingress = Restriction::of(pod, Direction::Ingress, candidates);
     let egress = Restriction::of(pod, Direction::Egress, candidates);
 
-    let has_a_port = pod.ports().next().is_some() || pod.metadata.annotation(keys::PORT).is_some();
-    if has_a_port || !assessment.ports.is_empty() {
-        let what = "the sidecar's callers";
-        let public_ports = (PUBLIC_PORT..).take(assessment.identity.len().max(1)).collect();
-        let effect =
-            "those callers can then reach every port of the meshed pods that it selects, where intentions allow it";
-        findings = ingress.check_moved(pod, &assessment.ports, &public_ports, what, effect);
-        if findings.is_empty() {
-            findings.extend(ingress.check(&public_ports, false, what));
-        }
-    }
-    if let Some(Scrape { own, app: Some(app) }) = &assessment.scrape {
-        let effect = "that port serves only metrics";
-        findings.extend(ingress.check_moved(
-            pod,
-            &[app.port].into(),
-            &[own.port].into(),
-            "the sidecar's metrics",
-            effect,
-        ));
-    }
+    findings.extend(callers_shut_out(pod, assessment, &ingress));
+    findings.extend(metrics_shut_out(pod, assessment, &ingress));
 
     let consul_ports = consul_ports(config, assessment.has_envoy);
     let consul_is_elsewhere = pod.metadata.namespace != config.consul.namespace;
@@ -338,4 +320,27 @@ pub fn shut_out(pod: &Pod, assessment: &Assessment, candidates: &[&NetworkPolicy
         findings.extend(egress.check(&[DISCOVERY_PORT].into(), true, "the way to Moorline's discovery stream"));
     }
     findings
+}
+
+fn callers_shut_out(pod: &Pod, assessment: &Assessment, ingress: &Restriction<'_>) -> Vec<Finding> {
+    let declares_a_port = pod.ports().next().is_some() || pod.metadata.annotation(keys::PORT).is_some();
+    if !declares_a_port && assessment.ports.is_empty() {
+        return Vec::new();
+    }
+    let what = "the sidecar's callers";
+    let public_ports = (PUBLIC_PORT..).take(assessment.identity.len().max(1)).collect();
+    let effect =
+        "those callers can then reach every port of the meshed pods that it selects, where intentions allow it";
+    let mut findings = ingress.check_moved(pod, &assessment.ports, &public_ports, what, effect);
+    // Where no rule can be extended, the fix is a new one.
+    if findings.is_empty() {
+        findings.extend(ingress.check(&public_ports, false, what));
+    }
+    findings
+}
+
+fn metrics_shut_out(pod: &Pod, assessment: &Assessment, ingress: &Restriction<'_>) -> Vec<Finding> {
+    let Some(Scrape { own, app: Some(app) }) = &assessment.scrape else { return Vec::new() };
+    let effect = "that port serves only metrics";
+    ingress.check_moved(pod, &[app.port].into(), &[own.port].into(), "the sidecar's metrics", effect)
 }

@@ -37,19 +37,35 @@ fn label_or_annotation<'a>(meta: &'a Meta, key: &str) -> Option<&'a str> {
     meta.label(key).or(meta.annotation(key))
 }
 
+/// The value that another mesh reads on the pod itself.
+fn value_on_pod<'a>(pod: &'a Meta, key: &str) -> Option<&'a str> {
+    if key == ISTIO_INJECTION { None } else { label_or_annotation(pod, key) }
+}
+
+/// A pod's own value overrides its namespace's.
+fn value_for<'a>(pod: &'a Meta, namespace: Option<&'a Meta>, key: &str) -> Option<&'a str> {
+    match value_on_pod(pod, key) {
+        Some(own) => Some(own),
+        None => label_or_annotation(namespace?, key),
+    }
+}
+
+impl Switch {
+    fn is_on(&self, pod: &Meta, namespace: Option<&Meta>) -> bool {
+        let Some(value) = value_for(pod, namespace, self.key) else { return false };
+        let asks = self.on.is_empty() || self.on.contains(&value);
+        let stays_out = self.unless.iter().any(|&(key, off)| value_for(pod, namespace, key) == Some(off));
+        asks && !stays_out
+    }
+}
+
 pub(crate) fn other_mesh(Candidate { pod, settings, .. }: &Candidate<'_>, namespace: Option<&Meta>) -> Option<Finding> {
+    // A pod that is not redirected leaves its traffic to the other mesh.
     settings.redirect.as_ref()?;
-    let on_the_pod = |key| if key == ISTIO_INJECTION { None } else { label_or_annotation(&pod.metadata, key) };
-    // A pod's own value overrides its namespace's.
-    let value_of = |key| on_the_pod(key).or_else(|| label_or_annotation(namespace?, key));
-    let is_on = |switch: &&Switch| {
-        let asks = value_of(switch.key).is_some_and(|value| switch.on.is_empty() || switch.on.contains(&value));
-        asks && !switch.unless.iter().any(|&(key, off)| value_of(key) == Some(off))
-    };
-    let key = OTHER_MESHES.iter().find(is_on)?.key;
+    let key = OTHER_MESHES.iter().find(|switch| switch.is_on(&pod.metadata, namespace))?.key;
 
     let (source, place) = match namespace {
-        Some(namespace) if on_the_pod(key).is_none() => {
+        Some(namespace) if value_on_pod(&pod.metadata, key).is_none() => {
             (format!("{key} on namespace {}", namespace.name), Place::object("Namespace", namespace, "/metadata"))
         }
         _ => (key.to_owned(), Place::annotation(key)),

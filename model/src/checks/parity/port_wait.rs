@@ -6,7 +6,7 @@ use crate::{
     contract::{keys, redirect::Redirect},
     finding::{Code, Finding, Place},
     identity::Candidate,
-    kubernetes::{Container, PlacedContainer},
+    kubernetes::{Container, PlacedContainer, Pod},
 };
 
 /// Scripts and programs whose only job is such a wait.
@@ -23,16 +23,7 @@ const CONNECTING_TEXTS: [&str; 3] = ["/dev/tcp/", "telnet://", "create_connectio
 pub(super) fn finding(Candidate { pod, settings, config, .. }: &Candidate<'_>, redirect: &Redirect) -> Option<Finding> {
     let placed = pod.placed_containers();
     let (apps, init_containers) = placed.split_at(pod.spec.containers.len());
-    let waits = |placed: &&PlacedContainer<'_>| {
-        let container = placed.container;
-        let is_exempt = pod.user_of(container).is_some_and(|user| redirect.exempts_user(user));
-        let mut scripts = Vec::from(container.start_checks());
-        // A probe of a port that the container has is a probe of itself, whatever it calls the host.
-        let own_ports: BTreeSet<String> = container.ports.iter().map(|port| port.container_port.to_string()).collect();
-        scripts.retain(|script| !parts(script).any(|part| own_ports.contains(part)));
-        scripts.push(container.command_line());
-        !container.is_ours() && !is_exempt && scripts.iter().any(|script| waits_for_a_redirected_port(script, redirect))
-    };
+    let waits = |placed: &&PlacedContainer<'_>| container_waits(pod, placed.container, redirect);
 
     let mut fix = format!("wait until that service has a passing instance:\n  {}: SERVICE", keys::DEPENDS_ON);
     let found = match init_containers.iter().skip(settings.before_mesh).find(waits) {
@@ -49,6 +40,26 @@ pub(super) fn finding(Candidate { pod, settings, config, .. }: &Candidate<'_>, r
         found.container.name
     );
     Some(Finding::new(Code::PortWait, message, fix).at([Place::Pod(found.pointer.clone())]))
+}
+
+fn container_waits(pod: &Pod, container: &Container, redirect: &Redirect) -> bool {
+    let is_exempt = pod.user_of(container).is_some_and(|user| redirect.exempts_user(user));
+    if container.is_ours() || is_exempt {
+        return false;
+    }
+    if waits_for_a_redirected_port(&container.command_line(), redirect) {
+        return true;
+    }
+
+    let own_ports: BTreeSet<String> = container.ports.iter().map(|port| port.container_port.to_string()).collect();
+    for script in container.start_checks() {
+        // A probe of a port that the container has is a probe of itself, whatever it calls the host.
+        let probes_itself = parts(&script).any(|part| own_ports.contains(part));
+        if !probes_itself && waits_for_a_redirected_port(&script, redirect) {
+            return true;
+        }
+    }
+    false
 }
 
 /// The further fix for a wait in the last of `containers`, which are the pod's first. It is empty where it would be refused.
@@ -74,11 +85,17 @@ fn waits_for_a_redirected_port(script: &str, redirect: &Redirect) -> bool {
     // A call to the pod itself or to an excluded port goes past the sidecar.
     let goes_past =
         |command: &str| OWN_HOSTS.iter().any(|host| command.contains(host)) || parts(command).any(is_excluded);
-    script.split([';', '\n', '&']).any(|pipeline| {
-        // A loop that pipes a command's output on waits for an answer, which only the real server gives.
-        let mut from_the_last = pipeline.rsplit('|').enumerate();
-        from_the_last.any(|(position, command)| is_a_wait(command, loops && position == 0) && !goes_past(command))
-    })
+    for pipeline in script.split([';', '\n', '&']) {
+        let mut commands = pipeline.split('|').peekable();
+        while let Some(command) = commands.next() {
+            // A loop that pipes a command's output on waits for an answer, which only the real server gives.
+            let is_piped_on = commands.peek().is_some();
+            if is_a_wait(command, loops && !is_piped_on) && !goes_past(command) {
+                return true;
+            }
+        }
+    }
+    false
 }
 
 fn words(script: &str) -> impl Iterator<Item = &str> {
