@@ -21,8 +21,9 @@ pub struct SelectorGroups {
     names: HashMap<String, Vec<String>>,
     /// For each key in a selector, the values that selectors ask for.
     asked_for: HashMap<String, HashSet<String>>,
-    /// The answers for pods that many Services select. Pods with the same selected labels share one.
-    crowded: RefCell<HashMap<SelectedLabels, Vec<String>>>,
+    /// The result of [`Self::selecting`] for each pod that more than [`MAX_ALIKE_SERVICES`] Services select. Another pod
+    /// with the same selected labels gets that result, without being matched again.
+    remembered: RefCell<HashMap<SelectedLabels, Vec<String>>>,
 }
 
 /// Those labels of a pod that any selector asks for.
@@ -53,9 +54,9 @@ impl SelectorGroups {
 
     /// The names of the decisive Services that select `pod`. `services` is the index that the groups were made of.
     pub fn selecting(&self, pod: &Meta, services: &ServiceIndex) -> Vec<String> {
-        let mut crowded = self.crowded.borrow_mut();
-        if !crowded.is_empty()
-            && let Some(names) = crowded.get(&self.selected_labels(pod))
+        let mut remembered = self.remembered.borrow_mut();
+        if !remembered.is_empty()
+            && let Some(names) = remembered.get(&self.selected_labels(pod))
         {
             return names.clone();
         }
@@ -69,7 +70,7 @@ impl SelectorGroups {
         let all = names.iter().filter_map(|name| services.get(&pod.namespace, name)).collect();
         let decisive: Vec<String> =
             assess::decisive_services(all).iter().map(|service| service.name().into()).collect();
-        crowded.insert(self.selected_labels(pod), decisive.clone());
+        remembered.insert(self.selected_labels(pod), decisive.clone());
         decisive
     }
 

@@ -21,8 +21,8 @@ use crate::{
     registration::catalog_only,
 };
 
-/// Of `alike`, which are Services that select the same pods, picks a bounded number that draw the same verdict and the same kinds
-/// of warning as all of them.
+/// Of `alike`, which are Services that select the same pods, picks a bounded number that draw the same verdict and the
+/// same kinds of warning as all of them.
 pub fn decisive_services(mut alike: Vec<&Service>) -> Vec<&Service> {
     alike.sort_by_cached_key(|service| (service.is_ignored(), service.is_headless(), service.name().to_owned()));
     let others = alike.split_off(alike.len().min(MAX_ALIKE_SERVICES));

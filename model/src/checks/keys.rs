@@ -80,7 +80,7 @@ impl Spelling {
             return None;
         }
 
-        let has_our_prefix = keys::is_relevant(key);
+        let has_our_prefix = keys::has_our_prefix(key);
         let fix = if self.suggestions < MAX_SUGGESTIONS {
             self.suggestions += 1;
             suggest(&lower, has_our_prefix)?

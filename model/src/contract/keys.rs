@@ -250,7 +250,7 @@ pub fn is_unsupported(key: &str) -> bool {
 }
 
 /// Whether `key` is under one of the prefixes that Moorline reads.
-pub fn is_relevant(key: &str) -> bool {
+pub fn has_our_prefix(key: &str) -> bool {
     [CONSUL_PREFIX, OWN_PREFIX, KATALOG_PREFIX].iter().any(|prefix| key.starts_with(prefix))
 }
 
@@ -259,10 +259,10 @@ pub const LINKERD_INJECT: &str = "linkerd.io/inject";
 
 /// Whether an annotation of a cached object can matter to any rule, so that caches may drop the others.
 pub fn is_worth_caching(kind: &str, key: &str) -> bool {
-    let is_read_elsewhere = match kind {
+    let is_another_tools_that_we_read = match kind {
         "Namespace" => key == LINKERD_INJECT,
         "Service" => [prometheus::SCRAPE, prometheus::PORT, prometheus::PATH].contains(&key),
         _ => false,
     };
-    is_read_elsewhere || is_relevant(key)
+    is_another_tools_that_we_read || has_our_prefix(key)
 }
