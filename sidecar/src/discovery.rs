@@ -21,7 +21,8 @@ use moorline_model::{
     identity::acl,
     routing::{
         chain::{Target, TrafficRules},
-        mesh_entry::{Defaults, MeshEntry},
+        defaults::Defaults,
+        mesh_entry::MeshEntry,
     },
 };
 use moorline_stream::{

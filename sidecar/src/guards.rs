@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use moorline_identity::Current;
-use moorline_model::routing::mesh_entry::{Defaults, MeshEntry};
+use moorline_model::routing::{defaults::Defaults, mesh_entry::MeshEntry};
 use tokio::sync::watch;
 
 use crate::{

@@ -1,4 +1,4 @@
-//! The config entries that guard a sidecar beside its intentions: the `mesh` entry, and the defaults' `MutualTLSMode`.
+//! The `mesh` entry, which guards every sidecar beside its intentions.
 
 use serde::Deserialize;
 
@@ -95,22 +95,6 @@ impl TlsLimits {
     }
 }
 
-/// What the sidecar reads of a `service-defaults` entry or of the `proxy-defaults`.
-#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
-#[serde(default)]
-pub struct Defaults {
-    #[serde(rename = "MutualTLSMode")]
-    mutual_tls_mode: String,
-}
-
-impl Defaults {
-    /// Whether Consul lets callers without a certificate reach the registered port. The service's own entry goes first.
-    pub fn are_permissive(of_service: &Self, of_all_proxies: &Self) -> bool {
-        let deciding = if of_service.mutual_tls_mode.is_empty() { of_all_proxies } else { of_service };
-        deciding.mutual_tls_mode == "permissive"
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use serde_json::{Value, json};
@@ -134,13 +118,5 @@ mod tests {
         assert!(!limits(json!({"TLSMaxVersion": "TLSv1_2", "CipherSuites": only_cbc})).can_be_met());
         assert!(!limits(json!({"TLSMaxVersion": "TLSv1_1"})).can_be_met());
         assert!(!limits(json!({"TLSMinVersion": "TLSv1_4"})).can_be_met());
-    }
-
-    #[test]
-    fn a_services_own_mode_goes_before_that_of_all_proxies() {
-        let mode = |text: &str| Defaults { mutual_tls_mode: text.into() };
-        assert!(Defaults::are_permissive(&mode(""), &mode("permissive")));
-        assert!(!Defaults::are_permissive(&mode("strict"), &mode("permissive")));
-        assert!(!Defaults::are_permissive(&mode(""), &mode("")));
     }
 }

@@ -7,10 +7,7 @@ use std::{
 
 use moorline_model::{
     address_index::{Listing, Ranges},
-    routing::{
-        chain::Chain,
-        mesh_entry::{Defaults, MeshEntry},
-    },
+    routing::{chain::Chain, defaults::Defaults, mesh_entry::MeshEntry},
 };
 use moorline_stream::{
     answer::{self, Record, SliceEndpoints},
