@@ -111,36 +111,60 @@ impl Client {
 
     /// The intentions toward `service`, and what holds where none of them matches.
     pub async fn policy(&self, service: &SpiffeId) -> Result<Policy, Error> {
-        #[derive(Deserialize)]
-        struct Answer {
-            #[serde(rename = "Authorized")]
-            authorized: bool,
-            #[serde(rename = "Reason", default)]
-            reason: String,
-        }
-        // Only this call honours `default_intention_policy`. No pod can hold the caller's name.
+        // No pod can hold this caller's name.
         let nobody = SpiffeId { service: "nobody-sidecar-proxy".into(), ..service.clone() };
-        let question = json!({"Target": service.service, "ClientCertURI": nobody.to_string()});
-        let question = Request::post("agent/connect/authorize", &question);
+        let question = authorization(&service.service, &nobody.to_string());
         let matches = matching(&service.service);
         let mut stale_answers = 0;
         loop {
             let (matches, answer) = tokio::try_join!(self.send(&matches), self.send(&question))?;
             let intentions = intentions(&matches)?;
-            let answer: Answer = answer.json()?;
-            if !answer.reason.starts_with("Matched") {
+            let answer: Authorization = answer.json()?;
+            if answer.is_by_default() {
                 return Ok(Policy { intentions, allow_by_default: answer.authorized });
             }
-            // A wildcard intention has answered, which says nothing of the default. While it exists the default does not
-            // matter. But the answer comes from the server's cache, so that intention may be gone already.
+            // A wildcard intention has answered, which says nothing of the default. But the answer comes from the server's
+            // cache, so that intention may be gone already.
             let has_wildcard = intentions.iter().any(|intention| intention.covers(&nobody.service));
             if has_wildcard || stale_answers == MAX_STALE_ANSWERS {
-                return Ok(Policy { intentions, allow_by_default: false });
+                // Beside a wildcard, the default decides only about requests that no permission matches.
+                let is_needed = intentions.iter().any(Intention::judges_requests);
+                let allow_by_default = is_needed && self.allows_past_wildcards(service, &nobody).await?;
+                return Ok(Policy { intentions, allow_by_default });
             }
             stale_answers += 1;
             tokio::time::sleep(STALE_PAUSE).await;
         }
     }
+
+    /// A wildcard covers only the callers in its own namespace, so the default decides about one in another.
+    async fn allows_past_wildcards(&self, service: &SpiffeId, nobody: &SpiffeId) -> Result<bool, Error> {
+        let elsewhere = nobody.to_string().replace("/ns/default/", "/ns/moorline-nowhere/");
+        match self.send(&authorization(&service.service, &elsewhere)).await {
+            Ok(reply) => reply.json().map(|answer: Authorization| answer.is_by_default() && answer.authorized),
+            Err(Error::Status { .. }) => Ok(false),
+            Err(error) => Err(error),
+        }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Authorization {
+    authorized: bool,
+    #[serde(default)]
+    reason: String,
+}
+
+impl Authorization {
+    fn is_by_default(&self) -> bool {
+        !self.reason.starts_with("Matched")
+    }
+}
+
+/// Only this call honours `default_intention_policy`.
+fn authorization(service: &str, caller_uri: &str) -> Request {
+    Request::post("agent/connect/authorize", &json!({"Target": service, "ClientCertURI": caller_uri}))
 }
 
 fn intentions(reply: &Reply) -> Result<Vec<Intention>, Error> {

@@ -9,6 +9,7 @@ use x509_parser::{extensions::GeneralName, time::ASN1Time};
 
 pub struct Facts {
     pub id: SpiffeId,
+    pub subject: String,
     pub not_before: SystemTime,
     pub not_after: SystemTime,
 }
@@ -28,7 +29,12 @@ impl Facts {
         let id = SpiffeId::parse(uri).with_context(|| format!("{uri:?} is not the identity of a Consul service"))?;
         let time =
             |time: ASN1Time| SystemTime::UNIX_EPOCH + Duration::from_secs(time.timestamp().try_into().unwrap_or(0));
-        Ok(Self { id, not_before: time(leaf.validity().not_before), not_after: time(leaf.validity().not_after) })
+        Ok(Self {
+            id,
+            subject: leaf.subject().to_string(),
+            not_before: time(leaf.validity().not_before),
+            not_after: time(leaf.validity().not_after),
+        })
     }
 
     /// The moment at which `share` of its life is over.

@@ -3,10 +3,12 @@
 mod certificate;
 pub mod ciphers;
 mod follow;
+mod forwarded;
 mod leaf;
 mod tls;
 mod unchecked;
 
 pub use follow::{Current, follow, until_distrusted};
+pub use forwarded::forwarded_client_certificate;
 pub use tls::TlsIdentity;
 pub use unchecked::unchecked_client;

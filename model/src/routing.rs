@@ -1,6 +1,15 @@
-//! Where a call goes, and whether it may: discovery chains and intentions.
+//! Where a call goes, and whether it may: discovery chains, intentions, and the config entries beside them.
 
 pub mod chain;
 pub mod defaults;
+mod duration;
+pub mod header_changes;
+pub mod http_match;
 pub mod intentions;
+pub mod load_balancer;
 pub mod mesh_entry;
+pub mod path;
+pub mod protocol;
+pub mod retry;
+pub mod route;
+pub mod upstream_config;

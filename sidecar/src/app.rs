@@ -124,9 +124,8 @@ impl App {
         let (policy, ..) = tokio::join!(read_intentions, guards.await_all(), read_ranges, read_upstreams);
         let identity = guards.limit(identity, tasks).await?;
 
-        let calls_only_the_mesh = config.redirect.as_ref().is_some_and(|redirect| redirect.mesh_destinations_only);
-        let outbound =
-            Arc::new(Outbound::new(identity.clone(), discovery.clone(), guards.clone(), calls_only_the_mesh));
+        let outbound = Arc::new(Outbound::new(config, identity.clone(), discovery.clone(), guards.clone()));
+        tasks.spawn(outbound.clone().keep_tidy());
         for upstream in &proxy.proxy.upstreams {
             listener::start_for_upstream(upstream, &outbound, connections, tasks)?;
         }
@@ -153,6 +152,7 @@ impl App {
             identity,
             policy: policy?,
             guards,
+            mode: config.protocol,
             registration: proxy,
             redirect: config.redirect.clone(),
             connections: connections.clone(),

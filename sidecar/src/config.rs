@@ -16,6 +16,7 @@ use moorline_model::{
         redirect::Redirect,
         scrape::Scrape,
     },
+    routing::protocol::ProtocolMode,
     text::value,
 };
 use moorline_process::env;
@@ -29,6 +30,7 @@ pub struct Config {
     pub stream: StreamSettings,
     /// This is `None` for a pod without transparent proxy.
     pub redirect: Option<Redirect>,
+    pub protocol: ProtocolMode,
     /// The address of the public listeners, for sidecars that share one network. `None` is every address.
     pub bind_address: Option<IpAddr>,
     pub pod_address: IpAddr,
@@ -78,6 +80,7 @@ impl Config {
             leaf_source: read_leaf_source()?,
             stream,
             redirect,
+            protocol: read_protocol()?,
             bind_address: env::parsed(names::BIND_ADDRESS)?,
             pod_address: env::parsed(names::POD_IP)?.unwrap_or(Ipv4Addr::LOCALHOST.into()),
             node: env::optional(names::NODE_NAME).unwrap_or_default(),
@@ -113,6 +116,13 @@ fn read_proxies() -> anyhow::Result<Vec<Instance>> {
 fn read_api_server() -> Option<SocketAddr> {
     let address = env::optional("KUBERNETES_SERVICE_HOST")?.parse().ok()?;
     Some(SocketAddr::new(address, env::optional("KUBERNETES_SERVICE_PORT")?.parse().ok()?))
+}
+
+fn read_protocol() -> anyhow::Result<ProtocolMode> {
+    let Some(text) = env::optional(names::PROTOCOL) else {
+        return Ok(ProtocolMode::default());
+    };
+    ProtocolMode::parse(&text).map_err(|expected| anyhow!("{}: expected {expected}", names::PROTOCOL))
 }
 
 fn read_leaf_source() -> anyhow::Result<LeafSource> {

@@ -90,19 +90,19 @@ impl Discovery {
     }
 
     pub fn mesh_entry(&self) -> Watched<MeshEntry> {
-        self.config_entry(EntryKind::Mesh, "mesh")
+        self.config_entry(EntryKind::Mesh, "mesh", Keep::Always)
     }
 
     pub fn proxy_defaults(&self) -> Watched<Defaults> {
-        self.config_entry(EntryKind::ProxyDefaults, "global")
+        self.config_entry(EntryKind::ProxyDefaults, "global", Keep::Always)
     }
 
-    pub fn service_defaults(&self, service: &str) -> Watched<Defaults> {
-        self.config_entry(EntryKind::ServiceDefaults, service)
+    pub fn service_defaults(&self, service: &str, keep: Keep) -> Watched<Defaults> {
+        self.config_entry(EntryKind::ServiceDefaults, service, keep)
     }
 
-    fn config_entry<T>(&self, kind: EntryKind, name: &str) -> Watched<T> {
-        self.subscriptions.get(Key::Consul(ConsulKey::ConfigEntry { kind, name: name.into() }), Keep::Always)
+    fn config_entry<T>(&self, kind: EntryKind, name: &str, keep: Keep) -> Watched<T> {
+        self.subscriptions.get(Key::Consul(ConsulKey::ConfigEntry { kind, name: name.into() }), keep)
     }
 
     /// Says why the instances of `target` are not listed, and names the policy where ACLs may be the cause. Another

@@ -3,11 +3,17 @@
 use std::sync::Arc;
 
 use moorline_identity::Current;
-use moorline_model::routing::{defaults::Defaults, mesh_entry::MeshEntry};
+use moorline_model::routing::{
+    defaults::{Defaults, Extension},
+    mesh_entry::MeshEntry,
+    protocol::Protocol,
+    route::Timeouts,
+    upstream_config::UpstreamSettings,
+};
 use tokio::sync::watch;
 
 use crate::{
-    discovery::{Discovery, watched::Watched},
+    discovery::{Discovery, Keep, watched::Watched},
     tasks::BackgroundTasks,
 };
 
@@ -23,7 +29,7 @@ impl Guards {
         Self {
             mesh: discovery.mesh_entry(),
             proxy_defaults: discovery.proxy_defaults(),
-            service_defaults: discovery.service_defaults(service),
+            service_defaults: discovery.service_defaults(service, Keep::Always),
         }
     }
 
@@ -36,12 +42,57 @@ impl Guards {
         self.mesh.now().is_some_and(|mesh| mesh.allows_calls_outside(pod_calls_only_the_mesh))
     }
 
+    pub fn mesh(&self) -> Arc<MeshEntry> {
+        self.mesh.now().unwrap_or_default()
+    }
+
+    fn of_service(&self) -> Arc<Defaults> {
+        self.service_defaults.now().unwrap_or_default()
+    }
+
+    fn of_all_proxies(&self) -> Arc<Defaults> {
+        self.proxy_defaults.now().unwrap_or_default()
+    }
+
     /// Whether Consul's `MutualTLSMode` for this service is permissive.
     pub fn are_permissive(&self) -> bool {
-        match (self.service_defaults.now(), self.proxy_defaults.now()) {
-            (Some(of_service), Some(of_all_proxies)) => Defaults::are_permissive(&of_service, &of_all_proxies),
-            _ => false,
+        Defaults::are_permissive(&self.of_service(), &self.of_all_proxies())
+    }
+
+    pub fn own_protocol(&self) -> Protocol {
+        self.of_service().protocol().unwrap_or_else(|| self.default_protocol())
+    }
+
+    /// The protocol of a service whose `service-defaults` name none.
+    pub fn default_protocol(&self) -> Protocol {
+        self.of_all_proxies().protocol().unwrap_or_default()
+    }
+
+    pub fn local_timeouts(&self) -> Timeouts {
+        Defaults::local_timeouts(&self.of_service(), &self.of_all_proxies())
+    }
+
+    pub fn upstream(&self, name: &str) -> UpstreamSettings {
+        self.of_service().upstream(name)
+    }
+
+    /// The error says why no caller may be let in.
+    pub fn admit_inbound(&self) -> Result<(), String> {
+        self.refuse_for_extension(|extension| !extension.is_outbound())
+    }
+
+    /// The error says why the app may call no service.
+    pub fn admit_outbound(&self) -> Result<(), String> {
+        self.refuse_for_extension(Extension::is_outbound)
+    }
+
+    fn refuse_for_extension(&self, applies: fn(&Extension) -> bool) -> Result<(), String> {
+        for defaults in [self.of_service(), self.of_all_proxies()] {
+            if let Some(Extension { name, .. }) = defaults.guarding_extensions().find(|extension| applies(extension)) {
+                return Err(format!("[needs-dataplane] the extension {name:?} guards it, which only Envoy can run"));
+            }
         }
+        Ok(())
     }
 
     /// Gives `identity` within the `mesh` entry's limits on TLS, and follows the changes of both.

@@ -1,5 +1,7 @@
 //! The public listener. It takes a caller's mTLS, checks the intentions, and delivers plaintext to the app.
 
+mod requests;
+
 use std::{
     io::ErrorKind,
     net::{IpAddr, Ipv4Addr, SocketAddr},
@@ -11,7 +13,10 @@ use anyhow::{Context, ensure};
 use moorline_model::{
     consul::catalog::Instance,
     contract::{caller_address, redirect::Redirect},
-    routing::intentions::{Denial, Policy},
+    routing::{
+        intentions::{Denial, Policy},
+        protocol::{Protocol, ProtocolMode},
+    },
 };
 use tokio::{
     net::{TcpListener, TcpStream},
@@ -19,25 +24,33 @@ use tokio::{
     time::timeout,
 };
 
+use self::requests::Requests;
 use crate::{
     guards::Guards,
     identity,
+    layer_seven::{
+        detect::{self, Detected, Version},
+        server,
+    },
     metrics::{Failure, METRICS, NO_SERVICE, Peer},
     net::{
         connections::{self, Connections, HANDSHAKE_TIMEOUT, Slot},
         handshake,
         relay::{self, Remote},
-        tls_stream::ServerStream,
+        socket::Socket,
     },
 };
 
 /// A sidecar speaks at once. A silent caller is waiting for the app to speak first.
 const CLIENT_HELLO_TIMEOUT: Duration = Duration::from_millis(300);
+/// A caller that is denied has this long to send the request to which it gets that answer.
+const DENIED_CALLER_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Inbound {
     pub identity: identity::Current,
     pub policy: watch::Receiver<Policy>,
     pub guards: Guards,
+    pub mode: ProtocolMode,
     pub registration: Instance,
     pub redirect: Option<Redirect>,
     pub connections: Arc<Connections>,
@@ -45,9 +58,19 @@ pub struct Inbound {
 
 enum Caller {
     /// A sidecar that has proved to be this service's.
-    InMesh { stream: Box<ServerStream>, service: String },
+    InMesh { stream: Socket, service: String },
     /// A caller without mTLS, which only a permissive pod lets in.
     OutsideMesh(TcpStream),
+}
+
+/// Where a connection has come from, and what it has dialled.
+#[derive(Clone, Copy)]
+struct Origin {
+    from: IpAddr,
+    pod_address: IpAddr,
+    /// This is `None` for the public port.
+    port: Option<u16>,
+    is_meshed: bool,
 }
 
 impl Inbound {
@@ -61,12 +84,15 @@ impl Inbound {
 
     async fn connection(self: Arc<Self>, stream: TcpStream, from: IpAddr) {
         let port = self.redirected_port(&stream);
+        let Ok(local_address) = stream.local_addr() else { return };
+        let origin = Origin { from, pod_address: local_address.ip().to_canonical(), port, is_meshed: true };
         // A handshake needs more memory than carrying bytes does. On the heap, that is freed once it is over.
         match Box::pin(self.authenticate(stream, from, port)).await {
-            Some(Caller::InMesh { mut stream, service }) => self.serve_sidecar(&mut stream, &service, from, port).await,
-            Some(Caller::OutsideMesh(mut stream)) => {
-                if let Some(_slot) = self.admit(&stream, None, from) {
-                    self.deliver(&mut stream, &mut None, None, port).await;
+            Some(Caller::InMesh { stream, service }) => self.serve_sidecar(stream, &service, origin).await,
+            Some(Caller::OutsideMesh(stream)) => {
+                if let Some(_slot) = self.admit(&stream, NO_SERVICE, from) {
+                    let origin = Origin { is_meshed: false, ..origin };
+                    self.deliver(&mut stream.into(), &mut None, NO_SERVICE, origin).await;
                 }
             }
             None => {}
@@ -104,7 +130,7 @@ impl Inbound {
 
         match timeout(HANDSHAKE_TIMEOUT, pushed_out.run_until_cancelled(handshake::accept(&identity, stream))).await {
             Ok(Some(Ok((stream, id)))) => {
-                return Some(Caller::InMesh { stream: Box::new(stream), service: id.service });
+                return Some(Caller::InMesh { stream: stream.into(), service: id.service });
             }
             Ok(Some(Err(error))) => tracing::info!(%from, %error, "refused a caller without a valid certificate"),
             Ok(None) | Err(_) => tracing::debug!(%from, "a handshake stalled"),
@@ -120,29 +146,84 @@ impl Inbound {
         redirect.is_permissive || (!redirect.is_strict && is_registered && self.guards.are_permissive())
     }
 
-    /// Delivers the connection for as long as the intentions allow `source` to call.
-    async fn serve_sidecar(&self, stream: &mut ServerStream, source: &str, from: IpAddr, port: Option<u16>) {
-        let Some(_slot) = self.admit(stream.socket(), Some(source), from) else { return };
+    /// What the registered port speaks.
+    fn protocol(&self) -> Protocol {
+        let registered =
+            self.registration.proxy.config.get("protocol").and_then(|value| Protocol::parse(value.as_str()?));
+        self.mode.inbound(registered.unwrap_or_else(|| self.guards.own_protocol()))
+    }
+
+    async fn serve_sidecar(self: Arc<Self>, mut caller: Socket, source: &str, origin: Origin) {
+        let Some(_slot) = self.admit(caller.socket(), source, origin.from) else { return };
+        let is_registered_port = origin.port.is_none_or(|port| port == self.registration.proxy.local_service_port);
         let mut app = None;
+        // The steps for HTTP are on the heap, so that a connection that carries bytes need not have room for them.
+        if is_registered_port && self.protocol() != Protocol::Tcp {
+            match Box::pin(self.detect(&mut caller, source, origin)).await {
+                Ok(Detected::Http(version)) => {
+                    return Box::pin(self.serve_requests(caller, version, source, origin)).await;
+                }
+                Ok(Detected::Tcp(Ok(dialled))) => app = Some(dialled),
+                Ok(Detected::Tcp(Err(error))) => return cannot_deliver(&caller, source, &error),
+                Ok(Detected::Gone) => return,
+                Err(cause) => return self.deny(&caller, source, &cause),
+            }
+        }
+        if let Err(cause) = self.guards.admit_inbound() {
+            return self.deny(&caller, source, &cause);
+        }
+
         let denial = tokio::select! {
             // The intentions are looked at first, both before the first byte and whenever they change.
             biased;
             Some(denial) = await_denial(self.policy.clone(), source) => denial,
-            () = self.deliver(stream, &mut app, Some(source), port) => return,
+            () = self.deliver(&mut caller, &mut app, source, origin) => return,
         };
-
-        METRICS.failed(Peer::Caller(source), Failure::Denied);
         if let Some(app) = &app {
-            relay::reset(app);
+            relay::reset(app.socket());
         }
-        relay::reset(stream.socket());
-        let destination = self.registration.proxy.destination_service_name.as_str();
-        tracing::warn!(source, destination, "denied a connection: {}", denial.reason());
+        self.deny(&caller, source, denial.reason());
     }
 
-    /// `source` is the caller's service, or `None` for a caller outside the mesh.
-    fn admit(&self, caller: &TcpStream, source: Option<&str>, from: IpAddr) -> Option<Slot> {
-        let source = source.unwrap_or(NO_SERVICE);
+    /// The app is dialled only for a caller that may send it any bytes. For any other, the error says why it may not.
+    async fn detect(&self, caller: &mut Socket, source: &str, origin: Origin) -> Result<Detected, String> {
+        let verdict = self.policy.borrow().admit(source);
+        let (cause, may_make_requests) = match (verdict, self.guards.admit_inbound()) {
+            (_, Err(cause)) => (cause, false),
+            (Err(denial), _) => (denial.reason().into(), denial == Denial::NeedsLayerSeven),
+            _ if self.mode == ProtocolMode::HttpOnly => {
+                ("it is not HTTP, and this pod takes nothing else".into(), true)
+            }
+            _ => return Ok(detect::http_or_tcp(caller, self.dial_app(origin)).await),
+        };
+        let detect = self.connections.draining.run_until_cancelled(detect::only_http(caller));
+        let found =
+            if may_make_requests { detect.await } else { timeout(DENIED_CALLER_TIMEOUT, detect).await.ok().flatten() };
+        found.flatten().map(Detected::Http).ok_or(cause)
+    }
+
+    async fn serve_requests(self: &Arc<Self>, caller: Socket, version: Version, source: &str, origin: Origin) {
+        let chain = caller.tls().and_then(|tls| tls.peer_certificates()).unwrap_or_default();
+        let certificate = moorline_identity::forwarded_client_certificate(&self.identity.borrow().id, chain);
+        let requests = Requests {
+            inbound: self.clone(),
+            origin,
+            source: source.into(),
+            certificate: certificate.ok().and_then(|text| text.try_into().ok()),
+            pool: Arc::default(),
+        };
+        server::serve(caller, version, Arc::new(requests), Peer::Caller(source), &self.connections.draining).await;
+    }
+
+    fn deny(&self, caller: &Socket, source: &str, cause: &str) {
+        METRICS.failed(Peer::Caller(source), Failure::Denied);
+        relay::reset(caller.socket());
+        let destination = self.registration.proxy.destination_service_name.as_str();
+        tracing::warn!(source, destination, "denied a connection: {cause}");
+    }
+
+    /// `source` is the caller's service, or [`NO_SERVICE`] for a caller outside the mesh.
+    fn admit(&self, caller: &TcpStream, source: &str, from: IpAddr) -> Option<Slot> {
         let slot = self.connections.admit_inbound(from);
         if slot.is_none() {
             METRICS.failed(Peer::Caller(source), Failure::Limit);
@@ -152,35 +233,26 @@ impl Inbound {
         slot
     }
 
-    /// `source` is `None` for a caller outside the mesh, and `port` is `None` for the public one. The connection to the app
-    /// is left in `app`, so that a later denial can reset it.
-    async fn deliver(
-        &self,
-        caller: &mut impl Remote,
-        app: &mut Option<TcpStream>,
-        source: Option<&str>,
-        port: Option<u16>,
-    ) {
-        let is_meshed = source.is_some();
-        let source = source.unwrap_or(NO_SERVICE);
-        match Box::pin(self.dial_app(caller.socket(), is_meshed, port)).await {
-            Ok(dialled) => relay::both_ways(app.insert(dialled), caller, Peer::Caller(source)).await,
-            Err(error) => {
-                tracing::warn!(source, error = format!("{error:#}"), "cannot deliver a connection");
-                METRICS.failed(Peer::Caller(source), Failure::Unreachable);
-                relay::reset(caller.socket());
-            }
-        }
+    /// Carries the caller's bytes. The connection to the app is left in `app`, so that a later denial can reset it.
+    async fn deliver(&self, caller: &mut Socket, app: &mut Option<Socket>, source: &str, origin: Origin) {
+        let app = match app {
+            Some(open) => open,
+            None => match Box::pin(self.dial_app(origin)).await {
+                Ok(dialled) => app.insert(dialled),
+                Err(error) => return cannot_deliver(caller, source, &error),
+            },
+        };
+        relay::both_ways(app, caller, Peer::Caller(source)).await;
     }
 
     /// An app that listens on loopback expects no callers from outside the pod. So only a caller in the mesh gets there, and
     /// only on the registered port.
-    async fn dial_app(&self, caller: &TcpStream, is_meshed: bool, port: Option<u16>) -> anyhow::Result<TcpStream> {
+    async fn dial_app(&self, origin: Origin) -> anyhow::Result<Socket> {
         let proxy = &self.registration.proxy;
-        let port = port.unwrap_or(proxy.local_service_port);
+        let port = origin.port.unwrap_or(proxy.local_service_port);
         ensure!(port != 0, "this pod has no port");
         let mut addresses = Vec::new();
-        if is_meshed && port == proxy.local_service_port {
+        if origin.is_meshed && port == proxy.local_service_port {
             let local_address = proxy.local_service_address.parse().unwrap_or(Ipv4Addr::LOCALHOST.into());
             addresses.push(SocketAddr::new(local_address, port));
         }
@@ -189,22 +261,28 @@ impl Inbound {
         if let Some(redirect) = &self.redirect
             && !is_upstream
         {
-            let pod_address = SocketAddr::new(caller.local_addr()?.ip().to_canonical(), port);
+            let pod_address = SocketAddr::new(origin.pod_address, port);
             if redirect.keeps_caller_address
-                && let Some(app) = dial_on_behalf_of(caller, pod_address).await?
+                && let Some(app) = dial_on_behalf_of(origin.from, pod_address).await?
             {
-                return Ok(app);
+                return Ok(app.into());
             }
             addresses.push(pod_address);
         }
         ensure!(!addresses.is_empty(), "port {port} is an upstream's, not the app's");
-        connections::connect_to_app(&addresses).await
+        Ok(connections::connect_to_app(&addresses).await?.into())
     }
 }
 
+fn cannot_deliver(caller: &Socket, source: &str, error: &anyhow::Error) {
+    tracing::warn!(source, error = format!("{error:#}"), "cannot deliver a connection");
+    METRICS.failed(Peer::Caller(source), Failure::Unreachable);
+    relay::reset(caller.socket());
+}
+
 /// Gives `None` where the app cannot see the caller's address, as when it listens only on loopback.
-async fn dial_on_behalf_of(caller: &TcpStream, pod_address: SocketAddr) -> anyhow::Result<Option<TcpStream>> {
-    let Some(source) = caller_address::source_for(caller.peer_addr()?.ip().to_canonical()) else { return Ok(None) };
+async fn dial_on_behalf_of(caller: IpAddr, pod_address: SocketAddr) -> anyhow::Result<Option<TcpStream>> {
+    let Some(source) = caller_address::source_for(caller) else { return Ok(None) };
     match connections::connect_to_app_from(source, pod_address).await {
         Ok(app) => Ok(Some(app)),
         Err(error) if error.kind() == ErrorKind::ConnectionRefused => Ok(None),

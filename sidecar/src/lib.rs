@@ -1,8 +1,8 @@
-//! A Consul Connect proxy at layer 4.
+//! A Consul Connect proxy.
 //!
 //! `inbound` takes the calls of other pods, and `outbound` makes those of this pod's app. Both work from the local copy
-//! of the mesh in `discovery`, obey the config entries in `guards`, and prove who they are through `identity`. `app`
-//! starts and stops it all.
+//! of the mesh in `discovery`, obey the config entries in `guards`, and prove who they are through `identity`. For a
+//! service that speaks HTTP, both carry its requests through `layer_seven`. `app` starts and stops it all.
 
 mod admin;
 mod app;
@@ -12,6 +12,7 @@ mod dns;
 mod guards;
 mod identity;
 mod inbound;
+mod layer_seven;
 mod metrics;
 mod net;
 mod outbound;

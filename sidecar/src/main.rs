@@ -1,4 +1,4 @@
-//! moorline-sidecar: a Consul Connect proxy at layer 4.
+//! moorline-sidecar: a Consul Connect proxy.
 
 use std::process::ExitCode;
 

@@ -1,10 +1,14 @@
 //! What the proxy counts, by peer.
 
-use std::sync::LazyLock;
+use std::{
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
 
+use http::StatusCode;
 use moorline_model::contract::service_name::ServiceName;
 use prometheus_client::{
-    metrics::{counter::Counter, family::Family, gauge::Gauge},
+    metrics::{counter::Counter, family::Family, gauge::Gauge, histogram::Histogram},
     registry::Registry,
 };
 
@@ -15,6 +19,12 @@ pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::default);
 /// What logs and metrics name a peer that is outside the mesh, or whose service is not known.
 pub const NO_SERVICE: &str = "";
 
+/// In seconds. Buckets are few, because each peer has them all.
+const DURATION_BUCKETS: [f64; 13] = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0];
+/// A peer can send any number, but only these have a meaning.
+const LAST_HTTP_STATUS: u16 = 599;
+const LAST_GRPC_STATUS: u8 = 16;
+
 #[derive(Default)]
 pub struct Metrics {
     connections: Family<Labels, Counter>,
@@ -22,10 +32,20 @@ pub struct Metrics {
     sent: Family<Labels, Counter>,
     received: Family<Labels, Counter>,
     failures: Family<Labels, Counter>,
+    requests: Family<Labels, Counter>,
+    durations: Durations,
     expiry: Family<Labels, Gauge>,
     pub has_stream: Gauge,
     pub subscriptions: Gauge,
     pub forgotten: Counter,
+}
+
+struct Durations(Family<Labels, Histogram>);
+
+impl Default for Durations {
+    fn default() -> Self {
+        Self(Family::new_with_constructor(|| Histogram::new(DURATION_BUCKETS)))
+    }
 }
 
 /// The other end of a connection.
@@ -44,14 +64,17 @@ impl<'a> Peer<'a> {
         name
     }
 
+    pub fn direction(self) -> &'static str {
+        match self {
+            Self::Caller(_) => "inbound",
+            Self::Upstream(_) => "outbound",
+        }
+    }
+
     fn labels(self) -> Labels {
-        let (direction, name) = match self {
-            Self::Caller(name) => ("inbound", name),
-            Self::Upstream(name) => ("outbound", name),
-        };
         // A certificate can hold any text, and a label's value is written as it is.
-        let name = ServiceName::parse(name).map(|name| name.to_string()).unwrap_or_default();
-        vec![("direction", direction.into()), ("peer", name)]
+        let name = ServiceName::parse(self.name()).map(|name| name.to_string()).unwrap_or_default();
+        vec![("direction", self.direction().into()), ("peer", name)]
     }
 }
 
@@ -76,7 +99,54 @@ impl Drop for Meter {
     }
 }
 
+/// Counts the requests of one connection.
+pub struct RequestMeter {
+    is_inbound: bool,
+    peer: Arc<str>,
+    labels: Labels,
+}
+
+#[derive(Default)]
+pub struct RequestOutcome {
+    /// Where the traffic rules have sent it. This is empty for a caller's request.
+    pub target: String,
+    /// This is `None` if the caller has left before the answer.
+    pub status: Option<StatusCode>,
+    pub grpc_status: Option<u8>,
+}
+
+impl RequestMeter {
+    pub fn peer(&self) -> Peer<'_> {
+        if self.is_inbound { Peer::Caller(&self.peer) } else { Peer::Upstream(&self.peer) }
+    }
+
+    pub fn count(&self, outcome: RequestOutcome, duration: Duration) {
+        let RequestOutcome { mut target, status, grpc_status } = outcome;
+        target.retain(|letter| letter.is_ascii_alphanumeric() || "-._".contains(letter));
+        let mut labels = self.labels.clone();
+        labels.push(("target", target));
+        METRICS.durations.0.get_or_create(&labels).observe(duration.as_secs_f64());
+
+        let code = match status {
+            Some(status) if status.as_u16() <= LAST_HTTP_STATUS => status.as_str().into(),
+            Some(_) => "other".into(),
+            None => "0".into(),
+        };
+        let grpc_status = match grpc_status {
+            Some(known @ ..=LAST_GRPC_STATUS) => known.to_string(),
+            Some(_) => "other".into(),
+            None => String::new(),
+        };
+        labels.extend([("code", code), ("grpc_status", grpc_status)]);
+        METRICS.requests.get_or_create(&labels).inc();
+    }
+}
+
 impl Metrics {
+    pub fn request_meter(&self, peer: Peer<'_>) -> RequestMeter {
+        RequestMeter { is_inbound: matches!(peer, Peer::Caller(_)), peer: peer.name().into(), labels: peer.labels() }
+    }
+
     pub fn opened(&self, peer: Peer<'_>) -> Meter {
         let labels = peer.labels();
         self.connections.get_or_create(&labels).inc();
@@ -117,6 +187,8 @@ impl Metrics {
             "Connections that were refused, cut or not made",
             self.failures.clone(),
         );
+        registry.register("requests", "HTTP and gRPC requests that have ended", self.requests.clone());
+        registry.register("request_duration_seconds", "From a request's head to its end", self.durations.0.clone());
         registry.register("certificate_expiry_timestamp_seconds", "When the certificate expires", self.expiry.clone());
         registry.register("discovery_stream_up", "1 while it has its discovery stream", self.has_stream.clone());
         registry.register("discovery_subscriptions", "Answers that it keeps current", self.subscriptions.clone());

@@ -6,4 +6,5 @@ pub(crate) mod connections;
 pub(crate) mod handshake;
 pub(crate) mod memory_guard;
 pub(crate) mod relay;
+pub(crate) mod socket;
 pub mod tls_stream;

@@ -5,31 +5,38 @@
 //! 3. [`balance`] puts a target's instances in the order in which to try them.
 //! 4. [`connect`] dials one instance, and checks its identity.
 //!
-//! [`listener`] accepts the calls, and [`Outbound`] runs the stages, with retries and failover.
+//! [`listener`] accepts the calls, and [`Outbound`] runs the stages, with retries and failover. A connection to
+//! a service that speaks HTTP goes to [`requests`], where each request passes the last three stages on its own.
 
 mod affinity;
 mod balance;
 mod connect;
 mod destination;
+mod instances;
+mod limits;
 pub mod listener;
+mod requests;
 mod route;
 
-use std::sync::Arc;
+use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use affinity::Affinity;
 use anyhow::{Context, anyhow};
 use balance::{Call, Candidate, Pool};
-use connect::Connection;
 use destination::{PodDestination, PortChoice, ServiceDestination, ServicePort};
 use moorline_model::{
     consul::upstream::Upstream,
-    routing::chain::{Branch, Target},
+    routing::{
+        chain::Target,
+        protocol::{Protocol, ProtocolMode},
+    },
 };
 use moorline_stream::{answer::Host, key::EndpointsKey};
 use route::Route;
 use tokio::time::Instant;
 
 use crate::{
+    config::Config,
     discovery::{
         Discovery, Keep,
         values::{Endpoints, Instances},
@@ -37,10 +44,14 @@ use crate::{
     },
     guards::Guards,
     identity,
+    net::{memory_guard::GUARD, socket::Socket},
 };
 
 /// How many instances of one target a connection tries. Each can take a whole connect timeout.
 const MAX_ATTEMPTS: usize = 3;
+/// An HTTP connection that no request has used for this long is closed.
+const IDLE_CONNECTION: Duration = Duration::from_secs(60);
+const TIDY_PERIOD: Duration = Duration::from_secs(5);
 const NO_ENDPOINTS_YET: &str = "no discovery stream has given the Service's endpoints yet";
 
 /// Reads an upstream's rules and instances before its first call, and has them kept. The wait is short, because an
@@ -53,8 +64,8 @@ pub async fn preload(discovery: &Discovery, upstream: &Upstream) {
         }
         Ok(ServiceDestination::Consul { name, datacenter, .. }) => {
             let mut rules = discovery.traffic_rules(&name, &datacenter, Keep::Always);
-            for Branch { targets, .. } in &rules.known_by(deadline).await.unwrap_or_default().branches {
-                if let Some(first_choice) = targets.first() {
+            for branch in rules.known_by(deadline).await.unwrap_or_default().branches() {
+                if let Some(first_choice) = branch.targets.first() {
                     discovery.instances(first_choice).known_by(deadline).await;
                 }
             }
@@ -69,51 +80,123 @@ pub struct Outbound {
     guards: Guards,
     /// The pod's own setting. The `mesh` entry can ask for the same.
     calls_only_the_mesh: bool,
+    mode: ProtocolMode,
+    pod_address: IpAddr,
     affinity: Affinity,
+    instances: instances::Instances,
+    loads: limits::Loads,
+}
+
+/// Opens the way to an instance: a connection for one of the app's, or a place on one for a request.
+trait Dialer {
+    type Open;
+
+    fn has_ejected_all(&self, _candidates: &[Candidate<'_>]) -> bool {
+        false
+    }
+
+    /// May change the order in which the candidates are tried.
+    fn arrange(&self, _candidates: &mut [Candidate<'_>]) {}
+
+    /// `among` is the number of candidates.
+    async fn dial(&self, candidate: &Candidate<'_>, among: usize) -> anyhow::Result<Self::Open>;
+}
+
+impl Dialer for Outbound {
+    type Open = Socket;
+
+    async fn dial(&self, candidate: &Candidate<'_>, _: usize) -> anyhow::Result<Socket> {
+        connect::to_instance(candidate, &self.identity).await
+    }
 }
 
 impl Outbound {
-    pub fn new(identity: identity::Current, discovery: Discovery, guards: Guards, calls_only_the_mesh: bool) -> Self {
-        Self { identity, discovery, guards, calls_only_the_mesh, affinity: Affinity::default() }
+    pub fn new(config: &Config, identity: identity::Current, discovery: Discovery, guards: Guards) -> Self {
+        Self {
+            identity,
+            discovery,
+            guards,
+            calls_only_the_mesh: config.redirect.as_ref().is_some_and(|redirect| redirect.mesh_destinations_only),
+            mode: config.protocol,
+            pod_address: config.pod_address,
+            affinity: Affinity::default(),
+            instances: instances::Instances::default(),
+            loads: limits::Loads::default(),
+        }
+    }
+
+    pub async fn keep_tidy(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(TIDY_PERIOD).await;
+            self.instances.tidy(if GUARD.has_room() { IDLE_CONNECTION } else { Duration::ZERO });
+            self.loads.forget_unused();
+        }
+    }
+
+    async fn protocol_of(&self, service: &ServiceDestination) -> anyhow::Result<Protocol> {
+        if self.mode == ProtocolMode::Tcp || !service.has_traffic_rules() {
+            return Ok(Protocol::Tcp);
+        }
+        if let Some(own_choice) = self.guards.upstream(service.name()).protocol {
+            return Ok(own_choice);
+        }
+        let of_chain = route::traffic_rules(service, &self.discovery).await?.protocol;
+        let by_default = self.guards.default_protocol();
+        if of_chain != Protocol::Tcp || by_default == Protocol::Tcp {
+            return Ok(of_chain);
+        }
+
+        // Consul's chain says `tcp` for a service whose `service-defaults` name no protocol, though it has the default one.
+        let mut defaults = self.discovery.service_defaults(service.name(), Keep::WhileUsed);
+        match defaults.known_by(Instant::now() + LOOKUP).await {
+            Some(defaults) => Ok(defaults.protocol().unwrap_or(by_default)),
+            None => Ok(Protocol::Tcp),
+        }
     }
 
     fn may_call_outside(&self) -> bool {
         self.guards.allow_calls_outside(self.calls_only_the_mesh)
     }
 
-    async fn dial_pod(&self, pod: &PodDestination) -> anyhow::Result<Connection> {
+    async fn dial_pod(&self, pod: &PodDestination) -> anyhow::Result<Socket> {
         let host = Host::Address(pod.address);
         let candidate = Candidate { service: &pod.service, datacenter: "", host: &host, port: pod.port, weight: 1 };
-        self.dial_any(vec![candidate], None).await
+        self.dial_any(vec![candidate], None, self).await
     }
 
-    async fn dial_service(&self, service: &ServiceDestination) -> anyhow::Result<Connection> {
-        let mut call = Call { ports: service.port_choice(), for_this_node: None };
+    async fn dial_service(&self, service: &ServiceDestination) -> anyhow::Result<Socket> {
+        self.guards.admit_outbound().map_err(anyhow::Error::msg)?;
+        let call = Call { ports: service.port_choice(), for_this_node: None };
         match route::choose(service, &self.discovery, fastrand::f64()).await? {
-            Route::Failover(targets) => {
-                if let PortChoice::BehindService(ServicePort { slices: Some(key), .. }) = &call.ports
-                    && !key.node.is_empty()
-                {
-                    let endpoints = self.discovery.endpoints(key).known_by(Instant::now() + LOOKUP).await;
-                    call.for_this_node = Some(endpoints.context(NO_ENDPOINTS_YET)?);
-                }
-                self.fail_over(&targets, &call).await
-            }
+            Route::Failover(targets) => self.fail_over(&targets, &self.call_to(service).await?, self).await,
             Route::Slices(key) => self.dial_slices(&key, &call).await,
             Route::AllOf { targets, service_path } => {
                 let pools = self.pools_of_service(&targets, &service_path).await;
-                self.dial_among(&pools, &call).await.with_context(|| format!("Service {service_path}"))
+                self.dial_among(&pools, &call, self).await.with_context(|| format!("Service {service_path}"))
             }
             Route::PreparedQuery(name) => {
                 let answer = self.discovery.prepared_query(&name).known_by(Instant::now() + LOOKUP).await;
                 let instances = answer.context("Consul has not answered the query yet")?;
-                self.dial_among(&[Pool { target: &Target::default(), instances }], &call).await
+                self.dial_among(&[Pool { target: &Target::default(), instances }], &call, self).await
             }
         }
     }
 
-    /// Tries each target in turn. Instances whose node has gone silent, and terminating pods, come after all others.
-    async fn fail_over(&self, targets: &[Target], call: &Call) -> anyhow::Result<Connection> {
+    /// What narrows the instances of a service that has traffic rules.
+    async fn call_to(&self, service: &ServiceDestination) -> anyhow::Result<Call> {
+        let mut call = Call { ports: service.port_choice(), for_this_node: None };
+        if let PortChoice::BehindService(ServicePort { slices: Some(key), .. }) = &call.ports
+            && !key.node.is_empty()
+        {
+            let endpoints = self.discovery.endpoints(key).known_by(Instant::now() + LOOKUP).await;
+            call.for_this_node = Some(endpoints.context(NO_ENDPOINTS_YET)?);
+        }
+        Ok(call)
+    }
+
+    /// Tries each target in turn. Instances that are ejected or whose node has gone silent, and terminating pods, come
+    /// after all others.
+    async fn fail_over<D: Dialer>(&self, targets: &[Target], call: &Call, dialer: &D) -> anyhow::Result<D::Open> {
         let mut failure = None;
         let mut last_resort = None;
         let mut has_unready_pods = false;
@@ -132,10 +215,10 @@ impl Outbound {
             if best.candidates.is_empty() {
                 let stands_for = call.service_port().and_then(|port| port.stands_for.as_ref());
                 has_unready_pods |= stands_for.is_some_and(|name| target.is_whole(name));
-            } else if best.are_last_resort {
+            } else if best.are_last_resort || dialer.has_ejected_all(&best.candidates) {
                 last_resort.get_or_insert_with(|| pools.clone());
             } else {
-                match self.dial_any(best.candidates, call.service_port()).await {
+                match self.dial_any(best.candidates, call.service_port(), dialer).await {
                     Ok(connection) => return Ok(connection),
                     Err(error) => failure = Some(error),
                 }
@@ -143,11 +226,11 @@ impl Outbound {
         }
 
         if let Some(pools) = last_resort {
-            return self.dial_among(&pools, call).await;
+            return self.dial_among(&pools, call, dialer).await;
         }
         if has_unready_pods && let Some(terminating) = self.terminating_endpoints(call).await {
             let candidates = balance::slice_endpoints(&terminating, self.may_call_outside());
-            return self.dial_any(candidates, call.service_port()).await;
+            return self.dial_any(candidates, call.service_port(), dialer).await;
         }
         Err(failure.unwrap_or_else(|| anyhow!("Consul lists no passing instance")))
     }
@@ -161,7 +244,7 @@ impl Outbound {
         endpoints.listed.are_terminating.then_some(endpoints)
     }
 
-    async fn dial_slices(&self, key: &EndpointsKey, call: &Call) -> anyhow::Result<Connection> {
+    async fn dial_slices(&self, key: &EndpointsKey, call: &Call) -> anyhow::Result<Socket> {
         // A new Service is in the address index a moment before it has its slices.
         let has_any = |slices: &Endpoints| !slices.listed.endpoints.is_empty();
         let endpoints = self.discovery.endpoints(key).until(Instant::now() + LOOKUP, has_any).await;
@@ -171,7 +254,7 @@ impl Outbound {
             !candidates.is_empty(),
             "the Service has no ready endpoint that this pod may call on this port"
         );
-        self.dial_any(candidates, call.service_port()).await
+        self.dial_any(candidates, call.service_port(), self).await
     }
 
     /// The instances of each Consul name among the pods of the Kubernetes Service at `service_path`.
@@ -191,16 +274,18 @@ impl Outbound {
         pools
     }
 
-    async fn dial_among(&self, pools: &[Pool<'_>], call: &Call) -> anyhow::Result<Connection> {
-        self.dial_any(balance::best_instances(pools, call).candidates, call.service_port()).await
+    async fn dial_among<D: Dialer>(&self, pools: &[Pool<'_>], call: &Call, dialer: &D) -> anyhow::Result<D::Open> {
+        self.dial_any(balance::best_instances(pools, call).candidates, call.service_port(), dialer).await
     }
 
     /// None of the app's bytes have been sent when an attempt fails, so it is safe to try the next instance.
-    async fn dial_any(
+    async fn dial_any<D: Dialer>(
         &self,
         mut candidates: Vec<Candidate<'_>>,
         port: Option<&ServicePort>,
-    ) -> anyhow::Result<Connection> {
+        dialer: &D,
+    ) -> anyhow::Result<D::Open> {
+        dialer.arrange(&mut candidates);
         if let Some(port) = port {
             self.affinity.prefer(port, &mut candidates);
         }
@@ -209,7 +294,7 @@ impl Outbound {
             if let Some(port) = port {
                 self.affinity.note_call(port, candidate.host);
             }
-            match connect::to_instance(candidate, &self.identity).await {
+            match dialer.dial(candidate, candidates.len()).await {
                 Ok(connection) => return Ok(connection),
                 Err(error) => {
                     tracing::debug!(upstream = candidate.service, error = format!("{error:#}"), "an instance failed");

@@ -34,7 +34,7 @@ pub struct Endpoint {
     pub port_map: Option<PortMap>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(untagged)]
 pub enum Host {
     Address(IpAddr),

@@ -69,8 +69,8 @@ fn a_service_intentions_entry_decides_at_once() {
     within(1, "the wildcard denies, and the name allows", || are_let_in() == [false, true]);
 
     intend(json!([{"Name": "reader", "Permissions": [{"Action": "allow", "HTTP": {"Methods": ["GET"]}}]}]));
-    within(1, "permissions deny at layer 4", || are_let_in() == [true, false]);
-    api.process.await_log("[needs-dataplane]");
+    within(1, "permissions deny what is not HTTP", || are_let_in() == [true, false]);
+    api.process.await_log("admit only HTTP requests");
 
     consul.delete("config/service-intentions/api");
     within(1, "without the entry both are let in", || are_let_in() == [true, true]);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use moorline_tests::*;
-use serde_json::{Value, json};
+use serde_json::json;
 
 /// An instance of `service` that answers with `version`, which is also in its meta.
 fn instance(consul: &Consul, service: &str, version: &'static str) -> Sidecar {
@@ -17,12 +17,6 @@ fn set_status(consul: &Consul, service: &str, sidecar: &Sidecar, version: &str, 
     proxy["Meta"]["version"] = version.into();
     let check = json!({"CheckID": proxy["ID"], "ServiceID": proxy["ID"], "Name": "ready", "Status": status});
     consul.put("catalog/register", &json!({"Node": "test", "Address": "127.0.0.1", "Service": proxy, "Check": check}));
-}
-
-fn configure(consul: &Consul, kind: &str, name: &str, mut entry: Value) {
-    entry["Kind"] = kind.into();
-    entry["Name"] = name.into();
-    consul.put("config", &entry);
 }
 
 /// Makes that many calls, and counts each answer.
@@ -50,8 +44,7 @@ fn a_running_caller_follows_a_subset_a_failover_a_redirect_and_a_split_in_turn()
 
     let subsets =
         json!({"v1": {"Filter": "Service.Meta.version == v1"}, "v2": {"Filter": "Service.Meta.version == v2"}});
-    configure(
-        &consul,
+    consul.configure(
         "service-resolver",
         "api",
         json!({"Subsets": subsets, "DefaultSubset": "v1", "Failover": {"*": {"Service": "spare"}}}),
@@ -61,14 +54,14 @@ fn a_running_caller_follows_a_subset_a_failover_a_redirect_and_a_split_in_turn()
     await_only(&web, "spare");
     set_status(&consul, "api", &old, "v1", "passing");
     await_only(&web, "v1");
-    configure(&consul, "service-resolver", "api", json!({"Redirect": {"Service": "spare"}}));
+    consul.configure("service-resolver", "api", json!({"Redirect": {"Service": "spare"}}));
     await_only(&web, "spare");
 
-    configure(&consul, "service-resolver", "api", json!({"Subsets": subsets, "DefaultSubset": "v1"}));
+    consul.configure("service-resolver", "api", json!({"Subsets": subsets, "DefaultSubset": "v1"}));
     await_only(&web, "v1");
-    configure(&consul, "proxy-defaults", "global", json!({"Config": {"protocol": "http"}}));
+    consul.configure("proxy-defaults", "global", json!({"Config": {"protocol": "http"}}));
     let splits = json!([{"Weight": 90, "ServiceSubset": "v1"}, {"Weight": 10, "ServiceSubset": "v2"}]);
-    configure(&consul, "service-splitter", "api", json!({"Splits": splits}));
+    consul.configure("service-splitter", "api", json!({"Splits": splits}));
     soon("the split applies", || call(web.local_port, "") == "v2:");
     // A tenth of 1,000 calls is 100, and the range is six standard deviations either way.
     let answers = tally(web.local_port, 1000);
@@ -86,27 +79,28 @@ fn another_datacenter_answers_as_an_upstream_and_as_a_failover_but_not_through_a
 
     let local = Sidecar::calling(&home, "web", "api");
     assert_eq!(call(local.local_port, ""), "");
-    configure(&home, "service-resolver", "api", json!({"Failover": {"*": {"Datacenters": ["west"]}}}));
+    home.configure("service-resolver", "api", json!({"Failover": {"*": {"Datacenters": ["west"]}}}));
     await_only(&local, "west");
-    configure(&home, "service-defaults", "api", json!({"MeshGateway": {"Mode": "local"}}));
+    home.configure("service-defaults", "api", json!({"MeshGateway": {"Mode": "local"}}));
     local.process.await_log("[needs-dataplane] its traffic rules have a mesh gateway");
     assert_eq!(call(local.local_port, ""), "");
 }
 
 #[test]
 #[ignore = "needs the lab: make test"]
-fn a_router_is_named_in_the_log_in_explain_and_in_an_event() {
+fn a_route_that_cannot_be_followed_is_named_in_the_log_in_explain_and_in_an_event() {
     let consul = Consul::start();
     let rig = Rig::new("routed", &consul);
     let _api = instance(&consul, "api", "api");
     let _admin = instance(&consul, "admin", "admin");
     let pod = rig.deploy(&App::new("web").annotated("connect-service-upstreams", &format!("api:{}", free_port())));
-    configure(&consul, "proxy-defaults", "global", json!({"Config": {"protocol": "http"}}));
+    consul.configure("proxy-defaults", "global", json!({"Config": {"protocol": "http"}}));
     let route = json!({"Match": {"HTTP": {"PathPrefix": "/admin"}}, "Destination": {"Service": "admin"}});
-    configure(&consul, "service-router", "api", json!({"Routes": [route]}));
+    let wrong = json!({"Match": {"HTTP": {"PathRegex": "/("}}, "Destination": {"Service": "admin"}});
+    consul.configure("service-router", "api", json!({"Routes": [route, wrong]}));
 
     let web = Sidecar::calling(&consul, "other", "api");
-    web.process.await_log("[needs-dataplane] its traffic rules have a router");
+    web.process.await_log("[needs-dataplane] its traffic rules have a route that takes no request");
     assert_eq!(call(web.local_port, ""), "api:");
     assert_has(&rig.namespace.await_event("NeedsDataplane"), &["ServiceRouter api", "moorline.dev/sidecar: dataplane"]);
     let statuses = json!([{"name": "consul-connect-inject-init", "state": {"terminated": {"exitCode": 0}}},
@@ -119,6 +113,11 @@ fn a_router_is_named_in_the_log_in_explain_and_in_an_event() {
         output(&mut rig.moorline(&["explain", "-n", "routed", "web-0", "--values", &rig.values_file()]), "");
     assert_has(
         &explained,
-        &["[needs-dataplane] its traffic rules have a router", "warning[needs-dataplane]: ServiceRouter api"],
+        &[
+            "route 1: 100% to admin",
+            "any other request: 100% to api",
+            "[needs-dataplane] its traffic rules have a route",
+            "warning[needs-dataplane]: ServiceRouter api",
+        ],
     );
 }

@@ -14,8 +14,9 @@ use moorline_model::{
     },
     routing::{
         chain::{Chain, Target},
+        defaults::Defaults,
         intentions::Denial,
-        mesh_entry::{Defaults, MeshEntry},
+        mesh_entry::MeshEntry,
     },
 };
 use moorline_stream::{
@@ -263,5 +264,5 @@ fn a_service_without_instances_has_its_virtual_ip_and_its_redirect_in_its_chain(
     let key = ConsulKey::Chain { service: "alias".into(), datacenter: String::new() };
     let chain: Chain = answer_to(key, &[("/discovery-chain/", "chain-without-instances")]);
     let rules = chain.traffic_rules("dc1");
-    assert_eq!((rules.virtual_ips.len(), rules.branch(0.0)), (1, &[Target::whole("open")][..]));
+    assert_eq!((rules.virtual_ips.len(), rules.default_targets(0.0)), (1, &[Target::whole("open")][..]));
 }

@@ -203,6 +203,14 @@ impl Consul {
         soon(&format!("{service} and its proxy are {statuses:?}"), || self.health(service) == statuses);
     }
 
+    /// Writes a config entry with these fields.
+    #[track_caller]
+    pub fn configure(&self, kind: &str, name: &str, mut entry: Value) {
+        entry["Kind"] = kind.into();
+        entry["Name"] = name.into();
+        self.put("config", &entry);
+    }
+
     /// Creates an intention, and gives the path at which to delete it.
     pub fn create_intention(&self, source: &str, destination: &str, action: &str) -> String {
         let body = json!({"SourceName": source, "DestinationName": destination, "Action": action});

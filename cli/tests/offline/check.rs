@@ -288,12 +288,35 @@ fn layer_seven_resources_are_not_passed_over() {
             "---\n{{apiVersion: consul.hashicorp.com/v1alpha1, kind: {kind}, metadata: {{name: a}}, spec: {spec}}}\n"
         )
     };
-    assert_finds(&[&base, &resource("ServiceRouter", "{routes: [{}]}")], "needs-dataplane", "ServiceRouter a");
+    let at_layer_four = deployment("a", "moorline.dev/protocol: tcp") + &service("a", "app: a");
+    let router = |route: &str| resource("ServiceRouter", &format!("{{routes: [{route}]}}"));
     let intentions = |source: &str| {
         resource("ServiceIntentions", &format!("{{destination: {{name: a}}, sources: [{{name: b, {source}}}]}}"))
     };
-    assert_finds(&[&base, &intentions("permissions: [{action: allow}]")], "needs-dataplane", "denies the callers");
-    assert_eq!(report(base + &intentions("action: allow"))["workloads"][0]["findings"], json!([]));
+
+    for (obeyed, at_tcp) in [
+        (router("{match: {http: {pathRegex: '/a.*'}}}"), "follows only its default route"),
+        (intentions("permissions: [{action: allow}]"), "denies the callers"),
+    ] {
+        assert_eq!(report(base.clone() + &obeyed)["workloads"][0]["findings"], json!([]));
+        assert_finds(&[&at_layer_four, &obeyed], "needs-dataplane", at_tcp);
+    }
+    assert_eq!(report(at_layer_four + &intentions("action: allow"))["workloads"][0]["findings"], json!([]));
+
+    for (not_obeyed, words) in [
+        (router("{match: {http: {pathRegex: '/a('}}}"), "gives one of its routes no request"),
+        (router("{destination: {requestHeaders: {set: {x-at: '%START_TIME%'}}}}"), "leaves out a header change"),
+        (
+            intentions("permissions: [{action: deny, http: {header: [{name: a, regex: '\\pL'}]}}]"),
+            "denies the requests",
+        ),
+        (resource("ServiceDefaults", "{envoyExtensions: [{name: builtin/lua}]}"), "does not run the extension"),
+        (resource("ProxyDefaults", "{envoyExtensions: [{name: builtin/wasm, required: true}]}"), "refuses the calls"),
+        (resource("ProxyDefaults", "{config: {envoy_statsd_url: 'udp://a:1'}}"), "envoy_statsd_url"),
+        (resource("ServiceDefaults", "{expose: {paths: [{path: /health}]}}"), "opens no listener"),
+    ] {
+        assert_finds(&[&base, &not_obeyed], "needs-dataplane", words);
+    }
 }
 
 #[test]

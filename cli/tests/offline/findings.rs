@@ -250,8 +250,8 @@ fn example(code: Code) -> String {
         Code::SettingsDiffer => settings_differ(),
         Code::NeedsDataplane => checked(&[
             &api(""),
-            "---\napiVersion: consul.hashicorp.com/v1alpha1\nkind: ServiceRouter\nmetadata: {name: api}\n\
-             spec: {routes: [{}]}\n",
+            "---\napiVersion: consul.hashicorp.com/v1alpha1\nkind: ServiceDefaults\nmetadata: {name: api}\n\
+             spec: {envoyExtensions: [{name: builtin/ext-authz}]}\n",
         ]),
     }
 }

@@ -23,6 +23,7 @@ use crate::{
     contract::{injected_pod, keys, redirect::Redirect, scrape::Scrape, service_name::ServiceName},
     finding::{Code, Finding, Place},
     kubernetes::{Meta, Pod, Protocol},
+    routing::protocol::ProtocolMode,
     text::{quoting::quoted, value},
 };
 
@@ -52,6 +53,7 @@ pub struct Settings {
     pub before_mesh: usize,
     /// Whether the app is to see its callers' addresses. `redirect` says whether it does.
     pub wants_caller_address: bool,
+    pub protocol: ProtocolMode,
     pub lifecycle: Lifecycle,
     pub volumes: Volumes,
     /// This is `None` with the layer-4 sidecar.
@@ -110,6 +112,7 @@ pub fn read(pod: &Pod, namespace: Option<&Meta>, config: &Config) -> ReadSetting
     let kind = reader.sidecar_kind(config);
     let mut settings = Settings {
         lifecycle: reader.lifecycle(config, kind),
+        protocol: reader.inherited(keys::PROTOCOL, ProtocolMode::parse).unwrap_or_default(),
         volumes: reader.volumes(),
         dataplane: match kind {
             SidecarKind::Dataplane => Some(reader.dataplane(config)),

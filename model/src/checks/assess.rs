@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use super::layer_seven::Modes;
 use super::{
     keys,
     parity::{other_injectors, outside_callers},
@@ -41,7 +42,7 @@ pub struct Assessment {
     pub scrape: Option<Scrape>,
     pub has_envoy: bool,
     pub is_redirected: bool,
-    pub is_permissive: bool,
+    pub modes: Modes,
     pub findings: Vec<Finding>,
 }
 
@@ -74,7 +75,7 @@ pub fn workload<'a>(
         scrape: None,
         has_envoy: false,
         is_redirected: false,
-        is_permissive: false,
+        modes: Modes::default(),
         findings: Vec::new(),
     };
     let mut judged = BTreeSet::new();
@@ -87,7 +88,7 @@ pub fn workload<'a>(
         }
         if assessment.verdict == Verdict::Ok {
             match judge(workload, &pod, namespace, &selecting, config) {
-                Ok(accepted) => assessment.add_accepted(accepted),
+                Ok(accepted) => assessment.add_accepted(&workload.template, accepted),
                 Err(stopped) => assessment.stop(stopped),
             }
         }
@@ -100,12 +101,12 @@ pub fn workload<'a>(
 }
 
 impl Assessment {
-    fn add_accepted(&mut self, Accepted { identity, ports, settings, mut warnings }: Accepted) {
+    fn add_accepted(&mut self, pod: &Pod, Accepted { identity, ports, settings, mut warnings }: Accepted) {
         self.ports.extend(ports);
         self.scrape.clone_from(&settings.scrape);
         self.has_envoy = settings.dataplane.is_some();
         self.is_redirected = settings.redirect.is_some();
-        self.is_permissive = settings.is_permissive();
+        self.modes = Modes::of(pod, &settings);
         for name in identity.names() {
             if !self.identity.contains(&name) {
                 self.identity.push(name);

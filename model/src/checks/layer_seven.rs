@@ -1,15 +1,22 @@
-//! What asks for more than the layer-4 sidecar does: Consul's config entries, the custom resources that stand for
-//! them, and upstreams. The `mesh` entry's ban on permissive pods is reported in the same way.
+//! What asks for more than Moorline's sidecar does: Consul's config entries, the custom resources that stand for them, and
+//! upstreams. The `mesh` entry's ban on permissive pods is reported in the same way.
 
+use serde::Deserialize;
 use serde_json::Value;
 
 use crate::{
-    annotations::upstreams::{self, Declared},
+    annotations::{
+        settings::Settings,
+        upstreams::{self, Declared},
+    },
     contract::keys,
     finding::{Code, Finding, Place},
     kubernetes::{Meta, Pod, workload::Api},
-    routing::mesh_entry::MeshEntry,
-    text::quoting::quoted,
+    routing::{
+        defaults::Extension, header_changes::HeaderRules, http_match::check_regex, mesh_entry::MeshEntry,
+        protocol::ProtocolMode,
+    },
+    text::{json::items, quoting::quoted},
 };
 
 /// A kind of Consul's config entries, and the custom resource of consul-k8s that stands for it.
@@ -26,7 +33,7 @@ impl EntryKind {
     }
 }
 
-/// The kinds that can ask for more than layer 4.
+/// The kinds that can ask for more than the sidecar does.
 pub const KINDS: [EntryKind; 6] = [
     EntryKind::new("service-router", "ServiceRouter", "servicerouters"),
     EntryKind::new("service-resolver", "ServiceResolver", "serviceresolvers"),
@@ -44,6 +51,8 @@ pub struct Demand {
     /// This is `None` for an entry that holds for every service.
     service: Option<String>,
     concerns: Concerns,
+    /// Whether every sidecar that reads HTTP obeys it.
+    is_met_at_layer_seven: bool,
     finding: Finding,
 }
 
@@ -56,25 +65,50 @@ enum Concerns {
     PermissivePods,
 }
 
-/// A pod with the layer-4 sidecar.
+/// A pod with Moorline's sidecar.
 pub struct Sidecar<'a> {
     pub pod: &'a Pod,
     /// Its names in Consul.
     pub identity: &'a [String],
-    pub is_permissive: bool,
+    pub modes: Modes,
 }
 
-/// The first field, at any depth, that has one of `names` and holds something. Case is ignored, as Consul's entries and
-/// the custom resources differ in it.
-fn find<'a>(value: &'a Value, names: &[&str]) -> Option<&'a Value> {
-    match value {
-        Value::Array(items) => items.iter().find_map(|item| find(item, names)),
-        Value::Object(fields) => fields.iter().find_map(|(key, field)| {
-            let has_the_name = names.iter().any(|name| name.eq_ignore_ascii_case(key));
-            if has_the_name && !is_empty(field) { Some(field) } else { find(field, names) }
-        }),
-        _ => None,
+/// The settings of a pod that decide which config entries its sidecar obeys.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Modes {
+    is_permissive: bool,
+    stays_at_layer_four: bool,
+}
+
+impl Modes {
+    pub fn of(pod: &Pod, settings: &Settings) -> Self {
+        let is_of_first_release = pod.has_layer_four_sidecar() && !pod.knows_the_stream();
+        Self {
+            is_permissive: settings.is_permissive(),
+            stays_at_layer_four: is_of_first_release || settings.protocol == ProtocolMode::Tcp,
+        }
     }
+}
+
+/// Every field, at any depth, that has one of `names` and holds something. Case is ignored, as Consul's entries and the
+/// custom resources differ in it.
+fn find_all<'a>(value: &'a Value, names: &[&str]) -> Vec<&'a Value> {
+    let mut found = Vec::new();
+    for item in items(value) {
+        found.extend(find_all(item, names));
+    }
+    for (key, field) in value.as_object().into_iter().flatten() {
+        if names.iter().any(|name| name.eq_ignore_ascii_case(key)) && !is_empty(field) {
+            found.push(field);
+        } else {
+            found.extend(find_all(field, names));
+        }
+    }
+    found
+}
+
+fn find<'a>(value: &'a Value, names: &[&str]) -> Option<&'a Value> {
+    find_all(value, names).into_iter().next()
 }
 
 fn is_empty(value: &Value) -> bool {
@@ -95,66 +129,155 @@ fn use_envoy(whom: &str) -> String {
     format!("give {whom} Envoy, with the annotation:\n  {}: dataplane", keys::SIDECAR)
 }
 
+/// Something in a config entry that a sidecar does not obey, and what it does instead.
+struct Shortfall {
+    concerns: Concerns,
+    effect: String,
+    is_met_at_layer_seven: bool,
+}
+
+impl Shortfall {
+    fn always(concerns: Concerns, effect: impl Into<String>) -> Self {
+        Self { concerns, effect: effect.into(), is_met_at_layer_seven: false }
+    }
+
+    fn at_layer_four(concerns: Concerns, effect: &str) -> Self {
+        Self { concerns, effect: effect.into(), is_met_at_layer_seven: true }
+    }
+
+    /// `entry` is what to call the config entry.
+    fn finding(&self, entry: &str) -> Finding {
+        let effect = &self.effect;
+        let whom = if self.concerns == Concerns::Service { "this pod" } else { "its callers" };
+        if !self.is_met_at_layer_seven {
+            let message = format!("{entry} needs Envoy: Moorline's sidecar {effect}");
+            return Finding::new(Code::NeedsDataplane, message, use_envoy(whom));
+        }
+        let message = format!("{entry} needs layer 7: this pod's sidecar stays at layer 4, and {effect}");
+        let fix = format!("replace the pod, with the annotation:\n  {}: consul", keys::PROTOCOL);
+        Finding::new(Code::NeedsDataplane, message, fix)
+    }
+}
+
+fn unusable_regex(body: &Value) -> Option<String> {
+    let mut patterns = find_all(body, &["pathRegex", "regex"]).into_iter().filter_map(Value::as_str);
+    patterns.find_map(|pattern| check_regex(pattern).err())
+}
+
+fn of_router(body: &Value) -> Vec<Shortfall> {
+    let concerns = Concerns::ServiceAndCallers;
+    let mut shortfalls = vec![Shortfall::at_layer_four(concerns, "follows only its default route")];
+    if let Some(cause) = unusable_regex(body) {
+        shortfalls.push(Shortfall::always(concerns, format!("gives one of its routes no request, as {cause}")));
+    }
+    if !find_all(body, &["requestHeaders", "responseHeaders"]).into_iter().all(HeaderRules::can_make) {
+        shortfalls.push(Shortfall::always(
+            concerns,
+            "leaves out a header change that has a %VARIABLE%, or frames the message",
+        ));
+    }
+    shortfalls
+}
+
+fn of_intentions(body: &Value) -> Vec<Shortfall> {
+    let mut shortfalls = Vec::new();
+    if find(body, &["permissions", "jwt"]).is_some() {
+        let effect = "denies the callers under its HTTP permissions or JWT rules";
+        shortfalls.push(Shortfall::at_layer_four(Concerns::Service, effect));
+    }
+    if let Some(cause) = unusable_regex(body) {
+        let effect = format!("denies the requests that reach one of its permissions, as {cause}");
+        shortfalls.push(Shortfall::always(Concerns::Service, effect));
+    }
+    shortfalls
+}
+
+fn of_defaults(body: &Value) -> Vec<Shortfall> {
+    let mut shortfalls = Vec::new();
+    if uses_mesh_gateway(body) {
+        shortfalls.push(Shortfall::always(Concerns::CallersInOtherDatacenters, "cannot use its mesh gateway"));
+    }
+    for written in find(body, &["envoyExtensions"]).map_or(&[][..], items) {
+        let extension = Extension::deserialize(written).unwrap_or_default();
+        let name = quoted(&extension.name);
+        let effect = if extension.is_a_guard() {
+            format!("cannot run the extension {name}, and refuses the calls that it guards")
+        } else {
+            format!("does not run the extension {name}")
+        };
+        shortfalls.push(Shortfall::always(Concerns::Service, effect));
+    }
+    let config = find(body, &["config"]).and_then(Value::as_object);
+    for key in config.into_iter().flatten().map(|(key, _)| key).filter(|key| key.starts_with("envoy_")) {
+        shortfalls.push(Shortfall::always(Concerns::Service, format!("passes over {}", quoted(key))));
+    }
+    if find(body, &["expose"]).is_some_and(|expose| find(expose, &["paths"]).is_some()) {
+        shortfalls.push(Shortfall::always(Concerns::Service, "opens no listener for the paths that it exposes"));
+    }
+    shortfalls
+}
+
+fn of_mesh(mesh: &MeshEntry) -> Vec<Shortfall> {
+    let mut shortfalls = Vec::new();
+    for (direction, limits) in [("incoming", &mesh.tls.incoming), ("outgoing", &mesh.tls.outgoing)] {
+        if !limits.can_be_met() {
+            let effect =
+                format!("has only TLS 1.3, and TLS 1.2 with AES-GCM or ChaCha20, so it refuses all {direction} calls");
+            shortfalls.push(Shortfall::always(Concerns::Service, effect));
+        }
+    }
+    if mesh.http.sanitizes_client_certificate {
+        let effect = "leaves a caller's x-forwarded-client-cert header as it is";
+        shortfalls.push(Shortfall::at_layer_four(Concerns::Service, effect));
+    }
+    shortfalls
+}
+
 impl Demand {
     /// `body` is a config entry, or a resource's spec.
     pub fn all_of(kind: &str, name: &str, body: &Value) -> Vec<Self> {
-        if kind == MESH { Self::of_mesh(body) } else { Self::of(kind, name, body).into_iter().collect() }
-    }
-
-    fn of_mesh(body: &Value) -> Vec<Self> {
-        let Ok(mesh) = serde_json::from_value::<MeshEntry>(body.clone()) else { return Vec::new() };
-        let needs_envoy = |effect: &str| {
-            let message = format!("the mesh entry needs Envoy: the layer-4 sidecar {effect}");
-            let finding = Finding::new(Code::NeedsDataplane, message, use_envoy("this pod"));
-            Self { service: None, concerns: Concerns::Service, finding }
-        };
-        let mut demands = Vec::new();
-        for (direction, limits) in [("incoming", &mesh.tls.incoming), ("outgoing", &mesh.tls.outgoing)] {
-            if !limits.can_be_met() {
-                demands.push(needs_envoy(&format!(
-                    "has only TLS 1.3, and TLS 1.2 with AES-GCM or ChaCha20, so it refuses all {direction} calls"
-                )));
-            }
+        if kind == MESH {
+            return Self::all_of_mesh(body);
         }
-        if find(body, &["sanitizeXForwardedClientCert"]).is_some_and(|sanitizes| *sanitizes == true) {
-            demands.push(needs_envoy("leaves a caller's x-forwarded-client-cert header as it is"));
-        }
-        if !mesh.allows_permissive {
-            demands.push(Self { service: None, concerns: Concerns::PermissivePods, finding: permissive_not_allowed() });
-        }
-        demands
-    }
-
-    fn of(kind: &str, name: &str, body: &Value) -> Option<Self> {
-        let has = |names: &[&str]| find(body, names).is_some();
-        let (concerns, effect) = match kind {
-            "ServiceRouter" => (Concerns::ServiceAndCallers, "follows only its default route"),
-            "ServiceResolver" if has(&["peer", "samenessGroup"]) => {
-                (Concerns::ServiceAndCallers, "sends nothing to its peers")
+        let shortfalls = match kind {
+            "ServiceRouter" => of_router(body),
+            "ServiceResolver" if find(body, &["peer", "samenessGroup"]).is_some() => {
+                vec![Shortfall::always(Concerns::ServiceAndCallers, "sends nothing to its peers")]
             }
-            "ServiceIntentions" if has(&["permissions", "jwt"]) => {
-                (Concerns::Service, "denies the callers under its HTTP permissions or JWT rules")
-            }
-            "ServiceDefaults" | "ProxyDefaults" if uses_mesh_gateway(body) => {
-                (Concerns::CallersInOtherDatacenters, "cannot use its mesh gateway")
-            }
-            _ => return None,
-        };
-        let fix = match concerns {
-            Concerns::Service => format!(
-                "decide by caller alone, in place of the permissions:\n  action: allow\nor {}",
-                use_envoy("the service")
-            ),
-            _ => use_envoy("its callers"),
+            "ServiceIntentions" => of_intentions(body),
+            "ServiceDefaults" | "ProxyDefaults" => of_defaults(body),
+            _ => Vec::new(),
         };
         let service = match kind {
             "ProxyDefaults" => None,
             // A ServiceIntentions resource names its service in its spec, and may itself have any name.
-            _ => Some(body["destination"]["name"].as_str().unwrap_or(name).to_owned()),
+            _ => Some(body["destination"]["name"].as_str().unwrap_or(name)),
         };
-        let finding =
-            Finding::new(Code::NeedsDataplane, format!("{kind} {name} needs Envoy: the layer-4 sidecar {effect}"), fix);
-        Some(Self { service, concerns, finding })
+        shortfalls.iter().map(|shortfall| Self::new(service, &format!("{kind} {name}"), shortfall)).collect()
+    }
+
+    fn all_of_mesh(body: &Value) -> Vec<Self> {
+        let Ok(mesh) = MeshEntry::deserialize(body) else { return Vec::new() };
+        let mut demands: Vec<Self> = of_mesh(&mesh).iter().map(|one| Self::new(None, "the mesh entry", one)).collect();
+        if !mesh.allows_permissive {
+            let finding = permissive_not_allowed();
+            demands.push(Self {
+                service: None,
+                concerns: Concerns::PermissivePods,
+                is_met_at_layer_seven: false,
+                finding,
+            });
+        }
+        demands
+    }
+
+    fn new(service: Option<&str>, entry: &str, shortfall: &Shortfall) -> Self {
+        Self {
+            service: service.map(String::from),
+            concerns: shortfall.concerns,
+            is_met_at_layer_seven: shortfall.is_met_at_layer_seven,
+            finding: shortfall.finding(entry),
+        }
     }
 
     pub fn all_of_resource(kind: &str, meta: &Meta, object: &Value) -> Vec<Self> {
@@ -173,11 +296,14 @@ impl Demand {
     }
 
     fn concerns_pod(&self, sidecar: &Sidecar<'_>, upstreams: &[Declared]) -> bool {
+        if self.is_met_at_layer_seven && !sidecar.modes.stays_at_layer_four {
+            return false;
+        }
         let is_the_service = sidecar.identity.iter().any(|name| self.is_about(name));
         let mut calls = upstreams.iter().filter(|declared| self.is_about(&declared.upstream.destination_name));
         match self.concerns {
             Concerns::Service => is_the_service,
-            Concerns::PermissivePods => sidecar.is_permissive,
+            Concerns::PermissivePods => sidecar.modes.is_permissive,
             Concerns::ServiceAndCallers => is_the_service || calls.next().is_some(),
             Concerns::CallersInOtherDatacenters => calls.any(|declared| !declared.upstream.datacenter.is_empty()),
         }

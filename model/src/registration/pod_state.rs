@@ -3,6 +3,7 @@
 use super::mesh::{self, Placement};
 use crate::{
     annotations::settings,
+    checks::layer_seven::Modes,
     config::Config,
     consul::catalog::{ClusterId, Entry, Status},
     contract::keys,
@@ -24,7 +25,7 @@ pub struct DesiredPodState {
     /// What the gate says while it is closed.
     pub gate: Option<Condition>,
     pub checks_pass: bool,
-    pub is_permissive: bool,
+    pub modes: Modes,
 }
 
 /// Whether the controller has anything to do for this pod, or to say about it.
@@ -122,7 +123,13 @@ impl DesiredPodState {
             _ => None,
         };
         let checks_pass = entries.iter().all(|entry| entry.check.status == Status::Passing);
-        Self { entries, finding, checks_pass, is_permissive: candidate.settings.is_permissive(), ..Self::ok(identity) }
+        Self {
+            entries,
+            finding,
+            checks_pass,
+            modes: Modes::of(candidate.pod, candidate.settings),
+            ..Self::ok(identity)
+        }
     }
 
     /// Consul has rejected one of the entries. They stay wanted, and a pod that has yet to start is told why it waits.

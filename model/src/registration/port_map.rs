@@ -15,7 +15,7 @@ use crate::{
 /// The port map stands under this key in a proxy's `Config`, which unlike meta has room for any number of Services.
 const CONFIG_KEY: &str = "moorline_reach";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum DialPort {
     /// The proxy's own port, with mTLS.
@@ -24,6 +24,13 @@ pub enum DialPort {
     Redirected(u16),
     /// The pod has excluded this port from the mesh.
     Plaintext(u16),
+}
+
+impl DialPort {
+    pub fn number(self) -> u16 {
+        let (Self::Mesh(port) | Self::Redirected(port) | Self::Plaintext(port)) = self;
+        port
+    }
 }
 
 /// What a pod's sidecar does with the ports that are not registered.

@@ -1,13 +1,20 @@
-//! Consul's discovery chain, followed as far as layer 4 can.
+//! Consul's discovery chain, read into the routes that a sidecar follows.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
 };
 
+use http::request::Parts;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::Value;
 
+use super::{
+    header_changes::HeaderRules,
+    load_balancer::LoadBalancer,
+    protocol::Protocol,
+    route::{Branch, Route, Timeouts},
+};
 use crate::{consul::upstream::MeshGateway, text::json::or_default};
 
 /// Consul compiles at most a router, a splitter and a resolver in a row, so only a malformed chain gets this deep.
@@ -18,6 +25,7 @@ const MAX_DEPTH: usize = 8;
 pub struct Chain {
     /// The datacenter that the chain was compiled for.
     pub datacenter: String,
+    protocol: String,
     start_node: String,
     #[serde(deserialize_with = "or_default")]
     nodes: BTreeMap<String, Node>,
@@ -38,6 +46,7 @@ struct Node {
     #[serde(deserialize_with = "or_default")]
     splits: Vec<Edge>,
     resolver: Option<Resolver>,
+    load_balancer: Value,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -54,6 +63,8 @@ struct Resolver {
     target: String,
     #[serde(deserialize_with = "or_default")]
     failover: Failover,
+    #[serde(flatten)]
+    timeouts: Timeouts,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -67,6 +78,7 @@ struct Failover {
 #[serde(default, rename_all = "PascalCase")]
 struct CompiledTarget {
     service: String,
+    service_subset: String,
     datacenter: String,
     peer: String,
     mesh_gateway: MeshGateway,
@@ -101,42 +113,43 @@ impl Target {
     }
 }
 
-/// Where a chain sends connections.
+/// Where a chain sends calls.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct TrafficRules {
-    pub branches: Vec<Branch>,
-    /// What only Envoy can do, and what becomes of it.
-    pub unmet: BTreeSet<&'static str>,
+    pub protocol: Protocol,
+    /// The first that matches takes a request. The last matches all.
+    pub routes: Vec<Route>,
+    /// What the sidecar cannot do, and what becomes of it.
+    pub unmet: BTreeSet<String>,
     /// The addresses that Consul has allocated to the service. It has them even while it has no instance.
     pub virtual_ips: Vec<IpAddr>,
 }
 
-/// One leg of a splitter, or the whole of a chain without one.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Branch {
-    /// Its share of the connections, from 0 to 1.
-    pub share: f64,
-    /// Its targets, in the order of failover.
-    pub targets: Vec<Target>,
-}
-
 impl TrafficRules {
-    /// The targets of the branch on which `roll` falls, which is a random number from 0 up to 1.
-    pub fn branch(&self, roll: f64) -> &[Target] {
-        let total: f64 = self.branches.iter().map(|branch| branch.share).sum();
-        let mut left = roll * total;
-        for branch in &self.branches {
-            left -= branch.share;
-            if left < 0.0 {
-                return &branch.targets;
-            }
+    pub fn route(&self, request: &Parts) -> Option<&Route> {
+        self.routes.iter().find(|route| route.conditions.holds(request))
+    }
+
+    /// The targets for a connection that is not read as HTTP, which only the default route can take. `roll` is a random
+    /// number from 0 up to 1.
+    pub fn default_targets(&self, roll: f64) -> &[Target] {
+        match self.routes.last().and_then(|route| route.branch(roll)) {
+            Some(branch) => &branch.targets,
+            None => &[],
         }
-        // Rounding can leave a little over.
-        self.branches.last().map_or(&[], |branch| &branch.targets)
+    }
+
+    /// Whether two requests of one connection may have to go different ways.
+    pub fn tell_requests_apart(&self) -> bool {
+        self.branches().nth(1).is_some()
+    }
+
+    pub fn branches(&self) -> impl Iterator<Item = &Branch> {
+        self.routes.iter().flat_map(|route| &route.branches)
     }
 
     pub fn targets(&self) -> impl Iterator<Item = &Target> {
-        self.branches.iter().flat_map(|branch| &branch.targets)
+        self.branches().flat_map(|branch| &branch.targets)
     }
 }
 
@@ -151,53 +164,102 @@ impl Chain {
     }
 
     pub fn traffic_rules(&self, own_datacenter: &str) -> TrafficRules {
-        let mut rules = TrafficRules { virtual_ips: self.virtual_ips(), ..TrafficRules::default() };
-        self.follow(&self.start_node, 1.0, MAX_DEPTH, own_datacenter, &mut rules);
-        rules
+        let mut reader = Reader { chain: self, own_datacenter, unmet: BTreeSet::new() };
+        TrafficRules {
+            protocol: Protocol::parse(&self.protocol).unwrap_or_default(),
+            routes: reader.routes(),
+            unmet: reader.unmet,
+            virtual_ips: self.virtual_ips(),
+        }
+    }
+}
+
+struct Reader<'a> {
+    chain: &'a Chain,
+    own_datacenter: &'a str,
+    unmet: BTreeSet<String>,
+}
+
+impl Reader<'_> {
+    fn routes(&mut self) -> Vec<Route> {
+        let start_node = &self.chain.start_node;
+        let Some(start) = self.chain.nodes.get(start_node) else { return Vec::new() };
+        if start.routes.is_empty() {
+            // A resolver's timeout counts only where no router or splitter stands before it.
+            let timeouts = start.resolver.as_ref().map(|resolver| resolver.timeouts).unwrap_or_default();
+            return vec![Route { timeouts, branches: self.branches(start_node, MAX_DEPTH), ..Route::default() }];
+        }
+
+        let mut routes = Vec::new();
+        for edge in &start.routes {
+            match Route::parse(&edge.definition, &mut self.unmet) {
+                Ok(route) => routes.push(Route { branches: self.branches(&edge.next_node, MAX_DEPTH), ..route }),
+                Err(cause) => {
+                    self.unmet.insert(format!("a route that takes no request, as {cause}"));
+                }
+            }
+            // Consul ends every router with a route that matches all, but the user's own may come before it.
+            if routes.last().is_some_and(|route| route.conditions.holds_always()) {
+                break;
+            }
+        }
+        routes
     }
 
-    fn follow(&self, node: &str, share: f64, depth: usize, own_datacenter: &str, rules: &mut TrafficRules) {
-        let Some(node) = self.nodes.get(node) else { return };
-        if depth == 0 || share <= 0.0 {
-            return;
-        }
-        // Consul ends every router with a route that matches all.
-        if let Some(route) = node.routes.iter().find(|route| route.matches_all()).or(node.routes.last()) {
-            rules.unmet.insert("a router, of whose routes only the default is followed");
-            self.follow(&route.next_node, share, depth - 1, own_datacenter, rules);
-        }
-        for split in &node.splits {
-            self.follow(&split.next_node, share * split.weight / 100.0, depth - 1, own_datacenter, rules);
-        }
+    fn branches(&mut self, node: &str, depth: usize) -> Vec<Branch> {
+        let Some(node) = self.chain.nodes.get(node).filter(|_| depth > 0) else { return Vec::new() };
+        let load_balancer: LoadBalancer = or_default(&node.load_balancer).unwrap_or_else(|_| {
+            self.unmet.insert("a load balancer that is not known, so its instances take turns".into());
+            LoadBalancer::default()
+        });
         if let Some(resolver) = &node.resolver {
-            self.resolve(resolver, share, own_datacenter, rules);
+            return vec![Branch { load_balancer, ..self.resolve(resolver) }];
         }
+
+        let mut branches = Vec::new();
+        for split in node.splits.iter().filter(|split| split.weight > 0.0) {
+            for mut branch in self.branches(&split.next_node, depth - 1) {
+                branch.share *= split.weight / 100.0;
+                branch.headers = HeaderRules::parse(&split.definition, &mut self.unmet);
+                // All the legs of a splitter hash the same fields.
+                if !load_balancer.hash_policies.is_empty() {
+                    branch.load_balancer.hash_policies = load_balancer.hash_policies.clone();
+                }
+                branches.push(branch);
+            }
+        }
+        branches
     }
 
-    fn resolve(&self, resolver: &Resolver, share: f64, own_datacenter: &str, rules: &mut TrafficRules) {
-        let mut targets = Vec::new();
+    fn resolve(&mut self, resolver: &Resolver) -> Branch {
+        let mut branch = Branch { share: 1.0, ..Branch::default() };
         for id in std::iter::once(&resolver.target).chain(&resolver.failover.targets) {
-            let Some(compiled) = self.targets.get(id) else { continue };
-            let datacenter = if compiled.datacenter == own_datacenter { "" } else { &compiled.datacenter };
+            let Some(compiled) = self.chain.targets.get(id) else { continue };
+            if branch.name.is_empty() {
+                branch.name = compiled.name();
+            }
+            let datacenter = if compiled.datacenter == self.own_datacenter { "" } else { &compiled.datacenter };
             if !compiled.peer.is_empty() {
-                rules.unmet.insert("a cluster peer, which gets no connections");
+                self.unmet.insert("a cluster peer, which gets no connections".into());
             } else if !datacenter.is_empty() && compiled.mesh_gateway.is_used() {
-                rules.unmet.insert("a mesh gateway, whose datacenter gets no connections");
+                self.unmet.insert("a mesh gateway, whose datacenter gets no connections".into());
             } else {
-                targets.push(Target {
+                branch.targets.push(Target {
                     service: compiled.service.clone(),
                     datacenter: datacenter.into(),
                     subset: compiled.subset.clone(),
                 });
             }
         }
-        rules.branches.push(Branch { share, targets });
+        branch
     }
 }
 
-impl Edge {
-    fn matches_all(&self) -> bool {
-        let conditions = &self.definition["Match"]["HTTP"];
-        conditions.is_null() || *conditions == json!({}) || *conditions == json!({"PathPrefix": "/"})
+impl CompiledTarget {
+    fn name(&self) -> String {
+        if self.service_subset.is_empty() {
+            return self.service.clone();
+        }
+        format!("{}.{}", self.service_subset, self.service)
     }
 }

@@ -1,13 +1,60 @@
 //! The `service-defaults` and `proxy-defaults` entries.
 
+use std::time::Duration;
+
 use serde::Deserialize;
+use serde_json::Value;
+
+use super::{
+    protocol::Protocol,
+    route::Timeouts,
+    upstream_config::{UpstreamConfigs, UpstreamSettings},
+};
+use crate::text::json::or_default;
+
+/// This extension decides who may call, whether or not it is marked as required.
+const EXTERNAL_AUTHORIZATION: &str = "builtin/ext-authz";
 
 /// What the sidecar reads of a `service-defaults` entry or of the `proxy-defaults`.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
-#[serde(default)]
+#[serde(default, rename_all = "PascalCase")]
 pub struct Defaults {
     #[serde(rename = "MutualTLSMode")]
     mutual_tls_mode: String,
+    #[serde(deserialize_with = "or_default")]
+    envoy_extensions: Vec<Extension>,
+    /// Only a service's entry has these three.
+    protocol: String,
+    local_request_timeout_ms: i64,
+    #[serde(deserialize_with = "or_default")]
+    upstream_config: UpstreamConfigs,
+    /// Only the `proxy-defaults` have this.
+    config: Value,
+}
+
+/// One of `EnvoyExtensions`. The aliases are the names in consul-k8s's resources.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default)]
+pub struct Extension {
+    #[serde(rename = "Name", alias = "name")]
+    pub name: String,
+    #[serde(rename = "Required", alias = "required")]
+    is_required: bool,
+    #[serde(rename = "Arguments", alias = "arguments")]
+    arguments: Value,
+}
+
+impl Extension {
+    /// Whether a sidecar that cannot run it must refuse calls.
+    pub fn is_a_guard(&self) -> bool {
+        self.is_required || self.name == EXTERNAL_AUTHORIZATION
+    }
+
+    /// Whether it is about the pod's own calls, and not about its callers'.
+    pub fn is_outbound(&self) -> bool {
+        let mut arguments = self.arguments.as_object().into_iter().flatten();
+        arguments.any(|(name, value)| name.to_ascii_lowercase().starts_with("listener") && *value == "outbound")
+    }
 }
 
 impl Defaults {
@@ -16,17 +63,78 @@ impl Defaults {
         let deciding = if of_service.mutual_tls_mode.is_empty() { of_all_proxies } else { of_service };
         deciding.mutual_tls_mode == "permissive"
     }
+
+    /// The protocol that this entry sets, if it sets one.
+    pub fn protocol(&self) -> Option<Protocol> {
+        Protocol::parse(self.config["protocol"].as_str().unwrap_or(&self.protocol))
+    }
+
+    /// The limits on the app's answers. The service's own entry goes first.
+    pub fn local_timeouts(of_service: &Self, of_all_proxies: &Self) -> Timeouts {
+        let milliseconds = |count: i64| (count > 0).then(|| Duration::from_millis(count.unsigned_abs()));
+        let of_all = |key: &str| {
+            // Consul takes a number also when it is written as text.
+            let value = &of_all_proxies.config[key];
+            milliseconds(value.as_i64().or_else(|| value.as_str()?.parse().ok())?)
+        };
+        Timeouts {
+            request: milliseconds(of_service.local_request_timeout_ms).or_else(|| of_all("local_request_timeout_ms")),
+            idle: of_all("local_idle_timeout_ms"),
+        }
+    }
+
+    pub fn upstream(&self, name: &str) -> UpstreamSettings {
+        self.upstream_config.of(name)
+    }
+
+    pub fn guarding_extensions(&self) -> impl Iterator<Item = &Extension> {
+        self.envoy_extensions.iter().filter(|extension| extension.is_a_guard())
+    }
 }
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
+
+    fn entry(fields: Value) -> Defaults {
+        serde_json::from_value(fields).unwrap()
+    }
 
     #[test]
     fn a_services_own_mode_goes_before_that_of_all_proxies() {
-        let mode = |text: &str| Defaults { mutual_tls_mode: text.into() };
+        let mode = |text: &str| entry(json!({"MutualTLSMode": text}));
         assert!(Defaults::are_permissive(&mode(""), &mode("permissive")));
         assert!(!Defaults::are_permissive(&mode("strict"), &mode("permissive")));
         assert!(!Defaults::are_permissive(&mode(""), &mode("")));
+    }
+
+    #[test]
+    fn a_services_own_timeout_goes_before_that_of_all_proxies() {
+        let of_all = entry(json!({"Config": {"local_request_timeout_ms": "2000", "local_idle_timeout_ms": 0}}));
+        let request_timeout = |own: Value| Defaults::local_timeouts(&entry(own), &of_all).request;
+        assert_eq!(request_timeout(json!({})), Some(Duration::from_secs(2)));
+        assert_eq!(request_timeout(json!({"LocalRequestTimeoutMs": 1000})), Some(Duration::from_secs(1)));
+        assert_eq!(Defaults::local_timeouts(&Defaults::default(), &of_all).idle, None);
+    }
+
+    #[test]
+    fn an_upstreams_override_goes_before_the_defaults_field_by_field() {
+        let own = entry(json!({"UpstreamConfig": {
+            "Defaults": {"Protocol": "http", "Limits": {"MaxConnections": 2, "MaxPendingRequests": null}},
+            "Overrides": [{"Name": "db", "Peer": "partner", "Protocol": "grpc"}, {"Name": "db", "Protocol": "TCP"}],
+        }}));
+        assert_eq!(own.upstream("api").protocol, Some(Protocol::Http));
+        assert_eq!((own.upstream("db").protocol, own.upstream("db").limits.max_connections), (Some(Protocol::Tcp), 2));
+    }
+
+    #[test]
+    fn a_required_extension_and_external_authorization_are_guards() {
+        let guards =
+            |extension: Value| entry(json!({"EnvoyExtensions": [extension]})).guarding_extensions().count() == 1;
+        assert!(guards(json!({"Name": "builtin/lua", "Required": true})));
+        assert!(guards(json!({"Name": "builtin/ext-authz"})));
+        assert!(!guards(json!({"Name": "builtin/lua", "Required": false})));
     }
 }

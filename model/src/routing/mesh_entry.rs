@@ -2,6 +2,7 @@
 
 use serde::Deserialize;
 
+use super::path::Normalization;
 use crate::text::json::or_default;
 
 /// The suites of TLS 1.2 that the sidecar has for its own kind of key.
@@ -21,6 +22,24 @@ pub struct MeshEntry {
     pub allows_permissive: bool,
     #[serde(rename = "TLS", alias = "tls", deserialize_with = "or_default")]
     pub tls: MeshTls,
+    #[serde(rename = "HTTP", alias = "http", deserialize_with = "or_default")]
+    pub http: MeshHttp,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default)]
+pub struct MeshHttp {
+    #[serde(rename = "SanitizeXForwardedClientCert", alias = "sanitizeXForwardedClientCert")]
+    pub sanitizes_client_certificate: bool,
+    #[serde(rename = "Incoming", alias = "incoming", deserialize_with = "or_default")]
+    pub incoming: IncomingHttp,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default)]
+pub struct IncomingHttp {
+    #[serde(rename = "RequestNormalization", alias = "requestNormalization", deserialize_with = "or_default")]
+    pub normalization: Normalization,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]

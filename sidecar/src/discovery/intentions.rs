@@ -43,7 +43,13 @@ async fn copy(
     changes.set_wait(REFRESH);
     loop {
         changes.next().await?;
-        sender.send_replace(consul.policy(service).await?);
+        let policy = consul.policy(service).await?;
+        if policy.uncheckable() != sender.borrow().uncheckable() {
+            for cause in policy.uncheckable() {
+                tracing::error!("[needs-dataplane] a permission denies all requests that reach it, as {cause}");
+            }
+        }
+        sender.send_replace(policy);
         retry.note_success();
     }
 }

@@ -68,7 +68,7 @@ impl Share {
     }
 }
 
-impl Buffers for [&TcpStream; 2] {
+impl<const N: usize> Buffers for [&TcpStream; N] {
     fn are_stalled(&self) -> bool {
         self.iter().any(|socket| has_unsent(socket))
     }

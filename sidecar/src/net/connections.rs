@@ -116,6 +116,8 @@ pub fn keep_alive(stream: &TcpStream) {
 
 #[derive(Default)]
 pub struct Connections {
+    /// This is cancelled when the drain begins.
+    pub draining: CancellationToken,
     tasks: TaskTracker,
     counts: Mutex<Counts>,
 }
@@ -221,6 +223,7 @@ impl Connections {
     /// Returns as soon as no connection is left, or after `patience`.
     pub async fn drain(&self, patience: Duration) {
         self.counts().handshakes.values().for_each(CancellationToken::cancel);
+        self.draining.cancel();
         self.tasks.close();
         if tokio::time::timeout(patience, self.tasks.wait()).await.is_err() {
             tracing::info!(connections = self.tasks.len(), "closing the connections that are still open");

@@ -59,7 +59,12 @@ impl MemoryGuard {
         self.state().pressure
     }
 
-    pub(super) fn place(&self) -> Place<'_> {
+    /// Whether memory is far enough from its limit for what only makes things faster.
+    pub fn has_room(&self) -> bool {
+        self.pressure() == Pressure::Low
+    }
+
+    pub fn place(&self) -> Place<'_> {
         Place { guard: self, number: None }
     }
 
@@ -84,20 +89,20 @@ impl MemoryGuard {
 }
 
 /// One connection's place in the queue.
-pub(super) struct Place<'a> {
+pub struct Place<'a> {
     guard: &'a MemoryGuard,
     /// This is `None` while the kernel is known to hold nothing for the connection.
     number: Option<u64>,
 }
 
 #[derive(Debug, PartialEq)]
-pub(super) enum Verdict {
+pub enum Verdict {
     GoOn,
     Reset,
 }
 
 /// What the kernel holds for one connection.
-pub(super) trait Buffers {
+pub trait Buffers {
     /// Whether a receiver has left bytes waiting.
     fn are_stalled(&self) -> bool;
     /// Whether the sidecar has yet to read more than a small request.

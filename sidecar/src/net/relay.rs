@@ -22,9 +22,9 @@ use super::{
     budget::Share,
     cgroup::Pressure,
     memory_guard::{GUARD, MemoryGuard, Verdict},
-    tls_stream::{self, Side, TlsStream},
+    tls_stream,
 };
-use crate::metrics::{Failure, METRICS, Peer};
+use crate::metrics::{Failure, METRICS, Meter, Peer};
 
 thread_local! {
     static SCRATCH: RefCell<Vec<u8>> = RefCell::new(vec![0; tls_stream::BATCH]);
@@ -38,39 +38,48 @@ pub fn reset(stream: &TcpStream) {
 /// The other end of one of the app's connections.
 pub trait Remote: AsyncRead + AsyncWrite + Unpin {
     /// Whether a read of nothing means that the sender said it was done, and not only that the socket is.
-    const ENDS_WITH_CLOSE_NOTIFY: bool;
+    fn ends_with_close_notify(&self) -> bool;
 
     fn socket(&self) -> &TcpStream;
 }
 
 impl Remote for TcpStream {
-    const ENDS_WITH_CLOSE_NOTIFY: bool = false;
+    fn ends_with_close_notify(&self) -> bool {
+        false
+    }
 
     fn socket(&self) -> &TcpStream {
         self
     }
 }
 
-impl<S: Side> Remote for TlsStream<S> {
-    const ENDS_WITH_CLOSE_NOTIFY: bool = true;
-
-    fn socket(&self) -> &TcpStream {
-        &self.socket
-    }
-}
-
 /// Ends when both directions have. The end of one is passed on as a half-close.
-pub fn both_ways(app: &mut TcpStream, remote: &mut impl Remote, peer: Peer<'_>) -> impl Future<Output = ()> {
-    both_ways_under(&GUARD, app, remote, peer)
+pub async fn both_ways(app: &mut impl Remote, remote: &mut impl Remote, peer: Peer<'_>) {
+    go_on(app, remote, peer, &METRICS.opened(peer)).await;
 }
 
-async fn both_ways_under(guard: &MemoryGuard, app: &mut TcpStream, remote: &mut impl Remote, peer: Peer<'_>) {
-    let meter = METRICS.opened(peer);
+/// Does the same for a connection that has been counted already.
+pub fn go_on(
+    app: &mut impl Remote,
+    remote: &mut impl Remote,
+    peer: Peer<'_>,
+    meter: &Meter,
+) -> impl Future<Output = ()> {
+    both_ways_under(&GUARD, app, remote, peer, meter)
+}
+
+async fn both_ways_under(
+    guard: &MemoryGuard,
+    app: &mut impl Remote,
+    remote: &mut impl Remote,
+    peer: Peer<'_>,
+    meter: &Meter,
+) {
     let mut place = guard.place();
     let mut outward = Direction::counting(&meter.sent);
     let mut inward = Direction::counting(&meter.received);
     let outcome = poll_fn(|context| {
-        if ready!(place.poll_verdict(context, &[&*app, remote.socket()])) == Verdict::Reset {
+        if ready!(place.poll_verdict(context, &[app.socket(), remote.socket()])) == Verdict::Reset {
             METRICS.failed(peer, Failure::Limit);
             tracing::warn!(
                 peer = peer.name(),
@@ -91,7 +100,7 @@ async fn both_ways_under(guard: &MemoryGuard, app: &mut TcpStream, remote: &mut 
     });
     if let Err(error) = outcome.await {
         tracing::debug!(%error, "a connection broke");
-        reset(app);
+        reset(app.socket());
         reset(remote.socket());
     }
 }
@@ -172,10 +181,10 @@ impl Direction {
     }
 
     /// Copies until the reader ends. An error is the writer's.
-    fn copy<R: Remote>(
+    fn copy(
         &mut self,
         context: &mut Context<'_>,
-        mut from: Pin<&mut R>,
+        mut from: Pin<&mut impl Remote>,
         mut to: Pin<&mut impl Remote>,
         is_reader_reset: bool,
         pressure: Pressure,
@@ -205,7 +214,7 @@ impl Direction {
                     }
                     Poll::Ready(Err(error)) => return Poll::Ready(Ok(ReaderEnd::Failed(error))),
                     Poll::Ready(Ok(())) if buffer.filled().is_empty() => {
-                        let end = if R::ENDS_WITH_CLOSE_NOTIFY { ReaderEnd::Orderly } else { end_of_socket() };
+                        let end = if from.ends_with_close_notify() { ReaderEnd::Orderly } else { end_of_socket() };
                         return Poll::Ready(Ok(end));
                     }
                     Poll::Ready(Ok(())) => {}
@@ -240,7 +249,9 @@ mod tests {
         let relayed = async || {
             let (app, mut near) = sockets().await?;
             let (mut far, caller) = sockets().await?;
-            tokio::spawn(async move { both_ways_under(guard, &mut near, &mut far, Peer::STRANGER).await });
+            tokio::spawn(async move {
+                both_ways_under(guard, &mut near, &mut far, Peer::STRANGER, &METRICS.opened(Peer::STRANGER)).await
+            });
             anyhow::Ok((app, caller))
         };
         let (mut idle_app, mut idle_caller) = relayed().await?;

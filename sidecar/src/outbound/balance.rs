@@ -138,15 +138,20 @@ pub fn slice_endpoints(endpoints: &Endpoints, may_call_outside: bool) -> Vec<Can
     candidates
 }
 
-/// Instances of equal weight take turns. Among others, each is first with a chance in proportion to its weight.
+/// Instances of equal weight take turns.
 fn put_in_order(candidates: &mut [Candidate<'_>], turn: &AtomicUsize) {
     let Some(first) = candidates.first() else { return };
     if candidates.iter().all(|candidate| candidate.weight == first.weight) {
         candidates.rotate_left(turn.fetch_add(1, Relaxed) % candidates.len());
         return;
     }
+    put_random_first(candidates);
+}
+
+/// Each is first with a chance in proportion to its weight.
+pub fn put_random_first(candidates: &mut [Candidate<'_>]) {
     let total: u64 = candidates.iter().map(|candidate| u64::from(candidate.weight)).sum();
-    let mut left = fastrand::u64(..total);
+    let mut left = fastrand::u64(..total.max(1));
     for index in 0..candidates.len() {
         match left.checked_sub(candidates[index].weight.into()) {
             Some(rest) => left = rest,

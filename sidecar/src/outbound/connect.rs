@@ -15,6 +15,7 @@ use crate::{
     net::{
         connections::{self, HANDSHAKE_TIMEOUT},
         handshake,
+        socket::Socket,
         tls_stream::ClientStream,
     },
 };
@@ -24,20 +25,14 @@ const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
 /// The app sees its connection as made, so its own timeout for that no longer applies.
 const PASS_THROUGH_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// An open connection to a destination.
-pub enum Connection {
-    Mesh(Box<ClientStream>),
-    Plaintext(TcpStream),
-}
-
-pub async fn outside_the_mesh(address: SocketAddr) -> anyhow::Result<Connection> {
+pub async fn outside_the_mesh(address: SocketAddr) -> anyhow::Result<Socket> {
     let stream = timeout(PASS_THROUGH_TIMEOUT, TcpStream::connect(address)).await??;
     set_socket_options(&stream)?;
-    Ok(Connection::Plaintext(stream))
+    Ok(stream.into())
 }
 
-pub async fn to_instance(candidate: &Candidate<'_>, identity: &identity::Current) -> anyhow::Result<Connection> {
-    let (DialPort::Mesh(port) | DialPort::Redirected(port) | DialPort::Plaintext(port)) = candidate.port;
+pub async fn to_instance(candidate: &Candidate<'_>, identity: &identity::Current) -> anyhow::Result<Socket> {
+    let port = candidate.port.number();
     let stream = open(candidate.host, port).await.with_context(|| format!("{} port {port}", candidate.host))?;
     set_socket_options(&stream)?;
     let address = stream.peer_addr()?;
@@ -49,12 +44,12 @@ pub async fn to_instance(candidate: &Candidate<'_>, identity: &identity::Current
         DialPort::Plaintext(_) => false,
     };
     if !needs_mtls {
-        return Ok(Connection::Plaintext(stream));
+        return Ok(stream.into());
     }
 
     let identity = identity.borrow().clone();
     match shake_hands(stream, address, candidate, &identity).await {
-        Ok(stream) => Ok(Connection::Mesh(stream.into())),
+        Ok(stream) => Ok(stream.into()),
         Err(error) => {
             METRICS.failed(Peer::Upstream(candidate.service), Failure::Handshake);
             Err(error.context(address.to_string()))
@@ -98,7 +93,7 @@ mod tests {
     use super::*;
 
     /// Dials a sidecar of the service `api`, while expecting `service` in `datacenter` there.
-    async fn dial_api(service: &str, datacenter: &str, port: fn(u16) -> DialPort) -> anyhow::Result<Connection> {
+    async fn dial_api(service: &str, datacenter: &str, port: fn(u16) -> DialPort) -> anyhow::Result<Socket> {
         let api = Arc::new(handshake::tests::identity_of_api()?);
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
         let host = Host::Address(Ipv4Addr::LOCALHOST.into());
@@ -112,7 +107,7 @@ mod tests {
 
     #[tokio::test]
     async fn an_instance_must_prove_the_service_and_the_datacenter_that_were_called() {
-        assert!(matches!(dial_api("api", "", DialPort::Mesh).await, Ok(Connection::Mesh(_))));
+        assert!(dial_api("api", "", DialPort::Mesh).await.unwrap().tls().is_some());
 
         for (service, datacenter) in [("billing", ""), ("api", "west")] {
             let error = dial_api(service, datacenter, DialPort::Mesh).await.err().expect("a refusal");
@@ -122,7 +117,7 @@ mod tests {
 
     #[tokio::test]
     async fn an_excluded_port_and_this_pods_own_app_are_called_without_mtls() {
-        assert!(matches!(dial_api("api", "", DialPort::Plaintext).await, Ok(Connection::Plaintext(_))));
-        assert!(matches!(dial_api("api", "", DialPort::Redirected).await, Ok(Connection::Plaintext(_))));
+        assert!(dial_api("api", "", DialPort::Plaintext).await.unwrap().tls().is_none());
+        assert!(dial_api("api", "", DialPort::Redirected).await.unwrap().tls().is_none());
     }
 }

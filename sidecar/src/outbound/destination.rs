@@ -82,19 +82,24 @@ impl Destination {
         match self {
             Self::OutsideMesh(_) => NO_SERVICE,
             Self::Pod(pod) => &pod.service,
-            Self::Service(ServiceDestination::Kubernetes { names, .. }) => {
-                names.first().map_or(NO_SERVICE, String::as_str)
-            }
-            Self::Service(
-                ServiceDestination::Consul { name, .. }
-                | ServiceDestination::VirtualIp { name, .. }
-                | ServiceDestination::PreparedQuery { name },
-            ) => name,
+            Self::Service(service) => service.name(),
         }
     }
 }
 
 impl ServiceDestination {
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Kubernetes { names, .. } => names.first().map_or(NO_SERVICE, String::as_str),
+            Self::Consul { name, .. } | Self::VirtualIp { name, .. } | Self::PreparedQuery { name } => name,
+        }
+    }
+
+    /// The others lead to a set of instances as it is, and are carried as TCP.
+    pub fn has_traffic_rules(&self) -> bool {
+        matches!(self, Self::Consul { .. } | Self::VirtualIp { .. })
+    }
+
     pub fn port_choice(&self) -> PortChoice {
         match self {
             Self::Consul { ports, .. } => ports.clone(),

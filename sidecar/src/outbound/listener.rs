@@ -8,21 +8,27 @@ use std::{
 
 use anyhow::{Context, ensure};
 use moorline_consul::Client;
-use moorline_model::{consul::upstream::Upstream, contract::injected_pod::OUTBOUND_PORT};
+use moorline_model::{consul::upstream::Upstream, contract::injected_pod::OUTBOUND_PORT, routing::protocol::Protocol};
 use tokio::net::{TcpListener, TcpStream};
+use tokio_util::sync::CancellationToken;
 
 use super::{
-    Outbound,
-    connect::{self, Connection},
-    destination::{self, Destination},
+    Outbound, connect,
+    destination::{self, Destination, ServiceDestination},
+    requests::Requests,
 };
 use crate::{
     discovery::address_index::AddressIndex,
     dns::{self, Resolver},
+    layer_seven::{
+        detect::{self, Detected},
+        server,
+    },
     metrics::{Failure, METRICS, NO_SERVICE, Peer},
     net::{
         connections::{self, Connections},
-        relay,
+        relay::{self, Remote},
+        socket::Socket,
     },
     tasks::BackgroundTasks,
 };
@@ -43,16 +49,41 @@ pub fn start_for_upstream(
 
     let upstream = Arc::new(upstream.clone());
     let outbound = outbound.clone();
-    let handle = move |app| call_upstream(app, upstream.clone(), outbound.clone());
+    let draining = connections.draining.clone();
+    let handle = move |app| call_upstream(app, upstream.clone(), outbound.clone(), draining.clone());
     tasks.spawn(accept_calls(listener, name, connections.clone(), handle));
     Ok(())
 }
 
-async fn call_upstream(app: TcpStream, upstream: Arc<Upstream>, outbound: Arc<Outbound>) {
-    let dial = async { outbound.dial_service(&destination::of_upstream(&upstream)?).await };
+async fn call_upstream(app: TcpStream, upstream: Arc<Upstream>, outbound: Arc<Outbound>, draining: CancellationToken) {
+    let name = &upstream.destination_name;
+    let mut app = Socket::from(app);
+    let open = async { open_service(&mut app, destination::of_upstream(&upstream)?, &outbound).await };
     // Dialling needs more memory than carrying does. On the heap, that is freed once the connection is open.
-    let connection = Box::pin(dial).await;
-    carry(app, &upstream.destination_name, connection).await;
+    let way = Box::pin(open).await;
+    carry(app, name, way, &draining).await;
+}
+
+/// How one of the app's connections goes on.
+enum Way {
+    Bytes(Socket),
+    Requests(Arc<Requests>, detect::Version),
+    /// The app has reset it.
+    Nowhere,
+}
+
+async fn open_service(app: &mut Socket, service: ServiceDestination, outbound: &Arc<Outbound>) -> anyhow::Result<Way> {
+    let protocol = outbound.protocol_of(&service).await?;
+    let dial = outbound.dial_service(&service);
+    let detected =
+        if protocol == Protocol::Tcp { Detected::Tcp(dial.await) } else { detect::http_or_tcp(app, dial).await };
+    Ok(match detected {
+        Detected::Http(version) => {
+            Way::Requests(Arc::new(Requests { outbound: outbound.clone(), service, protocol }), version)
+        }
+        Detected::Tcp(connection) => Way::Bytes(connection?),
+        Detected::Gone => Way::Nowhere,
+    })
 }
 
 /// The listener of a transparent proxy.
@@ -73,13 +104,14 @@ impl Transparent {
         let transparent = Arc::new(self);
         for listener in connections::on_loopback(OUTBOUND_PORT, connections::listen)? {
             let transparent = transparent.clone();
-            let handle = move |app| transparent.clone().call(app);
+            let draining = connections.draining.clone();
+            let handle = move |app| transparent.clone().call(app, draining.clone());
             tasks.spawn(accept_calls(listener, NO_SERVICE.into(), connections.clone(), handle));
         }
         Ok(())
     }
 
-    async fn call(self: Arc<Self>, app: TcpStream) {
+    async fn call(self: Arc<Self>, app: TcpStream, draining: CancellationToken) {
         let dialled = match connections::original_destination(&app) {
             // A connection that was dialled to this very listener would come back to it for ever.
             Some(dialled) if app.local_addr().ok() != Some(dialled) => dialled,
@@ -102,12 +134,11 @@ impl Transparent {
                 return;
             }
         };
-        let connection = Box::pin(self.dial(&destination)).await;
-
         // Only the name is kept while the connection lasts.
         let name = destination.name().to_owned();
-        drop(destination);
-        carry(app, &name, connection.with_context(|| dialled.to_string())).await;
+        let mut app = Socket::from(app);
+        let way = Box::pin(self.open(&mut app, destination)).await;
+        carry(app, &name, way.with_context(|| dialled.to_string()), &draining).await;
     }
 
     /// The name server, the API server and Consul need no look-up, so that a pod reaches them whatever is away.
@@ -123,16 +154,16 @@ impl Transparent {
         }
     }
 
-    async fn dial(&self, destination: &Destination) -> anyhow::Result<Connection> {
+    async fn open(&self, app: &mut Socket, destination: Destination) -> anyhow::Result<Way> {
         match destination {
-            Destination::Pod(pod) => self.outbound.dial_pod(pod).await,
-            Destination::Service(service) => self.outbound.dial_service(service).await,
+            Destination::Pod(pod) => Ok(Way::Bytes(self.outbound.dial_pod(&pod).await?)),
+            Destination::Service(service) => open_service(app, service, &self.outbound).await,
             Destination::OutsideMesh(address) => {
                 // Every pod needs its name server, and a wait for dependencies reads from Consul.
                 let is_allowed =
-                    self.outbound.may_call_outside() || self.is_name_server(*address) || self.is_consul(*address).await;
+                    self.outbound.may_call_outside() || self.is_name_server(address) || self.is_consul(address).await;
                 ensure!(is_allowed, "it is outside the mesh, and this pod may call only mesh destinations");
-                connect::outside_the_mesh(*address).await
+                Ok(Way::Bytes(connect::outside_the_mesh(address).await?))
             }
         }
     }
@@ -180,13 +211,15 @@ async fn accept_calls<F>(
     }
 }
 
-/// Copies bytes until both ends are done, or resets the app's connection if the dial has failed.
-async fn carry(mut app: TcpStream, upstream: &str, connection: anyhow::Result<Connection>) {
+/// Carries the connection until it ends, or resets it if it leads nowhere.
+async fn carry(mut app: Socket, upstream: &str, way: anyhow::Result<Way>, draining: &CancellationToken) {
     let peer = Peer::Upstream(upstream);
-    match connection {
-        Ok(Connection::Mesh(mut stream)) => relay::both_ways(&mut app, &mut *stream, peer).await,
-        Ok(Connection::Plaintext(mut stream)) => relay::both_ways(&mut app, &mut stream, peer).await,
-        Err(error) => refuse(&app, upstream, &error),
+    match way {
+        Ok(Way::Bytes(mut connection)) => relay::both_ways(&mut app, &mut connection, peer).await,
+        // This is on the heap, so that a connection that carries bytes need not have room for it.
+        Ok(Way::Requests(requests, version)) => Box::pin(server::serve(app, version, requests, peer, draining)).await,
+        Ok(Way::Nowhere) => {}
+        Err(error) => refuse(app.socket(), upstream, &error),
     }
 }
 

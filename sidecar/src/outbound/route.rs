@@ -51,11 +51,8 @@ impl Mesh for Discovery {
 /// `roll` is a random number from 0 up to 1, which picks among the splits of a splitter.
 pub async fn choose(destination: &ServiceDestination, mesh: &impl Mesh, roll: f64) -> anyhow::Result<Route> {
     match destination {
-        ServiceDestination::Consul { name, datacenter, .. } => by_traffic_rules(name, datacenter, mesh, roll).await,
-        ServiceDestination::VirtualIp { name, address } => {
-            // Consul hands a freed address to another service, which the address index may not know yet.
-            ensure!(mesh.has_virtual_ip(name, *address).await, "it is no longer this service's virtual IP");
-            by_traffic_rules(name, "", mesh, roll).await
+        ServiceDestination::Consul { .. } | ServiceDestination::VirtualIp { .. } => {
+            Ok(Route::Failover(traffic_rules(destination, mesh).await?.default_targets(roll).to_vec()))
         }
         ServiceDestination::Kubernetes { names, port } => {
             if let Some(key) = &port.slices {
@@ -68,14 +65,21 @@ pub async fn choose(destination: &ServiceDestination, mesh: &impl Mesh, roll: f6
     }
 }
 
-async fn by_traffic_rules(service: &str, datacenter: &str, mesh: &impl Mesh, roll: f64) -> anyhow::Result<Route> {
-    let rules = mesh.traffic_rules(service, datacenter).await.context("Consul has not given its traffic rules yet")?;
-    Ok(Route::Failover(rules.branch(roll).to_vec()))
+pub async fn traffic_rules(destination: &ServiceDestination, mesh: &impl Mesh) -> anyhow::Result<Arc<TrafficRules>> {
+    if let ServiceDestination::VirtualIp { name, address } = destination {
+        // Consul hands a freed address to another service, which the address index may not know yet.
+        ensure!(mesh.has_virtual_ip(name, *address).await, "it is no longer this service's virtual IP");
+    }
+    let datacenter = match destination {
+        ServiceDestination::Consul { datacenter, .. } => datacenter,
+        _ => "",
+    };
+    mesh.traffic_rules(destination.name(), datacenter).await.context("Consul has not given its traffic rules yet")
 }
 
 #[cfg(test)]
 mod tests {
-    use moorline_model::routing::chain::Branch;
+    use moorline_model::routing::route::{self, Branch};
 
     use super::*;
     use crate::outbound::destination::PortChoice;
@@ -88,10 +92,11 @@ mod tests {
     impl Mesh for SplitApi {
         async fn traffic_rules(&self, service: &str, _: &str) -> Option<Arc<TrafficRules>> {
             let branches = vec![
-                Branch { share: 0.1, targets: targets(&["canary"]) },
-                Branch { share: 0.9, targets: targets(&["stable", "spare"]) },
+                Branch { share: 0.1, targets: targets(&["canary"]), ..Branch::default() },
+                Branch { share: 0.9, targets: targets(&["stable", "spare"]), ..Branch::default() },
             ];
-            (service == "api").then(|| Arc::new(TrafficRules { branches, ..TrafficRules::default() }))
+            let routes = vec![route::Route { branches, ..route::Route::default() }];
+            (service == "api").then(|| Arc::new(TrafficRules { routes, ..TrafficRules::default() }))
         }
 
         async fn has_virtual_ip(&self, _: &str, address: IpAddr) -> bool {

@@ -13,6 +13,7 @@ use moorline_model::{
         redirect::Redirect,
     },
     kubernetes::Pod,
+    routing::protocol::ProtocolMode,
 };
 use serde_json::{Value, json};
 
@@ -144,6 +145,9 @@ pub(super) fn sidecar(config: &Config, pod: &Pod, settings: &Settings, moved: &M
     }
     if let Some(redirect) = &settings.redirect {
         container.env.push(Variable::json(env::REDIRECT, redirect));
+    }
+    if settings.protocol != ProtocolMode::default() {
+        container.env.push(Variable::text(env::PROTOCOL, settings.protocol.name()));
     }
     if !moved.probes.is_empty() {
         container.env.push(Variable::json(env::PROBES, &moved.probes));

@@ -175,8 +175,7 @@ impl<'a> Neighbours<'a> {
         let mut findings = self.near_misses(workload, assessment.verdict == Verdict::NoService);
         findings.extend(assessment.identity.iter().filter_map(|name| self.shared_name(workload, name)));
         if !assessment.has_envoy {
-            let sidecar =
-                layer_seven::Sidecar { pod, identity: &assessment.identity, is_permissive: assessment.is_permissive };
+            let sidecar = layer_seven::Sidecar { pod, identity: &assessment.identity, modes: assessment.modes };
             findings.extend(layer_seven::on_pod(&sidecar, self.demands.iter().copied()));
         }
         findings.extend(network_policy::shut_out(

@@ -281,7 +281,7 @@ impl<'a> Chain<'a> {
         if !pod.has_layer_four_sidecar() {
             return Vec::new();
         }
-        let findings = routes::beyond_layer_four(consul, pod, settings.is_permissive()).await;
+        let findings = routes::beyond_layer_four(consul, pod, &settings).await;
         if let Some(redirect) = &settings.redirect {
             self.add("redirect", Link::ok(routes::exclusions(redirect)));
             match routes::of_services(self.cluster, consul, pod).await {

@@ -11,6 +11,7 @@ use moorline_consul::{
 };
 use moorline_model::{
     address_index::{ForeignEntries, Listing},
+    annotations::settings::Settings,
     checks::layer_seven,
     consul::{
         catalog::Status,
@@ -20,7 +21,10 @@ use moorline_model::{
     finding::Finding,
     identity::Identity,
     kubernetes::{Pod, Service, workload::Kind},
-    routing::chain::{Branch, Target, TrafficRules},
+    routing::{
+        chain::{Target, TrafficRules},
+        route::Branch,
+    },
 };
 
 use super::{
@@ -79,16 +83,26 @@ async fn by_rules(consul: &Client, service: &str, datacenter: &str) -> Result<Li
     let rules = traffic_rules_of(consul, service, datacenter).await?;
     let mut all_are_served = rules.unmet.is_empty();
     let mut text = String::new();
-    for Branch { share, targets } in &rules.branches {
+    let mut branches = Vec::new();
+    for (index, route) in rules.routes.iter().enumerate() {
+        let name = match rules.routes.len() {
+            1 => String::new(),
+            count if index + 1 == count => "any other request: ".into(),
+            _ => format!("route {}: ", index + 1),
+        };
+        branches.extend(route.branches.iter().map(|branch| (name.clone(), branch)));
+    }
+    for (route, Branch { share, targets, .. }) in &branches {
         let mut is_served = false;
         for (index, target) in targets.iter().enumerate() {
             let instances = count_instances(&catalog::list(&consul.send(&Health::of_target(target)).await?)?);
             is_served |= instances.state == State::Ok;
 
-            let is_only_target = rules.branches.len() == 1 && targets.len() == 1;
+            let is_only_target = branches.len() == 1 && targets.len() == 1;
             let has_no_rules = is_only_target && target.service == service && target.subset.filter.is_empty();
             if !has_no_rules {
-                let lead = if index == 0 { format!("{:.0}% to", share * 100.0) } else { "  failing that,".into() };
+                let lead =
+                    if index == 0 { format!("{route}{:.0}% to", share * 100.0) } else { "  failing that,".into() };
                 text += &format!("\n{lead} {}:", describe(target));
             }
             text += &instances.text;
@@ -143,7 +157,7 @@ async fn follow_upstream(consul: &Client, upstream: &Upstream, has_envoy: bool) 
 }
 
 /// What Consul's config entries ask of this pod that its sidecar cannot do.
-pub async fn beyond_layer_four(consul: &Client, pod: &Pod, is_permissive: bool) -> Vec<Finding> {
+pub async fn beyond_layer_four(consul: &Client, pod: &Pod, settings: &Settings) -> Vec<Finding> {
     let mut demands = Vec::new();
     for entry_kind in layer_seven::KINDS {
         let entry = entry_kind.in_consul;
@@ -155,7 +169,10 @@ pub async fn beyond_layer_four(consul: &Client, pod: &Pod, is_permissive: bool) 
         }
     }
     let names = Identity::recorded(pod).map(|identity| identity.names()).unwrap_or_default();
-    layer_seven::on_pod(&layer_seven::Sidecar { pod, identity: &names, is_permissive }, demands.iter())
+    layer_seven::on_pod(
+        &layer_seven::Sidecar { pod, identity: &names, modes: layer_seven::Modes::of(pod, settings) },
+        demands.iter(),
+    )
 }
 
 /// A link for each Service of the pod's namespace. The pod may never call one, so none counts as broken.

@@ -412,7 +412,7 @@ impl Pods {
         }
 
         let services = fresh_services.as_deref().unwrap_or(&self.view.services);
-        let DesiredPodState { verdict, choice, mut entries, finding, gate, checks_pass, is_permissive } =
+        let DesiredPodState { verdict, choice, mut entries, finding, gate, checks_pass, modes } =
             self.desired_state(&self.pods[uid], services);
         self.count_cluster_ip_name(uid, &entries);
         self.remove_shared_tagged_address(&self.pods[uid], &mut entries);
@@ -441,7 +441,7 @@ impl Pods {
 
         tracked.verdict = verdict;
         tracked.report_finding(finding, effects);
-        tracked.report_what_needs_envoy(&self.demands, is_permissive, effects);
+        tracked.report_what_needs_envoy(&self.demands, modes, effects);
 
         let is_passing_in_consul = checks_pass && catalog.is_settled(&owner);
         let gate = if is_passing_in_consul { Some(pod_state::open_gate()) } else { gate };
@@ -487,7 +487,7 @@ impl Tracked {
     fn report_what_needs_envoy(
         &mut self,
         demands: &BTreeMap<&'static str, Vec<Demand>>,
-        is_permissive: bool,
+        modes: layer_seven::Modes,
         effects: &mut Vec<Effect>,
     ) {
         let Some(identity) = &self.identity else { return };
@@ -495,7 +495,7 @@ impl Tracked {
             return;
         }
         let mut findings = layer_seven::on_upstreams(&self.pod);
-        let sidecar = layer_seven::Sidecar { pod: &self.pod, identity: &identity.names(), is_permissive };
+        let sidecar = layer_seven::Sidecar { pod: &self.pod, identity: &identity.names(), modes };
         findings.extend(layer_seven::on_pod(&sidecar, demands.values().flatten()));
 
         let digests = findings.iter().map(|finding| digest(&finding.message)).collect();

@@ -1,0 +1,149 @@
+//! The HTTP requests of one caller. Each is held against the intentions before it goes to the app.
+
+use std::{future::pending, sync::Arc};
+
+use futures::future::BoxFuture;
+use http::{HeaderValue, Method, Response, StatusCode, request::Parts};
+use hyper::body::Incoming;
+use moorline_model::routing::{
+    intentions::{Denial, Policy},
+    mesh_entry::MeshHttp,
+    path::{Normalization, Rejection},
+    protocol::{Protocol, ProtocolMode},
+};
+use tokio::sync::watch;
+
+use super::{Inbound, Origin};
+use crate::layer_seven::{
+    client::SendError,
+    message::{self, CLIENT_CERTIFICATE},
+    pool::{Lease, MAX_REPEATS, Pool},
+    refusal::{Reason, Refusal},
+    server::{Exchange, Handler, Reply},
+    watchdog::Watchdog,
+};
+
+pub struct Requests {
+    pub inbound: Arc<Inbound>,
+    pub origin: Origin,
+    /// The caller's service.
+    pub source: Arc<str>,
+    /// The value of `x-forwarded-client-cert` for this caller.
+    pub certificate: Option<HeaderValue>,
+    /// The connections to the app are this caller's alone, as they may bear its address.
+    pub pool: Arc<Pool>,
+}
+
+impl Handler for Requests {
+    fn handle(&self, mut exchange: Exchange) -> BoxFuture<'_, Result<(Response<Incoming>, Reply), Refusal>> {
+        Box::pin(async move {
+            let mut policy = self.inbound.policy.clone();
+            self.admit(&mut exchange, &policy.borrow_and_update())?;
+
+            let mut watchdog = Watchdog::new(self.inbound.guards.local_timeouts(), &exchange.in_flight);
+            watchdog.denial = Some(Box::pin(await_denial(policy, self.source.clone(), exchange.head.clone())));
+            let (response, lease) = tokio::select! {
+                biased;
+                answered = self.deliver(&exchange) => answered?,
+                refusal = &mut watchdog => return Err(refusal),
+            };
+
+            // The app has agreed to a protocol that was not offered to it.
+            let opens_hidden_way = response.status() == StatusCode::SWITCHING_PROTOCOLS
+                && (!message::wants_tunnel(&exchange.head)
+                    || message::upgrade_carries_requests(response.headers()) && !hides_requests(&exchange.head));
+            if opens_hidden_way {
+                return Err(Refusal::new(Reason::Reset, "the app has switched to a protocol that was not offered"));
+            }
+            Ok((response, Reply { lease, watchdog, _permits: None }))
+        })
+    }
+}
+
+impl Requests {
+    /// Makes the request what the app is to see, and refuses it if that is not allowed.
+    fn admit(&self, exchange: &mut Exchange, policy: &Policy) -> Result<(), Refusal> {
+        let guards = &self.inbound.guards;
+        let is_judged = policy.judges_requests_of(&self.source);
+        let of_connection = match policy.admit(&self.source) {
+            Err(denial) if !is_judged => Err(denial.reason().to_owned()),
+            _ => guards.admit_inbound(),
+        };
+        if let Err(cause) = of_connection {
+            // A caller that may make no request must not take the room of those that may.
+            exchange.in_flight.close_connection();
+            return Err(Refusal::new(Reason::Denied, cause));
+        }
+
+        let head = Arc::make_mut(&mut exchange.head);
+        let must_see_all = is_judged || self.inbound.mode == ProtocolMode::HttpOnly;
+        if must_see_all && head.method == Method::CONNECT {
+            return Err(Refusal::new(Reason::Denied, "CONNECT would carry requests that this sidecar cannot check"));
+        }
+        if must_see_all && message::upgrade_carries_requests(&head.headers) {
+            message::decline_upgrade(head);
+        }
+
+        let mesh = guards.mesh();
+        if is_judged || mesh.http.incoming.normalization.is_set() {
+            mesh.http.incoming.normalization.apply(head).map_err(refusal_for)?;
+        }
+        self.name_the_caller(head, &mesh.http);
+        policy.admit_request(&self.source, head).map_err(denied)
+    }
+
+    fn name_the_caller(&self, head: &mut Parts, settings: &MeshHttp) {
+        message::remove_client_certificate(&mut head.headers);
+        // Envoy gives a gRPC app no such header either, and gRPC servers have little room for metadata.
+        let is_wanted = !settings.sanitizes_client_certificate && self.inbound.protocol() != Protocol::Grpc;
+        if is_wanted && let Some(certificate) = &self.certificate {
+            head.headers.insert(CLIENT_CERTIFICATE, certificate.clone());
+        }
+    }
+
+    async fn deliver(&self, exchange: &Exchange) -> Result<(Response<Incoming>, Lease), Refusal> {
+        let dial = || self.inbound.dial_app(self.origin);
+        let mut repeats = 0;
+        loop {
+            let lease = self.pool.lease(&exchange.head, self.inbound.protocol(), dial).await;
+            let mut lease = lease.map_err(|error| Refusal::unreachable(&error))?;
+            match lease.send(exchange).await {
+                Ok(response) => return Ok((response, lease)),
+                Err(SendError::NotTaken(_)) if repeats < MAX_REPEATS && exchange.body.rewind() => repeats += 1,
+                Err(error) => return Err(error.into_refusal("the app")),
+            }
+        }
+    }
+}
+
+/// Whether the request asks for a tunnel in which further requests can pass.
+fn hides_requests(head: &Parts) -> bool {
+    head.method == Method::CONNECT || message::upgrade_carries_requests(&head.headers)
+}
+
+fn denied(denial: Denial) -> Refusal {
+    Refusal::new(Reason::Denied, denial.reason())
+}
+
+fn refusal_for(rejection: Rejection) -> Refusal {
+    match rejection {
+        Rejection::BadRequest(cause) => Refusal::new(Reason::BadRequest, cause),
+        Rejection::RedirectTo(uri) => Refusal::new(Reason::Redirect(uri), "its path has an escaped slash"),
+    }
+}
+
+/// Returns once the intentions have changed so that they deny a request that they had allowed.
+async fn await_denial(mut policy: watch::Receiver<Policy>, source: Arc<str>, head: Arc<Parts>) -> Refusal {
+    while policy.changed().await.is_ok() {
+        let policy = policy.borrow_and_update();
+        // The path is still as the caller has written it if there were no permissions then.
+        let mut normal = Parts::clone(&head);
+        let can_be_checked = !hides_requests(&head) && Normalization::default().apply(&mut normal).is_ok();
+        let verdict = if can_be_checked { policy.admit_request(&source, &normal) } else { policy.admit(&source) };
+        if let Err(denial) = verdict {
+            return denied(denial);
+        }
+    }
+    // The intentions stop changing when the sidecar drains.
+    pending().await
+}

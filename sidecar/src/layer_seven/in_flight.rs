@@ -1,0 +1,132 @@
+//! One request, from its head until both its bodies have ended. It holds its room in memory, and is counted at its end.
+
+use std::sync::{
+    Arc, Mutex, MutexGuard, PoisonError,
+    atomic::{AtomicUsize, Ordering::Relaxed},
+};
+
+use http::{HeaderMap, StatusCode, request::Parts};
+use tokio::{sync::SetOnce, time::Instant};
+
+use super::{caller::Caller, message};
+use crate::metrics::RequestOutcome;
+
+/// All requests in flight may take this much together, which is room for about 4,000 small ones.
+const ROOM: usize = 32 << 20;
+/// About this much is needed to carry a request, beside two copies of its head.
+const BASE_COST: usize = 8 << 10;
+/// The last quarter of the room is kept for connections that have fewer requests than this.
+const FAIR_SHARE: usize = 32;
+
+static ROOM_TAKEN: AtomicUsize = AtomicUsize::new(0);
+
+pub struct InFlight {
+    pub(super) caller: Arc<Caller>,
+    pub(super) request_has_ended: SetOnce<()>,
+    started: Instant,
+    /// This is `None` for a request that has found no room.
+    room: Option<usize>,
+    state: Mutex<State>,
+}
+
+struct State {
+    last_activity: Instant,
+    outcome: RequestOutcome,
+}
+
+impl InFlight {
+    pub(super) fn begin(caller: &Arc<Caller>, head: &Parts) -> Arc<Self> {
+        let mut of_caller = caller.state();
+        let limit = if of_caller.requests_in_flight < FAIR_SHARE { ROOM } else { ROOM / 4 * 3 };
+        of_caller.requests_in_flight += 1;
+        of_caller.requests_begun += 1;
+
+        let cost = BASE_COST + 2 * message::size_of_head(head);
+        let taken = ROOM_TAKEN.fetch_update(Relaxed, Relaxed, |taken| (taken + cost <= limit).then_some(taken + cost));
+        let started = Instant::now();
+        Arc::new(Self {
+            caller: caller.clone(),
+            request_has_ended: SetOnce::new(),
+            started,
+            room: taken.is_ok().then_some(cost),
+            state: Mutex::new(State { last_activity: started, outcome: RequestOutcome::default() }),
+        })
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn has_room(&self) -> bool {
+        self.room.is_some()
+    }
+
+    /// Has the connection close once it has answered the requests that it has.
+    pub fn close_connection(&self) {
+        self.caller.closing.cancel();
+    }
+
+    pub fn note_target(&self, name: &str) {
+        self.state().outcome.target = name.into();
+    }
+
+    pub(super) fn note_response(&self, status: StatusCode, headers: &HeaderMap) {
+        self.state().outcome.status = Some(status);
+        self.note_trailers(headers);
+        self.note_activity();
+    }
+
+    pub(super) fn note_trailers(&self, trailers: &HeaderMap) {
+        if let Some(grpc_status) = message::grpc_status(trailers) {
+            self.state().outcome.grpc_status = Some(grpc_status);
+        }
+    }
+
+    pub(super) fn note_activity(&self) {
+        self.state().last_activity = Instant::now();
+    }
+
+    pub(super) fn last_activity(&self) -> Instant {
+        self.state().last_activity
+    }
+}
+
+impl Drop for InFlight {
+    fn drop(&mut self) {
+        ROOM_TAKEN.fetch_sub(self.room.unwrap_or(0), Relaxed);
+        self.caller.state().requests_in_flight -= 1;
+        let outcome = std::mem::take(&mut self.state().outcome);
+        self.caller.meter.count(outcome, self.started.elapsed());
+    }
+}
+
+/// Tells a body's connection whether its receiver keeps it waiting. Those connections go first when memory is short.
+pub(super) struct Flow {
+    pub in_flight: Arc<InFlight>,
+    is_blocked: bool,
+}
+
+impl Flow {
+    pub fn new(in_flight: Arc<InFlight>) -> Self {
+        Self { in_flight, is_blocked: false }
+    }
+
+    pub fn note_receiver_asks(&mut self) {
+        if std::mem::take(&mut self.is_blocked) {
+            self.in_flight.caller.state().blocked_bodies -= 1;
+        }
+    }
+
+    pub fn note_frame_passed_on(&mut self) {
+        self.in_flight.note_activity();
+        if !std::mem::replace(&mut self.is_blocked, true) {
+            self.in_flight.caller.state().blocked_bodies += 1;
+        }
+    }
+}
+
+impl Drop for Flow {
+    fn drop(&mut self) {
+        self.note_receiver_asks();
+    }
+}

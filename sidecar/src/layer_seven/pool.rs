@@ -1,0 +1,230 @@
+//! The open connections to one server.
+
+use std::{
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+use anyhow::bail;
+use http::{Response, Version, request::Parts};
+use hyper::body::Incoming;
+use moorline_model::routing::protocol::Protocol;
+use tokio::time::Instant;
+
+use super::{
+    CONNECTION_WINDOW, STREAM_WINDOW,
+    caller::Caller,
+    client::{Http1, Http2, SendError},
+    message,
+    server::Exchange,
+};
+use crate::net::{memory_guard::GUARD, socket::Socket};
+
+/// How often a request that the server has not taken is sent again, whatever its route says.
+pub const MAX_REPEATS: u32 = 3;
+/// With no more streams than this, those whose receivers stall cannot fill the connection's window and hold up the rest.
+const MAX_STREAMS: usize = (CONNECTION_WINDOW / STREAM_WINDOW) as usize - 1;
+/// Servers close idle connections after two seconds and more. A request that must not arrive twice cannot be repeated if
+/// it meets that close, so it takes only a connection that is fresher than this.
+const FRESH: Duration = Duration::from_secs(1);
+/// A server that has answered HTTP/2 with HTTP/1 is not asked again for this long.
+const WITHOUT_HTTP_2: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub struct Pool {
+    state: Mutex<State>,
+    /// Requests that come together wait for one new HTTP/2 connection.
+    opening_http_2: tokio::sync::Mutex<()>,
+}
+
+#[derive(Default)]
+struct State {
+    /// The last has been idle for the shortest time.
+    idle: Vec<(Http1, Instant)>,
+    multiplexed: Vec<(Http2, Instant)>,
+    lacks_http_2_until: Option<Instant>,
+    last_failure: Option<(Instant, String)>,
+}
+
+/// One request's hold on a connection. An HTTP/1 connection goes back to its pool when this is dropped.
+pub struct Lease {
+    pool: Arc<Pool>,
+    /// This is `None` only once the lease has ended.
+    connection: Option<Connection>,
+    was_idle: bool,
+    caller: Option<Arc<Caller>>,
+}
+
+enum Connection {
+    Http1(Http1),
+    Http2(Http2),
+}
+
+/// Whether a request is to travel as HTTP/2. It does if the caller or Consul says so, because an older sidecar hands the
+/// bytes to the app as they come, and Consul's `http` often stands for a gRPC app too.
+pub fn prefers_http_2(head: &Parts, protocol: Protocol) -> bool {
+    (head.version == Version::HTTP_2 || protocol.is_http_2()) && !message::wants_tunnel(head)
+}
+
+impl Pool {
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Gives a connection for the request, in the version that the server speaks. `dial` opens a new one.
+    pub async fn lease<F>(
+        self: &Arc<Self>,
+        head: &Parts,
+        protocol: Protocol,
+        dial: impl Fn() -> F,
+    ) -> anyhow::Result<Lease>
+    where
+        F: Future<Output = anyhow::Result<Socket>>,
+    {
+        let lease =
+            |connection, was_idle| Lease { pool: self.clone(), connection: Some(connection), was_idle, caller: None };
+        if prefers_http_2(head, protocol) && !self.lacks_http_2() {
+            let found = match self.multiplexed() {
+                Some(open) => Some(open),
+                // Dialling needs much memory, which on the heap is freed once the connection is open.
+                None => Box::pin(self.open_http_2(head, &dial)).await?,
+            };
+            if let Some(connection) = found {
+                return Ok(lease(Connection::Http2(connection), false));
+            }
+        }
+        if let Some(connection) = self.take_idle(head.method.is_idempotent()) {
+            return Ok(lease(Connection::Http1(connection), true));
+        }
+        let open = async { Http1::open(dial().await?).await };
+        Ok(lease(Connection::Http1(Box::pin(open).await?), false))
+    }
+
+    fn lacks_http_2(&self) -> bool {
+        self.state().lacks_http_2_until.is_some_and(|until| Instant::now() < until)
+    }
+
+    fn multiplexed(&self) -> Option<Http2> {
+        let mut state = self.state();
+        state.multiplexed.retain(|(connection, _)| !connection.sender.is_closed());
+        let has_room = |connection: &Http2| Arc::strong_count(&connection.streams) <= MAX_STREAMS;
+        let (connection, last_used) = state.multiplexed.iter_mut().find(|(connection, _)| has_room(connection))?;
+        *last_used = Instant::now();
+        Some(connection.clone())
+    }
+
+    /// Gives `None` if the request is to travel as HTTP/1.1 instead.
+    async fn open_http_2<F>(&self, head: &Parts, dial: &impl Fn() -> F) -> anyhow::Result<Option<Http2>>
+    where
+        F: Future<Output = anyhow::Result<Socket>>,
+    {
+        let began = Instant::now();
+        let _turn = self.opening_http_2.lock().await;
+        if self.lacks_http_2() {
+            return Ok(None);
+        }
+        if let Some(opened_meanwhile) = self.multiplexed() {
+            return Ok(Some(opened_meanwhile));
+        }
+        // Without this, each waiting request would take a whole connect timeout of its own.
+        if let Some((failed_at, cause)) = &self.state().last_failure
+            && *failed_at > began
+        {
+            bail!("{cause}");
+        }
+
+        let note_failure =
+            |error: &anyhow::Error| self.state().last_failure = Some((Instant::now(), format!("{error:#}")));
+        let socket = dial().await.inspect_err(note_failure)?;
+        match Http2::open(socket).await {
+            Ok(Some(connection)) => {
+                self.state().multiplexed.push((connection.clone(), Instant::now()));
+                Ok(Some(connection))
+            }
+            Ok(None) => {
+                self.state().lacks_http_2_until = Some(Instant::now() + WITHOUT_HTTP_2);
+                Ok(None)
+            }
+            // Some HTTP/1 servers close without a word. Nothing is learnt from that, as a server that is starting does too.
+            Err(_) if !message::is_grpc(&head.headers) => Ok(None),
+            Err(error) => Err(error).inspect_err(note_failure),
+        }
+    }
+
+    fn take_idle(&self, may_arrive_twice: bool) -> Option<Http1> {
+        let mut state = self.state();
+        loop {
+            let (connection, idle_since) = state.idle.pop()?;
+            if connection.sender.is_ready() && (may_arrive_twice || idle_since.elapsed() < FRESH) {
+                return Some(connection);
+            }
+        }
+    }
+
+    fn give_back(self: &Arc<Self>, mut connection: Http1) {
+        if connection.half_close.is_asked() || connection.sender.is_closed() || !GUARD.has_room() {
+            return;
+        }
+        if connection.sender.is_ready() {
+            self.state().idle.push((connection, Instant::now()));
+            return;
+        }
+        // The request may still be on its way, or the connection's task has yet to see the end of the response.
+        let pool = self.clone();
+        tokio::spawn(async move {
+            if connection.sender.ready().await.is_ok() {
+                pool.state().idle.push((connection, Instant::now()));
+            }
+        });
+    }
+
+    /// Closes the connections that no request has taken for `patience`, and says whether any is left.
+    pub fn close_idle(&self, patience: Duration) -> bool {
+        let mut state = self.state();
+        state.idle.retain(|(connection, since)| since.elapsed() < patience && !connection.sender.is_closed());
+        let is_in_use = |connection: &Http2| Arc::strong_count(&connection.streams) > 1;
+        state.multiplexed.retain(|(connection, last_used)| is_in_use(connection) || last_used.elapsed() < patience);
+        !state.idle.is_empty() || !state.multiplexed.is_empty()
+    }
+}
+
+impl Lease {
+    pub async fn send(&mut self, exchange: &Exchange) -> Result<Response<Incoming>, SendError> {
+        let Exchange { head, body, in_flight } = exchange;
+        let sent = match &mut self.connection {
+            Some(Connection::Http1(connection)) => {
+                let sending = connection.send(head, body);
+                in_flight.caller.state().set_upstream(&connection.half_close);
+                self.caller = Some(in_flight.caller.clone());
+                sending.await
+            }
+            Some(Connection::Http2(connection)) => connection.send(head, body).await,
+            None => return Err(SendError::CallerBrokeOff),
+        };
+        sent.map_err(|error| SendError::of(error, body, self.was_idle && head.method.is_idempotent()))
+    }
+
+    /// The socket of a connection whose server has agreed to an upgrade.
+    pub(super) async fn into_socket(mut self) -> Option<Socket> {
+        match self.connection.take()? {
+            Connection::Http1(connection) => connection.task.await.ok()?,
+            Connection::Http2(_) => None,
+        }
+    }
+
+    /// A tunnel passes its caller's half-close on by itself, after the bytes that came before it.
+    pub(super) fn stop_following_caller(&mut self) {
+        if let (Some(caller), Some(Connection::Http1(connection))) = (self.caller.take(), &self.connection) {
+            caller.state().forget_upstream(&connection.half_close);
+        }
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.stop_following_caller();
+        if let Some(Connection::Http1(connection)) = self.connection.take() {
+            self.pool.give_back(connection);
+        }
+    }
+}

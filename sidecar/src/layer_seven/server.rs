@@ -1,0 +1,195 @@
+//! Reads a caller's requests, hands each to a [`Handler`], and writes the replies.
+
+mod driver;
+
+use std::{any::Any, convert::Infallible, sync::Arc};
+
+use bytes::Bytes;
+use futures::future::BoxFuture;
+use http::{Request, Response, request::Parts};
+use hyper::{
+    body::Incoming,
+    server::conn::{http1, http2},
+    service::service_fn,
+};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use tokio_util::sync::CancellationToken;
+
+use self::driver::Driver;
+use super::{
+    CONNECTION_WINDOW, MAX_HEAD_BYTES, MAX_HEADERS, SEND_BUFFER, STREAM_WINDOW,
+    caller::Caller,
+    detect::Version,
+    in_flight::InFlight,
+    message,
+    pool::Lease,
+    refusal::{Reason, Refusal},
+    request_body::RequestBody,
+    response_body::ResponseBody,
+    shared_socket::SharedSocket,
+    watchdog::Watchdog,
+};
+use crate::{
+    metrics::{METRICS, Meter, Peer},
+    net::{
+        relay::{self, Remote},
+        socket::Socket,
+    },
+};
+
+/// An HTTP/2 caller waits with further streams until one of these has ended.
+const MAX_CONCURRENT_STREAMS: u32 = 1024;
+
+/// Decides what becomes of each request of one connection.
+pub trait Handler: Send + Sync {
+    fn handle(&self, exchange: Exchange) -> BoxFuture<'_, Result<(Response<Incoming>, Reply), Refusal>>;
+}
+
+/// A request that waits for its answer.
+pub struct Exchange {
+    pub head: Arc<Parts>,
+    pub body: RequestBody,
+    pub in_flight: Arc<InFlight>,
+}
+
+/// What must last until a response has ended.
+pub struct Reply {
+    pub lease: Lease,
+    pub watchdog: Watchdog,
+    /// The request's places under the handler's own limits.
+    pub _permits: Option<Box<dyn Any + Send + Sync>>,
+}
+
+/// Serves the connection until it ends. Once `draining` is cancelled, it ends as soon as its requests have.
+pub async fn serve(
+    socket: Socket,
+    version: Version,
+    handler: Arc<dyn Handler>,
+    peer: Peer<'_>,
+    draining: &CancellationToken,
+) {
+    let meter = METRICS.opened(peer);
+    let socket = SharedSocket::new(socket);
+    let caller = Caller::new(METRICS.request_meter(peer), draining.child_token());
+    let mut driver = Driver::new(&socket, &caller, &meter, version);
+
+    let of_requests = caller.clone();
+    let service = service_fn(move |request| Box::pin(answer(request, handler.clone(), of_requests.clone())));
+    let io = TokioIo::new(socket.clone());
+    if version == Version::Http2 {
+        let connection = http2::Builder::new(TokioExecutor::new())
+            .auto_date_header(false)
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW)
+            .max_concurrent_streams(MAX_CONCURRENT_STREAMS)
+            .max_pending_accept_reset_streams(MAX_CONCURRENT_STREAMS as usize)
+            .max_header_list_size(MAX_HEAD_BYTES as u32)
+            .max_send_buf_size(SEND_BUFFER)
+            .serve_connection(io, service);
+        let mut connection = Box::pin(connection);
+        let outcome = driver.run(|context, must_close| {
+            if must_close {
+                connection.as_mut().graceful_shutdown();
+            }
+            connection.as_mut().poll(context)
+        });
+        let end = outcome.await;
+        return driver.finish(end).await;
+    }
+
+    let mut connection = http1::Builder::new()
+        .auto_date_header(false)
+        .half_close(true)
+        .header_read_timeout(None)
+        .preserve_header_case(true)
+        .max_headers(MAX_HEADERS)
+        .max_header_size(MAX_HEAD_BYTES)
+        .max_buf_size(MAX_HEAD_BYTES)
+        .serve_connection(io, service);
+    let outcome = driver.run(|context, must_close| {
+        if must_close {
+            std::pin::Pin::new(&mut connection).graceful_shutdown();
+        }
+        connection.poll_without_shutdown(context)
+    });
+    let end = outcome.await;
+    let read_too_far = connection.into_parts().read_buf;
+
+    let upgrade = caller.state().upgrade.take();
+    match upgrade {
+        Some(reply) if end.is_orderly() => {
+            drop(driver);
+            let Some(mut socket) = socket.take() else { return };
+            socket.unread(&read_too_far);
+            drop(read_too_far);
+            tunnel(socket, reply, peer, &meter).await;
+        }
+        _ => driver.finish(end).await,
+    }
+}
+
+async fn answer(
+    request: Request<Incoming>,
+    handler: Arc<dyn Handler>,
+    caller: Arc<Caller>,
+) -> Result<Response<ResponseBody>, Infallible> {
+    let (head, body) = request.into_parts();
+    let is_grpc = message::is_grpc(&head.headers);
+    let in_flight = InFlight::begin(&caller, &head);
+    let response = match pass_on(head, body, &*handler, &in_flight).await {
+        Ok(response) => response,
+        Err(refusal) => {
+            refusal.report(caller.meter.peer());
+            refusal.reply(caller.meter.peer(), is_grpc).map(|text| ResponseBody::text(text, in_flight.clone()))
+        }
+    };
+    in_flight.note_response(response.status(), response.headers());
+    Ok(response)
+}
+
+async fn pass_on(
+    mut head: Parts,
+    body: Incoming,
+    handler: &dyn Handler,
+    in_flight: &Arc<InFlight>,
+) -> Result<Response<ResponseBody>, Refusal> {
+    if !in_flight.has_room() {
+        return Err(Refusal::new(Reason::Limit, "it has too many requests in flight"));
+    }
+    message::accept_request(&mut head)?;
+    let method = head.method.clone();
+    let wants_tunnel = message::wants_tunnel(&head);
+
+    let body = RequestBody::new(body, in_flight);
+    let (response, mut reply) =
+        handler.handle(Exchange { head: Arc::new(head), body, in_flight: in_flight.clone() }).await?;
+    let (mut head, body) = response.into_parts();
+    message::accept_response(&mut head);
+    if !message::opens_tunnel(&method, head.status) {
+        return Ok(Response::from_parts(head, ResponseBody::from_upstream(body, reply, in_flight.clone())));
+    }
+
+    if !wants_tunnel {
+        return Err(Refusal::new(Reason::Reset, "the server has switched protocols without being asked"));
+    }
+    reply.watchdog.stop_timeouts();
+    reply.lease.stop_following_caller();
+    in_flight.caller.state().upgrade = Some(reply);
+    Ok(Response::from_parts(head, ResponseBody::text(Bytes::new(), in_flight.clone())))
+}
+
+/// Carries the bytes of an upgraded connection, for as long as its request would still be allowed.
+async fn tunnel(mut caller: Socket, reply: Reply, peer: Peer<'_>, meter: &Meter) {
+    let Some(mut server) = reply.lease.into_socket().await else { return relay::reset(caller.socket()) };
+    let (app, remote) = match peer {
+        Peer::Caller(_) => (&mut server, &mut caller),
+        Peer::Upstream(_) => (&mut caller, &mut server),
+    };
+    tokio::select! {
+        biased;
+        refusal = reply.watchdog => refusal.report(peer),
+        () = relay::go_on(app, remote, peer, meter) => return,
+    }
+    relay::reset(caller.socket());
+    relay::reset(server.socket());
+}

@@ -1,0 +1,211 @@
+//! Runs a caller's connection, and watches it for what hyper does not: memory, slow heads, a half-close and the drain.
+
+use std::{
+    future::poll_fn,
+    pin::{Pin, pin},
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    time::{Sleep, sleep, timeout},
+};
+
+use crate::{
+    layer_seven::{HEAD_TIMEOUT, caller::Caller, detect::Version, refusal::ERROR_HEADER, shared_socket::SharedSocket},
+    metrics::{Failure, METRICS, Meter, Peer},
+    net::{
+        memory_guard::{Buffers, GUARD, Place, Verdict},
+        relay::{self, Remote},
+        tls_stream::RECORD,
+    },
+};
+
+/// A close with bytes unread is a reset, which can overtake the last response. So those are read first, for as long as
+/// they keep coming, but no longer than this.
+const LINGER: Duration = Duration::from_secs(1);
+const LINGER_PAUSE: Duration = Duration::from_millis(100);
+
+pub struct Driver<'a> {
+    socket: &'a SharedSocket,
+    caller: &'a Caller,
+    meter: &'a Meter,
+    version: Version,
+    place: Place<'static>,
+    /// These are as the last poll has left them.
+    bytes_read: u64,
+    bytes_written: u64,
+    requests_begun: u64,
+    was_idle: bool,
+    /// This runs while part of a head has come.
+    head_deadline: Option<Pin<Box<Sleep>>>,
+}
+
+pub enum End {
+    Orderly,
+    /// hyper has answered with the proper status.
+    BadRequest,
+    SlowHead,
+    MemoryIsShort,
+    Broken,
+}
+
+impl End {
+    pub fn is_orderly(&self) -> bool {
+        matches!(self, Self::Orderly)
+    }
+}
+
+impl<'a> Driver<'a> {
+    pub fn new(socket: &'a SharedSocket, caller: &'a Caller, meter: &'a Meter, version: Version) -> Self {
+        Self {
+            socket,
+            caller,
+            meter,
+            version,
+            place: GUARD.place(),
+            bytes_read: 0,
+            bytes_written: 0,
+            requests_begun: 0,
+            was_idle: true,
+            head_deadline: None,
+        }
+    }
+
+    /// `poll_connection` is told once that the connection is to take no further request.
+    pub async fn run(
+        &mut self,
+        mut poll_connection: impl FnMut(&mut Context<'_>, bool) -> Poll<hyper::Result<()>>,
+    ) -> End {
+        let mut closing = pin!(self.caller.closing.cancelled());
+        let mut is_closing = false;
+        poll_fn(|context| {
+            if ready!(self.place.poll_verdict(context, &Held(self.socket, self.caller))) == Verdict::Reset {
+                return Poll::Ready(End::MemoryIsShort);
+            }
+            // A request that has come already is taken before the connection closes.
+            let mut outcome = poll_connection(context, false);
+            if outcome.is_pending() && !is_closing && closing.as_mut().poll(context).is_ready() {
+                is_closing = true;
+                outcome = poll_connection(context, true);
+            }
+            let has_read = self.count_bytes(context);
+
+            match outcome {
+                Poll::Ready(Ok(())) => Poll::Ready(End::Orderly),
+                Poll::Ready(Err(error)) => {
+                    tracing::debug!(peer = self.caller.meter.peer().name(), %error, "an HTTP connection broke");
+                    Poll::Ready(if error.is_parse() { End::BadRequest } else { End::Broken })
+                }
+                Poll::Pending if self.version == Version::Http2 => Poll::Pending,
+                Poll::Pending if self.poll_head_deadline(context, has_read).is_ready() => Poll::Ready(End::SlowHead),
+                Poll::Pending => self.poll_caller_gone(context).map(|()| End::Broken),
+            }
+        })
+        .await
+    }
+
+    /// Says whether anything has been read since the last call.
+    fn count_bytes(&mut self, context: &Context<'_>) -> bool {
+        let state = self.socket.state();
+        let read = state.bytes_read - std::mem::replace(&mut self.bytes_read, state.bytes_read);
+        let written = state.bytes_written - std::mem::replace(&mut self.bytes_written, state.bytes_written);
+        if read + written > 0 {
+            let is_the_app = matches!(self.caller.meter.peer(), Peer::Upstream(_));
+            let (sent, received) = if is_the_app { (read, written) } else { (written, read) };
+            self.meter.sent.inc_by(sent);
+            self.meter.received.inc_by(received);
+            self.place.note_progress(context);
+        }
+        read > 0
+    }
+
+    /// hyper's own timeout would also close a connection that is only idle.
+    fn poll_head_deadline(&mut self, context: &mut Context<'_>, has_read: bool) -> Poll<()> {
+        let state = self.caller.state();
+        let is_idle = state.requests_in_flight == 0;
+        let was_idle = std::mem::replace(&mut self.was_idle, is_idle);
+        if std::mem::replace(&mut self.requests_begun, state.requests_begun) != state.requests_begun {
+            self.head_deadline = None;
+        } else if has_read && was_idle && is_idle {
+            self.head_deadline.get_or_insert_with(|| Box::pin(sleep(HEAD_TIMEOUT)));
+        }
+        match &mut self.head_deadline {
+            Some(deadline) => deadline.as_mut().poll(context),
+            None => Poll::Pending,
+        }
+    }
+
+    /// hyper does not read while it waits for an answer, so it would see neither a half-close nor a reset.
+    fn poll_caller_gone(&mut self, context: &mut Context<'_>) -> Poll<()> {
+        let mut caller = self.caller.state();
+        if caller.requests_in_flight == 0 || caller.has_half_closed() {
+            return Poll::Pending;
+        }
+        let mut state = self.socket.state();
+        let Some(socket) = state.socket.as_mut().filter(|socket| socket.ahead().is_empty()) else {
+            return Poll::Pending;
+        };
+        match ready!(socket.poll_read_ahead(context, RECORD)) {
+            Ok(0) => caller.note_half_close(),
+            // hyper may be waiting for just these bytes.
+            Ok(_) => context.waker().wake_by_ref(),
+            Err(_) => return Poll::Ready(()),
+        }
+        Poll::Pending
+    }
+
+    pub async fn finish(self, end: End) {
+        let Some(mut socket) = self.socket.take() else { return };
+        let peer = self.caller.meter.peer();
+        let last_words = match end {
+            End::Orderly | End::BadRequest => String::new(),
+            End::SlowHead => {
+                let text = format!("the request's head has not come whole within {HEAD_TIMEOUT:?}\n");
+                let (direction, length) = (peer.direction(), text.len());
+                format!(
+                    "HTTP/1.1 408 Request Timeout\r\nconnection: close\r\n{ERROR_HEADER}: {direction} idle\r\n\
+                     content-length: {length}\r\n\r\n{text}"
+                )
+            }
+            End::MemoryIsShort => {
+                METRICS.failed(peer, Failure::Limit);
+                tracing::warn!(
+                    peer = peer.name(),
+                    "reset an idle or stalled HTTP connection, as memory is short; raise sidecar-proxy-memory-limit"
+                );
+                return relay::reset(socket.socket());
+            }
+            End::Broken => return relay::reset(socket.socket()),
+        };
+
+        let close = async {
+            socket.write_all(last_words.as_bytes()).await?;
+            socket.shutdown().await?;
+            let mut unwanted = vec![0; RECORD];
+            while timeout(LINGER_PAUSE, socket.read(&mut unwanted)).await?? > 0 {}
+            std::io::Result::Ok(())
+        };
+        let _ = timeout(LINGER, close).await;
+    }
+}
+
+/// What the kernel and hyper hold for a connection.
+struct Held<'a>(&'a SharedSocket, &'a Caller);
+
+impl Buffers for Held<'_> {
+    /// An idle connection counts too, as it holds hyper's buffers and perhaps part of a head.
+    fn are_stalled(&self) -> bool {
+        let Self(socket, caller) = self;
+        let caller = caller.state();
+        caller.requests_in_flight == 0
+            || caller.blocked_bodies > 0
+            || socket.state().socket.as_ref().is_some_and(|socket| [socket.socket()].are_stalled())
+    }
+
+    fn have_backlog(&self) -> bool {
+        let Self(socket, _) = self;
+        socket.state().socket.as_ref().is_some_and(|socket| [socket.socket()].have_backlog())
+    }
+}

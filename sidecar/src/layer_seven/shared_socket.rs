@@ -1,0 +1,111 @@
+//! A socket that hyper reads and writes, while the sidecar can still look at it, end it, or take it back.
+
+use std::{
+    io::{self, ErrorKind},
+    pin::Pin,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    task::{Context, Poll, ready},
+};
+
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    sync::oneshot,
+};
+
+use crate::net::{
+    memory_guard::GUARD,
+    socket::Socket,
+    tls_stream::{BATCH, RECORD},
+};
+
+#[derive(Clone)]
+pub(super) struct SharedSocket(Arc<Mutex<State>>);
+
+#[derive(Default)]
+pub(super) struct State {
+    /// This is `None` once it has been taken back.
+    pub socket: Option<Socket>,
+    pub bytes_read: u64,
+    pub bytes_written: u64,
+    pub is_write_blocked: bool,
+    /// A server may answer and close before it has read the whole request. That answer must still be read.
+    pub ignores_write_errors: bool,
+    /// This gets the first byte that is read.
+    pub first_byte: Option<oneshot::Sender<u8>>,
+}
+
+impl SharedSocket {
+    pub fn new(socket: Socket) -> Self {
+        Self(Arc::new(Mutex::new(State { socket: Some(socket), ..State::default() })))
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn take(&self) -> Option<Socket> {
+        self.state().socket.take()
+    }
+}
+
+impl State {
+    pub fn socket(&mut self) -> io::Result<Pin<&mut Socket>> {
+        self.socket.as_mut().map(Pin::new).ok_or_else(|| ErrorKind::NotConnected.into())
+    }
+
+    fn after_write<T>(&mut self, outcome: Poll<io::Result<T>>, if_ignored: T) -> Poll<io::Result<T>> {
+        self.is_write_blocked = outcome.is_pending();
+        match outcome {
+            Poll::Ready(Err(_)) if self.ignores_write_errors => Poll::Ready(Ok(if_ignored)),
+            outcome => outcome,
+        }
+    }
+}
+
+impl AsyncRead for SharedSocket {
+    fn poll_read(self: Pin<&mut Self>, context: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        let mut state = self.state();
+        let mut socket = state.socket()?;
+        // Into hyper's small buffers TLS is read record by record, which takes three system calls for each.
+        if socket.tls().is_some() && socket.ahead().is_empty() {
+            let at_most = if GUARD.has_room() { BATCH } else { RECORD };
+            if ready!(socket.poll_read_ahead(context, at_most))? == 0 {
+                return Poll::Ready(Ok(()));
+            }
+        }
+        let before = into.filled().len();
+        ready!(socket.poll_read(context, into))?;
+
+        let read = &into.filled()[before..];
+        state.bytes_read += read.len() as u64;
+        if let Some(&byte) = read.first()
+            && let Some(waiting) = state.first_byte.take()
+        {
+            let _ = waiting.send(byte);
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for SharedSocket {
+    fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
+        let mut state = self.state();
+        let outcome = state.socket()?.poll_write(context, data);
+        if let Poll::Ready(Ok(written)) = outcome {
+            state.bytes_written += written as u64;
+        }
+        state.after_write(outcome, data.len())
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let mut state = self.state();
+        let outcome = state.socket()?.poll_flush(context);
+        state.after_write(outcome, ())
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let mut state = self.state();
+        let outcome = state.socket()?.poll_shutdown(context);
+        state.after_write(outcome, ())
+    }
+}

@@ -1,0 +1,148 @@
+//! One end of a connection, with or without TLS, from which bytes can be read ahead.
+
+use std::{
+    cell::RefCell,
+    future::poll_fn,
+    io::{self, ErrorKind},
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use bytes::{Buf, Bytes};
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    net::TcpStream,
+};
+
+use super::{
+    relay::Remote,
+    tls_stream::{BATCH, ClientStream, ServerStream},
+};
+
+thread_local! {
+    static SCRATCH: RefCell<Vec<u8>> = RefCell::new(vec![0; BATCH]);
+}
+
+pub struct Socket {
+    stream: Stream,
+    /// The next read gets these first.
+    ahead: Bytes,
+}
+
+enum Stream {
+    Plaintext(TcpStream),
+    ToUpstream(Box<ClientStream>),
+    FromCaller(Box<ServerStream>),
+}
+
+trait Duplex: AsyncRead + AsyncWrite + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Unpin> Duplex for T {}
+
+impl From<TcpStream> for Socket {
+    fn from(stream: TcpStream) -> Self {
+        Self { stream: Stream::Plaintext(stream), ahead: Bytes::new() }
+    }
+}
+
+impl From<ClientStream> for Socket {
+    fn from(stream: ClientStream) -> Self {
+        Self { stream: Stream::ToUpstream(Box::new(stream)), ahead: Bytes::new() }
+    }
+}
+
+impl From<ServerStream> for Socket {
+    fn from(stream: ServerStream) -> Self {
+        Self { stream: Stream::FromCaller(Box::new(stream)), ahead: Bytes::new() }
+    }
+}
+
+impl Socket {
+    fn stream(&mut self) -> Pin<&mut dyn Duplex> {
+        match &mut self.stream {
+            Stream::Plaintext(stream) => Pin::new(stream),
+            Stream::ToUpstream(stream) => Pin::new(&mut **stream),
+            Stream::FromCaller(stream) => Pin::new(&mut **stream),
+        }
+    }
+
+    /// What the other end has told of itself in TLS.
+    pub fn tls(&self) -> Option<&rustls::CommonState> {
+        match &self.stream {
+            Stream::Plaintext(_) => None,
+            Stream::ToUpstream(stream) => Some(stream.state()),
+            Stream::FromCaller(stream) => Some(stream.state()),
+        }
+    }
+
+    /// The bytes that have been read ahead.
+    pub fn ahead(&self) -> &[u8] {
+        &self.ahead
+    }
+
+    /// Gives bytes back that were read but not used.
+    pub fn unread(&mut self, bytes: &[u8]) {
+        self.ahead = [bytes, &self.ahead].concat().into();
+    }
+
+    /// Adds to [`Self::ahead`], and gives how many bytes have come. That is none at the end.
+    pub async fn read_ahead(&mut self) -> io::Result<usize> {
+        poll_fn(|context| self.poll_read_ahead(context, BATCH)).await
+    }
+
+    pub fn poll_read_ahead(&mut self, context: &mut Context<'_>, at_most: usize) -> Poll<io::Result<usize>> {
+        SCRATCH.with_borrow_mut(|scratch| {
+            let mut buffer = ReadBuf::new(&mut scratch[..at_most]);
+            match ready!(self.stream().poll_read(context, &mut buffer)) {
+                // Envoy and others may close without TLS's close_notify.
+                Err(error) if error.kind() == ErrorKind::UnexpectedEof => {}
+                outcome => outcome?,
+            }
+            self.ahead = [&self.ahead, buffer.filled()].concat().into();
+            Poll::Ready(Ok(buffer.filled().len()))
+        })
+    }
+}
+
+impl Remote for Socket {
+    fn ends_with_close_notify(&self) -> bool {
+        self.tls().is_some()
+    }
+
+    fn socket(&self) -> &TcpStream {
+        match &self.stream {
+            Stream::Plaintext(stream) => stream,
+            Stream::ToUpstream(stream) => &stream.socket,
+            Stream::FromCaller(stream) => &stream.socket,
+        }
+    }
+}
+
+impl AsyncRead for Socket {
+    fn poll_read(mut self: Pin<&mut Self>, context: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        if self.ahead.is_empty() {
+            return self.stream().poll_read(context, into);
+        }
+        let fitting = into.remaining().min(self.ahead.len());
+        into.put_slice(&self.ahead[..fitting]);
+        self.ahead.advance(fitting);
+        if self.ahead.is_empty() {
+            // This frees the buffer.
+            self.ahead = Bytes::new();
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Socket {
+    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
+        self.stream().poll_write(context, data)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.stream().poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.stream().poll_shutdown(context)
+    }
+}

@@ -1,0 +1,210 @@
+//! What this sidecar has learnt of the instances that get its requests: their connections, their load and their failures.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+use moorline_model::{
+    registration::port_map::DialPort,
+    routing::{
+        load_balancer::{self, BalancingPolicy, LoadBalancer},
+        upstream_config::PassiveHealthCheck,
+    },
+};
+use moorline_stream::answer::Host;
+use tokio::time::Instant;
+
+use super::balance::{self, Candidate};
+use crate::layer_seven::pool::Pool;
+
+/// An instance's ejections are remembered for this long after the last has ended.
+const MEMORY_OF_EJECTIONS: Duration = Duration::from_secs(300);
+
+type ByAddress = HashMap<(Host, DialPort), Arc<Instance>>;
+
+#[derive(Default)]
+pub struct Instances(Mutex<ByAddress>);
+
+pub struct Instance {
+    /// The identity that the pool's connections have proved.
+    service: String,
+    datacenter: String,
+    host: Host,
+    pub pool: Arc<Pool>,
+    /// Each of its requests holds one clone of this.
+    requests: Arc<()>,
+    health: Mutex<Health>,
+}
+
+#[derive(Default)]
+struct Health {
+    failures_in_a_row: u32,
+    ejections: u32,
+    /// When the last ejection ends, and from which target it is.
+    ejected: Option<(Instant, String)>,
+}
+
+/// Counts one request as an instance's until it is dropped.
+pub struct Busy {
+    _request: Arc<()>,
+}
+
+/// What decides which instance gets one request.
+pub struct Preference<'a> {
+    pub load_balancer: &'a LoadBalancer,
+    pub hash: Option<u64>,
+    /// The instance with which this request has just failed.
+    pub failed: Option<&'a Arc<Instance>>,
+}
+
+impl Instance {
+    fn health(&self) -> MutexGuard<'_, Health> {
+        self.health.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn is(&self, candidate: &Candidate<'_>) -> bool {
+        self.service == candidate.service && self.datacenter == candidate.datacenter
+    }
+
+    fn is_ejected(&self) -> bool {
+        self.health().ejected.as_ref().is_some_and(|(until, _)| Instant::now() < *until)
+    }
+
+    fn is_ejected_from(&self, target: &str) -> bool {
+        self.is_ejected() && self.health().ejected.as_ref().is_some_and(|(_, from)| from == target)
+    }
+
+    pub fn begin_request(&self) -> Busy {
+        Busy { _request: self.requests.clone() }
+    }
+
+    fn requests(&self) -> usize {
+        Arc::strong_count(&self.requests) - 1
+    }
+
+    pub fn note_success(&self) {
+        self.health().failures_in_a_row = 0;
+    }
+}
+
+fn find<'a>(known: &'a ByAddress, candidate: &Candidate<'_>) -> Option<&'a Arc<Instance>> {
+    known.get(&(candidate.host.clone(), candidate.port)).filter(|instance| instance.is(candidate))
+}
+
+fn is_ejected(known: &ByAddress, candidate: &Candidate<'_>) -> bool {
+    find(known, candidate).is_some_and(|instance| instance.is_ejected())
+}
+
+impl Instances {
+    fn known(&self) -> MutexGuard<'_, ByAddress> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// An address that another service has taken over starts afresh, with no connections.
+    pub fn get(&self, candidate: &Candidate<'_>) -> Arc<Instance> {
+        let mut known = self.known();
+        if let Some(instance) = find(&known, candidate) {
+            return instance.clone();
+        }
+        let instance = Arc::new(Instance {
+            service: candidate.service.into(),
+            datacenter: candidate.datacenter.into(),
+            host: candidate.host.clone(),
+            pool: Arc::default(),
+            requests: Arc::default(),
+            health: Mutex::default(),
+        });
+        known.insert((candidate.host.clone(), candidate.port), instance.clone());
+        instance
+    }
+
+    pub fn are_all_ejected(&self, candidates: &[Candidate<'_>]) -> bool {
+        let known = self.known();
+        candidates.iter().all(|candidate| is_ejected(&known, candidate))
+    }
+
+    /// Puts the instance that should get the request first, and those that have failed last. The candidates come in the
+    /// order of their turns.
+    pub fn arrange(&self, candidates: &mut [Candidate<'_>], preference: &Preference<'_>) {
+        let known = self.known();
+        let has_failed = |candidate: &Candidate<'_>| {
+            find(&known, candidate).is_some_and(|instance| {
+                instance.is_ejected() || preference.failed.is_some_and(|failed| Arc::ptr_eq(failed, instance))
+            })
+        };
+        let failed_count = candidates.iter().filter(|candidate| has_failed(candidate)).count();
+        let mut sound = candidates;
+        if (1..sound.len()).contains(&failed_count) {
+            sound.sort_by_cached_key(has_failed);
+            let sound_count = sound.len() - failed_count;
+            sound = &mut sound[..sound_count];
+        }
+
+        match (preference.load_balancer.policy, preference.hash) {
+            (BalancingPolicy::Hash, Some(hash)) => put_in_order_of_score(sound, hash),
+            (BalancingPolicy::LeastRequest, _) => {
+                let requests = |candidate: &Candidate<'_>| find(&known, candidate).map_or(0, |known| known.requests());
+                put_least_busy_first(sound, preference.load_balancer.choice_count(), requests);
+            }
+            (BalancingPolicy::RoundRobin, _) if failed_count == 0 => {}
+            // With turns, the instance after an ejected one would get the share of both.
+            _ => balance::put_random_first(sound),
+        }
+    }
+
+    /// `target` names the set of instances that this one is among, and `among` is its size.
+    pub fn note_failure(&self, instance: &Instance, target: &str, among: usize, check: &PassiveHealthCheck) {
+        if instance.is_ejected() {
+            return;
+        }
+        let mut health = instance.health();
+        health.failures_in_a_row += 1;
+        if health.failures_in_a_row < check.max_failures() {
+            return;
+        }
+        health.failures_in_a_row = 0;
+        drop(health);
+
+        let is_of_target = |other: &&Arc<Instance>| other.service == instance.service && other.is_ejected_from(target);
+        let already_ejected = self.known().values().filter(is_of_target).count();
+        if !check.ejects(already_ejected, among, fastrand::u32(..100)) {
+            return;
+        }
+        let mut health = instance.health();
+        let forgiven = health.ejected.as_ref().map_or(0, |(until, _)| check.ejections_forgiven(until.elapsed()));
+        health.ejections = health.ejections.saturating_sub(forgiven) + 1;
+        let time = check.ejection_time(health.ejections);
+        health.ejected = Some((Instant::now() + time, target.into()));
+        tracing::warn!(upstream = target, instance = %instance.host, "ejected an instance that keeps failing, for {time:?}");
+    }
+
+    /// Closes the connections that have been idle for `patience`, and forgets the instances of which nothing is left.
+    pub fn tidy(&self, patience: Duration) {
+        self.known().retain(|_, instance| {
+            let has_connections = instance.pool.close_idle(patience);
+            let health = instance.health();
+            let was_ejected = health.ejected.as_ref().is_some_and(|(until, _)| until.elapsed() < MEMORY_OF_EJECTIONS);
+            has_connections || was_ejected || instance.requests() > 0
+        });
+    }
+}
+
+/// All are sorted, so that the requests for an instance that cannot be reached agree on the next one too.
+fn put_in_order_of_score(candidates: &mut [Candidate<'_>], hash: u64) {
+    candidates.sort_by_cached_key(|candidate| {
+        let address = format!("{} {}", candidate.host, candidate.port.number());
+        // The bits of positive numbers sort as the numbers do.
+        std::cmp::Reverse(load_balancer::score(hash, address.as_bytes(), candidate.weight).to_bits())
+    });
+}
+
+fn put_least_busy_first(candidates: &mut [Candidate<'_>], choices: usize, requests: impl Fn(&Candidate<'_>) -> usize) {
+    let choices = choices.min(candidates.len());
+    for start in 0..choices {
+        balance::put_random_first(&mut candidates[start..]);
+    }
+    let load = |candidate: &Candidate<'_>| requests(candidate) as f64 / f64::from(candidate.weight);
+    candidates[..choices].sort_by(|left, right| load(left).total_cmp(&load(right)));
+}
