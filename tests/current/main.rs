@@ -2,5 +2,6 @@
 
 mod acls;
 mod catalog;
+mod envoy;
 mod record;
 mod sidecar;

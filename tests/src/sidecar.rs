@@ -54,6 +54,21 @@ impl Sidecar {
         this
     }
 
+    /// Does what [`Sidecar::start`] does, for an instance that has `version` in its meta.
+    pub fn of_version(
+        consul: &Consul,
+        service: &str,
+        version: &str,
+        proxy: Value,
+        adjust: impl Fn(&mut Command),
+    ) -> Self {
+        let this = Self::start(consul, service, proxy.clone(), adjust);
+        let mut instance = register_proxy(consul, service, this.port, proxy);
+        instance["Meta"]["version"] = version.into();
+        consul.put("catalog/register", &json!({"Node": "test", "Address": "127.0.0.1", "Service": instance}));
+        this
+    }
+
     /// Registers a proxy with these settings, and starts its sidecar. `adjust` may change the command first.
     pub fn spawn(consul: &Consul, service: &str, proxy: Value, adjust: impl Fn(&mut Command)) -> Self {
         let directory = TempDir::new().unwrap();

@@ -1,0 +1,119 @@
+//! The same config entries and requests, through our sidecars and through Envoys that this Consul configures.
+
+use std::{collections::BTreeMap, process::Command};
+
+use moorline_tests::*;
+use serde_json::{Value, json};
+use tempfile::NamedTempFile;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Proxy {
+    Envoy,
+    Moorline,
+}
+
+/// What runs for as long as the mesh does.
+#[derive(Default)]
+struct Running {
+    apps: Vec<HttpApp>,
+    sidecars: Vec<Sidecar>,
+    envoys: Vec<(Process, NamedTempFile, u16)>,
+}
+
+impl Running {
+    fn start(&mut self, kind: Proxy, consul: &Consul, service: &str, version: &str, mut proxy: Value) {
+        if kind == Proxy::Moorline {
+            self.sidecars.push(Sidecar::of_version(consul, service, version, proxy, |_| {}));
+            return;
+        }
+        let (id, admin_port) = (format!("{version}-envoy"), free_port());
+        proxy["DestinationServiceName"] = service.into();
+        let registration = json!({"Kind": "connect-proxy", "ID": id, "Name": format!("{service}-sidecar-proxy"),
+            "Address": "127.0.0.1", "Port": free_port(), "Meta": {"version": version}, "Proxy": proxy});
+        consul.put("agent/service/register", &registration);
+
+        let mut ask = Command::new("consul");
+        ask.args(["connect", "envoy", "-bootstrap", "-proxy-id", &id, "-http-addr", &consul.url]);
+        ask.args([format!("-grpc-addr=127.0.0.1:{}", consul.grpc_port), format!("-admin-bind=127.0.0.1:{admin_port}")]);
+        let bootstrap = NamedTempFile::with_suffix(".json").unwrap();
+        std::fs::write(&bootstrap, ask.output().unwrap().stdout).unwrap();
+        let mut envoy = Command::new("envoy");
+        envoy.args(["--concurrency", "1", "--disable-hot-restart", "-l", "warn", "-c"]).arg(bootstrap.path());
+        self.envoys.push((Process::start(&mut envoy), bootstrap, admin_port));
+    }
+
+    fn await_envoys(&self) {
+        for (.., admin_port) in &self.envoys {
+            soon("Envoy is ready", || http_get(&format!("http://127.0.0.1:{admin_port}/ready")).is_some());
+        }
+    }
+}
+
+fn configured_consul(cases: &Cases) -> Consul {
+    let consul = Consul::start();
+    for entry in &cases.entries {
+        consul.put("config", entry);
+    }
+    consul
+}
+
+fn observe(cases: &Cases, callers: Proxy, callees: Proxy) -> BTreeMap<String, Value> {
+    let consul = configured_consul(cases);
+    let mut running = Running::default();
+    for (name, service) in &cases.apps {
+        let app = HttpApp::start(name);
+        running.start(callees, &consul, service, name, json!({"LocalServicePort": app.port}));
+        running.apps.push(app);
+    }
+    running.await_envoys();
+    for (service, count) in cases.instance_counts() {
+        soon("the catalog has every callee", || {
+            items(&consul.get(&format!("health/connect/{service}"))).len() == count
+        });
+    }
+    let listening = cases.start_callers(|name, proxy| running.start(callers, &consul, name, name, proxy));
+    running.await_envoys();
+    for port in listening.values() {
+        soon("the upstream has its listener", || connect(*port).is_ok());
+    }
+    cases.observe(&listening)
+}
+
+/// What a sidecar reads of the entries, which the Consul of CI is too old to hold.
+fn replies_of_consul(cases: &Cases) -> BTreeMap<String, Value> {
+    let consul = configured_consul(cases);
+    let mut paths = Vec::new();
+    for entry in cases.entries.iter().filter(|entry| text(&entry["Kind"]).ends_with("-defaults")) {
+        paths.push(format!("config/{}/{}", text(&entry["Kind"]), text(&entry["Name"])));
+    }
+    for upstream in cases.callers().into_values().flatten() {
+        paths.push(format!("discovery-chain/{upstream}"));
+    }
+    for service in cases.apps.values() {
+        paths.push(format!("connect/intentions/match?by=destination&name={service}"));
+    }
+    paths.into_iter().map(|path| (path.clone(), consul.get(&path))).collect()
+}
+
+#[test]
+#[ignore = "needs LAB_CONSUL: make test"]
+fn our_sidecars_answer_as_envoys_do_also_in_mixed_pairs() {
+    let cases = Cases::read();
+    let of_envoy = observe(&cases, Proxy::Envoy, Proxy::Envoy);
+    if std::env::var_os("LAB_RECORD").is_some() {
+        let recording = json!({
+            "consul": run(Command::new("consul").arg("version")).lines().next(),
+            "envoy": run(Command::new("envoy").arg("--version")).split('/').nth(1),
+            "answers": of_envoy,
+            "replies of consul": replies_of_consul(&cases),
+        });
+        std::fs::write(Cases::file_of_answers(), format!("{recording:#}\n")).unwrap();
+    }
+
+    for (callers, callees) in
+        [(Proxy::Moorline, Proxy::Moorline), (Proxy::Moorline, Proxy::Envoy), (Proxy::Envoy, Proxy::Moorline)]
+    {
+        let observed = observe(&cases, callers, callees);
+        Cases::assert_same(&format!("Calls from {callers:?} to {callees:?}"), &observed, &of_envoy);
+    }
+}
