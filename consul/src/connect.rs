@@ -109,8 +109,22 @@ impl Client {
         Ok(if has_index { matching(service) } else { Request::get("connect/intentions") })
     }
 
-    /// The intentions toward `service`, and what holds where none of them matches.
+    /// The intentions toward `service`, what holds where none of them matches, and the JWT providers that they name.
     pub async fn policy(&self, service: &SpiffeId) -> Result<Policy, Error> {
+        let policy = self.intentions_and_default(service).await?;
+        let mut jwt_providers = Vec::new();
+        for name in policy.named_jwt_providers() {
+            match self.send(&config_entry("jwt-provider", name)).await.and_then(|reply| reply.json()) {
+                Ok(provider) => jwt_providers.push(provider),
+                Err(error) if error.is_transient() && !error.is_absent_config_entry() => return Err(error),
+                // The rules that name it then deny. Failing here instead would keep a new deny from the sidecar.
+                Err(error) => tracing::error!(provider = name, %error, "cannot read a JWT provider"),
+            }
+        }
+        Ok(Policy { jwt_providers, ..policy })
+    }
+
+    async fn intentions_and_default(&self, service: &SpiffeId) -> Result<Policy, Error> {
         // No pod can hold this caller's name.
         let nobody = SpiffeId { service: "nobody-sidecar-proxy".into(), ..service.clone() };
         let question = authorization(&service.service, &nobody.to_string());
@@ -121,7 +135,7 @@ impl Client {
             let intentions = intentions(&matches)?;
             let answer: Authorization = answer.json()?;
             if answer.is_by_default() {
-                return Ok(Policy { intentions, allow_by_default: answer.authorized });
+                return Ok(Policy { intentions, allow_by_default: answer.authorized, ..Policy::default() });
             }
             // A wildcard intention has answered, which says nothing of the default. But the answer comes from the server's
             // cache, so that intention may be gone already.
@@ -130,7 +144,7 @@ impl Client {
                 // Beside a wildcard, the default decides only about requests that no permission matches.
                 let is_needed = intentions.iter().any(Intention::judges_requests);
                 let allow_by_default = is_needed && self.allows_past_wildcards(service, &nobody).await?;
-                return Ok(Policy { intentions, allow_by_default });
+                return Ok(Policy { intentions, allow_by_default, ..Policy::default() });
             }
             stale_answers += 1;
             tokio::time::sleep(STALE_PAUSE).await;

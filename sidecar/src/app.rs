@@ -14,7 +14,7 @@ use crate::{
     dns,
     guards::Guards,
     identity,
-    inbound::Inbound,
+    inbound::{Inbound, jwt},
     net::{
         connections::{self, Connections},
         memory_guard::GUARD,
@@ -122,6 +122,8 @@ impl App {
         let read_upstreams = futures::future::join_all(upstreams.map(|one| outbound::preload(discovery, one)));
         let read_ranges = futures::future::OptionFuture::from(address_index.as_ref().map(AddressIndex::await_ranges));
         let (policy, ..) = tokio::join!(read_intentions, guards.await_all(), read_ranges, read_upstreams);
+        let policy = policy?;
+        let key_sets = jwt::follow(policy.clone(), tasks).await;
         let identity = guards.limit(identity, tasks).await?;
 
         let outbound = Arc::new(Outbound::new(config, identity.clone(), discovery.clone(), guards.clone()));
@@ -150,7 +152,8 @@ impl App {
         let public_listener = connections::listen_publicly(config.bind_address, proxy.port)?;
         let inbound = Inbound {
             identity,
-            policy: policy?,
+            policy,
+            key_sets,
             guards,
             mode: config.protocol,
             registration: proxy,

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use moorline_identity::Current;
 use moorline_model::routing::{
+    access_log::AccessLog,
     defaults::{Defaults, Extension},
     mesh_entry::MeshEntry,
     protocol::Protocol,
@@ -66,6 +67,15 @@ impl Guards {
     /// The protocol of a service whose `service-defaults` name none.
     pub fn default_protocol(&self) -> Protocol {
         self.of_all_proxies().protocol().unwrap_or_default()
+    }
+
+    pub fn access_log(&self) -> Option<Arc<AccessLog>> {
+        self.of_all_proxies().access_log.clone()
+    }
+
+    /// Zero is no limit.
+    pub fn max_inbound_connections(&self) -> usize {
+        self.of_service().max_inbound_connections
     }
 
     pub fn local_timeouts(&self) -> Timeouts {

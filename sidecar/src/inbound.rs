@@ -1,5 +1,6 @@
 //! The public listener. It takes a caller's mTLS, checks the intentions, and delivers plaintext to the app.
 
+pub mod jwt;
 mod requests;
 
 use std::{
@@ -49,6 +50,7 @@ const DENIED_CALLER_TIMEOUT: Duration = Duration::from_secs(1);
 pub struct Inbound {
     pub identity: identity::Current,
     pub policy: watch::Receiver<Policy>,
+    pub key_sets: watch::Receiver<jwt::KeySets>,
     pub guards: Guards,
     pub mode: ProtocolMode,
     pub registration: Instance,
@@ -224,7 +226,7 @@ impl Inbound {
 
     /// `source` is the caller's service, or [`NO_SERVICE`] for a caller outside the mesh.
     fn admit(&self, caller: &TcpStream, source: &str, from: IpAddr) -> Option<Slot> {
-        let slot = self.connections.admit_inbound(from);
+        let slot = self.connections.admit_inbound(from, self.guards.max_inbound_connections());
         if slot.is_none() {
             METRICS.failed(Peer::Caller(source), Failure::Limit);
             tracing::warn!(source, %from, "refused a connection: too many are open");

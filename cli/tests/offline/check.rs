@@ -313,6 +313,7 @@ fn layer_seven_resources_are_not_passed_over() {
         (resource("ServiceDefaults", "{envoyExtensions: [{name: builtin/lua}]}"), "does not run the extension"),
         (resource("ProxyDefaults", "{envoyExtensions: [{name: builtin/wasm, required: true}]}"), "refuses the calls"),
         (resource("ProxyDefaults", "{config: {envoy_statsd_url: 'udp://a:1'}}"), "envoy_statsd_url"),
+        (resource("ProxyDefaults", "{accessLogs: {enabled: true, textFormat: '%ROUTE_NAME%'}}"), "has no value for"),
         (resource("ServiceDefaults", "{expose: {paths: [{path: /health}]}}"), "opens no listener"),
     ] {
         assert_finds(&[&base, &not_obeyed], "needs-dataplane", words);

@@ -13,8 +13,8 @@ use crate::{
     finding::{Code, Finding, Place},
     kubernetes::{Meta, Pod, workload::Api},
     routing::{
-        defaults::Extension, header_changes::HeaderRules, http_match::check_regex, mesh_entry::MeshEntry,
-        protocol::ProtocolMode,
+        access_log::AccessLog, defaults::Extension, header_changes::HeaderRules, http_match::check_regex,
+        mesh_entry::MeshEntry, protocol::ProtocolMode,
     },
     text::{json::items, quoting::quoted},
 };
@@ -210,6 +210,15 @@ fn of_defaults(body: &Value) -> Vec<Shortfall> {
     let config = find(body, &["config"]).and_then(Value::as_object);
     for key in config.into_iter().flatten().map(|(key, _)| key).filter(|key| key.starts_with("envoy_")) {
         shortfalls.push(Shortfall::always(Concerns::Service, format!("passes over {}", quoted(key))));
+    }
+    if let Some(log) =
+        find(body, &["accessLogs"]).and_then(|written| AccessLog::of(Deserialize::deserialize(written).ok()?))
+    {
+        shortfalls.push(Shortfall::at_layer_four(Concerns::Service, "writes no access log"));
+        if let Some(operator) = log.unknown_operators.first() {
+            let effect = format!("has no value for {} in its access log", quoted(operator));
+            shortfalls.push(Shortfall::always(Concerns::Service, effect));
+        }
     }
     if find(body, &["expose"]).is_some_and(|expose| find(expose, &["paths"]).is_some()) {
         shortfalls.push(Shortfall::always(Concerns::Service, "opens no listener for the paths that it exposes"));

@@ -1,11 +1,12 @@
 //! The `service-defaults` and `proxy-defaults` entries.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 use super::{
+    access_log::AccessLog,
     protocol::Protocol,
     route::Timeouts,
     upstream_config::{UpstreamConfigs, UpstreamSettings},
@@ -23,13 +24,20 @@ pub struct Defaults {
     mutual_tls_mode: String,
     #[serde(deserialize_with = "or_default")]
     envoy_extensions: Vec<Extension>,
-    /// Only a service's entry has these three.
+    /// Only a service's entry has these four.
+    pub max_inbound_connections: usize,
     protocol: String,
     local_request_timeout_ms: i64,
     #[serde(deserialize_with = "or_default")]
     upstream_config: UpstreamConfigs,
-    /// Only the `proxy-defaults` have this.
+    /// Only the `proxy-defaults` have these two.
     config: Value,
+    #[serde(rename = "AccessLogs", deserialize_with = "access_log")]
+    pub access_log: Option<Arc<AccessLog>>,
+}
+
+fn access_log<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Arc<AccessLog>>, D::Error> {
+    Ok(AccessLog::of(or_default(deserializer)?).map(Arc::new))
 }
 
 /// One of `EnvoyExtensions`. The aliases are the names in consul-k8s's resources.

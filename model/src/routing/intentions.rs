@@ -1,10 +1,16 @@
 //! Who may connect, and which requests they may make.
 
+use std::collections::BTreeSet;
+
 use http::request::Parts;
-use serde::{Deserialize, de::IgnoredAny};
+use serde::Deserialize;
 use serde_json::Value;
 
-use super::{http_match::HttpMatch, path};
+use super::{
+    http_match::HttpMatch,
+    jwt::{JwtProvider, JwtRule, Tokens},
+    path,
+};
 use crate::text::json::or_default;
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -20,27 +26,27 @@ pub struct Intention {
     #[serde(deserialize_with = "or_default")]
     permissions: Vec<Permission>,
     #[serde(rename = "JWT")]
-    jwt: Option<IgnoredAny>,
+    jwt: Option<JwtRule>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(from = "Value")]
 enum Permission {
-    Allow(HttpMatch),
-    Deny(HttpMatch),
+    Checkable {
+        allows: bool,
+        conditions: HttpMatch,
+        jwt: JwtRule,
+    },
     /// This holds why the permission cannot be checked. Every request that gets as far as this one is denied.
     Uncheckable(String),
 }
 
 impl From<Value> for Permission {
     fn from(written: Value) -> Self {
-        if !written["JWT"].is_null() {
-            return Self::Uncheckable("it has a JWT rule".into());
-        }
-        match HttpMatch::parse(&written["HTTP"]) {
-            Ok(conditions) if written["Action"] == "allow" => Self::Allow(conditions),
-            Ok(conditions) => Self::Deny(conditions),
-            Err(cause) => Self::Uncheckable(cause),
+        match (HttpMatch::parse(&written["HTTP"]), or_default(&written["JWT"])) {
+            (Ok(conditions), Ok(jwt)) => Self::Checkable { allows: written["Action"] == "allow", conditions, jwt },
+            (Err(cause), _) => Self::Uncheckable(cause),
+            (_, Err(error)) => Self::Uncheckable(format!("its JWT rule cannot be read: {error}")),
         }
     }
 }
@@ -70,6 +76,8 @@ impl Intention {
 pub struct Policy {
     pub intentions: Vec<Intention>,
     pub allow_by_default: bool,
+    /// The entries of those among [`Self::named_jwt_providers`] that exist.
+    pub jwt_providers: Vec<JwtProvider>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,6 +86,8 @@ pub enum Denial {
     ByDefault,
     ByPermission,
     NoPermissionMatches,
+    NoValidToken,
+    NoKeys,
     /// The intention judges requests, and this call is not read as HTTP.
     NeedsLayerSeven,
     Uncheckable,
@@ -90,12 +100,12 @@ impl Denial {
             Self::ByDefault => "no intention allows it",
             Self::ByPermission => "a permission of its intention denies it",
             Self::NoPermissionMatches => "no permission of its intention allows it",
+            Self::NoValidToken => "its intention asks for a valid JWT with certain claims",
+            Self::NoKeys => "its intention asks for a JWT of a provider whose keys this sidecar has not got",
             Self::NeedsLayerSeven => {
                 "its intention has HTTP permissions or a JWT rule, which admit only HTTP requests to the registered port"
             }
-            Self::Uncheckable => {
-                "[needs-dataplane] its intention has a JWT rule, or a permission that this sidecar cannot check"
-            }
+            Self::Uncheckable => "[needs-dataplane] its intention has a permission that this sidecar cannot check",
         }
     }
 }
@@ -122,22 +132,38 @@ impl Policy {
     }
 
     /// The request's path must be normalised.
-    pub fn admit_request(&self, source: &str, request: &Parts) -> Result<(), Denial> {
-        let Some(intention) = self.best_for(source).filter(|_| self.judges_requests_of(source)) else {
+    pub fn admit_request(&self, source: &str, request: &Parts, tokens: &Tokens) -> Result<(), Denial> {
+        let Some(intention) = self.best_for(source).filter(|intention| intention.judges_requests()) else {
             return self.admit(source);
         };
-        if intention.jwt.is_some() {
-            return Err(Denial::Uncheckable);
-        }
         let path = request.uri.path();
-        let verdict = intention.first_match(request, path);
-        verdict.unwrap_or(if self.allow_by_default { Ok(()) } else { Err(Denial::NoPermissionMatches) })?;
+        match intention.verdict(request, path, tokens) {
+            // As in Envoy, a rule that does not apply leaves the decision to the default, and not to a lower intention.
+            Err(Denial::NoPermissionMatches | Denial::NoValidToken) if self.allow_by_default => {}
+            verdict => verdict?,
+        }
 
         // Apps differ in what they make of `//admin` or `/public/..%2Fadmin`, and a deny must hold for all of them.
         if path.contains("//") || path.contains(['%', ';']) {
-            return intention.first_match(request, &path::lenient_reading(path)).unwrap_or(Ok(()));
+            match intention.verdict(request, &path::lenient_reading(path), tokens) {
+                Err(Denial::NoPermissionMatches | Denial::NoValidToken) => {}
+                verdict => verdict?,
+            }
         }
         Ok(())
+    }
+
+    pub fn named_jwt_providers(&self) -> BTreeSet<&str> {
+        let mut names = BTreeSet::new();
+        for intention in &self.intentions {
+            names.extend(intention.jwt.iter().flat_map(JwtRule::providers));
+            for permission in &intention.permissions {
+                if let Permission::Checkable { jwt, .. } = permission {
+                    names.extend(jwt.providers());
+                }
+            }
+        }
+        names
     }
 
     /// Why each permission that cannot be checked cannot be.
@@ -153,19 +179,28 @@ impl Policy {
 }
 
 impl Intention {
-    /// What the first permission that matches says, if one does.
-    fn first_match(&self, request: &Parts, path: &str) -> Option<Result<(), Denial>> {
+    /// The first permission that matches decides. One that allows does so only if the entry's own JWT rule holds too.
+    fn verdict(&self, request: &Parts, path: &str, tokens: &Tokens) -> Result<(), Denial> {
+        if self.permissions.is_empty() {
+            return if self.action == "allow" { self.check_token(tokens) } else { Err(Denial::ByIntention) };
+        }
         for permission in &self.permissions {
-            match permission {
-                Permission::Allow(conditions) if conditions.holds_with_path(request, path) => return Some(Ok(())),
-                Permission::Deny(conditions) if conditions.may_hold(request, path) => {
-                    return Some(Err(Denial::ByPermission));
-                }
-                Permission::Uncheckable(_) => return Some(Err(Denial::Uncheckable)),
-                Permission::Allow(_) | Permission::Deny(_) => {}
+            let Permission::Checkable { allows, conditions, jwt } = permission else { return Err(Denial::Uncheckable) };
+            let matches =
+                if *allows { conditions.holds_with_path(request, path) } else { conditions.may_hold(request, path) };
+            if matches && jwt.holds(tokens).ok_or(Denial::NoKeys)? {
+                return if *allows { self.check_token(tokens) } else { Err(Denial::ByPermission) };
             }
         }
-        None
+        Err(Denial::NoPermissionMatches)
+    }
+
+    fn check_token(&self, tokens: &Tokens) -> Result<(), Denial> {
+        match self.jwt.as_ref().map_or(Some(true), |rule| rule.holds(tokens)) {
+            Some(true) => Ok(()),
+            Some(false) => Err(Denial::NoValidToken),
+            None => Err(Denial::NoKeys),
+        }
     }
 }
 
@@ -184,7 +219,11 @@ mod tests {
             {"SourceName": "signed", "Action": "allow", "JWT": {"Providers": []}},
             {"SourceName": "*", "Action": "deny"},
         ]);
-        let policy = Policy { intentions: serde_json::from_value(intentions).unwrap(), allow_by_default: true };
+        let policy = Policy {
+            intentions: serde_json::from_value(intentions).unwrap(),
+            allow_by_default: true,
+            ..Policy::default()
+        };
         assert_eq!(policy.admit("web"), Ok(()));
         assert_eq!(["remote", "Web"].map(|source| policy.admit(source)), [Err(Denial::ByIntention); 2]);
         assert_eq!(["paths", "signed"].map(|source| policy.admit(source)), [Err(Denial::NeedsLayerSeven); 2]);

@@ -1,19 +1,21 @@
 //! The HTTP requests of one caller. Each is held against the intentions before it goes to the app.
 
-use std::{future::pending, sync::Arc};
+use std::{future::pending, net::IpAddr, sync::Arc};
 
 use futures::future::BoxFuture;
 use http::{HeaderValue, Method, Response, StatusCode, request::Parts};
 use hyper::body::Incoming;
 use moorline_model::routing::{
+    access_log::AccessLog,
     intentions::{Denial, Policy},
+    jwt::Tokens,
     mesh_entry::MeshHttp,
     path::{Normalization, Rejection},
     protocol::{Protocol, ProtocolMode},
 };
 use tokio::sync::watch;
 
-use super::{Inbound, Origin};
+use super::{Inbound, Origin, jwt};
 use crate::layer_seven::{
     client::SendError,
     message::{self, CLIENT_CERTIFICATE},
@@ -38,10 +40,10 @@ impl Handler for Requests {
     fn handle(&self, mut exchange: Exchange) -> BoxFuture<'_, Result<(Response<Incoming>, Reply), Refusal>> {
         Box::pin(async move {
             let mut policy = self.inbound.policy.clone();
-            self.admit(&mut exchange, &policy.borrow_and_update())?;
+            let tokens = self.admit(&mut exchange, &policy.borrow_and_update())?;
 
             let mut watchdog = Watchdog::new(self.inbound.guards.local_timeouts(), &exchange.in_flight);
-            watchdog.denial = Some(Box::pin(await_denial(policy, self.source.clone(), exchange.head.clone())));
+            watchdog.denial = Some(Box::pin(await_denial(policy, self.source.clone(), exchange.head.clone(), tokens)));
             let (response, lease) = tokio::select! {
                 biased;
                 answered = self.deliver(&exchange) => answered?,
@@ -58,11 +60,15 @@ impl Handler for Requests {
             Ok((response, Reply { lease, watchdog, _permits: None }))
         })
     }
+
+    fn access_log(&self) -> Option<(Arc<AccessLog>, IpAddr)> {
+        Some((self.inbound.guards.access_log()?, self.origin.from))
+    }
 }
 
 impl Requests {
     /// Makes the request what the app is to see, and refuses it if that is not allowed.
-    fn admit(&self, exchange: &mut Exchange, policy: &Policy) -> Result<(), Refusal> {
+    fn admit(&self, exchange: &mut Exchange, policy: &Policy) -> Result<Tokens, Refusal> {
         let guards = &self.inbound.guards;
         let is_judged = policy.judges_requests_of(&self.source);
         let of_connection = match policy.admit(&self.source) {
@@ -89,11 +95,13 @@ impl Requests {
             mesh.http.incoming.normalization.apply(head).map_err(refusal_for)?;
         }
         self.name_the_caller(head, &mesh.http);
-        policy.admit_request(&self.source, head).map_err(denied)
+        let tokens = jwt::verify(&policy.jwt_providers, &self.inbound.key_sets.borrow(), head);
+        policy.admit_request(&self.source, head, &tokens).map_err(denied)?;
+        Ok(tokens)
     }
 
     fn name_the_caller(&self, head: &mut Parts, settings: &MeshHttp) {
-        message::remove_client_certificate(&mut head.headers);
+        message::remove_every_spelling(&mut head.headers, CLIENT_CERTIFICATE);
         // Envoy gives a gRPC app no such header either, and gRPC servers have little room for metadata.
         let is_wanted = !settings.sanitizes_client_certificate && self.inbound.protocol() != Protocol::Grpc;
         if is_wanted && let Some(certificate) = &self.certificate {
@@ -133,13 +141,19 @@ fn refusal_for(rejection: Rejection) -> Refusal {
 }
 
 /// Returns once the intentions have changed so that they deny a request that they had allowed.
-async fn await_denial(mut policy: watch::Receiver<Policy>, source: Arc<str>, head: Arc<Parts>) -> Refusal {
+async fn await_denial(
+    mut policy: watch::Receiver<Policy>,
+    source: Arc<str>,
+    head: Arc<Parts>,
+    tokens: Tokens,
+) -> Refusal {
     while policy.changed().await.is_ok() {
         let policy = policy.borrow_and_update();
         // The path is still as the caller has written it if there were no permissions then.
         let mut normal = Parts::clone(&head);
         let can_be_checked = !hides_requests(&head) && Normalization::default().apply(&mut normal).is_ok();
-        let verdict = if can_be_checked { policy.admit_request(&source, &normal) } else { policy.admit(&source) };
+        let verdict =
+            if can_be_checked { policy.admit_request(&source, &normal, &tokens) } else { policy.admit(&source) };
         if let Err(denial) = verdict {
             return denied(denial);
         }

@@ -8,8 +8,8 @@ use std::sync::{
 use http::{HeaderMap, StatusCode, request::Parts};
 use tokio::{sync::SetOnce, time::Instant};
 
-use super::{caller::Caller, message};
-use crate::metrics::RequestOutcome;
+use super::{access_log::Logged, caller::Caller, message, refusal::Refusal};
+use crate::metrics::{Peer, RequestOutcome};
 
 /// All requests in flight may take this much together, which is room for about 4,000 small ones.
 const ROOM: usize = 32 << 20;
@@ -32,10 +32,11 @@ pub struct InFlight {
 struct State {
     last_activity: Instant,
     outcome: RequestOutcome,
+    logged: Option<Box<Logged>>,
 }
 
 impl InFlight {
-    pub(super) fn begin(caller: &Arc<Caller>, head: &Parts) -> Arc<Self> {
+    pub(super) fn begin(caller: &Arc<Caller>, head: &Parts, logged: Option<Logged>) -> Arc<Self> {
         let mut of_caller = caller.state();
         let limit = if of_caller.requests_in_flight < FAIR_SHARE { ROOM } else { ROOM / 4 * 3 };
         of_caller.requests_in_flight += 1;
@@ -49,7 +50,11 @@ impl InFlight {
             request_has_ended: SetOnce::new(),
             started,
             room: taken.is_ok().then_some(cost),
-            state: Mutex::new(State { last_activity: started, outcome: RequestOutcome::default() }),
+            state: Mutex::new(State {
+                last_activity: started,
+                outcome: RequestOutcome::default(),
+                logged: logged.map(Box::new),
+            }),
         })
     }
 
@@ -66,12 +71,25 @@ impl InFlight {
         self.caller.closing.cancel();
     }
 
+    /// `note` runs only while the access log is on.
+    pub fn log(&self, note: impl FnOnce(&mut Logged)) {
+        if let Some(logged) = &mut self.state().logged {
+            note(logged);
+        }
+    }
+
+    pub(super) fn note_refusal(&self, refusal: &Refusal) {
+        refusal.report(self.caller.meter.peer());
+        self.log(|logged| logged.refusal = Some(refusal.reason.name()));
+    }
+
     pub fn note_target(&self, name: &str) {
         self.state().outcome.target = name.into();
     }
 
     pub(super) fn note_response(&self, status: StatusCode, headers: &HeaderMap) {
         self.state().outcome.status = Some(status);
+        self.log(|logged| logged.response_headers = headers.clone());
         self.note_trailers(headers);
         self.note_activity();
     }
@@ -96,7 +114,9 @@ impl Drop for InFlight {
         ROOM_TAKEN.fetch_sub(self.room.unwrap_or(0), Relaxed);
         self.caller.state().requests_in_flight -= 1;
         let outcome = std::mem::take(&mut self.state().outcome);
-        self.caller.meter.count(outcome, self.started.elapsed());
+        let (meter, duration) = (&self.caller.meter, self.started.elapsed());
+        self.log(|logged| logged.write(&outcome, matches!(meter.peer(), Peer::Caller(_)), duration));
+        meter.count(outcome, duration);
     }
 }
 

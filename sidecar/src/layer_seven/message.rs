@@ -9,7 +9,7 @@ use http::{
 
 use super::refusal::{Reason, Refusal};
 
-pub const CLIENT_CERTIFICATE: HeaderName = HeaderName::from_static("x-forwarded-client-cert");
+pub const CLIENT_CERTIFICATE: &str = "x-forwarded-client-cert";
 const HTTP_2_SETTINGS: HeaderName = HeaderName::from_static("http2-settings");
 /// hyper frames each hop by `Transfer-Encoding`, so that one stays. It may also name a compression.
 const HOP_BY_HOP: [HeaderName; 4] =
@@ -106,11 +106,9 @@ pub fn decline_upgrade(head: &mut Parts) {
 }
 
 /// Some frameworks take `_` in a header's name for `-`, so those spellings go too.
-pub fn remove_client_certificate(headers: &mut HeaderMap) {
-    let wanted = CLIENT_CERTIFICATE;
-    let wanted = wanted.as_str();
-    let is_alike =
-        |name: &&HeaderName| name.as_str().len() == wanted.len() && name.as_str().replace('_', "-") == wanted;
+pub fn remove_every_spelling(headers: &mut HeaderMap, wanted: &str) {
+    let plain = |name: &str| name.to_ascii_lowercase().replace('_', "-");
+    let is_alike = |name: &&HeaderName| name.as_str().len() == wanted.len() && plain(name.as_str()) == plain(wanted);
     let found: Vec<HeaderName> = headers.keys().filter(is_alike).cloned().collect();
     for name in found {
         headers.remove(name);

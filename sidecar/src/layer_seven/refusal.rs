@@ -33,7 +33,7 @@ pub enum Reason {
 }
 
 impl Reason {
-    fn name(&self) -> &'static str {
+    pub(super) fn name(&self) -> &'static str {
         match self {
             Self::BadRequest => "bad-request",
             Self::Denied => "denied",

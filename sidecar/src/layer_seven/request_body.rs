@@ -149,8 +149,9 @@ impl Source {
             }
         };
         self.flow.note_frame_passed_on();
+        self.flow.in_flight.log(|logged| logged.bytes_received += length_of(&frame) as u64);
         if let Some(trailers) = frame.trailers_mut() {
-            message::remove_client_certificate(trailers);
+            message::remove_every_spelling(trailers, message::CLIENT_CERTIFICATE);
         }
         if frame.is_trailers() || self.incoming.is_end_stream() {
             self.note_end();
@@ -167,8 +168,7 @@ impl Source {
 
     fn keep(&mut self, frame: &Frame<Bytes>) {
         let Some(limit) = self.limit else { return };
-        let length = frame.data_ref().map_or(0, Bytes::len);
-        let cost = length + FRAME_OVERHEAD;
+        let cost = length_of(frame) + FRAME_OVERHEAD;
         // The frames' overhead has room of its own, so that a body of just the limit is kept too.
         let is_within_limit = self.size.lower() <= limit as u64 && self.kept_bytes + cost <= limit + limit / 16;
         if !is_within_limit || KEPT.load(Relaxed) + cost > KEPT_IN_ALL {
@@ -195,6 +195,10 @@ impl Drop for Source {
     fn drop(&mut self) {
         KEPT.fetch_sub(self.kept_bytes, Relaxed);
     }
+}
+
+pub(super) fn length_of(frame: &Frame<Bytes>) -> usize {
+    frame.data_ref().map_or(0, Bytes::len)
 }
 
 fn copy_of(frame: &Frame<Bytes>) -> Frame<Bytes> {

@@ -12,6 +12,7 @@ use hyper::body::{Body, Frame, Incoming, SizeHint};
 use super::{
     BodyError,
     in_flight::{Flow, InFlight},
+    request_body::length_of,
     server::Reply,
 };
 
@@ -28,6 +29,7 @@ enum Content {
 
 impl ResponseBody {
     pub fn text(text: Bytes, in_flight: Arc<InFlight>) -> Self {
+        in_flight.log(|logged| logged.bytes_sent = text.len() as u64);
         Self { content: Content::Text(text), flow: Flow::new(in_flight) }
     }
 
@@ -49,7 +51,7 @@ impl Body for ResponseBody {
         };
         // The status has been sent, so only a reset can still tell the caller that the body is not whole.
         if let Poll::Ready(refusal) = Pin::new(&mut reply.watchdog).poll(context) {
-            refusal.report(flow.in_flight.caller.meter.peer());
+            flow.in_flight.note_refusal(&refusal);
             return Poll::Ready(Some(Err("the sidecar has ended the response".into())));
         }
 
@@ -57,6 +59,7 @@ impl Body for ResponseBody {
         let frame = ready!(Pin::new(body).poll_frame(context));
         if let Some(Ok(frame)) = &frame {
             flow.note_frame_passed_on();
+            flow.in_flight.log(|logged| logged.bytes_sent += length_of(frame) as u64);
             if let Some(trailers) = frame.trailers_ref() {
                 flow.in_flight.note_trailers(trailers);
             }

@@ -2,7 +2,7 @@
 
 mod driver;
 
-use std::{any::Any, convert::Infallible, sync::Arc};
+use std::{any::Any, convert::Infallible, net::IpAddr, sync::Arc};
 
 use bytes::Bytes;
 use futures::future::BoxFuture;
@@ -13,11 +13,13 @@ use hyper::{
     service::service_fn,
 };
 use hyper_util::rt::{TokioExecutor, TokioIo};
+use moorline_model::routing::access_log::AccessLog;
 use tokio_util::sync::CancellationToken;
 
 use self::driver::Driver;
 use super::{
     CONNECTION_WINDOW, MAX_HEAD_BYTES, MAX_HEADERS, SEND_BUFFER, STREAM_WINDOW,
+    access_log::Logged,
     caller::Caller,
     detect::Version,
     in_flight::InFlight,
@@ -43,6 +45,9 @@ const MAX_CONCURRENT_STREAMS: u32 = 1024;
 /// Decides what becomes of each request of one connection.
 pub trait Handler: Send + Sync {
     fn handle(&self, exchange: Exchange) -> BoxFuture<'_, Result<(Response<Incoming>, Reply), Refusal>>;
+
+    /// The access log while it is on, with the address of this connection's caller.
+    fn access_log(&self) -> Option<(Arc<AccessLog>, IpAddr)>;
 }
 
 /// A request that waits for its answer.
@@ -135,11 +140,12 @@ async fn answer(
 ) -> Result<Response<ResponseBody>, Infallible> {
     let (head, body) = request.into_parts();
     let is_grpc = message::is_grpc(&head.headers);
-    let in_flight = InFlight::begin(&caller, &head);
+    let logged = handler.access_log().map(|(log, address)| Logged::new(log, address, &head));
+    let in_flight = InFlight::begin(&caller, &head, logged);
     let response = match pass_on(head, body, &*handler, &in_flight).await {
         Ok(response) => response,
         Err(refusal) => {
-            refusal.report(caller.meter.peer());
+            in_flight.note_refusal(&refusal);
             refusal.reply(caller.meter.peer(), is_grpc).map(|text| ResponseBody::text(text, in_flight.clone()))
         }
     };

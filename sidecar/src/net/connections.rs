@@ -199,11 +199,12 @@ impl Connections {
         HandshakeSlot { pushed_out: token, _slot: slot }
     }
 
-    pub fn admit_inbound(self: &Arc<Self>, caller: IpAddr) -> Option<Slot> {
+    /// `of_service` is Consul's `MaxInboundConnections`, for which zero is no limit.
+    pub fn admit_inbound(self: &Arc<Self>, caller: IpAddr, of_service: usize) -> Option<Slot> {
         let mut counts = self.counts();
         let held_by_caller = counts.by_caller.get(&caller).copied().unwrap_or(0);
         let limit = if held_by_caller < FAIR_SHARE { MAX_CONNECTIONS } else { MAX_CONNECTIONS / 4 * 3 };
-        if counts.inbound >= limit {
+        if counts.inbound >= limit || (1..=counts.inbound).contains(&of_service) {
             return None;
         }
         counts.inbound += 1;
@@ -281,10 +282,10 @@ mod tests {
         let connections = Arc::<Connections>::default();
         let greedy = IpAddr::from([10, 0, 0, 1]);
         let other = IpAddr::from([10, 0, 0, 2]);
-        let flood: Vec<Slot> = std::iter::from_fn(|| connections.admit_inbound(greedy)).collect();
+        let flood: Vec<Slot> = std::iter::from_fn(|| connections.admit_inbound(greedy, 0)).collect();
         assert_eq!(flood.len(), 3072);
-        assert!(connections.admit_inbound(other).is_some());
+        assert!(connections.admit_inbound(other, 0).is_some());
         drop(flood);
-        assert!(connections.counts().by_caller.is_empty() && connections.admit_inbound(greedy).is_some());
+        assert!(connections.counts().by_caller.is_empty() && connections.admit_inbound(greedy, 0).is_some());
     }
 }

@@ -1,8 +1,11 @@
 //! The third stage of a call: which instances may take it, and in which order are they tried?
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicUsize, Ordering::Relaxed},
+use std::{
+    net::SocketAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
 };
 
 use moorline_model::{consul::catalog::Status, registration::port_map::DialPort, routing::chain::Target};
@@ -29,6 +32,16 @@ pub struct Candidate<'a> {
     pub host: &'a Host,
     pub port: DialPort,
     pub weight: u32,
+}
+
+impl Candidate<'_> {
+    /// Its host and port, as they stand in a URL.
+    pub fn address(&self) -> String {
+        match self.host {
+            Host::Address(address) => SocketAddr::new(*address, self.port.number()).to_string(),
+            Host::Name(name) => format!("{name}:{}", self.port.number()),
+        }
+    }
 }
 
 pub struct BestInstances<'a> {

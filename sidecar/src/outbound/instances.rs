@@ -194,9 +194,8 @@ impl Instances {
 /// All are sorted, so that the requests for an instance that cannot be reached agree on the next one too.
 fn put_in_order_of_score(candidates: &mut [Candidate<'_>], hash: u64) {
     candidates.sort_by_cached_key(|candidate| {
-        let address = format!("{} {}", candidate.host, candidate.port.number());
         // The bits of positive numbers sort as the numbers do.
-        std::cmp::Reverse(load_balancer::score(hash, address.as_bytes(), candidate.weight).to_bits())
+        std::cmp::Reverse(load_balancer::score(hash, candidate.address().as_bytes(), candidate.weight).to_bits())
     });
 }
 

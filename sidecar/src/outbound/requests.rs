@@ -1,12 +1,16 @@
 //! The HTTP requests on one of the app's connections. Each is routed, balanced and retried on its own.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::{
+    net::IpAddr,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
 
 use anyhow::Context;
 use futures::future::BoxFuture;
 use http::{HeaderName, HeaderValue, Response, header::SET_COOKIE, request::Parts};
 use hyper::body::Incoming;
 use moorline_model::routing::{
+    access_log::AccessLog,
     chain::TrafficRules,
     protocol::Protocol,
     retry::{self, Outcome},
@@ -74,6 +78,10 @@ impl Handler for Requests {
     fn handle(&self, exchange: Exchange) -> BoxFuture<'_, Result<(Response<Incoming>, Reply), Refusal>> {
         Box::pin(self.forward(exchange))
     }
+
+    fn access_log(&self) -> Option<(Arc<AccessLog>, IpAddr)> {
+        Some((self.outbound.guards.access_log()?, self.outbound.pod_address))
+    }
 }
 
 impl Requests {
@@ -89,6 +97,7 @@ impl Requests {
         prepare(head, &rules, route, branch);
         let hash = branch.load_balancer.hash(head, outbound.pod_address, fastrand::u64(..));
         let takes_connection = !pool::prefers_http_2(head, *protocol);
+        exchange.in_flight.log(|logged| logged.request = exchange.head.clone());
         if route.retry.retries > 0 {
             exchange.body.keep_for_retries();
         }
@@ -143,7 +152,7 @@ fn prepare(head: &mut Parts, rules: &TrafficRules, route: &Route, branch: &Branc
         message::decline_upgrade(head);
     }
     // An older sidecar at the other end would hand a forged one to its app.
-    message::remove_client_certificate(&mut head.headers);
+    message::remove_every_spelling(&mut head.headers, message::CLIENT_CERTIFICATE);
     head.headers.entry(FORWARDED_PROTOCOL).or_insert(HeaderValue::from_static("http"));
     if !head.headers.contains_key(REQUEST_ID)
         && let Ok(id) = HeaderValue::try_from(random_uuid())
@@ -219,7 +228,7 @@ impl Plan<'_> {
         }
     }
 
-    fn last_tried(&self) -> std::sync::MutexGuard<'_, Option<(Arc<Instance>, usize)>> {
+    fn last_tried(&self) -> MutexGuard<'_, Option<(Arc<Instance>, usize)>> {
         self.last_tried.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -253,6 +262,7 @@ impl Dialer for Plan<'_> {
         let instance = self.outbound.instances.get(candidate);
         let busy = instance.begin_request();
         *self.last_tried() = Some((instance.clone(), among));
+        self.exchange.in_flight.log(|logged| logged.upstream_host = candidate.address());
         let dial = || connect::to_instance(candidate, &self.outbound.identity);
         let lease = instance.pool.lease(&self.exchange.head, self.protocol, dial).await;
         Ok((lease.inspect_err(|_| self.note_health(false))?, busy))
