@@ -31,6 +31,7 @@ use crate::{
     identity,
     layer_seven::{
         detect::{self, Detected, Version},
+        pool::Pool,
         server,
     },
     metrics::{Failure, METRICS, NO_SERVICE, Peer},
@@ -207,14 +208,18 @@ impl Inbound {
     async fn serve_requests(self: &Arc<Self>, caller: Socket, version: Version, source: &str, origin: Origin) {
         let chain = caller.tls().and_then(|tls| tls.peer_certificates()).unwrap_or_default();
         let certificate = moorline_identity::forwarded_client_certificate(&self.identity.borrow().id, chain);
+        let pool = Arc::new(Pool::default());
         let requests = Requests {
             inbound: self.clone(),
             origin,
             source: source.into(),
             certificate: certificate.ok().and_then(|text| text.try_into().ok()),
-            pool: Arc::default(),
+            pool: pool.clone(),
         };
-        server::serve(caller, version, Arc::new(requests), Peer::Caller(source), &self.connections.draining).await;
+        tokio::select! {
+            () = server::serve(caller, version, Arc::new(requests), Peer::Caller(source), &self.connections.draining) => {}
+            never = pool.keep_only_fresh() => match never {},
+        }
     }
 
     fn deny(&self, caller: &Socket, source: &str, cause: &str) {

@@ -6,6 +6,9 @@ use moorline_tests::*;
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 
+/// A sidecar gets the other kinds compiled, as chains and as matching intentions.
+const READ_AS_THEY_ARE: [&str; 2] = ["service-defaults", "jwt-provider"];
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Proxy {
     Envoy,
@@ -82,8 +85,8 @@ fn observe(cases: &Cases, callers: Proxy, callees: Proxy) -> BTreeMap<String, Va
 /// What a sidecar reads of the entries, which the Consul of CI is too old to hold.
 fn replies_of_consul(cases: &Cases) -> BTreeMap<String, Value> {
     let consul = configured_consul(cases);
-    let mut paths = Vec::new();
-    for entry in cases.entries.iter().filter(|entry| text(&entry["Kind"]).ends_with("-defaults")) {
+    let mut paths = vec!["config/proxy-defaults".to_owned()];
+    for entry in cases.entries.iter().filter(|entry| READ_AS_THEY_ARE.contains(&text(&entry["Kind"]))) {
         paths.push(format!("config/{}/{}", text(&entry["Kind"]), text(&entry["Name"])));
     }
     for upstream in cases.callers().into_values().flatten() {

@@ -3,14 +3,16 @@
 
 mod bad_input;
 mod balancing;
+mod jwt;
 mod permissions;
+mod pools;
 mod protocols;
 mod stock_clients;
 
 use std::{
     collections::BTreeMap,
     io::{Read, Write},
-    net::TcpStream,
+    net::{TcpListener, TcpStream},
     sync::{Arc, Mutex},
 };
 
@@ -51,7 +53,12 @@ impl Mesh {
         if consul_is_at_least(1, 16) {
             return self.consul.configure(kind, name, entry);
         }
-        self.replies.lock().unwrap().insert(format!("/config/{kind}/{name}"), entry);
+        let (part, reply) = match kind {
+            // A sidecar reads this one from the list of its kind.
+            "proxy-defaults" => (format!("/config/{kind}"), json!([entry])),
+            _ => (format!("/config/{kind}/{name}"), entry),
+        };
+        self.replies.lock().unwrap().insert(part, reply);
     }
 
     /// Makes this the only intention toward `api`, which is for `web`.
@@ -133,6 +140,19 @@ impl Proxy {
     fn await_metric(&self, line: &str) {
         soon(line, || get(self.metrics_port).is_some_and(|text| text.contains(&format!("moorline_sidecar_{line}\n"))));
     }
+}
+
+/// An app that hands each connection to `serve`. Gives its port.
+fn raw_app(serve: impl Fn(TcpStream) + Clone + Send + 'static) -> u16 {
+    let listener = TcpListener::bind(("127.0.0.1", free_port())).unwrap();
+    let port = listener.local_addr().unwrap().port();
+    std::thread::spawn(move || {
+        for stream in listener.incoming().flatten() {
+            let serve = serve.clone();
+            std::thread::spawn(move || serve(stream));
+        }
+    });
+    port
 }
 
 /// Reads until `end` has come, or the connection has ended.

@@ -1,6 +1,6 @@
 # The sidecar must answer these requests as Envoy does. tests/current/envoy.rs sends them through both, and records
 # Envoy's answers in envoy-answers.json. tests/src/http_app.rs says how a request's headers steer the app.
-apps: {v1: api, v2: api, admin: admin, vault: vault, ledger: ledger}
+apps: {v1: api, v2: api, admin: admin, vault: vault, ledger: ledger, office: office}
 
 entries:
   - {Kind: proxy-defaults, Name: global, Config: {protocol: http}}
@@ -112,6 +112,24 @@ entries:
     Sources:
       - {Name: intruder, Action: deny}
       - {Name: web, Permissions: [{Action: deny, HTTP: {PathExact: /ledger.Books/Erase}}]}
+  # The private key that has signed the tokens below was not kept.
+  - Kind: jwt-provider
+    Name: login
+    Issuer: login
+    Audiences: [shop]
+    Forwarding: {HeaderName: x-case-claims}
+    JSONWebKeySet: {Local: {JWKS: eyJrZXlzIjpbeyJrdHkiOiJSU0EiLCJraWQiOiJvbmUiLCJhbGciOiJSUzI1NiIsIm4iOiJ0Zkk4aC01QS1sdDQxZVltd0R0NnR2QXVGVHJrUU9KWXFGYlZkaHFGT3IxeTc3Rkc1V2VXa0xzZFpmVmlldUVzZlB0SmJRdl82WkkyMVZnM0c0VUVHeTdTalo3MGlDRkdhR3A1MU5KNGtfRGJMTVlERDJvVkNNbWFtTzZIRzYxZnh1dG1uYzBqd1hHUm92Q25fSWswdkprX2JDbU1VRVBKbmQ2dTF1bF9aUV9WUTFVclBnQTVNaGJMWHkwNUlLRVg0d2pSWXVqb1IySGZGX1M1ckVHVHFNaEFRVl9pdEtlai0yc2kzbnNUV1RYSHVZTS1GTklmTVpEclM3VzV0Z1I0a1JvajEyUTlKeHU1cE1kWGlKeUhPMUFOQ1hsNFhvRDl0Z2VQc1lULWhUWXUtYzFGVFlFTjI5VEFOVVlMWXotVkhoeWRSUnpxUXB3TmZLWEJaemI0TlEiLCJlIjoiQVFBQiJ9XX0=}}
+  # The default policy here is allow, so only a rule that denies shows whether a token has counted.
+  - Kind: service-intentions
+    Name: office
+    Sources:
+      - Name: web
+        Permissions:
+          - Action: deny
+            HTTP: {PathPrefix: /admin}
+            JWT: {Providers: [{Name: login, VerifyClaims: [{Path: [user, role], Value: admin}]}]}
+          - {Action: allow, HTTP: {PathPrefix: /user}, JWT: {Providers: [{Name: login}]}}
+          - {Action: deny, HTTP: {PathRegex: '/(admin|user).*'}}
 
 requests:
   - name: a request arrives as it was sent
@@ -204,3 +222,45 @@ requests:
   - {name: a gRPC method is denied, to: ledger, send: POST /ledger.Books/Erase, http_2: true, headers: [[content-type, application/grpc]]}
   - {name: a gRPC caller is denied, from: intruder, to: ledger, send: POST /ledger.Books/Read, http_2: true, headers: [[content-type, application/grpc]]}
   - {name: gRPC finds no instance, to: routed, send: POST /nowhere, http_2: true, headers: [[content-type, application/grpc]]}
+
+  - name: a valid token is hidden and its claims are handed on
+    to: office
+    send: GET /user
+    headers: [[authorization, &valid Bearer eyJhbGciOiJSUzI1NiIsImtpZCI6Im9uZSJ9.eyJpc3MiOiJsb2dpbiIsImF1ZCI6WyJzaG9wIl0sImV4cCI6NDEwMjQ0NDgwMH0.tClK4y6qE0aqLbCwKutQlZTVhYR-NUgMGXeWZqZHwTzOMCFpVk7IeC1_mZN7MmKOuiQKtede9DCClfYmFCd2-UvtuTnSS8rOaTeRO4sVzPtDYMS9h3_SwIIY2wrb7U4Yk8oqVp74Vl7nbyG5EG2k6ML0-A-J_Y5gWtAzTs4CXJr601Jie3YYY7TwpdvjjAmyMVg-E9YWNqU2Kt-A6gWj43C02tBib0EDYrJZnv8D19ZZEAJy_zG1LGacrcWqVLQ38WPoedL8BgoCVOr227MbhD-FD2Ee2piEd7GIaTE0CtQUh2NdlTTX3Dsrro4rR5iioPyZQTGivRWUOT2fkKVJhg], [x-case-claims, forged]]
+  - name: a token lacks the claim
+    to: office
+    send: GET /admin
+    headers: [[authorization, *valid]]
+  - name: a token has the claim
+    to: office
+    send: GET /admin
+    headers: [[authorization, Bearer eyJhbGciOiJSUzI1NiIsImtpZCI6Im9uZSJ9.eyJpc3MiOiJsb2dpbiIsImF1ZCI6WyJzaG9wIl0sImV4cCI6NDEwMjQ0NDgwMCwidXNlciI6eyJyb2xlIjoiYWRtaW4ifX0.YLyjPgLhfJFRZw4NHZgtMBfrFr15HIIvTpQpsKOv11Wq2mATvf8QcEXdkAOjv8l2o4xJ62tSp5VwwUqZ03t7c7mCleT7qkM9ga3JLZqfIEZM-Qj4NVI2N1lZBpglzSSykiuBooAicJte42ngFQDrcPxxCDQObQy8Us_FCcXnVWnLfSm9ZlrrDMLiG-zUuOBIRJBMagX0s0I-yacMCnxAZ9z_fxxdnCXrJIPK7Jlh0t8H2Az-0OHiOnL7gxAJpS_3Ppf-QdvbawvDYFdmmMW-zgz8r8wJcpkmKDCA7YlphqNUhpymlG2Km2gb1PWd7M2i62z4WWOVvoosxjW0VSkLiw]]
+  - name: a token has expired
+    to: office
+    send: GET /user
+    headers: [[authorization, Bearer eyJhbGciOiJSUzI1NiIsImtpZCI6Im9uZSJ9.eyJpc3MiOiJsb2dpbiIsImF1ZCI6WyJzaG9wIl0sImV4cCI6MTAwMDAwMDAwMH0.VhKzjK7zLxuJhsyf70yepQ8z99a9R1pITitrjfHHJI5IXwuSpdOu9iPMoGtHWLGqhvkdLvvkabnS5KjXOn25V-kGRqmT4ENv8RSKdJ76GAz-oN5apVSW83WPfL32a1G0dYGVjKBicBOnO3n079wmaBLI83n-zdZmWtcYNA1IvqQ2xtoZikOIqXoD8ve8ybfxMn1wuYj85i58a1tMfVJo1IdkEbp2MIkbHoy8iWeKzyIwBH79vmzB4Z-O3AenmR8UozVXV8uqBYXU1-DXqPQwCUOT8KmDAlQ1t46mlj9c3089Onfud9Eub6DTPmdhrbKIRXl5DgU8n9NzCjlAPodWIQ]]
+  - name: a token is not valid yet
+    to: office
+    send: GET /user
+    headers: [[authorization, Bearer eyJhbGciOiJSUzI1NiIsImtpZCI6Im9uZSJ9.eyJpc3MiOiJsb2dpbiIsImF1ZCI6WyJzaG9wIl0sImV4cCI6NDEwMjQ0NDgwMCwibmJmIjo0MDAwMDAwMDAwfQ.ED7Mc9EqBAElb7GWlwMrC8GHBmX_-aITgzSM-E6zLvZu7jUoNRoPzeKvfVd4gQwijait2E5I0Y7fZUUhKiv71CK0qeNX8DrU27Bp6clViuIkHhsPLqRz0l1H5_fNCASARR0YyjkpDjj82RzSUMLk0bBHquH6MUF5CtwR1XtPAm_Bu1ju5Y3DDGX_eXRHPT57aWSceTNbv9Rf9ZNdbmlNMZG2sfT_1KuCvdmh9pKNKVz0ICWcuwpzki1Z8u3mVou6fMnyb8voogEv4juYIMkBBuHomDQ4VaFWY4oMpYxpEhocbSnRd7bttJ3ddtKMAAHqPoCoAi6tLAawZ_MEZmv5Xg]]
+  - name: a token is for another audience
+    to: office
+    send: GET /user
+    headers: [[authorization, Bearer eyJhbGciOiJSUzI1NiIsImtpZCI6Im9uZSJ9.eyJpc3MiOiJsb2dpbiIsImF1ZCI6Im90aGVyIiwiZXhwIjo0MTAyNDQ0ODAwfQ.AQd9kwaUN_XoEykaR1siaSvMYGmi_P-65NUvcBQ71ZmkbXw6sbY1J99QYL_LswIhf_hoNZBuv8ZXVwfaCIHBH05OpKag2NZrFVCMOsf_PujNDzbVC-oN1buR7-7PUcscq8QCji3i73PlNtrEJiNauQW9gkiMDmouO4fsGDfzrUtolP2BKiUjcpiuEnCcHivw-WPZWNRozh-s0FOY3g-1hWd_3QHwuEYJzlahEzAlbJwMj_mIuvPoAbtDYkw-5OyIbq-8X1-eiiycnxSHfOmavPi4L5-c6sO-Ix6JG4YFYwr8WpAl3pYnLi0xpOmBPEaGLMbxpIsnhGOf053RI-zBew]]
+  - name: a token is of another issuer
+    to: office
+    send: GET /user
+    headers: [[authorization, Bearer eyJhbGciOiJSUzI1NiIsImtpZCI6Im9uZSJ9.eyJpc3MiOiJvdGhlciIsImF1ZCI6WyJzaG9wIl0sImV4cCI6NDEwMjQ0NDgwMH0.SV43O7Ga8_tAQR4LqyUe-6FdOAaxvBP0WQbS2MM6qH1i56IU9VBKh6XsiZdlhk1aKtEaR2bDemobuoFKiu57wlNG3lhchpJZ1BZZfqoRf5WA5tLoC03EdEs71anwsTaoejJB4DBEuecJ5e9CoW8hBbVCFE_2pWJMCySsTdORidJGjXkmOMcVUK4mTN2UXCIftyDbJbb2A1rmcoDVvNy9tEAn6HA_d1A99i7D8aoLn0lgNh_raTL18ViE4_luPtmrmMI3QK49B_OA5d8zXi0CSWKTAv6u9p2kF6bl5XLDwM7CNlsuZT3qmXts5AK7Px66J9f6ZXgGJb1HSaElR6_WWg]]
+  - name: a token names another key
+    to: office
+    send: GET /user
+    headers: [[authorization, Bearer eyJhbGciOiJSUzI1NiIsImtpZCI6InR3byJ9.eyJpc3MiOiJsb2dpbiIsImF1ZCI6WyJzaG9wIl0sImV4cCI6NDEwMjQ0NDgwMH0.ZutTwiXmCtGXUtunYjKO5ys1CgKhNuGONYcdrSXEUK2AC6IjPF5A-pn34pRdPWW_x4I64kQOcZo3jwzdnrVeliN8akYQzPZZySnYHGmvj-SsQUn1Ne1JD3HlUn2iOr6ra4VF6CDT26Jto7ZIH5fppN7p7rLI0YzcIzhaad_wjO79RGdxDUeNuP7fBnscuoVi4HcErDxmm6KZJipStPDeQbTHbJLiM3Afb3Em9Lb7hYxUmQCr7aUNtaLwl8yjzZs2FDxKBm7WGFkbGMZ_sMkO79YlUKbiqeUHLcM6UHJBcNLajokMdXV2SXrrICXdqKqXrX1PSph-nHOLjkxn8cdhnA]]
+  - name: a token has the signature of another
+    to: office
+    send: GET /admin
+    headers: [[authorization, Bearer eyJhbGciOiJSUzI1NiIsImtpZCI6Im9uZSJ9.eyJpc3MiOiJsb2dpbiIsImF1ZCI6WyJzaG9wIl0sImV4cCI6NDEwMjQ0NDgwMCwidXNlciI6eyJyb2xlIjoiYWRtaW4ifX0.tClK4y6qE0aqLbCwKutQlZTVhYR-NUgMGXeWZqZHwTzOMCFpVk7IeC1_mZN7MmKOuiQKtede9DCClfYmFCd2-UvtuTnSS8rOaTeRO4sVzPtDYMS9h3_SwIIY2wrb7U4Yk8oqVp74Vl7nbyG5EG2k6ML0-A-J_Y5gWtAzTs4CXJr601Jie3YYY7TwpdvjjAmyMVg-E9YWNqU2Kt-A6gWj43C02tBib0EDYrJZnv8D19ZZEAJy_zG1LGacrcWqVLQ38WPoedL8BgoCVOr227MbhD-FD2Ee2piEd7GIaTE0CtQUh2NdlTTX3Dsrro4rR5iioPyZQTGivRWUOT2fkKVJhg]]
+  - name: a bad token passes where none is needed
+    to: office
+    send: GET /open
+    headers: [[authorization, Bearer nonsense], [x-case-claims, forged]]
+  - {name: without a token the default decides and not the next permission, to: office, send: GET /user}

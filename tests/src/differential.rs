@@ -11,7 +11,8 @@ use crate::{
 };
 
 /// A proxy adds or changes these, and an app may depend on them. So it may on the headers that start with `x-case`.
-const COMPARED_HEADERS: [&str; 4] = ["x-forwarded-proto", "x-envoy-original-path", "traceparent", "keep-alive"];
+const COMPARED_HEADERS: [&str; 5] =
+    ["authorization", "x-forwarded-proto", "x-envoy-original-path", "traceparent", "keep-alive"];
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -140,23 +140,30 @@ impl HttpMatch {
 
     /// Judges `request` as if it had this path.
     pub(super) fn holds_with_path(&self, request: &Parts, path: &str) -> bool {
-        self.holds_but_for_headers(request, path) && self.headers.iter().all(|header| header.holds(request))
+        self.has_method(|method| method == request.method.as_str())
+            && self.has_target(request, path)
+            && self.headers.iter().all(|header| header.holds(request))
     }
 
-    /// Whether this holds for any way in which an app may read a repeated header: as one of its lines, or as all joined.
+    /// Whether this holds for any way in which an app may read the request: a method or a host in another case, and a
+    /// repeated header as one of its lines or as all joined.
     pub(super) fn may_hold(&self, request: &Parts, path: &str) -> bool {
-        self.holds_but_for_headers(request, path) && self.headers.iter().all(|header| header.may_hold(request))
+        self.has_method(|method| method.eq_ignore_ascii_case(request.method.as_str()))
+            && self.has_target(request, path)
+            && self.headers.iter().all(|header| header.may_hold(request))
     }
 
-    fn holds_but_for_headers(&self, request: &Parts, path: &str) -> bool {
+    fn has_method(&self, is_the_requests: impl Fn(&str) -> bool) -> bool {
+        self.methods.is_empty() || self.methods.iter().any(|method| is_the_requests(method))
+    }
+
+    fn has_target(&self, request: &Parts, path: &str) -> bool {
         let has_parameter = |(name, test): &(String, Test)| {
             query_parameter(request, name).is_some_and(|value| test.passes(value.as_bytes()))
         };
         // A CONNECT has no path, and goes where a request for the root would.
         let path = if path.starts_with('/') { path } else { "/" };
-        self.path.as_ref().is_none_or(|test| test.passes(path.as_bytes()))
-            && (self.methods.is_empty() || self.methods.iter().any(|method| method == request.method.as_str()))
-            && self.query.iter().all(has_parameter)
+        self.path.as_ref().is_none_or(|test| test.passes(path.as_bytes())) && self.query.iter().all(has_parameter)
     }
 
     pub(super) fn holds_always(&self) -> bool {
@@ -248,7 +255,8 @@ impl Field {
         let text = match self {
             Self::Header(name) => return of_header(name.clone()),
             Self::Authority => match request.uri.authority() {
-                Some(authority) => authority.as_str(),
+                // A user's name may stand before the host.
+                Some(authority) => authority.as_str().rsplit('@').next().unwrap_or_default(),
                 None => return of_header(HOST),
             },
             Self::Method => request.method.as_str(),
@@ -278,11 +286,14 @@ impl HeaderMatch {
 
     fn may_hold(&self, request: &Parts) -> bool {
         let lines = self.field.lines(request);
-        if lines.len() < 2 {
+        if lines.is_empty() {
             return self.holds(request);
         }
         let holds_for = |value: &[u8]| self.test.passes(value) != self.is_inverted;
-        lines.iter().any(|line| holds_for(line)) || holds_for(&lines.join(&b','))
+        let joined = lines.join(&b',');
+        lines.iter().any(|line| holds_for(line))
+            || (lines.len() > 1 && holds_for(&joined))
+            || (self.field == Field::Authority && holds_for(&joined.to_ascii_lowercase()))
     }
 }
 

@@ -86,6 +86,7 @@ pub enum Denial {
     ByDefault,
     ByPermission,
     NoPermissionMatches,
+    AmbiguousPath,
     NoValidToken,
     NoKeys,
     /// The intention judges requests, and this call is not read as HTTP.
@@ -100,6 +101,9 @@ impl Denial {
             Self::ByDefault => "no intention allows it",
             Self::ByPermission => "a permission of its intention denies it",
             Self::NoPermissionMatches => "no permission of its intention allows it",
+            Self::AmbiguousPath => {
+                "its path hides a `..`, so the permissions of its intention cannot tell where it leads"
+            }
             Self::NoValidToken => "its intention asks for a valid JWT with certain claims",
             Self::NoKeys => "its intention asks for a JWT of a provider whose keys this sidecar has not got",
             Self::NeedsLayerSeven => {
@@ -143,9 +147,10 @@ impl Policy {
             verdict => verdict?,
         }
 
-        // Apps differ in what they make of `//admin` or `/public/..%2Fadmin`, and a deny must hold for all of them.
-        if path.contains("//") || path.contains(['%', ';']) {
-            match intention.verdict(request, &path::lenient_reading(path), tokens) {
+        // Apps differ in what they make of `//admin` or `/admin%2Fusers`, and a deny must hold for all of them.
+        if !intention.permissions.is_empty() && (path.contains("//") || path.contains(['%', ';'])) {
+            let lenient = path::lenient_reading(path).ok_or(Denial::AmbiguousPath)?;
+            match intention.verdict(request, &lenient, tokens) {
                 Err(Denial::NoPermissionMatches | Denial::NoValidToken) => {}
                 verdict => verdict?,
             }
@@ -179,28 +184,33 @@ impl Policy {
 }
 
 impl Intention {
-    /// The first permission that matches decides. One that allows does so only if the entry's own JWT rule holds too.
+    /// The first permission whose conditions match decides, if its JWT rule holds. One that allows also needs the entry's own.
     fn verdict(&self, request: &Parts, path: &str, tokens: &Tokens) -> Result<(), Denial> {
         if self.permissions.is_empty() {
-            return if self.action == "allow" { self.check_token(tokens) } else { Err(Denial::ByIntention) };
+            return if self.action == "allow" { self.check_own_rule(tokens) } else { Err(Denial::ByIntention) };
         }
         for permission in &self.permissions {
             let Permission::Checkable { allows, conditions, jwt } = permission else { return Err(Denial::Uncheckable) };
             let matches =
                 if *allows { conditions.holds_with_path(request, path) } else { conditions.may_hold(request, path) };
-            if matches && jwt.holds(tokens).ok_or(Denial::NoKeys)? {
-                return if *allows { self.check_token(tokens) } else { Err(Denial::ByPermission) };
+            if matches {
+                check_token(jwt, tokens)?;
+                return if *allows { self.check_own_rule(tokens) } else { Err(Denial::ByPermission) };
             }
         }
         Err(Denial::NoPermissionMatches)
     }
 
-    fn check_token(&self, tokens: &Tokens) -> Result<(), Denial> {
-        match self.jwt.as_ref().map_or(Some(true), |rule| rule.holds(tokens)) {
-            Some(true) => Ok(()),
-            Some(false) => Err(Denial::NoValidToken),
-            None => Err(Denial::NoKeys),
-        }
+    fn check_own_rule(&self, tokens: &Tokens) -> Result<(), Denial> {
+        self.jwt.as_ref().map_or(Ok(()), |rule| check_token(rule, tokens))
+    }
+}
+
+fn check_token(rule: &JwtRule, tokens: &Tokens) -> Result<(), Denial> {
+    match rule.holds(tokens) {
+        Some(true) => Ok(()),
+        Some(false) => Err(Denial::NoValidToken),
+        None => Err(Denial::NoKeys),
     }
 }
 

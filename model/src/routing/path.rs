@@ -98,11 +98,15 @@ impl Normalization {
     }
 }
 
-/// The path as the most lenient apps read it: wholly decoded, without `;parameters`, and with slashes merged.
-pub(super) fn lenient_reading(path: &str) -> String {
+/// A normalised path as the most lenient apps read it: wholly decoded, without `;parameters`, and with slashes merged.
+/// This gives `None` if that brings out a `..`, as apps differ in where that leads.
+pub(super) fn lenient_reading(path: &str) -> Option<String> {
     let decoded = percent_decode_str(path).decode_utf8_lossy();
-    let segments = decoded.split(['/', '\\']).map(|segment| segment.split(';').next().unwrap_or_default());
-    resolve_segments(&segments.collect::<Vec<_>>().join("/"), true)
+    let mut segments = Vec::new();
+    for segment in decoded.split(['/', '\\']) {
+        segments.push(segment.split(';').next().unwrap_or_default());
+    }
+    if segments.contains(&"..") { None } else { Some(resolve_segments(&segments.join("/"), true)) }
 }
 
 /// `uri` with another path, or `None` if that is not a valid one.

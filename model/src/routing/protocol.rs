@@ -1,5 +1,8 @@
 //! The protocol that Consul has for a service, and the one that a connection really speaks.
 
+use http::Uri;
+use percent_encoding::{AsciiSet, percent_encode};
+
 /// Every HTTP/2 connection without TLS opens with these bytes.
 const HTTP_2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 /// No method that is in use is half this long.
@@ -91,7 +94,7 @@ impl Opening {
         // Servers skip empty lines before a request.
         let blank = bytes.iter().take_while(|byte| matches!(byte, b'\r' | b'\n')).count();
         let line = &bytes[blank..];
-        let method = line.iter().take_while(|byte| byte.is_ascii_alphabetic() || matches!(byte, b'-' | b'_')).count();
+        let method = line.iter().take_while(|byte| byte.is_ascii_uppercase() || matches!(byte, b'-' | b'_')).count();
         let is_long = bytes.len() > LONG_LINE;
         match line.get(method) {
             _ if method > MAX_METHOD => return Some(Self::Other),
@@ -110,6 +113,21 @@ impl Opening {
     }
 }
 
+/// `bytes` with the characters escaped that clients leave in a URL although they must not, as in `?q={"a":1}`. This gives
+/// `None` unless `bytes` start with a request line that cannot be read without that.
+pub fn with_escaped_url(bytes: &[u8]) -> Option<Vec<u8>> {
+    const NOT_IN_URLS: &AsciiSet = &AsciiSet::EMPTY.add(b'"').add(b'<').add(b'>').add(b'`');
+    let (line, rest) = bytes.split_at(bytes.iter().position(|byte| *byte == b'\n')?);
+    if !line.iter().any(|byte| matches!(byte, b'"' | b'<' | b'>' | b'`' | 0x80..)) {
+        return None;
+    }
+    let url = line.split(|byte| *byte == b' ').nth(1)?;
+    if Opening::of(bytes) != Some(Opening::Http1) || Uri::try_from(url).is_ok() {
+        return None;
+    }
+    Some([percent_encode(line, NOT_IN_URLS).to_string().as_bytes(), rest].concat())
+}
+
 /// Whether a server's first bytes are the SETTINGS frame, which an HTTP/2 server may send before it is spoken to.
 pub fn is_http_2_settings(bytes: &[u8]) -> bool {
     // The frame's header has three bytes of length, the type 4, no flags, and the stream 0.
@@ -125,7 +143,9 @@ mod tests {
         for request in ["GET / HTTP/1.1\r\n", "\r\nM-SEARCH * HTTP/1.1\r\nHost", "GET /a b HTTP/1.0\n"] {
             assert_eq!(Opening::of(request.as_bytes()), Some(Opening::Http1), "{request}");
         }
-        for other in ["\x16\x03\x01", "GET key\r\n", "OPTIONS * RTSP/1.0\r\n", "*1\r\n", "PING\r\n", "SSH-2.0-x"] {
+        for other in
+            ["\x16\x03\x01", "GET key\r\n", "OPTIONS * RTSP/1.0\r\n", "*1\r\n", "PING\r\n", "SSH-2.0-x", "ruok"]
+        {
             assert_eq!(Opening::of(other.as_bytes()), Some(Opening::Other), "{other}");
         }
         assert_eq!(Opening::of(HTTP_2_PREFACE), Some(Opening::Http2));
@@ -142,6 +162,6 @@ mod tests {
     fn a_line_without_end_is_judged_in_time() {
         let endless = |start: &str, rest: &str| Opening::of(format!("{start}{}", rest.repeat(LONG_LINE)).as_bytes());
         assert_eq!(endless("GET /", "a"), Some(Opening::Http1));
-        assert_eq!([endless("SET k", "a"), endless("a", "a"), endless("\n", "\n")], [Some(Opening::Other); 3]);
+        assert_eq!([endless("SET k", "a"), endless("A", "A"), endless("\n", "\n")], [Some(Opening::Other); 3]);
     }
 }

@@ -9,6 +9,7 @@ mod network;
 mod parity;
 mod preflight;
 mod robustness;
+mod traffic_rules;
 
 use moorline_model::{
     checks::assess::{self, Assessment},

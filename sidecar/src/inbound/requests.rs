@@ -17,9 +17,8 @@ use tokio::sync::watch;
 
 use super::{Inbound, Origin, jwt};
 use crate::layer_seven::{
-    client::SendError,
     message::{self, CLIENT_CERTIFICATE},
-    pool::{Lease, MAX_REPEATS, Pool},
+    pool::{Lease, Pool},
     refusal::{Reason, Refusal},
     server::{Exchange, Handler, Reply},
     watchdog::Watchdog,
@@ -117,7 +116,7 @@ impl Requests {
             let mut lease = lease.map_err(|error| Refusal::unreachable(&error))?;
             match lease.send(exchange).await {
                 Ok(response) => return Ok((response, lease)),
-                Err(SendError::NotTaken(_)) if repeats < MAX_REPEATS && exchange.body.rewind() => repeats += 1,
+                Err(error) if error.is_repeated_after(repeats) && exchange.body.rewind() => repeats += 1,
                 Err(error) => return Err(error.into_refusal("the app")),
             }
         }

@@ -44,6 +44,10 @@ impl State {
         self.has_half_closed
     }
 
+    pub fn can_pass_on_half_close(&self) -> bool {
+        self.upstream.is_some()
+    }
+
     pub fn note_half_close(&mut self) {
         self.has_half_closed = true;
         if let Some(upstream) = &self.upstream {

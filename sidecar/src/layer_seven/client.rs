@@ -5,13 +5,13 @@ use std::{
     future::poll_fn,
     pin::Pin,
     sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
-    task::{Context, Waker},
+    task::{Context, Poll, Waker},
 };
 
 use anyhow::Context as _;
 use http::{Request, Response, request::Parts};
 use hyper::{
-    body::Incoming,
+    body::{Body, Incoming},
     client::conn::{TrySendError, http1, http2},
 };
 use hyper_util::rt::{TokioExecutor, TokioIo};
@@ -25,6 +25,8 @@ use super::{
 };
 use crate::net::{connections::HANDSHAKE_TIMEOUT, socket::Socket};
 
+const MAX_REPEATS: u32 = 3;
+
 pub(super) struct Http1 {
     pub sender: http1::SendRequest<Upload>,
     pub half_close: Arc<HalfClose>,
@@ -37,7 +39,11 @@ pub(super) struct Http2 {
     pub sender: http2::SendRequest<Upload>,
     /// Each request holds one clone of this.
     pub streams: Arc<()>,
+    /// Only this knows the server's settings. Its task takes it out when it has ended.
+    connection: Arc<Mutex<Option<Http2Connection>>>,
 }
+
+type Http2Connection = http2::Connection<TokioIo<SharedSocket>, Upload, TokioExecutor>;
 
 /// Has an HTTP/1 connection close its sending half, once its present request is written.
 #[derive(Default)]
@@ -55,6 +61,8 @@ struct HalfCloseState {
 pub enum SendError {
     /// The server has not taken the request, so it is safe to send it again.
     NotTaken(hyper::Error),
+    /// The server has closed an idle connection just as a request was sent that changes nothing.
+    ClosedAsIdle(hyper::Error),
     /// The server may have acted on the request.
     Reset(hyper::Error),
     CallerBrokeOff,
@@ -67,6 +75,7 @@ impl Http1 {
         let (sender, mut connection) = http1::Builder::new()
             .preserve_header_case(true)
             .allow_obsolete_multiline_headers_in_responses(true)
+            .ignore_invalid_headers_in_responses(true)
             .allow_spaces_after_header_name_in_responses(true)
             .max_headers(MAX_HEADERS)
             .max_buf_size(MAX_HEAD_BYTES)
@@ -92,7 +101,7 @@ impl Http1 {
     pub fn send(&mut self, head: &Parts, body: &RequestBody) -> impl Future<Output = Sent> + use<> {
         let mut upload = body.upload();
         self.half_close.state().request_being_sent = Arc::downgrade(upload.is_sending.insert(Arc::new(())));
-        self.sender.try_send_request(Request::from_parts(message::as_http_1(head), upload))
+        self.sender.try_send_request(Request::from_parts(message::as_http_1(head, !upload.is_end_stream()), upload))
     }
 }
 
@@ -110,12 +119,24 @@ impl Http2 {
             .max_send_buf_size(SEND_BUFFER)
             .handshake(TokioIo::new(socket))
             .await?;
-        tokio::spawn(connection);
+        let connection = Arc::new(Mutex::new(Some(connection)));
+        let of_task = connection.clone();
+        tokio::spawn(poll_fn(move |context| {
+            let mut open = of_task.lock().unwrap_or_else(PoisonError::into_inner);
+            open.take_if(|connection| Pin::new(connection).poll(context).is_ready());
+            if open.is_some() { Poll::Pending } else { Poll::Ready(()) }
+        }));
 
         let first_byte = timeout(HANDSHAKE_TIMEOUT, first_byte).await.context("it does not answer in HTTP/2")?;
         // A server opens with its SETTINGS, a frame whose length starts with a zero.
         let is_http_2 = first_byte.ok().context("it has closed the connection")? == 0;
-        Ok(is_http_2.then(|| Self { sender, streams: Arc::new(()) }))
+        Ok(is_http_2.then(|| Self { sender, streams: Arc::new(()), connection }))
+    }
+
+    /// How many streams the server takes at once.
+    pub fn servers_limit(&self) -> usize {
+        let connection = self.connection.lock().unwrap_or_else(PoisonError::into_inner);
+        connection.as_ref().map_or(0, Http2Connection::current_max_send_streams)
     }
 
     pub fn send(&mut self, head: &Parts, body: &RequestBody) -> impl Future<Output = Sent> + use<> {
@@ -160,9 +181,7 @@ impl HalfClose {
 }
 
 impl SendError {
-    /// `may_repeat` says that the request does no harm when it arrives twice, and that its connection had been idle. The
-    /// server may have closed that connection just as the request was sent.
-    pub(super) fn of(error: TrySendError<Request<Upload>>, body: &RequestBody, may_repeat: bool) -> Self {
+    pub(super) fn of(error: TrySendError<Request<Upload>>, body: &RequestBody, may_be_closed_as_idle: bool) -> Self {
         let is_unsent = error.message().is_some();
         let error = error.into_error();
         // After a GOAWAY, h2 gives its error only to the streams that the server has not taken.
@@ -171,10 +190,22 @@ impl SendError {
         });
         if body.has_failed() {
             Self::CallerBrokeOff
-        } else if is_unsent || is_refused || (may_repeat && !error.is_parse()) {
+        } else if is_unsent || is_refused {
             Self::NotTaken(error)
+        } else if may_be_closed_as_idle && !error.is_parse() {
+            Self::ClosedAsIdle(error)
         } else {
             Self::Reset(error)
+        }
+    }
+
+    /// Whether the request is sent again whatever its route says, if that has happened `repeats` times already.
+    pub fn is_repeated_after(&self, repeats: u32) -> bool {
+        match self {
+            Self::NotTaken(_) => repeats < MAX_REPEATS,
+            // The request may instead have crashed the server, so it gets only one more chance to.
+            Self::ClosedAsIdle(_) => repeats == 0,
+            Self::Reset(_) | Self::CallerBrokeOff => false,
         }
     }
 
@@ -182,7 +213,7 @@ impl SendError {
     pub fn into_refusal(self, server: &str) -> Refusal {
         match self {
             Self::CallerBrokeOff => Refusal::new(Reason::BadRequest, "its body is incomplete or wrongly framed"),
-            Self::NotTaken(error) | Self::Reset(error) => {
+            Self::NotTaken(error) | Self::ClosedAsIdle(error) | Self::Reset(error) => {
                 Refusal::new(Reason::Reset, format!("{server} gave no answer: {:#}", anyhow::Error::new(error)))
             }
         }

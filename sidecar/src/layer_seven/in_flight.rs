@@ -7,6 +7,7 @@ use std::sync::{
 
 use http::{HeaderMap, StatusCode, request::Parts};
 use tokio::{sync::SetOnce, time::Instant};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{access_log::Logged, caller::Caller, message, refusal::Refusal};
 use crate::metrics::{Peer, RequestOutcome};
@@ -22,7 +23,7 @@ static ROOM_TAKEN: AtomicUsize = AtomicUsize::new(0);
 
 pub struct InFlight {
     pub(super) caller: Arc<Caller>,
-    pub(super) request_has_ended: SetOnce<()>,
+    pub(super) request_has_ended: Arc<SetOnce<()>>,
     started: Instant,
     /// This is `None` for a request that has found no room.
     room: Option<usize>,
@@ -33,6 +34,8 @@ struct State {
     last_activity: Instant,
     outcome: RequestOutcome,
     logged: Option<Box<Logged>>,
+    is_cut: bool,
+    task: Option<AbortOnDropHandle<()>>,
 }
 
 impl InFlight {
@@ -47,13 +50,15 @@ impl InFlight {
         let started = Instant::now();
         Arc::new(Self {
             caller: caller.clone(),
-            request_has_ended: SetOnce::new(),
+            request_has_ended: Arc::default(),
             started,
             room: taken.is_ok().then_some(cost),
             state: Mutex::new(State {
                 last_activity: started,
                 outcome: RequestOutcome::default(),
                 logged: logged.map(Box::new),
+                is_cut: false,
+                task: None,
             }),
         })
     }
@@ -81,6 +86,21 @@ impl InFlight {
     pub(super) fn note_refusal(&self, refusal: &Refusal) {
         refusal.report(self.caller.meter.peer());
         self.log(|logged| logged.refusal = Some(refusal.reason.name()));
+    }
+
+    /// Has nothing more of either body passed on.
+    pub(super) fn cut(&self, refusal: &Refusal) {
+        self.note_refusal(refusal);
+        self.state().is_cut = true;
+    }
+
+    pub(super) fn is_cut(&self) -> bool {
+        self.state().is_cut
+    }
+
+    /// Runs `task` until the request has ended.
+    pub(super) fn run_beside(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.state().task = Some(AbortOnDropHandle::new(tokio::spawn(task)));
     }
 
     pub fn note_target(&self, name: &str) {

@@ -52,6 +52,11 @@ pub(super) fn accept_request(head: &mut Parts) -> Result<(), Refusal> {
     if head.method == Method::CONNECT && head.version == Version::HTTP_2 {
         return Err(Refusal::new(Reason::Unsupported, "CONNECT is carried only over HTTP/1.1"));
     }
+    // `GET secret.txt` would be judged as a request for the root of a host, and served by some apps as one for a file.
+    let is_bare_host = head.uri.scheme().is_none() && head.uri.authority().is_some();
+    if (is_bare_host && head.method != Method::CONNECT) || (head.uri.path() == "*" && head.method != Method::OPTIONS) {
+        return Err(Refusal::new(Reason::BadRequest, "its path does not start with a slash"));
+    }
     if head.version != Version::HTTP_2 {
         // A URI's own host goes before the header.
         if let Some(host) = host_of(&head.uri) {
@@ -68,7 +73,12 @@ pub(super) fn accept_request(head: &mut Parts) -> Result<(), Refusal> {
             offer.extend(head.headers.get_all(&name).iter().map(|line| (name.clone(), line.clone())));
         }
     }
+    let asks_to_close = items(&head.headers, CONNECTION).iter().any(|item| item == "close");
     remove_hop_by_hop(&mut head.headers);
+    // An app that serves one connection at a time counts on this.
+    if asks_to_close {
+        head.headers.insert(CONNECTION, HeaderValue::from_static("close"));
+    }
     if !offer.is_empty() {
         head.headers.extend(offer);
         let listed = if head.headers.contains_key(HTTP_2_SETTINGS) { "Upgrade, HTTP2-Settings" } else { "Upgrade" };
@@ -115,12 +125,16 @@ pub fn remove_every_spelling(headers: &mut HeaderMap, wanted: &str) {
     }
 }
 
-pub(super) fn as_http_1(head: &Parts) -> Parts {
+pub(super) fn as_http_1(head: &Parts, has_body: bool) -> Parts {
     let mut head = head.clone();
     if head.version != Version::HTTP_2 {
         return head;
     }
     head.version = Version::HTTP_11;
+    // Without this hyper would take a GET for one without a body.
+    if has_body && !head.headers.contains_key(CONTENT_LENGTH) {
+        head.headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+    }
     if let Some(host) = host_of(&head.uri) {
         head.headers.insert(HOST, host);
     }
@@ -153,7 +167,7 @@ pub(super) fn opens_tunnel(method: &Method, status: StatusCode) -> bool {
     status == StatusCode::SWITCHING_PROTOCOLS || (method == Method::CONNECT && status.is_success())
 }
 
-pub(super) fn accept_response(head: &mut http::response::Parts) {
+pub(super) fn accept_response(head: &mut http::response::Parts, callers_version: Version) {
     // hyper answers in the caller's own version, if that is another.
     let version = std::mem::replace(&mut head.version, Version::HTTP_11);
     if head.status == StatusCode::SWITCHING_PROTOCOLS {
@@ -161,9 +175,16 @@ pub(super) fn accept_response(head: &mut http::response::Parts) {
     }
     let options = items(&head.headers, CONNECTION);
     let says = |option: &str| options.iter().any(|item| item == option);
+    let required_upgrade = head.headers.get(UPGRADE).filter(|_| head.status == StatusCode::UPGRADE_REQUIRED).cloned();
     remove_hop_by_hop(&mut head.headers);
+    head.headers.extend(required_upgrade.map(|protocol| (UPGRADE, protocol)));
+    if items(&head.headers, TRANSFER_ENCODING) == ["identity"] {
+        head.headers.remove(TRANSFER_ENCODING);
+    }
     // A simple client of a server that always closes reads until it does.
     if says("close") || (version == Version::HTTP_10 && !says("keep-alive")) {
+        // To an HTTP/1.1 response hyper would add the `keep-alive` for which an HTTP/1.0 caller has asked.
+        head.version = callers_version.min(Version::HTTP_11);
         head.headers.insert(CONNECTION, HeaderValue::from_static("close"));
     }
 }

@@ -1,6 +1,7 @@
 //! The open connections to one server.
 
 use std::{
+    convert::Infallible,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
@@ -9,7 +10,7 @@ use anyhow::bail;
 use http::{Response, Version, request::Parts};
 use hyper::body::Incoming;
 use moorline_model::routing::protocol::Protocol;
-use tokio::time::Instant;
+use tokio::{sync::Notify, time::Instant};
 
 use super::{
     CONNECTION_WINDOW, STREAM_WINDOW,
@@ -20,13 +21,13 @@ use super::{
 };
 use crate::net::{memory_guard::GUARD, socket::Socket};
 
-/// How often a request that the server has not taken is sent again, whatever its route says.
-pub const MAX_REPEATS: u32 = 3;
 /// With no more streams than this, those whose receivers stall cannot fill the connection's window and hold up the rest.
 const MAX_STREAMS: usize = (CONNECTION_WINDOW / STREAM_WINDOW) as usize - 1;
-/// Servers close idle connections after two seconds and more. A request that must not arrive twice cannot be repeated if
+/// Servers close idle connections after two seconds and more. A request that changes something cannot be repeated if
 /// it meets that close, so it takes only a connection that is fresher than this.
 const FRESH: Duration = Duration::from_secs(1);
+/// A close that was on its way when a request was sent arrives within this time.
+const ROUND_TRIP: Duration = Duration::from_millis(250);
 /// A server that has answered HTTP/2 with HTTP/1 is not asked again for this long.
 const WITHOUT_HTTP_2: Duration = Duration::from_secs(60);
 
@@ -35,6 +36,7 @@ pub struct Pool {
     state: Mutex<State>,
     /// Requests that come together wait for one new HTTP/2 connection.
     opening_http_2: tokio::sync::Mutex<()>,
+    has_idle: Notify,
 }
 
 #[derive(Default)]
@@ -52,6 +54,7 @@ pub struct Lease {
     /// This is `None` only once the lease has ended.
     connection: Option<Connection>,
     was_idle: bool,
+    is_reusable: bool,
     caller: Option<Arc<Caller>>,
 }
 
@@ -81,8 +84,13 @@ impl Pool {
     where
         F: Future<Output = anyhow::Result<Socket>>,
     {
-        let lease =
-            |connection, was_idle| Lease { pool: self.clone(), connection: Some(connection), was_idle, caller: None };
+        let lease = |connection, was_idle| Lease {
+            pool: self.clone(),
+            connection: Some(connection),
+            was_idle,
+            is_reusable: false,
+            caller: None,
+        };
         if prefers_http_2(head, protocol) && !self.lacks_http_2() {
             let found = match self.multiplexed() {
                 Some(open) => Some(open),
@@ -93,7 +101,7 @@ impl Pool {
                 return Ok(lease(Connection::Http2(connection), false));
             }
         }
-        if let Some(connection) = self.take_idle(head.method.is_idempotent()) {
+        if let Some(connection) = self.take_idle(head.method.is_safe()) {
             return Ok(lease(Connection::Http1(connection), true));
         }
         let open = async { Http1::open(dial().await?).await };
@@ -107,7 +115,8 @@ impl Pool {
     fn multiplexed(&self) -> Option<Http2> {
         let mut state = self.state();
         state.multiplexed.retain(|(connection, _)| !connection.sender.is_closed());
-        let has_room = |connection: &Http2| Arc::strong_count(&connection.streams) <= MAX_STREAMS;
+        let has_room =
+            |connection: &Http2| Arc::strong_count(&connection.streams) <= MAX_STREAMS.min(connection.servers_limit());
         let (connection, last_used) = state.multiplexed.iter_mut().find(|(connection, _)| has_room(connection))?;
         *last_used = Instant::now();
         Some(connection.clone())
@@ -166,16 +175,30 @@ impl Pool {
             return;
         }
         if connection.sender.is_ready() {
-            self.state().idle.push((connection, Instant::now()));
-            return;
+            return self.keep(connection);
         }
         // The request may still be on its way, or the connection's task has yet to see the end of the response.
         let pool = self.clone();
         tokio::spawn(async move {
             if connection.sender.ready().await.is_ok() {
-                pool.state().idle.push((connection, Instant::now()));
+                pool.keep(connection);
             }
         });
+    }
+
+    fn keep(&self, connection: Http1) {
+        self.state().idle.push((connection, Instant::now()));
+        self.has_idle.notify_one();
+    }
+
+    /// Closes each HTTP/1 connection once it is no longer fresh. To the app a new one costs little, and an idle one can take
+    /// up one of its few workers.
+    pub async fn keep_only_fresh(&self) -> Infallible {
+        loop {
+            self.has_idle.notified().await;
+            tokio::time::sleep(FRESH).await;
+            self.state().idle.retain(|(_, since)| since.elapsed() < FRESH);
+        }
     }
 
     /// Closes the connections that no request has taken for `patience`, and says whether any is left.
@@ -191,6 +214,7 @@ impl Pool {
 impl Lease {
     pub async fn send(&mut self, exchange: &Exchange) -> Result<Response<Incoming>, SendError> {
         let Exchange { head, body, in_flight } = exchange;
+        let began = Instant::now();
         let sent = match &mut self.connection {
             Some(Connection::Http1(connection)) => {
                 let sending = connection.send(head, body);
@@ -201,7 +225,15 @@ impl Lease {
             Some(Connection::Http2(connection)) => connection.send(head, body).await,
             None => return Err(SendError::CallerBrokeOff),
         };
-        sent.map_err(|error| SendError::of(error, body, self.was_idle && head.method.is_idempotent()))
+        // hyper would speak HTTP/1.0 from now on, in which a body of unknown length is lost.
+        self.is_reusable = sent.as_ref().is_ok_and(|response| response.version() != Version::HTTP_10);
+        sent.map_err(|error| {
+            if self.was_idle {
+                // The others have been idle for even longer.
+                self.pool.state().idle.clear();
+            }
+            SendError::of(error, body, self.was_idle && head.method.is_safe() && began.elapsed() < ROUND_TRIP)
+        })
     }
 
     /// The socket of a connection whose server has agreed to an upgrade.
@@ -223,7 +255,9 @@ impl Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         self.stop_following_caller();
-        if let Some(Connection::Http1(connection)) = self.connection.take() {
+        if self.is_reusable
+            && let Some(Connection::Http1(connection)) = self.connection.take()
+        {
             self.pool.give_back(connection);
         }
     }

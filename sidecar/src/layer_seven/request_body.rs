@@ -217,6 +217,9 @@ impl Body for Upload {
         if source.present_try != self.number {
             return Poll::Ready(Some(Err("a retry has taken the body".into())));
         }
+        if source.flow.in_flight.is_cut() {
+            return Poll::Ready(Some(Err("the sidecar has ended the request".into())));
+        }
         source.poll_frame(context)
     }
 

@@ -102,6 +102,7 @@ pub async fn serve(
         return driver.finish(end).await;
     }
 
+    socket.state().http_1_caller = Some(caller.clone());
     let mut connection = http1::Builder::new()
         .auto_date_header(false)
         .half_close(true)
@@ -163,14 +164,14 @@ async fn pass_on(
         return Err(Refusal::new(Reason::Limit, "it has too many requests in flight"));
     }
     message::accept_request(&mut head)?;
-    let method = head.method.clone();
+    let (method, version) = (head.method.clone(), head.version);
     let wants_tunnel = message::wants_tunnel(&head);
 
     let body = RequestBody::new(body, in_flight);
     let (response, mut reply) =
         handler.handle(Exchange { head: Arc::new(head), body, in_flight: in_flight.clone() }).await?;
     let (mut head, body) = response.into_parts();
-    message::accept_response(&mut head);
+    message::accept_response(&mut head, version);
     if !message::opens_tunnel(&method, head.status) {
         return Ok(Response::from_parts(head, ResponseBody::from_upstream(body, reply, in_flight.clone())));
     }

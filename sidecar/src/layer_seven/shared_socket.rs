@@ -7,11 +7,13 @@ use std::{
     task::{Context, Poll, ready},
 };
 
+use moorline_model::routing::protocol::with_escaped_url;
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     sync::oneshot,
 };
 
+use super::caller::Caller;
 use crate::net::{
     memory_guard::GUARD,
     socket::Socket,
@@ -30,6 +32,8 @@ pub(super) struct State {
     pub is_write_blocked: bool,
     /// A server may answer and close before it has read the whole request. That answer must still be read.
     pub ignores_write_errors: bool,
+    /// This is set on the connection of an HTTP/1 caller.
+    pub http_1_caller: Option<Arc<Caller>>,
     /// This gets the first byte that is read.
     pub first_byte: Option<oneshot::Sender<u8>>,
 }
@@ -65,13 +69,17 @@ impl State {
 impl AsyncRead for SharedSocket {
     fn poll_read(self: Pin<&mut Self>, context: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         let mut state = self.state();
+        let expects_request = state.http_1_caller.as_ref().is_some_and(|caller| caller.state().requests_in_flight == 0);
         let mut socket = state.socket()?;
         // Into hyper's small buffers TLS is read record by record, which takes three system calls for each.
-        if socket.tls().is_some() && socket.ahead().is_empty() {
+        if (expects_request || socket.tls().is_some()) && socket.ahead().is_empty() {
             let at_most = if GUARD.has_room() { BATCH } else { RECORD };
             if ready!(socket.poll_read_ahead(context, at_most))? == 0 {
                 return Poll::Ready(Ok(()));
             }
+        }
+        if expects_request && let Some(escaped) = with_escaped_url(socket.ahead()) {
+            socket.replace_ahead(escaped);
         }
         let before = into.filled().len();
         ready!(socket.poll_read(context, into))?;

@@ -79,6 +79,10 @@ impl Socket {
         &self.ahead
     }
 
+    pub fn replace_ahead(&mut self, bytes: Vec<u8>) {
+        self.ahead = bytes.into();
+    }
+
     /// Gives bytes back that were read but not used.
     pub fn unread(&mut self, bytes: &[u8]) {
         self.ahead = [bytes, &self.ahead].concat().into();

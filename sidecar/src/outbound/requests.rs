@@ -30,7 +30,7 @@ use super::{
 use crate::layer_seven::{
     client::SendError,
     message,
-    pool::{self, Lease, MAX_REPEATS},
+    pool::{self, Lease},
     refusal::{Reason, Refusal},
     server::{Exchange, Handler, Reply},
     watchdog::Watchdog,
@@ -186,10 +186,13 @@ impl Plan<'_> {
                 Ok(answer) => Outcome::Answer(answer.response.status(), answer.response.headers()),
                 Err(Failure::Unreachable(_)) => Outcome::ConnectFailure,
                 Err(Failure::NoAnswer(SendError::NotTaken(_))) => Outcome::RefusedStream,
-                Err(Failure::NoAnswer(SendError::Reset(_))) => Outcome::Reset,
+                Err(Failure::NoAnswer(SendError::ClosedAsIdle(_) | SendError::Reset(_))) => Outcome::Reset,
                 Err(Failure::NoAnswer(SendError::CallerBrokeOff)) => return tried.map_err(Failure::into_refusal),
             };
-            if matches!(outcome, Outcome::RefusedStream) && repeats < MAX_REPEATS && self.exchange.body.rewind() {
+            if let Err(Failure::NoAnswer(error)) = &tried
+                && error.is_repeated_after(repeats)
+                && self.exchange.body.rewind()
+            {
                 repeats += 1;
                 continue;
             }

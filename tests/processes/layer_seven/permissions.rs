@@ -8,6 +8,8 @@ fn all_but_admin() -> Value {
     json!({"Permissions": [
         {"Action": "deny", "HTTP": {"PathPrefix": "/admin"}},
         {"Action": "deny", "HTTP": {"Header": [{"Name": "x-role", "Exact": "root"}]}},
+        {"Action": "deny", "HTTP": {"Header": [{"Name": "host", "Exact": "internal"}]}},
+        {"Action": "deny", "HTTP": {"Methods": ["DELETE"]}},
         {"Action": "allow", "HTTP": {"PathPrefix": "/"}},
     ]})
 }
@@ -21,16 +23,27 @@ fn a_denied_path_is_denied_however_it_is_written() {
     let web = mesh.caller_in_mode("tcp");
 
     for mut client in [web.http_1(), web.http_2()] {
-        for path in ["/admin", "/x/../admin", "/%61dmin", "//admin", "/x/%2e%2E/admin", "/x/..%2Fadmin", "/x/..;/admin"]
-        {
+        for path in [
+            "/admin",
+            "/x/../admin",
+            "/%61dmin",
+            "//admin",
+            "/x/%2e%2E/admin",
+            "/x/..%2Fadmin",
+            "/x/..;/admin",
+            "/x/..%2Fadmin/..;%2F..%2Fsecret",
+        ] {
             let answer = client.get(path);
             assert_eq!((answer.status, answer.header("moorline-error")), (403, "inbound denied"), "{path}");
         }
+        assert_eq!(client.send("delete", "/", &[], Vec::new()).unwrap().status, 403);
         assert_eq!(client.get_with("/", &[("x-role", "root"), ("x-role", "user")]).status, 403);
     }
-    for target in ["http://api/admin", "/x\\..\\admin", "/admin#/../open"] {
+    for target in ["http://api/admin", "/x\\..\\admin", "/admin#/../open", "http://user@internal/", "http://INTERNAL/"]
+    {
         assert_has(&read_head(&mut web.send(&format!("GET {target} HTTP/1.1\r\nhost: api\r\n\r\n"))), &["403"]);
     }
+    assert_has(&read_head(&mut web.send("GET admin HTTP/1.1\r\nhost: api\r\n\r\n")), &["400"]);
     assert_eq!(app.requests(), 0);
     assert_eq!(web.http_1().get("/admin/../%6Fpen/a%2Fb?q=../x").seen["path"], "/open/a%2Fb?q=../x");
 }
@@ -86,6 +99,27 @@ fn a_new_permission_cuts_what_it_denies_and_nothing_else() {
 
     mesh.intend(json!({"Action": "deny"}));
     soon("every request is denied", || kept.get("/").body.contains("an intention denies it"));
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn a_new_deny_cuts_an_upload_that_has_been_answered_already() {
+    let mesh = Mesh::start();
+    let (sender, uploads) = std::sync::mpsc::channel();
+    let api = mesh.callee(raw_app(move |mut stream| {
+        if !read_head(&mut stream).is_empty() {
+            stream.write_all(b"HTTP/1.1 202 Accepted\r\ncontent-length: 0\r\n\r\n").unwrap();
+            sender.send(read_until(&mut stream, "late")).unwrap();
+        }
+    }));
+    let web = mesh.caller_in_mode("tcp");
+    let mut upload = web.send("POST / HTTP/1.1\r\nhost: api\r\ntransfer-encoding: chunked\r\n\r\n5\r\nearly\r\n");
+    assert_has(&read_head(&mut upload), &["202"]);
+
+    mesh.intend(json!({"Action": "deny"}));
+    api.sidecar.process.await_log("an intention denies it");
+    upload.write_all(b"4\r\nlate\r\n").unwrap();
+    assert_eq!(uploads.recv().unwrap(), "5\r\nearly\r\n");
 }
 
 #[test]

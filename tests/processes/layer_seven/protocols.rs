@@ -1,20 +1,8 @@
 //! Whatever passes at layer 4 still passes when Consul says `http`.
 
-use std::net::{Shutdown, TcpListener};
+use std::net::Shutdown;
 
 use super::*;
-
-/// An app that hands each connection to `serve`. Gives its port.
-fn raw_app(serve: fn(TcpStream)) -> u16 {
-    let listener = TcpListener::bind(("127.0.0.1", free_port())).unwrap();
-    let port = listener.local_addr().unwrap().port();
-    std::thread::spawn(move || {
-        for stream in listener.incoming().flatten() {
-            std::thread::spawn(move || serve(stream));
-        }
-    });
-    port
-}
 
 #[test]
 #[ignore = "needs the lab: make test"]
@@ -61,10 +49,10 @@ fn an_app_gets_the_version_that_it_speaks_whatever_the_caller_and_consul_say() {
 #[ignore = "needs the lab: make test"]
 fn a_connection_that_is_silent_at_first_is_still_read_as_http() {
     let mesh = Mesh::start();
-    let (_app, api) = mesh.instance("api");
+    let (app, api) = mesh.instance("api");
     let web = mesh.caller();
     let mut client = web.http_1();
-    soon("both sidecars wait for the app to speak", || api.sidecar.process.connections_to(_app.port) == 1);
+    soon("both sidecars wait for the app to speak", || api.sidecar.process.connections_to(app.port) == 1);
     assert!(client.get("/").seen["headers"]["x-request-id"].is_string());
 }
 
@@ -141,13 +129,80 @@ fn a_half_close_reaches_the_app_and_an_answer_that_breaks_off_does_not_look_whol
 #[test]
 #[ignore = "needs the lab: make test"]
 fn a_caller_that_leaves_ends_its_request_at_the_app() {
+    for protocol in ["http", "http2"] {
+        let mesh = Mesh::start();
+        mesh.consul.configure("service-defaults", "api", json!({"Protocol": protocol}));
+        let (app, _api) = mesh.instance("api");
+        let web = mesh.caller();
+        let waiting = web.send("GET / HTTP/1.1\r\nhost: api\r\nx-hold: 1\r\n\r\n");
+        soon("the app has the request", || app.held() == 1);
+        drop(waiting);
+        soon("the app sees the caller leave", || app.held() == 0);
+    }
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn a_url_with_json_in_it_and_a_response_with_an_odd_header_pass() {
     let mesh = Mesh::start();
-    let (app, _api) = mesh.instance("api");
+    let _api = mesh.callee(raw_app(|mut stream| {
+        while let Some(line) = read_head(&mut stream).lines().next() {
+            let _ = write!(stream, "HTTP/1.1 200 OK\r\nX Odd: 1\r\ncontent-length: {}\r\n\r\n{line}", line.len());
+        }
+    }));
     let web = mesh.caller();
-    let waiting = web.send("GET / HTTP/1.1\r\nhost: api\r\nx-hold: 1\r\n\r\n");
-    soon("the app has the request", || app.held() == 1);
-    drop(waiting);
-    soon("the app sees the caller leave", || app.held() == 0);
+    let mut stream = web.send("");
+    for _ in 0..2 {
+        stream.write_all(b"GET /a?q={\"a\":1}&b=<\xe9> HTTP/1.1\r\nhost: api\r\n\r\n").unwrap();
+        assert_has(&read_head(&mut stream), &["200 OK"]);
+        assert_eq!(read_until(&mut stream, "HTTP/1.1"), "GET /a?q={%22a%22:1}&b=%3C%E9%3E HTTP/1.1");
+    }
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn a_timeout_frees_the_app_from_a_caller_that_does_not_read() {
+    let mesh = Mesh::start();
+    mesh.configure_newer("service-defaults", "api", json!({"Protocol": "http", "LocalRequestTimeoutMs": 2000}));
+    let (sender, ended) = std::sync::mpsc::channel();
+    let _api = mesh.callee(raw_app(move |mut stream| {
+        if !read_head(&mut stream).is_empty() {
+            let _ = stream.write_all(b"HTTP/1.1 200 OK\r\n\r\n");
+            let _ = sender.send(std::io::copy(&mut std::io::repeat(0), &mut stream).is_err());
+        }
+    }));
+    let web = mesh.caller();
+    let _stalled = web.send("GET / HTTP/1.1\r\nhost: api\r\n\r\n");
+    soon("the app can write no more", || ended.try_recv() == Ok(true));
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn both_sidecars_write_the_access_log_that_consul_asks_for() {
+    let mesh = Mesh::start();
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let logs = json!({"Enabled": true, "Type": "file", "Path": log.path()});
+    mesh.consul.configure("service-defaults", "api", json!({"Protocol": "http"}));
+    mesh.configure_newer(
+        "proxy-defaults",
+        "global",
+        json!({"Name": "global", "Config": {"protocol": "http"}, "AccessLogs": logs}),
+    );
+    let (_app, api) = mesh.instance("api");
+    let answer = mesh.caller().http_1().send("PUT", "/a?b", &[("x-status", "201")], vec![0; 7]).unwrap();
+
+    let of_callee: Value = until("the callee's line", || {
+        let text = std::fs::read_to_string(&log).unwrap();
+        text.lines().find(|line| line.contains("local_app"))?.parse().ok()
+    });
+    let fields = ["method", "path", "response_code", "bytes_received", "bytes_sent", "request_id"];
+    let expected = json!(["PUT", "/a?b", 201, 7, answer.body.len(), answer.seen["headers"]["x-request-id"]]);
+    assert_eq!(json!(fields.map(|field| &of_callee[field])), expected);
+
+    let web = mesh.caller();
+    web.http_1().get("/");
+    let host = format!(r#""upstream_host":"127.0.0.1:{}","upstream_cluster":"api""#, api.sidecar.port);
+    soon("the caller's line", || std::fs::read_to_string(&log).unwrap().contains(&host));
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Clients and servers that know nothing of the sidecar: curl, a WebSocket library and a gRPC library.
 
-use std::{convert::Infallible, net::TcpListener, process::Command};
+use std::{convert::Infallible, process::Command};
 
 use futures::{StreamExt, channel::mpsc, stream::BoxStream};
 use hyper::{body::Incoming, server::conn::http2, service::service_fn};

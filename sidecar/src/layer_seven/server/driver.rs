@@ -26,6 +26,11 @@ use crate::{
 /// they keep coming, but no longer than this.
 const LINGER: Duration = Duration::from_secs(1);
 const LINGER_PAUSE: Duration = Duration::from_millis(100);
+/// HTTP/2 and a queue have no half-close. There a caller that has closed its sending half counts as gone once it has been
+/// sent nothing for this long.
+const HALF_CLOSED_PATIENCE: Duration = Duration::from_secs(1);
+/// Some clients send an empty line after a body, which begins no head.
+const EMPTY_LINE: u64 = "\r\n".len() as u64;
 
 pub struct Driver<'a> {
     socket: &'a SharedSocket,
@@ -38,8 +43,10 @@ pub struct Driver<'a> {
     bytes_written: u64,
     requests_begun: u64,
     was_idle: bool,
+    bytes_of_head: u64,
     /// This runs while part of a head has come.
     head_deadline: Option<Pin<Box<Sleep>>>,
+    half_closed_deadline: Option<Pin<Box<Sleep>>>,
 }
 
 pub enum End {
@@ -69,7 +76,9 @@ impl<'a> Driver<'a> {
             bytes_written: 0,
             requests_begun: 0,
             was_idle: true,
+            bytes_of_head: 0,
             head_deadline: None,
+            half_closed_deadline: None,
         }
     }
 
@@ -90,7 +99,7 @@ impl<'a> Driver<'a> {
                 is_closing = true;
                 outcome = poll_connection(context, true);
             }
-            let has_read = self.count_bytes(context);
+            let read = self.count_bytes(context);
 
             match outcome {
                 Poll::Ready(Ok(())) => Poll::Ready(End::Orderly),
@@ -99,15 +108,15 @@ impl<'a> Driver<'a> {
                     Poll::Ready(if error.is_parse() { End::BadRequest } else { End::Broken })
                 }
                 Poll::Pending if self.version == Version::Http2 => Poll::Pending,
-                Poll::Pending if self.poll_head_deadline(context, has_read).is_ready() => Poll::Ready(End::SlowHead),
+                Poll::Pending if self.poll_head_deadline(context, read).is_ready() => Poll::Ready(End::SlowHead),
                 Poll::Pending => self.poll_caller_gone(context).map(|()| End::Broken),
             }
         })
         .await
     }
 
-    /// Says whether anything has been read since the last call.
-    fn count_bytes(&mut self, context: &Context<'_>) -> bool {
+    /// Gives how much has been read since the last call.
+    fn count_bytes(&mut self, context: &Context<'_>) -> u64 {
         let state = self.socket.state();
         let read = state.bytes_read - std::mem::replace(&mut self.bytes_read, state.bytes_read);
         let written = state.bytes_written - std::mem::replace(&mut self.bytes_written, state.bytes_written);
@@ -117,18 +126,23 @@ impl<'a> Driver<'a> {
             self.meter.sent.inc_by(sent);
             self.meter.received.inc_by(received);
             self.place.note_progress(context);
+            self.half_closed_deadline = None;
         }
-        read > 0
+        read
     }
 
     /// hyper's own timeout would also close a connection that is only idle.
-    fn poll_head_deadline(&mut self, context: &mut Context<'_>, has_read: bool) -> Poll<()> {
+    fn poll_head_deadline(&mut self, context: &mut Context<'_>, read: u64) -> Poll<()> {
         let state = self.caller.state();
         let is_idle = state.requests_in_flight == 0;
         let was_idle = std::mem::replace(&mut self.was_idle, is_idle);
         if std::mem::replace(&mut self.requests_begun, state.requests_begun) != state.requests_begun {
+            self.bytes_of_head = 0;
             self.head_deadline = None;
-        } else if has_read && was_idle && is_idle {
+        } else if was_idle && is_idle {
+            self.bytes_of_head += read;
+        }
+        if self.bytes_of_head > EMPTY_LINE {
             self.head_deadline.get_or_insert_with(|| Box::pin(sleep(HEAD_TIMEOUT)));
         }
         match &mut self.head_deadline {
@@ -140,8 +154,16 @@ impl<'a> Driver<'a> {
     /// hyper does not read while it waits for an answer, so it would see neither a half-close nor a reset.
     fn poll_caller_gone(&mut self, context: &mut Context<'_>) -> Poll<()> {
         let mut caller = self.caller.state();
-        if caller.requests_in_flight == 0 || caller.has_half_closed() {
+        if caller.requests_in_flight == 0 {
             return Poll::Pending;
+        }
+        if caller.has_half_closed() {
+            if caller.can_pass_on_half_close() || caller.blocked_bodies > 0 {
+                self.half_closed_deadline = None;
+                return Poll::Pending;
+            }
+            let deadline = self.half_closed_deadline.get_or_insert_with(|| Box::pin(sleep(HALF_CLOSED_PATIENCE)));
+            return deadline.as_mut().poll(context);
         }
         let mut state = self.socket.state();
         let Some(socket) = state.socket.as_mut().filter(|socket| socket.ahead().is_empty()) else {
@@ -149,10 +171,11 @@ impl<'a> Driver<'a> {
         };
         match ready!(socket.poll_read_ahead(context, RECORD)) {
             Ok(0) => caller.note_half_close(),
-            // hyper may be waiting for just these bytes.
-            Ok(_) => context.waker().wake_by_ref(),
+            Ok(_) => {}
             Err(_) => return Poll::Ready(()),
         }
+        // hyper may be waiting for just these bytes, or for their end.
+        context.waker().wake_by_ref();
         Poll::Pending
     }
 

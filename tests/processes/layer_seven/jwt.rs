@@ -1,0 +1,77 @@
+//! JWT rules with keys from a server. The cases with local keys are among those that Envoy has answered.
+
+use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
+use jsonwebtoken::{Algorithm, EncodingKey, Header};
+
+use super::*;
+
+struct Issuer {
+    key: EncodingKey,
+    public: Value,
+}
+
+impl Issuer {
+    fn new() -> Self {
+        let pair = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
+        // The key is one byte for its form, and then the two coordinates of a point.
+        let (x, y) = pair.public_key_raw()[1..].split_at(32);
+        let [x, y] = [x, y].map(|coordinate| BASE64_URL_SAFE_NO_PAD.encode(coordinate));
+        let public = json!({"kty": "EC", "crv": "P-256", "x": x, "y": y});
+        Self { public, key: EncodingKey::from_ec_der(&pair.serialize_der()) }
+    }
+
+    fn token(&self) -> String {
+        jsonwebtoken::encode(&Header::new(Algorithm::ES256), &json!({"iss": "login"}), &self.key).unwrap()
+    }
+}
+
+/// The default policy is allow, so it is the forwarded payload that tells.
+fn is_valid(client: &mut HttpClient, token: &str) -> bool {
+    client.get_with("/", &[("authorization", &format!("Bearer {token}"))]).seen["headers"]["x-claims"].is_string()
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn keys_are_fetched_rotated_and_kept_through_an_outage_and_without_them_nobody_gets_in() {
+    let published = Arc::new(Mutex::new(None::<Value>));
+    let shared = published.clone();
+    let server = Stub::start(move |_| match &*shared.lock().unwrap() {
+        Some(key) => Response::new(json!({"keys": [{"kty": "future"}, key]}).to_string().into()),
+        None => Response::builder().status(500).body(Vec::new()).unwrap(),
+    });
+    let mesh = Mesh::start();
+    let key_set = json!({"Remote": {"URI": format!("{}/keys", server.url), "CacheDuration": "1s"}});
+    mesh.configure_newer(
+        "jwt-provider",
+        "login",
+        json!({"Name": "login", "Issuer": "login", "JSONWebKeySet": key_set, "Forwarding": {"HeaderName": "x-claims"}}),
+    );
+    mesh.intend(json!({"Permissions": [
+        {"Action": "allow", "HTTP": {"PathPrefix": "/"}, "JWT": {"Providers": [{"Name": "login"}]}},
+    ]}));
+    let (_app, api) = mesh.instance("api");
+    let web = mesh.caller();
+    let mut client = web.http_1();
+    let (first, second) = (Issuer::new(), Issuer::new());
+
+    api.sidecar.process.await_log("cannot read a JWT provider's keys");
+    assert_has(&client.get("/").body, &["whose keys this sidecar has not got"]);
+
+    *published.lock().unwrap() = Some(first.public.clone());
+    soon("the first key is known", || is_valid(&mut client, &first.token()));
+    let claims = BASE64_URL_SAFE_NO_PAD.encode(r#"{"iss":"login"}"#);
+    let unsigned = format!("{}.{claims}.", BASE64_URL_SAFE_NO_PAD.encode(r#"{"alg":"none"}"#));
+    let public_as_secret = EncodingKey::from_secret(first.public.to_string().as_bytes()).unwrap();
+    let by_public_key = jsonwebtoken::encode(&Header::default(), &json!({"iss": "login"}), &public_as_secret).unwrap();
+    for token in [second.token(), unsigned, by_public_key, "a.b.c".into()] {
+        assert!(!is_valid(&mut client, &token), "{token}");
+    }
+
+    *published.lock().unwrap() = Some(second.public.clone());
+    soon("the second key is known", || is_valid(&mut client, &second.token()));
+    assert!(!is_valid(&mut client, &first.token()));
+
+    *published.lock().unwrap() = None;
+    soon("a fetch has failed", || api.sidecar.process.log().matches("cannot read a JWT provider's keys").count() == 2);
+    assert!(is_valid(&mut client, &second.token()));
+}
