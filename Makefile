@@ -27,7 +27,7 @@ test-limits:
 fuzz:
 	@tests/fuzz/run $(PARSERS)
 
-# PARTS picks from: admission startup scale sidecar ready image check.
+# PARTS picks from: admission startup scale sidecar http ready image check.
 bench: image
 	@tests/bench/run $(PARTS)
 

@@ -6,7 +6,7 @@ use moorline_tests::*;
 use serde_json::json;
 
 use crate::{
-    http::{Connection, request},
+    connection::{Connection, request},
     in_parallel,
     report::{Target, median, record},
 };

@@ -4,7 +4,8 @@
 #![allow(clippy::unwrap_used)]
 
 mod admission;
-mod http;
+mod connection;
+mod layer_seven;
 mod ready;
 mod report;
 mod scale;
@@ -17,6 +18,7 @@ fn main() {
         "startup" => startup::measure(),
         "scale" => scale::measure(),
         "sidecar" => sidecar::measure(),
+        "http" => layer_seven::measure(),
         "ready" => ready::measure(),
         "image" => {
             let bytes: f64 = std::io::read_to_string(std::io::stdin()).unwrap().trim().parse().unwrap();

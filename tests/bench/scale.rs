@@ -9,7 +9,7 @@ use moorline_tests::*;
 use serde_json::{Value, json};
 
 use crate::{
-    http::{Connection, port_of, request, request_for},
+    connection::{Connection, port_of, request, request_for},
     in_parallel, memory,
     report::{Target, quantile, record},
 };

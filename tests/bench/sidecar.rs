@@ -6,7 +6,7 @@ use moorline_tests::*;
 use serde_json::{Value, json};
 
 use crate::{
-    http::{Connection, request},
+    connection::{Connection, request},
     memory,
     report::{Target, median, record, spread},
 };
@@ -20,18 +20,18 @@ const ALL_PEERS: [usize; 3] = [1, 2, 3];
 const CONSULS_SIDECARS: [usize; 2] = [1, 3];
 
 /// The port on which the calling side takes plain TCP, and the processes of both sides.
-struct Pair {
-    port: u16,
-    processes: [Process; 2],
+pub struct Pair {
+    pub port: u16,
+    pub processes: [Process; 2],
 }
 
 impl Pair {
-    fn memory(&self) -> f64 {
+    pub fn memory(&self) -> f64 {
         self.processes.iter().map(|process| memory(process, "VmRSS")).fold(0.0, f64::max)
     }
 }
 
-fn written(directory: &Path, name: &str, text: &str) -> String {
+pub fn written(directory: &Path, name: &str, text: &str) -> String {
     std::fs::write(directory.join(name), text).unwrap();
     directory.join(name).display().to_string()
 }
@@ -44,16 +44,58 @@ fn haproxy(directory: &Path, port: u16, section: &str) -> Process {
     Process::start(Command::new("haproxy").args(["-db", "-f", &written(directory, &format!("{port}.cfg"), &settings)]))
 }
 
-/// `tls` is the common context, for the listener or else for the cluster.
+/// An app that answers every request at once.
+pub fn haproxy_app(directory: &Path, port: u16) -> Process {
+    haproxy(directory, port, "\n mode http\n http-request return status 200 content-type text/plain string ok")
+}
+
+/// The type of one of Envoy's extensions.
+pub fn typed(name: &str) -> String {
+    format!("type.googleapis.com/envoy.extensions.{name}")
+}
+
+/// The files with the certificate and key of `service`, and with the CA.
+fn certificate_files(consul: &Consul, directory: &Path, service: &str) -> [String; 2] {
+    let leaf = consul.get(&format!("agent/connect/ca/leaf/{service}"));
+    let both = [text(&leaf["CertPEM"]), text(&leaf["PrivateKeyPEM"])].join("\n");
+    let roots = consul.get("connect/ca/roots");
+    // An Envoy may be reading the files that were written for it.
+    let name = fastrand::u64(..);
+    [
+        written(directory, &format!("{name}.pem"), &both),
+        written(directory, &format!("{name}-ca.pem"), text(&roots["Roots"][0]["RootCert"])),
+    ]
+}
+
+/// Envoy's common TLS context for `service`.
+pub fn tls_of(consul: &Consul, directory: &Path, service: &str) -> Value {
+    let [both, ca] = certificate_files(consul, directory, service);
+    json!({"tls_certificates": [{"certificate_chain": {"filename": both}, "private_key": {"filename": both}}],
+        "validation_context": {"trusted_ca": {"filename": ca}}})
+}
+
 fn envoy(directory: &Path, from: u16, to: u16, tls: &Value, is_server: bool) -> Process {
-    let address = |port| json!({"socket_address": {"address": "127.0.0.1", "port_value": port}});
-    let typed = |name: &str| format!("type.googleapis.com/envoy.extensions.{name}");
     let proxy =
         json!({"@type": typed("filters.network.tcp_proxy.v3.TcpProxy"), "stat_prefix": "one", "cluster": "one"});
+    envoy_with(directory, [from, to], tls, is_server, &proxy, json!({}))
+}
+
+/// `tls` is for the listener or else for the cluster. `proxy` is the listener's filter, and `cluster` has the further
+/// settings of the cluster `one`.
+pub fn envoy_with(
+    directory: &Path,
+    [from, to]: [u16; 2],
+    tls: &Value,
+    is_server: bool,
+    proxy: &Value,
+    mut cluster: Value,
+) -> Process {
+    let address = |port| json!({"socket_address": {"address": "127.0.0.1", "port_value": port}});
     let mut chain = json!({"filters": [{"name": "proxy", "typed_config": proxy}]});
     let endpoints = json!([{"lb_endpoints": [{"endpoint": {"address": address(to)}}]}]);
-    let mut cluster = json!({"name": "one", "load_assignment": {"cluster_name": "one", "endpoints": endpoints},
-        "circuit_breakers": {"thresholds": [{"max_connections": 4000}]}});
+    cluster["name"] = "one".into();
+    cluster["load_assignment"] = json!({"cluster_name": "one", "endpoints": endpoints});
+    cluster["circuit_breakers"] = json!({"thresholds": [{"max_connections": 4000}]});
     let side = if is_server { "Downstream" } else { "Upstream" };
     let mut context =
         json!({"@type": typed(&format!("transport_sockets.tls.v3.{side}TlsContext")), "common_tls_context": tls});
@@ -82,15 +124,8 @@ fn pairs(consul: &Consul, directory: &Path, service: &str, app: u16) -> [Pair; 4
     let caller = Sidecar::calling(consul, "caller", service);
     let ours = Pair { port: caller.local_port, processes: [server.process, caller.process] };
 
-    let leaf = consul.get(&format!("agent/connect/ca/leaf/{service}"));
-    let both = written(
-        directory,
-        &format!("{service}.pem"),
-        &[text(&leaf["CertPEM"]), text(&leaf["PrivateKeyPEM"])].join("\n"),
-    );
-    let ca = written(directory, "ca.pem", text(&consul.get("connect/ca/roots")["Roots"][0]["RootCert"]));
-    let tls = json!({"tls_certificates": [{"certificate_chain": {"filename": both}, "private_key": {"filename": both}}],
-        "validation_context": {"trusted_ca": {"filename": ca}}});
+    let [both, ca] = certificate_files(consul, directory, service);
+    let tls = tls_of(consul, directory, service);
     let pair = |start: &dyn Fn(u16, u16) -> [Process; 2]| {
         let port = free_port();
         Pair { port, processes: start(port, free_port()) }
@@ -128,14 +163,15 @@ fn gigabits(port: u16, server: u16) -> f64 {
     })
 }
 
-struct Requests {
-    per_second: f64,
-    p99_milliseconds: f64,
+pub struct Requests {
+    pub per_second: f64,
+    pub p99_milliseconds: f64,
 }
 
-fn wrk(port: u16, options: &[&str]) -> Requests {
+pub fn wrk(port: u16, options: &[&str]) -> Requests {
     let printed =
         run(Command::new("wrk").args(["-t1", "--latency", &format!("http://127.0.0.1:{port}/")]).args(options));
+    assert!(!printed.contains("Non-2xx"), "{printed}");
     let after = |label| printed.lines().find_map(|line| line.trim().strip_prefix(label)).unwrap().trim();
     Requests { per_second: after("Requests/sec:").parse().unwrap(), p99_milliseconds: milliseconds(after("99%")) }
 }
@@ -172,11 +208,7 @@ pub fn measure() {
     let directory = tempfile::TempDir::new().unwrap();
     let web = free_port();
     let bulk = free_port();
-    let _web = haproxy(
-        directory.path(),
-        web,
-        "\n mode http\n http-request return status 200 content-type text/plain string ok",
-    );
+    let _web = haproxy_app(directory.path(), web);
     let [webs, bulks] =
         [("web", web), ("bulk", bulk)].map(|(service, app)| pairs(&consul, directory.path(), service, app));
     for pair in &webs {

@@ -10,7 +10,7 @@ use moorline_tests::*;
 use serde_json::json;
 
 use crate::{
-    http::{Connection, port_of, request},
+    connection::{Connection, port_of, request},
     report::{Target, quantile, record},
 };
 
