@@ -160,6 +160,32 @@ fn retire_the_address_book(site: &Site) {
     kept.assert_lossless("last", "last");
 }
 
+/// An HTTPS app, and one whose server speaks first. Consul has the protocol `http` for them too.
+fn start_apps_without_http(kept: &Namespace, release: &str) {
+    let https = App::new(&format!("https-{release}")).running(&["lab-app", "serve", "tls:8080"]);
+    let greet = ["nc", "-ll", "-p", "8080", "-e", "echo", "hello from the greeter"];
+    let greeter = App::new(&format!("greeter-{release}")).running(&greet);
+    kept.apply(&[https.service(), greeter.service()]);
+    kept.start(&[&https, &greeter]);
+}
+
+fn assert_apps_without_http_answer(kept: &Namespace) {
+    for caller in ["old-to-new", "new-to-old"] {
+        for release in ["old", "new"] {
+            let fetch = format!("timeout 5 wget -qO- --no-check-certificate https://https-{release}:80");
+            // `nc` would half-close at the end of its input, so that stays open until the greeting has come.
+            let listen = format!(
+                "rm -f /tmp/said; timeout 5 sh -c 'until [ -s /tmp/said ]; do sleep 0.1; done' \
+                 | nc greeter-{release} 80 >/tmp/said; cat /tmp/said"
+            );
+            for command in [fetch, listen] {
+                let is_answered = || kept.exec(caller, &command).is_some_and(|said| said.contains("hello from"));
+                soon(&format!("{caller}: {command}"), is_answered);
+            }
+        }
+    }
+}
+
 fn status_of(replica: &Value, route: &str) -> Option<String> {
     http_get(&format!("http://{}:8080/{route}", text(&replica["status"]["podIP"])))
 }
@@ -174,6 +200,7 @@ fn an_upgrade_and_its_rollback_fail_no_request_restart_no_pod_and_lose_no_entry(
     let kept = &site.kept;
 
     println!("The first release, under load");
+    site.consul.configure("proxy-defaults", "global", json!({"Config": {"protocol": "http"}}));
     site.helm_upgrade(site.released.join("helm"), "released", &[]);
     run(cluster.command("kubectl").args(["apply", "-f"]).arg(released_file("workloads.yaml")));
     for (app, count) in [("api", 2), ("web", 1), ("gate", 1), ("cache", 1)] {
@@ -186,6 +213,7 @@ fn an_upgrade_and_its_rollback_fail_no_request_restart_no_pod_and_lose_no_entry(
     kept.await_load("old-kept");
     let wait_then_load = "until [ -e /tmp/start ]; do sleep 0.2; done; exec lab-app load fresh:80";
     kept.start(&[&App::worker("old-to-new").running(&["sh", "-c", wait_then_load])]);
+    start_apps_without_http(kept, "old");
     let first_entries = site.entries();
 
     println!("The upgrade");
@@ -204,6 +232,8 @@ fn an_upgrade_and_its_rollback_fail_no_request_restart_no_pod_and_lose_no_entry(
     site.assert_new_service_answers("api-after-upgrade", "api", &["web", "new-to-old"]);
     site.assert_new_service_answers("cache-after-upgrade", "cache", &["web", "new-to-old"]);
     assert_has(&kept.await_answer("web", "http://127.0.0.1:7001"), &["hello from gate port 9090"]);
+    start_apps_without_http(kept, "new");
+    assert_apps_without_http_answer(kept);
     site.assert_still_has(&first_entries);
     names::assert_the_server_has_its_routes_and_metrics(&site.replicas());
     names::assert_the_sidecar_has_its_metrics(kept, &fresh_pods[0]);
