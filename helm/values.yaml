@@ -76,7 +76,7 @@ connectInject:
   default: false
   # strict never guesses among several Services; auto does.
   identity: strict
-  # moorline, the layer-4 sidecar, or dataplane, which is Envoy.
+  # moorline, which is Moorline's own sidecar, or dataplane, which is Envoy.
   sidecar: moorline
   # Its version must suit your Consul servers'. The oldest that work are 1.0.4, 1.1.3 and 1.2.1.
   imageConsulDataplane: hashicorp/consul-dataplane:2.0.3

@@ -56,7 +56,7 @@ pub struct Settings {
     pub protocol: ProtocolMode,
     pub lifecycle: Lifecycle,
     pub volumes: Volumes,
-    /// This is `None` with the layer-4 sidecar.
+    /// This is `None` with Moorline's sidecar.
     pub dataplane: Option<Dataplane>,
 }
 

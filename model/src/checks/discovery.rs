@@ -16,7 +16,7 @@ const MAX_NAMED: usize = 5;
 pub fn findings(pods: &[Pod], served: &BTreeSet<String>, has_address_book: bool, config: &Config) -> Vec<Finding> {
     let is_cut_off = |pod: &&Pod| pod.should_have_a_stream() && !served.contains(&pod.metadata.uid);
     let cut_off: Vec<&Pod> = pods.iter().filter(is_cut_off).collect();
-    let is_older = |pod: &&Pod| pod.has_layer_four_sidecar() && !pod.knows_the_stream() && !pod.has_ended();
+    let is_older = |pod: &&Pod| pod.has_moorline_sidecar() && !pod.knows_the_stream() && !pod.has_ended();
     let older: Vec<&Pod> = pods.iter().filter(is_older).collect();
 
     let mut findings = Vec::new();

@@ -254,12 +254,12 @@ fn check_on_service(
     }
 }
 
-/// Warns of Envoy's annotations on a pod with the layer-4 sidecar.
+/// Warns of Envoy's annotations on a pod with Moorline's sidecar.
 pub(crate) fn for_dataplane_only(pod: &Meta) -> Vec<Finding> {
     let mut findings = Vec::new();
     for key in keys::FOR_DATAPLANE {
         if pod.annotation(key).is_some() {
-            let message = format!("{key} has no effect on the layer-4 sidecar");
+            let message = format!("{key} has no effect on Moorline's sidecar");
             let fix = format!("remove it, or use Envoy:\n  {}: dataplane", keys::SIDECAR);
             findings.push(Finding::new(Code::UnsupportedKey, message, fix).at([Place::annotation(key)]));
         }

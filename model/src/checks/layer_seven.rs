@@ -82,7 +82,7 @@ pub struct Modes {
 
 impl Modes {
     pub fn of(pod: &Pod, settings: &Settings) -> Self {
-        let is_of_first_release = pod.has_layer_four_sidecar() && !pod.knows_the_stream();
+        let is_of_first_release = pod.has_moorline_sidecar() && !pod.knows_the_stream();
         Self {
             is_permissive: settings.is_permissive(),
             stays_at_layer_four: is_of_first_release || settings.protocol == ProtocolMode::Tcp,
@@ -338,14 +338,14 @@ pub fn on_pod<'a>(sidecar: &Sidecar<'_>, demands: impl Iterator<Item = &'a Deman
     findings
 }
 
-/// The findings for the upstreams that a pod with the layer-4 sidecar lists.
+/// The findings for the upstreams that a pod with Moorline's sidecar lists.
 pub fn on_upstreams(pod: &Pod) -> Vec<Finding> {
     let mut findings = Vec::new();
     for declared in upstreams::of(pod) {
-        let Some(feature) = declared.upstream.beyond_layer_four() else { continue };
+        let Some(feature) = declared.upstream.feature_of_envoy() else { continue };
         let name = quoted(&declared.upstream.destination_name);
         let message = format!(
-            "the upstream {name} needs {feature}, which the layer-4 sidecar lacks, so its connections are refused"
+            "the upstream {name} needs {feature}, which Moorline's sidecar lacks, so its connections are refused"
         );
         let finding = Finding::new(Code::NeedsDataplane, message, use_envoy("this pod"));
         findings.push(finding.at([Place::annotation(keys::UPSTREAMS)]));

@@ -59,7 +59,7 @@ impl Upstream {
     }
 
     /// What this upstream asks for that only Envoy can do.
-    pub fn beyond_layer_four(&self) -> Option<&'static str> {
+    pub fn feature_of_envoy(&self) -> Option<&'static str> {
         if !self.destination_peer.is_empty() {
             Some("a cluster peer")
         } else if !self.destination_port.is_empty() {

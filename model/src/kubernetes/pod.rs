@@ -236,21 +236,21 @@ impl Pod {
     pub fn is_injected_by_us(&self) -> bool {
         // consul-k8s's init container has the same name as ours, so it alone proves nothing.
         let is_marked_as_ours = self.metadata.label(keys::MANAGED_BY) == Some("moorline");
-        self.has_init_container(injected_pod::INIT_CONTAINER) && (self.has_layer_four_sidecar() || is_marked_as_ours)
+        self.has_init_container(injected_pod::INIT_CONTAINER) && (self.has_moorline_sidecar() || is_marked_as_ours)
     }
 
-    pub fn has_layer_four_sidecar(&self) -> bool {
+    pub fn has_moorline_sidecar(&self) -> bool {
         self.has_init_container(injected_pod::SIDECAR_CONTAINER)
     }
 
     /// Whether its sidecar knows where to ask for a discovery stream. Those of the first release do not.
     pub fn knows_the_stream(&self) -> bool {
-        self.has_layer_four_sidecar() && self.metadata.annotation(keys::DISCOVERY).is_some()
+        self.has_moorline_sidecar() && self.metadata.annotation(keys::DISCOVERY).is_some()
     }
 
     /// Whether its sidecar can look an address up only in the address book.
     pub fn needs_the_address_book(&self) -> bool {
-        self.has_layer_four_sidecar() && self.is_redirected() && !self.knows_the_stream()
+        self.has_moorline_sidecar() && self.is_redirected() && !self.knows_the_stream()
     }
 
     /// Whether its sidecar has started and is not stopping, and so should have a discovery stream.

@@ -48,7 +48,7 @@ impl OtherPorts {
     pub fn of(pod: &Pod) -> Self {
         let listed = pod.metadata.annotation(keys::OPEN_PORTS).unwrap_or_default();
         Self {
-            accepts_redirected: pod.has_layer_four_sidecar() && pod.is_redirected(),
+            accepts_redirected: pod.has_moorline_sidecar() && pod.is_redirected(),
             open: value::list(listed).filter_map(Span::parse).collect(),
         }
     }

@@ -111,7 +111,7 @@ impl ServiceDestination {
 
 /// The destination of a call to the local port of an upstream that the pod lists.
 pub fn of_upstream(upstream: &Upstream) -> anyhow::Result<ServiceDestination> {
-    if let Some(feature) = upstream.beyond_layer_four() {
+    if let Some(feature) = upstream.feature_of_envoy() {
         bail!("[needs-dataplane] it needs {feature}");
     }
     let name = upstream.destination_name.clone();

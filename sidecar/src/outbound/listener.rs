@@ -43,7 +43,7 @@ pub fn start_for_upstream(
 ) -> anyhow::Result<()> {
     let name = upstream.destination_name.clone();
     let listener = connections::listen(upstream.listen_address()).with_context(|| format!("upstream {name}"))?;
-    if let Some(feature) = upstream.beyond_layer_four() {
+    if let Some(feature) = upstream.feature_of_envoy() {
         tracing::error!(upstream = name, "[needs-dataplane] refusing this upstream's connections: it needs {feature}");
     }
 

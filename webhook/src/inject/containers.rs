@@ -124,7 +124,7 @@ pub(crate) fn redirect_check(config: &Config, pod: &Pod, redirect: &Redirect) ->
     container
 }
 
-/// The layer-4 sidecar.
+/// Moorline's sidecar.
 pub(super) fn sidecar(config: &Config, pod: &Pod, settings: &Settings, moved: &Moved) -> Container {
     let lifecycle = &settings.lifecycle;
     let drain_seconds = if lifecycle.is_enabled { lifecycle.shutdown_grace_seconds } else { 0 };

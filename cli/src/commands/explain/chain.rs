@@ -270,7 +270,7 @@ impl<'a> Chain<'a> {
     /// Adds a link for each upstream and each route. Gives the findings about traffic rules that need Envoy.
     async fn calls(&mut self, pod: &Pod, namespace: Option<&Meta>, consul: &Client) -> Vec<Finding> {
         let settings = settings::read(pod, namespace, &self.config).settings;
-        if pod.has_layer_four_sidecar() {
+        if pod.has_moorline_sidecar() {
             let link = stream::of_pod(self.cluster, consul, pod, &settings).await;
             self.add("stream", link);
         }
@@ -278,10 +278,10 @@ impl<'a> Chain<'a> {
             let link = routes::of_upstream(consul, &declared.upstream, settings.dataplane.is_some()).await;
             self.add("upstream", link);
         }
-        if !pod.has_layer_four_sidecar() {
+        if !pod.has_moorline_sidecar() {
             return Vec::new();
         }
-        let findings = routes::beyond_layer_four(consul, pod, &settings).await;
+        let findings = routes::unmet_demands(consul, pod, &settings).await;
         if let Some(redirect) = &settings.redirect {
             self.add("redirect", Link::ok(routes::exclusions(redirect)));
             match routes::of_services(self.cluster, consul, pod).await {

@@ -137,7 +137,7 @@ pub async fn of_upstream(consul: &Client, upstream: &Upstream, has_envoy: bool) 
 
 async fn follow_upstream(consul: &Client, upstream: &Upstream, has_envoy: bool) -> Result<Link, Error> {
     let name = &upstream.destination_name;
-    if let Some(feature) = upstream.beyond_layer_four() {
+    if let Some(feature) = upstream.feature_of_envoy() {
         if has_envoy {
             return Ok(Link::ok(format!(" through {feature}, which is not followed here")));
         }
@@ -157,7 +157,7 @@ async fn follow_upstream(consul: &Client, upstream: &Upstream, has_envoy: bool) 
 }
 
 /// What Consul's config entries ask of this pod that its sidecar cannot do.
-pub async fn beyond_layer_four(consul: &Client, pod: &Pod, settings: &Settings) -> Vec<Finding> {
+pub async fn unmet_demands(consul: &Client, pod: &Pod, settings: &Settings) -> Vec<Finding> {
     let mut demands = Vec::new();
     for entry_kind in layer_seven::KINDS {
         let entry = entry_kind.in_consul;

@@ -290,7 +290,7 @@ impl Pods {
 
     pub fn demands_changed(&mut self, kind: &'static str, demands: Vec<Demand>) {
         self.demands.insert(kind, demands);
-        self.revisit_where(Pod::has_layer_four_sidecar);
+        self.revisit_where(Pod::has_moorline_sidecar);
     }
 
     pub fn namespace_changed(&mut self, change: Change<Namespace>) {
@@ -491,7 +491,7 @@ impl Tracked {
         effects: &mut Vec<Effect>,
     ) {
         let Some(identity) = &self.identity else { return };
-        if !self.pod.has_layer_four_sidecar() {
+        if !self.pod.has_moorline_sidecar() {
             return;
         }
         let mut findings = layer_seven::on_upstreams(&self.pod);

@@ -119,7 +119,7 @@ impl Reader<'_> {
         let inject = &config.connect_inject;
         let wants_dns = self.inherited(keys::CONSUL_DNS, value::boolean).unwrap_or(config.dns.enable_redirection);
         let has_envoy = kind == SidecarKind::Dataplane;
-        // The CNI plugin's rules bring no query to the layer-4 sidecar.
+        // The CNI plugin's rules bring no query to Moorline's sidecar.
         let sidecar_answers_dns = wants_dns && !has_envoy && !inject.cni.enabled;
         let is_permissive = self.inherited(keys::MUTUAL_TLS, is_permissive);
         Redirect {

@@ -89,7 +89,7 @@ impl Reader<'_> {
         // A pod keeps the sidecar that it was injected with.
         if !self.pod.is_injected_by_us() {
             asked
-        } else if self.pod.has_layer_four_sidecar() {
+        } else if self.pod.has_moorline_sidecar() {
             SidecarKind::Moorline
         } else {
             SidecarKind::Dataplane

@@ -56,7 +56,7 @@ struct Defaults {
     guaranteed: &'static str,
 }
 
-/// The layer-4 sidecar takes under 16 MiB with a thousand connections, and our init containers less.
+/// Moorline's sidecar takes under 16 MiB with a thousand TCP connections, and our init containers less.
 const OWN_CPU: Defaults = Defaults { request: "10m", limit: "1", guaranteed: "250m" };
 const OWN_MEMORY: Defaults = Defaults { request: "16Mi", limit: "128Mi", guaranteed: "128Mi" };
 /// Envoy takes about 90 MiB with a thousand connections, and runs two workers unless it is told otherwise.
