@@ -172,7 +172,7 @@ fn start_apps_without_http(kept: &Namespace, release: &str) {
 fn assert_apps_without_http_answer(kept: &Namespace) {
     for caller in ["old-to-new", "new-to-old"] {
         for release in ["old", "new"] {
-            let fetch = format!("timeout 5 wget -qO- --no-check-certificate https://https-{release}:80");
+            let fetch = format!("timeout 5 lab-app fetch-tls https-{release}:80");
             // `nc` would half-close at the end of its input, so that stays open until the greeting has come.
             let listen = format!(
                 "rm -f /tmp/said; timeout 5 sh -c 'until [ -s /tmp/said ]; do sleep 0.1; done' \

@@ -3,6 +3,7 @@
 //! - `serve PORT...` answers HTTP with its pod's name, and finishes its requests on SIGTERM. It answers 503 while
 //!   `/tmp/unready` exists. A port may be `HOST:PORT`, `tls:PORT`, or `grpc:PORT` for gRPC's health service.
 //! - `load HOST:PORT` calls on new connections until `/tmp/stop` exists or it gets SIGTERM, then prints its counts.
+//! - `fetch-tls HOST:PORT` makes one HTTPS request, whatever the certificate, and prints the answer.
 //! - `flood HOST:PORT COUNT` opens that many connections, and says nothing on them.
 //! - `resolve NAME COUNT` looks a name up that many times through the C library, and prints how many addresses each gave.
 
@@ -18,6 +19,7 @@ use tokio::{
     net::TcpStream,
     time::{sleep, timeout},
 };
+use tokio_rustls::TlsConnector;
 use tokio_util::task::TaskTracker;
 
 #[tokio::main(flavor = "current_thread")]
@@ -36,9 +38,12 @@ async fn main() -> anyhow::Result<()> {
             Some((verb, [address])) if verb == "load" => {
                 requests.spawn(load(address.clone(), requests.clone()));
             }
+            Some((verb, [address])) if verb == "fetch-tls" => return fetch_tls(address).await,
             Some((verb, [address, count])) if verb == "flood" => flood(address, count.parse()?).await?,
             Some((verb, [name, count])) if verb == "resolve" => return resolve(name, count.parse()?).await,
-            _ => bail!("usage: lab-app serve PORT... | load HOST:PORT | flood HOST:PORT COUNT | resolve NAME COUNT"),
+            _ => bail!(
+                "usage: lab-app serve PORT... | load HOST:PORT | fetch-tls HOST:PORT | flood HOST:PORT COUNT | resolve NAME COUNT"
+            ),
         }
         std::future::pending().await
     };
@@ -58,6 +63,17 @@ async fn resolve(name: &str, count: usize) -> anyhow::Result<()> {
             Err(error) => println!("{error}"),
         }
     }
+    Ok(())
+}
+
+/// BusyBox's `wget` has no cipher suite in common with `serve`.
+async fn fetch_tls(address: &str) -> anyhow::Result<()> {
+    let connector = TlsConnector::from(moorline_identity::unchecked_client()?);
+    let mut stream = connector.connect("app".try_into()?, TcpStream::connect(address).await?).await?;
+    stream.write_all(b"GET / HTTP/1.1\r\nhost: app\r\n\r\n").await?;
+    let mut answer = String::new();
+    stream.read_to_string(&mut answer).await?;
+    println!("{answer}");
     Ok(())
 }
 
