@@ -17,7 +17,7 @@ use crate::{
     inbound::{Inbound, jwt},
     net::{
         connections::{self, Connections},
-        memory_guard::GUARD,
+        memory_guard::{GUARD, HTTP_GUARD},
     },
     outbound::{
         self, Outbound,
@@ -57,6 +57,7 @@ pub async fn run() -> anyhow::Result<()> {
         waiting_for: None,
     };
     app.tasks.spawn(GUARD.run());
+    app.tasks.spawn(HTTP_GUARD.run());
     let started = app.start_admin_endpoints()?;
 
     let outcome = tokio::select! {

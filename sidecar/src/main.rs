@@ -1,6 +1,12 @@
 //! moorline-sidecar: a Consul Connect proxy.
 
-use std::process::ExitCode;
+use std::{alloc::System, process::ExitCode};
+
+use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
+
+/// The memory guard needs to know how much of the heap is in use.
+#[global_allocator]
+static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 
 const USAGE: &str = concat!(
     "moorline-sidecar ",

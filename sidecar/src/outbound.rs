@@ -44,7 +44,7 @@ use crate::{
     },
     guards::Guards,
     identity,
-    net::{memory_guard::GUARD, socket::Socket},
+    net::{memory_guard::HTTP_GUARD, socket::Socket},
 };
 
 /// How many instances of one target a connection tries. Each can take a whole connect timeout.
@@ -128,7 +128,7 @@ impl Outbound {
     pub async fn keep_tidy(self: Arc<Self>) {
         loop {
             tokio::time::sleep(TIDY_PERIOD).await;
-            self.instances.tidy(if GUARD.has_room() { IDLE_CONNECTION } else { Duration::ZERO });
+            self.instances.tidy(if HTTP_GUARD.has_room() { IDLE_CONNECTION } else { Duration::ZERO });
             self.loads.forget_unused();
         }
     }

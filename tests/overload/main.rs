@@ -2,5 +2,6 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod layer_seven;
 mod replica;
 mod sidecar;

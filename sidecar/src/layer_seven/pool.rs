@@ -19,7 +19,7 @@ use super::{
     message,
     server::Exchange,
 };
-use crate::net::{memory_guard::GUARD, socket::Socket};
+use crate::net::{memory_guard::HTTP_GUARD, socket::Socket};
 
 /// With no more streams than this, those whose receivers stall cannot fill the connection's window and hold up the rest.
 const MAX_STREAMS: usize = (CONNECTION_WINDOW / STREAM_WINDOW) as usize - 1;
@@ -171,7 +171,7 @@ impl Pool {
     }
 
     fn give_back(self: &Arc<Self>, mut connection: Http1) {
-        if connection.half_close.is_asked() || connection.sender.is_closed() || !GUARD.has_room() {
+        if connection.half_close.is_asked() || connection.sender.is_closed() || !HTTP_GUARD.has_room() {
             return;
         }
         if connection.sender.is_ready() {

@@ -15,7 +15,7 @@ use tokio::{
 
 use super::caller::Caller;
 use crate::net::{
-    memory_guard::GUARD,
+    memory_guard::HTTP_GUARD,
     socket::Socket,
     tls_stream::{BATCH, RECORD},
 };
@@ -73,7 +73,7 @@ impl AsyncRead for SharedSocket {
         let mut socket = state.socket()?;
         // Into hyper's small buffers TLS is read record by record, which takes three system calls for each.
         if (expects_request || socket.tls().is_some()) && socket.ahead().is_empty() {
-            let at_most = if GUARD.has_room() { BATCH } else { RECORD };
+            let at_most = if HTTP_GUARD.has_room() { BATCH } else { RECORD };
             if ready!(socket.poll_read_ahead(context, at_most))? == 0 {
                 return Poll::Ready(Ok(()));
             }

@@ -34,7 +34,7 @@ const V2: Version = Version {
     page_cache: "file",
 };
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Pressure {
     #[default]
     Low,
@@ -73,8 +73,12 @@ impl Cgroup {
         self.read_pressure().unwrap_or(Pressure::Low)
     }
 
+    pub fn limit(&self) -> Option<u64> {
+        self.read(self.version.limit_file)?.trim().parse().ok()
+    }
+
     fn read_pressure(&self) -> Option<Pressure> {
-        let limit: u64 = self.read(self.version.limit_file)?.trim().parse().ok()?;
+        let limit = self.limit()?;
         let usage: u64 = self.read(self.version.usage_file)?.trim().parse().ok()?;
         // The details cost the kernel far more than these two numbers.
         if usage < limit / 4 {

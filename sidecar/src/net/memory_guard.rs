@@ -8,6 +8,9 @@
 //!
 //! Senders can also fill thousands of sockets faster than the sidecar finds out which of them stall. As a last resort, a
 //! connection with much to read is then reset at once.
+//!
+//! An HTTP connection also holds buffers on the heap. The cgroup cannot say when enough of those have been freed, as the
+//! allocator keeps them. So HTTP connections have a guard of their own, which also watches how much of the heap is in use.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -19,6 +22,8 @@ use std::{
 use super::cgroup::{Cgroup, Pressure};
 
 pub static GUARD: LazyLock<MemoryGuard> = LazyLock::new(|| MemoryGuard::new(Cgroup::own()));
+pub static HTTP_GUARD: LazyLock<MemoryGuard> =
+    LazyLock::new(|| MemoryGuard { watches_heap: true, ..MemoryGuard::new(Cgroup::own()) });
 
 /// While bytes move, the cgroup is read this often. Loopback brings about 10 MiB in that time.
 const BUSY_PERIOD: Duration = Duration::from_millis(5);
@@ -29,6 +34,7 @@ const ASKED_AT_ONCE: usize = 2;
 
 pub struct MemoryGuard {
     cgroup: Option<Cgroup>,
+    watches_heap: bool,
     state: Mutex<State>,
 }
 
@@ -45,7 +51,7 @@ struct State {
 
 impl MemoryGuard {
     pub(super) fn new(cgroup: Option<Cgroup>) -> Self {
-        Self { cgroup, state: Mutex::default() }
+        Self { cgroup, watches_heap: false, state: Mutex::default() }
     }
 
     pub async fn run(&self) {
@@ -61,7 +67,9 @@ impl MemoryGuard {
 
     /// Whether memory is far enough from its limit for what only makes things faster.
     pub fn has_room(&self) -> bool {
-        self.pressure() == Pressure::Low
+        let mut state = self.state();
+        self.check_if_due(&mut state);
+        state.pressure == Pressure::Low
     }
 
     pub fn place(&self) -> Place<'_> {
@@ -72,9 +80,29 @@ impl MemoryGuard {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    fn check_if_due(&self, state: &mut State) {
+        if state.read_at.is_none_or(|read_at| read_at.elapsed() >= BUSY_PERIOD) {
+            self.check(state);
+        }
+    }
+
+    /// The rest of the limit is for the kernel's sockets, and for the gaps between what is in use.
+    fn pressure_on_heap(&self) -> Pressure {
+        let Some(limit) = self.cgroup.as_ref().and_then(Cgroup::limit) else { return Pressure::Low };
+        let heap = stats_alloc::INSTRUMENTED_SYSTEM.stats();
+        match heap.bytes_allocated.saturating_sub(heap.bytes_deallocated) as u64 {
+            in_use if in_use > limit / 2 => Pressure::Critical,
+            in_use if in_use > limit / 16 * 7 => Pressure::High,
+            _ => Pressure::Low,
+        }
+    }
+
     /// Reads the cgroup, and asks the front of the queue if memory must be freed.
     fn check(&self, state: &mut State) {
         state.pressure = self.cgroup.as_ref().map_or(Pressure::Low, Cgroup::pressure);
+        if self.watches_heap {
+            state.pressure = state.pressure.max(self.pressure_on_heap());
+        }
         state.read_at = Some(Instant::now());
         if state.pressure < Pressure::Critical {
             return;
@@ -113,9 +141,7 @@ impl Place<'_> {
     /// This is called before the connection copies anything.
     pub fn poll_verdict(&mut self, context: &mut Context<'_>, buffers: &impl Buffers) -> Poll<Verdict> {
         let mut state = self.guard.state();
-        if state.read_at.is_none_or(|read_at| read_at.elapsed() >= BUSY_PERIOD) {
-            self.guard.check(&mut state);
-        }
+        self.guard.check_if_due(&mut state);
         if state.pressure == Pressure::Extreme && buffers.have_backlog() {
             return Poll::Ready(Verdict::Reset);
         }

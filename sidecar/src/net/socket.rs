@@ -16,7 +16,7 @@ use tokio::{
 
 use super::{
     relay::Remote,
-    tls_stream::{BATCH, ClientStream, ServerStream},
+    tls_stream::{BATCH, ClientStream, RECORD, ServerStream},
 };
 
 thread_local! {
@@ -90,7 +90,7 @@ impl Socket {
 
     /// Adds to [`Self::ahead`], and gives how many bytes have come. That is none at the end.
     pub async fn read_ahead(&mut self) -> io::Result<usize> {
-        poll_fn(|context| self.poll_read_ahead(context, BATCH)).await
+        poll_fn(|context| self.poll_read_ahead(context, RECORD)).await
     }
 
     pub fn poll_read_ahead(&mut self, context: &mut Context<'_>, at_most: usize) -> Poll<io::Result<usize>> {

@@ -16,7 +16,7 @@ use crate::{
     layer_seven::{HEAD_TIMEOUT, caller::Caller, detect::Version, refusal::ERROR_HEADER, shared_socket::SharedSocket},
     metrics::{Failure, METRICS, Meter, Peer},
     net::{
-        memory_guard::{Buffers, GUARD, Place, Verdict},
+        memory_guard::{Buffers, HTTP_GUARD, Place, Verdict},
         relay::{self, Remote},
         tls_stream::RECORD,
     },
@@ -71,7 +71,7 @@ impl<'a> Driver<'a> {
             caller,
             meter,
             version,
-            place: GUARD.place(),
+            place: HTTP_GUARD.place(),
             bytes_read: 0,
             bytes_written: 0,
             requests_begun: 0,
@@ -89,7 +89,12 @@ impl<'a> Driver<'a> {
     ) -> End {
         let mut closing = pin!(self.caller.closing.cancelled());
         let mut is_closing = false;
+        let mut is_new = true;
         poll_fn(|context| {
+            // A connection has its buffers from the start, so the guard must be able to free them from the start.
+            if std::mem::take(&mut is_new) {
+                self.place.note_progress(context);
+            }
             if ready!(self.place.poll_verdict(context, &Held(self.socket, self.caller))) == Verdict::Reset {
                 return Poll::Ready(End::MemoryIsShort);
             }
