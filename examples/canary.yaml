@@ -13,7 +13,7 @@ spec:
         consul.hashicorp.com/service-meta-version: v2
     spec:
       serviceAccountName: api
-      terminationGracePeriodSeconds: 5
+      terminationGracePeriodSeconds: 7
       containers:
         - name: api
           image: busybox:1.37
