@@ -1,5 +1,5 @@
 # The sidecar must answer these requests as Envoy does. tests/current/envoy.rs sends them through both, and records
-# Envoy's answers in envoy-answers.json. tests/src/http_app.rs says how a request's headers steer the app.
+# Envoy's answers in envoy-answers.json. tests/src/layer_seven/http_app.rs says how a request's headers steer the app.
 apps: {v1: api, v2: api, admin: admin, vault: vault, ledger: ledger, office: office}
 
 entries:

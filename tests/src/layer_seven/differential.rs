@@ -5,10 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::{
-    http_client::{Answer, HttpClient},
-    process::{free_port, repository},
-};
+use super::http_client::{Answer, HttpClient};
+use crate::process::{free_port, repository};
 
 /// A proxy adds or changes these, and an app may depend on them. So it may on the headers that start with `x-case`.
 const COMPARED_HEADERS: [&str; 5] =

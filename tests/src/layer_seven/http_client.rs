@@ -10,7 +10,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use serde_json::Value;
 use tokio::{net::TcpStream, runtime::Runtime};
 
-use crate::http_app::as_text;
+use super::http_app::as_text;
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -28,7 +28,7 @@ pub struct Answer {
     pub status: u16,
     pub headers: BTreeMap<String, String>,
     pub body: String,
-    /// What an [`crate::HttpApp`] has seen, or null if the answer is not one's.
+    /// What an `HttpApp` has seen, or null if the answer is not one's.
     pub seen: Value,
 }
 
