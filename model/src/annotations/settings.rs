@@ -66,6 +66,23 @@ impl Settings {
     }
 }
 
+/// The settings of a pod that decide which config entries its sidecar obeys.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Modes {
+    pub is_permissive: bool,
+    pub stays_at_layer_four: bool,
+}
+
+impl Modes {
+    pub fn of(pod: &Pod, settings: &Settings) -> Self {
+        let is_of_first_release = pod.has_moorline_sidecar() && !pod.knows_the_stream();
+        Self {
+            is_permissive: settings.is_permissive(),
+            stays_at_layer_four: is_of_first_release || settings.protocol == ProtocolMode::Tcp,
+        }
+    }
+}
+
 /// What keeps a rollout in step with Consul.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Rollout {

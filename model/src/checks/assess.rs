@@ -2,14 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use super::layer_seven::Modes;
 use super::{
     keys,
     parity::{other_injectors, outside_callers},
     pod,
 };
 use crate::{
-    annotations::settings::{self, Settings},
+    annotations::settings::{self, Modes, Settings},
     config::Config,
     contract::scrape::Scrape,
     finding::{Finding, Verdict},

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use crate::{
     annotations::{
-        settings::Settings,
+        settings::Modes,
         upstreams::{self, Declared},
     },
     contract::keys,
@@ -14,7 +14,7 @@ use crate::{
     kubernetes::{Meta, Pod, workload::Api},
     routing::{
         access_log::AccessLog, defaults::Extension, header_changes::HeaderRules, http_match::check_regex,
-        mesh_entry::MeshEntry, protocol::ProtocolMode,
+        mesh_entry::MeshEntry,
     },
     text::{json::items, quoting::quoted},
 };
@@ -71,23 +71,6 @@ pub struct Sidecar<'a> {
     /// Its names in Consul.
     pub identity: &'a [String],
     pub modes: Modes,
-}
-
-/// The settings of a pod that decide which config entries its sidecar obeys.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Modes {
-    is_permissive: bool,
-    stays_at_layer_four: bool,
-}
-
-impl Modes {
-    pub fn of(pod: &Pod, settings: &Settings) -> Self {
-        let is_of_first_release = pod.has_moorline_sidecar() && !pod.knows_the_stream();
-        Self {
-            is_permissive: settings.is_permissive(),
-            stays_at_layer_four: is_of_first_release || settings.protocol == ProtocolMode::Tcp,
-        }
-    }
 }
 
 /// Every field, at any depth, that has one of `names` and holds something. Case is ignored, as Consul's entries and the

@@ -2,8 +2,7 @@
 
 use super::mesh::{self, Placement};
 use crate::{
-    annotations::settings,
-    checks::layer_seven::Modes,
+    annotations::settings::{self, Modes},
     config::Config,
     consul::catalog::{ClusterId, Entry, Status},
     contract::keys,

@@ -11,7 +11,7 @@ use moorline_consul::{
 };
 use moorline_model::{
     address_index::{ForeignEntries, Listing},
-    annotations::settings::Settings,
+    annotations::settings::{Modes, Settings},
     checks::layer_seven,
     consul::{
         catalog::Status,
@@ -170,7 +170,7 @@ pub async fn unmet_demands(consul: &Client, pod: &Pod, settings: &Settings) -> V
     }
     let names = Identity::recorded(pod).map(|identity| identity.names()).unwrap_or_default();
     layer_seven::on_pod(
-        &layer_seven::Sidecar { pod, identity: &names, modes: layer_seven::Modes::of(pod, settings) },
+        &layer_seven::Sidecar { pod, identity: &names, modes: Modes::of(pod, settings) },
         demands.iter(),
     )
 }

@@ -9,6 +9,7 @@ use std::{
 use moorline_cluster::{Change, ServiceIndex, View};
 use moorline_model::{
     address_index::{ConsulK8sProxy, cluster_ip},
+    annotations::settings::Modes,
     checks::{
         layer_seven::{self, Demand},
         mismatch,
@@ -487,7 +488,7 @@ impl Tracked {
     fn report_what_needs_envoy(
         &mut self,
         demands: &BTreeMap<&'static str, Vec<Demand>>,
-        modes: layer_seven::Modes,
+        modes: Modes,
         effects: &mut Vec<Effect>,
     ) {
         let Some(identity) = &self.identity else { return };
