@@ -27,8 +27,8 @@ use crate::{
 const LINGER: Duration = Duration::from_secs(1);
 const LINGER_PAUSE: Duration = Duration::from_millis(100);
 /// HTTP/2 and a queue have no half-close. There a caller that has closed its sending half counts as gone once it has been
-/// sent nothing for this long.
-const HALF_CLOSED_PATIENCE: Duration = Duration::from_secs(1);
+/// sent nothing for this long, which leaves time to dial an instance.
+const HALF_CLOSED_PATIENCE: Duration = Duration::from_secs(5);
 /// Some clients send an empty line after a body, which begins no head.
 const EMPTY_LINE: u64 = "\r\n".len() as u64;
 
