@@ -3,6 +3,7 @@
 pub mod access_log;
 pub mod chain;
 pub mod defaults;
+pub mod discovery_target;
 mod duration;
 pub mod header_changes;
 pub mod http_match;

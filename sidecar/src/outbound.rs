@@ -27,7 +27,7 @@ use destination::{PodDestination, PortChoice, ServiceDestination, ServicePort};
 use moorline_model::{
     consul::upstream::Upstream,
     routing::{
-        chain::Target,
+        discovery_target::DiscoveryTarget,
         protocol::{Protocol, ProtocolMode},
     },
 };
@@ -66,7 +66,7 @@ pub async fn preload(discovery: &Discovery, upstream: &Upstream) {
             let mut rules = discovery.traffic_rules(&name, &datacenter, Keep::Always);
             for branch in rules.known_by(deadline).await.unwrap_or_default().branches() {
                 if let Some(first_choice) = branch.targets.first() {
-                    discovery.instances(first_choice).known_by(deadline).await;
+                    discovery.instances(&first_choice.instances).known_by(deadline).await;
                 }
             }
         }
@@ -160,7 +160,7 @@ impl Outbound {
 
     async fn dial_pod(&self, pod: &PodDestination) -> anyhow::Result<Socket> {
         let host = Host::Address(pod.address);
-        let candidate = Candidate { service: &pod.service, datacenter: "", host: &host, port: pod.port, weight: 1 };
+        let candidate = Candidate::at(&pod.service, &host, pod.port);
         self.dial_any(vec![candidate], None, self).await
     }
 
@@ -177,7 +177,7 @@ impl Outbound {
             Route::PreparedQuery(name) => {
                 let answer = self.discovery.prepared_query(&name).known_by(Instant::now() + LOOKUP).await;
                 let instances = answer.context("Consul has not answered the query yet")?;
-                self.dial_among(&[Pool { target: &Target::default(), instances }], &call, self).await
+                self.dial_among(&[Pool { target: &DiscoveryTarget::default(), instances }], &call, self).await
             }
         }
     }
@@ -196,17 +196,25 @@ impl Outbound {
 
     /// Tries each target in turn. Instances that are ejected or whose node has gone silent, and terminating pods, come
     /// after all others.
-    async fn fail_over<D: Dialer>(&self, targets: &[Target], call: &Call, dialer: &D) -> anyhow::Result<D::Open> {
+    async fn fail_over<D: Dialer>(
+        &self,
+        targets: &[DiscoveryTarget],
+        call: &Call,
+        dialer: &D,
+    ) -> anyhow::Result<D::Open> {
         let mut failure = None;
         let mut last_resort = None;
         let mut has_unready_pods = false;
         for target in targets {
-            let Some(instances) = self.discovery.instances(target).known_by(Instant::now() + LOOKUP).await else {
-                failure = Some(self.discovery.unlisted(target, "Consul has not listed its instances yet"));
+            let Some(instances) = self.discovery.instances(&target.instances).known_by(Instant::now() + LOOKUP).await
+            else {
+                failure = Some(self.discovery.unlisted(&target.instances, "Consul has not listed its instances yet"));
                 continue;
             };
             if instances.listed.endpoints.is_empty() {
-                failure.get_or_insert_with(|| self.discovery.unlisted(target, "Consul lists no passing instance"));
+                failure.get_or_insert_with(|| {
+                    self.discovery.unlisted(&target.instances, "Consul lists no passing instance")
+                });
                 continue;
             }
 
@@ -214,7 +222,7 @@ impl Outbound {
             let best = balance::best_instances(&pools, call);
             if best.candidates.is_empty() {
                 let stands_for = call.service_port().and_then(|port| port.stands_for.as_ref());
-                has_unready_pods |= stands_for.is_some_and(|name| target.is_whole(name));
+                has_unready_pods |= stands_for.is_some_and(|name| target.instances.is_whole(name));
             } else if best.are_last_resort || dialer.has_ejected_all(&best.candidates) {
                 last_resort.get_or_insert_with(|| pools.clone());
             } else {
@@ -258,7 +266,7 @@ impl Outbound {
     }
 
     /// The instances of each Consul name among the pods of the Kubernetes Service at `service_path`.
-    async fn pools_of_service<'a>(&self, targets: &'a [Target], service_path: &str) -> Vec<Pool<'a>> {
+    async fn pools_of_service<'a>(&self, targets: &'a [DiscoveryTarget], service_path: &str) -> Vec<Pool<'a>> {
         // A new Service is in the address book a moment before its pods' entries name it.
         let know_the_service = |instances: &Instances| {
             let mut port_maps = instances.listed.endpoints.iter().filter_map(|endpoint| endpoint.port_map.as_ref());
@@ -267,7 +275,8 @@ impl Outbound {
         let deadline = Instant::now() + LOOKUP;
         let mut pools = Vec::new();
         for target in targets {
-            if let Some(instances) = self.discovery.instances(target).until(deadline, know_the_service).await {
+            if let Some(instances) = self.discovery.instances(&target.instances).until(deadline, know_the_service).await
+            {
                 pools.push(Pool { target, instances });
             }
         }

@@ -264,5 +264,6 @@ fn a_service_without_instances_has_its_virtual_ip_and_its_redirect_in_its_chain(
     let key = ConsulKey::Chain { service: "alias".into(), datacenter: String::new() };
     let chain: Chain = answer_to(key, &[("/discovery-chain/", "chain-without-instances")]);
     let rules = chain.traffic_rules("dc1");
-    assert_eq!((rules.virtual_ips.len(), rules.default_targets(0.0)), (1, &[Target::whole("open")][..]));
+    let [target] = rules.default_targets(0.0) else { panic!("{rules:?}") };
+    assert_eq!((rules.virtual_ips.len(), &target.instances), (1, &Target::whole("open")));
 }

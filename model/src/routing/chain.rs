@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{
+    discovery_target::DiscoveryTarget,
     header_changes::HeaderRules,
     load_balancer::LoadBalancer,
     protocol::Protocol,
@@ -83,6 +84,8 @@ struct CompiledTarget {
     peer: String,
     mesh_gateway: MeshGateway,
     subset: Subset,
+    #[serde(rename = "SNI")]
+    sni: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -132,7 +135,7 @@ impl TrafficRules {
 
     /// The targets for a connection that is not read as HTTP, which only the default route can take. `roll` is a random
     /// number from 0 up to 1.
-    pub fn default_targets(&self, roll: f64) -> &[Target] {
+    pub fn default_targets(&self, roll: f64) -> &[DiscoveryTarget] {
         match self.routes.last().and_then(|route| route.branch(roll)) {
             Some(branch) => &branch.targets,
             None => &[],
@@ -148,7 +151,7 @@ impl TrafficRules {
         self.routes.iter().flat_map(|route| &route.branches)
     }
 
-    pub fn targets(&self) -> impl Iterator<Item = &Target> {
+    pub fn targets(&self) -> impl Iterator<Item = &DiscoveryTarget> {
         self.branches().flat_map(|branch| &branch.targets)
     }
 }
@@ -244,11 +247,12 @@ impl Reader<'_> {
             } else if !datacenter.is_empty() && compiled.mesh_gateway.is_used() {
                 self.unmet.insert("a mesh gateway, whose datacenter gets no connections".into());
             } else {
-                branch.targets.push(Target {
+                let instances = Target {
                     service: compiled.service.clone(),
                     datacenter: datacenter.into(),
                     subset: compiled.subset.clone(),
-                });
+                };
+                branch.targets.push(DiscoveryTarget { instances, sni: compiled.sni.clone() });
             }
         }
         branch

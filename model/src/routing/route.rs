@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
-    chain::Target,
+    discovery_target::DiscoveryTarget,
     duration,
     header_changes::HeaderRules,
     http_match::HttpMatch,
@@ -36,7 +36,7 @@ pub struct Branch {
     /// Its share of the route's calls, from 0 to 1.
     pub share: f64,
     /// Its targets, in the order of failover.
-    pub targets: Vec<Target>,
+    pub targets: Vec<DiscoveryTarget>,
     pub headers: HeaderRules,
     pub load_balancer: LoadBalancer,
 }

@@ -163,7 +163,7 @@ impl Subscriptions {
         }
         // Every target is asked for now, so that a failover also works while Consul or every replica is away.
         for target in rules.targets() {
-            self.get::<values::Instances>(Key::Consul(ConsulKey::Instances(target.clone())), keep);
+            self.get::<values::Instances>(Key::Consul(ConsulKey::Instances(target.instances.clone())), keep);
         }
     }
 

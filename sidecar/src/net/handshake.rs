@@ -1,7 +1,5 @@
 //! Mutual TLS with the mesh's peers.
 
-use std::net::SocketAddr;
-
 use anyhow::ensure;
 use moorline_identity::TlsIdentity;
 use moorline_model::consul::spiffe::SpiffeId;
@@ -21,10 +19,9 @@ pub async fn accept(identity: &TlsIdentity, stream: TcpStream) -> anyhow::Result
 pub async fn connect(
     identity: &TlsIdentity,
     stream: TcpStream,
-    address: SocketAddr,
+    name: ServerName<'static>,
     expected: &SpiffeId,
 ) -> anyhow::Result<ClientStream> {
-    let name = ServerName::try_from(expected.server_name()).unwrap_or_else(|_| address.ip().into());
     let stream = TlsStream::handshake(stream, UnbufferedClientConnection::new(identity.client()?, name)?).await?;
     let server = identity.peer(stream.state())?;
     ensure!(server == *expected, "the server has the wrong identity: it is {server}, not {expected}");
@@ -65,7 +62,7 @@ pub(crate) mod tests {
         for kind in [HandshakeKind::Full, HandshakeKind::Resumed] {
             let (near, (far, _)) = tokio::try_join!(TcpStream::connect(address), listener.accept())?;
             let call = async {
-                let mut client = connect(&identity, near, address, &identity.id).await?;
+                let mut client = connect(&identity, near, address.ip().into(), &identity.id).await?;
                 client.flush().await?;
                 Ok(client)
             };

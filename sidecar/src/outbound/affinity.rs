@@ -72,8 +72,7 @@ mod tests {
         let affinity = Affinity::default();
         let call = |names: &[&str]| {
             let hosts: Vec<Host> = names.iter().map(|name| Host::parse(name)).collect();
-            let candidate =
-                |host| Candidate { service: "api", datacenter: "", host, port: DialPort::Mesh(1), weight: 1 };
+            let candidate = |host| Candidate::at("api", host, DialPort::Mesh(1));
             let mut candidates: Vec<Candidate<'_>> = hosts.iter().map(candidate).collect();
             affinity.prefer(&port, &mut candidates);
             affinity.note_call(&port, candidates[0].host);

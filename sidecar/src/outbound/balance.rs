@@ -8,7 +8,11 @@ use std::{
     },
 };
 
-use moorline_model::{consul::catalog::Status, registration::port_map::DialPort, routing::chain::Target};
+use moorline_model::{
+    consul::catalog::Status,
+    registration::port_map::DialPort,
+    routing::{chain::Target, discovery_target::DiscoveryTarget},
+};
 use moorline_stream::answer::{Endpoint, Host, SliceEndpoints};
 
 use super::destination::{PortChoice, ServicePort};
@@ -20,7 +24,7 @@ use crate::{
 /// The instances that Consul lists for one target.
 #[derive(Clone)]
 pub struct Pool<'a> {
-    pub target: &'a Target,
+    pub target: &'a DiscoveryTarget,
     pub instances: Arc<Instances>,
 }
 
@@ -29,12 +33,19 @@ pub struct Candidate<'a> {
     /// The identity that the instance must prove. An empty datacenter is our own.
     pub service: &'a str,
     pub datacenter: &'a str,
+    /// If this is empty, the service's own name is sent.
+    pub sni: &'a str,
     pub host: &'a Host,
     pub port: DialPort,
     pub weight: u32,
 }
 
-impl Candidate<'_> {
+impl<'a> Candidate<'a> {
+    /// An instance in our own datacenter, of which nothing else is known.
+    pub fn at(service: &'a str, host: &'a Host, port: DialPort) -> Self {
+        Self { service, datacenter: "", sni: "", host, port, weight: 1 }
+    }
+
     /// Its host and port, as they stand in a URL.
     pub fn address(&self) -> String {
         match self.host {
@@ -113,10 +124,11 @@ pub fn best_instances<'a>(pools: &'a [Pool<'_>], call: &Call) -> BestInstances<'
         let instances = &instances.listed;
         for endpoint in &instances.endpoints {
             let Some(status) = call.status_of(endpoint) else { continue };
-            let Some(port) = call.dial_port(target, endpoint) else { continue };
+            let Some(port) = call.dial_port(&target.instances, endpoint) else { continue };
             let candidate = Candidate {
                 service: &instances.service,
                 datacenter: &instances.datacenter,
+                sni: &target.sni,
                 host: &endpoint.host,
                 port,
                 weight: endpoint.weight,
@@ -145,7 +157,7 @@ pub fn slice_endpoints(endpoints: &Endpoints, may_call_outside: bool) -> Vec<Can
             None if may_call_outside => NO_SERVICE,
             None => continue,
         };
-        candidates.push(Candidate { service, datacenter: "", host: &endpoint.host, port: endpoint.port, weight: 1 });
+        candidates.push(Candidate::at(service, &endpoint.host, endpoint.port));
     }
     put_in_order(&mut candidates, &endpoints.turn);
     candidates
@@ -192,7 +204,7 @@ mod tests {
         Endpoint { port_map: Some(port_map), ..endpoint(host, Some(Status::Passing)) }
     }
 
-    fn pool(target: &Target, endpoints: Vec<Endpoint>) -> [Pool<'_>; 1] {
+    fn pool(target: &DiscoveryTarget, endpoints: Vec<Endpoint>) -> [Pool<'_>; 1] {
         let listed = answer::Instances { service: "api".into(), datacenter: String::new(), endpoints };
         [Pool { target, instances: Instances { listed, turn: 0.into() }.into() }]
     }
@@ -218,7 +230,7 @@ mod tests {
 
     #[test]
     fn passing_instances_and_those_with_warnings_take_turns_before_any_on_a_silent_node() {
-        let api = Target::whole("api");
+        let api = DiscoveryTarget::whole("api");
         let endpoints = vec![
             endpoint("silent", Some(Status::Critical)),
             endpoint("a", Some(Status::Passing)),
@@ -233,7 +245,7 @@ mod tests {
 
     #[test]
     fn each_instance_gets_a_share_in_proportion_to_its_weight() {
-        let api = Target::whole("api");
+        let api = DiscoveryTarget::whole("api");
         let weighing = |host, weight| Endpoint { weight, ..endpoint(host, Some(Status::Passing)) };
         let pools = pool(&api, vec![weighing("canary", 1), weighing("stable", 9)]);
 
@@ -244,7 +256,7 @@ mod tests {
 
     #[test]
     fn a_services_traffic_policy_narrows_this_clusters_pods_but_not_the_vms() {
-        let api = Target::whole("api");
+        let api = DiscoveryTarget::whole("api");
         let [near, far, theirs_far, vm] = ["10.4.0.1", "10.4.1.1", "10.4.1.2", "192.0.2.1"];
         let passing = Some(Status::Passing);
         let instances = vec![
@@ -272,13 +284,13 @@ mod tests {
         };
         let ports = PortChoice::BehindService(port_80_of_api());
 
-        assert_eq!(hosts(&pool(&Target::whole("api"), endpoints()), &ports), ["selected", "vm"]);
-        assert_eq!(hosts(&pool(&Target::whole("api-v2"), endpoints()), &ports), ["selected", "other", "vm"]);
+        assert_eq!(hosts(&pool(&DiscoveryTarget::whole("api"), endpoints()), &ports), ["selected", "vm"]);
+        assert_eq!(hosts(&pool(&DiscoveryTarget::whole("api-v2"), endpoints()), &ports), ["selected", "other", "vm"]);
     }
 
     #[test]
     fn an_unready_pod_is_called_only_through_a_service_that_publishes_unready_addresses() {
-        let api = Target::whole("api");
+        let api = DiscoveryTarget::whole("api");
         let pools = pool(&api, vec![Endpoint { status: None, ..pod_behind("starting", "shop/api") }]);
 
         assert!(hosts(&pools, &PortChoice::BehindService(port_80_of_api())).is_empty());

@@ -6,6 +6,7 @@ use anyhow::Context;
 use moorline_identity::TlsIdentity;
 use moorline_model::{consul::spiffe::SpiffeId, registration::port_map::DialPort};
 use moorline_stream::answer::Host;
+use rustls::pki_types::ServerName;
 use tokio::{net::TcpStream, time::timeout};
 
 use super::balance::Candidate;
@@ -81,7 +82,9 @@ async fn shake_hands(
     if !candidate.datacenter.is_empty() {
         expected.datacenter = candidate.datacenter.into();
     }
-    timeout(HANDSHAKE_TIMEOUT, handshake::connect(identity, stream, address, &expected)).await?
+    let sni = if candidate.sni.is_empty() { expected.server_name() } else { candidate.sni.into() };
+    let name = ServerName::try_from(sni).unwrap_or_else(|_| address.ip().into());
+    timeout(HANDSHAKE_TIMEOUT, handshake::connect(identity, stream, name, &expected)).await?
 }
 
 #[cfg(test)]
@@ -97,8 +100,7 @@ mod tests {
         let api = Arc::new(handshake::tests::identity_of_api()?);
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
         let host = Host::Address(Ipv4Addr::LOCALHOST.into());
-        let candidate =
-            Candidate { service, datacenter, host: &host, port: port(listener.local_addr()?.port()), weight: 1 };
+        let candidate = Candidate { datacenter, ..Candidate::at(service, &host, port(listener.local_addr()?.port())) };
 
         let (_, own_identity) = watch::channel(api.clone());
         tokio::spawn(async move { handshake::accept(&api, listener.accept().await?.0).await });

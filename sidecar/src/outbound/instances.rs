@@ -22,7 +22,8 @@ use crate::layer_seven::pool::Pool;
 /// An instance's ejections are remembered for this long after the last has ended.
 const MEMORY_OF_EJECTIONS: Duration = Duration::from_secs(300);
 
-type ByAddress = HashMap<(Host, DialPort), Arc<Instance>>;
+/// A gateway stands for many instances at one address, each of which has connections of its own.
+type ByAddress = HashMap<(Host, DialPort), Vec<Arc<Instance>>>;
 
 #[derive(Default)]
 pub struct Instances(Mutex<ByAddress>);
@@ -31,6 +32,7 @@ pub struct Instance {
     /// The identity that the pool's connections have proved.
     service: String,
     datacenter: String,
+    sni: String,
     host: Host,
     pub pool: Arc<Pool>,
     /// Each of its requests holds one clone of this.
@@ -65,7 +67,7 @@ impl Instance {
     }
 
     fn is(&self, candidate: &Candidate<'_>) -> bool {
-        self.service == candidate.service && self.datacenter == candidate.datacenter
+        self.service == candidate.service && self.datacenter == candidate.datacenter && self.sni == candidate.sni
     }
 
     fn is_ejected(&self) -> bool {
@@ -84,13 +86,21 @@ impl Instance {
         Arc::strong_count(&self.requests) - 1
     }
 
+    /// Gives whether anything of it is left.
+    fn tidy(&self, patience: Duration) -> bool {
+        let has_connections = self.pool.close_idle(patience);
+        let was_ejected =
+            self.health().ejected.as_ref().is_some_and(|(until, _)| until.elapsed() < MEMORY_OF_EJECTIONS);
+        has_connections || was_ejected || self.requests() > 0
+    }
+
     pub fn note_success(&self) {
         self.health().failures_in_a_row = 0;
     }
 }
 
 fn find<'a>(known: &'a ByAddress, candidate: &Candidate<'_>) -> Option<&'a Arc<Instance>> {
-    known.get(&(candidate.host.clone(), candidate.port)).filter(|instance| instance.is(candidate))
+    known.get(&(candidate.host.clone(), candidate.port))?.iter().find(|instance| instance.is(candidate))
 }
 
 fn is_ejected(known: &ByAddress, candidate: &Candidate<'_>) -> bool {
@@ -111,12 +121,13 @@ impl Instances {
         let instance = Arc::new(Instance {
             service: candidate.service.into(),
             datacenter: candidate.datacenter.into(),
+            sni: candidate.sni.into(),
             host: candidate.host.clone(),
             pool: Arc::default(),
             requests: Arc::default(),
             health: Mutex::default(),
         });
-        known.insert((candidate.host.clone(), candidate.port), instance.clone());
+        known.entry((candidate.host.clone(), candidate.port)).or_default().push(instance.clone());
         instance
     }
 
@@ -168,7 +179,7 @@ impl Instances {
         drop(health);
 
         let is_of_target = |other: &&Arc<Instance>| other.service == instance.service && other.is_ejected_from(target);
-        let already_ejected = self.known().values().filter(is_of_target).count();
+        let already_ejected = self.known().values().flatten().filter(is_of_target).count();
         if !check.ejects(already_ejected, among, fastrand::u32(..100)) {
             return;
         }
@@ -182,11 +193,9 @@ impl Instances {
 
     /// Closes the connections that have been idle for `patience`, and forgets the instances of which nothing is left.
     pub fn tidy(&self, patience: Duration) {
-        self.known().retain(|_, instance| {
-            let has_connections = instance.pool.close_idle(patience);
-            let health = instance.health();
-            let was_ejected = health.ejected.as_ref().is_some_and(|(until, _)| until.elapsed() < MEMORY_OF_EJECTIONS);
-            has_connections || was_ejected || instance.requests() > 0
+        self.known().retain(|_, at_address| {
+            at_address.retain(|instance| instance.tidy(patience));
+            !at_address.is_empty()
         });
     }
 }

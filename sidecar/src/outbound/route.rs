@@ -3,7 +3,10 @@
 use std::{net::IpAddr, sync::Arc};
 
 use anyhow::{Context, ensure};
-use moorline_model::routing::chain::{Target, TrafficRules};
+use moorline_model::routing::{
+    chain::{Target, TrafficRules},
+    discovery_target::DiscoveryTarget,
+};
 use moorline_stream::{answer::Endpoint, key::EndpointsKey};
 use tokio::time::Instant;
 
@@ -13,11 +16,11 @@ use crate::discovery::{Discovery, Keep, watched::LOOKUP};
 #[derive(Debug, PartialEq)]
 pub enum Route {
     /// A target gets the call only if those before it cannot take it.
-    Failover(Vec<Target>),
+    Failover(Vec<DiscoveryTarget>),
     /// The endpoints in a Kubernetes Service's slices share its calls.
     Slices(EndpointsKey),
     /// The address book has no slices. There the Service's pods share its calls, whatever their names in Consul.
-    AllOf { targets: Vec<Target>, service_path: String },
+    AllOf { targets: Vec<DiscoveryTarget>, service_path: String },
     /// Consul chooses the instances itself.
     PreparedQuery(String),
 }
@@ -58,7 +61,7 @@ pub async fn choose(destination: &ServiceDestination, mesh: &impl Mesh, roll: f6
             if let Some(key) = &port.slices {
                 return Ok(Route::Slices(key.clone()));
             }
-            let targets = names.iter().map(|name| Target::whole(name)).collect();
+            let targets = names.iter().map(|name| DiscoveryTarget::whole(name)).collect();
             Ok(Route::AllOf { targets, service_path: port.service_path.clone() })
         }
         ServiceDestination::PreparedQuery { name } => Ok(Route::PreparedQuery(name.clone())),
@@ -104,8 +107,8 @@ mod tests {
         }
     }
 
-    fn targets(names: &[&str]) -> Vec<Target> {
-        names.iter().map(|name| Target::whole(name)).collect()
+    fn targets(names: &[&str]) -> Vec<DiscoveryTarget> {
+        names.iter().map(|name| DiscoveryTarget::whole(name)).collect()
     }
 
     fn consul_service(name: &str) -> ServiceDestination {

@@ -23,6 +23,7 @@ use moorline_model::{
     kubernetes::{Pod, Service, workload::Kind},
     routing::{
         chain::{Target, TrafficRules},
+        discovery_target::DiscoveryTarget,
         route::Branch,
     },
 };
@@ -94,7 +95,7 @@ async fn by_rules(consul: &Client, service: &str, datacenter: &str) -> Result<Li
     }
     for (route, Branch { share, targets, .. }) in &branches {
         let mut is_served = false;
-        for (index, target) in targets.iter().enumerate() {
+        for (index, DiscoveryTarget { instances: target, .. }) in targets.iter().enumerate() {
             let instances = count_instances(&catalog::list(&consul.send(&Health::of_target(target)).await?)?);
             is_served |= instances.state == State::Ok;
 
