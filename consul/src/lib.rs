@@ -6,6 +6,7 @@ mod client;
 pub mod connect;
 mod error;
 pub mod foreign_entries;
+pub mod gateways;
 pub mod grpc;
 mod message;
 mod retry;

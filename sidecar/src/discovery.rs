@@ -75,6 +75,12 @@ impl Discovery {
         self.subscriptions.get(Key::Consul(ConsulKey::Instances(target.clone())), Keep::WhileUsed)
     }
 
+    /// An empty datacenter is our own.
+    pub fn mesh_gateways(&self, datacenter: &str) -> Watched<Instances> {
+        let key = ConsulKey::MeshGateways { datacenter: datacenter.into() };
+        self.subscriptions.get(Key::Consul(key), Keep::WhileUsed)
+    }
+
     /// Only a listed upstream can be a prepared query.
     pub fn prepared_query(&self, name: &str) -> Watched<Instances> {
         self.subscriptions.get(Key::Consul(ConsulKey::PreparedQuery(name.into())), Keep::Always)
@@ -105,12 +111,12 @@ impl Discovery {
         self.subscriptions.get(Key::Consul(ConsulKey::ConfigEntry { kind, name: name.into() }), keep)
     }
 
-    /// Says why the instances of `target` are not listed, and names the policy where ACLs may be the cause. Another
+    /// Says why nothing is listed in `datacenter`, and names the policy where ACLs may be the cause. Another
     /// datacenter refuses a token that may not read the service, and lists nothing to one that may not read nodes.
-    pub fn unlisted(&self, target: &Target, what_happened: &str) -> anyhow::Error {
-        let is_elsewhere = !target.datacenter.is_empty() && *target.datacenter != *self.own_datacenter;
+    pub fn unlisted(&self, datacenter: &str, what_happened: &str) -> anyhow::Error {
+        let is_elsewhere = !datacenter.is_empty() && *datacenter != *self.own_datacenter;
         if is_elsewhere && self.has_token {
-            anyhow!("{what_happened}; {}", acl::anonymous_policy_hint(&target.datacenter))
+            anyhow!("{what_happened}; {}", acl::anonymous_policy_hint(datacenter))
         } else {
             anyhow!("{what_happened}")
         }

@@ -83,7 +83,7 @@ impl Guards {
     }
 
     pub fn upstream(&self, name: &str) -> UpstreamSettings {
-        self.of_service().upstream(name)
+        Defaults::upstream(&self.of_service(), &self.of_all_proxies(), name)
     }
 
     /// The error says why no caller may be let in.

@@ -15,6 +15,7 @@ mod destination;
 mod instances;
 mod limits;
 pub mod listener;
+mod pool;
 mod requests;
 mod route;
 
@@ -22,7 +23,7 @@ use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use affinity::Affinity;
 use anyhow::{Context, anyhow};
-use balance::{Call, Candidate, Pool};
+use balance::{Call, Candidate};
 use destination::{PodDestination, PortChoice, ServiceDestination, ServicePort};
 use moorline_model::{
     consul::upstream::Upstream,
@@ -32,6 +33,7 @@ use moorline_model::{
     },
 };
 use moorline_stream::{answer::Host, key::EndpointsKey};
+use pool::{Pool, Unlisted};
 use route::Route;
 use tokio::time::Instant;
 
@@ -166,7 +168,7 @@ impl Outbound {
 
     async fn dial_service(&self, service: &ServiceDestination) -> anyhow::Result<Socket> {
         self.guards.admit_outbound().map_err(anyhow::Error::msg)?;
-        let call = Call { ports: service.port_choice(), for_this_node: None };
+        let call = Call::to(service.port_choice());
         match route::choose(service, &self.discovery, fastrand::f64()).await? {
             Route::Failover(targets) => self.fail_over(&targets, &self.call_to(service).await?, self).await,
             Route::Slices(key) => self.dial_slices(&key, &call).await,
@@ -177,14 +179,18 @@ impl Outbound {
             Route::PreparedQuery(name) => {
                 let answer = self.discovery.prepared_query(&name).known_by(Instant::now() + LOOKUP).await;
                 let instances = answer.context("Consul has not answered the query yet")?;
-                self.dial_among(&[Pool { target: &DiscoveryTarget::default(), instances }], &call, self).await
+                self.dial_among(&[Pool::direct(&DiscoveryTarget::default(), instances)], &call, self).await
             }
         }
     }
 
     /// What narrows the instances of a service that has traffic rules.
     async fn call_to(&self, service: &ServiceDestination) -> anyhow::Result<Call> {
-        let mut call = Call { ports: service.port_choice(), for_this_node: None };
+        let mut call = Call::to(service.port_choice());
+        call.mesh_gateway = match service {
+            ServiceDestination::Consul { mesh_gateway: Some(listed), .. } => Some(*listed),
+            _ => self.guards.upstream(service.name()).mesh_gateway,
+        };
         if let PortChoice::BehindService(ServicePort { slices: Some(key), .. }) = &call.ports
             && !key.node.is_empty()
         {
@@ -205,20 +211,19 @@ impl Outbound {
         let mut failure = None;
         let mut last_resort = None;
         let mut has_unready_pods = false;
+        pool::prepare_failover(targets, call, &self.discovery);
         for target in targets {
-            let Some(instances) = self.discovery.instances(&target.instances).known_by(Instant::now() + LOOKUP).await
-            else {
-                failure = Some(self.discovery.unlisted(&target.instances, "Consul has not listed its instances yet"));
-                continue;
+            let pools = match pool::of_target(target, call, &self.discovery).await {
+                Ok(pool) => [pool],
+                Err(Unlisted::Unknown(error)) => {
+                    failure = Some(error);
+                    continue;
+                }
+                Err(Unlisted::Empty(error)) => {
+                    failure.get_or_insert(error);
+                    continue;
+                }
             };
-            if instances.listed.endpoints.is_empty() {
-                failure.get_or_insert_with(|| {
-                    self.discovery.unlisted(&target.instances, "Consul lists no passing instance")
-                });
-                continue;
-            }
-
-            let pools = [Pool { target, instances }];
             let best = balance::best_instances(&pools, call);
             if best.candidates.is_empty() {
                 let stands_for = call.service_port().and_then(|port| port.stands_for.as_ref());
@@ -277,7 +282,7 @@ impl Outbound {
         for target in targets {
             if let Some(instances) = self.discovery.instances(&target.instances).until(deadline, know_the_service).await
             {
-                pools.push(Pool { target, instances });
+                pools.push(Pool::direct(target, instances));
             }
         }
         pools

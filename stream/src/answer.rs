@@ -18,6 +18,12 @@ pub struct Instances {
     pub endpoints: Vec<Endpoint>,
 }
 
+impl Instances {
+    pub fn has_healthy_endpoint(&self) -> bool {
+        self.endpoints.iter().any(|endpoint| matches!(endpoint.status, Some(Status::Passing | Status::Warning)))
+    }
+}
+
 /// One instance of a service, as a caller needs it.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Endpoint {

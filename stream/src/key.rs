@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use moorline_model::routing::chain::Target;
+use moorline_model::{consul::catalog::MESH_GATEWAY_KIND, routing::chain::Target};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -49,6 +49,10 @@ pub enum ConsulKey {
     /// The answer is [`crate::answer::Instances`], and so is that for a prepared query.
     Instances(Target),
     PreparedQuery(String),
+    /// The answer is [`crate::answer::Instances`] with no identity, as a gateway passes TLS on.
+    MeshGateways {
+        datacenter: String,
+    },
     /// The answer is a list of [`crate::answer::Record`]s.
     Records {
         service: String,
@@ -81,11 +85,12 @@ impl EntryKind {
 }
 
 impl ConsulKey {
-    /// The name of the service, query or entry that is asked about.
+    /// The name of the service, query, entry or kind that is asked about.
     pub fn name(&self) -> &str {
         match self {
             Self::Chain { service, .. } | Self::Records { service, .. } => service,
             Self::Instances(target) => &target.service,
+            Self::MeshGateways { .. } => MESH_GATEWAY_KIND,
             Self::PreparedQuery(name) | Self::ConfigEntry { name, .. } => name,
         }
     }
@@ -96,6 +101,8 @@ impl ConsulKey {
             Self::Chain { service, .. } => format!("the traffic rules of {service}"),
             Self::Instances(target) => format!("the instances of {}", target.service),
             Self::PreparedQuery(name) => format!("the prepared query {name}"),
+            Self::MeshGateways { datacenter } if datacenter.is_empty() => "the mesh gateways".into(),
+            Self::MeshGateways { datacenter } => format!("the mesh gateways of {datacenter}"),
             Self::Records { service, .. } => format!("the addresses of {service}"),
             Self::ConfigEntry { kind, name } => format!("the {} entry {name}", kind.in_consul()),
         }

@@ -107,7 +107,7 @@ impl Query {
         let went_back = self.goes_back(&reply);
         self.position = reply.position();
         self.is_large = reply.size() > LARGE_REPLY;
-        let reading = Reading::of(&self.key, &reply, &self.reader)?;
+        let reading = Reading::of(&self.key, &reply, &self.reader).await?;
         if self.holds_back(&reading, went_back, pod_exists) {
             return Ok(None);
         }

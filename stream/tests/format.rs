@@ -49,6 +49,10 @@ fn keys_keep_their_json() {
             Key::Consul(ConsulKey::Instances(target)),
             r#"{"consul":{"instances":{"service":"api","datacenter":"west","subset":{"Filter":"f","OnlyPassing":true}}}}"#,
         ),
+        (
+            Key::Consul(ConsulKey::MeshGateways { datacenter: "west".into() }),
+            r#"{"consul":{"mesh_gateways":{"datacenter":"west"}}}"#,
+        ),
         (Key::Consul(ConsulKey::PreparedQuery("near".into())), r#"{"consul":{"prepared_query":"near"}}"#),
         (
             Key::Consul(ConsulKey::Records { service: "api".into(), datacenter: String::new() }),

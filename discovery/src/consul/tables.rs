@@ -49,7 +49,7 @@ impl Table {
         let datacenter = match key {
             ConsulKey::Chain { .. } | ConsulKey::ConfigEntry { .. } => return Self::ConfigEntries,
             ConsulKey::Instances(target) => target.datacenter.as_str(),
-            ConsulKey::Records { datacenter, .. } => datacenter,
+            ConsulKey::Records { datacenter, .. } | ConsulKey::MeshGateways { datacenter } => datacenter,
             ConsulKey::PreparedQuery(_) => "",
         };
         Self::Catalog(if datacenter == own_datacenter { String::new() } else { datacenter.into() })

@@ -61,7 +61,6 @@ pub struct Demand {
 enum Concerns {
     Service,
     ServiceAndCallers,
-    CallersInOtherDatacenters,
     PermissivePods,
 }
 
@@ -101,11 +100,6 @@ fn is_empty(value: &Value) -> bool {
         Value::Array(items) => items.is_empty(),
         _ => false,
     }
-}
-
-fn uses_mesh_gateway(body: &Value) -> bool {
-    let mode = find(body, &["meshGateway"]).and_then(|gateway| find(gateway, &["mode"]));
-    matches!(mode.and_then(Value::as_str), Some("local" | "remote"))
 }
 
 fn use_envoy(whom: &str) -> String {
@@ -177,9 +171,6 @@ fn of_intentions(body: &Value) -> Vec<Shortfall> {
 
 fn of_defaults(body: &Value) -> Vec<Shortfall> {
     let mut shortfalls = Vec::new();
-    if uses_mesh_gateway(body) {
-        shortfalls.push(Shortfall::always(Concerns::CallersInOtherDatacenters, "cannot use its mesh gateway"));
-    }
     for written in find(body, &["envoyExtensions"]).map_or(&[][..], items) {
         let extension = Extension::deserialize(written).unwrap_or_default();
         let name = quoted(&extension.name);
@@ -297,7 +288,6 @@ impl Demand {
             Concerns::Service => is_the_service,
             Concerns::PermissivePods => sidecar.modes.is_permissive,
             Concerns::ServiceAndCallers => is_the_service || calls.next().is_some(),
-            Concerns::CallersInOtherDatacenters => calls.any(|declared| !declared.upstream.datacenter.is_empty()),
         }
     }
 }

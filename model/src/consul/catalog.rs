@@ -21,6 +21,7 @@ pub const MAX_META_PAIRS: usize = 64;
 pub const MAX_META_KEY: usize = 128;
 pub const MAX_META_VALUE: usize = 512;
 pub const PROXY_KIND: &str = "connect-proxy";
+pub const MESH_GATEWAY_KIND: &str = "mesh-gateway";
 
 /// The keys of an entry's meta.
 pub mod meta {

@@ -40,9 +40,26 @@ pub struct MeshGateway {
     pub mode: String,
 }
 
+/// How a call gets to another datacenter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GatewayMode {
+    /// Consul's `none`: the instances are dialled themselves.
+    Direct,
+    /// Through our own datacenter's mesh gateways.
+    Local,
+    /// Through those of the datacenter that is called.
+    Remote,
+}
+
 impl MeshGateway {
-    pub fn is_used(&self) -> bool {
-        matches!(self.mode.as_str(), "local" | "remote")
+    /// Gives `None` if the mode is left to another setting.
+    pub fn mode(&self) -> Option<GatewayMode> {
+        match self.mode.as_str() {
+            "none" => Some(GatewayMode::Direct),
+            "local" => Some(GatewayMode::Local),
+            "remote" => Some(GatewayMode::Remote),
+            _ => None,
+        }
     }
 }
 
@@ -64,8 +81,6 @@ impl Upstream {
             Some("a cluster peer")
         } else if !self.destination_port.is_empty() {
             Some("a named destination port")
-        } else if self.mesh_gateway.is_used() {
-            Some("a mesh gateway")
         } else {
             None
         }

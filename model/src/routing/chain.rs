@@ -86,6 +86,7 @@ struct CompiledTarget {
     subset: Subset,
     #[serde(rename = "SNI")]
     sni: String,
+    external: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -244,15 +245,18 @@ impl Reader<'_> {
             let datacenter = if compiled.datacenter == self.own_datacenter { "" } else { &compiled.datacenter };
             if !compiled.peer.is_empty() {
                 self.unmet.insert("a cluster peer, which gets no connections".into());
-            } else if !datacenter.is_empty() && compiled.mesh_gateway.is_used() {
-                self.unmet.insert("a mesh gateway, whose datacenter gets no connections".into());
             } else {
                 let instances = Target {
                     service: compiled.service.clone(),
                     datacenter: datacenter.into(),
                     subset: compiled.subset.clone(),
                 };
-                branch.targets.push(DiscoveryTarget { instances, sni: compiled.sni.clone() });
+                branch.targets.push(DiscoveryTarget {
+                    instances,
+                    sni: compiled.sni.clone(),
+                    mesh_gateway: compiled.mesh_gateway.mode(),
+                    is_external: compiled.external,
+                });
             }
         }
         branch

@@ -11,7 +11,7 @@ use super::{
     route::Timeouts,
     upstream_config::{UpstreamConfigs, UpstreamSettings},
 };
-use crate::text::json::or_default;
+use crate::{consul::upstream::MeshGateway, text::json::or_default};
 
 /// This extension decides who may call, whether or not it is marked as required.
 const EXTERNAL_AUTHORIZATION: &str = "builtin/ext-authz";
@@ -24,6 +24,8 @@ pub struct Defaults {
     mutual_tls_mode: String,
     #[serde(deserialize_with = "or_default")]
     envoy_extensions: Vec<Extension>,
+    #[serde(deserialize_with = "or_default")]
+    mesh_gateway: MeshGateway,
     /// Only a service's entry has these four.
     pub max_inbound_connections: usize,
     protocol: String,
@@ -91,8 +93,13 @@ impl Defaults {
         }
     }
 
-    pub fn upstream(&self, name: &str) -> UpstreamSettings {
-        self.upstream_config.of(name)
+    /// What a caller's own entry, and after it that of all proxies, say of its calls to `name`.
+    pub fn upstream(of_caller: &Self, of_all_proxies: &Self, name: &str) -> UpstreamSettings {
+        let mut settings = of_caller.upstream_config.of(name);
+        if settings.mesh_gateway.is_none() {
+            settings.mesh_gateway = of_caller.mesh_gateway.mode().or(of_all_proxies.mesh_gateway.mode());
+        }
+        settings
     }
 
     pub fn guarding_extensions(&self) -> impl Iterator<Item = &Extension> {
@@ -105,6 +112,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::consul::upstream::GatewayMode;
 
     fn entry(fields: Value) -> Defaults {
         serde_json::from_value(fields).unwrap()
@@ -133,8 +141,22 @@ mod tests {
             "Defaults": {"Protocol": "http", "Limits": {"MaxConnections": 2, "MaxPendingRequests": null}},
             "Overrides": [{"Name": "db", "Peer": "partner", "Protocol": "grpc"}, {"Name": "db", "Protocol": "TCP"}],
         }}));
-        assert_eq!(own.upstream("api").protocol, Some(Protocol::Http));
-        assert_eq!((own.upstream("db").protocol, own.upstream("db").limits.max_connections), (Some(Protocol::Tcp), 2));
+        let [api, db] = ["api", "db"].map(|name| Defaults::upstream(&own, &Defaults::default(), name));
+        assert_eq!(api.protocol, Some(Protocol::Http));
+        assert_eq!((db.protocol, db.limits.max_connections), (Some(Protocol::Tcp), 2));
+    }
+
+    #[test]
+    fn the_most_particular_of_a_callers_gateway_modes_holds() {
+        let mode = |text: &str| json!({"Mode": text});
+        let of_all = entry(json!({"MeshGateway": mode("local")}));
+        let mode_to = |own: Value, name| Defaults::upstream(&entry(own), &of_all, name).mesh_gateway;
+        assert_eq!(mode_to(json!({"MeshGateway": {}}), "api"), Some(GatewayMode::Local));
+
+        let overrides = json!([{"Name": "db", "MeshGateway": mode("none")}]);
+        let own = json!({"MeshGateway": mode("remote"), "UpstreamConfig": {"Overrides": overrides}});
+        assert_eq!(mode_to(own.clone(), "api"), Some(GatewayMode::Remote));
+        assert_eq!(mode_to(own, "db"), Some(GatewayMode::Direct));
     }
 
     #[test]

@@ -1,17 +1,53 @@
 //! One target of a discovery chain, and the way to its instances.
 
 use super::chain::Target;
+use crate::consul::upstream::GatewayMode;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct DiscoveryTarget {
     pub instances: Target,
     /// Gateways route by this name in the TLS handshake. If it is empty, the service's own is sent.
     pub sni: String,
+    /// What the callee's own entries ask for.
+    pub mesh_gateway: Option<GatewayMode>,
+    /// Whether it has an `ExternalSNI`, by which no mesh gateway can route.
+    pub is_external: bool,
 }
 
 impl DiscoveryTarget {
     /// All the instances of a service in our own datacenter.
     pub fn whole(service: &str) -> Self {
         Self { instances: Target::whole(service), ..Self::default() }
+    }
+
+    /// The datacenter whose mesh gateways are dialled in place of the instances, if any. An empty one is our own. The
+    /// caller's mode goes before the callee's.
+    pub fn gateway_datacenter(&self, callers_mode: Option<GatewayMode>) -> Option<&str> {
+        if self.instances.datacenter.is_empty() || self.is_external {
+            return None;
+        }
+        match callers_mode.or(self.mesh_gateway)? {
+            GatewayMode::Direct => None,
+            GatewayMode::Local => Some(""),
+            GatewayMode::Remote => Some(&self.instances.datacenter),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_another_datacenter_is_called_through_gateways_and_the_caller_has_the_last_word() {
+        let at_home = DiscoveryTarget { mesh_gateway: Some(GatewayMode::Remote), ..DiscoveryTarget::whole("api") };
+        assert_eq!(at_home.gateway_datacenter(Some(GatewayMode::Local)), None);
+
+        let mut in_the_west = at_home;
+        in_the_west.instances.datacenter = "west".into();
+        assert_eq!(in_the_west.gateway_datacenter(None), Some("west"));
+        assert_eq!(in_the_west.gateway_datacenter(Some(GatewayMode::Local)), Some(""));
+        assert_eq!(in_the_west.gateway_datacenter(Some(GatewayMode::Direct)), None);
+        assert_eq!(DiscoveryTarget { is_external: true, ..in_the_west }.gateway_datacenter(None), None);
     }
 }

@@ -5,7 +5,10 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use super::{duration, protocol::Protocol};
-use crate::text::json::or_default;
+use crate::{
+    consul::upstream::{GatewayMode, MeshGateway},
+    text::json::or_default,
+};
 
 /// These are Envoy's defaults.
 const MAX_FAILURES: u32 = 5;
@@ -31,6 +34,8 @@ struct UpstreamConfig {
     protocol: String,
     limits: Option<Limits>,
     passive_health_check: Option<PassiveHealthCheck>,
+    #[serde(deserialize_with = "or_default")]
+    mesh_gateway: MeshGateway,
 }
 
 /// What holds for the calls to one upstream.
@@ -40,6 +45,8 @@ pub struct UpstreamSettings {
     pub protocol: Option<Protocol>,
     pub limits: Limits,
     pub passive_health_check: PassiveHealthCheck,
+    /// This goes before the mode that the upstream itself has.
+    pub mesh_gateway: Option<GatewayMode>,
 }
 
 /// Each holds for one target. Zero is no limit.
@@ -75,6 +82,7 @@ impl UpstreamConfigs {
             protocol: Protocol::parse(&own.protocol).or(Protocol::parse(&defaults.protocol)),
             limits: own.limits.or(defaults.limits).unwrap_or_default(),
             passive_health_check: own.passive_health_check.or(defaults.passive_health_check).unwrap_or_default(),
+            mesh_gateway: own.mesh_gateway.mode().or(defaults.mesh_gateway.mode()),
         }
     }
 }

@@ -36,7 +36,9 @@ pub(super) fn parse(key: &Key, answer: &[u8], own_datacenter: &str) -> serde_jso
         Key::Consul(ConsulKey::Chain { .. }) => {
             Ok(Arc::new(serde_json::from_slice::<Chain>(answer)?.traffic_rules(own_datacenter)))
         }
-        Key::Consul(ConsulKey::Instances(_) | ConsulKey::PreparedQuery(_)) => in_turns::<answer::Instances>(answer),
+        Key::Consul(ConsulKey::Instances(_) | ConsulKey::PreparedQuery(_) | ConsulKey::MeshGateways { .. }) => {
+            in_turns::<answer::Instances>(answer)
+        }
         Key::Consul(ConsulKey::Records { .. }) => plain::<Vec<Record>>(answer),
         Key::Consul(ConsulKey::ConfigEntry { kind: EntryKind::Mesh, .. }) => plain::<MeshEntry>(answer),
         Key::Consul(ConsulKey::ConfigEntry { .. }) => plain::<Defaults>(answer),

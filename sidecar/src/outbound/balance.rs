@@ -9,24 +9,17 @@ use std::{
 };
 
 use moorline_model::{
-    consul::catalog::Status,
+    consul::{catalog::Status, upstream::GatewayMode},
     registration::port_map::DialPort,
-    routing::{chain::Target, discovery_target::DiscoveryTarget},
+    routing::chain::Target,
 };
 use moorline_stream::answer::{Endpoint, Host, SliceEndpoints};
 
-use super::destination::{PortChoice, ServicePort};
-use crate::{
-    discovery::values::{Endpoints, Instances},
-    metrics::NO_SERVICE,
+use super::{
+    destination::{PortChoice, ServicePort},
+    pool::Pool,
 };
-
-/// The instances that Consul lists for one target.
-#[derive(Clone)]
-pub struct Pool<'a> {
-    pub target: &'a DiscoveryTarget,
-    pub instances: Arc<Instances>,
-}
+use crate::{discovery::values::Endpoints, metrics::NO_SERVICE};
 
 /// One instance, with all that is needed to dial it.
 pub struct Candidate<'a> {
@@ -66,9 +59,15 @@ pub struct Call {
     pub ports: PortChoice,
     /// The endpoints that kube-proxy has for this pod. They are read only if they depend on its node.
     pub for_this_node: Option<Arc<Endpoints>>,
+    /// The caller's own choice, if it has made one.
+    pub mesh_gateway: Option<GatewayMode>,
 }
 
 impl Call {
+    pub fn to(ports: PortChoice) -> Self {
+        Self { ports, for_this_node: None, mesh_gateway: None }
+    }
+
     pub fn service_port(&self) -> Option<&ServicePort> {
         match &self.ports {
             PortChoice::BehindService(port) => Some(port),
@@ -120,9 +119,12 @@ fn rules_out(slices: &SliceEndpoints, instance: &Endpoint) -> bool {
 pub fn best_instances<'a>(pools: &'a [Pool<'_>], call: &Call) -> BestInstances<'a> {
     let mut healthy = Vec::new();
     let mut on_silent_nodes = Vec::new();
-    for Pool { target, instances } in pools {
-        let instances = &instances.listed;
-        for endpoint in &instances.endpoints {
+    for pool in pools {
+        let (target, instances) = (pool.target, &pool.instances.listed);
+        if pool.mesh_gateways.is_some() && !instances.has_healthy_endpoint() {
+            continue;
+        }
+        for endpoint in &pool.dialled().listed.endpoints {
             let Some(status) = call.status_of(endpoint) else { continue };
             let Some(port) = call.dial_port(&target.instances, endpoint) else { continue };
             let candidate = Candidate {
@@ -143,7 +145,7 @@ pub fn best_instances<'a>(pools: &'a [Pool<'_>], call: &Call) -> BestInstances<'
     let are_last_resort = healthy.is_empty() && !on_silent_nodes.is_empty();
     let mut candidates = if are_last_resort { on_silent_nodes } else { healthy };
     if let Some(first_pool) = pools.first() {
-        put_in_order(&mut candidates, &first_pool.instances.turn);
+        put_in_order(&mut candidates, &first_pool.dialled().turn);
     }
     BestInstances { are_last_resort, candidates }
 }
@@ -187,11 +189,12 @@ pub fn put_random_first(candidates: &mut [Candidate<'_>]) {
 
 #[cfg(test)]
 mod tests {
-    use moorline_model::registration::port_map::ProxyPorts;
+    use moorline_model::{registration::port_map::ProxyPorts, routing::discovery_target::DiscoveryTarget};
     use moorline_stream::answer;
     use serde_json::json;
 
     use super::*;
+    use crate::discovery::values::Instances;
 
     fn endpoint(host: &str, status: Option<Status>) -> Endpoint {
         let proxy_ports = ProxyPorts { public: 20000, registered: 8080 };
@@ -206,11 +209,11 @@ mod tests {
 
     fn pool(target: &DiscoveryTarget, endpoints: Vec<Endpoint>) -> [Pool<'_>; 1] {
         let listed = answer::Instances { service: "api".into(), datacenter: String::new(), endpoints };
-        [Pool { target, instances: Instances { listed, turn: 0.into() }.into() }]
+        [Pool::direct(target, Instances { listed, turn: 0.into() }.into())]
     }
 
     fn hosts(pools: &[Pool<'_>], ports: &PortChoice) -> Vec<String> {
-        hosts_for(pools, &Call { ports: ports.clone(), for_this_node: None })
+        hosts_for(pools, &Call::to(ports.clone()))
     }
 
     fn hosts_for(pools: &[Pool<'_>], call: &Call) -> Vec<String> {
@@ -269,7 +272,7 @@ mod tests {
         let listed = serde_json::from_value(json!({"endpoints": [chosen], "ruled_out": [far, theirs_far]})).unwrap();
 
         let for_this_node = Some(Arc::new(Endpoints { listed, turn: 0.into() }));
-        let call = Call { ports: PortChoice::BehindService(port_80_of_api()), for_this_node };
+        let call = Call { for_this_node, ..Call::to(PortChoice::BehindService(port_80_of_api())) };
         assert_eq!(hosts_for(&pool(&api, instances), &call), [near, vm]);
     }
 

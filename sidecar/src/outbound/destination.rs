@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use anyhow::{Context, bail};
 use moorline_model::{
     address_index::{Listing, ServiceListing},
-    consul::upstream::{DestinationType, Upstream},
+    consul::upstream::{DestinationType, GatewayMode, Upstream},
     registration::port_map::DialPort,
 };
 use moorline_stream::key::EndpointsKey;
@@ -36,6 +36,8 @@ pub enum ServiceDestination {
         name: String,
         datacenter: String,
         ports: PortChoice,
+        /// The mode that the pod has listed with this upstream.
+        mesh_gateway: Option<GatewayMode>,
     },
     /// A Consul service, called by the virtual IP that Consul gave it.
     VirtualIp {
@@ -117,9 +119,12 @@ pub fn of_upstream(upstream: &Upstream) -> anyhow::Result<ServiceDestination> {
     let name = upstream.destination_name.clone();
     Ok(match upstream.destination_type {
         DestinationType::PreparedQuery => ServiceDestination::PreparedQuery { name },
-        DestinationType::Service => {
-            ServiceDestination::Consul { name, datacenter: upstream.datacenter.clone(), ports: PortChoice::Registered }
-        }
+        DestinationType::Service => ServiceDestination::Consul {
+            name,
+            datacenter: upstream.datacenter.clone(),
+            ports: PortChoice::Registered,
+            mesh_gateway: upstream.mesh_gateway.mode(),
+        },
     })
 }
 
@@ -159,9 +164,12 @@ fn of_service_port(service: ServiceListing, key: EndpointsKey) -> ServiceDestina
         slices: service.has_slices.then_some(key),
     };
     match stands_for {
-        Some(name) => {
-            ServiceDestination::Consul { name, datacenter: String::new(), ports: PortChoice::BehindService(port) }
-        }
+        Some(name) => ServiceDestination::Consul {
+            name,
+            datacenter: String::new(),
+            ports: PortChoice::BehindService(port),
+            mesh_gateway: None,
+        },
         None => ServiceDestination::Kubernetes { names: service.names.into_iter().collect(), port },
     }
 }

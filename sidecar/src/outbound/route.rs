@@ -112,7 +112,12 @@ mod tests {
     }
 
     fn consul_service(name: &str) -> ServiceDestination {
-        ServiceDestination::Consul { name: name.into(), datacenter: String::new(), ports: PortChoice::Registered }
+        ServiceDestination::Consul {
+            name: name.into(),
+            datacenter: String::new(),
+            ports: PortChoice::Registered,
+            mesh_gateway: None,
+        }
     }
 
     #[tokio::test]

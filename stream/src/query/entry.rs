@@ -82,7 +82,7 @@ impl EntryQuery {
 
         self.is_unknown_kind = outcome.as_ref().is_err_and(Error::is_unknown_kind);
         match outcome {
-            Ok(reply) => Ok(self.give(Reading::of(key, &reply, reader)?.answer, table)),
+            Ok(reply) => Ok(self.give(Reading::of(key, &reply, reader).await?.answer, table)),
             Err(error) if error.is_absent_config_entry() => Ok(self.give(ABSENT_ENTRY, table)),
             Err(error) => Err(error),
         }

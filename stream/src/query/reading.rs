@@ -5,6 +5,7 @@ use moorline_consul::{
     Error, Reply, Request,
     catalog::{self, Health, QueryAnswer},
     connect::{self, CompiledChain},
+    gateways,
 };
 use moorline_model::{
     consul::catalog::{Check, Status, meta, tagged},
@@ -39,6 +40,7 @@ pub fn request(key: &ConsulKey) -> Request {
         ConsulKey::Chain { service, datacenter } => CompiledChain::request(service, datacenter),
         ConsulKey::Instances(target) => Health::of_target(target),
         ConsulKey::PreparedQuery(name) => QueryAnswer::request(name),
+        ConsulKey::MeshGateways { datacenter } => gateways::mesh_gateway_names(datacenter),
         ConsulKey::Records { service, datacenter } => Health::of_service(service, datacenter),
         ConsulKey::ConfigEntry { kind: kind @ EntryKind::ServiceDefaults, name } => {
             connect::config_entry(kind.in_consul(), name)
@@ -59,7 +61,7 @@ pub fn request_for_the_index(key: &ConsulKey) -> Option<Request> {
 }
 
 impl Reading {
-    pub fn of(key: &ConsulKey, reply: &Reply, reader: &Reader) -> Result<Self, Error> {
+    pub async fn of(key: &ConsulKey, reply: &Reply, reader: &Reader) -> Result<Self, Error> {
         match key {
             ConsulKey::Chain { .. } => {
                 #[derive(Deserialize)]
@@ -80,6 +82,10 @@ impl Reading {
             ConsulKey::PreparedQuery(_) => {
                 let QueryAnswer { service, datacenter, nodes } = reply.json()?;
                 Ok(Self::of_instances(nodes, &Target { service, datacenter, ..Target::default() }, reader))
+            }
+            ConsulKey::MeshGateways { datacenter } => {
+                let listed = reader.consul.mesh_gateways(reply, datacenter).await?;
+                Ok(Self::of_instances(listed, &Target { datacenter: datacenter.clone(), ..Target::default() }, reader))
             }
             ConsulKey::Records { .. } => {
                 let listed: Vec<Health> = catalog::list(reply)?;
