@@ -1,12 +1,17 @@
 //! Follows what others have put into Consul that meshed pods may call: consul-k8s's proxies, and virtual IPs.
 
-use std::{collections::BTreeMap, net::IpAddr, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    time::Duration,
+};
 
 use futures::{StreamExt, TryStreamExt, stream};
 use moorline_model::{
     address_index::{ConsulK8sProxy, ForeignEntries},
-    consul::catalog::{PROXY_KIND, tagged},
+    consul::{catalog::PROXY_KIND, servers::Feature},
     contract::service_name::PROXY_SUFFIX,
+    routing::terminating_gateway::LinkedServices,
 };
 use tokio::time::{Instant, sleep};
 
@@ -14,6 +19,7 @@ use crate::{
     catalog::{self, Health, Names, Node, NodeServices},
     client::{Client, watch::Watch},
     error::Error,
+    gateways,
     retry::Retry,
 };
 
@@ -95,9 +101,10 @@ async fn read(consul: &Client, names: &Names, known: &mut VirtualIps) -> Result<
 
 /// A service keeps its virtual IP while it has instances, so each is read once.
 async fn refresh(consul: &Client, names: &Names, known: &mut VirtualIps) -> Result<(), Error> {
-    known.retain(|name, _| names.contains_key(&format!("{name}{PROXY_SUFFIX}")));
-    let meshed = names.keys().filter_map(|name| name.strip_suffix(PROXY_SUFFIX));
-    let new: Vec<String> = meshed.filter(|name| !known.contains_key(*name)).map(String::from).collect();
+    let mut meshed = meshed_without_a_proxy(consul).await?;
+    meshed.extend(names.keys().filter_map(|name| name.strip_suffix(PROXY_SUFFIX)).map(String::from));
+    known.retain(|name, _| meshed.contains(name));
+    let new: Vec<String> = meshed.into_iter().filter(|name| !known.contains_key(name)).collect();
     let read_proxies = |name: String| async move {
         let proxies: Vec<Health> = catalog::list(consul.send(&Health::of_proxies(&name, "")).await?.whole()?)?;
         Ok::<_, Error>((name, proxies))
@@ -106,11 +113,26 @@ async fn refresh(consul: &Client, names: &Names, known: &mut VirtualIps) -> Resu
     while let Some((name, proxies)) = answers.try_next().await? {
         // A service without a proxy is asked about again in the next round.
         if !proxies.is_empty() {
-            let tagged = proxies.iter().find_map(|proxy| proxy.service.tagged_address(tagged::VIRTUAL_IP));
-            known.insert(name, tagged.map(|address| address.ip()));
+            let address = proxies.iter().find_map(|proxy| proxy.service.virtual_ip_of(&name));
+            known.insert(name, address);
         }
     }
     Ok(())
+}
+
+/// The services behind terminating gateways, and those that speak the mesh's TLS themselves.
+async fn meshed_without_a_proxy(consul: &Client) -> Result<BTreeSet<String>, Error> {
+    if !consul.servers().await?.have(Feature::FilteredNames) {
+        return Ok(BTreeSet::new());
+    }
+    let entries = catalog::list(consul.send(&gateways::terminating_gateway_entries()).await?.whole()?)?;
+    let mut names = LinkedServices::of(entries).names;
+    // Consul allocates no address for what only a wildcard links.
+    names.remove("*");
+
+    let native = catalog::names().query("filter", "ServiceConnect.Native == true");
+    names.extend(consul.send(&native).await?.whole()?.json::<Names>()?.into_keys());
+    Ok(names)
 }
 
 /// The proxies that consul-k8s has registered, for any cluster.

@@ -6,6 +6,7 @@ use serde::Deserialize;
 use crate::{
     catalog::{self, Health, Names},
     client::Client,
+    connect,
     error::Error,
     message::{reply::Reply, request::Request},
 };
@@ -13,6 +14,10 @@ use crate::{
 /// Mesh gateways may have any name.
 pub fn mesh_gateway_names(datacenter: &str) -> Request {
     catalog::names().query("dc", datacenter).query("filter", format!("ServiceKind == \"{MESH_GATEWAY_KIND}\""))
+}
+
+pub fn terminating_gateway_entries() -> Request {
+    connect::config_entries("terminating-gateway")
 }
 
 impl Client {

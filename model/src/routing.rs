@@ -15,4 +15,5 @@ pub mod path;
 pub mod protocol;
 pub mod retry;
 pub mod route;
+pub mod terminating_gateway;
 pub mod upstream_config;

@@ -173,6 +173,12 @@ impl Instance {
         Some(std::net::SocketAddr::new(tagged.address.parse().ok()?, tagged.port))
     }
 
+    /// The virtual IP of `service`, for which this instance takes calls. A terminating gateway has one for each service.
+    pub fn virtual_ip_of(&self, service: &str) -> Option<std::net::IpAddr> {
+        let of_gateway = || self.tagged_address(&format!("{}:{service}", tagged::VIRTUAL_IP));
+        Some(self.tagged_address(tagged::VIRTUAL_IP).or_else(of_gateway)?.ip())
+    }
+
     /// This instance without what Consul adds to it.
     #[must_use]
     pub fn as_written(&self) -> Self {

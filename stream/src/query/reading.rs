@@ -8,7 +8,7 @@ use moorline_consul::{
     gateways,
 };
 use moorline_model::{
-    consul::catalog::{Check, Status, meta, tagged},
+    consul::catalog::{Check, Status, meta},
     registration::{
         mesh,
         port_map::{PortMap, ProxyPorts},
@@ -132,7 +132,7 @@ fn endpoint_of(health: &Health, target: &Target, reader: &Reader) -> Endpoint {
         proxy_ports: ProxyPorts { public: port, ..ProxyPorts::of(&health.service) },
         status: if is_ready { Some(health.status()) } else { None },
         weight,
-        virtual_ip: health.service.tagged_address(tagged::VIRTUAL_IP).map(|address| address.ip()),
+        virtual_ip: health.service.virtual_ip_of(&target.service),
         port_map: reader.cluster.as_ref().and_then(|cluster| PortMap::read(&health.service, cluster)),
     }
 }
