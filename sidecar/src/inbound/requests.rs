@@ -18,7 +18,7 @@ use tokio::sync::watch;
 use super::{Inbound, Origin, jwt};
 use crate::layer_seven::{
     message::{self, CLIENT_CERTIFICATE},
-    pool::{Lease, Pool},
+    pool::Pool,
     refusal::{Reason, Refusal},
     server::{Exchange, Handler, Reply},
     watchdog::Watchdog,
@@ -43,9 +43,10 @@ impl Handler for Requests {
 
             let mut watchdog = Watchdog::new(self.inbound.guards.local_timeouts(), &exchange.in_flight);
             watchdog.denial = Some(Box::pin(await_denial(policy, self.source.clone(), exchange.head.clone(), tokens)));
+            let dial = || self.inbound.dial_app(self.origin);
             let (response, lease) = tokio::select! {
                 biased;
-                answered = self.deliver(&exchange) => answered?,
+                answered = self.pool.deliver(&exchange, self.inbound.protocol(), dial, "the app") => answered?,
                 refusal = &mut watchdog => return Err(refusal),
             };
 
@@ -105,20 +106,6 @@ impl Requests {
         let is_wanted = !settings.sanitizes_client_certificate && self.inbound.protocol() != Protocol::Grpc;
         if is_wanted && let Some(certificate) = &self.certificate {
             head.headers.insert(CLIENT_CERTIFICATE, certificate.clone());
-        }
-    }
-
-    async fn deliver(&self, exchange: &Exchange) -> Result<(Response<Incoming>, Lease), Refusal> {
-        let dial = || self.inbound.dial_app(self.origin);
-        let mut repeats = 0;
-        loop {
-            let lease = self.pool.lease(&exchange.head, self.inbound.protocol(), dial).await;
-            let mut lease = lease.map_err(|error| Refusal::unreachable(&error))?;
-            match lease.send(exchange).await {
-                Ok(response) => return Ok((response, lease)),
-                Err(error) if error.is_repeated_after(repeats) && exchange.body.rewind() => repeats += 1,
-                Err(error) => return Err(error.into_refusal("the app")),
-            }
         }
     }
 }

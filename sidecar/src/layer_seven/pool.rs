@@ -17,6 +17,7 @@ use super::{
     caller::Caller,
     client::{Http1, Http2, SendError},
     message,
+    refusal::Refusal,
     server::Exchange,
 };
 use crate::net::{memory_guard::HTTP_GUARD, socket::Socket};
@@ -106,6 +107,29 @@ impl Pool {
         }
         let open = async { Http1::open(dial().await?).await };
         Ok(lease(Connection::Http1(Box::pin(open).await?), false))
+    }
+
+    /// Sends a request that has no other server to go to. `server` is what to call that one in a refusal.
+    pub async fn deliver<F>(
+        self: &Arc<Self>,
+        exchange: &Exchange,
+        protocol: Protocol,
+        dial: impl Fn() -> F,
+        server: &str,
+    ) -> Result<(Response<Incoming>, Lease), Refusal>
+    where
+        F: Future<Output = anyhow::Result<Socket>>,
+    {
+        let mut repeats = 0;
+        loop {
+            let lease = self.lease(&exchange.head, protocol, &dial).await;
+            let mut lease = lease.map_err(|error| Refusal::unreachable(&error))?;
+            match lease.send(exchange).await {
+                Ok(response) => return Ok((response, lease)),
+                Err(error) if error.is_repeated_after(repeats) && exchange.body.rewind() => repeats += 1,
+                Err(error) => return Err(error.into_refusal(server)),
+            }
+        }
     }
 
     fn lacks_http_2(&self) -> bool {
