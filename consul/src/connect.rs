@@ -97,7 +97,8 @@ pub fn demands(kind: &str, reply: &Reply) -> Result<Vec<Demand>, Error> {
         .collect())
 }
 
-fn matching(service: &str) -> Request {
+/// The intentions toward `service`, best match first.
+pub fn matching(service: &str) -> Request {
     Request::get("connect/intentions/match").query("by", "destination").query("name", service)
 }
 
@@ -141,8 +142,10 @@ impl Client {
             // cache, so that intention may be gone already.
             let has_wildcard = intentions.iter().any(|intention| intention.covers(&nobody.service));
             if has_wildcard || stale_answers == MAX_STALE_ANSWERS {
-                // Beside a wildcard, the default decides only about requests that no permission matches.
-                let is_needed = intentions.iter().any(Intention::judges_requests);
+                // Beside a wildcard, the default decides about requests that no permission matches. It also decides
+                // which destinations a caller is given.
+                let is_needed = intentions.iter().any(Intention::judges_requests)
+                    || self.servers().await?.have(Feature::Destinations);
                 let allow_by_default = is_needed && self.allows_past_wildcards(service, &nobody).await?;
                 return Ok(Policy { intentions, allow_by_default, ..Policy::default() });
             }

@@ -10,7 +10,12 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     admin::{hooks, lifecycle, probes, scrape},
     config::Config,
-    discovery::{Discovery, address_index::AddressIndex, intentions},
+    discovery::{
+        Discovery,
+        address_index::AddressIndex,
+        destinations::{self, DestinationIndex},
+        intentions,
+    },
     dns,
     guards::Guards,
     identity,
@@ -121,8 +126,12 @@ impl App {
         let read_intentions = intentions::follow(consul, own_id, tasks);
         let upstreams = proxy.proxy.upstreams.iter();
         let read_upstreams = futures::future::join_all(upstreams.map(|one| outbound::preload(discovery, one)));
-        let read_ranges = futures::future::OptionFuture::from(address_index.as_ref().map(AddressIndex::await_ranges));
-        let (policy, ..) = tokio::join!(read_intentions, guards.await_all(), read_ranges, read_upstreams);
+        let read_addresses = async {
+            if let Some(address_index) = &address_index {
+                tokio::join!(address_index.await_ranges(), destinations::preload(discovery));
+            }
+        };
+        let (policy, ..) = tokio::join!(read_intentions, guards.await_all(), read_addresses, read_upstreams);
         let policy = policy?;
         let key_sets = jwt::follow(policy.clone(), tasks).await;
         let identity = guards.limit(identity, tasks).await?;
@@ -141,6 +150,11 @@ impl App {
             let transparent = Transparent {
                 resolver,
                 address_index,
+                destination_index: DestinationIndex {
+                    discovery: discovery.clone(),
+                    own_service: service.clone(),
+                    own_policy: policy.clone(),
+                },
                 outbound,
                 consul: consul.clone(),
                 name_server: config.name_server,

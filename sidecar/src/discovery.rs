@@ -4,6 +4,7 @@
 //! `fallback` reads Consul. The `intentions` always come from Consul itself, so that a deny needs none of our replicas.
 
 pub mod address_index;
+pub mod destinations;
 mod fallback;
 pub mod intentions;
 mod stream;

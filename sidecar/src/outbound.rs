@@ -15,6 +15,7 @@ mod destination;
 mod instances;
 mod limits;
 pub mod listener;
+mod outside;
 mod pool;
 mod requests;
 mod route;
@@ -138,6 +139,9 @@ impl Outbound {
     async fn protocol_of(&self, service: &ServiceDestination) -> anyhow::Result<Protocol> {
         if self.mode == ProtocolMode::Tcp || !service.has_traffic_rules() {
             return Ok(Protocol::Tcp);
+        }
+        if let ServiceDestination::BehindGateway { protocol, .. } = service {
+            return Ok(*protocol);
         }
         if let Some(own_choice) = self.guards.upstream(service.name()).protocol {
             return Ok(own_choice);

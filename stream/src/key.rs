@@ -63,6 +63,13 @@ pub enum ConsulKey {
         kind: EntryKind,
         name: String,
     },
+    /// The answer is the model's `LinkedServices`.
+    LinkedServices,
+    /// The answer is the model's `Destinations`.
+    Destinations,
+    /// The answer is the list of the intentions toward this service, as Consul gives it. They only tell a caller where to
+    /// send its calls. A sidecar reads those that guard it from Consul itself.
+    Intentions(String),
 }
 
 /// These are the only kinds that can be asked for, and a service's own token may read any entry of them.
@@ -91,7 +98,9 @@ impl ConsulKey {
             Self::Chain { service, .. } | Self::Records { service, .. } => service,
             Self::Instances(target) => &target.service,
             Self::MeshGateways { .. } => MESH_GATEWAY_KIND,
-            Self::PreparedQuery(name) | Self::ConfigEntry { name, .. } => name,
+            Self::PreparedQuery(name) | Self::ConfigEntry { name, .. } | Self::Intentions(name) => name,
+            Self::LinkedServices => "terminating-gateway",
+            Self::Destinations => EntryKind::ServiceDefaults.in_consul(),
         }
     }
 
@@ -105,6 +114,14 @@ impl ConsulKey {
             Self::MeshGateways { datacenter } => format!("the mesh gateways of {datacenter}"),
             Self::Records { service, .. } => format!("the addresses of {service}"),
             Self::ConfigEntry { kind, name } => format!("the {} entry {name}", kind.in_consul()),
+            Self::LinkedServices => "the services behind terminating gateways".into(),
+            Self::Destinations => "the destinations".into(),
+            Self::Intentions(name) => format!("the intentions toward {name}"),
         }
+    }
+
+    /// Whether the answer is made of config entries, or is `{}` for lack of them.
+    pub fn is_of_config_entries(&self) -> bool {
+        matches!(self, Self::ConfigEntry { .. } | Self::LinkedServices | Self::Destinations)
     }
 }

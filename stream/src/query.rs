@@ -57,7 +57,7 @@ struct Vanished {
 
 impl Query {
     pub fn new(reader: Arc<Reader>, key: ConsulKey) -> Self {
-        let entry = matches!(key, ConsulKey::ConfigEntry { .. }).then(EntryQuery::default);
+        let entry = key.is_of_config_entries().then(EntryQuery::default);
         Self {
             reader,
             key,

@@ -4,7 +4,10 @@
 
 use moorline_model::{
     address_index::{Listing, Ranges},
-    routing::chain::{Subset, Target},
+    routing::{
+        chain::{Subset, Target},
+        terminating_gateway::{Destinations, LinkedServices},
+    },
 };
 use moorline_stream::{
     answer::{Instances, Record, SliceEndpoints},
@@ -53,6 +56,9 @@ fn keys_keep_their_json() {
             Key::Consul(ConsulKey::MeshGateways { datacenter: "west".into() }),
             r#"{"consul":{"mesh_gateways":{"datacenter":"west"}}}"#,
         ),
+        (Key::Consul(ConsulKey::LinkedServices), r#"{"consul":"linked_services"}"#),
+        (Key::Consul(ConsulKey::Destinations), r#"{"consul":"destinations"}"#),
+        (Key::Consul(ConsulKey::Intentions("pay".into())), r#"{"consul":{"intentions":"pay"}}"#),
         (Key::Consul(ConsulKey::PreparedQuery("near".into())), r#"{"consul":{"prepared_query":"near"}}"#),
         (
             Key::Consul(ConsulKey::Records { service: "api".into(), datacenter: String::new() }),
@@ -81,6 +87,11 @@ fn assert_kept<T: Serialize + DeserializeOwned>(frozen: &str, pointer: &str) {
 
 #[test]
 fn answers_keep_their_json() {
+    assert_kept::<LinkedServices>(r#"{"names": ["*", "pay"]}"#, "");
+    assert_kept::<Destinations>(
+        r#"{"listed": [{"name": "pay", "address": "pay.example.com", "port": 443, "protocol": "tcp"}]}"#,
+        "/listed/0",
+    );
     assert_kept::<Instances>(
         r#"{"service": "api", "datacenter": "", "endpoints": [
             {"host": "10.4.0.1", "proxy_ports": {"public": 20000, "registered": 8080}, "status": "passing", "weight": 1,

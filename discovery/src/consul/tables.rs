@@ -47,7 +47,11 @@ pub(crate) struct Version {
 impl Table {
     pub fn of(key: &ConsulKey, own_datacenter: &str) -> Self {
         let datacenter = match key {
-            ConsulKey::Chain { .. } | ConsulKey::ConfigEntry { .. } => return Self::ConfigEntries,
+            ConsulKey::Chain { .. }
+            | ConsulKey::ConfigEntry { .. }
+            | ConsulKey::LinkedServices
+            | ConsulKey::Destinations
+            | ConsulKey::Intentions(_) => return Self::ConfigEntries,
             ConsulKey::Instances(target) => target.datacenter.as_str(),
             ConsulKey::Records { datacenter, .. } | ConsulKey::MeshGateways { datacenter } => datacenter,
             ConsulKey::PreparedQuery(_) => "",

@@ -12,6 +12,8 @@ pub enum Feature {
     ProxyMode,
     /// Signing a certificate request over gRPC.
     Signing,
+    /// A `Destination` in `service-defaults`.
+    Destinations,
     /// Serving consul-dataplane.
     Dataplane,
     /// A filter on the list of services.
@@ -30,7 +32,7 @@ impl Feature {
         match self {
             Self::WatchedIntentionMatch => Version::new(1, 9, 0),
             Self::ProxyMode => Version::new(1, 10, 0),
-            Self::Signing => Version::new(1, 13, 0),
+            Self::Signing | Self::Destinations => Version::new(1, 13, 0),
             Self::Dataplane | Self::FilteredNames => Version::new(1, 14, 0),
             Self::Locality | Self::ManualVirtualIps => Version::new(1, 16, 0),
             Self::EnvoyOnIpv6 => Version::new(1, 22, 0),

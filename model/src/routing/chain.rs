@@ -130,6 +130,12 @@ pub struct TrafficRules {
 }
 
 impl TrafficRules {
+    /// The rules for what has no chain: every call goes to `target`.
+    pub fn all_to(name: &str, target: DiscoveryTarget) -> Self {
+        let branch = Branch { name: name.into(), share: 1.0, targets: vec![target], ..Branch::default() };
+        Self { routes: vec![Route { branches: vec![branch], ..Route::default() }], ..Self::default() }
+    }
+
     pub fn route(&self, request: &Parts) -> Option<&Route> {
         self.routes.iter().find(|route| route.conditions.holds(request))
     }

@@ -135,6 +135,11 @@ impl Policy {
         self.admit(source) == Err(Denial::NeedsLayerSeven)
     }
 
+    /// Whether any call of `source` can be let in.
+    pub fn may_admit(&self, source: &str) -> bool {
+        matches!(self.admit(source), Ok(()) | Err(Denial::NeedsLayerSeven))
+    }
+
     /// The request's path must be normalised.
     pub fn admit_request(&self, source: &str, request: &Parts, tokens: &Tokens) -> Result<(), Denial> {
         let Some(intention) = self.best_for(source).filter(|intention| intention.judges_requests()) else {

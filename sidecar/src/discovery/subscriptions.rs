@@ -7,7 +7,10 @@ use std::{
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
-use moorline_model::routing::chain::TrafficRules;
+use moorline_model::routing::{
+    chain::TrafficRules,
+    terminating_gateway::{Destinations, LinkedServices},
+};
 use moorline_stream::{
     key::{ConsulKey, Key},
     wire::{self, Subscription},
@@ -154,6 +157,10 @@ impl Subscriptions {
             && former.as_ref().and_then(|former| former.downcast_ref()) != Some(rules)
         {
             self.take_up_rules(chain.name(), rules, keep);
+        }
+        // No call waits for the destinations, so they are asked for as soon as there can be any.
+        if value.downcast_ref::<LinkedServices>().is_some_and(|linked| !linked.names.is_empty()) {
+            self.get::<Destinations>(Key::Consul(ConsulKey::Destinations), Keep::Always);
         }
     }
 

@@ -7,7 +7,13 @@ use std::{
 
 use moorline_model::{
     address_index::{Listing, Ranges},
-    routing::{chain::Chain, defaults::Defaults, mesh_entry::MeshEntry},
+    routing::{
+        chain::Chain,
+        defaults::Defaults,
+        intentions::Intention,
+        mesh_entry::MeshEntry,
+        terminating_gateway::{Destinations, LinkedServices},
+    },
 };
 use moorline_stream::{
     answer::{self, Record, SliceEndpoints},
@@ -42,6 +48,9 @@ pub(super) fn parse(key: &Key, answer: &[u8], own_datacenter: &str) -> serde_jso
         Key::Consul(ConsulKey::Records { .. }) => plain::<Vec<Record>>(answer),
         Key::Consul(ConsulKey::ConfigEntry { kind: EntryKind::Mesh, .. }) => plain::<MeshEntry>(answer),
         Key::Consul(ConsulKey::ConfigEntry { .. }) => plain::<Defaults>(answer),
+        Key::Consul(ConsulKey::LinkedServices) => plain::<LinkedServices>(answer),
+        Key::Consul(ConsulKey::Destinations) => plain::<Destinations>(answer),
+        Key::Consul(ConsulKey::Intentions(_)) => plain::<Vec<Intention>>(answer),
     }
 }
 

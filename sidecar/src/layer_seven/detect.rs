@@ -1,8 +1,12 @@
 //! Finds out whether a connection to an HTTP service speaks HTTP. With `proxy-defaults` of `http` many do not.
 
-use std::{pin::pin, time::Duration};
+use std::{
+    pin::{Pin, pin},
+    time::Duration,
+};
 
 use moorline_model::routing::protocol::{Opening, is_http_2_settings};
+use rustls::server::Acceptor;
 use tokio::{
     io::AsyncWriteExt,
     time::{sleep, timeout},
@@ -17,6 +21,8 @@ const SILENCE: Duration = Duration::from_millis(50);
 const PAUSE: Duration = Duration::from_secs(1);
 /// An HTTP/2 server sends far less than this before it is spoken to.
 const MAX_GREETING: usize = 1 << 10;
+/// Envoy reads no further for a server name either.
+const MAX_CLIENT_HELLO: usize = 16 << 10;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Version {
@@ -35,6 +41,27 @@ pub enum Detected {
 /// `dial` opens a connection to the server. It runs only if that may be needed.
 pub async fn http_or_tcp(caller: &mut Socket, dial: impl Future<Output = anyhow::Result<Socket>>) -> Detected {
     let mut dial = pin!(dial);
+    let FirstWords { opening, server } = read_first_words(caller, dial.as_mut()).await;
+    match (opening, server) {
+        (Ok(Some(version)), _) => Detected::Http(version),
+        (Ok(None), Some(server)) => Detected::Tcp(server),
+        (Ok(None), None) => Detected::Tcp(dial.await),
+        (Err(_), _) => Detected::Gone,
+    }
+}
+
+pub struct FirstWords {
+    /// This is `None` for a caller that does not speak HTTP.
+    pub opening: std::io::Result<Option<Version>>,
+    /// The outcome of the dial, if that has ended. It begins only for a caller that is silent at first.
+    pub server: Option<anyhow::Result<Socket>>,
+}
+
+/// Returns when the caller has spoken, or the server has.
+pub async fn read_first_words(
+    caller: &mut Socket,
+    mut dial: Pin<&mut impl Future<Output = anyhow::Result<Socket>>>,
+) -> FirstWords {
     let mut server = None;
     let server_goes_first = async {
         sleep(SILENCE).await;
@@ -55,17 +82,32 @@ pub async fn http_or_tcp(caller: &mut Socket, dial: impl Future<Output = anyhow:
         Some(Err(error)) => Err(error),
         None => Ok(None),
     };
-    match (opening, server) {
-        (Ok(Some(version)), _) => Detected::Http(version),
-        (Ok(None), Some(server)) => Detected::Tcp(server),
-        (Ok(None), None) => Detected::Tcp(dial.await),
-        (Err(_), _) => Detected::Gone,
-    }
+    FirstWords { opening, server }
 }
 
 /// For a caller that may speak nothing else. It gives `None` if that one does.
 pub async fn only_http(caller: &mut Socket) -> Option<Version> {
     timeout(HEAD_TIMEOUT, read_opening(caller)).await.ok()?.ok()?
+}
+
+/// The server that a caller names in the TLS handshake with which it has begun.
+pub async fn server_name(caller: &mut Socket) -> Option<String> {
+    timeout(PAUSE, read_server_name(caller)).await.ok()?
+}
+
+async fn read_server_name(caller: &mut Socket) -> Option<String> {
+    let mut acceptor = Acceptor::default();
+    let mut taken = 0;
+    while (1..=MAX_CLIENT_HELLO).contains(&caller.ahead().len()) {
+        if taken == caller.ahead().len() && caller.read_ahead().await.ok()? == 0 {
+            return None;
+        }
+        taken += acceptor.read_tls(&mut &caller.ahead()[taken..]).ok()?;
+        if let Some(accepted) = acceptor.accept().ok()? {
+            return accepted.client_hello().server_name().map(String::from);
+        }
+    }
+    None
 }
 
 async fn read_opening(caller: &mut Socket) -> std::io::Result<Option<Version>> {

@@ -7,6 +7,7 @@ use moorline_model::{
     address_index::{Listing, ServiceListing},
     consul::upstream::{DestinationType, GatewayMode, Upstream},
     registration::port_map::DialPort,
+    routing::protocol::Protocol,
 };
 use moorline_stream::key::EndpointsKey;
 
@@ -52,6 +53,12 @@ pub enum ServiceDestination {
     PreparedQuery {
         name: String,
     },
+    /// An address outside the mesh, which terminating gateways know by this SNI. No chain applies.
+    BehindGateway {
+        name: String,
+        sni: String,
+        protocol: Protocol,
+    },
 }
 
 /// Which port of an instance a call is meant for.
@@ -93,20 +100,23 @@ impl ServiceDestination {
     pub fn name(&self) -> &str {
         match self {
             Self::Kubernetes { names, .. } => names.first().map_or(NO_SERVICE, String::as_str),
-            Self::Consul { name, .. } | Self::VirtualIp { name, .. } | Self::PreparedQuery { name } => name,
+            Self::Consul { name, .. }
+            | Self::VirtualIp { name, .. }
+            | Self::PreparedQuery { name }
+            | Self::BehindGateway { name, .. } => name,
         }
     }
 
     /// The others lead to a set of instances as it is, and are carried as TCP.
     pub fn has_traffic_rules(&self) -> bool {
-        matches!(self, Self::Consul { .. } | Self::VirtualIp { .. })
+        !matches!(self, Self::Kubernetes { .. } | Self::PreparedQuery { .. })
     }
 
     pub fn port_choice(&self) -> PortChoice {
         match self {
             Self::Consul { ports, .. } => ports.clone(),
             Self::Kubernetes { port, .. } => PortChoice::BehindService(port.clone()),
-            Self::VirtualIp { .. } | Self::PreparedQuery { .. } => PortChoice::Registered,
+            Self::VirtualIp { .. } | Self::PreparedQuery { .. } | Self::BehindGateway { .. } => PortChoice::Registered,
         }
     }
 }

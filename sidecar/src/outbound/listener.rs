@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use moorline_consul::Client;
 use moorline_model::{consul::upstream::Upstream, contract::injected_pod::OUTBOUND_PORT, routing::protocol::Protocol};
 use tokio::net::{TcpListener, TcpStream};
@@ -15,14 +15,15 @@ use tokio_util::sync::CancellationToken;
 use super::{
     Outbound, connect,
     destination::{self, Destination, ServiceDestination},
+    outside::{Found, OutsideCall},
     requests::Requests,
 };
 use crate::{
-    discovery::address_index::AddressIndex,
+    discovery::{address_index::AddressIndex, destinations::DestinationIndex},
     dns::{self, Resolver},
     layer_seven::{
         detect::{self, Detected},
-        server,
+        server::{self, Handler},
     },
     metrics::{Failure, METRICS, NO_SERVICE, Peer},
     net::{
@@ -67,7 +68,7 @@ async fn call_upstream(app: TcpStream, upstream: Arc<Upstream>, outbound: Arc<Ou
 /// How one of the app's connections goes on.
 enum Way {
     Bytes(Socket),
-    Requests(Arc<Requests>, detect::Version),
+    Requests(Arc<dyn Handler>, detect::Version),
     /// The app has reset it.
     Nowhere,
 }
@@ -89,6 +90,7 @@ async fn open_service(app: &mut Socket, service: ServiceDestination, outbound: &
 /// The listener of a transparent proxy.
 pub struct Transparent {
     pub address_index: AddressIndex,
+    pub destination_index: DestinationIndex,
     pub outbound: Arc<Outbound>,
     pub consul: Client,
     pub name_server: Option<IpAddr>,
@@ -135,9 +137,9 @@ impl Transparent {
             }
         };
         // Only the name is kept while the connection lasts.
-        let name = destination.name().to_owned();
+        let mut name = destination.name().to_owned();
         let mut app = Socket::from(app);
-        let way = Box::pin(self.open(&mut app, destination)).await;
+        let way = Box::pin(self.open(&mut app, destination, &mut name)).await;
         carry(app, &name, way.with_context(|| dialled.to_string()), &draining).await;
     }
 
@@ -154,17 +156,31 @@ impl Transparent {
         }
     }
 
-    async fn open(&self, app: &mut Socket, destination: Destination) -> anyhow::Result<Way> {
+    /// `name` changes if the call turns out to be for a service behind a terminating gateway.
+    async fn open(&self, app: &mut Socket, destination: Destination, name: &mut String) -> anyhow::Result<Way> {
         match destination {
             Destination::Pod(pod) => Ok(Way::Bytes(self.outbound.dial_pod(&pod).await?)),
             Destination::Service(service) => open_service(app, service, &self.outbound).await,
-            Destination::OutsideMesh(address) => {
-                // Every pod needs its name server, and a wait for dependencies reads from Consul.
-                let is_allowed =
-                    self.outbound.may_call_outside() || self.is_name_server(address) || self.is_consul(address).await;
-                ensure!(is_allowed, "it is outside the mesh, and this pod may call only mesh destinations");
-                Ok(Way::Bytes(connect::outside_the_mesh(address).await?))
+            Destination::OutsideMesh(address) => self.open_outside(app, address, name).await,
+        }
+    }
+
+    async fn open_outside(&self, app: &mut Socket, address: SocketAddr, name: &mut String) -> anyhow::Result<Way> {
+        // Every pod needs its name server, and a wait for dependencies reads from Consul.
+        let may_call_outside = self.outbound.may_call_outside();
+        if self.is_name_server(address) || (!may_call_outside && self.is_consul(address).await) {
+            return Ok(Way::Bytes(connect::outside_the_mesh(address).await?));
+        }
+
+        let call = OutsideCall::new(&self.outbound, &self.destination_index, address);
+        match call.find(app).await? {
+            Found::Destination(service) => {
+                *name = service.name().into();
+                open_service(app, service, &self.outbound).await
             }
+            Found::Requests(version) => Ok(Way::Requests(Arc::new(call), version)),
+            Found::Direct(connection) => Ok(Way::Bytes(connection)),
+            Found::Gone => Ok(Way::Nowhere),
         }
     }
 

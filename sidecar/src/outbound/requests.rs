@@ -85,7 +85,7 @@ impl Handler for Requests {
 }
 
 impl Requests {
-    async fn forward(&self, mut exchange: Exchange) -> Result<(Response<Incoming>, Reply), Refusal> {
+    pub async fn forward(&self, mut exchange: Exchange) -> Result<(Response<Incoming>, Reply), Refusal> {
         let Self { outbound, service, protocol } = self;
         outbound.guards.admit_outbound().map_err(|cause| Refusal::new(Reason::Denied, cause))?;
         let rules = route::traffic_rules(service, &outbound.discovery).await;

@@ -54,7 +54,9 @@ impl Mesh for Discovery {
 /// `roll` is a random number from 0 up to 1, which picks among the splits of a splitter.
 pub async fn choose(destination: &ServiceDestination, mesh: &impl Mesh, roll: f64) -> anyhow::Result<Route> {
     match destination {
-        ServiceDestination::Consul { .. } | ServiceDestination::VirtualIp { .. } => {
+        ServiceDestination::Consul { .. }
+        | ServiceDestination::VirtualIp { .. }
+        | ServiceDestination::BehindGateway { .. } => {
             Ok(Route::Failover(traffic_rules(destination, mesh).await?.default_targets(roll).to_vec()))
         }
         ServiceDestination::Kubernetes { names, port } => {
@@ -75,6 +77,10 @@ pub async fn traffic_rules(destination: &ServiceDestination, mesh: &impl Mesh) -
     }
     let datacenter = match destination {
         ServiceDestination::Consul { datacenter, .. } => datacenter,
+        ServiceDestination::BehindGateway { name, sni, .. } => {
+            let target = DiscoveryTarget { sni: sni.clone(), ..DiscoveryTarget::whole(name) };
+            return Ok(Arc::new(TrafficRules::all_to(name, target)));
+        }
         _ => "",
     };
     mesh.traffic_rules(destination.name(), datacenter).await.context("Consul has not given its traffic rules yet")

@@ -1,4 +1,4 @@
-//! Reads one config entry.
+//! Reads one config entry, or those of one kind.
 //!
 //! Consul logs an error for each request for an entry that is not there, and most are not. So an entry is asked for only
 //! when the index of all entries has moved, and through a list wherever that is cheap.

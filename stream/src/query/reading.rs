@@ -1,5 +1,7 @@
 //! The request for each key, and the answer that Consul's reply makes.
 
+use std::collections::BTreeMap;
+
 use bytes::Bytes;
 use moorline_consul::{
     Error, Reply, Request,
@@ -13,7 +15,10 @@ use moorline_model::{
         mesh,
         port_map::{PortMap, ProxyPorts},
     },
-    routing::chain::Target,
+    routing::{
+        chain::Target,
+        terminating_gateway::{Destinations, LinkedServices},
+    },
 };
 use serde::Deserialize;
 use serde_json::value::RawValue;
@@ -47,6 +52,9 @@ pub fn request(key: &ConsulKey) -> Request {
         }
         // The other kinds have one entry at most, and an empty list is no error in Consul's log.
         ConsulKey::ConfigEntry { kind, .. } => connect::config_entries(kind.in_consul()),
+        ConsulKey::LinkedServices => gateways::terminating_gateway_entries(),
+        ConsulKey::Destinations => connect::config_entries(EntryKind::ServiceDefaults.in_consul()),
+        ConsulKey::Intentions(service) => connect::matching(service),
     }
 }
 
@@ -77,6 +85,16 @@ impl Reading {
             ConsulKey::ConfigEntry { .. } => {
                 let entries = reply.json::<Option<Vec<Box<RawValue>>>>()?.unwrap_or_default();
                 Ok(Self::of_json(entries.first().map_or(ABSENT_ENTRY, wire::to_json)))
+            }
+            ConsulKey::LinkedServices => Ok(Self::of_json(wire::to_json(&LinkedServices::of(catalog::list(reply)?)))),
+            ConsulKey::Destinations => {
+                let mut destinations = Destinations::default();
+                reply.each(|entry| destinations.add(entry))?;
+                Ok(Self::of_json(wire::to_json(&destinations)))
+            }
+            ConsulKey::Intentions(_) => {
+                let by_service: BTreeMap<String, Option<Vec<Box<RawValue>>>> = reply.json()?;
+                Ok(Self::of_json(wire::to_json(&by_service.into_values().flatten().next().unwrap_or_default())))
             }
             ConsulKey::Instances(target) => Ok(Self::of_instances(catalog::list(reply)?, target, reader)),
             ConsulKey::PreparedQuery(_) => {
