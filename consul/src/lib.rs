@@ -9,6 +9,7 @@ pub mod foreign_entries;
 pub mod gateways;
 pub mod grpc;
 mod message;
+pub mod peering;
 mod retry;
 mod settings;
 mod suitability;

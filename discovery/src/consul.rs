@@ -45,8 +45,9 @@ const REST_PER_QUERY: Duration = Duration::from_micros(2500);
 const SHORTEST_REST: Duration = Duration::from_millis(500);
 /// With the time to notice a change and to read it, this keeps every answer within 5 s of Consul.
 const LONGEST_REST: Duration = Duration::from_millis(2500);
-/// A prepared query can depend on any datacenter, so it is run this often whatever has changed.
-const PREPARED_QUERY_PERIOD: Duration = Duration::from_secs(2);
+/// A prepared query can depend on any datacenter, and what peers send is in none of the tables. So those are read this
+/// often whatever has changed.
+const POLL_PERIOD: Duration = Duration::from_secs(2);
 /// Every answer is read again within this time, in case a lagging server gave it.
 const RECHECK: Duration = Duration::from_secs(120);
 /// The leader writes a pod's change to Consul a moment after we see it. So its service is read at once, and then after
@@ -282,11 +283,12 @@ impl Follower {
             }
         }
 
+        let is_of_peers = matches!(self.key, ConsulKey::ImportedInstances { .. } | ConsulKey::Peerings);
         let mut due = last.recheck_at;
         if table.changes != last.table.changes || self.query.is_holding_back() {
             due = last.began + self.consul.rest();
-        } else if is_prepared_query && self.failing_for.is_none() {
-            due = last.began + PREPARED_QUERY_PERIOD;
+        } else if (is_prepared_query || is_of_peers) && self.failing_for.is_none() {
+            due = last.began + POLL_PERIOD;
         }
         if let Some(pause) = self.failing_for {
             due = due.min(last.began + pause);

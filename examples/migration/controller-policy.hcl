@@ -1,4 +1,5 @@
 node_prefix "" { policy = "write" }
 service_prefix "" { policy = "write" }
 acl = "write"
+peering = "read"
 mesh = "write"

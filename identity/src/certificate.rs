@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::Context;
 use moorline_model::consul::spiffe::SpiffeId;
 use rustls::pki_types::CertificateDer;
-use x509_parser::{extensions::GeneralName, time::ASN1Time};
+use x509_parser::{certificate::X509Certificate, extensions::GeneralName, time::ASN1Time};
 
 pub struct Facts {
     pub id: SpiffeId,
@@ -17,18 +17,8 @@ pub struct Facts {
 impl Facts {
     pub fn of(chain: &[CertificateDer<'_>]) -> anyhow::Result<Self> {
         let (_, leaf) = x509_parser::parse_x509_certificate(chain.first().context("no certificate")?)?;
-        let mut uris = Vec::new();
-        if let Some(extension) = leaf.subject_alternative_name()? {
-            for name in &extension.value.general_names {
-                if let GeneralName::URI(uri) = name {
-                    uris.push(*uri);
-                }
-            }
-        }
-        let [uri] = uris[..] else { anyhow::bail!("the certificate must have exactly one URI") };
+        let uri = only_uri(&leaf)?;
         let id = SpiffeId::parse(uri).with_context(|| format!("{uri:?} is not the identity of a Consul service"))?;
-        let time =
-            |time: ASN1Time| SystemTime::UNIX_EPOCH + Duration::from_secs(time.timestamp().try_into().unwrap_or(0));
         Ok(Self {
             id,
             subject: leaf.subject().to_string(),
@@ -41,4 +31,29 @@ impl Facts {
     pub fn aged(&self, share: f64) -> SystemTime {
         self.not_before + self.not_after.duration_since(self.not_before).unwrap_or_default().mul_f64(share)
     }
+}
+
+/// The identity in a certificate that is valid now, which may be a gateway's or a CA's.
+pub fn uri_of(certificate: &CertificateDer<'_>) -> anyhow::Result<String> {
+    let (_, parsed) = x509_parser::parse_x509_certificate(certificate)?;
+    let uri = only_uri(&parsed)?;
+    anyhow::ensure!(SystemTime::now() <= time(parsed.validity().not_after), "the certificate of {uri} has expired");
+    Ok(uri.into())
+}
+
+fn only_uri<'a>(certificate: &X509Certificate<'a>) -> anyhow::Result<&'a str> {
+    let mut uris = Vec::new();
+    if let Some(extension) = certificate.subject_alternative_name()? {
+        for name in &extension.value.general_names {
+            if let GeneralName::URI(uri) = name {
+                uris.push(*uri);
+            }
+        }
+    }
+    let [uri] = uris[..] else { anyhow::bail!("the certificate must have exactly one URI") };
+    Ok(uri)
+}
+
+fn time(time: ASN1Time) -> SystemTime {
+    SystemTime::UNIX_EPOCH + Duration::from_secs(time.timestamp().try_into().unwrap_or(0))
 }

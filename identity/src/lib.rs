@@ -6,9 +6,11 @@ mod follow;
 mod forwarded;
 mod leaf;
 mod tls;
+mod trust_bundle;
 mod unchecked;
 
 pub use follow::{Current, follow, until_distrusted};
 pub use forwarded::forwarded_client_certificate;
-pub use tls::TlsIdentity;
+pub use tls::{TlsIdentity, server_uri};
+pub use trust_bundle::TrustBundle;
 pub use unchecked::unchecked_client;

@@ -19,13 +19,20 @@ use rustls::{
     server::{ParsedCertificate, WebPkiClientVerifier},
 };
 
-use crate::{certificate::Facts, ciphers};
+use crate::{
+    certificate::{self, Facts},
+    ciphers,
+    trust_bundle::TrustBundle,
+};
+
+const UNMET_OUTGOING_LIMITS: &str = "[needs-dataplane] this sidecar cannot meet the mesh entry's outgoing TLS limits";
 
 /// This is made anew when the roots or the certificate change, which also drops every resumable session.
 pub struct TlsIdentity {
     pub id: SpiffeId,
     pub expires: SystemTime,
     keys: Arc<Keys>,
+    limits: MeshTls,
     /// Each is `None` under limits that cannot be met.
     server: Option<Arc<ServerConfig>>,
     client: Option<Arc<ClientConfig>>,
@@ -51,19 +58,14 @@ impl Keys {
         Ok(Some(server.into()))
     }
 
-    fn client(&self, limits: &TlsLimits) -> anyhow::Result<Option<Arc<ClientConfig>>> {
+    fn client(&self, roots: &Arc<RootCertStore>, limits: &TlsLimits) -> anyhow::Result<Option<Arc<ClientConfig>>> {
         let Some(provider) = ciphers::within(limits) else { return Ok(None) };
         let client = ClientConfig::builder_with_provider(provider.clone())
             .with_protocol_versions(&ciphers::versions_of(&provider))?
             .dangerous()
-            .with_custom_certificate_verifier(Arc::new(self.verifier()))
+            .with_custom_certificate_verifier(Arc::new(ChainVerifier::new(roots)))
             .with_client_auth_cert(self.chain.clone(), self.key.clone_key())?;
         Ok(Some(client.into()))
-    }
-
-    fn verifier(&self) -> ChainVerifier {
-        let algorithms = ciphers::provider().signature_verification_algorithms;
-        ChainVerifier { roots: self.roots.clone(), algorithms }
     }
 }
 
@@ -85,7 +87,14 @@ impl TlsIdentity {
 
     fn of(keys: Arc<Keys>, limits: &MeshTls) -> anyhow::Result<Self> {
         let Facts { id, not_after: expires, .. } = Facts::of(&keys.chain)?;
-        Ok(Self { id, expires, server: keys.server(&limits.incoming)?, client: keys.client(&limits.outgoing)?, keys })
+        Ok(Self {
+            id,
+            expires,
+            server: keys.server(&limits.incoming)?,
+            client: keys.client(&keys.roots, &limits.outgoing)?,
+            limits: limits.clone(),
+            keys,
+        })
     }
 
     /// This checks only a caller's chain, so [`Self::peer`] must follow every handshake.
@@ -95,13 +104,18 @@ impl TlsIdentity {
 
     /// This checks only a server's chain, so [`Self::peer`] must follow every handshake.
     pub fn client(&self) -> anyhow::Result<Arc<ClientConfig>> {
-        self.client.clone().context("[needs-dataplane] this sidecar cannot meet the mesh entry's outgoing TLS limits")
+        self.client.clone().context(UNMET_OUTGOING_LIMITS)
+    }
+
+    /// This checks only a server's chain, under the peer's roots alone. [`server_uri`] must follow every handshake.
+    pub fn client_of(&self, peer: &TrustBundle) -> anyhow::Result<Arc<ClientConfig>> {
+        self.keys.client(&peer.roots, &self.limits.outgoing)?.context(UNMET_OUTGOING_LIMITS)
     }
 
     /// Whether a peer's chain leads to one of the roots, and is valid now.
     pub(crate) fn trusts(&self, chain: &[CertificateDer<'_>]) -> bool {
         let Some((leaf, intermediates)) = chain.split_first() else { return false };
-        self.keys.verifier().verify_chain(leaf, intermediates, UnixTime::now()).is_ok()
+        ChainVerifier::new(&self.keys.roots).verify_chain(leaf, intermediates, UnixTime::now()).is_ok()
     }
 
     /// Who the other end is. This is checked after the handshake, because a resumed one skips the verifiers.
@@ -113,6 +127,11 @@ impl TlsIdentity {
     }
 }
 
+/// Who a cluster peer's server is. It may be a service or a mesh gateway.
+pub fn server_uri(connection: &CommonState) -> anyhow::Result<String> {
+    certificate::uri_of(connection.peer_certificates().and_then(<[_]>::first).context("no certificate")?)
+}
+
 /// Consul's certificates have no DNS name. This checks the chain, and [`TlsIdentity::peer`] the identity.
 #[derive(Debug)]
 struct ChainVerifier {
@@ -121,6 +140,10 @@ struct ChainVerifier {
 }
 
 impl ChainVerifier {
+    fn new(roots: &Arc<RootCertStore>) -> Self {
+        Self { roots: roots.clone(), algorithms: ciphers::provider().signature_verification_algorithms }
+    }
+
     fn verify_chain(
         &self,
         leaf: &CertificateDer<'_>,

@@ -3,6 +3,7 @@
 pub mod catalog;
 pub mod dns_name;
 pub mod expose;
+pub mod peering;
 pub mod servers;
 pub mod spiffe;
 pub mod upstream;

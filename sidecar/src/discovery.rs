@@ -16,15 +16,11 @@ use std::sync::Arc;
 
 use anyhow::anyhow;
 use moorline_consul::Client;
-use moorline_identity::Current;
+use moorline_identity::{Current, TrustBundle};
 use moorline_model::{
     checks::mismatch::TokenSource,
     identity::acl,
-    routing::{
-        chain::{Target, TrafficRules},
-        defaults::Defaults,
-        mesh_entry::MeshEntry,
-    },
+    routing::{chain::TrafficRules, defaults::Defaults, discovery_target::DiscoveryTarget, mesh_entry::MeshEntry},
 };
 use moorline_stream::{
     answer::Record,
@@ -72,8 +68,12 @@ impl Discovery {
         self.subscriptions.get(Key::Consul(key), keep)
     }
 
-    pub fn instances(&self, target: &Target) -> Watched<Instances> {
-        self.subscriptions.get(Key::Consul(ConsulKey::Instances(target.clone())), Keep::WhileUsed)
+    pub fn instances(&self, target: &DiscoveryTarget) -> Watched<Instances> {
+        self.subscriptions.get(Key::Consul(ConsulKey::instances_of(target)), Keep::WhileUsed)
+    }
+
+    pub fn trust_bundles(&self) -> Watched<Vec<TrustBundle>> {
+        self.subscriptions.get(Key::Consul(ConsulKey::Peerings), Keep::Always)
     }
 
     /// An empty datacenter is our own.

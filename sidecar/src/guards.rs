@@ -82,8 +82,8 @@ impl Guards {
         Defaults::local_timeouts(&self.of_service(), &self.of_all_proxies())
     }
 
-    pub fn upstream(&self, name: &str) -> UpstreamSettings {
-        Defaults::upstream(&self.of_service(), &self.of_all_proxies(), name)
+    pub fn upstream(&self, name: &str, peer: &str) -> UpstreamSettings {
+        Defaults::upstream(&self.of_service(), &self.of_all_proxies(), name, peer)
     }
 
     /// The error says why no caller may be let in.

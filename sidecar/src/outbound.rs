@@ -69,9 +69,14 @@ pub async fn preload(discovery: &Discovery, upstream: &Upstream) {
             let mut rules = discovery.traffic_rules(&name, &datacenter, Keep::Always);
             for branch in rules.known_by(deadline).await.unwrap_or_default().branches() {
                 if let Some(first_choice) = branch.targets.first() {
-                    discovery.instances(&first_choice.instances).known_by(deadline).await;
+                    discovery.instances(first_choice).known_by(deadline).await;
                 }
             }
+        }
+        Ok(ServiceDestination::Imported { name, peer, .. }) => {
+            let mut trust_bundles = discovery.trust_bundles();
+            discovery.instances(&DiscoveryTarget::in_peer(&name, &peer)).known_by(deadline).await;
+            trust_bundles.known_by(deadline).await;
         }
         _ => {}
     }
@@ -143,8 +148,14 @@ impl Outbound {
         if let ServiceDestination::BehindGateway { protocol, .. } = service {
             return Ok(*protocol);
         }
-        if let Some(own_choice) = self.guards.upstream(service.name()).protocol {
+        if let Some(own_choice) = self.guards.upstream(service.name(), service.peer()).protocol {
             return Ok(own_choice);
+        }
+        if let ServiceDestination::Imported { name, peer, .. } = service {
+            let mut instances = self.discovery.instances(&DiscoveryTarget::in_peer(name, peer));
+            let instances = instances.known_by(Instant::now() + LOOKUP).await;
+            let peer_meta = instances.as_ref().and_then(|instances| instances.listed.peer_meta.as_ref());
+            return Ok(peer_meta.and_then(|meta| Protocol::parse(&meta.protocol)).unwrap_or_default());
         }
         let of_chain = route::traffic_rules(service, &self.discovery).await?.protocol;
         let by_default = self.guards.default_protocol();
@@ -191,10 +202,8 @@ impl Outbound {
     /// What narrows the instances of a service that has traffic rules.
     async fn call_to(&self, service: &ServiceDestination) -> anyhow::Result<Call> {
         let mut call = Call::to(service.port_choice());
-        call.mesh_gateway = match service {
-            ServiceDestination::Consul { mesh_gateway: Some(listed), .. } => Some(*listed),
-            _ => self.guards.upstream(service.name()).mesh_gateway,
-        };
+        let settings = self.guards.upstream(service.name(), service.peer());
+        call.mesh_gateway = service.mesh_gateway().or(settings.mesh_gateway);
         if let PortChoice::BehindService(ServicePort { slices: Some(key), .. }) = &call.ports
             && !key.node.is_empty()
         {
@@ -231,7 +240,7 @@ impl Outbound {
             let best = balance::best_instances(&pools, call);
             if best.candidates.is_empty() {
                 let stands_for = call.service_port().and_then(|port| port.stands_for.as_ref());
-                has_unready_pods |= stands_for.is_some_and(|name| target.instances.is_whole(name));
+                has_unready_pods |= stands_for.is_some_and(|name| target.is_whole(name));
             } else if best.are_last_resort || dialer.has_ejected_all(&best.candidates) {
                 last_resort.get_or_insert_with(|| pools.clone());
             } else {
@@ -284,8 +293,7 @@ impl Outbound {
         let deadline = Instant::now() + LOOKUP;
         let mut pools = Vec::new();
         for target in targets {
-            if let Some(instances) = self.discovery.instances(&target.instances).until(deadline, know_the_service).await
-            {
+            if let Some(instances) = self.discovery.instances(target).until(deadline, know_the_service).await {
                 pools.push(Pool::direct(target, instances));
             }
         }

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use moorline_model::{
-    consul::catalog::Status,
+    consul::{catalog::Status, peering::PeerMeta},
     registration::port_map::{DialPort, PortMap, ProxyPorts},
 };
 use serde::{Deserialize, Serialize};
@@ -16,6 +16,9 @@ pub struct Instances {
     pub service: String,
     pub datacenter: String,
     pub endpoints: Vec<Endpoint>,
+    /// Only a peer's service has this, and is called by it in place of the identity above.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub peer_meta: Option<Box<PeerMeta>>,
 }
 
 impl Instances {

@@ -2,7 +2,10 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use moorline_model::{consul::catalog::MESH_GATEWAY_KIND, routing::chain::Target};
+use moorline_model::{
+    consul::catalog::MESH_GATEWAY_KIND,
+    routing::{chain::Target, discovery_target::DiscoveryTarget},
+};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -70,6 +73,13 @@ pub enum ConsulKey {
     /// The answer is the list of the intentions toward this service, as Consul gives it. They only tell a caller where to
     /// send its calls. A sidecar reads those that guard it from Consul itself.
     Intentions(String),
+    /// The answer is [`crate::answer::Instances`].
+    ImportedInstances {
+        service: String,
+        peer: String,
+    },
+    /// The answer is a list of the model's `Peering`s.
+    Peerings,
 }
 
 /// These are the only kinds that can be asked for, and a service's own token may read any entry of them.
@@ -92,10 +102,20 @@ impl EntryKind {
 }
 
 impl ConsulKey {
+    pub fn instances_of(target: &DiscoveryTarget) -> Self {
+        if target.peer.is_empty() {
+            return Self::Instances(target.instances.clone());
+        }
+        Self::ImportedInstances { service: target.instances.service.clone(), peer: target.peer.clone() }
+    }
+
     /// The name of the service, query, entry or kind that is asked about.
     pub fn name(&self) -> &str {
         match self {
-            Self::Chain { service, .. } | Self::Records { service, .. } => service,
+            Self::Chain { service, .. } | Self::Records { service, .. } | Self::ImportedInstances { service, .. } => {
+                service
+            }
+            Self::Peerings => "peerings",
             Self::Instances(target) => &target.service,
             Self::MeshGateways { .. } => MESH_GATEWAY_KIND,
             Self::PreparedQuery(name) | Self::ConfigEntry { name, .. } | Self::Intentions(name) => name,
@@ -116,6 +136,8 @@ impl ConsulKey {
             Self::ConfigEntry { kind, name } => format!("the {} entry {name}", kind.in_consul()),
             Self::LinkedServices => "the services behind terminating gateways".into(),
             Self::Destinations => "the destinations".into(),
+            Self::ImportedInstances { service, peer } => format!("the instances of {service} in the peer {peer}"),
+            Self::Peerings => "the roots of the cluster peers".into(),
             Self::Intentions(name) => format!("the intentions toward {name}"),
         }
     }

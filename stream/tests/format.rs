@@ -4,6 +4,7 @@
 
 use moorline_model::{
     address_index::{Listing, Ranges},
+    consul::peering::Peering,
     routing::{
         chain::{Subset, Target},
         terminating_gateway::{Destinations, LinkedServices},
@@ -59,6 +60,11 @@ fn keys_keep_their_json() {
         (Key::Consul(ConsulKey::LinkedServices), r#"{"consul":"linked_services"}"#),
         (Key::Consul(ConsulKey::Destinations), r#"{"consul":"destinations"}"#),
         (Key::Consul(ConsulKey::Intentions("pay".into())), r#"{"consul":{"intentions":"pay"}}"#),
+        (Key::Consul(ConsulKey::Peerings), r#"{"consul":"peerings"}"#),
+        (
+            Key::Consul(ConsulKey::ImportedInstances { service: "api".into(), peer: "partner".into() }),
+            r#"{"consul":{"imported_instances":{"service":"api","peer":"partner"}}}"#,
+        ),
         (Key::Consul(ConsulKey::PreparedQuery("near".into())), r#"{"consul":{"prepared_query":"near"}}"#),
         (
             Key::Consul(ConsulKey::Records { service: "api".into(), datacenter: String::new() }),
@@ -87,6 +93,12 @@ fn assert_kept<T: Serialize + DeserializeOwned>(frozen: &str, pointer: &str) {
 
 #[test]
 fn answers_keep_their_json() {
+    assert_kept::<Vec<Peering>>(r#"[{"Name": "partner", "PeerCAPems": ["pem"]}]"#, "/0");
+    assert_kept::<Instances>(
+        r#"{"service": "api", "datacenter": "", "endpoints": [],
+            "peer_meta": {"SNI": ["name"], "SpiffeID": ["id"], "Protocol": "http"}}"#,
+        "/peer_meta",
+    );
     assert_kept::<LinkedServices>(r#"{"names": ["*", "pay"]}"#, "");
     assert_kept::<Destinations>(
         r#"{"listed": [{"name": "pay", "address": "pay.example.com", "port": 443, "protocol": "tcp"}]}"#,

@@ -54,7 +54,7 @@ impl Table {
             | ConsulKey::Intentions(_) => return Self::ConfigEntries,
             ConsulKey::Instances(target) => target.datacenter.as_str(),
             ConsulKey::Records { datacenter, .. } | ConsulKey::MeshGateways { datacenter } => datacenter,
-            ConsulKey::PreparedQuery(_) => "",
+            ConsulKey::PreparedQuery(_) | ConsulKey::ImportedInstances { .. } | ConsulKey::Peerings => "",
         };
         Self::Catalog(if datacenter == own_datacenter { String::new() } else { datacenter.into() })
     }

@@ -224,8 +224,11 @@ impl Demand {
         }
         let shortfalls = match kind {
             "ServiceRouter" => of_router(body),
-            "ServiceResolver" if find(body, &["peer", "samenessGroup"]).is_some() => {
-                vec![Shortfall::always(Concerns::ServiceAndCallers, "sends nothing to its peers")]
+            "ServiceResolver" if find(body, &["samenessGroup"]).is_some() => {
+                vec![Shortfall::always(
+                    Concerns::ServiceAndCallers,
+                    "does not know the sameness groups of Consul Enterprise",
+                )]
             }
             "ServiceIntentions" => of_intentions(body),
             "ServiceDefaults" | "ProxyDefaults" => of_defaults(body),

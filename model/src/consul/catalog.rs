@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use super::{
     expose::Expose,
+    peering::Connect,
     servers::{Feature, Servers},
     upstream::Upstream,
 };
@@ -144,6 +145,8 @@ pub struct Instance {
     pub locality: Locality,
     #[serde(deserialize_with = "or_default", skip_serializing_if = "is_default")]
     pub tagged_addresses: BTreeMap<String, TaggedAddress>,
+    #[serde(deserialize_with = "or_default", skip_serializing)]
+    pub connect: Connect,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -18,6 +18,8 @@ pub enum Feature {
     Dataplane,
     /// A filter on the list of services.
     FilteredNames,
+    /// Cluster peers.
+    Peering,
     /// `Locality` in a registration.
     Locality,
     /// Keeping a cluster IP for a service that has no instance.
@@ -33,7 +35,7 @@ impl Feature {
             Self::WatchedIntentionMatch => Version::new(1, 9, 0),
             Self::ProxyMode => Version::new(1, 10, 0),
             Self::Signing | Self::Destinations => Version::new(1, 13, 0),
-            Self::Dataplane | Self::FilteredNames => Version::new(1, 14, 0),
+            Self::Dataplane | Self::FilteredNames | Self::Peering => Version::new(1, 14, 0),
             Self::Locality | Self::ManualVirtualIps => Version::new(1, 16, 0),
             Self::EnvoyOnIpv6 => Version::new(1, 22, 0),
         }

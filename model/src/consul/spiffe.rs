@@ -34,6 +34,10 @@ impl SpiffeId {
     }
 }
 
+pub fn trust_domain_of(uri: &str) -> Option<String> {
+    Some(uri.strip_prefix("spiffe://")?.split('/').next()?.to_ascii_lowercase())
+}
+
 impl fmt::Display for SpiffeId {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "spiffe://{}/ns/default/dc/{}/svc/{}", self.trust_domain, self.datacenter, self.service)

@@ -77,12 +77,6 @@ impl Upstream {
 
     /// What this upstream asks for that only Envoy can do.
     pub fn feature_of_envoy(&self) -> Option<&'static str> {
-        if !self.destination_peer.is_empty() {
-            Some("a cluster peer")
-        } else if !self.destination_port.is_empty() {
-            Some("a named destination port")
-        } else {
-            None
-        }
+        if self.destination_port.is_empty() { None } else { Some("a named destination port") }
     }
 }

@@ -8,18 +8,16 @@ use crate::{
 /// `acl-setup` changes only the objects that have this description.
 pub const DESCRIPTION: &str = "Managed by Moorline";
 
-/// `acl` is for removing the tokens of pods that are gone.
+/// `acl` is for removing the tokens of pods that are gone. `peering` and `mesh` are for telling sidecars of cluster peers.
 const CONTROLLER_POLICY: &str = r#"node_prefix "" { policy = "write" }
 service_prefix "" { policy = "write" }
 acl = "write"
+peering = "read"
 "#;
 
 pub fn controller_policy(acls: &Acls) -> String {
-    let mut rules = String::from(CONTROLLER_POLICY);
-    if acls.mesh_write {
-        rules.push_str("mesh = \"write\"\n");
-    }
-    rules
+    let mesh = if acls.mesh_write { "write" } else { "read" };
+    format!("{CONTROLLER_POLICY}mesh = \"{mesh}\"\n")
 }
 
 #[derive(Debug, PartialEq)]

@@ -16,7 +16,10 @@ use super::{
     protocol::Protocol,
     route::{Branch, Route, Timeouts},
 };
-use crate::{consul::upstream::MeshGateway, text::json::or_default};
+use crate::{
+    consul::{peering, upstream::MeshGateway},
+    text::json::or_default,
+};
 
 /// Consul compiles at most a router, a splitter and a resolver in a row, so only a malformed chain gets this deep.
 const MAX_DEPTH: usize = 8;
@@ -241,29 +244,26 @@ impl Reader<'_> {
         branches
     }
 
-    fn resolve(&mut self, resolver: &Resolver) -> Branch {
+    fn resolve(&self, resolver: &Resolver) -> Branch {
         let mut branch = Branch { share: 1.0, ..Branch::default() };
         for id in std::iter::once(&resolver.target).chain(&resolver.failover.targets) {
             let Some(compiled) = self.chain.targets.get(id) else { continue };
             if branch.name.is_empty() {
                 branch.name = compiled.name();
             }
-            let datacenter = if compiled.datacenter == self.own_datacenter { "" } else { &compiled.datacenter };
-            if !compiled.peer.is_empty() {
-                self.unmet.insert("a cluster peer, which gets no connections".into());
-            } else {
-                let instances = Target {
-                    service: compiled.service.clone(),
-                    datacenter: datacenter.into(),
-                    subset: compiled.subset.clone(),
-                };
-                branch.targets.push(DiscoveryTarget {
-                    instances,
-                    sni: compiled.sni.clone(),
-                    mesh_gateway: compiled.mesh_gateway.mode(),
-                    is_external: compiled.external,
-                });
-            }
+            let is_ours = compiled.datacenter == self.own_datacenter || !compiled.peer.is_empty();
+            let instances = Target {
+                service: compiled.service.clone(),
+                datacenter: if is_ours { String::new() } else { compiled.datacenter.clone() },
+                subset: compiled.subset.clone(),
+            };
+            branch.targets.push(DiscoveryTarget {
+                instances,
+                peer: compiled.peer.clone(),
+                sni: compiled.sni.clone(),
+                mesh_gateway: compiled.mesh_gateway.mode(),
+                is_external: compiled.external,
+            });
         }
         branch
     }
@@ -271,6 +271,9 @@ impl Reader<'_> {
 
 impl CompiledTarget {
     fn name(&self) -> String {
+        if !self.peer.is_empty() {
+            return peering::qualified_name(&self.service, &self.peer);
+        }
         if self.service_subset.is_empty() {
             return self.service.clone();
         }

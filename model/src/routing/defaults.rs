@@ -93,9 +93,9 @@ impl Defaults {
         }
     }
 
-    /// What a caller's own entry, and after it that of all proxies, say of its calls to `name`.
-    pub fn upstream(of_caller: &Self, of_all_proxies: &Self, name: &str) -> UpstreamSettings {
-        let mut settings = of_caller.upstream_config.of(name);
+    /// What a caller's own entry, and after it that of all proxies, say of its calls to `name`. An empty `peer` is none.
+    pub fn upstream(of_caller: &Self, of_all_proxies: &Self, name: &str, peer: &str) -> UpstreamSettings {
+        let mut settings = of_caller.upstream_config.of(name, peer);
         if settings.mesh_gateway.is_none() {
             settings.mesh_gateway = of_caller.mesh_gateway.mode().or(of_all_proxies.mesh_gateway.mode());
         }
@@ -141,7 +141,7 @@ mod tests {
             "Defaults": {"Protocol": "http", "Limits": {"MaxConnections": 2, "MaxPendingRequests": null}},
             "Overrides": [{"Name": "db", "Peer": "partner", "Protocol": "grpc"}, {"Name": "db", "Protocol": "TCP"}],
         }}));
-        let [api, db] = ["api", "db"].map(|name| Defaults::upstream(&own, &Defaults::default(), name));
+        let [api, db] = ["api", "db"].map(|name| Defaults::upstream(&own, &Defaults::default(), name, ""));
         assert_eq!(api.protocol, Some(Protocol::Http));
         assert_eq!((db.protocol, db.limits.max_connections), (Some(Protocol::Tcp), 2));
     }
@@ -150,7 +150,7 @@ mod tests {
     fn the_most_particular_of_a_callers_gateway_modes_holds() {
         let mode = |text: &str| json!({"Mode": text});
         let of_all = entry(json!({"MeshGateway": mode("local")}));
-        let mode_to = |own: Value, name| Defaults::upstream(&entry(own), &of_all, name).mesh_gateway;
+        let mode_to = |own: Value, name| Defaults::upstream(&entry(own), &of_all, name, "").mesh_gateway;
         assert_eq!(mode_to(json!({"MeshGateway": {}}), "api"), Some(GatewayMode::Local));
 
         let overrides = json!([{"Name": "db", "MeshGateway": mode("none")}]);

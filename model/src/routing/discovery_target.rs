@@ -6,6 +6,8 @@ use crate::consul::upstream::GatewayMode;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct DiscoveryTarget {
     pub instances: Target,
+    /// The cluster peer that has the service. This is empty for our own cluster's.
+    pub peer: String,
     /// Gateways route by this name in the TLS handshake. If it is empty, the service's own is sent.
     pub sni: String,
     /// What the callee's own entries ask for.
@@ -20,13 +22,27 @@ impl DiscoveryTarget {
         Self { instances: Target::whole(service), ..Self::default() }
     }
 
+    pub fn in_peer(service: &str, peer: &str) -> Self {
+        Self { peer: peer.into(), ..Self::whole(service) }
+    }
+
+    /// Whether no rule has narrowed `service`, or sent its traffic elsewhere.
+    pub fn is_whole(&self, service: &str) -> bool {
+        self.peer.is_empty() && self.instances.is_whole(service)
+    }
+
     /// The datacenter whose mesh gateways are dialled in place of the instances, if any. An empty one is our own. The
     /// caller's mode goes before the callee's.
     pub fn gateway_datacenter(&self, callers_mode: Option<GatewayMode>) -> Option<&str> {
+        let mode = callers_mode.or(self.mesh_gateway)?;
+        // What Consul lists as a peer's instances are that peer's gateways already.
+        if !self.peer.is_empty() {
+            return if mode == GatewayMode::Local { Some("") } else { None };
+        }
         if self.instances.datacenter.is_empty() || self.is_external {
             return None;
         }
-        match callers_mode.or(self.mesh_gateway)? {
+        match mode {
             GatewayMode::Direct => None,
             GatewayMode::Local => Some(""),
             GatewayMode::Remote => Some(&self.instances.datacenter),
@@ -49,5 +65,12 @@ mod tests {
         assert_eq!(in_the_west.gateway_datacenter(Some(GatewayMode::Local)), Some(""));
         assert_eq!(in_the_west.gateway_datacenter(Some(GatewayMode::Direct)), None);
         assert_eq!(DiscoveryTarget { is_external: true, ..in_the_west }.gateway_datacenter(None), None);
+    }
+
+    #[test]
+    fn only_our_own_gateways_can_stand_before_a_peers() {
+        let in_peer = DiscoveryTarget::in_peer("api", "partner");
+        assert_eq!(in_peer.gateway_datacenter(Some(GatewayMode::Local)), Some(""));
+        assert_eq!(in_peer.gateway_datacenter(Some(GatewayMode::Remote)), None);
     }
 }

@@ -74,9 +74,9 @@ pub struct PassiveHealthCheck {
 }
 
 impl UpstreamConfigs {
-    pub(super) fn of(&self, upstream: &str) -> UpstreamSettings {
+    pub(super) fn of(&self, upstream: &str, peer: &str) -> UpstreamSettings {
         let defaults = &self.defaults;
-        let own = self.overrides.iter().find(|config| config.name == upstream && config.peer.is_empty());
+        let own = self.overrides.iter().find(|config| config.name == upstream && config.peer == peer);
         let own = own.unwrap_or(defaults);
         UpstreamSettings {
             protocol: Protocol::parse(&own.protocol).or(Protocol::parse(&defaults.protocol)),

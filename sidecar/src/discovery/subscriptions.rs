@@ -7,6 +7,7 @@ use std::{
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
+use moorline_identity::TrustBundle;
 use moorline_model::routing::{
     chain::TrafficRules,
     terminating_gateway::{Destinations, LinkedServices},
@@ -170,7 +171,10 @@ impl Subscriptions {
         }
         // Every target is asked for now, so that a failover also works while Consul or every replica is away.
         for target in rules.targets() {
-            self.get::<values::Instances>(Key::Consul(ConsulKey::Instances(target.instances.clone())), keep);
+            self.get::<values::Instances>(Key::Consul(ConsulKey::instances_of(target)), keep);
+            if !target.peer.is_empty() {
+                self.get::<Vec<TrustBundle>>(Key::Consul(ConsulKey::Peerings), Keep::Always);
+            }
         }
     }
 

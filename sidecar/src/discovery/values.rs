@@ -5,8 +5,10 @@ use std::{
     sync::{Arc, atomic::AtomicUsize},
 };
 
+use moorline_identity::TrustBundle;
 use moorline_model::{
     address_index::{Listing, Ranges},
+    consul::peering::Peering,
     routing::{
         chain::Chain,
         defaults::Defaults,
@@ -42,15 +44,22 @@ pub(super) fn parse(key: &Key, answer: &[u8], own_datacenter: &str) -> serde_jso
         Key::Consul(ConsulKey::Chain { .. }) => {
             Ok(Arc::new(serde_json::from_slice::<Chain>(answer)?.traffic_rules(own_datacenter)))
         }
-        Key::Consul(ConsulKey::Instances(_) | ConsulKey::PreparedQuery(_) | ConsulKey::MeshGateways { .. }) => {
-            in_turns::<answer::Instances>(answer)
-        }
+        Key::Consul(
+            ConsulKey::Instances(_)
+            | ConsulKey::PreparedQuery(_)
+            | ConsulKey::MeshGateways { .. }
+            | ConsulKey::ImportedInstances { .. },
+        ) => in_turns::<answer::Instances>(answer),
         Key::Consul(ConsulKey::Records { .. }) => plain::<Vec<Record>>(answer),
         Key::Consul(ConsulKey::ConfigEntry { kind: EntryKind::Mesh, .. }) => plain::<MeshEntry>(answer),
         Key::Consul(ConsulKey::ConfigEntry { .. }) => plain::<Defaults>(answer),
         Key::Consul(ConsulKey::LinkedServices) => plain::<LinkedServices>(answer),
         Key::Consul(ConsulKey::Destinations) => plain::<Destinations>(answer),
         Key::Consul(ConsulKey::Intentions(_)) => plain::<Vec<Intention>>(answer),
+        Key::Consul(ConsulKey::Peerings) => {
+            let peerings: Vec<Peering> = serde_json::from_slice(answer)?;
+            Ok(Arc::new(peerings.iter().map(TrustBundle::of).collect::<Vec<_>>()))
+        }
     }
 }
 

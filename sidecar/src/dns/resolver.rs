@@ -10,7 +10,7 @@ use moorline_model::{
         catalog::Status,
         dns_name::{self, ConsulName, ServiceLookup},
     },
-    routing::chain::Target,
+    routing::discovery_target::DiscoveryTarget,
 };
 use moorline_stream::answer::Host;
 use simple_dns::{
@@ -111,7 +111,7 @@ impl Resolver {
         let deadline = Instant::now() + LOOKUP;
         // A service without an instance has its virtual IP only in its chain, and old servers leave it out there.
         let rules = self.discovery.traffic_rules(service, "", Keep::WhileUsed).known_by(deadline).await?;
-        let instances = self.discovery.instances(&Target::whole(service)).known_by(deadline).await?;
+        let instances = self.discovery.instances(&DiscoveryTarget::whole(service)).known_by(deadline).await?;
         let mut addresses: BTreeSet<IpAddr> =
             instances.listed.endpoints.iter().filter_map(|one| one.virtual_ip).collect();
         if addresses.is_empty() {

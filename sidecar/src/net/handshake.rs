@@ -1,7 +1,7 @@
 //! Mutual TLS with the mesh's peers.
 
 use anyhow::ensure;
-use moorline_identity::TlsIdentity;
+use moorline_identity::{TlsIdentity, TrustBundle};
 use moorline_model::consul::spiffe::SpiffeId;
 use rustls::{client::UnbufferedClientConnection, pki_types::ServerName, server::UnbufferedServerConnection};
 use tokio::net::TcpStream;
@@ -25,6 +25,21 @@ pub async fn connect(
     let stream = TlsStream::handshake(stream, UnbufferedClientConnection::new(identity.client()?, name)?).await?;
     let server = identity.peer(stream.state())?;
     ensure!(server == *expected, "the server has the wrong identity: it is {server}, not {expected}");
+    Ok(stream)
+}
+
+/// Gives the stream only if the peer's roots vouch for its other end as one of `expected`.
+pub async fn connect_to_peer(
+    identity: &TlsIdentity,
+    stream: TcpStream,
+    name: ServerName<'static>,
+    peer: &TrustBundle,
+    expected: &[String],
+) -> anyhow::Result<ClientStream> {
+    let stream =
+        TlsStream::handshake(stream, UnbufferedClientConnection::new(identity.client_of(peer)?, name)?).await?;
+    let server = moorline_identity::server_uri(stream.state())?;
+    ensure!(expected.contains(&server), "the server has the wrong identity: it is {server}, not one of {expected:?}");
     Ok(stream)
 }
 

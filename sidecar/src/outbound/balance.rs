@@ -8,10 +8,11 @@ use std::{
     },
 };
 
+use moorline_identity::TrustBundle;
 use moorline_model::{
     consul::{catalog::Status, upstream::GatewayMode},
     registration::port_map::DialPort,
-    routing::chain::Target,
+    routing::discovery_target::DiscoveryTarget,
 };
 use moorline_stream::answer::{Endpoint, Host, SliceEndpoints};
 
@@ -28,15 +29,24 @@ pub struct Candidate<'a> {
     pub datacenter: &'a str,
     /// If this is empty, the service's own name is sent.
     pub sni: &'a str,
+    /// A cluster peer's server must prove this in place of the identity above.
+    pub peer_server: Option<PeerServer<'a>>,
     pub host: &'a Host,
     pub port: DialPort,
     pub weight: u32,
 }
 
+#[derive(Clone, Copy)]
+pub struct PeerServer<'a> {
+    pub trust_bundle: &'a TrustBundle,
+    /// Any one of these will do.
+    pub spiffe_ids: &'a [String],
+}
+
 impl<'a> Candidate<'a> {
     /// An instance in our own datacenter, of which nothing else is known.
     pub fn at(service: &'a str, host: &'a Host, port: DialPort) -> Self {
-        Self { service, datacenter: "", sni: "", host, port, weight: 1 }
+        Self { service, datacenter: "", sni: "", peer_server: None, host, port, weight: 1 }
     }
 
     /// Its host and port, as they stand in a URL.
@@ -76,7 +86,7 @@ impl Call {
     }
 
     /// `None` if this instance may not take the call.
-    fn dial_port(&self, target: &Target, endpoint: &Endpoint) -> Option<DialPort> {
+    fn dial_port(&self, target: &DiscoveryTarget, endpoint: &Endpoint) -> Option<DialPort> {
         let registered = DialPort::Mesh(endpoint.proxy_ports.public);
         let Some(service) = self.service_port() else {
             return Some(registered);
@@ -126,11 +136,12 @@ pub fn best_instances<'a>(pools: &'a [Pool<'_>], call: &Call) -> BestInstances<'
         }
         for endpoint in &pool.dialled().listed.endpoints {
             let Some(status) = call.status_of(endpoint) else { continue };
-            let Some(port) = call.dial_port(&target.instances, endpoint) else { continue };
+            let Some(port) = call.dial_port(target, endpoint) else { continue };
             let candidate = Candidate {
                 service: &instances.service,
                 datacenter: &instances.datacenter,
-                sni: &target.sni,
+                sni: pool.sni(),
+                peer_server: pool.peer_server(),
                 host: &endpoint.host,
                 port,
                 weight: endpoint.weight,
@@ -189,7 +200,7 @@ pub fn put_random_first(candidates: &mut [Candidate<'_>]) {
 
 #[cfg(test)]
 mod tests {
-    use moorline_model::{registration::port_map::ProxyPorts, routing::discovery_target::DiscoveryTarget};
+    use moorline_model::registration::port_map::ProxyPorts;
     use moorline_stream::answer;
     use serde_json::json;
 
@@ -208,7 +219,7 @@ mod tests {
     }
 
     fn pool(target: &DiscoveryTarget, endpoints: Vec<Endpoint>) -> [Pool<'_>; 1] {
-        let listed = answer::Instances { service: "api".into(), datacenter: String::new(), endpoints };
+        let listed = answer::Instances { service: "api".into(), endpoints, ..answer::Instances::default() };
         [Pool::direct(target, Instances { listed, turn: 0.into() }.into())]
     }
 

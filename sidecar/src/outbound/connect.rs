@@ -9,7 +9,7 @@ use moorline_stream::answer::Host;
 use rustls::pki_types::ServerName;
 use tokio::{net::TcpStream, time::timeout};
 
-use super::balance::Candidate;
+use super::balance::{Candidate, PeerServer};
 use crate::{
     identity,
     metrics::{Failure, METRICS, Peer},
@@ -84,6 +84,10 @@ async fn shake_hands(
     }
     let sni = if candidate.sni.is_empty() { expected.server_name() } else { candidate.sni.into() };
     let name = ServerName::try_from(sni).unwrap_or_else(|_| address.ip().into());
+    if let Some(PeerServer { trust_bundle, spiffe_ids }) = candidate.peer_server {
+        let handshake = handshake::connect_to_peer(identity, stream, name, trust_bundle, spiffe_ids);
+        return timeout(HANDSHAKE_TIMEOUT, handshake).await?;
+    }
     timeout(HANDSHAKE_TIMEOUT, handshake::connect(identity, stream, name, &expected)).await?
 }
 

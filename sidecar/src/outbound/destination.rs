@@ -37,7 +37,6 @@ pub enum ServiceDestination {
         name: String,
         datacenter: String,
         ports: PortChoice,
-        /// The mode that the pod has listed with this upstream.
         mesh_gateway: Option<GatewayMode>,
     },
     /// A Consul service, called by the virtual IP that Consul gave it.
@@ -52,6 +51,12 @@ pub enum ServiceDestination {
     },
     PreparedQuery {
         name: String,
+    },
+    /// A service that a cluster peer has exported. Its chain is the peer's business.
+    Imported {
+        name: String,
+        peer: String,
+        mesh_gateway: Option<GatewayMode>,
     },
     /// An address outside the mesh, which terminating gateways know by this SNI. No chain applies.
     BehindGateway {
@@ -103,7 +108,24 @@ impl ServiceDestination {
             Self::Consul { name, .. }
             | Self::VirtualIp { name, .. }
             | Self::PreparedQuery { name }
+            | Self::Imported { name, .. }
             | Self::BehindGateway { name, .. } => name,
+        }
+    }
+
+    /// This is empty for a service of our own cluster.
+    pub fn peer(&self) -> &str {
+        match self {
+            Self::Imported { peer, .. } => peer,
+            _ => "",
+        }
+    }
+
+    /// The mode that the pod has listed with this upstream.
+    pub fn mesh_gateway(&self) -> Option<GatewayMode> {
+        match self {
+            Self::Consul { mesh_gateway, .. } | Self::Imported { mesh_gateway, .. } => *mesh_gateway,
+            _ => None,
         }
     }
 
@@ -116,7 +138,10 @@ impl ServiceDestination {
         match self {
             Self::Consul { ports, .. } => ports.clone(),
             Self::Kubernetes { port, .. } => PortChoice::BehindService(port.clone()),
-            Self::VirtualIp { .. } | Self::PreparedQuery { .. } | Self::BehindGateway { .. } => PortChoice::Registered,
+            Self::VirtualIp { .. }
+            | Self::PreparedQuery { .. }
+            | Self::Imported { .. }
+            | Self::BehindGateway { .. } => PortChoice::Registered,
         }
     }
 }
@@ -129,6 +154,11 @@ pub fn of_upstream(upstream: &Upstream) -> anyhow::Result<ServiceDestination> {
     let name = upstream.destination_name.clone();
     Ok(match upstream.destination_type {
         DestinationType::PreparedQuery => ServiceDestination::PreparedQuery { name },
+        DestinationType::Service if !upstream.destination_peer.is_empty() => ServiceDestination::Imported {
+            name,
+            peer: upstream.destination_peer.clone(),
+            mesh_gateway: upstream.mesh_gateway.mode(),
+        },
         DestinationType::Service => ServiceDestination::Consul {
             name,
             datacenter: upstream.datacenter.clone(),
@@ -222,9 +252,12 @@ mod tests {
     }
 
     #[test]
-    fn an_upstream_in_a_cluster_peer_is_refused() {
+    fn an_upstream_with_a_named_port_is_refused() {
         let upstream =
-            Upstream { destination_name: "api".into(), destination_peer: "partner".into(), ..Upstream::default() };
-        assert_eq!(of_upstream(&upstream).unwrap_err().to_string(), "[needs-dataplane] it needs a cluster peer");
+            Upstream { destination_name: "api".into(), destination_port: "admin".into(), ..Upstream::default() };
+        assert_eq!(
+            of_upstream(&upstream).unwrap_err().to_string(),
+            "[needs-dataplane] it needs a named destination port"
+        );
     }
 }

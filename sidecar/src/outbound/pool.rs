@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
+use anyhow::Context;
+use moorline_identity::TrustBundle;
 use moorline_model::routing::discovery_target::DiscoveryTarget;
 use tokio::time::Instant;
 
-use super::balance::Call;
+use super::balance::{Call, PeerServer};
 use crate::discovery::{Discovery, values::Instances, watched::LOOKUP};
 
 /// The instances that Consul lists for one target.
@@ -15,11 +17,23 @@ pub struct Pool<'a> {
     pub instances: Arc<Instances>,
     /// These are dialled in place of the instances, as long as one of those could take the call.
     pub mesh_gateways: Option<Arc<Instances>>,
+    /// The roots of the target's peer, if it has one.
+    pub trust_bundle: Option<TrustBundle>,
 }
 
 impl<'a> Pool<'a> {
     pub fn direct(target: &'a DiscoveryTarget, instances: Arc<Instances>) -> Self {
-        Self { target, instances, mesh_gateways: None }
+        Self { target, instances, mesh_gateways: None, trust_bundle: None }
+    }
+
+    pub fn peer_server(&self) -> Option<PeerServer<'_>> {
+        let spiffe_ids = &self.instances.listed.peer_meta.as_ref()?.spiffe_ids;
+        Some(PeerServer { trust_bundle: self.trust_bundle.as_ref()?, spiffe_ids })
+    }
+
+    pub fn sni(&self) -> &str {
+        let of_peer = self.instances.listed.peer_meta.as_ref().and_then(|meta| meta.snis.first());
+        of_peer.unwrap_or(&self.target.sni)
     }
 
     /// The list whose items are dialled.
@@ -51,9 +65,13 @@ pub async fn of_target<'a>(
 ) -> Result<Pool<'a>, Unlisted> {
     let deadline = Instant::now() + LOOKUP;
     let datacenter = &target.instances.datacenter;
-    let Some(instances) = discovery.instances(&target.instances).known_by(deadline).await else {
+    let Some(instances) = discovery.instances(target).known_by(deadline).await else {
         return Err(Unlisted::Unknown(discovery.unlisted(datacenter, "Consul has not listed its instances yet")));
     };
+    if !target.peer.is_empty() && instances.listed.peer_meta.is_none() {
+        let cause = format!("the peer {} has not exported it, or has no mesh gateway", target.peer);
+        return Err(Unlisted::Empty(anyhow::Error::msg(cause)));
+    }
     if instances.listed.endpoints.is_empty() {
         return Err(Unlisted::Empty(discovery.unlisted(datacenter, "Consul lists no passing instance")));
     }
@@ -62,7 +80,17 @@ pub async fn of_target<'a>(
     if let Some(datacenter) = target.gateway_datacenter(call.mesh_gateway) {
         pool.mesh_gateways = Some(mesh_gateways(datacenter, discovery).await.map_err(Unlisted::Unknown)?);
     }
+    if !target.peer.is_empty() {
+        pool.trust_bundle = Some(trust_bundle(&target.peer, discovery).await.map_err(Unlisted::Unknown)?);
+    }
     Ok(pool)
+}
+
+async fn trust_bundle(peer: &str, discovery: &Discovery) -> anyhow::Result<TrustBundle> {
+    let bundles = discovery.trust_bundles().known_by(Instant::now() + LOOKUP).await;
+    let bundles = bundles.context("the peers' roots are not known; the controller's token needs peering = \"read\"")?;
+    let found = bundles.iter().find(|bundle| bundle.peer == peer);
+    found.cloned().with_context(|| format!("Consul has no peering named {peer}"))
 }
 
 /// A call that is meant for a gateway never goes past it, as the instances' addresses may be others' on this network.

@@ -102,7 +102,7 @@ impl Requests {
             exchange.body.keep_for_retries();
         }
 
-        let settings = outbound.guards.upstream(service.name());
+        let settings = outbound.guards.upstream(service.name(), service.peer());
         let plan = Plan {
             outbound,
             service,

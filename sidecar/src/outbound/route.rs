@@ -3,10 +3,8 @@
 use std::{net::IpAddr, sync::Arc};
 
 use anyhow::{Context, ensure};
-use moorline_model::routing::{
-    chain::{Target, TrafficRules},
-    discovery_target::DiscoveryTarget,
-};
+use moorline_model::consul::peering;
+use moorline_model::routing::{chain::TrafficRules, discovery_target::DiscoveryTarget};
 use moorline_stream::{answer::Endpoint, key::EndpointsKey};
 use tokio::time::Instant;
 
@@ -45,7 +43,7 @@ impl Mesh for Discovery {
             return true;
         }
         let bears_it = |endpoints: &[Endpoint]| endpoints.iter().any(|endpoint| endpoint.virtual_ip == Some(address));
-        let mut instances = self.instances(&Target::whole(service));
+        let mut instances = self.instances(&DiscoveryTarget::whole(service));
         let instances = instances.until(deadline, |instances| bears_it(&instances.listed.endpoints)).await;
         instances.is_some_and(|instances| bears_it(&instances.listed.endpoints))
     }
@@ -56,6 +54,7 @@ pub async fn choose(destination: &ServiceDestination, mesh: &impl Mesh, roll: f6
     match destination {
         ServiceDestination::Consul { .. }
         | ServiceDestination::VirtualIp { .. }
+        | ServiceDestination::Imported { .. }
         | ServiceDestination::BehindGateway { .. } => {
             Ok(Route::Failover(traffic_rules(destination, mesh).await?.default_targets(roll).to_vec()))
         }
@@ -77,6 +76,10 @@ pub async fn traffic_rules(destination: &ServiceDestination, mesh: &impl Mesh) -
     }
     let datacenter = match destination {
         ServiceDestination::Consul { datacenter, .. } => datacenter,
+        ServiceDestination::Imported { name, peer, .. } => {
+            let target = DiscoveryTarget::in_peer(name, peer);
+            return Ok(Arc::new(TrafficRules::all_to(&peering::qualified_name(name, peer), target)));
+        }
         ServiceDestination::BehindGateway { name, sni, .. } => {
             let target = DiscoveryTarget { sni: sni.clone(), ..DiscoveryTarget::whole(name) };
             return Ok(Arc::new(TrafficRules::all_to(name, target)));

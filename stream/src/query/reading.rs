@@ -7,7 +7,7 @@ use moorline_consul::{
     Error, Reply, Request,
     catalog::{self, Health, QueryAnswer},
     connect::{self, CompiledChain},
-    gateways,
+    gateways, peering,
 };
 use moorline_model::{
     consul::catalog::{Check, Status, meta},
@@ -54,6 +54,8 @@ pub fn request(key: &ConsulKey) -> Request {
         ConsulKey::ConfigEntry { kind, .. } => connect::config_entries(kind.in_consul()),
         ConsulKey::LinkedServices => gateways::terminating_gateway_entries(),
         ConsulKey::Destinations => connect::config_entries(EntryKind::ServiceDefaults.in_consul()),
+        ConsulKey::ImportedInstances { service, peer } => peering::imported_proxies(service, peer),
+        ConsulKey::Peerings => peering::peerings(),
         ConsulKey::Intentions(service) => connect::matching(service),
     }
 }
@@ -97,6 +99,10 @@ impl Reading {
                 Ok(Self::of_json(wire::to_json(&by_service.into_values().flatten().next().unwrap_or_default())))
             }
             ConsulKey::Instances(target) => Ok(Self::of_instances(catalog::list(reply)?, target, reader)),
+            ConsulKey::ImportedInstances { service, .. } => {
+                Ok(Self::of_instances(catalog::list(reply)?, &Target::whole(service), reader))
+            }
+            ConsulKey::Peerings => Ok(Self::of_json(wire::to_json(&peering::lasting_peerings(reply)?))),
             ConsulKey::PreparedQuery(_) => {
                 let QueryAnswer { service, datacenter, nodes } = reply.json()?;
                 Ok(Self::of_instances(nodes, &Target { service, datacenter, ..Target::default() }, reader))
@@ -124,6 +130,7 @@ impl Reading {
             service: target.service.clone(),
             datacenter: target.datacenter.clone(),
             endpoints: listed.iter().map(|health| endpoint_of(health, target, reader)).collect(),
+            peer_meta: listed.iter().find_map(|health| health.service.connect.peer_meta.clone()),
         };
         Self::of_list(wire::to_json(&instances), &listed, reader)
     }
@@ -140,7 +147,8 @@ impl Reading {
 }
 
 fn endpoint_of(health: &Health, target: &Target, reader: &Reader) -> Endpoint {
-    let is_elsewhere = !target.datacenter.is_empty() && target.datacenter != reader.own_datacenter;
+    let is_in_other_datacenter = !target.datacenter.is_empty() && target.datacenter != reader.own_datacenter;
+    let is_elsewhere = is_in_other_datacenter || health.service.connect.peer_meta.is_some();
     let (host, port) = if is_elsewhere { health.wan_address() } else { (health.host(), health.service.port) };
     let weight = health.weight();
     // As for Envoy, a weight of 0 takes an instance out.
