@@ -217,12 +217,17 @@ impl Addresses {
             Holder::Pod { uid } => self.claim_for_pod(uid, services, observer),
             Holder::Service(name) => self.claim_for_service(name, &former_addresses, services, observer),
             Holder::Virtual => {
-                let virtual_ips = self.foreign.as_ref().map(|foreign| foreign.virtual_ips.clone()).unwrap_or_default();
-                for (address, name) in virtual_ips {
-                    self.add_claim(
-                        address,
-                        Claim { holder: Holder::Virtual, is_leaving: false, listing: Listing::Virtual(name) },
-                    );
+                let mut listings = Vec::new();
+                if let Some(ForeignEntries { virtual_ips, imported, .. }) = &self.foreign {
+                    for (address, name) in virtual_ips {
+                        listings.push((*address, Listing::Virtual(name.clone())));
+                    }
+                    for (address, service) in imported {
+                        listings.push((*address, Listing::Imported(service.clone().into())));
+                    }
+                }
+                for (address, listing) in listings {
+                    self.add_claim(address, Claim { holder: Holder::Virtual, is_leaving: false, listing });
                 }
             }
         }

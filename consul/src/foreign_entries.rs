@@ -96,7 +96,7 @@ async fn read(consul: &Client, names: &Names, known: &mut VirtualIps) -> Result<
             virtual_ips.insert(*address, name.clone());
         }
     }
-    Ok(ForeignEntries { their_proxies: their_proxies(consul).await?, virtual_ips })
+    Ok(ForeignEntries { their_proxies: their_proxies(consul).await?, virtual_ips, imported: BTreeMap::new() })
 }
 
 /// A service keeps its virtual IP while it has instances, so each is read once.

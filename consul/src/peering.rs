@@ -1,9 +1,15 @@
 //! Cluster peers, and the services that they have exported to us.
 
-use moorline_model::consul::peering::Peering;
+use std::{collections::BTreeMap, net::IpAddr};
+
+use moorline_model::{
+    consul::peering::{ImportedService, Peering},
+    contract::service_name::PROXY_SUFFIX,
+};
 
 use crate::{
-    catalog::{self, Health},
+    catalog::{self, Health, Names},
+    client::Client,
     error::Error,
     message::{reply::Reply, request::Request},
 };
@@ -23,4 +29,37 @@ pub fn lasting_peerings(reply: &Reply) -> Result<Vec<Peering>, Error> {
 /// The entries look like proxies of the service, but they are the peer's mesh gateways.
 pub fn imported_proxies(service: &str, peer: &str) -> Request {
     Health::of_proxies(service, "").query("peer", peer)
+}
+
+impl Client {
+    /// The virtual IPs of all that peers have exported to us. Those that are `known` are not read again.
+    pub async fn imported_virtual_ips(
+        &self,
+        known: &BTreeMap<IpAddr, ImportedService>,
+    ) -> Result<BTreeMap<IpAddr, ImportedService>, Error> {
+        let known: BTreeMap<&ImportedService, IpAddr> = known.iter().map(|(address, one)| (one, *address)).collect();
+        let mut found = BTreeMap::new();
+        for Peering { name: peer, .. } in lasting_peerings(&self.send(&peerings()).await?)? {
+            let names: Names = self.send(&catalog::names().query("peer", &peer)).await?.json()?;
+            for service in names.keys().filter_map(|name| name.strip_suffix(PROXY_SUFFIX)) {
+                let imported = ImportedService { service: service.into(), peer: peer.clone() };
+                let address = match known.get(&imported) {
+                    Some(address) => Some(*address),
+                    None => self.virtual_ip_of(&imported).await?,
+                };
+                if let Some(address) = address {
+                    found.insert(address, imported);
+                }
+            }
+        }
+        Ok(found)
+    }
+
+    async fn virtual_ip_of(
+        &self,
+        ImportedService { service, peer }: &ImportedService,
+    ) -> Result<Option<IpAddr>, Error> {
+        let proxies: Vec<Health> = catalog::list(&self.send(&imported_proxies(service, peer)).await?)?;
+        Ok(proxies.iter().find_map(|proxy| proxy.service.virtual_ip_of(service)))
+    }
 }

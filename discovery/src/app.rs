@@ -92,6 +92,7 @@ impl Discovery {
         let pods = cluster.clone();
         let pod_exists = move |uid: &str| pods.read().unwrap_or_else(PoisonError::into_inner).pod(uid).is_some();
         let consul = Arc::new(Consul::new(reader, Box::new(pod_exists)));
+        tasks.spawn(watches::watch_imported_services(self.consul.clone(), sender.clone()));
         tasks.spawn(watches::watch_routed_services(self.consul, consul.tables.watch(Table::ConfigEntries), sender));
 
         let hub = Hub::new(cluster.clone(), consul.clone());

@@ -22,6 +22,7 @@ use moorline_model::{
         kube_proxy::{self, ExternalAddress},
     },
     config::Config,
+    consul::peering::ImportedService,
     contract::keys,
     kubernetes::{EndpointSlice, Node, Pod, PodParts, Service, ServiceCidr},
     registration::sync,
@@ -38,6 +39,7 @@ pub(crate) enum Input {
     ServiceRange(Box<Change<ServiceCidr>>),
     ForeignEntries(ForeignEntries),
     RoutedServices(RoutedServices),
+    ImportedServices(BTreeMap<IpAddr, ImportedService>),
 }
 
 /// The services that have a resolver, a splitter or a router. Calls to them can succeed though they have no instance.
@@ -76,6 +78,7 @@ pub(crate) struct Cluster {
     nodes: BTreeMap<String, Node>,
     foreign: Option<ForeignEntries>,
     routed: Option<RoutedServices>,
+    imported: BTreeMap<IpAddr, ImportedService>,
     /// The pods that should have a stream, by UID.
     sidecars: HashSet<String>,
     last_pods: HashMap<Name, LastPods>,
@@ -137,6 +140,10 @@ impl Cluster {
                 self.foreign = Some(foreign);
                 self.consul_changed();
             }
+            Input::ImportedServices(imported) => {
+                self.imported = imported;
+                self.consul_changed();
+            }
             Input::RoutedServices(routed) => {
                 self.routed = Some(routed);
                 self.consul_changed();
@@ -195,6 +202,7 @@ impl Cluster {
         let (Some(foreign), Some(routed)) = (&self.foreign, &self.routed) else { return };
         let mut both = foreign.clone();
         both.virtual_ips.extend(routed.virtual_ips.clone());
+        both.imported = self.imported.clone();
         self.addresses.foreign_entries_changed(both);
         self.changes.ranges = true;
     }

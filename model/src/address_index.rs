@@ -14,7 +14,10 @@ pub use ranges::{Ranges, Scope};
 use serde::Serialize;
 
 use crate::{
-    consul::catalog::{self, Check, ClusterId, Entry, Instance, MAX_META_PAIRS, meta},
+    consul::{
+        catalog::{self, Check, ClusterId, Entry, Instance, MAX_META_PAIRS, meta},
+        peering::ImportedService,
+    },
     contract::service_name::ADDRESS_INDEX_SERVICE,
 };
 
@@ -33,6 +36,8 @@ pub type Page = BTreeMap<IpAddr, Listing>;
 pub struct ForeignEntries {
     pub their_proxies: Vec<ConsulK8sProxy>,
     pub virtual_ips: BTreeMap<IpAddr, String>,
+    /// The virtual IPs of cluster peers' services. The leader, who writes the address book, knows none.
+    pub imported: BTreeMap<IpAddr, ImportedService>,
 }
 
 /// What one entry of the address index holds.

@@ -71,7 +71,7 @@ fn a_new_leader_finds_every_entry_and_condition_as_it_would_write_them() {
     list(&mut planner, "servicecidrs", Input::ServiceRange);
     list(&mut planner, "endpointslices", Input::Slice);
     planner.take(
-        Input::ForeignEntries(ForeignEntries { their_proxies: Vec::new(), virtual_ips: virtual_ips() }),
+        Input::ForeignEntries(ForeignEntries { virtual_ips: virtual_ips(), ..ForeignEntries::default() }),
         Instant::now(),
     );
 

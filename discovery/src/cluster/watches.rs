@@ -1,7 +1,8 @@
 //! Turns watches on Kubernetes and on Consul into inputs.
 
 use std::{
-    collections::{BTreeSet, HashSet},
+    collections::{BTreeMap, BTreeSet, HashSet},
+    net::IpAddr,
     time::Duration,
 };
 
@@ -12,9 +13,16 @@ use moorline_consul::{
     connect::{self, CompiledChain},
     foreign_entries::ForeignWatch,
 };
-use moorline_model::{consul::servers::Feature, kubernetes::ServiceCidr};
+use moorline_model::{
+    consul::{peering::ImportedService, servers::Feature},
+    kubernetes::ServiceCidr,
+};
 use serde::Deserialize;
-use tokio::{sync::mpsc::Sender, task::JoinSet, time::sleep};
+use tokio::{
+    sync::mpsc::Sender,
+    task::JoinSet,
+    time::{Instant, sleep},
+};
 
 use super::{Input, RoutedServices};
 
@@ -24,6 +32,8 @@ const ROUTING_KINDS: [&str; 3] = ["service-resolver", "service-splitter", "servi
 const PACE: Duration = Duration::from_secs(1);
 /// Consul's table of virtual IPs cannot be watched, so the routed services are read again this often.
 const PERIOD: Duration = Duration::from_secs(60);
+/// What cluster peers have exported is listed this often.
+const IMPORTS_PERIOD: Duration = Duration::from_secs(5);
 /// This many chains are read at once, which leaves most connections to what sidecars wait for.
 const CONCURRENCY: usize = 4;
 
@@ -59,6 +69,47 @@ pub(crate) async fn watch_foreign_entries(consul: Client, inputs: Sender<Input>)
             let _ = inputs.send(Input::ForeignEntries(foreign)).await;
         }
     }
+}
+
+pub(crate) async fn watch_imported_services(consul: Client, inputs: Sender<Input>) {
+    let mut retry = consul.retry();
+    let mut told = None;
+    let mut known = BTreeMap::new();
+    let mut known_since = Instant::now();
+    loop {
+        // A service that went and came back between two rounds may have another virtual IP.
+        if known_since.elapsed() > PERIOD {
+            known.clear();
+            known_since = Instant::now();
+        }
+        match read_imported_services(&consul, &known).await {
+            Ok(imported) => {
+                retry.note_success();
+                known = imported;
+                if told.as_ref() != Some(&known) {
+                    told = Some(known.clone());
+                    let _ = inputs.send(Input::ImportedServices(known.clone())).await;
+                }
+                sleep(IMPORTS_PERIOD).await;
+            }
+            // Peering may be switched off, or the token may be from before it was needed.
+            Err(error) if !error.is_transient() => {
+                tracing::debug!(%error, "cannot read what cluster peers have exported");
+                sleep(PERIOD).await;
+            }
+            Err(error) => retry.after(&error).await,
+        }
+    }
+}
+
+async fn read_imported_services(
+    consul: &Client,
+    known: &BTreeMap<IpAddr, ImportedService>,
+) -> Result<BTreeMap<IpAddr, ImportedService>, Error> {
+    if !consul.servers().await?.have(Feature::Peering) {
+        return Ok(BTreeMap::new());
+    }
+    consul.imported_virtual_ips(known).await
 }
 
 /// `config_entries` changes whenever a config entry of any kind may have.

@@ -8,7 +8,10 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    consul::catalog::{Instance, meta, tagged},
+    consul::{
+        catalog::{Instance, meta, tagged},
+        peering::ImportedService,
+    },
     contract::{injected_pod::PUBLIC_PORT, keys},
     identity::{Identity, PodService},
     kubernetes::{Pod, Service},
@@ -32,6 +35,9 @@ pub enum Listing {
     Service(Box<ServiceListing>),
     /// Consul's virtual IP of this service.
     Virtual(String),
+    /// Consul's virtual IP of a cluster peer's service. This is never in the address book, where older sidecars would
+    /// fail to read its whole page.
+    Imported(Box<ImportedService>),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -251,7 +257,7 @@ impl Listing {
     pub fn says_more_than(&self, in_the_book: Option<&Self>) -> bool {
         match (self, in_the_book) {
             (Self::Service(service), Some(Self::OutsideMesh)) => service.has_slices && service.names.is_empty(),
-            (Self::Virtual(_), None) => true,
+            (Self::Virtual(_) | Self::Imported(_), None) => true,
             _ => false,
         }
     }

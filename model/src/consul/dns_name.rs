@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
+use super::peering::ImportedService;
 use crate::contract::service_name::ServiceName;
 
 #[derive(Debug, PartialEq)]
@@ -10,6 +11,8 @@ pub enum ConsulName {
     Service(ServiceLookup),
     /// `NAME.virtual`.
     Virtual(String),
+    /// `NAME.virtual.PEER[.peer]`.
+    Imported(ImportedService),
     /// `HEX.addr[.DATACENTER]`, which is how an SRV record names an address.
     Address(IpAddr),
 }
@@ -29,6 +32,10 @@ impl ConsulName {
         match labels[..] {
             [ref subject @ .., "service"] => ServiceLookup::parse(subject, "").map(Self::Service),
             [service, "virtual"] => Some(Self::Virtual(ServiceName::parse(service).ok()?.to_string())),
+            [service, "virtual", peer] | [service, "virtual", peer, "peer"] => {
+                let service = ServiceName::parse(service).ok()?.to_string();
+                Some(Self::Imported(ImportedService { service, peer: peer.into() }))
+            }
             [hex, "addr"] | [hex, "addr", _] => parse_hex(hex).map(Self::Address),
             [ref subject @ .., "service", datacenter] => ServiceLookup::parse(subject, datacenter).map(Self::Service),
             _ => None,
@@ -80,6 +87,10 @@ mod tests {
     fn only_names_of_services_in_the_domain_are_ours() {
         let read = |name| ConsulName::parse(name, "consul");
         assert_eq!(read("API.virtual.consul"), Some(ConsulName::Virtual("api".into())));
+        for name in ["api.virtual.partner.consul", "api.virtual.partner.peer.consul"] {
+            let imported = ImportedService { service: "api".into(), peer: "partner".into() };
+            assert_eq!(read(name), Some(ConsulName::Imported(imported)));
+        }
         assert_eq!(read("v2.1.api.service.west.consul"), service("v2.1", "api", "west"));
         assert_eq!(read("_api._tcp.service.consul"), service("", "api", ""));
         assert_eq!(read("_api._blue.service.west.consul"), service("blue", "api", "west"));

@@ -9,6 +9,12 @@ pub fn qualified_name(service: &str, peer: &str) -> String {
     format!("{service}.svc.{peer}.peer")
 }
 
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct ImportedService {
+    pub service: String,
+    pub peer: String,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub struct Peering {

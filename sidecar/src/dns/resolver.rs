@@ -9,6 +9,7 @@ use moorline_model::{
     consul::{
         catalog::Status,
         dns_name::{self, ConsulName, ServiceLookup},
+        peering::ImportedService,
     },
     routing::discovery_target::DiscoveryTarget,
 };
@@ -81,6 +82,7 @@ impl Resolver {
             ConsulName::Service(lookup) if kind == TYPE::SRV => self.srv_records(&name, self.instances(&lookup).await?),
             ConsulName::Service(lookup) => self.host_records(&name, kind, self.instances(&lookup).await?).await,
             ConsulName::Virtual(service) => address_records(&name, kind, self.virtual_ips(&service).await?),
+            ConsulName::Imported(service) => address_records(&name, kind, [self.imported_virtual_ip(&service).await?]),
             ConsulName::Address(address) => address_records(&name, kind, [address]),
         };
         let limit = match transport {
@@ -118,6 +120,11 @@ impl Resolver {
             addresses.extend(&rules.virtual_ips);
         }
         if addresses.is_empty() { None } else { Some(addresses) }
+    }
+
+    async fn imported_virtual_ip(&self, ImportedService { service, peer }: &ImportedService) -> Option<IpAddr> {
+        let mut instances = self.discovery.instances(&DiscoveryTarget::in_peer(service, peer));
+        instances.known_by(Instant::now() + LOOKUP).await?.listed.endpoints.iter().find_map(|one| one.virtual_ip)
     }
 
     fn srv_records(&self, name: &Name<'static>, instances: Vec<Instance>) -> Records {

@@ -5,7 +5,10 @@ use std::net::{IpAddr, SocketAddr};
 use anyhow::{Context, bail};
 use moorline_model::{
     address_index::{Listing, ServiceListing},
-    consul::upstream::{DestinationType, GatewayMode, Upstream},
+    consul::{
+        peering::ImportedService,
+        upstream::{DestinationType, GatewayMode, Upstream},
+    },
     registration::port_map::DialPort,
     routing::protocol::Protocol,
 };
@@ -175,6 +178,10 @@ pub fn of_address(found: Found, node: &str) -> anyhow::Result<Destination> {
     match listing {
         Listing::OutsideMesh => Ok(Destination::OutsideMesh(dialled)),
         Listing::Virtual(name) => Ok(Destination::Service(ServiceDestination::VirtualIp { name, address })),
+        Listing::Imported(imported) => {
+            let ImportedService { service: name, peer } = *imported;
+            Ok(Destination::Service(ServiceDestination::Imported { name, peer, mesh_gateway: None }))
+        }
         Listing::Service(service) => {
             let node = if service.depends_on_node { node } else { "" };
             let key =
