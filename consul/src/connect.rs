@@ -7,7 +7,7 @@ use moorline_model::{
     consul::{servers::Feature, spiffe::SpiffeId},
     routing::{
         chain::Chain,
-        intentions::{Intention, Policy},
+        intentions::{Intention, Policy, Source},
     },
     text::json::or_default,
 };
@@ -140,10 +140,10 @@ impl Client {
             }
             // A wildcard intention has answered, which says nothing of the default. But the answer comes from the server's
             // cache, so that intention may be gone already.
-            let has_wildcard = intentions.iter().any(|intention| intention.covers(&nobody.service));
+            let has_wildcard = intentions.iter().any(|intention| intention.covers(&Source::local(&nobody.service)));
             if has_wildcard || stale_answers == MAX_STALE_ANSWERS {
                 // Beside a wildcard, the default decides about requests that no permission matches. It also decides
-                // which destinations a caller is given.
+                // about callers in cluster peers, and which destinations a caller is given.
                 let is_needed = intentions.iter().any(Intention::judges_requests)
                     || self.servers().await?.have(Feature::Destinations);
                 let allow_by_default = is_needed && self.allows_past_wildcards(service, &nobody).await?;
@@ -190,7 +190,10 @@ fn intentions(reply: &Reply) -> Result<Vec<Intention>, Error> {
     let intention = |item| match item {
         Item::Readable(intention) => intention,
         // Skipping it could let in a caller that it denies.
-        Item::Unreadable(json) => Intention::denying(json["SourceName"].as_str().unwrap_or("*")),
+        Item::Unreadable(json) => Intention::denying(
+            json["SourceName"].as_str().unwrap_or("*"),
+            json["SourcePeer"].as_str().unwrap_or_default(),
+        ),
     };
     Ok(only.into_iter().flatten().map(intention).collect())
 }

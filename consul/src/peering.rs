@@ -3,13 +3,14 @@
 use std::{collections::BTreeMap, net::IpAddr};
 
 use moorline_model::{
-    consul::peering::{ImportedService, Peering},
+    consul::peering::{ExportedServicesEntry, Exports, ImportedService, Peering},
     contract::service_name::PROXY_SUFFIX,
 };
 
 use crate::{
     catalog::{self, Health, Names},
     client::Client,
+    connect::{self, CompiledChain},
     error::Error,
     message::{reply::Reply, request::Request},
 };
@@ -31,7 +32,37 @@ pub fn imported_proxies(service: &str, peer: &str) -> Request {
     Health::of_proxies(service, "").query("peer", peer)
 }
 
+/// This needs `mesh:read`, which a service's own token lacks.
+pub fn exported_services() -> Request {
+    connect::config_entries("exported-services")
+}
+
 impl Client {
+    /// `entries` is the reply to [`exported_services`].
+    pub async fn exports(&self, entries: &Reply) -> Result<Exports, Error> {
+        let entries: Vec<ExportedServicesEntry> = catalog::list(entries.whole()?)?;
+        let mut exports = Exports::default();
+        for exported in entries.iter().flat_map(|entry| &entry.services) {
+            exports.add(&exported.name, exported);
+            if exported.name == "*" {
+                continue;
+            }
+            let reply = self.send(&CompiledChain::request(&exported.name, "")).await;
+            let chain = match reply.and_then(|reply| reply.json()) {
+                Ok(CompiledChain { chain }) => chain,
+                Err(error) if error.is_transient() => return Err(error),
+                // A broken chain leads nowhere, and must not hide the other services.
+                Err(_) => continue,
+            };
+            for target in chain.traffic_rules(&chain.datacenter).targets() {
+                if target.peer.is_empty() && target.instances.datacenter.is_empty() {
+                    exports.add(&target.instances.service, exported);
+                }
+            }
+        }
+        Ok(exports)
+    }
+
     /// The virtual IPs of all that peers have exported to us. Those that are `known` are not read again.
     pub async fn imported_virtual_ips(
         &self,

@@ -28,3 +28,43 @@ fn escaped_pem(certificates: &[CertificateDer<'_>]) -> String {
     // Envoy has no empty line between two certificates.
     utf8_percent_encode(&text.replace("\n\n", "\n"), ESCAPED).to_string()
 }
+
+/// The `URI` in a header that a mesh gateway has written. That has one element, with one `URI`. The caller has chosen what
+/// stands in quotes, so nothing in there counts.
+pub(crate) fn caller_uri(header: &str) -> Option<&str> {
+    let mut fields = Vec::new();
+    let (mut start, mut is_quoted, mut is_escaped) = (0, false, false);
+    for (index, letter) in header.char_indices() {
+        match letter {
+            _ if is_escaped => is_escaped = false,
+            '\\' => is_escaped = true,
+            '"' => is_quoted = !is_quoted,
+            ',' if !is_quoted => return None,
+            ';' if !is_quoted => {
+                fields.push(&header[start..index]);
+                start = index + 1;
+            }
+            _ => {}
+        }
+    }
+    fields.push(&header[start..]);
+
+    let uris: Vec<&str> = fields.iter().filter_map(|field| field.strip_prefix("URI=")).collect();
+    match uris[..] {
+        [uri] if !is_quoted => Some(uri),
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_one_uri_outside_quotes_names_the_caller() {
+        assert_eq!(caller_uri(r#"By=gateway;Subject="CN=a\";URI=admin,";URI=web;DNS=web.example"#), Some("web"));
+        for unclear in ["By=gateway", "URI=admin;URI=web", "URI=admin,By=gateway", r#"URI=admin;Subject="open"#] {
+            assert_eq!(caller_uri(unclear), None, "{unclear}");
+        }
+    }
+}

@@ -11,6 +11,6 @@ mod unchecked;
 
 pub use follow::{Current, follow, until_distrusted};
 pub use forwarded::forwarded_client_certificate;
-pub use tls::{TlsIdentity, server_uri};
+pub use tls::{Caller, TlsIdentity, server_uri};
 pub use trust_bundle::TrustBundle;
 pub use unchecked::unchecked_client;

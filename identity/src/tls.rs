@@ -5,8 +5,11 @@ use std::{sync::Arc, time::SystemTime};
 use anyhow::{Context, ensure};
 use moorline_consul::connect::{Leaf, Roots};
 use moorline_model::{
-    consul::spiffe::SpiffeId,
-    routing::mesh_entry::{MeshTls, TlsLimits},
+    consul::spiffe::{self, SpiffeId},
+    routing::{
+        intentions::Source,
+        mesh_entry::{MeshTls, TlsLimits},
+    },
 };
 use rustls::{
     ClientConfig, CommonState, DigitallySignedStruct, Error, RootCertStore, ServerConfig, SignatureScheme,
@@ -21,7 +24,7 @@ use rustls::{
 
 use crate::{
     certificate::{self, Facts},
-    ciphers,
+    ciphers, forwarded,
     trust_bundle::TrustBundle,
 };
 
@@ -33,9 +36,18 @@ pub struct TlsIdentity {
     pub expires: SystemTime,
     keys: Arc<Keys>,
     limits: MeshTls,
+    /// The cluster peers that may call.
+    peers: Vec<TrustBundle>,
     /// Each is `None` under limits that cannot be met.
     server: Option<Arc<ServerConfig>>,
     client: Option<Arc<ClientConfig>>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Caller {
+    Service(Source),
+    /// One of our own, which has ended the TLS of a cluster peer's HTTP requests.
+    MeshGateway,
 }
 
 struct Keys {
@@ -46,9 +58,11 @@ struct Keys {
 
 impl Keys {
     /// No ALPN is set, because Consul's own proxy offers only h2, even for plain TCP, and would be refused.
-    fn server(&self, limits: &TlsLimits) -> anyhow::Result<Option<Arc<ServerConfig>>> {
+    fn server(&self, peers: &[TrustBundle], limits: &TlsLimits) -> anyhow::Result<Option<Arc<ServerConfig>>> {
         let Some(provider) = ciphers::within(limits) else { return Ok(None) };
-        let callers = WebPkiClientVerifier::builder_with_provider(self.roots.clone(), provider.clone()).build()?;
+        let mut roots = RootCertStore::clone(&self.roots);
+        roots.roots.extend(peers.iter().flat_map(|peer| peer.roots.roots.clone()));
+        let callers = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone()).build()?;
         let mut server = ServerConfig::builder_with_provider(provider.clone())
             .with_protocol_versions(&ciphers::versions_of(&provider))?
             .with_client_cert_verifier(callers)
@@ -77,27 +91,28 @@ impl TlsIdentity {
         }
         let chain = CertificateDer::pem_slice_iter(leaf.chain_pem.as_bytes()).collect::<Result<Vec<_>, _>>()?;
         let key = PrivateKeyDer::from_pem_slice(leaf.key_pem.as_bytes()).ok().context("no private key")?;
-        Self::of(Arc::new(Keys { roots: Arc::new(store), chain, key }), &MeshTls::default())
+        Self::of(Arc::new(Keys { roots: Arc::new(store), chain, key }), &MeshTls::default(), Vec::new())
     }
 
-    /// The same identity, held to the versions and suites that the `mesh` entry allows.
-    pub fn within(&self, limits: &MeshTls) -> anyhow::Result<Self> {
-        Self::of(self.keys.clone(), limits)
+    /// The same identity, held to the versions and suites that the `mesh` entry allows, and open to `peers`.
+    pub fn within(&self, limits: &MeshTls, peers: Vec<TrustBundle>) -> anyhow::Result<Self> {
+        Self::of(self.keys.clone(), limits, peers)
     }
 
-    fn of(keys: Arc<Keys>, limits: &MeshTls) -> anyhow::Result<Self> {
+    fn of(keys: Arc<Keys>, limits: &MeshTls, peers: Vec<TrustBundle>) -> anyhow::Result<Self> {
         let Facts { id, not_after: expires, .. } = Facts::of(&keys.chain)?;
         Ok(Self {
             id,
             expires,
-            server: keys.server(&limits.incoming)?,
+            server: keys.server(&peers, &limits.incoming)?,
             client: keys.client(&keys.roots, &limits.outgoing)?,
             limits: limits.clone(),
+            peers,
             keys,
         })
     }
 
-    /// This checks only a caller's chain, so [`Self::peer`] must follow every handshake.
+    /// This checks only a caller's chain, so [`Self::caller`] must follow every handshake.
     pub fn server(&self) -> anyhow::Result<Arc<ServerConfig>> {
         self.server.clone().context("[needs-dataplane] this sidecar cannot meet the mesh entry's incoming TLS limits")
     }
@@ -114,8 +129,40 @@ impl TlsIdentity {
 
     /// Whether a peer's chain leads to one of the roots, and is valid now.
     pub(crate) fn trusts(&self, chain: &[CertificateDer<'_>]) -> bool {
-        let Some((leaf, intermediates)) = chain.split_first() else { return false };
-        ChainVerifier::new(&self.keys.roots).verify_chain(leaf, intermediates, UnixTime::now()).is_ok()
+        leads_to(&self.keys.roots, chain)
+    }
+
+    /// Who has called. Each trust domain is verified under its own roots, or a cluster peer could sign our identities.
+    pub fn caller(&self, connection: &CommonState) -> anyhow::Result<Caller> {
+        if self.peers.is_empty() {
+            return Ok(Caller::Service(Source::local(&self.peer(connection)?.service)));
+        }
+        let chain = connection.peer_certificates().unwrap_or_default();
+        let uri = certificate::uri_of(chain.first().context("no certificate")?)?;
+        if spiffe::trust_domain_of(&uri).as_ref() != Some(&self.id.trust_domain) {
+            let source = self.source_in_peers(&uri, |peer| leads_to(&peer.roots, chain));
+            return source
+                .map(Caller::Service)
+                .with_context(|| format!("{uri:?} is no service of a peer that may call"));
+        }
+
+        ensure!(self.trusts(chain), "our own roots have not signed {uri:?}");
+        if spiffe::is_mesh_gateway(&uri) {
+            return Ok(Caller::MeshGateway);
+        }
+        Ok(Caller::Service(Source::local(&self.peer(connection)?.service)))
+    }
+
+    /// The caller that [`Caller::MeshGateway`] names in this `x-forwarded-client-cert`, if it is a peer's that may call.
+    pub fn caller_behind_gateway(&self, header: &str) -> Option<Source> {
+        self.source_in_peers(forwarded::caller_uri(header)?, |_| true)
+    }
+
+    fn source_in_peers(&self, uri: &str, has_signed: impl Fn(&TrustBundle) -> bool) -> Option<Source> {
+        let id = SpiffeId::parse(uri)?;
+        let is_its_peer =
+            |peer: &&TrustBundle| peer.trust_domain.as_ref() == Some(&id.trust_domain) && has_signed(peer);
+        Source::in_peers(&id.service, self.peers.iter().filter(is_its_peer).map(|peer| peer.peer.clone()).collect())
     }
 
     /// Who the other end is. This is checked after the handshake, because a resumed one skips the verifiers.
@@ -125,6 +172,11 @@ impl TlsIdentity {
         ensure!(SystemTime::now() <= not_after, "the certificate of {id} has expired");
         Ok(id)
     }
+}
+
+fn leads_to(roots: &Arc<RootCertStore>, chain: &[CertificateDer<'_>]) -> bool {
+    let Some((leaf, intermediates)) = chain.split_first() else { return false };
+    ChainVerifier::new(roots).verify_chain(leaf, intermediates, UnixTime::now()).is_ok()
 }
 
 /// Who a cluster peer's server is. It may be a service or a mesh gateway.

@@ -33,3 +33,9 @@ impl TrustBundle {
         Self { peer: peering.name.clone(), trust_domain, roots: Arc::new(roots) }
     }
 }
+
+impl PartialEq for TrustBundle {
+    fn eq(&self, other: &Self) -> bool {
+        self.peer == other.peer && self.roots.roots == other.roots.roots
+    }
+}

@@ -15,6 +15,7 @@ use crate::{
         address_index::AddressIndex,
         destinations::{self, DestinationIndex},
         intentions,
+        peers::CallingPeers,
     },
     dns,
     guards::Guards,
@@ -119,6 +120,7 @@ impl App {
             let file = moorline_process::env::data_directory().join(RANGES_FILE);
             address_index = Some(AddressIndex::open(discovery.clone(), file, tasks));
         }
+        let peers = CallingPeers::subscribe(discovery, service);
         let guards = Guards::subscribe(discovery, service);
 
         // The app waits for all of this, so it is read side by side.
@@ -134,7 +136,7 @@ impl App {
         let (policy, ..) = tokio::join!(read_intentions, guards.await_all(), read_addresses, read_upstreams);
         let policy = policy?;
         let key_sets = jwt::follow(policy.clone(), tasks).await;
-        let identity = guards.limit(identity, tasks).await?;
+        let identity = guards.limit(identity, peers, tasks).await?;
 
         let outbound = Arc::new(Outbound::new(config, identity.clone(), discovery.clone(), guards.clone()));
         tasks.spawn(outbound.clone().keep_tidy());

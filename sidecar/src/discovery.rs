@@ -7,6 +7,7 @@ pub mod address_index;
 pub mod destinations;
 mod fallback;
 pub mod intentions;
+pub mod peers;
 mod stream;
 mod subscriptions;
 pub mod values;

@@ -14,7 +14,7 @@ use moorline_model::routing::{
 use tokio::sync::watch;
 
 use crate::{
-    discovery::{Discovery, Keep, watched::Watched},
+    discovery::{Discovery, Keep, peers::CallingPeers, watched::Watched},
     tasks::BackgroundTasks,
 };
 
@@ -105,20 +105,29 @@ impl Guards {
         Ok(())
     }
 
-    /// Gives `identity` within the `mesh` entry's limits on TLS, and follows the changes of both.
-    pub async fn limit(&self, mut identity: Current, tasks: &mut BackgroundTasks) -> anyhow::Result<Current> {
+    /// Gives `identity` within the `mesh` entry's limits on TLS and open to `peers`, and follows the changes of all.
+    pub async fn limit(
+        &self,
+        mut identity: Current,
+        mut peers: CallingPeers,
+        tasks: &mut BackgroundTasks,
+    ) -> anyhow::Result<Current> {
         let mut mesh = self.mesh.clone();
         let limits = mesh.first().await.tls.clone();
-        let first = identity.borrow_and_update().within(&limits)?;
+        let mut trusted = peers.now();
+        let first = identity.borrow_and_update().within(&limits, trusted.clone())?;
         let (sender, limited) = watch::channel(Arc::new(first));
         tasks.spawn(async move {
             loop {
                 tokio::select! {
                     Ok(()) = identity.changed() => {}
                     () = mesh.changed() => {}
+                    // Most exports are of other services, and a new identity ends every resumable session.
+                    () = peers.changed() => if peers.now() == trusted { continue },
                 }
+                trusted = peers.now();
                 let limits = mesh.first().await.tls.clone();
-                match identity.borrow_and_update().within(&limits) {
+                match identity.borrow_and_update().within(&limits, trusted.clone()) {
                     Ok(next) => sender.send_replace(Arc::new(next)),
                     Err(error) => {
                         // The end of this task ends the sidecar, which must not go on under looser limits.

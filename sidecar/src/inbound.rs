@@ -1,6 +1,7 @@
 //! The public listener. It takes a caller's mTLS, checks the intentions, and delivers plaintext to the app.
 
 pub mod jwt;
+mod mesh_gateway;
 mod requests;
 
 use std::{
@@ -15,7 +16,7 @@ use moorline_model::{
     consul::catalog::Instance,
     contract::{caller_address, redirect::Redirect},
     routing::{
-        intentions::{Denial, Policy},
+        intentions::{Denial, Policy, Source},
         protocol::{Protocol, ProtocolMode},
     },
 };
@@ -61,7 +62,9 @@ pub struct Inbound {
 
 enum Caller {
     /// A sidecar that has proved to be this service's.
-    InMesh { stream: Socket, service: String },
+    InMesh { stream: Socket, source: Arc<Source> },
+    /// One of our own mesh gateways, which brings the requests of cluster peers.
+    MeshGateway(Socket),
     /// A caller without mTLS, which only a permissive pod lets in.
     OutsideMesh(TcpStream),
 }
@@ -91,7 +94,8 @@ impl Inbound {
         let origin = Origin { from, pod_address: local_address.ip().to_canonical(), port, is_meshed: true };
         // A handshake needs more memory than carrying bytes does. On the heap, that is freed once it is over.
         match Box::pin(self.authenticate(stream, from, port)).await {
-            Some(Caller::InMesh { stream, service }) => self.serve_sidecar(stream, &service, origin).await,
+            Some(Caller::InMesh { stream, source }) => self.serve_sidecar(stream, &source, origin).await,
+            Some(Caller::MeshGateway(stream)) => Box::pin(mesh_gateway::serve(self, stream, origin)).await,
             Some(Caller::OutsideMesh(stream)) => {
                 if let Some(_slot) = self.admit(&stream, NO_SERVICE, from) {
                     let origin = Origin { is_meshed: false, ..origin };
@@ -132,8 +136,11 @@ impl Inbound {
         }
 
         match timeout(HANDSHAKE_TIMEOUT, pushed_out.run_until_cancelled(handshake::accept(&identity, stream))).await {
-            Ok(Some(Ok((stream, id)))) => {
-                return Some(Caller::InMesh { stream: stream.into(), service: id.service });
+            Ok(Some(Ok((stream, moorline_identity::Caller::Service(source))))) => {
+                return Some(Caller::InMesh { stream: stream.into(), source: source.into() });
+            }
+            Ok(Some(Ok((stream, moorline_identity::Caller::MeshGateway)))) => {
+                return Some(Caller::MeshGateway(stream.into()));
             }
             Ok(Some(Err(error))) => tracing::info!(%from, %error, "refused a caller without a valid certificate"),
             Ok(None) | Err(_) => tracing::debug!(%from, "a handshake stalled"),
@@ -156,8 +163,9 @@ impl Inbound {
         self.mode.inbound(registered.unwrap_or_else(|| self.guards.own_protocol()))
     }
 
-    async fn serve_sidecar(self: Arc<Self>, mut caller: Socket, source: &str, origin: Origin) {
-        let Some(_slot) = self.admit(caller.socket(), source, origin.from) else { return };
+    async fn serve_sidecar(self: Arc<Self>, mut caller: Socket, source: &Arc<Source>, origin: Origin) {
+        let name = source.name();
+        let Some(_slot) = self.admit(caller.socket(), name, origin.from) else { return };
         let is_registered_port = origin.port.is_none_or(|port| port == self.registration.proxy.local_service_port);
         let mut app = None;
         // The steps for HTTP are on the heap, so that a connection that carries bytes need not have room for them.
@@ -167,29 +175,29 @@ impl Inbound {
                     return Box::pin(self.serve_requests(caller, version, source, origin)).await;
                 }
                 Ok(Detected::Tcp(Ok(dialled))) => app = Some(dialled),
-                Ok(Detected::Tcp(Err(error))) => return cannot_deliver(&caller, source, &error),
+                Ok(Detected::Tcp(Err(error))) => return cannot_deliver(&caller, name, &error),
                 Ok(Detected::Gone) => return,
-                Err(cause) => return self.deny(&caller, source, &cause),
+                Err(cause) => return self.deny(&caller, name, &cause),
             }
         }
         if let Err(cause) = self.guards.admit_inbound() {
-            return self.deny(&caller, source, &cause);
+            return self.deny(&caller, name, &cause);
         }
 
         let denial = tokio::select! {
             // The intentions are looked at first, both before the first byte and whenever they change.
             biased;
             Some(denial) = await_denial(self.policy.clone(), source) => denial,
-            () = self.deliver(&mut caller, &mut app, source, origin) => return,
+            () = self.deliver(&mut caller, &mut app, name, origin) => return,
         };
         if let Some(app) = &app {
             relay::reset(app.socket());
         }
-        self.deny(&caller, source, denial.reason());
+        self.deny(&caller, name, denial.reason());
     }
 
     /// The app is dialled only for a caller that may send it any bytes. For any other, the error says why it may not.
-    async fn detect(&self, caller: &mut Socket, source: &str, origin: Origin) -> Result<Detected, String> {
+    async fn detect(&self, caller: &mut Socket, source: &Source, origin: Origin) -> Result<Detected, String> {
         let verdict = self.policy.borrow().admit(source);
         let (cause, may_make_requests) = match (verdict, self.guards.admit_inbound()) {
             (_, Err(cause)) => (cause, false),
@@ -205,19 +213,19 @@ impl Inbound {
         found.flatten().map(Detected::Http).ok_or(cause)
     }
 
-    async fn serve_requests(self: &Arc<Self>, caller: Socket, version: Version, source: &str, origin: Origin) {
+    async fn serve_requests(self: &Arc<Self>, caller: Socket, version: Version, source: &Arc<Source>, origin: Origin) {
         let chain = caller.tls().and_then(|tls| tls.peer_certificates()).unwrap_or_default();
         let certificate = moorline_identity::forwarded_client_certificate(&self.identity.borrow().id, chain);
         let pool = Arc::new(Pool::default());
         let requests = Requests {
             inbound: self.clone(),
             origin,
-            source: source.into(),
+            source: source.clone(),
             certificate: certificate.ok().and_then(|text| text.try_into().ok()),
             pool: pool.clone(),
         };
         tokio::select! {
-            () = server::serve(caller, version, Arc::new(requests), Peer::Caller(source), &self.connections.draining) => {}
+            () = server::serve(caller, version, Arc::new(requests), Peer::Caller(source.name()), &self.connections.draining) => {}
             never = pool.keep_only_fresh() => match never {},
         }
     }
@@ -298,7 +306,7 @@ async fn dial_on_behalf_of(caller: IpAddr, pod_address: SocketAddr) -> anyhow::R
 }
 
 /// Returns once the intentions deny `source`. It gives `None` when they have stopped changing, as the sidecar drains.
-async fn await_denial(mut policy: watch::Receiver<Policy>, source: &str) -> Option<Denial> {
+async fn await_denial(mut policy: watch::Receiver<Policy>, source: &Source) -> Option<Denial> {
     let denying = policy.wait_for(|policy| policy.admit(source).is_err()).await.ok()?;
     denying.admit(source).err()
 }

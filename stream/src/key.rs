@@ -80,6 +80,8 @@ pub enum ConsulKey {
     },
     /// The answer is a list of the model's `Peering`s.
     Peerings,
+    /// The answer is the model's `Exports`.
+    Exports,
 }
 
 /// These are the only kinds that can be asked for, and a service's own token may read any entry of them.
@@ -116,6 +118,7 @@ impl ConsulKey {
                 service
             }
             Self::Peerings => "peerings",
+            Self::Exports => "exported-services",
             Self::Instances(target) => &target.service,
             Self::MeshGateways { .. } => MESH_GATEWAY_KIND,
             Self::PreparedQuery(name) | Self::ConfigEntry { name, .. } | Self::Intentions(name) => name,
@@ -138,12 +141,13 @@ impl ConsulKey {
             Self::Destinations => "the destinations".into(),
             Self::ImportedInstances { service, peer } => format!("the instances of {service} in the peer {peer}"),
             Self::Peerings => "the roots of the cluster peers".into(),
+            Self::Exports => "the services that are exported to cluster peers".into(),
             Self::Intentions(name) => format!("the intentions toward {name}"),
         }
     }
 
     /// Whether the answer is made of config entries, or is `{}` for lack of them.
     pub fn is_of_config_entries(&self) -> bool {
-        matches!(self, Self::ConfigEntry { .. } | Self::LinkedServices | Self::Destinations)
+        matches!(self, Self::ConfigEntry { .. } | Self::LinkedServices | Self::Destinations | Self::Exports)
     }
 }

@@ -4,7 +4,7 @@
 
 use moorline_model::{
     address_index::{Listing, Ranges},
-    consul::peering::Peering,
+    consul::peering::{Exports, Peering},
     routing::{
         chain::{Subset, Target},
         terminating_gateway::{Destinations, LinkedServices},
@@ -60,6 +60,7 @@ fn keys_keep_their_json() {
         (Key::Consul(ConsulKey::LinkedServices), r#"{"consul":"linked_services"}"#),
         (Key::Consul(ConsulKey::Destinations), r#"{"consul":"destinations"}"#),
         (Key::Consul(ConsulKey::Intentions("pay".into())), r#"{"consul":{"intentions":"pay"}}"#),
+        (Key::Consul(ConsulKey::Exports), r#"{"consul":"exports"}"#),
         (Key::Consul(ConsulKey::Peerings), r#"{"consul":"peerings"}"#),
         (
             Key::Consul(ConsulKey::ImportedInstances { service: "api".into(), peer: "partner".into() }),
@@ -93,6 +94,7 @@ fn assert_kept<T: Serialize + DeserializeOwned>(frozen: &str, pointer: &str) {
 
 #[test]
 fn answers_keep_their_json() {
+    assert_kept::<Exports>(r#"{"peers": {"api": ["partner"]}}"#, "");
     assert_kept::<Vec<Peering>>(r#"[{"Name": "partner", "PeerCAPems": ["pem"]}]"#, "/0");
     assert_kept::<Instances>(
         r#"{"service": "api", "datacenter": "", "endpoints": [],

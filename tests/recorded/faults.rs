@@ -7,7 +7,11 @@ use moorline_consul::{
     Client, Credentials,
     catalog::{self, Health},
 };
-use moorline_model::{address_index::Page, consul::spiffe::SpiffeId, routing::intentions::Denial};
+use moorline_model::{
+    address_index::Page,
+    consul::spiffe::SpiffeId,
+    routing::intentions::{Denial, Source},
+};
 use moorline_tests::{Recording, Stub};
 use serde_json::json;
 use tokio::task::JoinSet;
@@ -65,7 +69,10 @@ fn an_intention_that_cannot_be_read_denies_its_source_and_no_other() {
     });
     let id = SpiffeId { trust_domain: "a.consul".into(), datacenter: "dc1".into(), service: "api".into() };
     let policy = with_client(&stub, Credentials::None, async |consul| consul.policy(&id).await).unwrap();
-    assert_eq!([policy.admit("odd"), policy.admit("web")], [Err(Denial::ByIntention), Ok(())]);
+    assert_eq!(
+        [policy.admit(&Source::local("odd")), policy.admit(&Source::local("web"))],
+        [Err(Denial::ByIntention), Ok(())]
+    );
 }
 
 #[test]

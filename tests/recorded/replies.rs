@@ -15,7 +15,7 @@ use moorline_model::{
     routing::{
         chain::{Chain, Target},
         defaults::Defaults,
-        intentions::Denial,
+        intentions::{Denial, Source},
         mesh_entry::MeshEntry,
     },
 };
@@ -208,7 +208,7 @@ fn the_sources_of_a_service_intentions_entry_decide_and_are_watched_by_their_mat
     });
     assert_eq!(stub.asked("/intentions/match?by=destination&name=api&index=").len(), 1);
     assert_eq!(
-        ["web", "intruder", "reader", "stranger"].map(|source| policy.admit(source)),
+        ["web", "intruder", "reader", "stranger"].map(|source| policy.admit(&Source::local(source))),
         [Ok(()), Err(Denial::ByIntention), Err(Denial::NeedsLayerSeven), Err(Denial::ByDefault)]
     );
 }

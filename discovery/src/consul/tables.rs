@@ -51,6 +51,7 @@ impl Table {
             | ConsulKey::ConfigEntry { .. }
             | ConsulKey::LinkedServices
             | ConsulKey::Destinations
+            | ConsulKey::Exports
             | ConsulKey::Intentions(_) => return Self::ConfigEntries,
             ConsulKey::Instances(target) => target.datacenter.as_str(),
             ConsulKey::Records { datacenter, .. } | ConsulKey::MeshGateways { datacenter } => datacenter,

@@ -1,5 +1,7 @@
 //! Cluster peers, in the shape of Consul's API.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use serde::{Deserialize, Serialize};
 
 use crate::text::json::or_default;
@@ -52,4 +54,46 @@ pub struct PeerMeta {
     pub spiffe_ids: Vec<String>,
     #[serde(rename = "Protocol")]
     pub protocol: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct ExportedServicesEntry {
+    #[serde(deserialize_with = "or_default")]
+    pub services: Vec<ExportedService>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct ExportedService {
+    /// `*` stands for every service.
+    pub name: String,
+    #[serde(deserialize_with = "or_default")]
+    consumers: Vec<Consumer>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct Consumer {
+    peer: String,
+}
+
+/// For each service, the peers whose calls may arrive at it.
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Exports {
+    peers: BTreeMap<String, BTreeSet<String>>,
+}
+
+impl Exports {
+    /// `service` is the exported one itself, or a target of its chain.
+    pub fn add(&mut self, service: &str, exported: &ExportedService) {
+        let peers = exported.consumers.iter().map(|consumer| consumer.peer.clone());
+        self.peers.entry(service.into()).or_default().extend(peers);
+    }
+
+    pub fn peers_of(&self, service: &str) -> BTreeSet<&str> {
+        let entries = [self.peers.get(service), self.peers.get("*")];
+        entries.into_iter().flatten().flatten().map(String::as_str).collect()
+    }
 }

@@ -38,6 +38,12 @@ pub fn trust_domain_of(uri: &str) -> Option<String> {
     Some(uri.strip_prefix("spiffe://")?.split('/').next()?.to_ascii_lowercase())
 }
 
+/// Whether this is a mesh gateway's identity, in whichever trust domain and datacenter.
+pub fn is_mesh_gateway(uri: &str) -> bool {
+    let parts: Vec<&str> = uri.split('/').collect();
+    matches!(parts[..], ["spiffe:", "", _, "gateway", "mesh", "dc", _])
+}
+
 impl fmt::Display for SpiffeId {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "spiffe://{}/ns/default/dc/{}/svc/{}", self.trust_domain, self.datacenter, self.service)

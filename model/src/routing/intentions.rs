@@ -11,7 +11,32 @@ use super::{
     jwt::{JwtProvider, JwtRule, Tokens},
     path,
 };
-use crate::text::json::or_default;
+use crate::{consul::peering, text::json::or_default};
+
+/// The service that has called.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Source {
+    service: String,
+    /// This is empty for our own cluster. It has several if they share a trust domain, as federated datacenters do.
+    peers: Vec<String>,
+    name: String,
+}
+
+impl Source {
+    pub fn local(service: &str) -> Self {
+        Self { service: service.into(), peers: Vec::new(), name: service.into() }
+    }
+
+    /// Gives `None` without a peer.
+    pub fn in_peers(service: &str, peers: Vec<String>) -> Option<Self> {
+        Some(Self { service: service.into(), name: peering::qualified_name(service, peers.first()?), peers })
+    }
+
+    /// The name for logs and metrics.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+}
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
@@ -52,21 +77,27 @@ impl From<Value> for Permission {
 }
 
 impl Intention {
-    pub fn denying(source: &str) -> Self {
-        Self { source_name: source.into(), action: "deny".into(), ..Self::default() }
+    pub fn denying(source: &str, peer: &str) -> Self {
+        Self { source_name: source.into(), source_peer: peer.into(), action: "deny".into(), ..Self::default() }
     }
 
     pub fn judges_requests(&self) -> bool {
         !self.permissions.is_empty() || self.jwt.is_some()
     }
 
-    pub fn covers(&self, source: &str) -> bool {
+    pub fn covers(&self, source: &Source) -> bool {
         // Namespaces and partitions other than the default belong to Consul Enterprise, and hold none of our callers.
         let is_local = |scope: &str| matches!(scope, "" | "default" | "*");
-        (self.source_name == "*" || self.source_name == source)
+        // An intention without a peer covers only our own services, even with a wildcard.
+        let is_of_its_cluster = if self.source_peer.is_empty() {
+            source.peers.is_empty()
+        } else {
+            source.peers.contains(&self.source_peer)
+        };
+        (self.source_name == "*" || self.source_name == source.service)
             && is_local(&self.source_namespace)
             && is_local(&self.source_partition)
-            && self.source_peer.is_empty()
+            && is_of_its_cluster
             && self.source_sameness_group.is_empty()
     }
 }
@@ -115,12 +146,12 @@ impl Denial {
 }
 
 impl Policy {
-    fn best_for(&self, source: &str) -> Option<&Intention> {
+    fn best_for(&self, source: &Source) -> Option<&Intention> {
         self.intentions.iter().find(|intention| intention.covers(source))
     }
 
     /// Whether `source` may send any bytes that it likes.
-    pub fn admit(&self, source: &str) -> Result<(), Denial> {
+    pub fn admit(&self, source: &Source) -> Result<(), Denial> {
         match self.best_for(source) {
             Some(intention) if intention.judges_requests() => Err(Denial::NeedsLayerSeven),
             Some(intention) if intention.action == "allow" => Ok(()),
@@ -131,17 +162,17 @@ impl Policy {
     }
 
     /// Whether it depends on the request if `source` is let in.
-    pub fn judges_requests_of(&self, source: &str) -> bool {
+    pub fn judges_requests_of(&self, source: &Source) -> bool {
         self.admit(source) == Err(Denial::NeedsLayerSeven)
     }
 
     /// Whether any call of `source` can be let in.
-    pub fn may_admit(&self, source: &str) -> bool {
+    pub fn may_admit(&self, source: &Source) -> bool {
         matches!(self.admit(source), Ok(()) | Err(Denial::NeedsLayerSeven))
     }
 
     /// The request's path must be normalised.
-    pub fn admit_request(&self, source: &str, request: &Parts, tokens: &Tokens) -> Result<(), Denial> {
+    pub fn admit_request(&self, source: &Source, request: &Parts, tokens: &Tokens) -> Result<(), Denial> {
         let Some(intention) = self.best_for(source).filter(|intention| intention.judges_requests()) else {
             return self.admit(source);
         };
@@ -239,9 +270,24 @@ mod tests {
             allow_by_default: true,
             ..Policy::default()
         };
-        assert_eq!(policy.admit("web"), Ok(()));
-        assert_eq!(["remote", "Web"].map(|source| policy.admit(source)), [Err(Denial::ByIntention); 2]);
-        assert_eq!(["paths", "signed"].map(|source| policy.admit(source)), [Err(Denial::NeedsLayerSeven); 2]);
-        assert_eq!(Policy::default().admit("web"), Err(Denial::ByDefault));
+        assert_eq!(policy.admit(&Source::local("web")), Ok(()));
+        assert_eq!(["remote", "Web"].map(|source| policy.admit(&Source::local(source))), [Err(Denial::ByIntention); 2]);
+        assert_eq!(
+            ["paths", "signed"].map(|source| policy.admit(&Source::local(source))),
+            [Err(Denial::NeedsLayerSeven); 2]
+        );
+        assert_eq!(Policy::default().admit(&Source::local("web")), Err(Denial::ByDefault));
+    }
+
+    #[test]
+    fn a_peers_service_is_covered_only_by_an_intention_that_names_its_peer() {
+        let intentions = json!([
+            {"SourceName": "remote", "SourcePeer": "partner", "Action": "allow"},
+            {"SourceName": "*", "Action": "allow"},
+        ]);
+        let policy = Policy { intentions: serde_json::from_value(intentions).unwrap(), ..Policy::default() };
+        let verdict = |service, peer: &str| policy.admit(&Source::in_peers(service, vec![peer.into()]).unwrap());
+        assert_eq!(verdict("remote", "partner"), Ok(()));
+        assert_eq!([verdict("remote", "other"), verdict("web", "partner")], [Err(Denial::ByDefault); 2]);
     }
 }

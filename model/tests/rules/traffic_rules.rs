@@ -6,7 +6,7 @@ use http::{Request, request::Parts};
 use moorline_model::routing::{
     access_log::{AccessLog, Entry},
     http_match::HttpMatch,
-    intentions::{Denial, Policy},
+    intentions::{Denial, Policy, Source},
     jwt::{JwtProvider, Shown, Tokens},
     load_balancer::score,
     path::{Normalization, Rejection},
@@ -94,7 +94,7 @@ fn policy(mut intention: Value, allow_by_default: bool) -> Policy {
 #[test]
 fn a_hidden_dot_segment_does_not_lead_out_of_an_allowed_prefix() {
     let policy = policy(json!({"Permissions": [{"Action": "allow", "HTTP": {"PathRegex": "/public/[^/]+"}}]}), false);
-    let verdict = |path| policy.admit_request("web", &get(path, &[]), &Tokens::new());
+    let verdict = |path| policy.admit_request(&Source::local("web"), &get(path, &[]), &Tokens::new());
     assert_eq!(verdict("/public/group%2Fproject"), Ok(()));
     assert_eq!(verdict("/public/..%2Fadmin"), Err(Denial::AmbiguousPath));
     assert_eq!(verdict("/admin"), Err(Denial::NoPermissionMatches));
@@ -105,7 +105,11 @@ fn a_bad_token_leaves_the_decision_to_the_default_but_missing_keys_deny() {
     let rule = json!({"Providers": [{"Name": "login", "VerifyClaims": [{"Path": ["role"], "Value": "admin"}]}]});
     let verdict = |action: &str, allow_by_default, shown: Option<Shown>| {
         let tokens = shown.map(|shown| ("login".to_owned(), shown)).into_iter().collect();
-        policy(json!({"Action": action, "JWT": rule}), allow_by_default).admit_request("web", &get("/", &[]), &tokens)
+        policy(json!({"Action": action, "JWT": rule}), allow_by_default).admit_request(
+            &Source::local("web"),
+            &get("/", &[]),
+            &tokens,
+        )
     };
     let role = |name: &str| Some(Shown::Claims(json!({"role": name})));
     assert_eq!(verdict("allow", false, role("admin")), Ok(()));
@@ -114,8 +118,11 @@ fn a_bad_token_leaves_the_decision_to_the_default_but_missing_keys_deny() {
     assert_eq!(verdict("allow", true, None), Err(Denial::NoKeys));
     let permissions = json!([{"Action": "allow", "HTTP": {"PathPrefix": "/admin"}, "JWT": rule}, {"Action": "allow"}]);
     let without_token = Tokens::from([("login".into(), Shown::NoValidToken)]);
-    let at_admin =
-        policy(json!({"Permissions": permissions}), false).admit_request("web", &get("/admin", &[]), &without_token);
+    let at_admin = policy(json!({"Permissions": permissions}), false).admit_request(
+        &Source::local("web"),
+        &get("/admin", &[]),
+        &without_token,
+    );
     assert_eq!(at_admin, Err(Denial::NoValidToken), "a later permission does not let it in");
     assert_eq!(verdict("deny", true, Some(Shown::NoValidToken)), Err(Denial::ByIntention));
 }

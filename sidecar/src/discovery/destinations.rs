@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use moorline_model::routing::{
-    intentions::{Intention, Policy},
+    intentions::{Intention, Policy, Source},
     terminating_gateway::{Destination, Destinations, LinkedServices},
 };
 use moorline_stream::key::{ConsulKey, Key};
@@ -56,7 +56,7 @@ impl DestinationIndex {
             let Some(intentions) = watched.known_by(Instant::now() + LOOKUP).await else { return Some(destination) };
             let allow_by_default = self.own_policy.borrow().allow_by_default;
             let policy = Policy { intentions: intentions.to_vec(), allow_by_default, ..Policy::default() };
-            if policy.may_admit(&self.own_service) {
+            if policy.may_admit(&Source::local(&self.own_service)) {
                 return Some(destination);
             }
         }

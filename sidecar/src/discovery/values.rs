@@ -8,7 +8,7 @@ use std::{
 use moorline_identity::TrustBundle;
 use moorline_model::{
     address_index::{Listing, Ranges},
-    consul::peering::Peering,
+    consul::peering::{Exports, Peering},
     routing::{
         chain::Chain,
         defaults::Defaults,
@@ -56,6 +56,7 @@ pub(super) fn parse(key: &Key, answer: &[u8], own_datacenter: &str) -> serde_jso
         Key::Consul(ConsulKey::LinkedServices) => plain::<LinkedServices>(answer),
         Key::Consul(ConsulKey::Destinations) => plain::<Destinations>(answer),
         Key::Consul(ConsulKey::Intentions(_)) => plain::<Vec<Intention>>(answer),
+        Key::Consul(ConsulKey::Exports) => plain::<Exports>(answer),
         Key::Consul(ConsulKey::Peerings) => {
             let peerings: Vec<Peering> = serde_json::from_slice(answer)?;
             Ok(Arc::new(peerings.iter().map(TrustBundle::of).collect::<Vec<_>>()))

@@ -7,7 +7,7 @@ use http::{HeaderValue, Method, Response, StatusCode, request::Parts};
 use hyper::body::Incoming;
 use moorline_model::routing::{
     access_log::AccessLog,
-    intentions::{Denial, Policy},
+    intentions::{Denial, Policy, Source},
     jwt::Tokens,
     mesh_entry::MeshHttp,
     path::{Normalization, Rejection},
@@ -27,8 +27,7 @@ use crate::layer_seven::{
 pub struct Requests {
     pub inbound: Arc<Inbound>,
     pub origin: Origin,
-    /// The caller's service.
-    pub source: Arc<str>,
+    pub source: Arc<Source>,
     /// The value of `x-forwarded-client-cert` for this caller.
     pub certificate: Option<HeaderValue>,
     /// The connections to the app are this caller's alone, as they may bear its address.
@@ -129,7 +128,7 @@ fn refusal_for(rejection: Rejection) -> Refusal {
 /// Returns once the intentions have changed so that they deny a request that they had allowed.
 async fn await_denial(
     mut policy: watch::Receiver<Policy>,
-    source: Arc<str>,
+    source: Arc<Source>,
     head: Arc<Parts>,
     tokens: Tokens,
 ) -> Refusal {

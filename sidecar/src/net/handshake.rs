@@ -1,7 +1,7 @@
 //! Mutual TLS with the mesh's peers.
 
 use anyhow::ensure;
-use moorline_identity::{TlsIdentity, TrustBundle};
+use moorline_identity::{Caller, TlsIdentity, TrustBundle};
 use moorline_model::consul::spiffe::SpiffeId;
 use rustls::{client::UnbufferedClientConnection, pki_types::ServerName, server::UnbufferedServerConnection};
 use tokio::net::TcpStream;
@@ -9,9 +9,9 @@ use tokio::net::TcpStream;
 use super::tls_stream::{ClientStream, ServerStream, TlsStream};
 
 /// Gives the stream with its caller.
-pub async fn accept(identity: &TlsIdentity, stream: TcpStream) -> anyhow::Result<(ServerStream, SpiffeId)> {
+pub async fn accept(identity: &TlsIdentity, stream: TcpStream) -> anyhow::Result<(ServerStream, Caller)> {
     let stream = TlsStream::handshake(stream, UnbufferedServerConnection::new(identity.server()?)?).await?;
-    let caller = identity.peer(stream.state())?;
+    let caller = identity.caller(stream.state())?;
     Ok((stream, caller))
 }
 

@@ -56,6 +56,7 @@ pub fn request(key: &ConsulKey) -> Request {
         ConsulKey::Destinations => connect::config_entries(EntryKind::ServiceDefaults.in_consul()),
         ConsulKey::ImportedInstances { service, peer } => peering::imported_proxies(service, peer),
         ConsulKey::Peerings => peering::peerings(),
+        ConsulKey::Exports => peering::exported_services(),
         ConsulKey::Intentions(service) => connect::matching(service),
     }
 }
@@ -103,6 +104,7 @@ impl Reading {
                 Ok(Self::of_instances(catalog::list(reply)?, &Target::whole(service), reader))
             }
             ConsulKey::Peerings => Ok(Self::of_json(wire::to_json(&peering::lasting_peerings(reply)?))),
+            ConsulKey::Exports => Ok(Self::of_json(wire::to_json(&reader.consul.exports(reply).await?))),
             ConsulKey::PreparedQuery(_) => {
                 let QueryAnswer { service, datacenter, nodes } = reply.json()?;
                 Ok(Self::of_instances(nodes, &Target { service, datacenter, ..Target::default() }, reader))
