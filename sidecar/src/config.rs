@@ -31,6 +31,7 @@ pub struct Config {
     /// This is `None` for a pod without transparent proxy.
     pub redirect: Option<Redirect>,
     pub protocol: ProtocolMode,
+    pub prefers_own_zone: bool,
     /// The address of the public listeners, for sidecars that share one network. `None` is every address.
     pub bind_address: Option<IpAddr>,
     pub pod_address: IpAddr,
@@ -81,6 +82,7 @@ impl Config {
             stream,
             redirect,
             protocol: read_protocol()?,
+            prefers_own_zone: env::parsed(names::PREFER_OWN_ZONE)?.unwrap_or(false),
             bind_address: env::parsed(names::BIND_ADDRESS)?,
             pod_address: env::parsed(names::POD_IP)?.unwrap_or(Ipv4Addr::LOCALHOST.into()),
             node: env::optional(names::NODE_NAME).unwrap_or_default(),

@@ -27,7 +27,7 @@ use anyhow::{Context, anyhow};
 use balance::{Call, Candidate};
 use destination::{PodDestination, PortChoice, ServiceDestination, ServicePort};
 use moorline_model::{
-    consul::upstream::Upstream,
+    consul::{catalog::Locality, upstream::Upstream},
     routing::{
         discovery_target::DiscoveryTarget,
         protocol::{Protocol, ProtocolMode},
@@ -82,6 +82,20 @@ pub async fn preload(discovery: &Discovery, upstream: &Upstream) {
     }
 }
 
+fn own_locality(config: &Config) -> Option<Arc<Locality>> {
+    if !config.prefers_own_zone {
+        return None;
+    }
+    let locality = &config.proxies.first()?.locality;
+    if locality.zone.is_empty() {
+        tracing::warn!(
+            "cannot prefer this pod's zone, as Consul has none for it; that needs Consul 1.16, and the node's labels \
+             topology.kubernetes.io/region and topology.kubernetes.io/zone"
+        );
+    }
+    Some(Arc::new(locality.clone()))
+}
+
 pub struct Outbound {
     identity: identity::Current,
     discovery: Discovery,
@@ -90,6 +104,8 @@ pub struct Outbound {
     calls_only_the_mesh: bool,
     mode: ProtocolMode,
     pod_address: IpAddr,
+    /// This is `None` for a pod that does not prefer its own zone.
+    own_locality: Option<Arc<Locality>>,
     affinity: Affinity,
     instances: instances::Instances,
     loads: limits::Loads,
@@ -127,6 +143,7 @@ impl Outbound {
             calls_only_the_mesh: config.redirect.as_ref().is_some_and(|redirect| redirect.mesh_destinations_only),
             mode: config.protocol,
             pod_address: config.pod_address,
+            own_locality: own_locality(config),
             affinity: Affinity::default(),
             instances: instances::Instances::default(),
             loads: limits::Loads::default(),
@@ -202,6 +219,7 @@ impl Outbound {
     /// What narrows the instances of a service that has traffic rules.
     async fn call_to(&self, service: &ServiceDestination) -> anyhow::Result<Call> {
         let mut call = Call::to(service.port_choice());
+        call.own_locality = self.own_locality.clone();
         let settings = self.guards.upstream(service.name(), service.peer());
         call.mesh_gateway = service.mesh_gateway().or(settings.mesh_gateway);
         if let PortChoice::BehindService(ServicePort { slices: Some(key), .. }) = &call.ports

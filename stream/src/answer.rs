@@ -3,7 +3,10 @@
 use std::net::IpAddr;
 
 use moorline_model::{
-    consul::{catalog::Status, peering::PeerMeta},
+    consul::{
+        catalog::{Locality, Status},
+        peering::PeerMeta,
+    },
     registration::port_map::{DialPort, PortMap, ProxyPorts},
 };
 use serde::{Deserialize, Serialize};
@@ -41,6 +44,8 @@ pub struct Endpoint {
     /// Only this cluster's pods have one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub port_map: Option<PortMap>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub locality: Option<Box<Locality>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

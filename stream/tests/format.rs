@@ -110,7 +110,8 @@ fn answers_keep_their_json() {
         r#"{"service": "api", "datacenter": "", "endpoints": [
             {"host": "10.4.0.1", "proxy_ports": {"public": 20000, "registered": 8080}, "status": "passing", "weight": 1,
              "virtual_ip": "240.0.0.1", "port_map": {"others": {"carried": true}, "services": {"shop/api": {"80": 8080}}}},
-            {"host": "vm.example", "proxy_ports": {"public": 21000, "registered": 0}, "status": null, "weight": 0}]}"#,
+            {"host": "vm.example", "proxy_ports": {"public": 21000, "registered": 0}, "status": null, "weight": 0,
+             "locality": {"Region": "eu", "Zone": "eu-1"}}]}"#,
         "/endpoints/0",
     );
     assert_kept::<Vec<Record>>(

@@ -54,6 +54,7 @@ pub struct Settings {
     /// Whether the app is to see its callers' addresses. `redirect` says whether it does.
     pub wants_caller_address: bool,
     pub protocol: ProtocolMode,
+    pub prefers_own_zone: bool,
     pub lifecycle: Lifecycle,
     pub volumes: Volumes,
     /// This is `None` with Moorline's sidecar.
@@ -130,6 +131,7 @@ pub fn read(pod: &Pod, namespace: Option<&Meta>, config: &Config) -> ReadSetting
     let mut settings = Settings {
         lifecycle: reader.lifecycle(config, kind),
         protocol: reader.inherited(keys::PROTOCOL, ProtocolMode::parse).unwrap_or_default(),
+        prefers_own_zone: reader.inherited(keys::PREFER_OWN_ZONE, value::boolean).unwrap_or(false),
         volumes: reader.volumes(),
         dataplane: match kind {
             SidecarKind::Dataplane => Some(reader.dataplane(config)),

@@ -260,6 +260,27 @@ pub struct Locality {
     pub zone: String,
 }
 
+/// How far an instance is from its caller. The default is for a caller that does not care.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Distance {
+    SameZone,
+    SameRegion,
+    #[default]
+    Elsewhere,
+}
+
+impl Locality {
+    pub fn distance_to(&self, other: &Self) -> Distance {
+        if self.region.is_empty() || self.region != other.region {
+            Distance::Elsewhere
+        } else if self.zone.is_empty() || self.zone != other.zone {
+            Distance::SameRegion
+        } else {
+            Distance::SameZone
+        }
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub struct Check {

@@ -90,6 +90,7 @@ pub mod env {
     pub const BIND_ADDRESS: &str = "MOORLINE_BIND_ADDRESS";
     pub const LEAF_SOURCE: &str = "MOORLINE_LEAF_SOURCE";
     pub const PROTOCOL: &str = "MOORLINE_PROTOCOL";
+    pub const PREFER_OWN_ZONE: &str = "MOORLINE_PREFER_OWN_ZONE";
     pub const SIDECAR: &str = "MOORLINE_SIDECAR";
     pub const METRICS: &str = "MOORLINE_METRICS";
     pub const REDIRECT: &str = "MOORLINE_REDIRECT";

@@ -10,7 +10,10 @@ use std::{
 
 use moorline_identity::TrustBundle;
 use moorline_model::{
-    consul::{catalog::Status, upstream::GatewayMode},
+    consul::{
+        catalog::{Distance, Locality, Status},
+        upstream::GatewayMode,
+    },
     registration::port_map::DialPort,
     routing::discovery_target::DiscoveryTarget,
 };
@@ -34,6 +37,7 @@ pub struct Candidate<'a> {
     pub host: &'a Host,
     pub port: DialPort,
     pub weight: u32,
+    pub distance: Distance,
 }
 
 #[derive(Clone, Copy)]
@@ -46,7 +50,16 @@ pub struct PeerServer<'a> {
 impl<'a> Candidate<'a> {
     /// An instance in our own datacenter, of which nothing else is known.
     pub fn at(service: &'a str, host: &'a Host, port: DialPort) -> Self {
-        Self { service, datacenter: "", sni: "", peer_server: None, host, port, weight: 1 }
+        Self {
+            service,
+            datacenter: "",
+            sni: "",
+            peer_server: None,
+            host,
+            port,
+            weight: 1,
+            distance: Distance::default(),
+        }
     }
 
     /// Its host and port, as they stand in a URL.
@@ -71,11 +84,13 @@ pub struct Call {
     pub for_this_node: Option<Arc<Endpoints>>,
     /// The caller's own choice, if it has made one.
     pub mesh_gateway: Option<GatewayMode>,
+    /// This is `None` for a caller that does not prefer its own zone.
+    pub own_locality: Option<Arc<Locality>>,
 }
 
 impl Call {
     pub fn to(ports: PortChoice) -> Self {
-        Self { ports, for_this_node: None, mesh_gateway: None }
+        Self { ports, for_this_node: None, mesh_gateway: None, own_locality: None }
     }
 
     pub fn service_port(&self) -> Option<&ServicePort> {
@@ -101,6 +116,13 @@ impl Call {
         match &endpoint.port_map {
             Some(port_map) => port_map.dial_port(endpoint.proxy_ports, &service.service_path, service.port),
             None => service.stands_for.is_some().then_some(registered),
+        }
+    }
+
+    fn distance_to(&self, endpoint: &Endpoint) -> Distance {
+        match (&self.own_locality, &endpoint.locality) {
+            (Some(own), Some(other)) => own.distance_to(other),
+            _ => Distance::Elsewhere,
         }
     }
 
@@ -145,6 +167,7 @@ pub fn best_instances<'a>(pools: &'a [Pool<'_>], call: &Call) -> BestInstances<'
                 host: &endpoint.host,
                 port,
                 weight: endpoint.weight,
+                distance: call.distance_to(endpoint),
             };
             match status {
                 Status::Passing | Status::Warning => healthy.push(candidate),
@@ -156,7 +179,7 @@ pub fn best_instances<'a>(pools: &'a [Pool<'_>], call: &Call) -> BestInstances<'
     let are_last_resort = healthy.is_empty() && !on_silent_nodes.is_empty();
     let mut candidates = if are_last_resort { on_silent_nodes } else { healthy };
     if let Some(first_pool) = pools.first() {
-        put_in_order(&mut candidates, &first_pool.dialled().turn);
+        put_in_order(nearest(&mut candidates), &first_pool.dialled().turn);
     }
     BestInstances { are_last_resort, candidates }
 }
@@ -174,6 +197,15 @@ pub fn slice_endpoints(endpoints: &Endpoints, may_call_outside: bool) -> Vec<Can
     }
     put_in_order(&mut candidates, &endpoints.turn);
     candidates
+}
+
+/// Sorts the candidates by their distance, and gives those that are the nearest.
+pub fn nearest<'a, 'b>(candidates: &'a mut [Candidate<'b>]) -> &'a mut [Candidate<'b>] {
+    if !candidates.is_sorted_by_key(|candidate| candidate.distance) {
+        candidates.sort_by_key(|candidate| candidate.distance);
+    }
+    let count = candidates.partition_point(|candidate| candidate.distance == candidates[0].distance);
+    &mut candidates[..count]
 }
 
 /// Instances of equal weight take turns.
@@ -209,7 +241,15 @@ mod tests {
 
     fn endpoint(host: &str, status: Option<Status>) -> Endpoint {
         let proxy_ports = ProxyPorts { public: 20000, registered: 8080 };
-        Endpoint { host: Host::parse(host), proxy_ports, status, weight: 1, virtual_ip: None, port_map: None }
+        Endpoint {
+            host: Host::parse(host),
+            proxy_ports,
+            status,
+            weight: 1,
+            virtual_ip: None,
+            port_map: None,
+            locality: None,
+        }
     }
 
     /// A passing pod of this cluster, which the Service at `service_path` selects.
@@ -255,6 +295,27 @@ mod tests {
 
         assert_eq!(hosts(&pools, &PortChoice::Registered), ["a", "b"]);
         assert_eq!(hosts(&pools, &PortChoice::Registered), ["b", "a"]);
+    }
+
+    #[test]
+    fn the_nearest_instances_take_turns_and_the_others_follow_them() {
+        let api = DiscoveryTarget::whole("api");
+        let locality = |region: &str, zone: &str| Locality { region: region.into(), zone: zone.into() };
+        let placed = |host, region, zone| Endpoint {
+            locality: Some(locality(region, zone).into()),
+            ..endpoint(host, Some(Status::Passing))
+        };
+        let endpoints = vec![
+            placed("far", "us", "a"),
+            placed("one", "eu", "a"),
+            placed("next", "eu", "b"),
+            placed("two", "eu", "a"),
+        ];
+        let pools = pool(&api, endpoints);
+
+        let call = Call { own_locality: Some(locality("eu", "a").into()), ..Call::to(PortChoice::Registered) };
+        assert_eq!(hosts_for(&pools, &call), ["one", "two", "next", "far"]);
+        assert_eq!(hosts_for(&pools, &call), ["two", "one", "next", "far"]);
     }
 
     #[test]

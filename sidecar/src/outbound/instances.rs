@@ -152,6 +152,7 @@ impl Instances {
             let sound_count = sound.len() - failed_count;
             sound = &mut sound[..sound_count];
         }
+        let sound = balance::nearest(sound);
 
         match (preference.load_balancer.policy, preference.hash) {
             (BalancingPolicy::Hash, Some(hash)) => put_in_order_of_score(sound, hash),

@@ -153,6 +153,7 @@ fn endpoint_of(health: &Health, target: &Target, reader: &Reader) -> Endpoint {
     let is_elsewhere = is_in_other_datacenter || health.service.connect.peer_meta.is_some();
     let (host, port) = if is_elsewhere { health.wan_address() } else { (health.host(), health.service.port) };
     let weight = health.weight();
+    let locality = &health.service.locality;
     // As for Envoy, a weight of 0 takes an instance out.
     let is_ready = weight > 0 && health.checks.iter().all(|check| allows_calls(check, target));
     Endpoint {
@@ -162,6 +163,7 @@ fn endpoint_of(health: &Health, target: &Target, reader: &Reader) -> Endpoint {
         weight,
         virtual_ip: health.service.virtual_ip_of(&target.service),
         port_map: reader.cluster.as_ref().and_then(|cluster| PortMap::read(&health.service, cluster)),
+        locality: if locality.region.is_empty() { None } else { Some(locality.clone().into()) },
     }
 }
 

@@ -149,6 +149,9 @@ pub(super) fn sidecar(config: &Config, pod: &Pod, settings: &Settings, moved: &M
     if settings.protocol != ProtocolMode::default() {
         container.env.push(Variable::text(env::PROTOCOL, settings.protocol.name()));
     }
+    if settings.prefers_own_zone {
+        container.env.push(Variable::text(env::PREFER_OWN_ZONE, "true"));
+    }
     if !moved.probes.is_empty() {
         container.env.push(Variable::json(env::PROBES, &moved.probes));
     }
