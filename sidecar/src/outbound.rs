@@ -222,6 +222,7 @@ impl Outbound {
         call.own_locality = self.own_locality.clone();
         let settings = self.guards.upstream(service.name(), service.peer());
         call.mesh_gateway = service.mesh_gateway().or(settings.mesh_gateway);
+        call.connect_timeout = settings.connect_timeout;
         if let PortChoice::BehindService(ServicePort { slices: Some(key), .. }) = &call.ports
             && !key.node.is_empty()
         {

@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
+    time::Duration,
 };
 
 use http::request::Parts;
@@ -11,6 +12,7 @@ use serde_json::Value;
 
 use super::{
     discovery_target::DiscoveryTarget,
+    duration,
     header_changes::HeaderRules,
     load_balancer::LoadBalancer,
     protocol::Protocol,
@@ -23,6 +25,8 @@ use crate::{
 
 /// Consul compiles at most a router, a splitter and a resolver in a row, so only a malformed chain gets this deep.
 const MAX_DEPTH: usize = 8;
+/// A chain has this where no resolver sets one.
+const DEFAULT_CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
@@ -67,6 +71,8 @@ struct Resolver {
     target: String,
     #[serde(deserialize_with = "or_default")]
     failover: Failover,
+    #[serde(deserialize_with = "duration::positive")]
+    connect_timeout: Option<Duration>,
     #[serde(flatten)]
     timeouts: Timeouts,
 }
@@ -263,6 +269,7 @@ impl Reader<'_> {
                 sni: compiled.sni.clone(),
                 mesh_gateway: compiled.mesh_gateway.mode(),
                 is_external: compiled.external,
+                connect_timeout: resolver.connect_timeout.filter(|timeout| *timeout != DEFAULT_CONNECT_TIMEOUT),
             });
         }
         branch

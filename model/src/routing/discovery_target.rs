@@ -1,5 +1,7 @@
 //! One target of a discovery chain, and the way to its instances.
 
+use std::time::Duration;
+
 use super::chain::Target;
 use crate::consul::upstream::GatewayMode;
 
@@ -14,6 +16,8 @@ pub struct DiscoveryTarget {
     pub mesh_gateway: Option<GatewayMode>,
     /// Whether it has an `ExternalSNI`, by which no mesh gateway can route.
     pub is_external: bool,
+    /// This is `None` unless a resolver has set another than Consul's default.
+    pub connect_timeout: Option<Duration>,
 }
 
 impl DiscoveryTarget {

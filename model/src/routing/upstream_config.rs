@@ -32,6 +32,7 @@ struct UpstreamConfig {
     name: String,
     peer: String,
     protocol: String,
+    connect_timeout_ms: u64,
     limits: Option<Limits>,
     passive_health_check: Option<PassiveHealthCheck>,
     #[serde(deserialize_with = "or_default")]
@@ -43,6 +44,8 @@ struct UpstreamConfig {
 pub struct UpstreamSettings {
     /// This goes before the protocol that the upstream itself has.
     pub protocol: Option<Protocol>,
+    /// So does this, before its resolver's.
+    pub connect_timeout: Option<Duration>,
     pub limits: Limits,
     pub passive_health_check: PassiveHealthCheck,
     /// This goes before the mode that the upstream itself has.
@@ -78,7 +81,9 @@ impl UpstreamConfigs {
         let defaults = &self.defaults;
         let own = self.overrides.iter().find(|config| config.name == upstream && config.peer == peer);
         let own = own.unwrap_or(defaults);
+        let connect_timeout_ms = [own.connect_timeout_ms, defaults.connect_timeout_ms].into_iter().find(|set| *set > 0);
         UpstreamSettings {
+            connect_timeout: connect_timeout_ms.map(Duration::from_millis),
             protocol: Protocol::parse(&own.protocol).or(Protocol::parse(&defaults.protocol)),
             limits: own.limits.or(defaults.limits).unwrap_or_default(),
             passive_health_check: own.passive_health_check.or(defaults.passive_health_check).unwrap_or_default(),

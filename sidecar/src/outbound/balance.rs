@@ -6,6 +6,7 @@ use std::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
+    time::Duration,
 };
 
 use moorline_identity::TrustBundle;
@@ -38,6 +39,8 @@ pub struct Candidate<'a> {
     pub port: DialPort,
     pub weight: u32,
     pub distance: Distance,
+    /// Where this is set, it holds for the connection and its handshake together.
+    pub connect_timeout: Option<Duration>,
 }
 
 #[derive(Clone, Copy)]
@@ -59,6 +62,7 @@ impl<'a> Candidate<'a> {
             port,
             weight: 1,
             distance: Distance::default(),
+            connect_timeout: None,
         }
     }
 
@@ -82,15 +86,16 @@ pub struct Call {
     pub ports: PortChoice,
     /// The endpoints that kube-proxy has for this pod. They are read only if they depend on its node.
     pub for_this_node: Option<Arc<Endpoints>>,
-    /// The caller's own choice, if it has made one.
+    /// These two are the caller's own choices, if it has made them.
     pub mesh_gateway: Option<GatewayMode>,
+    pub connect_timeout: Option<Duration>,
     /// This is `None` for a caller that does not prefer its own zone.
     pub own_locality: Option<Arc<Locality>>,
 }
 
 impl Call {
     pub fn to(ports: PortChoice) -> Self {
-        Self { ports, for_this_node: None, mesh_gateway: None, own_locality: None }
+        Self { ports, for_this_node: None, mesh_gateway: None, connect_timeout: None, own_locality: None }
     }
 
     pub fn service_port(&self) -> Option<&ServicePort> {
@@ -168,6 +173,7 @@ pub fn best_instances<'a>(pools: &'a [Pool<'_>], call: &Call) -> BestInstances<'
                 port,
                 weight: endpoint.weight,
                 distance: call.distance_to(endpoint),
+                connect_timeout: call.connect_timeout.or(target.connect_timeout),
             };
             match status {
                 Status::Passing | Status::Warning => healthy.push(candidate),

@@ -7,7 +7,10 @@ use moorline_identity::TlsIdentity;
 use moorline_model::{consul::spiffe::SpiffeId, registration::port_map::DialPort};
 use moorline_stream::answer::Host;
 use rustls::pki_types::ServerName;
-use tokio::{net::TcpStream, time::timeout};
+use tokio::{
+    net::TcpStream,
+    time::{Instant, timeout},
+};
 
 use super::balance::{Candidate, PeerServer};
 use crate::{
@@ -34,7 +37,10 @@ pub async fn outside_the_mesh(address: SocketAddr) -> anyhow::Result<Socket> {
 
 pub async fn to_instance(candidate: &Candidate<'_>, identity: &identity::Current) -> anyhow::Result<Socket> {
     let port = candidate.port.number();
-    let stream = open(candidate.host, port).await.with_context(|| format!("{} port {port}", candidate.host))?;
+    let began = Instant::now();
+    let patience = candidate.connect_timeout.unwrap_or(CONNECT_TIMEOUT);
+    let stream =
+        open(candidate.host, port, patience).await.with_context(|| format!("{} port {port}", candidate.host))?;
     set_socket_options(&stream)?;
     let address = stream.peer_addr()?;
 
@@ -49,7 +55,9 @@ pub async fn to_instance(candidate: &Candidate<'_>, identity: &identity::Current
     }
 
     let identity = identity.borrow().clone();
-    match shake_hands(stream, address, candidate, &identity).await {
+    let patience = candidate.connect_timeout.map_or(HANDSHAKE_TIMEOUT, |whole| whole.saturating_sub(began.elapsed()));
+    let handshake = async { timeout(patience, shake_hands(stream, address, candidate, &identity)).await? };
+    match handshake.await {
         Ok(stream) => Ok(stream.into()),
         Err(error) => {
             METRICS.failed(Peer::Upstream(candidate.service), Failure::Handshake);
@@ -58,10 +66,10 @@ pub async fn to_instance(candidate: &Candidate<'_>, identity: &identity::Current
     }
 }
 
-async fn open(host: &Host, port: u16) -> io::Result<TcpStream> {
+async fn open(host: &Host, port: u16, patience: Duration) -> io::Result<TcpStream> {
     match host {
-        Host::Address(address) => timeout(CONNECT_TIMEOUT, TcpStream::connect((*address, port))).await?,
-        Host::Name(name) => timeout(CONNECT_TIMEOUT, TcpStream::connect((name.as_str(), port))).await?,
+        Host::Address(address) => timeout(patience, TcpStream::connect((*address, port))).await?,
+        Host::Name(name) => timeout(patience, TcpStream::connect((name.as_str(), port))).await?,
     }
 }
 
@@ -85,10 +93,9 @@ async fn shake_hands(
     let sni = if candidate.sni.is_empty() { expected.server_name() } else { candidate.sni.into() };
     let name = ServerName::try_from(sni).unwrap_or_else(|_| address.ip().into());
     if let Some(PeerServer { trust_bundle, spiffe_ids }) = candidate.peer_server {
-        let handshake = handshake::connect_to_peer(identity, stream, name, trust_bundle, spiffe_ids);
-        return timeout(HANDSHAKE_TIMEOUT, handshake).await?;
+        return handshake::connect_to_peer(identity, stream, name, trust_bundle, spiffe_ids).await;
     }
-    timeout(HANDSHAKE_TIMEOUT, handshake::connect(identity, stream, name, &expected)).await?
+    handshake::connect(identity, stream, name, &expected).await
 }
 
 #[cfg(test)]
