@@ -188,6 +188,15 @@ impl Outbound {
         }
     }
 
+    /// Gives `None` where there is no limit.
+    fn admit_connection(&self, service: &ServiceDestination) -> anyhow::Result<Option<limits::Admitted>> {
+        let limits = self.guards.upstream(service.name(), service.peer()).limits;
+        if limits.max_connections == 0 {
+            return Ok(None);
+        }
+        self.loads.of(service.name(), service.peer(), limits).admit_connection().map(Some)
+    }
+
     fn may_call_outside(&self) -> bool {
         self.guards.allow_calls_outside(self.calls_only_the_mesh)
     }

@@ -1,10 +1,11 @@
-//! The `Limits` on the requests to one target, and the budget for their retries.
+//! The `Limits` on the requests and connections to one target, and the budget for their retries.
 
 use std::{
     collections::HashMap,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
+use anyhow::Context;
 use moorline_model::routing::upstream_config::Limits;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -29,7 +30,7 @@ pub struct TargetLoad {
     connections: Arc<Semaphore>,
 }
 
-/// A request's place under its target's limits, given back on drop.
+/// A request's or a connection's place under its target's limits, given back on drop.
 pub struct Admitted {
     _active: Arc<()>,
     _connection: Option<OwnedSemaphorePermit>,
@@ -91,6 +92,15 @@ impl TargetLoad {
         }
         let active = hold(&self.active, self.limits.max_concurrent_requests, "MaxConcurrentRequests")?;
         Ok(Admitted { _active: active, _connection: connection })
+    }
+
+    /// A connection that is carried as TCP does not wait for its place.
+    pub fn admit_connection(&self) -> anyhow::Result<Admitted> {
+        let limit = self.limits.max_connections;
+        let connection = self.connections.clone().try_acquire_owned();
+        let connection =
+            connection.ok().with_context(|| format!("the upstream's MaxConnections of {limit} is reached"))?;
+        Ok(Admitted { _active: self.active.clone(), _connection: Some(connection) })
     }
 
     /// Gives a place in the budget, which a request holds until its last retry has been answered.

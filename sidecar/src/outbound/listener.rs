@@ -15,6 +15,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     Outbound, connect,
     destination::{self, Destination, ServiceDestination},
+    limits::Admitted,
     outside::{Found, OutsideCall},
     requests::Requests,
 };
@@ -67,7 +68,8 @@ async fn call_upstream(app: TcpStream, upstream: Arc<Upstream>, outbound: Arc<Ou
 
 /// How one of the app's connections goes on.
 enum Way {
-    Bytes(Socket),
+    /// The second is its place under its upstream's limit, if that has one.
+    Bytes(Socket, Option<Admitted>),
     Requests(Arc<dyn Handler>, detect::Version),
     /// The app has reset it.
     Nowhere,
@@ -75,14 +77,15 @@ enum Way {
 
 async fn open_service(app: &mut Socket, service: ServiceDestination, outbound: &Arc<Outbound>) -> anyhow::Result<Way> {
     let protocol = outbound.protocol_of(&service).await?;
-    let dial = outbound.dial_service(&service);
-    let detected =
-        if protocol == Protocol::Tcp { Detected::Tcp(dial.await) } else { detect::http_or_tcp(app, dial).await };
-    Ok(match detected {
+    if protocol == Protocol::Tcp {
+        let admitted = outbound.admit_connection(&service)?;
+        return Ok(Way::Bytes(outbound.dial_service(&service).await?, admitted));
+    }
+    Ok(match detect::http_or_tcp(app, outbound.dial_service(&service)).await {
         Detected::Http(version) => {
             Way::Requests(Arc::new(Requests { outbound: outbound.clone(), service, protocol }), version)
         }
-        Detected::Tcp(connection) => Way::Bytes(connection?),
+        Detected::Tcp(connection) => Way::Bytes(connection?, None),
         Detected::Gone => Way::Nowhere,
     })
 }
@@ -159,7 +162,7 @@ impl Transparent {
     /// `name` changes if the call turns out to be for a service behind a terminating gateway.
     async fn open(&self, app: &mut Socket, destination: Destination, name: &mut String) -> anyhow::Result<Way> {
         match destination {
-            Destination::Pod(pod) => Ok(Way::Bytes(self.outbound.dial_pod(&pod).await?)),
+            Destination::Pod(pod) => Ok(Way::Bytes(self.outbound.dial_pod(&pod).await?, None)),
             Destination::Service(service) => open_service(app, service, &self.outbound).await,
             Destination::OutsideMesh(address) => self.open_outside(app, address, name).await,
         }
@@ -169,7 +172,7 @@ impl Transparent {
         // Every pod needs its name server, and a wait for dependencies reads from Consul.
         let may_call_outside = self.outbound.may_call_outside();
         if self.is_name_server(address) || (!may_call_outside && self.is_consul(address).await) {
-            return Ok(Way::Bytes(connect::outside_the_mesh(address).await?));
+            return Ok(Way::Bytes(connect::outside_the_mesh(address).await?, None));
         }
 
         let call = OutsideCall::new(&self.outbound, &self.destination_index, address);
@@ -179,7 +182,7 @@ impl Transparent {
                 open_service(app, service, &self.outbound).await
             }
             Found::Requests(version) => Ok(Way::Requests(Arc::new(call), version)),
-            Found::Direct(connection) => Ok(Way::Bytes(connection)),
+            Found::Direct(connection) => Ok(Way::Bytes(connection, None)),
             Found::Gone => Ok(Way::Nowhere),
         }
     }
@@ -231,7 +234,7 @@ async fn accept_calls<F>(
 async fn carry(mut app: Socket, upstream: &str, way: anyhow::Result<Way>, draining: &CancellationToken) {
     let peer = Peer::Upstream(upstream);
     match way {
-        Ok(Way::Bytes(mut connection)) => relay::both_ways(&mut app, &mut connection, peer).await,
+        Ok(Way::Bytes(mut connection, _admitted)) => relay::both_ways(&mut app, &mut connection, peer).await,
         // This is on the heap, so that a connection that carries bytes need not have room for it.
         Ok(Way::Requests(requests, version)) => Box::pin(server::serve(app, version, requests, peer, draining)).await,
         Ok(Way::Nowhere) => {}
