@@ -31,6 +31,7 @@ use moorline_model::{
     routing::{
         discovery_target::DiscoveryTarget,
         protocol::{Protocol, ProtocolMode},
+        upstream_config,
     },
 };
 use moorline_stream::{answer::Host, key::EndpointsKey};
@@ -151,8 +152,13 @@ impl Outbound {
     }
 
     pub async fn keep_tidy(self: Arc<Self>) {
+        let mut compared_at = Instant::now();
         loop {
             tokio::time::sleep(TIDY_PERIOD).await;
+            if compared_at.elapsed() >= upstream_config::INTERVAL {
+                self.instances.compare_success_rates();
+                compared_at = Instant::now();
+            }
             self.instances.tidy(if HTTP_GUARD.has_room() { IDLE_CONNECTION } else { Duration::ZERO });
             self.loads.forget_unused();
         }

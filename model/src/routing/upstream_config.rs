@@ -15,7 +15,10 @@ const MAX_FAILURES: u32 = 5;
 const BASE_EJECTION_TIME: Duration = Duration::from_secs(30);
 const MAX_EJECTION_TIME: Duration = Duration::from_secs(300);
 const MAX_EJECTION_PERCENT: u32 = 10;
-const INTERVAL: Duration = Duration::from_secs(10);
+pub const INTERVAL: Duration = Duration::from_secs(10);
+const MIN_INSTANCES_TO_COMPARE: usize = 5;
+const MIN_REQUESTS_TO_COMPARE: u32 = 100;
+const STANDARD_DEVIATIONS: f64 = 1.9;
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
 #[serde(default, rename_all = "PascalCase")]
@@ -100,8 +103,13 @@ impl PassiveHealthCheck {
 
     /// Whether one more of a target's instances is ejected. `roll` is a random number from 0 to 99.
     pub fn ejects(&self, already_ejected: usize, instances: usize, roll: u32) -> bool {
+        self.has_room(already_ejected, instances) && roll < self.enforcing_consecutive5xx.unwrap_or(100)
+    }
+
+    /// Whether `MaxEjectionPercent` allows one more.
+    pub fn has_room(&self, already_ejected: usize, instances: usize) -> bool {
         let max_percent = self.max_ejection_percent.unwrap_or(MAX_EJECTION_PERCENT) as usize;
-        already_ejected * 100 < max_percent * instances && roll < self.enforcing_consecutive5xx.unwrap_or(100)
+        already_ejected * 100 < max_percent * instances
     }
 
     /// `ejections` counts this one too.
@@ -114,4 +122,30 @@ impl PassiveHealthCheck {
     pub fn ejections_forgiven(&self, back_for: Duration) -> u32 {
         back_for.div_duration_f64(self.interval.unwrap_or(INTERVAL)) as u32
     }
+}
+
+/// How an instance's requests have gone in one interval.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tally {
+    pub successes: u32,
+    pub failures: u32,
+}
+
+impl Tally {
+    /// Gives `None` for too few requests to judge by.
+    pub fn success_rate(self) -> Option<f64> {
+        let requests = self.successes.saturating_add(self.failures);
+        (requests >= MIN_REQUESTS_TO_COMPARE).then(|| f64::from(self.successes) / f64::from(requests))
+    }
+}
+
+/// An instance whose success rate is below this is ejected. It is `None` for too few instances to compare.
+pub fn lowest_usual_success_rate(rates: &[f64]) -> Option<f64> {
+    if rates.len() < MIN_INSTANCES_TO_COMPARE {
+        return None;
+    }
+    let count = rates.len() as f64;
+    let mean = rates.iter().sum::<f64>() / count;
+    let variance = rates.iter().map(|rate| (rate - mean).powi(2)).sum::<f64>() / count;
+    Some(mean - STANDARD_DEVIATIONS * variance.sqrt())
 }

@@ -10,7 +10,7 @@ use moorline_model::{
     registration::port_map::DialPort,
     routing::{
         load_balancer::{self, BalancingPolicy, LoadBalancer},
-        upstream_config::PassiveHealthCheck,
+        upstream_config::{self, PassiveHealthCheck, Tally},
     },
 };
 use moorline_stream::answer::Host;
@@ -43,6 +43,10 @@ pub struct Instance {
 #[derive(Default)]
 struct Health {
     failures_in_a_row: u32,
+    /// This counts from the last comparison of success rates.
+    tally: Tally,
+    /// The target and the check of the last request that has failed.
+    last_failure: Option<(String, PassiveHealthCheck)>,
     ejections: u32,
     /// When the last ejection ends, and from which target it is.
     ejected: Option<(Instant, String)>,
@@ -95,7 +99,18 @@ impl Instance {
     }
 
     pub fn note_success(&self) {
-        self.health().failures_in_a_row = 0;
+        let mut health = self.health();
+        health.failures_in_a_row = 0;
+        health.tally.successes += 1;
+    }
+
+    fn eject(&self, target: &str, check: &PassiveHealthCheck) {
+        let mut health = self.health();
+        let forgiven = health.ejected.as_ref().map_or(0, |(until, _)| check.ejections_forgiven(until.elapsed()));
+        health.ejections = health.ejections.saturating_sub(forgiven) + 1;
+        let time = check.ejection_time(health.ejections);
+        health.ejected = Some((Instant::now() + time, target.into()));
+        tracing::warn!(upstream = target, instance = %self.host, "ejected an instance that keeps failing, for {time:?}");
     }
 }
 
@@ -173,6 +188,8 @@ impl Instances {
         }
         let mut health = instance.health();
         health.failures_in_a_row += 1;
+        health.tally.failures += 1;
+        health.last_failure = Some((target.into(), *check));
         if health.failures_in_a_row < check.max_failures() {
             return;
         }
@@ -181,15 +198,21 @@ impl Instances {
 
         let is_of_target = |other: &&Arc<Instance>| other.service == instance.service && other.is_ejected_from(target);
         let already_ejected = self.known().values().flatten().filter(is_of_target).count();
-        if !check.ejects(already_ejected, among, fastrand::u32(..100)) {
-            return;
+        if check.ejects(already_ejected, among, fastrand::u32(..100)) {
+            instance.eject(target, check);
         }
-        let mut health = instance.health();
-        let forgiven = health.ejected.as_ref().map_or(0, |(until, _)| check.ejections_forgiven(until.elapsed()));
-        health.ejections = health.ejections.saturating_sub(forgiven) + 1;
-        let time = check.ejection_time(health.ejections);
-        health.ejected = Some((Instant::now() + time, target.into()));
-        tracing::warn!(upstream = target, instance = %instance.host, "ejected an instance that keeps failing, for {time:?}");
+    }
+
+    /// Ejects the instances that have failed far more often than their target's others since the last call of this.
+    pub fn compare_success_rates(&self) {
+        let known = self.known();
+        let mut by_target: HashMap<(&str, &str, &str), Vec<&Instance>> = HashMap::new();
+        for instance in known.values().flatten() {
+            by_target.entry((&instance.service, &instance.datacenter, &instance.sni)).or_default().push(instance);
+        }
+        for instances in by_target.values() {
+            eject_outliers(instances);
+        }
     }
 
     /// Closes the connections that have been idle for `patience`, and forgets the instances of which nothing is left.
@@ -198,6 +221,34 @@ impl Instances {
             at_address.retain(|instance| instance.tidy(patience));
             !at_address.is_empty()
         });
+    }
+}
+
+/// `instances` are those of one target.
+fn eject_outliers(instances: &[&Instance]) {
+    let mut judged = Vec::new();
+    let mut rates = Vec::new();
+    for instance in instances {
+        let rate = std::mem::take(&mut instance.health().tally).success_rate();
+        if let Some(rate) = rate
+            && !instance.is_ejected()
+        {
+            judged.push(instance);
+            rates.push(rate);
+        }
+    }
+    let Some(lowest_usual) = upstream_config::lowest_usual_success_rate(&rates) else { return };
+
+    let mut already_ejected = instances.iter().filter(|instance| instance.is_ejected()).count();
+    for (instance, rate) in judged.into_iter().zip(rates) {
+        let last_failure = instance.health().last_failure.clone();
+        if let Some((target, check)) = last_failure
+            && rate < lowest_usual
+            && check.has_room(already_ejected, instances.len())
+        {
+            instance.eject(&target, &check);
+            already_ejected += 1;
+        }
     }
 }
 
@@ -216,4 +267,35 @@ fn put_least_busy_first(candidates: &mut [Candidate<'_>], choices: usize, reques
     }
     let load = |candidate: &Candidate<'_>| requests(candidate) as f64 / f64::from(candidate.weight);
     candidates[..choices].sort_by(|left, right| load(left).total_cmp(&load(right)));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Which of that many instances are ejected after so many requests each, if every other one of the first's has failed.
+    fn ejected_after(count: usize, requests: usize) -> Vec<usize> {
+        let hosts: Vec<Host> = (0..count).map(|number| Host::parse(&format!("10.0.0.{number}"))).collect();
+        let known = Instances::default();
+        let instance_at = |host| known.get(&Candidate::at("api", host, DialPort::Mesh(20000)));
+        let instances: Vec<Arc<Instance>> = hosts.iter().map(instance_at).collect();
+        for request in 0..requests {
+            for (number, instance) in instances.iter().enumerate() {
+                if number == 0 && request % 2 == 0 {
+                    known.note_failure(instance, "api", count, &PassiveHealthCheck::default());
+                } else {
+                    instance.note_success();
+                }
+            }
+        }
+        known.compare_success_rates();
+        (0..count).filter(|number| instances[*number].is_ejected()).collect()
+    }
+
+    #[test]
+    fn an_instance_that_fails_far_more_often_than_enough_others_is_ejected() {
+        assert_eq!(ejected_after(5, 100), [0]);
+        assert!(ejected_after(4, 100).is_empty());
+        assert!(ejected_after(5, 99).is_empty());
+    }
 }
