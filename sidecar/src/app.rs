@@ -174,6 +174,7 @@ impl App {
             guards,
             mode: config.protocol,
             registration: proxy,
+            bind_address: config.bind_address,
             redirect: config.redirect.clone(),
             connections: connections.clone(),
         };

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use moorline_identity::Current;
+use moorline_model::consul::expose::ExposedPath;
 use moorline_model::routing::{
     access_log::AccessLog,
     defaults::{Defaults, Extension},
@@ -67,6 +68,19 @@ impl Guards {
     /// The protocol of a service whose `service-defaults` name none.
     pub fn default_protocol(&self) -> Protocol {
         self.of_all_proxies().protocol().unwrap_or_default()
+    }
+
+    /// The paths that are served without mTLS.
+    pub fn exposed_paths(&self) -> Vec<ExposedPath> {
+        Defaults::exposed_paths(&self.of_service(), &self.of_all_proxies()).to_vec()
+    }
+
+    /// Returns when the service's own entry, or that of all proxies, has changed.
+    pub async fn defaults_changed(&mut self) {
+        tokio::select! {
+            () = self.service_defaults.changed() => {}
+            () = self.proxy_defaults.changed() => {}
+        }
     }
 
     pub fn access_log(&self) -> Option<Arc<AccessLog>> {

@@ -1,5 +1,6 @@
 //! The public listener. It takes a caller's mTLS, checks the intentions, and delivers plaintext to the app.
 
+mod exposed;
 pub mod jwt;
 mod mesh_gateway;
 mod requests;
@@ -56,6 +57,8 @@ pub struct Inbound {
     pub guards: Guards,
     pub mode: ProtocolMode,
     pub registration: Instance,
+    /// The address of the listeners. `None` is every address.
+    pub bind_address: Option<IpAddr>,
     pub redirect: Option<Redirect>,
     pub connections: Arc<Connections>,
 }
@@ -82,16 +85,24 @@ struct Origin {
 impl Inbound {
     pub async fn serve(self, listener: TcpListener) {
         let this = Arc::new(self);
-        loop {
-            let (stream, from) = connections::accept(&listener).await;
-            this.connections.spawn(this.clone().connection(stream, from));
-        }
+        let accept = async {
+            loop {
+                let (stream, from) = connections::accept(&listener).await;
+                this.connections.spawn(this.clone().connection(stream, from));
+            }
+        };
+        tokio::join!(accept, exposed::keep_listening(this.clone()));
     }
 
     async fn connection(self: Arc<Self>, stream: TcpStream, from: IpAddr) {
         let port = self.redirected_port(&stream);
         let Ok(local_address) = stream.local_addr() else { return };
         let origin = Origin { from, pod_address: local_address.ip().to_canonical(), port, is_meshed: true };
+        if let Some(port) = port
+            && !exposed::paths_on(&self, port).is_empty()
+        {
+            return Box::pin(exposed::serve(self, stream, from, port)).await;
+        }
         // A handshake needs more memory than carrying bytes does. On the heap, that is freed once it is over.
         match Box::pin(self.authenticate(stream, from, port)).await {
             Some(Caller::InMesh { stream, source }) => self.serve_sidecar(stream, &source, origin).await,

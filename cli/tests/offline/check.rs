@@ -297,6 +297,7 @@ fn layer_seven_resources_are_not_passed_over() {
     for (obeyed, at_tcp) in [
         (router("{match: {http: {pathRegex: '/a.*'}}}"), "follows only its default route"),
         (intentions("permissions: [{action: allow}]"), "denies the callers"),
+        (resource("ServiceDefaults", "{expose: {paths: [{path: /health}]}}"), "opens no listener"),
     ] {
         assert_eq!(report(base.clone() + &obeyed)["workloads"][0]["findings"], json!([]));
         assert_finds(&[&at_layer_four, &obeyed], "needs-dataplane", at_tcp);
@@ -314,7 +315,6 @@ fn layer_seven_resources_are_not_passed_over() {
         (resource("ProxyDefaults", "{envoyExtensions: [{name: builtin/wasm, required: true}]}"), "refuses the calls"),
         (resource("ProxyDefaults", "{config: {envoy_statsd_url: 'udp://a:1'}}"), "envoy_statsd_url"),
         (resource("ProxyDefaults", "{accessLogs: {enabled: true, textFormat: '%ROUTE_NAME%'}}"), "has no value for"),
-        (resource("ServiceDefaults", "{expose: {paths: [{path: /health}]}}"), "opens no listener"),
     ] {
         assert_finds(&[&base, &not_obeyed], "needs-dataplane", words);
     }

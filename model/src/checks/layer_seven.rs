@@ -195,7 +195,7 @@ fn of_defaults(body: &Value) -> Vec<Shortfall> {
         }
     }
     if find(body, &["expose"]).is_some_and(|expose| find(expose, &["paths"]).is_some()) {
-        shortfalls.push(Shortfall::always(Concerns::Service, "opens no listener for the paths that it exposes"));
+        shortfalls.push(Shortfall::at_layer_four(Concerns::Service, "opens no listener for the paths that it exposes"));
     }
     shortfalls
 }

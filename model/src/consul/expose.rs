@@ -1,4 +1,4 @@
-//! The paths that Envoy serves without mTLS, in the shape of Consul's API.
+//! The paths that a proxy serves without mTLS, in the shape of Consul's API.
 
 use serde::{Deserialize, Serialize};
 
@@ -11,7 +11,7 @@ use crate::{
     text::json::or_default,
 };
 
-/// The paths that Envoy passes on without mTLS, in the shape of Consul's `Proxy.Expose`.
+/// The `Expose` of a proxy's registration, or of a config entry.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub struct Expose {
@@ -22,9 +22,12 @@ pub struct Expose {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub struct ExposedPath {
-    listener_port: u16,
-    local_path_port: u16,
-    path: String,
+    pub listener_port: u16,
+    pub local_path_port: u16,
+    pub path: String,
+    /// What the app speaks there: `http`, unless this says `http2`.
+    #[serde(skip_serializing)]
+    pub protocol: String,
 }
 
 impl Expose {
@@ -34,7 +37,12 @@ impl Expose {
             if let Action::Http(HttpGet { path, .. }) = &probe.action {
                 // Envoy matches the path without its query.
                 let path = path.split('?').next().unwrap_or_default().into();
-                paths.push(ExposedPath { listener_port: probe.listener, local_path_port: probe.port, path });
+                paths.push(ExposedPath {
+                    listener_port: probe.listener,
+                    local_path_port: probe.port,
+                    path,
+                    ..ExposedPath::default()
+                });
             }
         }
         Self { paths }

@@ -11,7 +11,13 @@ use super::{
     route::Timeouts,
     upstream_config::{UpstreamConfigs, UpstreamSettings},
 };
-use crate::{consul::upstream::MeshGateway, text::json::or_default};
+use crate::{
+    consul::{
+        expose::{Expose, ExposedPath},
+        upstream::MeshGateway,
+    },
+    text::json::or_default,
+};
 
 /// This extension decides who may call, whether or not it is marked as required.
 const EXTERNAL_AUTHORIZATION: &str = "builtin/ext-authz";
@@ -26,6 +32,8 @@ pub struct Defaults {
     envoy_extensions: Vec<Extension>,
     #[serde(deserialize_with = "or_default")]
     mesh_gateway: MeshGateway,
+    #[serde(deserialize_with = "or_default")]
+    expose: Expose,
     /// Only a service's entry has these four.
     pub max_inbound_connections: usize,
     protocol: String,
@@ -72,6 +80,11 @@ impl Defaults {
     pub fn are_permissive(of_service: &Self, of_all_proxies: &Self) -> bool {
         let deciding = if of_service.mutual_tls_mode.is_empty() { of_all_proxies } else { of_service };
         deciding.mutual_tls_mode == "permissive"
+    }
+
+    /// The service's own paths take the place of all the others.
+    pub fn exposed_paths<'a>(of_service: &'a Self, of_all_proxies: &'a Self) -> &'a [ExposedPath] {
+        if of_service.expose.paths.is_empty() { &of_all_proxies.expose.paths } else { &of_service.expose.paths }
     }
 
     /// The protocol that this entry sets, if it sets one.

@@ -25,6 +25,7 @@ pub enum Reason {
     Denied,
     Idle,
     Limit,
+    NotFound,
     Redirect(Uri),
     Reset,
     Timeout,
@@ -39,6 +40,7 @@ impl Reason {
             Self::Denied => "denied",
             Self::Idle => "idle",
             Self::Limit => "limit",
+            Self::NotFound => "not-found",
             Self::Redirect(_) => "redirect",
             Self::Reset => "reset",
             Self::Timeout => "timeout",
@@ -52,6 +54,7 @@ impl Reason {
             Self::BadRequest => StatusCode::BAD_REQUEST,
             Self::Denied => StatusCode::FORBIDDEN,
             Self::Idle => StatusCode::REQUEST_TIMEOUT,
+            Self::NotFound => StatusCode::NOT_FOUND,
             Self::Redirect(_) => StatusCode::TEMPORARY_REDIRECT,
             Self::Timeout => StatusCode::GATEWAY_TIMEOUT,
             Self::Limit | Self::Reset | Self::Unreachable => StatusCode::SERVICE_UNAVAILABLE,
@@ -66,7 +69,7 @@ impl Reason {
         const UNAVAILABLE: u16 = 14;
         match self {
             Self::Denied => PERMISSION_DENIED,
-            Self::Unsupported => UNIMPLEMENTED,
+            Self::NotFound | Self::Unsupported => UNIMPLEMENTED,
             Self::BadRequest | Self::Redirect(_) => INTERNAL,
             Self::Idle | Self::Limit | Self::Reset | Self::Timeout | Self::Unreachable => UNAVAILABLE,
         }
