@@ -32,6 +32,7 @@ use crate::{
     guards::Guards,
     identity,
     layer_seven::{
+        access_log,
         detect::{self, Detected, Version},
         pool::Pool,
         server,
@@ -268,6 +269,9 @@ impl Inbound {
                 Err(error) => return cannot_deliver(caller, source, &error),
             },
         };
+        if let Some(log) = self.guards.access_log() {
+            return Box::pin(access_log::carry_and_log(app, caller, Peer::Caller(source), &log)).await;
+        }
         relay::both_ways(app, caller, Peer::Caller(source)).await;
     }
 

@@ -3,7 +3,7 @@
 //! [`detect`] finds out whether a connection speaks HTTP, and [`server`] then reads its requests. The caller of `server`
 //! decides about each request, and sends it on through a [`pool`] of connections.
 
-mod access_log;
+pub mod access_log;
 mod caller;
 pub mod client;
 pub mod detect;

@@ -188,7 +188,7 @@ fn of_defaults(body: &Value) -> Vec<Shortfall> {
     if let Some(log) =
         find(body, &["accessLogs"]).and_then(|written| AccessLog::of(Deserialize::deserialize(written).ok()?))
     {
-        shortfalls.push(Shortfall::at_layer_four(Concerns::Service, "writes no access log"));
+        shortfalls.push(Shortfall::at_layer_four(Concerns::Service, "logs no request"));
         if let Some(operator) = log.unknown_operators.first() {
             let effect = format!("has no value for {} in its access log", quoted(operator));
             shortfalls.push(Shortfall::always(Concerns::Service, effect));

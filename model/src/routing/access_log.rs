@@ -1,4 +1,4 @@
-//! The `AccessLogs` of the `proxy-defaults`: where each request is logged, and in which of Envoy's formats.
+//! The `AccessLogs` of the `proxy-defaults`: where each request or connection is logged, and in which of Envoy's formats.
 
 use std::{
     net::IpAddr,
@@ -94,17 +94,17 @@ enum Operator {
     Unknown,
 }
 
-/// What is known of a request at its end.
+/// What is known of a request, or of a connection that is carried as TCP, at its end.
 #[derive(Clone, Copy)]
 pub struct Entry<'a> {
     pub start: SystemTime,
     pub duration: Duration,
-    pub request: &'a Parts,
+    pub request: Option<&'a Parts>,
     pub response: Option<(StatusCode, &'a HeaderMap)>,
     pub grpc_status: Option<u8>,
     /// The reason for which the sidecar has answered itself, if it has.
     pub refusal: Option<&'a str>,
-    /// These count the bodies alone.
+    /// Of a request, these count the bodies alone.
     pub bytes_received: u64,
     pub bytes_sent: u64,
     pub upstream_host: &'a str,
@@ -246,8 +246,10 @@ impl Operator {
         match self {
             Self::StartTime => jiff::Timestamp::try_from(entry.start).ok().map(|time| format!("{time:.3}")).into(),
             Self::Duration => (entry.duration.as_millis() as u64).into(),
-            Self::Protocol if entry.request.version == Version::HTTP_2 => "HTTP/2".into(),
-            Self::Protocol => format!("{:?}", entry.request.version).into(),
+            Self::Protocol => match entry.request.map(|request| request.version) {
+                Some(Version::HTTP_2) => "HTTP/2".into(),
+                version => version.map(|version| format!("{version:?}")).into(),
+            },
             Self::ResponseCode => entry.response.map_or(0, |(status, _)| status.as_u16()).into(),
             Self::ResponseCodeDetails => entry.refusal.or(entry.response.map(|_| "via_upstream")).into(),
             Self::GrpcStatus => entry.grpc_status.into(),
@@ -256,7 +258,7 @@ impl Operator {
             Self::UpstreamHost => unless_empty(entry.upstream_host),
             Self::UpstreamCluster => unless_empty(entry.upstream_cluster),
             Self::DownstreamAddress => entry.downstream_address.to_string().into(),
-            Self::Request(fields) => fields.iter().find_map(|field| Some(lossy(&field.value(entry.request)?))).into(),
+            Self::Request(fields) => fields.iter().find_map(|field| Some(lossy(&field.value(entry.request?)?))).into(),
             Self::Response(names) => {
                 names.iter().find_map(|name| Some(lossy(entry.response?.1.get(name)?.as_bytes()))).into()
             }

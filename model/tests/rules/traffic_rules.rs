@@ -170,7 +170,7 @@ fn an_access_log_has_the_format_that_consul_asks_for() {
     let entry = Entry {
         start: SystemTime::UNIX_EPOCH,
         duration: Duration::from_millis(12),
-        request: &get("/a?b", &[("user-agent", r#"say "hi""#)]),
+        request: Some(&get("/a?b", &[("user-agent", r#"say "hi""#)])),
         response: None,
         grpc_status: None,
         refusal: None,

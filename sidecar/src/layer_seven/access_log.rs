@@ -1,4 +1,4 @@
-//! Gathers what the access log says of one request, and writes its line.
+//! Gathers what the access log says of one request or connection, and writes its line.
 
 use std::{
     fs::File,
@@ -8,13 +8,22 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    time::{Duration, SystemTime},
+    time::{Duration, Instant, SystemTime},
 };
 
 use http::{HeaderMap, request::Parts};
 use moorline_model::routing::access_log::{AccessLog, Entry, Sink};
 
-use crate::metrics::RequestOutcome;
+use crate::{
+    metrics::{Peer, RequestOutcome},
+    net::{
+        relay::{self, Carried, Remote},
+        socket::Socket,
+    },
+};
+
+/// Consul gives the app this name in Envoy.
+const LOCAL_APP: &str = "local_app";
 
 static IS_FAILING: AtomicBool = AtomicBool::new(false);
 
@@ -45,35 +54,67 @@ impl Logged {
     }
 
     pub(super) fn write(&self, outcome: &RequestOutcome, is_inbound: bool, duration: Duration) {
-        let line = self.log.line(&Entry {
+        let entry = Entry {
             start: SystemTime::now() - duration,
             duration,
-            request: &self.request,
+            request: Some(&self.request),
             response: outcome.status.map(|status| (status, &self.response_headers)),
             grpc_status: outcome.grpc_status,
             refusal: self.refusal,
             bytes_received: self.bytes_received,
             bytes_sent: self.bytes_sent,
             upstream_host: &self.upstream_host,
-            // Consul gives the app this name in Envoy.
-            upstream_cluster: if is_inbound { "local_app" } else { &outcome.target },
+            upstream_cluster: if is_inbound { LOCAL_APP } else { &outcome.target },
             downstream_address: self.downstream_address,
-        });
-        let written = match &self.log.sink {
-            Sink::Stdout => io::stdout().write_all(line.as_bytes()),
-            Sink::Stderr => io::stderr().write_all(line.as_bytes()),
-            // The file is opened for each line, so that it can be rotated at any time.
-            Sink::File(path) => File::options()
-                .create(true)
-                .append(true)
-                .open(path)
-                .and_then(|mut file| file.write_all(line.as_bytes())),
         };
-        let was_failing = IS_FAILING.swap(written.is_err(), Relaxed);
-        if let Err(error) = written
-            && !was_failing
-        {
-            tracing::error!(%error, sink = ?self.log.sink, "cannot write the access log; a file needs a volume of the sidecar's");
+        write(&self.log, &entry);
+    }
+}
+
+/// Carries the bytes of a connection, and then writes its line. `app` and `remote` are as for [`relay::both_ways`].
+pub async fn carry_and_log(app: &mut Socket, remote: &mut Socket, peer: Peer<'_>, log: &AccessLog) {
+    let (start, began) = (SystemTime::now(), Instant::now());
+    let (caller, server) = if let Peer::Caller(_) = peer { (&*remote, &*app) } else { (&*app, &*remote) };
+    let (Ok(downstream), Ok(upstream)) = (caller.socket().peer_addr(), server.socket().peer_addr()) else {
+        relay::both_ways(app, remote, peer).await;
+        return;
+    };
+
+    let Carried { from_app, to_app } = relay::both_ways(app, remote, peer).await;
+    let (bytes_received, bytes_sent, upstream_cluster) = match peer {
+        Peer::Caller(_) => (to_app, from_app, LOCAL_APP),
+        Peer::Upstream(name) => (from_app, to_app, name),
+    };
+    let entry = Entry {
+        start,
+        duration: began.elapsed(),
+        request: None,
+        response: None,
+        grpc_status: None,
+        refusal: None,
+        bytes_received,
+        bytes_sent,
+        upstream_host: &upstream.to_string(),
+        upstream_cluster,
+        downstream_address: downstream.ip().to_canonical(),
+    };
+    write(log, &entry);
+}
+
+fn write(log: &AccessLog, entry: &Entry<'_>) {
+    let line = log.line(entry);
+    let written = match &log.sink {
+        Sink::Stdout => io::stdout().write_all(line.as_bytes()),
+        Sink::Stderr => io::stderr().write_all(line.as_bytes()),
+        // The file is opened for each line, so that it can be rotated at any time.
+        Sink::File(path) => {
+            File::options().create(true).append(true).open(path).and_then(|mut file| file.write_all(line.as_bytes()))
         }
+    };
+    let was_failing = IS_FAILING.swap(written.is_err(), Relaxed);
+    if let Err(error) = written
+        && !was_failing
+    {
+        tracing::error!(%error, sink = ?log.sink, "cannot write the access log; a file needs a volume of the sidecar's");
     }
 }

@@ -195,7 +195,7 @@ async fn tunnel(mut caller: Socket, reply: Reply, peer: Peer<'_>, meter: &Meter)
     tokio::select! {
         biased;
         refusal = reply.watchdog => refusal.report(peer),
-        () = relay::go_on(app, remote, peer, meter) => return,
+        _ = relay::go_on(app, remote, peer, meter) => return,
     }
     relay::reset(caller.socket());
     relay::reset(server.socket());

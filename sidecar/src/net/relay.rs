@@ -53,9 +53,15 @@ impl Remote for TcpStream {
     }
 }
 
+/// How many bytes a connection has carried.
+pub struct Carried {
+    pub from_app: u64,
+    pub to_app: u64,
+}
+
 /// Ends when both directions have. The end of one is passed on as a half-close.
-pub async fn both_ways(app: &mut impl Remote, remote: &mut impl Remote, peer: Peer<'_>) {
-    go_on(app, remote, peer, &METRICS.opened(peer)).await;
+pub async fn both_ways(app: &mut impl Remote, remote: &mut impl Remote, peer: Peer<'_>) -> Carried {
+    go_on(app, remote, peer, &METRICS.opened(peer)).await
 }
 
 /// Does the same for a connection that has been counted already.
@@ -64,7 +70,7 @@ pub fn go_on(
     remote: &mut impl Remote,
     peer: Peer<'_>,
     meter: &Meter,
-) -> impl Future<Output = ()> {
+) -> impl Future<Output = Carried> {
     both_ways_under(&GUARD, app, remote, peer, meter)
 }
 
@@ -74,7 +80,7 @@ async fn both_ways_under(
     remote: &mut impl Remote,
     peer: Peer<'_>,
     meter: &Meter,
-) {
+) -> Carried {
     let mut place = guard.place();
     let mut outward = Direction::counting(&meter.sent);
     let mut inward = Direction::counting(&meter.received);
@@ -103,6 +109,7 @@ async fn both_ways_under(
         reset(app.socket());
         reset(remote.socket());
     }
+    Carried { from_app: outward.total, to_app: inward.total }
 }
 
 fn is_reset<T>(outcome: &io::Result<T>) -> bool {
@@ -111,6 +118,7 @@ fn is_reset<T>(outcome: &io::Result<T>) -> bool {
 
 struct Direction {
     bytes: Counter,
+    total: u64,
     unwritten: Bytes,
     share: Share,
     /// Whether the writer may still hold the last batch. The next is not read until it has gone.
@@ -138,6 +146,7 @@ impl Direction {
     fn counting(bytes: &Counter) -> Self {
         Self {
             bytes: bytes.clone(),
+            total: 0,
             unwritten: Bytes::new(),
             share: Share::default(),
             has_written: false,
@@ -222,6 +231,7 @@ impl Direction {
 
                 let read = buffer.filled();
                 self.bytes.inc_by(read.len() as u64);
+                self.total += read.len() as u64;
                 let written = match to.as_mut().poll_write(context, read)? {
                     Poll::Ready(written) => written,
                     Poll::Pending => 0,

@@ -23,6 +23,7 @@ use crate::{
     discovery::{address_index::AddressIndex, destinations::DestinationIndex},
     dns::{self, Resolver},
     layer_seven::{
+        access_log,
         detect::{self, Detected},
         server::{self, Handler},
     },
@@ -63,7 +64,7 @@ async fn call_upstream(app: TcpStream, upstream: Arc<Upstream>, outbound: Arc<Ou
     let open = async { open_service(&mut app, destination::of_upstream(&upstream)?, &outbound).await };
     // Dialling needs more memory than carrying does. On the heap, that is freed once the connection is open.
     let way = Box::pin(open).await;
-    carry(app, name, way, &draining).await;
+    carry(app, name, way, &outbound, &draining).await;
 }
 
 /// How one of the app's connections goes on.
@@ -143,7 +144,7 @@ impl Transparent {
         let mut name = destination.name().to_owned();
         let mut app = Socket::from(app);
         let way = Box::pin(self.open(&mut app, destination, &mut name)).await;
-        carry(app, &name, way.with_context(|| dialled.to_string()), &draining).await;
+        carry(app, &name, way.with_context(|| dialled.to_string()), &self.outbound, &draining).await;
     }
 
     /// The name server, the API server and Consul need no look-up, so that a pod reaches them whatever is away.
@@ -231,10 +232,21 @@ async fn accept_calls<F>(
 }
 
 /// Carries the connection until it ends, or resets it if it leads nowhere.
-async fn carry(mut app: Socket, upstream: &str, way: anyhow::Result<Way>, draining: &CancellationToken) {
+async fn carry(
+    mut app: Socket,
+    upstream: &str,
+    way: anyhow::Result<Way>,
+    outbound: &Outbound,
+    draining: &CancellationToken,
+) {
     let peer = Peer::Upstream(upstream);
     match way {
-        Ok(Way::Bytes(mut connection, _admitted)) => relay::both_ways(&mut app, &mut connection, peer).await,
+        Ok(Way::Bytes(mut connection, _admitted)) => {
+            if let Some(log) = outbound.guards.access_log() {
+                return Box::pin(access_log::carry_and_log(&mut app, &mut connection, peer, &log)).await;
+            }
+            relay::both_ways(&mut app, &mut connection, peer).await;
+        }
         // This is on the heap, so that a connection that carries bytes need not have room for it.
         Ok(Way::Requests(requests, version)) => Box::pin(server::serve(app, version, requests, peer, draining)).await,
         Ok(Way::Nowhere) => {}
