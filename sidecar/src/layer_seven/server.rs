@@ -6,7 +6,7 @@ use std::{any::Any, convert::Infallible, net::IpAddr, sync::Arc};
 
 use bytes::Bytes;
 use futures::future::BoxFuture;
-use http::{Request, Response, request::Parts};
+use http::{HeaderValue, Request, Response, header::TE, request::Parts};
 use hyper::{
     body::Incoming,
     server::conn::{http1, http2},
@@ -22,6 +22,7 @@ use super::{
     access_log::Logged,
     caller::Caller,
     detect::Version,
+    grpc_bridge,
     in_flight::InFlight,
     message,
     pool::Lease,
@@ -166,12 +167,23 @@ async fn pass_on(
     message::accept_request(&mut head)?;
     let (method, version) = (head.method.clone(), head.version);
     let wants_tunnel = message::wants_tunnel(&head);
+    let needs_bridge = grpc_bridge::is_needed_by(&head);
+    if needs_bridge {
+        // gRPC servers refuse a request without this.
+        head.headers.insert(TE, HeaderValue::from_static("trailers"));
+    }
 
     let body = RequestBody::new(body, in_flight);
     let (response, mut reply) =
         handler.handle(Exchange { head: Arc::new(head), body, in_flight: in_flight.clone() }).await?;
     let (mut head, body) = response.into_parts();
+    let is_from_http_2 = head.version == http::Version::HTTP_2;
     message::accept_response(&mut head, version);
+    if needs_bridge && is_from_http_2 {
+        let body = ResponseBody::from_upstream(body, reply, in_flight.clone());
+        let whole = Box::pin(grpc_bridge::gather(&mut head, body)).await?;
+        return Ok(Response::from_parts(head, ResponseBody::text(whole, in_flight.clone())));
+    }
     if !message::opens_tunnel(&method, head.status) {
         return Ok(Response::from_parts(head, ResponseBody::from_upstream(body, reply, in_flight.clone())));
     }
