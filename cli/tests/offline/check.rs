@@ -308,6 +308,10 @@ fn layer_seven_resources_are_not_passed_over() {
         (router("{match: {http: {pathRegex: '/a('}}}"), "gives one of its routes no request"),
         (router("{destination: {requestHeaders: {set: {x-at: '%START_TIME%'}}}}"), "leaves out a header change"),
         (
+            resource("ServiceSplitter", "{splits: [{requestHeaders: {add: {x-at: '%START_TIME%'}}}]}"),
+            "leaves out a header change",
+        ),
+        (
             intentions("permissions: [{action: deny, http: {header: [{name: a, regex: '\\pL'}]}}]"),
             "denies the requests",
         ),

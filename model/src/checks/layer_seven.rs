@@ -34,8 +34,9 @@ impl EntryKind {
 }
 
 /// The kinds that can ask for more than the sidecar does.
-pub const KINDS: [EntryKind; 6] = [
+pub const KINDS: [EntryKind; 7] = [
     EntryKind::new("service-router", "ServiceRouter", "servicerouters"),
+    EntryKind::new("service-splitter", "ServiceSplitter", "servicesplitters"),
     EntryKind::new("service-resolver", "ServiceResolver", "serviceresolvers"),
     EntryKind::new("service-intentions", "ServiceIntentions", "serviceintentions"),
     EntryKind::new("service-defaults", "ServiceDefaults", "servicedefaults"),
@@ -147,13 +148,16 @@ fn of_router(body: &Value) -> Vec<Shortfall> {
     if let Some(cause) = unusable_regex(body) {
         shortfalls.push(Shortfall::always(concerns, format!("gives one of its routes no request, as {cause}")));
     }
-    if !find_all(body, &["requestHeaders", "responseHeaders"]).into_iter().all(HeaderRules::can_make) {
-        shortfalls.push(Shortfall::always(
-            concerns,
-            "leaves out a header change that has a %VARIABLE%, or frames the message",
-        ));
-    }
+    shortfalls.extend(of_header_changes(body));
     shortfalls
+}
+
+fn of_header_changes(body: &Value) -> Option<Shortfall> {
+    if find_all(body, &["requestHeaders", "responseHeaders"]).into_iter().all(HeaderRules::can_make) {
+        return None;
+    }
+    let effect = "leaves out a header change that has a %VARIABLE%, or frames the message";
+    Some(Shortfall::always(Concerns::ServiceAndCallers, effect))
 }
 
 fn of_intentions(body: &Value) -> Vec<Shortfall> {
@@ -224,6 +228,7 @@ impl Demand {
         }
         let shortfalls = match kind {
             "ServiceRouter" => of_router(body),
+            "ServiceSplitter" => of_header_changes(body).into_iter().collect(),
             "ServiceResolver" if find(body, &["samenessGroup"]).is_some() => {
                 vec![Shortfall::always(
                     Concerns::ServiceAndCallers,
