@@ -4,53 +4,11 @@ use std::{collections::BTreeMap, process::Command};
 
 use moorline_tests::*;
 use serde_json::{Value, json};
-use tempfile::NamedTempFile;
+
+use crate::proxies::{Proxy, Running};
 
 /// A sidecar gets the other kinds compiled, as chains and as matching intentions.
 const READ_AS_THEY_ARE: [&str; 2] = ["service-defaults", "jwt-provider"];
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Proxy {
-    Envoy,
-    Moorline,
-}
-
-/// What runs for as long as the mesh does.
-#[derive(Default)]
-struct Running {
-    apps: Vec<HttpApp>,
-    sidecars: Vec<Sidecar>,
-    envoys: Vec<(Process, NamedTempFile, u16)>,
-}
-
-impl Running {
-    fn start(&mut self, kind: Proxy, consul: &Consul, service: &str, version: &str, mut proxy: Value) {
-        if kind == Proxy::Moorline {
-            self.sidecars.push(Sidecar::of_version(consul, service, version, proxy, |_| {}));
-            return;
-        }
-        let (id, admin_port) = (format!("{version}-envoy"), free_port());
-        proxy["DestinationServiceName"] = service.into();
-        let registration = json!({"Kind": "connect-proxy", "ID": id, "Name": format!("{service}-sidecar-proxy"),
-            "Address": "127.0.0.1", "Port": free_port(), "Meta": {"version": version}, "Proxy": proxy});
-        consul.put("agent/service/register", &registration);
-
-        let mut ask = Command::new("consul");
-        ask.args(["connect", "envoy", "-bootstrap", "-proxy-id", &id, "-http-addr", &consul.url]);
-        ask.args([format!("-grpc-addr=127.0.0.1:{}", consul.grpc_port), format!("-admin-bind=127.0.0.1:{admin_port}")]);
-        let bootstrap = NamedTempFile::with_suffix(".json").unwrap();
-        std::fs::write(&bootstrap, ask.output().unwrap().stdout).unwrap();
-        let mut envoy = Command::new("envoy");
-        envoy.args(["--concurrency", "1", "--disable-hot-restart", "-l", "warn", "-c"]).arg(bootstrap.path());
-        self.envoys.push((Process::start(&mut envoy), bootstrap, admin_port));
-    }
-
-    fn await_envoys(&self) {
-        for (.., admin_port) in &self.envoys {
-            soon("Envoy is ready", || http_get(&format!("http://127.0.0.1:{admin_port}/ready")).is_some());
-        }
-    }
-}
 
 fn configured_consul(cases: &Cases) -> Consul {
     let consul = Consul::start();

@@ -3,5 +3,6 @@
 mod acls;
 mod catalog;
 mod envoy;
+mod proxies;
 mod record;
 mod sidecar;

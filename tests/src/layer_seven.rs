@@ -1,5 +1,6 @@
-//! An HTTP app, an HTTP client, and the cases that they run through Envoy and through our sidecar.
+//! An HTTP app, an HTTP client, Envoy, and the cases that they run through Envoy and through our sidecar.
 
 pub mod differential;
+pub mod envoy;
 pub mod http_app;
 pub mod http_client;

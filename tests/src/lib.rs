@@ -24,6 +24,7 @@ pub use consul::{Consul, ROOT_TOKEN, acl_settings, consul_is_at_least, their_pro
 pub use front::Front;
 pub use kube::{Cluster, Namespace, condition, variables_of};
 pub use layer_seven::differential::Cases;
+pub use layer_seven::envoy::Envoy;
 pub use layer_seven::http_app::HttpApp;
 pub use layer_seven::http_client::{Answer, HttpClient};
 pub use process::{Output, Process, binary, free_port, lab, output, released_file, repository, run};
