@@ -21,10 +21,21 @@ fn assert_no_secret_shows(site: &Site, shop: &Namespace) {
 
     let consul = site.servers.admin();
     for listed in items(&consul.get("acl/tokens")) {
-        let token = consul.get(&format!("acl/token/{}", text(&listed["AccessorID"])));
+        let Some(token) = unless_gone(&consul, "GET", listed) else { continue };
         let secret = text(&token["SecretID"]);
         assert!(secret == "anonymous" || !shown.contains(secret));
     }
+}
+
+/// The pods of the test before are still stopping, so a token that was just listed may be gone.
+fn unless_gone(consul: &Consul, method: &str, listed: &Value) -> Option<Value> {
+    let outcome = consul.send(method, &format!("acl/token/{}", text(&listed["AccessorID"])), &Value::Null);
+    if let Err(error) = &outcome {
+        let is_still_listed =
+            || items(&consul.get("acl/tokens")).iter().any(|one| one["AccessorID"] == listed["AccessorID"]);
+        soon(&format!("the token is gone, as {error}"), || !is_still_listed());
+    }
+    outcome.ok()
 }
 
 fn assert_logs_json(namespace: &Namespace, pod: &str) {
@@ -82,7 +93,7 @@ fn pods_log_in_obey_intentions_survive_the_loss_of_their_tokens_and_leave_none_b
     let tokens = consul.get("acl/tokens");
 
     for token in items(&tokens).iter().filter(|token| text(&token["Description"]).contains("via login")) {
-        consul.delete(&format!("acl/token/{}", text(&token["AccessorID"])));
+        unless_gone(&consul, "DELETE", token);
     }
     consul.delete(&intention);
     soon("api logs in again, and learns that web is no longer allowed", || call().is_none());
