@@ -3,6 +3,8 @@
 mod acls;
 mod catalog;
 mod envoy;
+mod gateways;
+mod peers;
 mod proxies;
 mod record;
 mod sidecar;

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::{
     process::{Process, free_port, run},
     text::{items, text},
-    wait::soon,
+    wait::{soon, until},
 };
 
 /// Whether the lab's Consul, which `LAB_CONSUL` may have chosen, has this version or a later one.
@@ -97,6 +97,20 @@ impl Consul {
         soon("Consul has a CA", || {
             self.send("GET", "connect/ca/roots", &Value::Null).is_ok_and(|ca| !items(&ca["Roots"]).is_empty())
         });
+    }
+
+    /// A server with which others can peer.
+    pub fn start_as_peer() -> Self {
+        Self::start_with(&["-serf-wan-port=-1".into(), format!("-hcl=ports {{ grpc_tls = {} }}", free_port())])
+    }
+
+    /// This cluster is to know `other` as `its_name`, and to be known there as `own_name`.
+    pub fn peer_with(&self, other: &Self, its_name: &str, own_name: &str) {
+        let ask_for_token = || other.send("POST", "peering/token", &json!({"PeerName": own_name})).ok();
+        let token = until("the peer gives a token", ask_for_token)["PeeringToken"].take();
+        let request = json!({"PeerName": its_name, "PeeringToken": token});
+        soon("the peering is established", || self.send("POST", "peering/establish", &request).is_ok());
+        soon("the peering is active", || self.get(&format!("peering/{its_name}"))["State"] == "ACTIVE");
     }
 
     /// Two servers in one mesh: of the primary datacenter `dc1`, and of `west`.

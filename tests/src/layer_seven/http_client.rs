@@ -44,21 +44,27 @@ impl Answer {
     }
 }
 
-async fn connect(port: u16) -> TokioIo<TcpStream> {
-    let stream = TcpStream::connect(("127.0.0.1", port)).await.unwrap();
-    stream.set_nodelay(true).unwrap();
-    TokioIo::new(stream)
+async fn connect(port: u16) -> std::io::Result<TokioIo<TcpStream>> {
+    let stream = TcpStream::connect(("127.0.0.1", port)).await?;
+    stream.set_nodelay(true)?;
+    Ok(TokioIo::new(stream))
 }
 
 impl HttpClient {
     pub fn http_1(port: u16) -> Self {
-        let (sender, connection) = RUNTIME.block_on(async { http1::handshake(connect(port).await).await.unwrap() });
+        Self::try_http_1(port).expect("a connection")
+    }
+
+    /// Gives `None` if the connection is refused, or is reset at once.
+    pub fn try_http_1(port: u16) -> Option<Self> {
+        let (sender, connection) =
+            RUNTIME.block_on(async { http1::handshake(connect(port).await.ok()?).await.ok() })?;
         RUNTIME.spawn(connection);
-        Self(Sender::Http1(sender))
+        Some(Self(Sender::Http1(sender)))
     }
 
     pub fn http_2(port: u16) -> Self {
-        let handshake = async { http2::handshake(TokioExecutor::new(), connect(port).await).await.unwrap() };
+        let handshake = async { http2::handshake(TokioExecutor::new(), connect(port).await.unwrap()).await.unwrap() };
         let (sender, connection) = RUNTIME.block_on(handshake);
         RUNTIME.spawn(connection);
         Self(Sender::Http2(sender))
