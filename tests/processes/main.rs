@@ -14,6 +14,7 @@ mod migration;
 mod mismatch;
 mod modern_consul;
 mod other_lab;
+mod peers;
 mod sidecar;
 mod stories;
 mod sync;

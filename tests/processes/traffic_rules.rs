@@ -70,7 +70,7 @@ fn a_running_caller_follows_a_subset_a_failover_a_redirect_and_a_split_in_turn()
 
 #[test]
 #[ignore = "needs the lab: make test"]
-fn another_datacenter_answers_as_an_upstream_and_as_a_failover_but_not_through_a_gateway() {
+fn another_datacenter_answers_as_an_upstream_and_as_a_failover() {
     let [home, west] = Consul::federation();
     let _api = instance(&west, "api", "west");
     let upstream = json!({"DestinationName": "api", "Datacenter": "west", "LocalBindPort": free_port()});
@@ -81,9 +81,52 @@ fn another_datacenter_answers_as_an_upstream_and_as_a_failover_but_not_through_a
     assert_eq!(call(local.local_port, ""), "");
     home.configure("service-resolver", "api", json!({"Failover": {"*": {"Datacenters": ["west"]}}}));
     await_only(&local, "west");
-    home.configure("service-defaults", "api", json!({"MeshGateway": {"Mode": "local"}}));
-    local.process.await_log("[needs-dataplane] its traffic rules have a mesh gateway");
-    assert_eq!(call(local.local_port, ""), "");
+}
+
+/// `lan` is the gateway's port for its own datacenter, and `wan` that for the others.
+fn register_mesh_gateway(consul: &Consul, name: &str, [lan, wan]: [u16; 2], status: &str) {
+    let gateway = json!({"Kind": "mesh-gateway", "ID": name, "Service": name, "Address": "127.0.0.1", "Port": lan,
+        "TaggedAddresses": {"wan": {"Address": "localhost", "Port": wan}}});
+    let check = json!({"CheckID": name, "ServiceID": name, "Name": "ready", "Status": status});
+    consul
+        .put("catalog/register", &json!({"Node": "test", "Address": "127.0.0.1", "Service": gateway, "Check": check}));
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn a_call_to_another_datacenter_goes_to_the_passing_gateways_of_its_mode_and_never_past_them() {
+    let [home, west] = Consul::federation();
+    let subsets = json!({"v1": {"Filter": "Service.Meta.version == v1"}});
+    home.configure("service-resolver", "api", json!({"Subsets": subsets, "DefaultSubset": "v1"}));
+    home.configure("service-defaults", "api", json!({"MeshGateway": {"Mode": "remote"}}));
+    let api = instance(&west, "api", "v1");
+    let rig = Rig::new("gateways", &home);
+    let upstream = json!({"DestinationName": "api", "Datacenter": "west", "LocalBindPort": free_port()});
+    let web = Sidecar::start(&home, "web", json!({"Upstreams": [upstream]}), |command| {
+        command.env("MOORLINE_DISCOVERY", rig.server().stream_address());
+    });
+    soon("the caller has its stream", || web.stream() == "up");
+    soon("the call is refused for its cause", || {
+        assert_eq!(call(web.local_port, ""), "");
+        web.process.log().contains("Consul lists no passing mesh gateway in west")
+    });
+
+    let [first, second, failing, ours] = [(); 4].map(|()| Relay::to(api.port));
+    register_mesh_gateway(&west, "way-in", [free_port(), first.port], "passing");
+    register_mesh_gateway(&west, "other-way-in", [free_port(), second.port], "passing");
+    register_mesh_gateway(&west, "closed", [free_port(), failing.port], "critical");
+    register_mesh_gateway(&home, "way-out", [ours.port, free_port()], "passing");
+    let sni = "v1.api.default.west.internal.";
+    soon("both passing gateways get calls", || {
+        call(web.local_port, "") == "v1:" && first.count(sni) > 0 && second.count(sni) > 0
+    });
+    assert_eq!([failing.count(""), ours.count("")], [0, 0]);
+
+    home.configure("service-defaults", "web", json!({"MeshGateway": {"Mode": "local"}}));
+    soon("the caller's own mode goes first", || call(web.local_port, "") == "v1:" && ours.count(sni) > 0);
+
+    set_status(&west, "api", &api, "v1", "critical");
+    soon("the target is down, though its gateways are not", || call(web.local_port, "").is_empty());
 }
 
 #[test]

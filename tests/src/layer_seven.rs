@@ -4,3 +4,4 @@ pub mod differential;
 pub mod envoy;
 pub mod http_app;
 pub mod http_client;
+pub mod relay;

@@ -27,6 +27,7 @@ pub use layer_seven::differential::Cases;
 pub use layer_seven::envoy::Envoy;
 pub use layer_seven::http_app::HttpApp;
 pub use layer_seven::http_client::{Answer, HttpClient};
+pub use layer_seven::relay::Relay;
 pub use process::{Output, Process, binary, free_port, lab, output, released_file, repository, run};
 pub use recording::{Body, Recorded, Recording};
 pub use rig::{Rig, Server};

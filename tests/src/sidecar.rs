@@ -1,6 +1,6 @@
 //! A sidecar as a process, without Kubernetes.
 
-use std::process::Command;
+use std::{path::PathBuf, process::Command};
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -86,6 +86,13 @@ impl Sidecar {
         command.env("CONSUL_GRPC_PORT", consul.grpc_port.to_string());
         adjust(&mut command);
         Self { process: Process::start(&mut command), port, local_port, lifecycle_port, _directory: directory }
+    }
+
+    /// The folder with the files of a sidecar that `command` is about to start.
+    pub fn data_directory(command: &Command) -> PathBuf {
+        let (_, value) =
+            command.get_envs().find(|(name, _)| *name == "MOORLINE_DATA_DIR").expect("a sidecar's command");
+        value.unwrap_or_default().into()
     }
 
     /// What the sidecar says of its discovery stream: `up`, or why it has none.

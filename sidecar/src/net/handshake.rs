@@ -45,9 +45,18 @@ pub async fn connect_to_peer(
 
 #[cfg(test)]
 pub(crate) mod tests {
+    use std::sync::Arc;
+
     use moorline_consul::connect::Leaf;
+    use moorline_identity::ciphers;
+    use moorline_model::routing::{intentions::Source, mesh_entry::MeshTls};
     use rcgen::{BasicConstraints, CertificateParams, IsCa, Issuer, KeyPair, SanType};
-    use rustls::HandshakeKind;
+    use rustls::{
+        ClientConfig, HandshakeKind,
+        pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+        sign::{CertifiedKey, SingleCertAndKey},
+    };
+    use serde_json::json;
     use tokio::{
         io::{AsyncReadExt, AsyncWriteExt},
         net::TcpListener,
@@ -55,18 +64,92 @@ pub(crate) mod tests {
 
     use super::*;
 
+    struct Authority {
+        issuer: Issuer<'static, KeyPair>,
+        root_pem: String,
+    }
+
+    impl Authority {
+        fn of(trust_domain: &str) -> anyhow::Result<Self> {
+            let mut root = CertificateParams::default();
+            let key = KeyPair::generate()?;
+            root.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+            root.subject_alt_names = vec![SanType::URI(format!("spiffe://{trust_domain}").try_into()?)];
+            Ok(Self { root_pem: root.self_signed(&key)?.pem(), issuer: Issuer::new(root, key) })
+        }
+
+        fn sign(&self, uri: &str) -> anyhow::Result<Leaf> {
+            let mut leaf = CertificateParams::default();
+            let key = KeyPair::generate()?;
+            leaf.subject_alt_names = vec![SanType::URI(uri.try_into()?)];
+            Ok(Leaf { chain_pem: leaf.signed_by(&key, &self.issuer)?.pem(), key_pem: key.serialize_pem() })
+        }
+
+        fn identity_of_api(&self) -> anyhow::Result<TlsIdentity> {
+            let roots = json!({"ActiveRootID": "", "TrustDomain": "x.consul", "Roots": [{"RootCert": self.root_pem}]});
+            TlsIdentity::new(
+                &serde_json::from_value(roots)?,
+                &self.sign("spiffe://x.consul/ns/default/dc/dc1/svc/api")?,
+            )
+        }
+
+        fn as_peer(&self, name: &str) -> anyhow::Result<TrustBundle> {
+            Ok(TrustBundle::of(&serde_json::from_value(json!({"Name": name, "PeerCAPems": [self.root_pem]}))?))
+        }
+    }
+
     /// The service `api` in the datacenter `dc1`, under a CA of its own.
     pub fn identity_of_api() -> anyhow::Result<TlsIdentity> {
-        let mut authority = CertificateParams::default();
-        let mut leaf = CertificateParams::default();
-        let authority_key = KeyPair::generate()?;
-        let key = KeyPair::generate()?;
-        authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        leaf.subject_alt_names = vec![SanType::URI("spiffe://x.consul/ns/default/dc/dc1/svc/api".try_into()?)];
-        let roots = serde_json::json!({"ActiveRootID": "", "TrustDomain": "x.consul",
-            "Roots": [{"RootCert": authority.self_signed(&authority_key)?.pem()}]});
-        let chain_pem = leaf.signed_by(&key, &Issuer::new(authority, authority_key))?.pem();
-        TlsIdentity::new(&serde_json::from_value(roots)?, &Leaf { chain_pem, key_pem: key.serialize_pem() })
+        Authority::of("x.consul")?.identity_of_api()
+    }
+
+    /// Who `server` takes a caller with this certificate to be, if it lets that one in.
+    async fn caller_with(leaf: Leaf, server: &TlsIdentity) -> anyhow::Result<Option<Caller>> {
+        let key = ciphers::provider()
+            .key_provider
+            .load_private_key(PrivateKeyDer::from_pem_slice(leaf.key_pem.as_bytes())?)?;
+        let certified = CertifiedKey::new(vec![CertificateDer::from_pem_slice(leaf.chain_pem.as_bytes())?], key);
+        let mut client = ClientConfig::clone(&*moorline_identity::unchecked_client()?);
+        client.client_auth_cert_resolver = Arc::new(SingleCertAndKey::from(certified));
+
+        let listener = TcpListener::bind("127.0.0.1:0").await?;
+        let (near, (far, _)) = tokio::try_join!(TcpStream::connect(listener.local_addr()?), listener.accept())?;
+        let call = async {
+            let connection = UnbufferedClientConnection::new(client.into(), "api".try_into()?)?;
+            let mut stream: ClientStream = TlsStream::handshake(near, connection).await?;
+            stream.flush().await?;
+            anyhow::Ok(stream)
+        };
+        let (_client, accepted) = tokio::join!(call, accept(server, far));
+        Ok(accepted.ok().map(|(_, caller)| caller))
+    }
+
+    #[tokio::test]
+    async fn each_trust_domain_is_believed_only_under_its_own_roots() -> anyhow::Result<()> {
+        let (ours, shop, bank) =
+            (Authority::of("x.consul")?, Authority::of("shop.consul")?, Authority::of("bank.consul")?);
+        let api =
+            ours.identity_of_api()?.within(&MeshTls::default(), vec![shop.as_peer("shop")?, bank.as_peer("bank")?])?;
+        let web_of = |trust_domain: &str| format!("spiffe://{trust_domain}/ns/default/dc/dc1/svc/web");
+        let gateway_of = |trust_domain: &str| format!("spiffe://{trust_domain}/gateway/mesh/dc/dc1");
+        let in_the_shop = Source::in_peers("web", vec!["shop".into()]);
+
+        for (signer, uri, expected) in [
+            (&ours, web_of("x.consul"), Some(Caller::Service(Source::local("web")))),
+            (&ours, gateway_of("x.consul"), Some(Caller::MeshGateway)),
+            (&shop, web_of("shop.consul"), in_the_shop.clone().map(Caller::Service)),
+            (&shop, web_of("x.consul"), None),
+            (&shop, web_of("bank.consul"), None),
+            (&shop, gateway_of("x.consul"), None),
+            (&shop, gateway_of("shop.consul"), None),
+            (&ours, web_of("shop.consul"), None),
+        ] {
+            assert_eq!(caller_with(signer.sign(&uri)?, &api).await?, expected, "{uri}");
+        }
+
+        let named = |trust_domain| api.caller_behind_gateway(&format!("By=gateway;URI={}", web_of(trust_domain)));
+        assert_eq!([named("shop.consul"), named("x.consul"), named("other.consul")], [in_the_shop, None, None]);
+        Ok(())
     }
 
     #[tokio::test]
