@@ -3,6 +3,7 @@
 
 mod bad_input;
 mod balancing;
+mod exposed;
 mod jwt;
 mod permissions;
 mod pools;

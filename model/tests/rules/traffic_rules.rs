@@ -166,6 +166,16 @@ fn ejections_grow_longer_and_take_a_bounded_share_of_the_instances() {
 }
 
 #[test]
+fn only_a_connect_timeout_that_a_resolver_has_set_is_followed() {
+    let timeout_under = |written: &str| {
+        let resolver = json!({"Resolver": {"Target": "api", "ConnectTimeout": written}});
+        let chain = json!({"StartNode": "start", "Nodes": {"start": resolver}, "Targets": {"api": {"Service": "api"}}});
+        read::<moorline_model::routing::chain::Chain>(chain).traffic_rules("").default_targets(0.0)[0].connect_timeout
+    };
+    assert_eq!([timeout_under("5s"), timeout_under("15s")], [None, Some(Duration::from_secs(15))]);
+}
+
+#[test]
 fn an_access_log_has_the_format_that_consul_asks_for() {
     let entry = Entry {
         start: SystemTime::UNIX_EPOCH,

@@ -102,7 +102,7 @@ async fn shake_hands(
 mod tests {
     use std::{net::Ipv4Addr, sync::Arc};
 
-    use tokio::{net::TcpListener, sync::watch};
+    use tokio::{io::AsyncReadExt, net::TcpListener, sync::watch};
 
     use super::*;
 
@@ -126,6 +126,25 @@ mod tests {
             let error = dial_api(service, datacenter, DialPort::Mesh).await.err().expect("a refusal");
             assert!(format!("{error:#}").contains("the server has the wrong identity"), "{error:#}");
         }
+    }
+
+    #[tokio::test]
+    async fn a_connect_timeout_takes_the_place_of_the_usual_time_for_a_handshake() {
+        let silent = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
+        let host = Host::Address(Ipv4Addr::LOCALHOST.into());
+        let mut candidate = Candidate::at("api", &host, DialPort::Mesh(silent.local_addr().unwrap().port()));
+        candidate.connect_timeout = Some(10 * HANDSHAKE_TIMEOUT);
+        let (_, identity) = watch::channel(Arc::new(handshake::tests::identity_of_api().unwrap()));
+
+        let began = Instant::now();
+        let stop_the_clock = async {
+            let (mut accepted, _) = silent.accept().await.unwrap();
+            accepted.read_u8().await.unwrap();
+            tokio::time::pause();
+            accepted
+        };
+        let (outcome, _accepted) = tokio::join!(to_instance(&candidate, &identity), stop_the_clock);
+        assert!(outcome.is_err() && began.elapsed() >= 10 * HANDSHAKE_TIMEOUT);
     }
 
     #[tokio::test]

@@ -176,3 +176,65 @@ fn a_rollout_under_load_fails_no_request_and_a_sidecar_stops_once_its_requests_h
         assert!(rollout.is_ok() && failures.is_empty(), "{failures:?}");
     });
 }
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn a_tcp_upstream_is_held_to_its_max_connections() {
+    let mesh = Mesh::start();
+    mesh.consul.configure("service-defaults", "api", json!({"Protocol": "tcp"}));
+    let settings = json!({"Protocol": "tcp", "Limits": {"MaxConnections": 2}});
+    mesh.configure_newer("service-defaults", "web", json!({"UpstreamConfig": {"Defaults": settings}}));
+    let _api = mesh.callee(raw_app(|mut stream| {
+        let _ = stream.write_all(b"hello\n");
+        ends(&mut stream);
+    }));
+    let web = mesh.caller();
+
+    let is_greeted = |stream: &mut TcpStream| read_until(stream, "\n") == "hello\n";
+    let [mut first, mut second] = [web.send(""), web.send("")];
+    assert!(is_greeted(&mut first) && is_greeted(&mut second) && !is_greeted(&mut web.send("")));
+    web.sidecar.process.await_log("MaxConnections of 2 is reached");
+    drop(first);
+    soon("a closed connection frees its place", || is_greeted(&mut web.send("")));
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn a_caller_that_prefers_its_zone_leaves_it_only_for_lack_of_a_sound_instance_there() {
+    let mesh = Mesh::start();
+    let instances = [("near", "a"), ("also-near", "a"), ("far", "b")].map(|(name, zone)| (mesh.instance(name), zone));
+    let mut listed = mesh.consul.get("health/connect/api");
+    for entry in listed.as_array_mut().unwrap() {
+        let (_, zone) =
+            instances.iter().find(|((_, proxy), _)| entry["Service"]["Port"] == proxy.sidecar.port).unwrap();
+        entry["Service"]["Locality"] = json!({"Region": "eu", "Zone": zone});
+        if consul_is_at_least(1, 16) {
+            // Consul ignores a write that changes only the locality.
+            entry["Service"]["Meta"]["placed"] = "true".into();
+            mesh.consul
+                .put("catalog/register", &json!({"Node": "test", "Address": "127.0.0.1", "Service": entry["Service"]}));
+        }
+    }
+    if !consul_is_at_least(1, 16) {
+        mesh.replies.lock().unwrap().insert("/health/connect/api".into(), listed);
+    }
+    let all_may_be_ejected = json!({"Defaults": {"PassiveHealthCheck": {"MaxEjectionPercent": 100}}});
+    mesh.configure_newer("service-defaults", "web", json!({"Protocol": "http", "UpstreamConfig": all_may_be_ejected}));
+
+    let upstream = json!({"DestinationName": "api", "LocalBindPort": free_port()});
+    let web = Sidecar::start(&mesh.consul, "web", json!({"Upstreams": [upstream]}), |command| {
+        let file = Sidecar::data_directory(command).join("proxies.json");
+        let mut proxies: Value = serde_json::from_slice(&std::fs::read(&file).unwrap()).unwrap();
+        proxies[0]["Locality"] = json!({"Region": "eu", "Zone": "a"});
+        std::fs::write(file, proxies.to_string()).unwrap();
+        command.env("CONSUL_HTTP_ADDR", &mesh.front.url).env("MOORLINE_PREFER_OWN_ZONE", "true");
+    });
+    let mut client = HttpClient::http_1(web.local_port);
+    assert_eq!(json!(tally(&mut client, 20)), json!({"also-near": 10, "near": 10}));
+    assert_eq!(tally(&mut mesh.caller().http_1(), 30).len(), 3, "another caller uses every zone");
+
+    for ((app, _), _) in &instances[..2] {
+        app.set_failing(true);
+    }
+    assert_eq!(json!(tally(&mut client, 30)), json!({"also-near": 5, "near": 5, "far": 20}));
+}

@@ -203,6 +203,16 @@ fn both_sidecars_write_the_access_log_that_consul_asks_for() {
     web.http_1().get("/");
     let host = format!(r#""upstream_host":"127.0.0.1:{}","upstream_cluster":"api""#, api.sidecar.port);
     soon("the caller's line", || std::fs::read_to_string(&log).unwrap().contains(&host));
+
+    let bytes = mesh.proxy("bytes", "any", json!({"LocalServicePort": echo("bytes")}), "tcp");
+    let caller = Sidecar::calling(&mesh.consul, "web", "bytes");
+    assert_eq!(call(caller.local_port, "\0\0\0"), "bytes:\0\0\0");
+    let of_connection: Value = until("a connection's line", || {
+        let text = std::fs::read_to_string(&log).unwrap();
+        text.lines().find(|line| line.contains(r#""method":null"#) && line.contains("local_app"))?.parse().ok()
+    });
+    assert_eq!([&of_connection["bytes_received"], &of_connection["bytes_sent"]], [3, 9]);
+    drop(bytes);
 }
 
 #[test]

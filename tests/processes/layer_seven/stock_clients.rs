@@ -109,4 +109,14 @@ fn grpc_streams_both_ways_and_keeps_its_status_and_a_denial_is_one_too() {
         assert_has(denied.message(), &["a permission of its intention denies it"]);
     });
     api.await_metric(r#"requests_total{direction="inbound",peer="web",target="",code="200",grpc_status="10"} 1"#);
+
+    // This is one gRPC frame, with a string of two letters.
+    let message = |word: &str| format!("\0\0\0\0\x04\n\x02{word}");
+    mesh.consul.configure("service-defaults", "api", json!({"Protocol": "grpc"}));
+    let bridged = until("an HTTP/1.1 caller is answered", || {
+        let headers = [("content-type", "application/grpc")];
+        let answer = web.http_1().send("POST", "/test.Voice/Shout", &headers, message("hi").into()).ok()?;
+        (answer.body == message("HI")).then_some(answer)
+    });
+    assert_eq!((bridged.status, bridged.header("grpc-status"), bridged.header("grpc-message")), (503, "10", "enough"));
 }
