@@ -183,6 +183,20 @@ pub fn names() -> Request {
     Request::get("catalog/services")
 }
 
+/// A service as Consul's UI lists it. That is no stable API, so it is asked only for what no other list has.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub(crate) struct Summary {
+    pub name: String,
+    pub kind: String,
+}
+
+impl Summary {
+    pub fn request() -> Request {
+        Request::get("internal/ui/services").stale()
+    }
+}
+
 pub fn names_of(cluster: &ClusterId) -> Request {
     on_nodes_of(names(), cluster)
 }

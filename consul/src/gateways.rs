@@ -1,10 +1,9 @@
 //! Finds the gateways that others run.
 
 use moorline_model::consul::catalog::MESH_GATEWAY_KIND;
-use serde::Deserialize;
 
 use crate::{
-    catalog::{self, Health, Names},
+    catalog::{self, Health, Names, Summary},
     client::Client,
     connect,
     error::Error,
@@ -39,14 +38,8 @@ impl Client {
     }
 
     async fn mesh_gateway_names_of_old_servers(&self, datacenter: &str) -> Result<Vec<String>, Error> {
-        #[derive(Default, Deserialize)]
-        #[serde(default, rename_all = "PascalCase")]
-        struct Summary {
-            name: String,
-            kind: String,
-        }
-        let request = Request::get("internal/ui/services").query("dc", datacenter);
-        let mut summaries: Vec<Summary> = catalog::list(&self.send(&request.stale()).await?)?;
+        let mut summaries: Vec<Summary> =
+            catalog::list(&self.send(&Summary::request().query("dc", datacenter)).await?)?;
         summaries.retain(|summary| summary.kind == MESH_GATEWAY_KIND);
         Ok(summaries.into_iter().map(|summary| summary.name).collect())
     }

@@ -8,7 +8,7 @@ use moorline_model::{
 };
 
 use crate::{
-    catalog::{self, Health, Names},
+    catalog::{self, Health, Summary},
     client::Client,
     connect::{self, CompiledChain},
     error::Error,
@@ -71,8 +71,9 @@ impl Client {
         let known: BTreeMap<&ImportedService, IpAddr> = known.iter().map(|(address, one)| (one, *address)).collect();
         let mut found = BTreeMap::new();
         for Peering { name: peer, .. } in lasting_peerings(&self.send(&peerings()).await?)? {
-            let names: Names = self.send(&catalog::names().query("peer", &peer)).await?.json()?;
-            for service in names.keys().filter_map(|name| name.strip_suffix(PROXY_SUFFIX)) {
+            // The catalog's own list of names ignores `peer`.
+            let summaries: Vec<Summary> = catalog::list(&self.send(&Summary::request().query("peer", &peer)).await?)?;
+            for service in summaries.iter().filter_map(|summary| summary.name.strip_suffix(PROXY_SUFFIX)) {
                 let imported = ImportedService { service: service.into(), peer: peer.clone() };
                 let address = match known.get(&imported) {
                     Some(address) => Some(*address),
