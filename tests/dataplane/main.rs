@@ -1,5 +1,7 @@
 //! Pods with the consul-dataplane that `LAB_DATAPLANE` names, beside pods with our sidecar.
 
+mod gateways;
+
 use std::{sync::LazyLock, time::Instant};
 
 use moorline_tests::*;

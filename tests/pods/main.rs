@@ -3,6 +3,7 @@
 mod cni_plugin;
 mod conflict;
 mod dependencies;
+mod destinations;
 mod discovery;
 mod lifecycle;
 mod neighbours;
