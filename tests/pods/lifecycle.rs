@@ -28,6 +28,34 @@ fn ten_rolling_updates_and_a_scale_down_fail_no_request() {
 
 #[test]
 #[ignore = "needs the lab: make test"]
+fn rolling_updates_fail_no_http_request_and_no_call_on_one_grpc_connection() {
+    let stage = Stage::new("layer-seven");
+    stage.consul.configure("service-defaults", "pages", json!({"Protocol": "http"}));
+    stage.consul.configure("service-defaults", "calls", json!({"Protocol": "grpc"}));
+    let pages = App::new("pages").probed();
+    let probe = json!({"grpc": {"port": 8080, "service": "deep"}, "periodSeconds": 1});
+    let calls = App::new("calls").running(&["lab-app", "serve", "grpc:8080"]).with_container("readinessProbe", probe);
+    stage.apply(&[pages.service(), pages.deployment(2), calls.service(), calls.deployment(2)]);
+    stage.await_ready("pages", 2);
+    stage.await_ready("calls", 2);
+    let reader = App::worker("reader").running(&["lab-app", "load", "pages:80"]);
+    let dialer = App::worker("dialer").running(&["lab-app", "load-grpc", "calls:80"]);
+    stage.apply(&[reader.pod("reader"), dialer.pod("dialer")]);
+    for load in ["reader", "dialer"] {
+        stage.await_load(load);
+    }
+
+    let rollout = "kubectl -n layer-seven rollout";
+    stage.cluster.shell(&format!("{rollout} restart deployment && {rollout} status deployment --timeout=3m"));
+    stage.await_ready("pages", 2);
+    stage.await_ready("calls", 2);
+    for load in ["reader", "dialer"] {
+        stage.assert_lossless(load, load);
+    }
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
 fn an_init_container_reaches_the_mesh_and_cannot_stop_the_sidecar() {
     let stage = Stage::new("migration");
     let database = App::new("database");

@@ -3,13 +3,15 @@
 //! - `serve PORT...` answers HTTP with its pod's name, and finishes its requests on SIGTERM. It answers 503 while
 //!   `/tmp/unready` exists. A port may be `HOST:PORT`, `tls:PORT`, or `grpc:PORT` for gRPC's health service.
 //! - `load HOST:PORT` calls on new connections until `/tmp/stop` exists or it gets SIGTERM, then prints its counts.
+//! - `load-grpc HOST:PORT` does the same with calls to gRPC's health service, all on one connection.
 //! - `fetch-tls HOST:PORT` makes one HTTPS request, whatever the certificate, and prints the answer.
 //! - `flood HOST:PORT COUNT` opens that many connections, and says nothing on them.
 //! - `resolve NAME COUNT` looks a name up that many times through the C library, and prints how many addresses each gave.
 
+mod load;
 mod serve;
 
-use std::{path::Path, time::Duration};
+use std::time::Duration;
 
 use anyhow::{Context, bail};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -36,13 +38,16 @@ async fn main() -> anyhow::Result<()> {
                 futures::future::try_join_all(ports.iter().map(|port| serve(port, &requests))).await?;
             }
             Some((verb, [address])) if verb == "load" => {
-                requests.spawn(load(address.clone(), requests.clone()));
+                requests.spawn(load::of_http(address.clone(), requests.clone()));
+            }
+            Some((verb, [address])) if verb == "load-grpc" => {
+                requests.spawn(load::of_grpc(address.clone(), requests.clone()));
             }
             Some((verb, [address])) if verb == "fetch-tls" => return fetch_tls(address).await,
             Some((verb, [address, count])) if verb == "flood" => flood(address, count.parse()?).await?,
             Some((verb, [name, count])) if verb == "resolve" => return resolve(name, count.parse()?).await,
             _ => bail!(
-                "usage: lab-app serve PORT... | load HOST:PORT | fetch-tls HOST:PORT | flood HOST:PORT COUNT | resolve NAME COUNT"
+                "usage: lab-app serve PORT... | load[-grpc] HOST:PORT | fetch-tls HOST:PORT | flood HOST:PORT COUNT | resolve NAME COUNT"
             ),
         }
         std::future::pending().await
@@ -86,33 +91,4 @@ async fn flood(address: &str, count: usize) -> anyhow::Result<()> {
     }
     println!("holding {}", held.len());
     std::future::pending().await
-}
-
-/// `requests` is closed on SIGTERM.
-async fn load(address: String, requests: TaskTracker) {
-    let call = async || {
-        let mut stream = TcpStream::connect(&address).await?;
-        let mut answer = String::new();
-        stream.write_all(b"GET / HTTP/1.1\r\nhost: app\r\n\r\n").await?;
-        stream.read_to_string(&mut answer).await?;
-        anyhow::ensure!(answer.contains("hello from"), "answered {answer:?}");
-        Ok(())
-    };
-    let mut good = 0;
-    let mut failed = 0;
-    while !Path::new("/tmp/stop").exists() && !requests.is_closed() {
-        match timeout(Duration::from_secs(10), call()).await.unwrap_or_else(|elapsed| Err(elapsed.into())) {
-            Ok(()) if good == 0 => {
-                good = 1;
-                println!("flowing");
-            }
-            Ok(()) => good += 1,
-            Err(error) => {
-                failed += 1;
-                println!("after {good}: {error}");
-            }
-        }
-        sleep(Duration::from_millis(10)).await;
-    }
-    println!("good={good} failed={failed}");
 }
