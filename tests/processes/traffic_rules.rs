@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use moorline_tests::*;
-use serde_json::json;
+use serde_json::{Value, json};
 
 /// An instance of `service` that answers with `version`, which is also in its meta.
 fn instance(consul: &Consul, service: &str, version: &'static str) -> Sidecar {
@@ -26,6 +26,15 @@ fn tally(port: u16, calls: usize) -> BTreeMap<String, usize> {
         *answers.entry(call(port, "")).or_default() += 1;
     }
     answers
+}
+
+/// What `moorline explain` prints for a pod whose containers have started.
+fn explain(rig: &Rig, pod: &Value) -> String {
+    let name = text(&pod["metadata"]["name"]);
+    let statuses = json!([{"name": "consul-connect-inject-init", "state": {"terminated": {"exitCode": 0}}},
+        {"name": "moorline-sidecar", "started": true}]);
+    rig.namespace.patch(&format!("pods/{name}/status"), &json!({"status": {"initContainerStatuses": statuses}}));
+    output(&mut rig.moorline(&["explain", "-n", &rig.namespace.name, name, "--values", &rig.values_file()]), "").printed
 }
 
 #[track_caller]
@@ -125,6 +134,12 @@ fn a_call_to_another_datacenter_goes_to_the_passing_gateways_of_its_mode_and_nev
     home.configure("service-defaults", "web", json!({"MeshGateway": {"Mode": "local"}}));
     soon("the caller's own mode goes first", || call(web.local_port, "") == "v1:" && ours.count(sni) > 0);
 
+    let pod = rig.deploy(&App::new("web").annotated("connect-service-upstreams", &format!("api:{}:west", free_port())));
+    assert_has(
+        &explain(&rig, &pod),
+        &["1 of 1 instances passing, through the mesh gateways of this datacenter: 1 of 1"],
+    );
+
     set_status(&west, "api", &api, "v1", "critical");
     soon("the target is down, though its gateways are not", || call(web.local_port, "").is_empty());
 }
@@ -146,16 +161,8 @@ fn a_route_that_cannot_be_followed_is_named_in_the_log_in_explain_and_in_an_even
     web.process.await_log("[needs-dataplane] its traffic rules have a route that takes no request");
     assert_eq!(call(web.local_port, ""), "api:");
     assert_has(&rig.namespace.await_event("NeedsDataplane"), &["ServiceRouter api", "moorline.dev/sidecar: dataplane"]);
-    let statuses = json!([{"name": "consul-connect-inject-init", "state": {"terminated": {"exitCode": 0}}},
-        {"name": "moorline-sidecar", "started": true}]);
-    rig.namespace.patch(
-        &format!("pods/{}/status", text(&pod["metadata"]["name"])),
-        &json!({"status": {"initContainerStatuses": statuses}}),
-    );
-    let Output { printed: explained, .. } =
-        output(&mut rig.moorline(&["explain", "-n", "routed", "web-0", "--values", &rig.values_file()]), "");
     assert_has(
-        &explained,
+        &explain(&rig, &pod),
         &[
             "route 1: 100% to admin",
             "any other request: 100% to api",

@@ -275,7 +275,7 @@ impl<'a> Chain<'a> {
             self.add("stream", link);
         }
         for declared in &settings.upstreams {
-            let link = routes::of_upstream(consul, &declared.upstream, settings.dataplane.is_some()).await;
+            let link = routes::of_upstream(consul, pod, &declared.upstream, settings.dataplane.is_some()).await;
             self.add("upstream", link);
         }
         if !pod.has_moorline_sidecar() {

@@ -7,7 +7,7 @@ use moorline_consul::{
     Client, Error,
     catalog::{self, Health, QueryAnswer},
     connect::{self, CompiledChain},
-    foreign_entries,
+    foreign_entries, gateways, peering,
 };
 use moorline_model::{
     address_index::{ForeignEntries, Listing},
@@ -15,17 +15,13 @@ use moorline_model::{
     checks::layer_seven,
     consul::{
         catalog::Status,
-        upstream::{DestinationType, Upstream},
+        upstream::{DestinationType, GatewayMode, Upstream},
     },
     contract::redirect::Redirect,
     finding::Finding,
     identity::Identity,
     kubernetes::{Pod, Service, workload::Kind},
-    routing::{
-        chain::{Target, TrafficRules},
-        discovery_target::DiscoveryTarget,
-        route::Branch,
-    },
+    routing::{chain::TrafficRules, defaults::Defaults, discovery_target::DiscoveryTarget, route::Branch},
 };
 
 use super::{
@@ -79,9 +75,55 @@ async fn traffic_rules_of(consul: &Client, service: &str, datacenter: &str) -> R
     Ok(compiled(datacenter).await?.chain.traffic_rules(&local.datacenter))
 }
 
+async fn defaults(consul: &Client, kind: &str, name: &str) -> Result<Defaults, Error> {
+    match consul.send(&connect::config_entry(kind, name)).await {
+        Err(error) if error.is_absent_config_entry() => Ok(Defaults::default()),
+        outcome => outcome?.json(),
+    }
+}
+
+/// The mode that the upstream, or else the caller's config entries, ask for.
+async fn callers_gateway_mode(consul: &Client, pod: &Pod, upstream: &Upstream) -> Result<Option<GatewayMode>, Error> {
+    let names = Identity::recorded(pod).map(|identity| identity.names()).unwrap_or_default();
+    let of_caller = match names.first() {
+        Some(name) => defaults(consul, "service-defaults", name).await?,
+        None => Defaults::default(),
+    };
+    let of_all = defaults(consul, "proxy-defaults", "global").await?;
+    let settings = Defaults::upstream(&of_caller, &of_all, &upstream.destination_name, &upstream.destination_peer);
+    Ok(upstream.mesh_gateway.mode().or(settings.mesh_gateway))
+}
+
+/// The link holds if the target has an instance, and a gateway where it needs one.
+async fn of_target(consul: &Client, pod: &Pod, upstream: &Upstream, target: &DiscoveryTarget) -> Result<Link, Error> {
+    if target.peer.is_empty() && target.instances.datacenter.is_empty() {
+        return Ok(count_instances(&catalog::list(&consul.send(&Health::of_target(&target.instances)).await?)?));
+    }
+    let request = if target.peer.is_empty() {
+        Health::of_target(&target.instances)
+    } else {
+        peering::imported_proxies(&target.instances.service, &target.peer)
+    };
+    let instances = count_instances(&catalog::list(&consul.send(&request).await?)?);
+    let Some(datacenter) = target.gateway_datacenter(callers_gateway_mode(consul, pod, upstream).await?) else {
+        return Ok(instances);
+    };
+
+    let names = consul.send(&gateways::mesh_gateway_names(datacenter)).await?;
+    let gateways = count_instances(&consul.mesh_gateways(&names, datacenter).await?);
+    let place = if datacenter.is_empty() { "this datacenter" } else { datacenter };
+    let text = format!("{}, through the mesh gateways of {place}:{}", instances.text, gateways.text);
+    Ok(Link::ok_if(instances.state == State::Ok && gateways.state == State::Ok, text))
+}
+
 /// Says where a service's traffic rules send connections. The link holds if every connection finds an instance.
-async fn by_rules(consul: &Client, service: &str, datacenter: &str) -> Result<Link, Error> {
-    let rules = traffic_rules_of(consul, service, datacenter).await?;
+async fn by_rules(consul: &Client, pod: &Pod, upstream: &Upstream) -> Result<Link, Error> {
+    let service = &upstream.destination_name;
+    let rules = if upstream.destination_peer.is_empty() {
+        traffic_rules_of(consul, service, &upstream.datacenter).await?
+    } else {
+        TrafficRules::all_to(service, DiscoveryTarget::in_peer(service, &upstream.destination_peer))
+    };
     let mut all_are_served = rules.unmet.is_empty();
     let mut text = String::new();
     let mut branches = Vec::new();
@@ -95,12 +137,13 @@ async fn by_rules(consul: &Client, service: &str, datacenter: &str) -> Result<Li
     }
     for (route, Branch { share, targets, .. }) in &branches {
         let mut is_served = false;
-        for (index, DiscoveryTarget { instances: target, .. }) in targets.iter().enumerate() {
-            let instances = count_instances(&catalog::list(&consul.send(&Health::of_target(target)).await?)?);
+        for (index, target) in targets.iter().enumerate() {
+            let instances = of_target(consul, pod, upstream, target).await?;
             is_served |= instances.state == State::Ok;
 
             let is_only_target = branches.len() == 1 && targets.len() == 1;
-            let has_no_rules = is_only_target && target.service == service && target.subset.filter.is_empty();
+            let is_the_service = target.instances.service == *service && target.peer == upstream.destination_peer;
+            let has_no_rules = is_only_target && is_the_service && target.instances.subset.filter.is_empty();
             if !has_no_rules {
                 let lead =
                     if index == 0 { format!("{route}{:.0}% to", share * 100.0) } else { "  failing that,".into() };
@@ -116,8 +159,11 @@ async fn by_rules(consul: &Client, service: &str, datacenter: &str) -> Result<Li
     Ok(Link::ok_if(all_are_served, text))
 }
 
-fn describe(target: &Target) -> String {
+fn describe(DiscoveryTarget { instances: target, peer, .. }: &DiscoveryTarget) -> String {
     let mut text = target.service.clone();
+    if !peer.is_empty() {
+        text += &format!(" in the peer {peer}");
+    }
     if !target.datacenter.is_empty() {
         text += &format!(" in {}", target.datacenter);
     }
@@ -127,8 +173,8 @@ fn describe(target: &Target) -> String {
     text
 }
 
-pub async fn of_upstream(consul: &Client, upstream: &Upstream, has_envoy: bool) -> Link {
-    let mut link = match follow_upstream(consul, upstream, has_envoy).await {
+pub async fn of_upstream(consul: &Client, pod: &Pod, upstream: &Upstream, has_envoy: bool) -> Link {
+    let mut link = match follow_upstream(consul, pod, upstream, has_envoy).await {
         Ok(link) => link,
         Err(error) => Link::unknown(format!(" {error}")),
     };
@@ -136,7 +182,7 @@ pub async fn of_upstream(consul: &Client, upstream: &Upstream, has_envoy: bool) 
     link
 }
 
-async fn follow_upstream(consul: &Client, upstream: &Upstream, has_envoy: bool) -> Result<Link, Error> {
+async fn follow_upstream(consul: &Client, pod: &Pod, upstream: &Upstream, has_envoy: bool) -> Result<Link, Error> {
     let name = &upstream.destination_name;
     if let Some(feature) = upstream.feature_of_envoy() {
         if has_envoy {
@@ -145,11 +191,11 @@ async fn follow_upstream(consul: &Client, upstream: &Upstream, has_envoy: bool) 
         return Ok(Link::broken(format!(" [needs-dataplane] it needs {feature}")));
     }
     match upstream.destination_type {
-        DestinationType::Service if has_envoy => {
+        DestinationType::Service if has_envoy && upstream.destination_peer.is_empty() => {
             let listed = catalog::list(&consul.send(&Health::of_proxies(name, &upstream.datacenter)).await?)?;
             Ok(Link::ok(format!("{}, before Envoy's traffic rules", count_instances(&listed).text)))
         }
-        DestinationType::Service => by_rules(consul, name, &upstream.datacenter).await,
+        DestinationType::Service => by_rules(consul, pod, upstream).await,
         DestinationType::PreparedQuery => {
             let answer: QueryAnswer = consul.send(&QueryAnswer::request(name)).await?.json()?;
             Ok(count_instances(&answer.nodes))
@@ -194,7 +240,7 @@ pub async fn of_services(cluster: &Cluster, consul: &Client, pod: &Pod) -> anyho
     for service in services.iter().take(MAX_ROUTES) {
         if let Some(address) = service.cluster_ips().next() {
             let link = if addresses.selects_any_pod(&Name::of(&service.metadata)) {
-                of_listing(consul, addresses.listing(address)).await?
+                of_listing(consul, pod, addresses.listing(address)).await?
             } else {
                 Link::unknown("it selects no pod, so its EndpointSlices or its traffic rules in Consul decide")
             };
@@ -210,13 +256,14 @@ pub async fn of_services(cluster: &Cluster, consul: &Client, pod: &Pod) -> anyho
     Ok(links)
 }
 
-async fn of_listing(consul: &Client, listing: Option<&Listing>) -> Result<Link, Error> {
+async fn of_listing(consul: &Client, pod: &Pod, listing: Option<&Listing>) -> Result<Link, Error> {
     let Some(Listing::Service(listing)) = listing else { return Ok(Link::ok("outside the mesh")) };
     let Some(main) = &listing.main else {
         let text = format!("mTLS to the pods that it selects: {}", joined(&listing.names));
         return Ok(Link::ok_if(!listing.names.is_empty(), text));
     };
-    let mut link = by_rules(consul, &main.name, "").await?;
+    let mut link =
+        by_rules(consul, pod, &Upstream { destination_name: main.name.clone(), ..Upstream::default() }).await?;
     link.text = format!("mTLS to {} on port {}:{}", main.name, joined(&main.ports), link.text);
     Ok(link)
 }
