@@ -293,6 +293,21 @@ mod tests {
     }
 
     #[test]
+    fn least_request_takes_the_less_busy_of_two() {
+        let hosts = ["10.0.0.1", "10.0.0.2"].map(Host::parse);
+        let candidates = || hosts.each_ref().map(|host| Candidate::at("api", host, DialPort::Mesh(20000)));
+        let known = Instances::default();
+        let _busy = known.get(&candidates()[0]).begin_request();
+
+        let load_balancer = serde_json::from_value(serde_json::json!({"Policy": "least_request"})).unwrap();
+        for _ in 0..20 {
+            let mut arranged = candidates();
+            known.arrange(&mut arranged, &Preference { load_balancer: &load_balancer, hash: None, failed: None });
+            assert_eq!(*arranged[0].host, hosts[1]);
+        }
+    }
+
+    #[test]
     fn an_instance_that_fails_far_more_often_than_enough_others_is_ejected() {
         assert_eq!(ejected_after(5, 100), [0]);
         assert!(ejected_after(4, 100).is_empty());

@@ -109,3 +109,21 @@ impl TargetLoad {
         (holders(&self.retrying) < budget).then(|| self.retrying.clone())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn three_requests_or_a_fifth_of_all_may_be_retrying() {
+        for (requests, budget) in [(4, 3), (100, 20)] {
+            let load = Loads::default().of("api", "api", Limits::default());
+            let _admitted = futures::future::join_all((0..requests).map(|_| load.admit(false))).await;
+            let mut places: Vec<_> = (0..requests).filter_map(|_| load.admit_retry()).collect();
+            assert_eq!(places.len(), budget);
+
+            places.pop();
+            assert!(load.admit_retry().is_some());
+        }
+    }
+}

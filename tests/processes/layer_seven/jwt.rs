@@ -75,3 +75,40 @@ fn keys_are_fetched_rotated_and_kept_through_an_outage_and_without_them_nobody_g
     soon("a fetch has failed", || api.sidecar.process.log().matches("cannot read a JWT provider's keys").count() == 2);
     assert!(is_valid(&mut client, &second.token()));
 }
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn keys_are_read_from_a_file_and_over_https_but_only_from_a_server_that_the_ca_vouches_for() {
+    let issuer = Issuer::new();
+    let folder = tempfile::TempDir::new().unwrap();
+    let [ours, anothers] = [(); 2].map(|()| rcgen::generate_simple_self_signed(["localhost".into()]).unwrap());
+    let key_file = folder.path().join("keys.json");
+    std::fs::write(&key_file, json!({"keys": [issuer.public]}).to_string()).unwrap();
+    std::fs::write(folder.path().join("server.pem"), ours.cert.pem() + &ours.signing_key.serialize_pem()).unwrap();
+    let port = free_port();
+    let mut server = std::process::Command::new("openssl");
+    server.args(["s_server", "-quiet", "-WWW", "-cert", "server.pem", "-accept", &format!("127.0.0.1:{port}")]);
+    let _server = Process::start(server.current_dir(&folder));
+    soon("the server of the keys listens", || connect(port).is_ok());
+    let remote_under = |ca: String| {
+        let cluster = json!({"TLSCertificates": {"TrustedCA": {"InlineString": ca}}});
+        json!({"Remote": {"URI": format!("https://localhost:{port}/keys.json"), "JWKSCluster": cluster}})
+    };
+
+    for (key_set, is_read) in [
+        (json!({"Local": {"Filename": key_file}}), true),
+        (remote_under(ours.cert.pem()), true),
+        (remote_under(anothers.cert.pem()), false),
+    ] {
+        let mesh = Mesh::start();
+        let provider = json!({"Name": "login", "Issuer": "login", "JSONWebKeySet": key_set, "Forwarding": {"HeaderName": "x-claims"}});
+        mesh.configure_newer("jwt-provider", "login", provider);
+        mesh.intend(json!({"Permissions": [
+            {"Action": "allow", "HTTP": {"PathPrefix": "/"}, "JWT": {"Providers": [{"Name": "login"}]}},
+        ]}));
+        let (_app, api) = mesh.instance("api");
+        let web = mesh.caller();
+        assert_eq!(is_valid(&mut web.http_1(), &issuer.token()), is_read, "{key_set}");
+        assert_eq!(api.sidecar.process.log().contains("invalid peer certificate"), !is_read);
+    }
+}
