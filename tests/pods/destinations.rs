@@ -1,5 +1,4 @@
-//! Consul's destinations, for a sidecar that runs as a process in the lab's network. Its Consul is the test's own, so that
-//! what an old one lacks can be answered in its place.
+//! Consul's destinations, which a transparent proxy calls through their terminating gateways.
 
 use std::process::Command;
 
@@ -7,16 +6,10 @@ use http::Response;
 use moorline_tests::*;
 use serde_json::{Value, json};
 
+use crate::redirected_process::{RedirectedProcess, redirect};
+
 /// Only the connections from this address are redirected.
 const APP_ADDRESS: &str = "127.0.78.1";
-
-fn redirect_the_app() {
-    let rules = format!(
-        "table ip destinations {{ chain output {{ type nat hook output priority -100; \
-         ip saddr {APP_ADDRESS} meta l4proto tcp redirect to :15001; }}; }}"
-    );
-    run(Command::new("nft").arg(rules));
-}
 
 /// Every host name stands for loopback here.
 fn curl(url: &str) -> String {
@@ -79,14 +72,8 @@ fn a_destination_is_known_by_address_server_name_or_host_and_all_else_passes() {
         };
         Some(Response::builder().header("x-consul-index", "1").body(reply.to_string().into()).unwrap())
     });
-    redirect_the_app();
-    let start = |redirect: Value| {
-        Sidecar::start(&consul, "web", json!({}), |command| {
-            std::fs::write(Sidecar::data_directory(command).join("ranges.json"), "{}").unwrap();
-            command.env("CONSUL_HTTP_ADDR", &front.url).env("MOORLINE_CLUSTER", "test");
-            command.env("MOORLINE_REDIRECT", redirect.to_string());
-        })
-    };
+    redirect("destinations", &format!("ip saddr {APP_ADDRESS}"), 15001);
+    let start = |settings: Value| RedirectedProcess::start(&consul, &front, "web", json!({}), &settings);
 
     let web = start(json!({}));
     assert_has(&curl("http://127.0.77.1:5432"), &["behind a gateway"]);

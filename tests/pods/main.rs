@@ -7,6 +7,8 @@ mod destinations;
 mod discovery;
 mod lifecycle;
 mod neighbours;
+mod other_ports;
+mod redirected_process;
 mod services;
 mod stream;
 mod traffic;
