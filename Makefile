@@ -23,7 +23,7 @@ test:
 test-limits:
 	@tests/run overload thousand
 
-# PARSERS picks from: manifests annotations names locations records. Each is fuzzed for FUZZ_SECONDS, which is 600 unless set.
+# PARSERS picks from: manifests annotations names locations records requests. Each is fuzzed for FUZZ_SECONDS, which is 600 unless set.
 fuzz:
 	@tests/fuzz/run $(PARSERS)
 

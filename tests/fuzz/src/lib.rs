@@ -3,6 +3,7 @@
 
 mod locations;
 mod records;
+mod requests;
 
 use moorline::input::{self, Source};
 use moorline_model::{
@@ -32,6 +33,7 @@ pub fn target(name: &str) -> Option<fn(&[u8])> {
         "names" => Some(names),
         "locations" => Some(locations::follow),
         "records" => Some(records::deliver),
+        "requests" => Some(requests::judge),
         _ => None,
     }
 }
