@@ -1,6 +1,10 @@
 //! A sidecar that reads HTTP, under its default memory limit in a real cgroup.
 
-use std::{io::Write, net::TcpStream, time::Duration};
+use std::{
+    io::{Read, Write},
+    net::TcpStream,
+    time::Duration,
+};
 
 use bytes::Bytes;
 use http::Request;
@@ -97,6 +101,21 @@ fn a_thousand_kept_connections_on_each_side_fit_without_a_reset() {
     assert!(kept.iter_mut().all(is_answered));
     scene.assert_still_serves();
     assert_eq!(scene.resets(), 0);
+}
+
+#[test]
+#[ignore = "needs the lab: make test-limits"]
+fn a_head_that_takes_over_a_minute_gets_408_and_holds_up_nobody_meanwhile() {
+    let mut scene = Scene::new();
+    let slow = scene.flood(1, b"GET / HTTP/1.1\r\nhost: api\r\nx-unfinished");
+    scene.assert_still_serves();
+    assert_eq!(slow.len(), 2);
+    for mut stream in slow {
+        stream.set_read_timeout(Some(Duration::from_secs(120))).unwrap();
+        let mut answer = String::new();
+        stream.read_to_string(&mut answer).unwrap();
+        assert_has(&answer, &["HTTP/1.1 408", "idle"]);
+    }
 }
 
 #[test]
