@@ -183,11 +183,12 @@ impl Policy {
             verdict => verdict?,
         }
 
-        // Apps differ in what they make of `//admin` or `/admin%2Fusers`, and a deny must hold for all of them.
+        // Apps differ in what they make of `//admin` or `/admin%2Fusers`, and a deny or a JWT rule must hold for all.
         if !intention.permissions.is_empty() && (path.contains("//") || path.contains(['%', ';'])) {
             let lenient = path::lenient_reading(path).ok_or(Denial::AmbiguousPath)?;
             match intention.verdict(request, &lenient, tokens) {
-                Err(Denial::NoPermissionMatches | Denial::NoValidToken) => {}
+                Err(Denial::NoPermissionMatches) => {}
+                Err(Denial::NoValidToken) if self.allow_by_default => {}
                 verdict => verdict?,
             }
         }

@@ -118,6 +118,11 @@ fn a_bad_token_leaves_the_decision_to_the_default_but_missing_keys_deny() {
     assert_eq!(verdict("allow", true, None), Err(Denial::NoKeys));
     let permissions = json!([{"Action": "allow", "HTTP": {"PathPrefix": "/admin"}, "JWT": rule}, {"Action": "allow"}]);
     let without_token = Tokens::from([("login".into(), Shown::NoValidToken)]);
+    for written_otherwise in ["//admin", "/%2Fadmin", "/;x/admin"] {
+        let policy = policy(json!({"Permissions": permissions}), false);
+        let verdict = policy.admit_request(&Source::local("web"), &get(written_otherwise, &[]), &without_token);
+        assert_eq!(verdict, Err(Denial::NoValidToken), "{written_otherwise}");
+    }
     let at_admin = policy(json!({"Permissions": permissions}), false).admit_request(
         &Source::local("web"),
         &get("/admin", &[]),
