@@ -21,6 +21,7 @@ use crate::{
     guards::Guards,
     identity,
     inbound::{Inbound, jwt},
+    layer_seven::access_log,
     net::{
         connections::{self, Connections},
         memory_guard::{GUARD, HTTP_GUARD},
@@ -185,5 +186,6 @@ impl App {
     async fn stop(mut self) {
         self.tasks.shutdown().await;
         tokio::join!(self.consul.log_out(), self.connections.drain(self.config.drain_time));
+        access_log::writer::finish().await;
     }
 }

@@ -55,7 +55,7 @@ pub struct AccessLog {
     pub unknown_operators: Vec<String>,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Sink {
     Stdout,
     Stderr,

@@ -1,18 +1,15 @@
 //! Gathers what the access log says of one request or connection, and writes its line.
 
+pub mod writer;
+
 use std::{
-    fs::File,
-    io::{self, Write},
     net::IpAddr,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::Arc,
     time::{Duration, Instant, SystemTime},
 };
 
 use http::{HeaderMap, request::Parts};
-use moorline_model::routing::access_log::{AccessLog, Entry, Sink};
+use moorline_model::routing::access_log::{AccessLog, Entry};
 
 use crate::{
     metrics::{Peer, RequestOutcome},
@@ -24,8 +21,6 @@ use crate::{
 
 /// Consul gives the app this name in Envoy.
 const LOCAL_APP: &str = "local_app";
-
-static IS_FAILING: AtomicBool = AtomicBool::new(false);
 
 /// A request has one of these only while the log is on.
 pub struct Logged {
@@ -67,7 +62,7 @@ impl Logged {
             upstream_cluster: if is_inbound { LOCAL_APP } else { &outcome.target },
             downstream_address: self.downstream_address,
         };
-        write(&self.log, &entry);
+        writer::write(&self.log, &entry);
     }
 }
 
@@ -98,23 +93,5 @@ pub async fn carry_and_log(app: &mut Socket, remote: &mut Socket, peer: Peer<'_>
         upstream_cluster,
         downstream_address: downstream.ip().to_canonical(),
     };
-    write(log, &entry);
-}
-
-fn write(log: &AccessLog, entry: &Entry<'_>) {
-    let line = log.line(entry);
-    let written = match &log.sink {
-        Sink::Stdout => io::stdout().write_all(line.as_bytes()),
-        Sink::Stderr => io::stderr().write_all(line.as_bytes()),
-        // The file is opened for each line, so that it can be rotated at any time.
-        Sink::File(path) => {
-            File::options().create(true).append(true).open(path).and_then(|mut file| file.write_all(line.as_bytes()))
-        }
-    };
-    let was_failing = IS_FAILING.swap(written.is_err(), Relaxed);
-    if let Err(error) = written
-        && !was_failing
-    {
-        tracing::error!(%error, sink = ?log.sink, "cannot write the access log; a file needs a volume of the sidecar's");
-    }
+    writer::write(log, &entry);
 }

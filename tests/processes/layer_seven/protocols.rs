@@ -217,6 +217,26 @@ fn both_sidecars_write_the_access_log_that_consul_asks_for() {
 
 #[test]
 #[ignore = "needs the lab: make test"]
+fn an_access_log_that_nobody_reads_holds_up_no_request() {
+    let mesh = Mesh::start();
+    let folder = tempfile::TempDir::new().unwrap();
+    let pipe = folder.path().join("pipe");
+    run(std::process::Command::new("mkfifo").arg(&pipe));
+    let logs = json!({"Enabled": true, "Type": "file", "Path": pipe});
+    let defaults = json!({"Name": "global", "Config": {"protocol": "http"}, "AccessLogs": logs});
+    mesh.configure_newer("proxy-defaults", "global", defaults);
+    let (_app, api) = mesh.instance("api");
+    let web = mesh.caller_in_mode("tcp");
+
+    let mut client = web.http_1();
+    let long_path = format!("/{}", "a".repeat(40_000));
+    assert!((0..120).all(|_| client.get(&long_path).status == 200));
+    let _reader = Process::start(std::process::Command::new("cat").arg(&pipe));
+    api.sidecar.process.await_log("dropped lines of the access log");
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
 fn every_upgrade_and_connect_are_carried_with_the_bytes_that_follow_at_once() {
     let mesh = Mesh::start();
     let (_app, _api) = mesh.instance("api");
