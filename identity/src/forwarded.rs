@@ -29,9 +29,9 @@ fn escaped_pem(certificates: &[CertificateDer<'_>]) -> String {
     utf8_percent_encode(&text.replace("\n\n", "\n"), ESCAPED).to_string()
 }
 
-/// The `URI` in a header that a mesh gateway has written. That has one element, with one `URI`. The caller has chosen what
+/// The `URI` in a header that a sidecar or a mesh gateway has written. That has one element, with one `URI`. The caller has chosen what
 /// stands in quotes, so nothing in there counts.
-pub(crate) fn caller_uri(header: &str) -> Option<&str> {
+pub fn caller_uri(header: &str) -> Option<&str> {
     let mut fields = Vec::new();
     let (mut start, mut is_quoted, mut is_escaped) = (0, false, false);
     for (index, letter) in header.char_indices() {

@@ -10,7 +10,7 @@ mod trust_bundle;
 mod unchecked;
 
 pub use follow::{Current, follow, until_distrusted};
-pub use forwarded::forwarded_client_certificate;
-pub use tls::{Caller, TlsIdentity, server_uri};
+pub use forwarded::{caller_uri, forwarded_client_certificate};
+pub use tls::{Caller, TlsIdentity, other_ends_uri};
 pub use trust_bundle::TrustBundle;
 pub use unchecked::unchecked_client;

@@ -122,7 +122,7 @@ impl TlsIdentity {
         self.client.clone().context(UNMET_OUTGOING_LIMITS)
     }
 
-    /// This checks only a server's chain, under the peer's roots alone. [`server_uri`] must follow every handshake.
+    /// This checks only a server's chain, under the peer's roots alone. [`other_ends_uri`] must follow every handshake.
     pub fn client_of(&self, peer: &TrustBundle) -> anyhow::Result<Arc<ClientConfig>> {
         self.keys.client(&peer.roots, &self.limits.outgoing)?.context(UNMET_OUTGOING_LIMITS)
     }
@@ -179,8 +179,8 @@ fn leads_to(roots: &Arc<RootCertStore>, chain: &[CertificateDer<'_>]) -> bool {
     ChainVerifier::new(roots).verify_chain(leaf, intermediates, UnixTime::now()).is_ok()
 }
 
-/// Who a cluster peer's server is. It may be a service or a mesh gateway.
-pub fn server_uri(connection: &CommonState) -> anyhow::Result<String> {
+/// The identity that the other end has shown, which may be a service's or a mesh gateway's.
+pub fn other_ends_uri(connection: &CommonState) -> anyhow::Result<String> {
     certificate::uri_of(connection.peer_certificates().and_then(<[_]>::first).context("no certificate")?)
 }
 

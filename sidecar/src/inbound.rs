@@ -35,6 +35,7 @@ use crate::{
         access_log,
         detect::{self, Detected, Version},
         pool::Pool,
+        refusal::Reason,
         server,
     },
     metrics::{Failure, METRICS, NO_SERVICE, Peer},
@@ -187,7 +188,7 @@ impl Inbound {
                     return Box::pin(self.serve_requests(caller, version, source, origin)).await;
                 }
                 Ok(Detected::Tcp(Ok(dialled))) => app = Some(dialled),
-                Ok(Detected::Tcp(Err(error))) => return cannot_deliver(&caller, name, &error),
+                Ok(Detected::Tcp(Err(error))) => return self.cannot_deliver(&caller, name, &error),
                 Ok(Detected::Gone) => return,
                 Err(cause) => return self.deny(&caller, name, &cause),
             }
@@ -244,9 +245,17 @@ impl Inbound {
 
     fn deny(&self, caller: &Socket, source: &str, cause: &str) {
         METRICS.failed(Peer::Caller(source), Failure::Denied);
+        access_log::note_refused(self.guards.access_log(), caller, Peer::Caller(source), &Reason::Denied);
         relay::reset(caller.socket());
         let destination = self.registration.proxy.destination_service_name.as_str();
         tracing::warn!(source, destination, "denied a connection: {cause}");
+    }
+
+    fn cannot_deliver(&self, caller: &Socket, source: &str, error: &anyhow::Error) {
+        tracing::warn!(source, error = format!("{error:#}"), "cannot deliver a connection");
+        METRICS.failed(Peer::Caller(source), Failure::Unreachable);
+        access_log::note_refused(self.guards.access_log(), caller, Peer::Caller(source), &Reason::Unreachable);
+        relay::reset(caller.socket());
     }
 
     /// `source` is the caller's service, or [`NO_SERVICE`] for a caller outside the mesh.
@@ -266,13 +275,20 @@ impl Inbound {
             Some(open) => open,
             None => match Box::pin(self.dial_app(origin)).await {
                 Ok(dialled) => app.insert(dialled),
-                Err(error) => return cannot_deliver(caller, source, &error),
+                Err(error) => return self.cannot_deliver(caller, source, &error),
             },
         };
         if let Some(log) = self.guards.access_log() {
             return Box::pin(access_log::carry_and_log(app, caller, Peer::Caller(source), &log)).await;
         }
         relay::both_ways(app, caller, Peer::Caller(source)).await;
+    }
+
+    /// Where the app is registered to listen.
+    fn app_address(&self) -> SocketAddr {
+        let proxy = &self.registration.proxy;
+        let address = proxy.local_service_address.parse().unwrap_or(Ipv4Addr::LOCALHOST.into());
+        SocketAddr::new(address, proxy.local_service_port)
     }
 
     /// An app that listens on loopback expects no callers from outside the pod. So only a caller in the mesh gets there, and
@@ -283,8 +299,7 @@ impl Inbound {
         ensure!(port != 0, "this pod has no port");
         let mut addresses = Vec::new();
         if origin.is_meshed && port == proxy.local_service_port {
-            let local_address = proxy.local_service_address.parse().unwrap_or(Ipv4Addr::LOCALHOST.into());
-            addresses.push(SocketAddr::new(local_address, port));
+            addresses.push(self.app_address());
         }
         // An upstream's listener would pass the connection on under this pod's identity.
         let is_upstream = proxy.upstreams.iter().any(|upstream| upstream.local_bind_port == port);
@@ -302,12 +317,6 @@ impl Inbound {
         ensure!(!addresses.is_empty(), "port {port} is an upstream's, not the app's");
         Ok(connections::connect_to_app(&addresses).await?.into())
     }
-}
-
-fn cannot_deliver(caller: &Socket, source: &str, error: &anyhow::Error) {
-    tracing::warn!(source, error = format!("{error:#}"), "cannot deliver a connection");
-    METRICS.failed(Peer::Caller(source), Failure::Unreachable);
-    relay::reset(caller.socket());
 }
 
 /// Gives `None` where the app cannot see the caller's address, as when it listens only on loopback.

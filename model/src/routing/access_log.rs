@@ -88,6 +88,7 @@ enum Operator {
     UpstreamHost,
     UpstreamCluster,
     DownstreamAddress,
+    DownstreamUri,
     /// The first of these headers that is there.
     Request(Vec<Field>),
     Response(Vec<String>),
@@ -110,6 +111,28 @@ pub struct Entry<'a> {
     pub upstream_host: &'a str,
     pub upstream_cluster: &'a str,
     pub downstream_address: IpAddr,
+    /// The identity of a caller in the mesh.
+    pub downstream_uri: &'a str,
+}
+
+impl Entry<'_> {
+    /// A connection that has ended just as it began, and of which only its caller's address is known.
+    pub fn of_connection(downstream_address: IpAddr, start: SystemTime) -> Self {
+        Self {
+            start,
+            duration: Duration::ZERO,
+            request: None,
+            response: None,
+            grpc_status: None,
+            refusal: None,
+            bytes_received: 0,
+            bytes_sent: 0,
+            upstream_host: "",
+            upstream_cluster: "",
+            downstream_address,
+            downstream_uri: "",
+        }
+    }
 }
 
 impl AccessLog {
@@ -223,6 +246,7 @@ impl Piece {
             ("UPSTREAM_HOST", "") => Operator::UpstreamHost,
             ("UPSTREAM_CLUSTER", "") => Operator::UpstreamCluster,
             ("DOWNSTREAM_REMOTE_ADDRESS" | "DOWNSTREAM_REMOTE_ADDRESS_WITHOUT_PORT", "") => Operator::DownstreamAddress,
+            ("DOWNSTREAM_PEER_URI_SAN", "") => Operator::DownstreamUri,
             _ => Operator::Unknown,
         };
         Self::Operator { operator, max_length: length.strip_prefix(':').and_then(|length| length.parse().ok()) }
@@ -258,6 +282,7 @@ impl Operator {
             Self::UpstreamHost => unless_empty(entry.upstream_host),
             Self::UpstreamCluster => unless_empty(entry.upstream_cluster),
             Self::DownstreamAddress => entry.downstream_address.to_string().into(),
+            Self::DownstreamUri => unless_empty(entry.downstream_uri),
             Self::Request(fields) => fields.iter().find_map(|field| Some(lossy(&field.value(entry.request?)?))).into(),
             Self::Response(names) => {
                 names.iter().find_map(|name| Some(lossy(entry.response?.1.get(name)?.as_bytes()))).into()

@@ -194,6 +194,7 @@ fn an_access_log_has_the_format_that_consul_asks_for() {
         upstream_host: "",
         upstream_cluster: "api",
         downstream_address: [10, 0, 0, 1].into(),
+        downstream_uri: "",
     };
     let log = |field: &str, format: &str| AccessLog::of(read(json!({"Enabled": true, field: format}))).unwrap();
 

@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
-    net::{IpAddr, Ipv4Addr, SocketAddr},
+    net::{IpAddr, SocketAddr},
     sync::Arc,
 };
 
@@ -125,7 +125,7 @@ impl ExposedRequests {
             !is_upstream && paths_on(&self.inbound, port).is_empty(),
             "port {port} is the sidecar's, not the app's"
         );
-        let address = proxy.local_service_address.parse().unwrap_or(Ipv4Addr::LOCALHOST.into());
+        let address = self.inbound.app_address().ip();
         Ok(connections::connect_to_app(&[SocketAddr::new(address, port)]).await?.into())
     }
 }

@@ -38,7 +38,12 @@ impl Handler for Requests {
     fn handle(&self, mut exchange: Exchange) -> BoxFuture<'_, Result<(Response<Incoming>, Reply), Refusal>> {
         Box::pin(async move {
             let mut policy = self.inbound.policy.clone();
+            exchange.in_flight.log(|logged| logged.downstream_uri = self.caller_uri().unwrap_or_default().into());
             let tokens = self.admit(&mut exchange, &policy.borrow_and_update())?;
+            exchange.in_flight.log(|logged| {
+                logged.request = exchange.head.clone();
+                logged.upstream_host = self.inbound.app_address().to_string();
+            });
 
             let mut watchdog = Watchdog::new(self.inbound.guards.local_timeouts(), &exchange.in_flight);
             watchdog.denial = Some(Box::pin(await_denial(policy, self.source.clone(), exchange.head.clone(), tokens)));
@@ -66,6 +71,10 @@ impl Handler for Requests {
 }
 
 impl Requests {
+    fn caller_uri(&self) -> Option<&str> {
+        moorline_identity::caller_uri(self.certificate.as_ref()?.to_str().ok()?)
+    }
+
     /// Makes the request what the app is to see, and refuses it if that is not allowed.
     fn admit(&self, exchange: &mut Exchange, policy: &Policy) -> Result<Tokens, Refusal> {
         let guards = &self.inbound.guards;

@@ -11,6 +11,7 @@ use std::{
 use http::{HeaderMap, request::Parts};
 use moorline_model::routing::access_log::{AccessLog, Entry};
 
+use super::refusal::Reason;
 use crate::{
     metrics::{Peer, RequestOutcome},
     net::{
@@ -32,6 +33,7 @@ pub struct Logged {
     pub bytes_received: u64,
     pub bytes_sent: u64,
     pub upstream_host: String,
+    pub downstream_uri: String,
 }
 
 impl Logged {
@@ -45,6 +47,7 @@ impl Logged {
             bytes_received: 0,
             bytes_sent: 0,
             upstream_host: String::new(),
+            downstream_uri: String::new(),
         }
     }
 
@@ -61,6 +64,7 @@ impl Logged {
             upstream_host: &self.upstream_host,
             upstream_cluster: if is_inbound { LOCAL_APP } else { &outcome.target },
             downstream_address: self.downstream_address,
+            downstream_uri: &self.downstream_uri,
         };
         writer::write(&self.log, &entry);
     }
@@ -70,6 +74,7 @@ impl Logged {
 pub async fn carry_and_log(app: &mut Socket, remote: &mut Socket, peer: Peer<'_>, log: &AccessLog) {
     let (start, began) = (SystemTime::now(), Instant::now());
     let (caller, server) = if let Peer::Caller(_) = peer { (&*remote, &*app) } else { (&*app, &*remote) };
+    let downstream_uri = uri_of(caller);
     let (Ok(downstream), Ok(upstream)) = (caller.socket().peer_addr(), server.socket().peer_addr()) else {
         relay::both_ways(app, remote, peer).await;
         return;
@@ -81,17 +86,30 @@ pub async fn carry_and_log(app: &mut Socket, remote: &mut Socket, peer: Peer<'_>
         Peer::Upstream(name) => (from_app, to_app, name),
     };
     let entry = Entry {
-        start,
         duration: began.elapsed(),
-        request: None,
-        response: None,
-        grpc_status: None,
-        refusal: None,
         bytes_received,
         bytes_sent,
         upstream_host: &upstream.to_string(),
         upstream_cluster,
-        downstream_address: downstream.ip().to_canonical(),
+        downstream_uri: &downstream_uri,
+        ..Entry::of_connection(downstream.ip().to_canonical(), start)
     };
     writer::write(log, &entry);
+}
+
+/// Writes the line of a connection that has led nowhere, if the log is on.
+pub fn note_refused(log: Option<Arc<AccessLog>>, caller: &Socket, peer: Peer<'_>, reason: &Reason) {
+    let Some(log) = log else { return };
+    let Ok(from) = caller.socket().peer_addr() else { return };
+    let entry = Entry {
+        refusal: Some(reason.name()),
+        upstream_cluster: if let Peer::Upstream(name) = peer { name } else { LOCAL_APP },
+        downstream_uri: &uri_of(caller),
+        ..Entry::of_connection(from.ip().to_canonical(), SystemTime::now())
+    };
+    writer::write(&log, &entry);
+}
+
+fn uri_of(caller: &Socket) -> String {
+    caller.tls().and_then(|tls| moorline_identity::other_ends_uri(tls).ok()).unwrap_or_default()
 }

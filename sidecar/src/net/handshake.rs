@@ -38,7 +38,7 @@ pub async fn connect_to_peer(
 ) -> anyhow::Result<ClientStream> {
     let stream =
         TlsStream::handshake(stream, UnbufferedClientConnection::new(identity.client_of(peer)?, name)?).await?;
-    let server = moorline_identity::server_uri(stream.state())?;
+    let server = moorline_identity::other_ends_uri(stream.state())?;
     ensure!(expected.contains(&server), "the server has the wrong identity: it is {server}, not one of {expected:?}");
     Ok(stream)
 }

@@ -25,6 +25,7 @@ use crate::{
     layer_seven::{
         access_log,
         detect::{self, Detected},
+        refusal::Reason,
         server::{self, Handler},
     },
     metrics::{Failure, METRICS, NO_SERVICE, Peer},
@@ -250,7 +251,10 @@ async fn carry(
         // This is on the heap, so that a connection that carries bytes need not have room for it.
         Ok(Way::Requests(requests, version)) => Box::pin(server::serve(app, version, requests, peer, draining)).await,
         Ok(Way::Nowhere) => {}
-        Err(error) => refuse(app.socket(), upstream, &error),
+        Err(error) => {
+            access_log::note_refused(outbound.guards.access_log(), &app, peer, &Reason::Unreachable);
+            refuse(app.socket(), upstream, &error);
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! What the sidecar reads of a request before hyper does, what it makes of its path, and the line that it logs.
 
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use http::Request;
 use moorline_model::routing::{
@@ -36,18 +36,6 @@ pub fn judge(bytes: &[u8]) {
 
     let settings = json!({"Enabled": true, "JSONFormat": format, "TextFormat": format});
     let log = AccessLog::of(serde_json::from_value(settings).expect("settings")).expect("a log that is on");
-    let entry = Entry {
-        start: SystemTime::UNIX_EPOCH,
-        duration: Duration::ZERO,
-        request: Some(&head),
-        response: None,
-        grpc_status: None,
-        refusal: None,
-        bytes_received: 0,
-        bytes_sent: 0,
-        upstream_host: "",
-        upstream_cluster: "",
-        downstream_address: [127, 0, 0, 1].into(),
-    };
+    let entry = Entry { request: Some(&head), ..Entry::of_connection([127, 0, 0, 1].into(), SystemTime::UNIX_EPOCH) };
     assert!(log.line(&entry).ends_with('\n'));
 }

@@ -217,6 +217,25 @@ fn both_sidecars_write_the_access_log_that_consul_asks_for() {
 
 #[test]
 #[ignore = "needs the lab: make test"]
+fn the_access_log_names_the_caller_of_a_request_and_of_a_denied_connection() {
+    let mesh = Mesh::start();
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let format = "%DOWNSTREAM_PEER_URI_SAN% %RESPONSE_CODE_DETAILS% %UPSTREAM_HOST%";
+    let logs = json!({"Enabled": true, "Type": "file", "Path": log.path(), "TextFormat": format});
+    let defaults = json!({"Name": "global", "Config": {"protocol": "http"}, "AccessLogs": logs});
+    mesh.configure_newer("proxy-defaults", "global", defaults);
+    mesh.consul.create_intention("intruder", "api", "deny");
+    let (app, _api) = mesh.instance("api");
+
+    mesh.caller().http_1().get("/");
+    call(Sidecar::calling(&mesh.consul, "intruder", "api").local_port, "\0");
+    for line in [format!("/svc/web via_upstream 127.0.0.1:{}\n", app.port), "/svc/intruder denied -\n".into()] {
+        soon(&line, || std::fs::read_to_string(&log).unwrap().contains(&line));
+    }
+}
+
+#[test]
+#[ignore = "needs the lab: make test"]
 fn an_access_log_that_nobody_reads_holds_up_no_request() {
     let mesh = Mesh::start();
     let folder = tempfile::TempDir::new().unwrap();
