@@ -4,6 +4,7 @@ use std::{
     collections::{BTreeSet, HashMap},
     net::{IpAddr, SocketAddr},
     sync::Arc,
+    time::Duration,
 };
 
 use anyhow::ensure;
@@ -17,7 +18,10 @@ use moorline_model::{
         protocol::{Protocol, ProtocolMode},
     },
 };
-use tokio::net::{TcpListener, TcpStream};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    sync::Semaphore,
+};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Inbound;
@@ -29,9 +33,14 @@ use crate::{
         server::{self, Exchange, Handler, Reply},
         watchdog::Watchdog,
     },
-    metrics::{NO_SERVICE, Peer},
-    net::{connections, socket::Socket},
+    metrics::{Failure, METRICS, NO_SERVICE, Peer},
+    net::{connections, relay, socket::Socket},
 };
+
+/// Anyone can open these connections, so they have a limit of their own, and take no room from the mesh's callers.
+static PLACES: Semaphore = Semaphore::const_new(256);
+/// A port that was taken is tried again after this time.
+const RETRY_PAUSE: Duration = Duration::from_secs(5);
 
 /// A pod that its annotations keep strict, or at layer 4, exposes nothing. Nor does the app's own port get taken.
 fn paths(inbound: &Inbound) -> Vec<ExposedPath> {
@@ -54,9 +63,11 @@ pub(super) fn paths_on(inbound: &Inbound, port: u16) -> Vec<ExposedPath> {
 pub(super) async fn keep_listening(inbound: Arc<Inbound>) {
     let mut guards = inbound.guards.clone();
     let mut listeners = HashMap::new();
+    let mut failed = BTreeSet::new();
     loop {
         let ports: BTreeSet<u16> = paths(&inbound).iter().map(|path| path.listener_port).collect();
         listeners.retain(|port, _| ports.contains(port));
+        let failed_before = std::mem::take(&mut failed);
         for port in ports {
             if listeners.contains_key(&port) {
                 continue;
@@ -66,10 +77,18 @@ pub(super) async fn keep_listening(inbound: Arc<Inbound>) {
                     let task = tokio::spawn(accept_all(inbound.clone(), listener, port));
                     listeners.insert(port, AbortOnDropHandle::new(task));
                 }
-                Err(error) => tracing::error!(error = format!("{error:#}"), "cannot expose a path on port {port}"),
+                Err(error) => {
+                    if !failed_before.contains(&port) {
+                        tracing::error!(error = format!("{error:#}"), "cannot expose a path on port {port}; retrying");
+                    }
+                    failed.insert(port);
+                }
             }
         }
-        guards.defaults_changed().await;
+        tokio::select! {
+            () = guards.defaults_changed() => {}
+            () = tokio::time::sleep(RETRY_PAUSE), if !failed.is_empty() => {}
+        }
     }
 }
 
@@ -81,7 +100,10 @@ async fn accept_all(inbound: Arc<Inbound>, listener: TcpListener, port: u16) {
 }
 
 pub(super) async fn serve(inbound: Arc<Inbound>, stream: TcpStream, from: IpAddr, port: u16) {
-    let Some(_slot) = inbound.admit(&stream, NO_SERVICE, from) else { return };
+    let Ok(_place) = PLACES.try_acquire() else {
+        METRICS.failed(Peer::Caller(NO_SERVICE), Failure::Limit);
+        return relay::reset(&stream);
+    };
     let mut caller = Socket::from(stream);
     let draining = inbound.connections.draining.clone();
     let Some(version) = draining.run_until_cancelled(detect::only_http(&mut caller)).await.flatten() else { return };

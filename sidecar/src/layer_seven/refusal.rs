@@ -7,7 +7,7 @@ use http::{
 };
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
-use crate::metrics::{Failure, METRICS, Peer};
+use crate::metrics::{Failure, METRICS, NO_SERVICE, Peer};
 
 pub const ERROR_HEADER: &str = "moorline-error";
 /// gRPC has these bytes of its message escaped, beside those that are not ASCII.
@@ -103,6 +103,8 @@ impl Refusal {
     pub(super) fn reply(&self, peer: Peer<'_>, is_grpc: bool) -> Response<Bytes> {
         let detail = &self.detail;
         let text = match peer {
+            Peer::Caller(NO_SERVICE) => format!("the callee's sidecar refused this request: {detail}"),
+            Peer::Upstream(NO_SERVICE) => format!("the caller's sidecar gave up this request: {detail}"),
             Peer::Caller(source) => format!("the callee's sidecar refused this request of {source}: {detail}"),
             Peer::Upstream(upstream) => format!("the caller's sidecar gave up this request to {upstream}: {detail}"),
         };

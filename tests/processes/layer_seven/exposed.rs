@@ -28,3 +28,21 @@ fn only_an_exposed_path_is_served_without_a_certificate_and_only_while_it_is_exp
     assert_eq!(client.get("/metrics").status, 404);
     drop(api);
 }
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn a_port_that_was_taken_is_exposed_once_it_is_free_and_its_callers_leave_room_for_the_meshs() {
+    let mesh = Mesh::start();
+    let app = HttpApp::start("api");
+    let port = free_port();
+    let taken = TcpListener::bind(("127.0.0.1", port)).unwrap();
+    let path = json!({"ListenerPort": port, "Path": "/", "LocalPathPort": app.port});
+    mesh.configure_newer("service-defaults", "api", json!({"MaxInboundConnections": 1, "Expose": {"Paths": [path]}}));
+    let api = mesh.callee(app.port);
+    api.sidecar.process.await_log("cannot expose a path");
+    drop(taken);
+
+    let mut scrapers = [(); 2].map(|()| until("the listener opens", || HttpClient::try_http_1(port)));
+    assert!(scrapers.iter_mut().all(|scraper| scraper.get("/").status == 200));
+    assert_eq!(mesh.caller().http_1().get("/").status, 200);
+}
