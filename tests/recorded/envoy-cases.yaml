@@ -219,6 +219,7 @@ requests:
   - {name: the default decides and not the wildcard, to: vault, send: GET /other, headers: [[cookie, sticky=1]]}
   - {name: a wildcard denies each request, from: intruder, to: vault, send: GET /open, headers: [[cookie, sticky=1]]}
   - {name: gRPC is allowed, to: ledger, send: POST /ledger.Books/Read, http_2: true, headers: [[content-type, application/grpc], [x-grpc-status, "5"]]}
+  - {name: gRPC is bridged for HTTP/1.1, to: ledger, send: POST /ledger.Books/Read, headers: [[content-type, application/grpc], [x-grpc-status, "0"]]}
   - {name: a gRPC method is denied, to: ledger, send: POST /ledger.Books/Erase, http_2: true, headers: [[content-type, application/grpc]]}
   - {name: a gRPC caller is denied, from: intruder, to: ledger, send: POST /ledger.Books/Read, http_2: true, headers: [[content-type, application/grpc]]}
   - {name: gRPC finds no instance, to: routed, send: POST /nowhere, http_2: true, headers: [[content-type, application/grpc]]}

@@ -1,11 +1,7 @@
-//! Serves a gRPC call to a caller that cannot take trailers, as Envoy's bridge for HTTP/1.1 does.
+//! Serves a gRPC call to an HTTP/1.1 caller, as Envoy's bridge does. gRPC's trailers are unannounced, and would be lost.
 
 use bytes::Bytes;
-use http::{
-    StatusCode, Version,
-    header::{CONTENT_LENGTH, TE},
-    request, response,
-};
+use http::{StatusCode, Version, header::CONTENT_LENGTH, request, response};
 use http_body_util::BodyExt;
 use tokio::sync::Semaphore;
 
@@ -21,7 +17,7 @@ const MAX_ANSWER: usize = 1 << 20;
 static ROOM: Semaphore = Semaphore::const_new(8 << 20);
 
 pub(super) fn is_needed_by(request: &request::Parts) -> bool {
-    request.version != Version::HTTP_2 && message::is_grpc(&request.headers) && !request.headers.contains_key(TE)
+    request.version != Version::HTTP_2 && message::is_grpc(&request.headers)
 }
 
 /// Gives the whole body, and moves its trailers into `head`. A call that has failed gets the status 503.

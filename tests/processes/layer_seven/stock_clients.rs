@@ -114,7 +114,7 @@ fn grpc_streams_both_ways_and_keeps_its_status_and_a_denial_is_one_too() {
     let message = |word: &str| format!("\0\0\0\0\x04\n\x02{word}");
     mesh.consul.configure("service-defaults", "api", json!({"Protocol": "grpc"}));
     let bridged = until("an HTTP/1.1 caller is answered", || {
-        let headers = [("content-type", "application/grpc")];
+        let headers = [("content-type", "application/grpc"), ("te", "trailers")];
         let answer = web.http_1().send("POST", "/test.Voice/Shout", &headers, message("hi").into()).ok()?;
         (answer.body == message("HI")).then_some(answer)
     });
