@@ -201,7 +201,8 @@ impl JwtProvider {
     /// Whether the claims of a token with a valid signature are this provider's, and hold at `now`, in seconds since 1970.
     pub fn accepts(&self, claims: &Value, now: f64) -> bool {
         let is_for = |audience: &String| {
-            claims["aud"] == *audience || items(&claims["aud"]).iter().any(|listed| listed == audience)
+            let mut named = items(&claims["aud"]).iter().chain([&claims["aud"]]).filter_map(Value::as_str);
+            named.any(|one| bare_audience(one) == bare_audience(audience))
         };
         // A time that is there but is no number makes the token invalid.
         let holds = |name: &str, test: &dyn Fn(f64) -> bool| {
@@ -213,4 +214,10 @@ impl JwtProvider {
             && holds("exp", &|expiry| now <= expiry + self.clock_skew_seconds)
             && holds("nbf", &|start| start - self.clock_skew_seconds <= now)
     }
+}
+
+/// Envoy compares audiences without a URL's scheme and last slash.
+fn bare_audience(audience: &str) -> &str {
+    let rest = audience.strip_prefix("https://").or(audience.strip_prefix("http://")).unwrap_or(audience);
+    rest.strip_suffix('/').unwrap_or(rest)
 }

@@ -171,6 +171,14 @@ fn ejections_grow_longer_and_take_a_bounded_share_of_the_instances() {
 }
 
 #[test]
+fn an_audience_is_compared_without_its_scheme_and_last_slash() {
+    let provider: moorline_model::routing::jwt::JwtProvider = read(json!({"Audiences": ["https://api.example/"]}));
+    let accepts = |audience: Value| provider.accepts(&json!({"aud": audience}), 0.0);
+    assert!(accepts(json!("https://api.example")) && accepts(json!(["other", "api.example/"])));
+    assert!(!accepts(json!("https://api.example/admin")) && !accepts(json!(null)));
+}
+
+#[test]
 fn only_a_connect_timeout_that_a_resolver_has_set_is_followed() {
     let timeout_under = |written: &str| {
         let resolver = json!({"Resolver": {"Target": "api", "ConnectTimeout": written}});

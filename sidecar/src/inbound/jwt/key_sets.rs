@@ -1,9 +1,12 @@
 //! The keys of the JWT providers, read from their entries, from files or from their servers, and kept current.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{collections::HashMap, fs::File, io::Read, sync::Arc, time::Duration};
 
 use anyhow::{Context, anyhow, ensure};
-use base64::{Engine, prelude::BASE64_STANDARD};
+use base64::{
+    Engine,
+    prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD},
+};
 use bytes::Bytes;
 use http::Uri;
 use http_body_util::{BodyExt, Empty, Limited};
@@ -31,7 +34,7 @@ use crate::tasks::BackgroundTasks;
 /// These two hold where a provider's entry does not say.
 const CACHE_DURATION: Duration = Duration::from_secs(300);
 const FETCH_TIMEOUT: Duration = Duration::from_secs(5);
-/// A key set that could not be read is tried again after this long, and none is read more often.
+/// A key set that could not be read is tried again after this long, as is a file, and none is read more often.
 const PAUSE: Duration = Duration::from_secs(2);
 const MAX_KEY_SET: usize = 1 << 20;
 
@@ -92,7 +95,9 @@ pub async fn follow(mut policy: watch::Receiver<Policy>, tasks: &mut BackgroundT
 impl Cached {
     fn is_due(&self) -> bool {
         let duration = self.source.remote.as_ref().and_then(|remote| remote.cache_duration);
-        self.read_at.elapsed() >= if self.is_failing { PAUSE } else { duration.unwrap_or(CACHE_DURATION) }
+        let is_in_a_file = self.source.local.as_ref().is_some_and(|local| !local.filename.is_empty());
+        self.read_at.elapsed()
+            >= if self.is_failing || is_in_a_file { PAUSE } else { duration.unwrap_or(CACHE_DURATION) }
     }
 
     async fn read(provider: &JwtProvider, known: Option<&Self>) -> Self {
@@ -118,7 +123,7 @@ impl Cached {
 async fn read_source(source: &KeySet) -> anyhow::Result<Vec<u8>> {
     match (&source.local, &source.remote) {
         (Some(local), _) if local.filename.is_empty() => Ok(BASE64_STANDARD.decode(&local.in_base64)?),
-        (Some(local), _) => std::fs::read(&local.filename).context(local.filename.clone()),
+        (Some(local), _) => read_file(&local.filename).context(local.filename.clone()),
         (None, Some(remote)) => {
             let limit = if remote.request_timeout_ms == 0 {
                 FETCH_TIMEOUT
@@ -130,6 +135,13 @@ async fn read_source(source: &KeySet) -> anyhow::Result<Vec<u8>> {
         }
         (None, None) => Err(anyhow!("its entry has no JSONWebKeySet")),
     }
+}
+
+fn read_file(path: &str) -> anyhow::Result<Vec<u8>> {
+    let mut json = Vec::new();
+    File::open(path)?.take(MAX_KEY_SET as u64 + 1).read_to_end(&mut json)?;
+    ensure!(json.len() <= MAX_KEY_SET, "it is larger than 1 MiB");
+    Ok(json)
 }
 
 async fn fetch(remote: &RemoteKeySet) -> anyhow::Result<Vec<u8>> {
@@ -176,7 +188,8 @@ fn parse(json: &[u8]) -> anyhow::Result<Arc<[Key]>> {
         keys: Vec<Value>,
     }
     let mut keys = Vec::new();
-    for written in serde_json::from_slice::<Written>(json).context("it is no JSON web key set")?.keys {
+    for mut written in serde_json::from_slice::<Written>(json).context("it is no JSON web key set")?.keys {
+        remove_leading_zeros(&mut written);
         let text = |name: &str| written[name].as_str().map(String::from);
         if let Ok(jwk) = Jwk::deserialize(&written)
             && let Ok(key) = DecodingKey::from_jwk(&jwk)
@@ -187,4 +200,27 @@ fn parse(json: &[u8]) -> anyhow::Result<Arc<[Key]>> {
     }
     ensure!(!keys.is_empty(), "it has no key for signatures that this sidecar can use");
     Ok(keys.into())
+}
+
+/// Java writes the modulus of an RSA key with a zero in front, which the library would refuse at every signature.
+fn remove_leading_zeros(key: &mut Value) {
+    let Some(Value::String(modulus)) = key.get_mut("n") else { return };
+    if let Ok(bytes) = BASE64_URL_SAFE_NO_PAD.decode(modulus.trim_end_matches('=')) {
+        let zeros = bytes.iter().take_while(|byte| **byte == 0).count();
+        *modulus = BASE64_URL_SAFE_NO_PAD.encode(&bytes[zeros..]);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_modulus_loses_its_leading_zeros_and_its_padding() {
+        let mut key = json!({"kty": "RSA", "n": "AP8AAQ=="});
+        remove_leading_zeros(&mut key);
+        assert_eq!(key["n"], BASE64_URL_SAFE_NO_PAD.encode([0xff, 0, 1]));
+    }
 }
