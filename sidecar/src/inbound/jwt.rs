@@ -2,22 +2,36 @@
 
 mod key_sets;
 
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use http::{HeaderName, HeaderValue, request::Parts};
 use jsonwebtoken::{AlgorithmFamily, DecodingKey};
-use moorline_model::routing::jwt::{JwtProvider, Shown, Tokens};
+use moorline_model::routing::{
+    intentions::Policy,
+    jwt::{JwtProvider, Shown, Tokens},
+};
 use serde_json::Value;
+use tokio::{sync::watch, time::timeout};
 
 pub use self::key_sets::{KeySets, follow};
 use crate::layer_seven::message;
+
+/// A request waits this long for the keys of a provider that the intentions have just begun to name.
+const FIRST_READ: Duration = Duration::from_secs(2);
 
 struct Key {
     id: Option<String>,
     /// The only algorithm for which the key may be used, if its set names one.
     algorithm: Option<String>,
     key: DecodingKey,
+}
+
+pub async fn await_first_read(policy: &watch::Receiver<Policy>, key_sets: &watch::Receiver<KeySets>) {
+    let has_tried = |known: &KeySets| known.has_tried(&policy.borrow().jwt_providers);
+    if !has_tried(&key_sets.borrow()) {
+        let _ = Box::pin(timeout(FIRST_READ, key_sets.clone().wait_for(has_tried))).await;
+    }
 }
 
 /// Gives what the request's tokens prove. It removes those that the app is not to see, and hands their payloads on.

@@ -38,6 +38,7 @@ impl Handler for Requests {
     fn handle(&self, mut exchange: Exchange) -> BoxFuture<'_, Result<(Response<Incoming>, Reply), Refusal>> {
         Box::pin(async move {
             let mut policy = self.inbound.policy.clone();
+            jwt::await_first_read(&policy, &self.inbound.key_sets).await;
             exchange.in_flight.log(|logged| logged.downstream_uri = self.caller_uri().unwrap_or_default().into());
             let tokens = self.admit(&mut exchange, &policy.borrow_and_update())?;
             exchange.in_flight.log(|logged| {
@@ -46,7 +47,13 @@ impl Handler for Requests {
             });
 
             let mut watchdog = Watchdog::new(self.inbound.guards.local_timeouts(), &exchange.in_flight);
-            watchdog.denial = Some(Box::pin(await_denial(policy, self.source.clone(), exchange.head.clone(), tokens)));
+            watchdog.denial = Some(Box::pin(await_denial(
+                self.inbound.clone(),
+                policy,
+                self.source.clone(),
+                exchange.head.clone(),
+                tokens,
+            )));
             let dial = || self.inbound.dial_app(self.origin);
             let (response, lease) = tokio::select! {
                 biased;
@@ -136,22 +143,36 @@ fn refusal_for(rejection: Rejection) -> Refusal {
 
 /// Returns once the intentions have changed so that they deny a request that they had allowed.
 async fn await_denial(
+    inbound: Arc<Inbound>,
     mut policy: watch::Receiver<Policy>,
     source: Arc<Source>,
     head: Arc<Parts>,
-    tokens: Tokens,
+    mut tokens: Tokens,
 ) -> Refusal {
     while policy.changed().await.is_ok() {
-        let policy = policy.borrow_and_update();
-        // The path is still as the caller has written it if there were no permissions then.
-        let mut normal = Parts::clone(&head);
-        let can_be_checked = !hides_requests(&head) && Normalization::default().apply(&mut normal).is_ok();
-        let verdict =
-            if can_be_checked { policy.admit_request(&source, &normal, &tokens) } else { policy.admit(&source) };
+        let mut verdict = judge_again(&policy.borrow_and_update(), &source, &head, &tokens);
+        // The request may well have a token of a provider that was not named when it began.
+        if verdict == Err(Denial::NoKeys) {
+            jwt::await_first_read(&policy, &inbound.key_sets).await;
+            let policy = policy.borrow_and_update();
+            for (provider, shown) in
+                jwt::verify(&policy.jwt_providers, &inbound.key_sets.borrow(), &mut Parts::clone(&head))
+            {
+                tokens.entry(provider).or_insert(shown);
+            }
+            verdict = judge_again(&policy, &source, &head, &tokens);
+        }
         if let Err(denial) = verdict {
             return denied(denial);
         }
     }
     // The intentions stop changing when the sidecar drains.
     pending().await
+}
+
+fn judge_again(policy: &Policy, source: &Source, head: &Parts, tokens: &Tokens) -> Result<(), Denial> {
+    // The path is still as the caller has written it if there were no permissions then.
+    let mut normal = head.clone();
+    let can_be_checked = !hides_requests(head) && Normalization::default().apply(&mut normal).is_ok();
+    if can_be_checked { policy.admit_request(source, &normal, tokens) } else { policy.admit(source) }
 }

@@ -112,3 +112,33 @@ fn keys_are_read_from_a_file_and_over_https_but_only_from_a_server_that_the_ca_v
         assert_eq!(api.sidecar.process.log().contains("invalid peer certificate"), !is_read);
     }
 }
+
+#[test]
+#[ignore = "needs the lab: make test"]
+fn a_new_jwt_rule_leaves_a_request_alone_that_has_a_valid_token() {
+    let issuer = Issuer::new();
+    let keys = Stub::answering(json!({"keys": [issuer.public]}).to_string());
+    let mesh = Mesh::start();
+    let key_set = json!({"Remote": {"URI": keys.url}});
+    let provider =
+        json!({"Name": "login", "Issuer": "login", "JSONWebKeySet": key_set, "Forwarding": {"HeaderName": "x-claims"}});
+    mesh.configure_newer("jwt-provider", "login", provider);
+    let (app, _api) = mesh.instance("api");
+    let web = mesh.caller();
+    let token = issuer.token();
+    let mut held =
+        web.send(&format!("GET / HTTP/1.1\r\nhost: api\r\nx-hold: 1\r\nauthorization: Bearer {token}\r\n\r\n"));
+    soon("the request is at the app", || app.held() == 1);
+
+    mesh.intend(json!({"Permissions": [
+        {"Action": "allow", "HTTP": {"PathPrefix": "/"}, "JWT": {"Providers": [{"Name": "login"}]}},
+    ]}));
+    let mut client = web.http_1();
+    soon("the rule applies", || {
+        let answer = client.get_with("/", &[("authorization", &format!("Bearer {token}"))]);
+        assert_eq!(answer.status, 200, "{}", answer.body);
+        answer.seen["headers"]["x-claims"].is_string()
+    });
+    app.release();
+    assert_has(&read_head(&mut held), &["200 OK"]);
+}

@@ -57,6 +57,13 @@ impl KeySets {
         self.0.get(&provider.name).filter(|cached| cached.source == provider.key_set)?.keys.as_deref()
     }
 
+    /// Whether each of these providers' keys have been asked for, with whatever outcome.
+    pub fn has_tried(&self, providers: &[JwtProvider]) -> bool {
+        let has_tried =
+            |provider: &JwtProvider| self.0.get(&provider.name).is_some_and(|known| known.source == provider.key_set);
+        providers.iter().all(has_tried)
+    }
+
     /// The sets of `providers`, of which those that are due have been read again.
     async fn refreshed(&self, providers: &[JwtProvider]) -> Self {
         let refresh = async |provider: &JwtProvider| {
