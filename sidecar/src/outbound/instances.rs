@@ -19,7 +19,7 @@ use tokio::time::Instant;
 use super::balance::{self, Candidate};
 use crate::layer_seven::pool::Pool;
 
-/// An instance's ejections are remembered for this long after the last has ended.
+/// An instance's failures and ejections are remembered for this long after the last has ended.
 const MEMORY_OF_EJECTIONS: Duration = Duration::from_secs(300);
 
 /// A gateway stands for many instances at one address, each of which has connections of its own.
@@ -47,6 +47,7 @@ struct Health {
     tally: Tally,
     /// The target and the check of the last request that has failed.
     last_failure: Option<(String, PassiveHealthCheck)>,
+    last_failed_at: Option<Instant>,
     ejections: u32,
     /// When the last ejection ends, and from which target it is.
     ejected: Option<(Instant, String)>,
@@ -93,9 +94,10 @@ impl Instance {
     /// Gives whether anything of it is left.
     fn tidy(&self, patience: Duration) -> bool {
         let has_connections = self.pool.close_idle(patience);
-        let was_ejected =
-            self.health().ejected.as_ref().is_some_and(|(until, _)| until.elapsed() < MEMORY_OF_EJECTIONS);
-        has_connections || was_ejected || self.requests() > 0
+        let health = self.health();
+        let last_trouble = health.ejected.as_ref().map(|(until, _)| *until).max(health.last_failed_at);
+        let is_remembered = last_trouble.is_some_and(|end| end.elapsed() < MEMORY_OF_EJECTIONS);
+        has_connections || is_remembered || self.requests() > 0
     }
 
     pub fn note_success(&self) {
@@ -190,6 +192,7 @@ impl Instances {
         health.failures_in_a_row += 1;
         health.tally.failures += 1;
         health.last_failure = Some((target.into(), *check));
+        health.last_failed_at = Some(Instant::now());
         if health.failures_in_a_row < check.max_failures() {
             return;
         }
@@ -290,6 +293,18 @@ mod tests {
         }
         known.compare_success_rates();
         (0..count).filter(|number| instances[*number].is_ejected()).collect()
+    }
+
+    #[test]
+    fn failures_add_up_though_the_instance_has_no_connection_between_them() {
+        let host = Host::parse("10.0.0.1");
+        let candidate = Candidate::at("api", &host, DialPort::Mesh(20000));
+        let known = Instances::default();
+        for _ in 0..5 {
+            known.note_failure(&known.get(&candidate), "api", 2, &PassiveHealthCheck::default());
+            known.tidy(Duration::ZERO);
+        }
+        assert!(known.get(&candidate).is_ejected());
     }
 
     #[test]
