@@ -87,7 +87,7 @@ async fn open_service(app: &mut Socket, service: ServiceDestination, outbound: &
         Detected::Http(version) => {
             Way::Requests(Arc::new(Requests { outbound: outbound.clone(), service, protocol }), version)
         }
-        Detected::Tcp(connection) => Way::Bytes(connection?, None),
+        Detected::Tcp(connection) => Way::Bytes(connection?, outbound.admit_connection(&service)?),
         Detected::Gone => Way::Nowhere,
     })
 }
