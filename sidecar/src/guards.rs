@@ -1,6 +1,6 @@
 //! The config entries that guard a proxy beside its intentions. No listener opens before they are known.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use moorline_identity::Current;
 use moorline_model::consul::expose::ExposedPath;
@@ -94,6 +94,10 @@ impl Guards {
 
     pub fn local_timeouts(&self) -> Timeouts {
         Defaults::local_timeouts(&self.of_service(), &self.of_all_proxies())
+    }
+
+    pub fn local_connect_timeout(&self) -> Option<Duration> {
+        Defaults::local_connect_timeout(&self.of_service(), &self.of_all_proxies())
     }
 
     pub fn upstream(&self, name: &str, peer: &str) -> UpstreamSettings {

@@ -297,6 +297,7 @@ impl Inbound {
         let proxy = &self.registration.proxy;
         let port = origin.port.unwrap_or(proxy.local_service_port);
         ensure!(port != 0, "this pod has no port");
+        let patience = self.guards.local_connect_timeout().unwrap_or(HANDSHAKE_TIMEOUT);
         let mut addresses = Vec::new();
         if origin.is_meshed && port == proxy.local_service_port {
             addresses.push(self.app_address());
@@ -308,21 +309,25 @@ impl Inbound {
         {
             let pod_address = SocketAddr::new(origin.pod_address, port);
             if redirect.keeps_caller_address
-                && let Some(app) = dial_on_behalf_of(origin.from, pod_address).await?
+                && let Some(app) = dial_on_behalf_of(origin.from, pod_address, patience).await?
             {
                 return Ok(app.into());
             }
             addresses.push(pod_address);
         }
         ensure!(!addresses.is_empty(), "port {port} is an upstream's, not the app's");
-        Ok(connections::connect_to_app(&addresses).await?.into())
+        Ok(connections::connect_to_app(&addresses, patience).await?.into())
     }
 }
 
 /// Gives `None` where the app cannot see the caller's address, as when it listens only on loopback.
-async fn dial_on_behalf_of(caller: IpAddr, pod_address: SocketAddr) -> anyhow::Result<Option<TcpStream>> {
+async fn dial_on_behalf_of(
+    caller: IpAddr,
+    pod_address: SocketAddr,
+    patience: Duration,
+) -> anyhow::Result<Option<TcpStream>> {
     let Some(source) = caller_address::source_for(caller) else { return Ok(None) };
-    match connections::connect_to_app_from(source, pod_address).await {
+    match connections::connect_to_app_from(source, pod_address, patience).await {
         Ok(app) => Ok(Some(app)),
         Err(error) if error.kind() == ErrorKind::ConnectionRefused => Ok(None),
         Err(error) => Err(error).with_context(|| format!("the app does not answer on {pod_address}")),

@@ -34,10 +34,11 @@ pub struct Defaults {
     mesh_gateway: MeshGateway,
     #[serde(deserialize_with = "or_default")]
     expose: Expose,
-    /// Only a service's entry has these four.
+    /// Only a service's entry has these five.
     pub max_inbound_connections: usize,
     protocol: String,
     local_request_timeout_ms: i64,
+    local_connect_timeout_ms: i64,
     #[serde(deserialize_with = "or_default")]
     upstream_config: UpstreamConfigs,
     /// Only the `proxy-defaults` have these two.
@@ -94,16 +95,23 @@ impl Defaults {
 
     /// The limits on the app's answers. The service's own entry goes first.
     pub fn local_timeouts(of_service: &Self, of_all_proxies: &Self) -> Timeouts {
-        let milliseconds = |count: i64| (count > 0).then(|| Duration::from_millis(count.unsigned_abs()));
-        let of_all = |key: &str| {
-            // Consul takes a number also when it is written as text.
-            let value = &of_all_proxies.config[key];
-            milliseconds(value.as_i64().or_else(|| value.as_str()?.parse().ok())?)
-        };
+        let request = milliseconds(of_service.local_request_timeout_ms);
         Timeouts {
-            request: milliseconds(of_service.local_request_timeout_ms).or_else(|| of_all("local_request_timeout_ms")),
-            idle: of_all("local_idle_timeout_ms"),
+            request: request.or_else(|| of_all_proxies.duration_in_config("local_request_timeout_ms")),
+            idle: of_all_proxies.duration_in_config("local_idle_timeout_ms"),
         }
+    }
+
+    /// The limit on a connection to the app. The service's own entry goes first.
+    pub fn local_connect_timeout(of_service: &Self, of_all_proxies: &Self) -> Option<Duration> {
+        let own = milliseconds(of_service.local_connect_timeout_ms);
+        own.or_else(|| of_all_proxies.duration_in_config("local_connect_timeout_ms"))
+    }
+
+    fn duration_in_config(&self, key: &str) -> Option<Duration> {
+        // Consul takes a number also when it is written as text.
+        let value = &self.config[key];
+        milliseconds(value.as_i64().or_else(|| value.as_str()?.parse().ok())?)
     }
 
     /// What a caller's own entry, and after it that of all proxies, say of its calls to `name`. An empty `peer` is none.
@@ -118,6 +126,10 @@ impl Defaults {
     pub fn guarding_extensions(&self) -> impl Iterator<Item = &Extension> {
         self.envoy_extensions.iter().filter(|extension| extension.is_a_guard())
     }
+}
+
+fn milliseconds(count: i64) -> Option<Duration> {
+    (count > 0).then(|| Duration::from_millis(count.unsigned_abs()))
 }
 
 #[cfg(test)]
@@ -146,6 +158,8 @@ mod tests {
         assert_eq!(request_timeout(json!({})), Some(Duration::from_secs(2)));
         assert_eq!(request_timeout(json!({"LocalRequestTimeoutMs": 1000})), Some(Duration::from_secs(1)));
         assert_eq!(Defaults::local_timeouts(&Defaults::default(), &of_all).idle, None);
+        let own = entry(json!({"LocalConnectTimeoutMs": 9000}));
+        assert_eq!(Defaults::local_connect_timeout(&own, &of_all), Some(Duration::from_secs(9)));
     }
 
     #[test]

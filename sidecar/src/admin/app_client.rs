@@ -48,7 +48,11 @@ impl std::fmt::Display for BrokenBody {
 
 /// Tries the pod's address, as the kubelet would, and then loopback, for an app that listens only for its sidecar.
 pub async fn connect(address: SocketAddr) -> anyhow::Result<TcpStream> {
-    connections::connect_to_app(&[address, (Ipv4Addr::LOCALHOST, address.port()).into()]).await
+    connections::connect_to_app(
+        &[address, (Ipv4Addr::LOCALHOST, address.port()).into()],
+        connections::HANDSHAKE_TIMEOUT,
+    )
+    .await
 }
 
 /// Whether the app has answered a TLS handshake with something else, such as plain HTTP.

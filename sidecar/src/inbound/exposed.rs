@@ -148,7 +148,7 @@ impl ExposedRequests {
             "port {port} is the sidecar's, not the app's"
         );
         let address = self.inbound.app_address().ip();
-        Ok(connections::connect_to_app(&[SocketAddr::new(address, port)]).await?.into())
+        Ok(connections::connect_to_app(&[SocketAddr::new(address, port)], connections::HANDSHAKE_TIMEOUT).await?.into())
     }
 }
 

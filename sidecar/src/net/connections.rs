@@ -72,15 +72,19 @@ pub fn original_destination(stream: &TcpStream) -> Option<SocketAddr> {
 }
 
 /// Connects to the app at the first of `addresses` where it listens.
-pub async fn connect_to_app(addresses: &[SocketAddr]) -> anyhow::Result<TcpStream> {
-    let connect = async { tokio::time::timeout(HANDSHAKE_TIMEOUT, TcpStream::connect(addresses)).await? };
+pub async fn connect_to_app(addresses: &[SocketAddr], patience: Duration) -> anyhow::Result<TcpStream> {
+    let connect = async { tokio::time::timeout(patience, TcpStream::connect(addresses)).await? };
     let app = connect.await.with_context(|| format!("the app does not answer on {addresses:?}"))?;
     app.set_nodelay(true)?;
     Ok(app)
 }
 
 /// Connects to the app at the pod's `address`, so that it sees the caller for which `source` stands.
-pub async fn connect_to_app_from(source: Source, address: SocketAddr) -> std::io::Result<TcpStream> {
+pub async fn connect_to_app_from(
+    source: Source,
+    address: SocketAddr,
+    patience: Duration,
+) -> std::io::Result<TcpStream> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
     let options = SockRef::from(&socket);
     if address.is_ipv4() {
@@ -92,7 +96,7 @@ pub async fn connect_to_app_from(source: Source, address: SocketAddr) -> std::io
     }
     socket.set_nodelay(true)?;
     socket.bind(SocketAddr::new(source.address, 0))?;
-    tokio::time::timeout(HANDSHAKE_TIMEOUT, socket.connect(address)).await?
+    tokio::time::timeout(patience, socket.connect(address)).await?
 }
 
 /// Gives the next connection and its caller. It outlasts errors, such as running out of file descriptors.
