@@ -20,6 +20,8 @@ use crate::{
     message::{item::Item, reply::Reply, request::Request},
 };
 
+/// These kinds of config entry can send a service's calls elsewhere.
+pub const ROUTING_KINDS: [&str; 3] = ["service-resolver", "service-splitter", "service-router"];
 /// After this many stale answers, the default counts as deny until the next refresh.
 const MAX_STALE_ANSWERS: usize = 4;
 /// The server's cache follows a change of the intentions within moments.

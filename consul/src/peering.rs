@@ -7,13 +7,18 @@ use moorline_model::{
     contract::service_name::PROXY_SUFFIX,
 };
 
+use serde_json::Value;
+
 use crate::{
     catalog::{self, Health, Summary},
     client::Client,
-    connect::{self, CompiledChain},
+    connect::{self, ROUTING_KINDS},
     error::Error,
     message::{reply::Reply, request::Request},
 };
+
+const NEEDS_MESH_READ: &str = "the token needs mesh = \"read\". The controller's should have that, and a sidecar then \
+    gets this answer from its discovery stream";
 
 /// This needs `peering:read`, which a service's own token lacks.
 pub fn peerings() -> Request {
@@ -40,27 +45,16 @@ pub fn exported_services() -> Request {
 impl Client {
     /// `entries` is the reply to [`exported_services`].
     pub async fn exports(&self, entries: &Reply) -> Result<Exports, Error> {
-        let entries: Vec<ExportedServicesEntry> = catalog::list(entries.whole()?)?;
-        let mut exports = Exports::default();
-        for exported in entries.iter().flat_map(|entry| &entry.services) {
-            exports.add(&exported.name, exported);
-            if exported.name == "*" {
-                continue;
-            }
-            let reply = self.send(&CompiledChain::request(&exported.name, "")).await;
-            let chain = match reply.and_then(|reply| reply.json()) {
-                Ok(CompiledChain { chain }) => chain,
-                Err(error) if error.is_transient() => return Err(error),
-                // A broken chain leads nowhere, and must not hide the other services.
-                Err(_) => continue,
-            };
-            for target in chain.traffic_rules(&chain.datacenter).targets() {
-                if target.peer.is_empty() && target.instances.datacenter.is_empty() {
-                    exports.add(&target.instances.service, exported);
-                }
-            }
+        let lacks_the_right = |_| Error::Local(NEEDS_MESH_READ.into());
+        let entries: Vec<ExportedServicesEntry> = catalog::list(entries.whole().map_err(lacks_the_right)?)?;
+        if entries.is_empty() {
+            return Ok(Exports::default());
         }
-        Ok(exports)
+        let mut routing = Vec::new();
+        for kind in ROUTING_KINDS {
+            routing.extend(catalog::list::<Value>(&self.send(&connect::config_entries(kind)).await?)?);
+        }
+        Ok(Exports::of(&entries, &routing))
     }
 
     /// The virtual IPs of all that peers have exported to us. Those that are `known` are not read again.

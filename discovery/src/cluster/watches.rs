@@ -10,7 +10,7 @@ use futures::{StreamExt, stream};
 use moorline_cluster::{Change, Object, changes, is_served};
 use moorline_consul::{
     Client, Error, catalog,
-    connect::{self, CompiledChain},
+    connect::{self, CompiledChain, ROUTING_KINDS},
     foreign_entries::ForeignWatch,
 };
 use moorline_model::{
@@ -26,8 +26,6 @@ use tokio::{
 
 use super::{Input, RoutedServices};
 
-/// These kinds of config entry can send a service's calls elsewhere.
-const ROUTING_KINDS: [&str; 3] = ["service-resolver", "service-splitter", "service-router"];
 /// A burst of changes to config entries is read as one.
 const PACE: Duration = Duration::from_secs(1);
 /// Consul's table of virtual IPs cannot be watched, so the routed services are read again this often.

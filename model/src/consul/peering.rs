@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
-use crate::text::json::or_default;
+use crate::text::json::{items, or_default};
 
 /// Names a peer's service in logs and metrics, as an upstream's annotation does.
 pub fn qualified_name(service: &str, peer: &str) -> String {
@@ -60,14 +61,14 @@ pub struct PeerMeta {
 #[serde(default, rename_all = "PascalCase")]
 pub struct ExportedServicesEntry {
     #[serde(deserialize_with = "or_default")]
-    pub services: Vec<ExportedService>,
+    services: Vec<ExportedService>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
-pub struct ExportedService {
+struct ExportedService {
     /// `*` stands for every service.
-    pub name: String,
+    name: String,
     #[serde(deserialize_with = "or_default")]
     consumers: Vec<Consumer>,
 }
@@ -86,14 +87,75 @@ pub struct Exports {
 }
 
 impl Exports {
-    /// `service` is the exported one itself, or a target of its chain.
-    pub fn add(&mut self, service: &str, exported: &ExportedService) {
-        let peers = exported.consumers.iter().map(|consumer| consumer.peer.clone());
-        self.peers.entry(service.into()).or_default().extend(peers);
+    /// `routing` are all routers, splitters and resolvers. A peer's calls arrive wherever those send an exported service's.
+    pub fn of(entries: &[ExportedServicesEntry], routing: &[Value]) -> Self {
+        let mut leads_to: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
+        for entry in routing {
+            add_named_services(entry, leads_to.entry(entry["Name"].as_str().unwrap_or_default()).or_default());
+        }
+
+        let mut exports = Self::default();
+        for exported in entries.iter().flat_map(|entry| &entry.services) {
+            for Consumer { peer } in &exported.consumers {
+                let mut reached = vec![exported.name.as_str()];
+                while let Some(service) = reached.pop() {
+                    let is_new = exports.peers.entry(service.into()).or_default().insert(peer.clone());
+                    if is_new {
+                        reached.extend(leads_to.get(service).into_iter().flatten());
+                    }
+                }
+            }
+        }
+        exports
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.peers.is_empty()
     }
 
     pub fn peers_of(&self, service: &str) -> BTreeSet<&str> {
         let entries = [self.peers.get(service), self.peers.get("*")];
         entries.into_iter().flatten().flatten().map(String::as_str).collect()
+    }
+}
+
+/// Routes, splits, redirects and failovers all name their service in the field `Service`. A peer's service is not ours.
+fn add_named_services<'a>(value: &'a Value, found: &mut Vec<&'a str>) {
+    for item in items(value) {
+        add_named_services(item, found);
+    }
+    for (field, inner) in value.as_object().into_iter().flatten() {
+        match (field.as_str(), inner.as_str()) {
+            ("Meta" | "RequestHeaders" | "ResponseHeaders", _) => {}
+            ("Service", Some(service)) if service != "*" && value["Peer"].as_str().is_none_or(str::is_empty) => {
+                found.push(service)
+            }
+            _ => add_named_services(inner, found),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn an_export_holds_for_all_that_its_traffic_rules_lead_to_in_our_own_cluster() {
+        let entry = json!({"Services": [{"Name": "vault", "Consumers": [{"Peer": "shop"}]}]});
+        let headers = json!({"Set": {"Service": "payroll"}});
+        let routing = [
+            json!({"Name": "vault", "Routes": [{"Destination": {"Service": "split", "RequestHeaders": headers}}]}),
+            json!({"Name": "split", "Splits": [{"Service": "canary"}, {"Service": "vault"}]}),
+            json!({"Name": "canary", "Failover": {"*": {"Targets": [{"Service": "spare"}, {"Service": "abroad", "Peer": "bank"}]}}}),
+            json!({"Name": "other", "Redirect": {"Service": "payroll"}}),
+        ];
+        let exports = Exports::of(&[serde_json::from_value(entry).unwrap()], &routing);
+
+        for reached in ["vault", "canary", "spare"] {
+            assert_eq!(exports.peers_of(reached), ["shop"].into(), "{reached}");
+        }
+        assert!(["abroad", "payroll", "other"].iter().all(|service| exports.peers_of(service).is_empty()));
     }
 }
