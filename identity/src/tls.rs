@@ -134,23 +134,22 @@ impl TlsIdentity {
 
     /// Who has called. Each trust domain is verified under its own roots, or a cluster peer could sign our identities.
     pub fn caller(&self, connection: &CommonState) -> anyhow::Result<Caller> {
-        if self.peers.is_empty() {
-            return Ok(Caller::Service(Source::local(&self.peer(connection)?.service)));
-        }
         let chain = connection.peer_certificates().unwrap_or_default();
         let uri = certificate::uri_of(chain.first().context("no certificate")?)?;
         if spiffe::trust_domain_of(&uri).as_ref() != Some(&self.id.trust_domain) {
             let source = self.source_in_peers(&uri, |peer| leads_to(&peer.roots, chain));
-            return source
-                .map(Caller::Service)
-                .with_context(|| format!("{uri:?} is no service of a peer that may call"));
+            return source.map(Caller::Service).with_context(|| {
+                format!("{uri:?} is of another trust domain, and no service of a peer that may call")
+            });
         }
 
-        ensure!(self.trusts(chain), "our own roots have not signed {uri:?}");
+        // Without peers, the handshake has known no other roots.
+        ensure!(self.peers.is_empty() || self.trusts(chain), "our own roots have not signed {uri:?}");
         if spiffe::is_mesh_gateway(&uri) {
             return Ok(Caller::MeshGateway);
         }
-        Ok(Caller::Service(Source::local(&self.peer(connection)?.service)))
+        let id = SpiffeId::parse(&uri).with_context(|| format!("{uri:?} is not the identity of a Consul service"))?;
+        Ok(Caller::Service(Source::local(&id.service)))
     }
 
     /// The caller that [`Caller::MeshGateway`] names in this `x-forwarded-client-cert`, if it is a peer's that may call.

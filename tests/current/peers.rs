@@ -94,8 +94,6 @@ fn an_http_service_holds_each_peers_caller_to_its_permissions_behind_the_gateway
     for (callers, callee) in PAIRS {
         let Peers { shop, bank, gateways: _gateways } = Peers::start(&["vault"]);
         bank.configure("proxy-defaults", "global", json!({"Config": {"protocol": "http"}}));
-        let route = json!({"Match": {"HTTP": {"PathPrefix": "/old"}}, "Destination": {"Service": "archive"}});
-        bank.configure("service-router", "vault", json!({"Routes": [route]}));
         let permissions = json!([{"Action": "deny", "HTTP": {"PathPrefix": "/admin"}}, {"Action": "allow", "HTTP": {"PathPrefix": "/"}}]);
         let sources = json!([{"Name": "web", "Peer": "shop", "Permissions": permissions}, {"Name": "*", "Peer": "shop", "Action": "deny"}]);
         bank.configure("service-intentions", "vault", json!({"Sources": sources}));
@@ -107,8 +105,12 @@ fn an_http_service_holds_each_peers_caller_to_its_permissions_behind_the_gateway
         let [web] = running.call(callers, &shop, "web", [in_the_bank("vault")]);
         await_only(&what, web, "vault");
         soon(&format!("{what} on a denied path"), || status(web, "/admin", &[]) == Some(403));
-        soon(&format!("{what} as a target of an exported chain"), || {
-            ask(web, "/old", &[]).is_some_and(|answer| answer.app() == "archive")
+        let route = json!({"Match": {"HTTP": {"PathPrefix": "/old"}}, "Destination": {"Service": "archive"}});
+        bank.configure("service-router", "vault", json!({"Routes": [route]}));
+        soon(&format!("{what} as a new target of an exported chain"), || {
+            let answer = ask(web, "/old", &[]).expect("an answer");
+            assert!(callee == Proxy::Envoy || answer.status == 200, "{what}: {answer:?}");
+            answer.app() == "archive"
         });
         let answer = ask(web, "/", &[]).expect("an answer");
         let certificate = text(&answer.seen["headers"]["x-forwarded-client-cert"]);

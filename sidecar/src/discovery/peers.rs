@@ -12,7 +12,7 @@ pub struct CallingPeers {
     discovery: Discovery,
     service: String,
     exports: Watched<Exports>,
-    /// Only the sidecars of an exported service ask for these.
+    /// These are asked for once anything is exported, as a new route can then bring a peer's calls at any moment.
     trust_bundles: Option<Watched<Vec<TrustBundle>>>,
 }
 
@@ -25,10 +25,10 @@ impl CallingPeers {
     /// A peer is left out for as long as anything about it is unknown.
     pub fn now(&mut self) -> Vec<TrustBundle> {
         let exports = self.exports.now().unwrap_or_default();
-        let peers = exports.peers_of(&self.service);
-        if peers.is_empty() {
+        if exports.is_empty() {
             return Vec::new();
         }
+        let peers = exports.peers_of(&self.service);
         let bundles = self.trust_bundles.get_or_insert_with(|| self.discovery.trust_bundles());
         let bundles = bundles.now().unwrap_or_default();
         bundles.iter().filter(|bundle| peers.contains(bundle.peer.as_str())).cloned().collect()

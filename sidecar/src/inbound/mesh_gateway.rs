@@ -5,6 +5,7 @@ use std::{
     collections::HashMap,
     net::IpAddr,
     sync::{Arc, Mutex, PoisonError},
+    time::Duration,
 };
 
 use futures::future::BoxFuture;
@@ -14,6 +15,7 @@ use moorline_model::{
     consul::catalog::MESH_GATEWAY_KIND,
     routing::{access_log::AccessLog, intentions::Source, protocol::Protocol},
 };
+use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Inbound, Origin, requests::Requests};
@@ -31,6 +33,8 @@ use crate::{
 
 /// Past this many callers on one connection, their pools start afresh.
 const MAX_POOLS: usize = 256;
+/// A change to a config entry reaches a sidecar within this time.
+const NEW_EXPORT_WAIT: Duration = Duration::from_secs(5);
 
 /// Each caller's connections to the app, with the task that closes the idle ones.
 type Pools = HashMap<String, (Arc<Pool>, AbortOnDropHandle<()>)>;
@@ -55,10 +59,14 @@ pub(super) async fn serve(inbound: Arc<Inbound>, mut gateway: Socket, origin: Or
 }
 
 impl GatewayRequests {
-    fn caller_of(&self, head: &Parts) -> Option<(Source, HeaderValue)> {
+    async fn caller_of(&self, head: &Parts) -> Option<(Source, HeaderValue)> {
         let lines: Vec<&HeaderValue> = head.headers.get_all(CLIENT_CERTIFICATE).iter().collect();
         let [line] = lines[..] else { return None };
-        let source = self.inbound.identity.borrow().caller_behind_gateway(line.to_str().ok()?)?;
+        let header = line.to_str().ok()?;
+        // The gateway may follow a new export or route a moment before this sidecar hears of it.
+        let mut identity = self.inbound.identity.clone();
+        let knows_the_peer = identity.wait_for(|identity| identity.caller_behind_gateway(header).is_some());
+        let source = timeout(NEW_EXPORT_WAIT, knows_the_peer).await.ok()?.ok()?.caller_behind_gateway(header)?;
         Some((source, line.clone()))
     }
 
@@ -81,8 +89,8 @@ impl GatewayRequests {
 impl Handler for GatewayRequests {
     fn handle(&self, exchange: Exchange) -> BoxFuture<'_, Result<(Response<Incoming>, Reply), Refusal>> {
         Box::pin(async move {
-            let Some((source, certificate)) = self.caller_of(&exchange.head) else {
-                let cause = "the mesh gateway names no caller in a peer to which this service is exported";
+            let Some((source, certificate)) = self.caller_of(&exchange.head).await else {
+                let cause = "the mesh gateway names no caller in a peer to which this service is known to be exported";
                 return Err(Refusal::new(Reason::Denied, cause));
             };
             let requests = Requests {

@@ -56,11 +56,13 @@ pub(super) struct EntryQuery {
     position: Option<Position>,
     /// An old server refuses a kind that it lacks at once, even in a blocking query.
     is_unknown_kind: bool,
+    /// A blocking query wakes only for its own kind.
+    depends_on_other_kinds: bool,
 }
 
 impl EntryQuery {
     pub fn can_block(&self) -> bool {
-        self.position.is_some() && !self.is_unknown_kind
+        self.position.is_some() && !self.is_unknown_kind && !self.depends_on_other_kinds
     }
 
     /// Any server may say that nothing has changed. The entry itself guards sidecars, so it comes from the leader.
@@ -82,7 +84,11 @@ impl EntryQuery {
 
         self.is_unknown_kind = outcome.as_ref().is_err_and(Error::is_unknown_kind);
         match outcome {
-            Ok(reply) => Ok(self.give(Reading::of(key, &reply, reader).await?.answer, table)),
+            Ok(reply) => {
+                let reading = Reading::of(key, &reply, reader).await?;
+                self.depends_on_other_kinds = reading.depends_on_other_kinds;
+                Ok(self.give(reading.answer, table))
+            }
             Err(error) if error.is_absent_config_entry() => Ok(self.give(ABSENT_ENTRY, table)),
             Err(error) => Err(error),
         }

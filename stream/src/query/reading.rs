@@ -38,6 +38,8 @@ pub struct Reading {
     pub is_empty: bool,
     /// For each instance that this cluster's controller has registered, its pod's UID if it has one.
     pub our_pods: Vec<Option<String>>,
+    /// Whether other kinds of config entry have gone into the answer than the one that was asked for.
+    pub depends_on_other_kinds: bool,
 }
 
 pub fn request(key: &ConsulKey) -> Request {
@@ -104,7 +106,10 @@ impl Reading {
                 Ok(Self::of_instances(catalog::list(reply)?, &Target::whole(service), reader))
             }
             ConsulKey::Peerings => Ok(Self::of_json(wire::to_json(&peering::lasting_peerings(reply)?))),
-            ConsulKey::Exports => Ok(Self::of_json(wire::to_json(&reader.consul.exports(reply).await?))),
+            ConsulKey::Exports => {
+                let exports = reader.consul.exports(reply).await?;
+                Ok(Self { depends_on_other_kinds: !exports.is_empty(), ..Self::of_json(wire::to_json(&exports)) })
+            }
             ConsulKey::PreparedQuery(_) => {
                 let QueryAnswer { service, datacenter, nodes } = reply.json()?;
                 Ok(Self::of_instances(nodes, &Target { service, datacenter, ..Target::default() }, reader))
@@ -122,7 +127,7 @@ impl Reading {
     }
 
     fn of_json(answer: Bytes) -> Self {
-        Self { answer, is_empty: false, our_pods: Vec::new() }
+        Self { answer, is_empty: false, our_pods: Vec::new(), depends_on_other_kinds: false }
     }
 
     fn of_instances(mut listed: Vec<Health>, target: &Target, reader: &Reader) -> Self {
@@ -144,7 +149,7 @@ impl Reading {
                 our_pods.push(service.meta(meta::POD_UID).map(String::from));
             }
         }
-        Self { answer, is_empty: listed.is_empty(), our_pods }
+        Self { answer, is_empty: listed.is_empty(), our_pods, depends_on_other_kinds: false }
     }
 }
 
