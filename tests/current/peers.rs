@@ -118,6 +118,8 @@ fn an_http_service_holds_each_peers_caller_to_its_permissions_behind_the_gateway
 
         let [intruder] = running.call(callers, &shop, "intruder", [in_the_bank("vault")]);
         soon(&format!("{what} as an intruder"), || status(intruder, "/", &[]) == Some(403));
+        let refusal = ask(intruder, "/", &[]).expect("an answer").body;
+        assert!(callee == Proxy::Envoy || refusal.contains("intruder.svc.shop.peer"), "{refusal}");
         let forged = [("x-forwarded-client-cert", certificate)];
         assert_eq!(status(intruder, "/", &forged), Some(403), "{what}");
     }

@@ -93,6 +93,7 @@ impl Handler for GatewayRequests {
                 let cause = "the mesh gateway names no caller in a peer to which this service is known to be exported";
                 return Err(Refusal::new(Reason::Denied, cause));
             };
+            let name = source.name().to_owned();
             let requests = Requests {
                 inbound: self.inbound.clone(),
                 origin: self.origin,
@@ -100,7 +101,7 @@ impl Handler for GatewayRequests {
                 source: source.into(),
                 certificate: Some(certificate),
             };
-            requests.handle(exchange).await
+            requests.handle(exchange).await.map_err(|refusal| refusal.on_behalf_of(&name))
         })
     }
 

@@ -85,6 +85,11 @@ impl Refusal {
         Self::new(Reason::Unreachable, format!("{error:#}"))
     }
 
+    /// Names the caller whose request a gateway has brought.
+    pub fn on_behalf_of(self, caller: &str) -> Self {
+        Self { detail: format!("it is from {caller}, and {}", self.detail), ..self }
+    }
+
     /// Logs the refusal, and counts it beside the connections that fail for the same cause.
     pub(super) fn report(&self, peer: Peer<'_>) {
         match self.reason {

@@ -88,7 +88,7 @@ pub async fn of_target<'a>(
 
 async fn trust_bundle(peer: &str, discovery: &Discovery) -> anyhow::Result<TrustBundle> {
     let bundles = discovery.trust_bundles().known_by(Instant::now() + LOOKUP).await;
-    let bundles = bundles.context("the peers' roots are not known; the controller's token needs peering = \"read\"")?;
+    let bundles = bundles.context("the peers' roots are not known; under ACLs they need a discovery stream, and peering = \"read\" for the controller")?;
     let found = bundles.iter().find(|bundle| bundle.peer == peer);
     found.cloned().with_context(|| format!("Consul has no peering named {peer}"))
 }
