@@ -19,6 +19,8 @@ use crate::key::ConsulKey;
 const VANISHED_GRACE: Duration = Duration::from_secs(10);
 /// Consul's work for an answer is mostly in writing its JSON. So past this size its index is asked for first.
 const LARGE_REPLY: usize = 32 << 10;
+/// The query for the names of mesh gateways does not wake for a change of their health, so it blocks no longer than this.
+const GATEWAY_WAIT: Duration = Duration::from_secs(3);
 
 /// What all queries of one process share.
 pub struct Reader {
@@ -98,6 +100,10 @@ impl Query {
             return Ok(None);
         }
         let request = reading::request(&self.key);
+        let wait = match self.key {
+            ConsulKey::MeshGateways { .. } => wait.map(|wait| wait.min(GATEWAY_WAIT)),
+            _ => wait,
+        };
         let mut reply = self.send(&request.clone().stale(), wait).await?;
         // Any server may answer, so that calls need no leader. But only the leader is believed when it goes back in time.
         if self.goes_back(&reply) {
