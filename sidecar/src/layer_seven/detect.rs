@@ -41,7 +41,7 @@ pub enum Detected {
 /// `dial` opens a connection to the server. It runs only if that may be needed.
 pub async fn http_or_tcp(caller: &mut Socket, dial: impl Future<Output = anyhow::Result<Socket>>) -> Detected {
     let mut dial = pin!(dial);
-    let FirstWords { opening, server } = read_first_words(caller, dial.as_mut()).await;
+    let FirstWords { opening, server } = read_first_words(caller, dial.as_mut(), PAUSE).await;
     match (opening, server) {
         (Ok(Some(version)), _) => Detected::Http(version),
         (Ok(None), Some(server)) => Detected::Tcp(server),
@@ -57,10 +57,11 @@ pub struct FirstWords {
     pub server: Option<anyhow::Result<Socket>>,
 }
 
-/// Returns when the caller has spoken, or the server has.
+/// Returns when the caller has spoken, or the server has. If the dial fails, the caller has `patience` left to speak.
 pub async fn read_first_words(
     caller: &mut Socket,
     mut dial: Pin<&mut impl Future<Output = anyhow::Result<Socket>>>,
+    patience: Duration,
 ) -> FirstWords {
     let mut server = None;
     let server_goes_first = async {
@@ -68,7 +69,7 @@ pub async fn read_first_words(
         match server.insert(dial.as_mut().await) {
             Ok(server) => await_greeting(server).await,
             // A caller that speaks HTTP in the meantime gets a reply that names the cause.
-            Err(_) => sleep(PAUSE).await,
+            Err(_) => sleep(patience).await,
         }
     };
     let first_read = tokio::select! {

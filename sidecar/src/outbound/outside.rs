@@ -5,6 +5,7 @@ use std::{
     net::{IpAddr, SocketAddr},
     pin::pin,
     sync::Arc,
+    time::Duration,
 };
 
 use anyhow::ensure;
@@ -29,6 +30,9 @@ use crate::{
     },
     net::socket::Socket,
 };
+
+/// An app may connect ahead of its use, to an address that only a gateway can reach. Envoy waits as long for its first bytes.
+const SILENT_APP_PATIENCE: Duration = Duration::from_secs(15);
 
 pub struct OutsideCall {
     outbound: Arc<Outbound>,
@@ -66,12 +70,15 @@ impl OutsideCall {
         }
 
         let mut dial = pin!(self.dial_directly());
-        let FirstWords { opening, server } = detect::read_first_words(app, dial.as_mut()).await;
-        let reads_http = self.outbound.mode != ProtocolMode::Tcp && destinations.iter().any(speaks_http);
+        let FirstWords { opening, server } = detect::read_first_words(app, dial.as_mut(), SILENT_APP_PATIENCE).await;
         match opening {
             Err(_) => return Ok(Found::Gone),
-            Ok(Some(version)) if reads_http => return Ok(Found::Requests(version)),
-            Ok(Some(_)) => {}
+            Ok(Some(version)) => {
+                let of_http = destinations.iter().filter(|one| speaks_http(one)).collect();
+                if self.outbound.mode != ProtocolMode::Tcp && self.index.first_allowed(of_http).await.is_some() {
+                    return Ok(Found::Requests(version));
+                }
+            }
             Ok(None) => {
                 let host = detect::server_name(app).await.unwrap_or_default();
                 let named = destinations.iter().filter(|one| !speaks_http(one) && one.has_host_name(&host)).collect();
