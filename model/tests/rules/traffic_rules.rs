@@ -190,19 +190,12 @@ fn only_a_connect_timeout_that_a_resolver_has_set_is_followed() {
 
 #[test]
 fn an_access_log_has_the_format_that_consul_asks_for() {
+    let request = get("/a?b", &[("user-agent", r#"say "hi""#)]);
     let entry = Entry {
-        start: SystemTime::UNIX_EPOCH,
         duration: Duration::from_millis(12),
-        request: Some(&get("/a?b", &[("user-agent", r#"say "hi""#)])),
-        response: None,
-        grpc_status: None,
-        refusal: None,
-        bytes_received: 0,
-        bytes_sent: 0,
-        upstream_host: "",
+        request: Some(&request),
         upstream_cluster: "api",
-        downstream_address: [10, 0, 0, 1].into(),
-        downstream_uri: "",
+        ..Entry::of_connection([10, 0, 0, 1].into(), SystemTime::UNIX_EPOCH)
     };
     let log = |field: &str, format: &str| AccessLog::of(read(json!({"Enabled": true, field: format}))).unwrap();
 
