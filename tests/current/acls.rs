@@ -6,6 +6,8 @@ use moorline_tests::*;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use crate::proxies::{ask, await_only, mesh_gateway};
+
 /// An auth method in Consul for the accounts of one namespace.
 struct Logins {
     namespace: Namespace,
@@ -93,4 +95,43 @@ fn another_datacenter_is_reached_once_its_anonymous_token_may_read() {
     let policy = home.put("acl/policy", &json!({"Name": "anonymous-reads", "Rules": rules}));
     home.put("acl/token/00000000-0000-0000-0000-000000000002", &json!({"Policies": [{"ID": policy["ID"]}]}));
     soon("the call arrives", || call(web.local_port, "hi") == "west:hi");
+}
+
+#[test]
+#[ignore = "needs LAB_CONSUL: make test"]
+fn a_sidecar_with_its_services_own_token_calls_a_peer_and_is_called_by_it_through_its_stream() {
+    let (shop, bank) = (Consul::start_with_acls(), Consul::start_as_peer());
+    shop.peer_with(&bank, "bank", "shop");
+    let export = |name: &str, peer: &str| json!({"Services": [{"Name": name, "Consumers": [{"Peer": peer}]}]});
+    shop.configure("exported-services", "default", export("till", "bank"));
+    bank.configure("exported-services", "default", export("ledger", "shop"));
+    let _gateways = [&shop, &bank].map(|cluster| mesh_gateway(cluster, "mesh-gateway"));
+    let apps = ["ledger", "till"].map(HttpApp::start);
+    let proxy = |app: &HttpApp, upstream: &str, peer: &str| {
+        let upstream = json!({"DestinationName": upstream, "DestinationPeer": peer, "LocalBindPort": free_port()});
+        json!({"LocalServicePort": app.port, "Upstreams": [upstream]})
+    };
+    let ledger = Sidecar::start(&bank, "ledger", proxy(&apps[0], "till", "shop"), |_| {});
+
+    let mut rig = Rig::new("peers", &shop);
+    let policy = moorline_model::identity::acl::controller_policy(&Default::default());
+    rig.variables.push(("CONSUL_HTTP_TOKEN".into(), shop.token_with(&policy)));
+    let replica = rig.replica(free_port());
+    let own_token = shop.put("acl/token", &json!({"ServiceIdentities": [{"ServiceName": "till"}]}));
+    let till = Sidecar::start(&shop, "till", proxy(&apps[1], "ledger", "bank"), |command| {
+        command.env("CONSUL_HTTP_TOKEN", text(&own_token["SecretID"]));
+        command.env("MOORLINE_DISCOVERY", replica.stream_address());
+    });
+
+    await_only("the shop calls the bank", till.local_port, "ledger");
+    soon("the default policy denies the bank", || {
+        assert!(ask(ledger.local_port, "/", &[]).is_none());
+        till.process.log().contains("ledger.svc.bank.peer")
+    });
+    shop.configure(
+        "service-intentions",
+        "till",
+        json!({"Sources": [{"Name": "ledger", "Peer": "bank", "Action": "allow"}]}),
+    );
+    await_only("the bank calls the shop", ledger.local_port, "till");
 }

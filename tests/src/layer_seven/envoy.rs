@@ -40,6 +40,7 @@ impl Envoy {
         let mut ask = Command::new("consul");
         ask.args(["connect", "envoy", "-bootstrap", "-proxy-id", text(&registration["ID"]), "-http-addr", &consul.url]);
         ask.args([format!("-grpc-addr=127.0.0.1:{}", consul.grpc_port), format!("-admin-bind=127.0.0.1:{admin_port}")]);
+        ask.env("CONSUL_HTTP_TOKEN", &consul.token);
         let bootstrap = NamedTempFile::with_suffix(".json").unwrap();
         std::fs::write(&bootstrap, ask.output().unwrap().stdout).unwrap();
         let mut envoy = Command::new("envoy");
