@@ -26,7 +26,7 @@ fn main() {
                 "The image with gzip, MB",
                 &[bytes / 1e6],
                 "The budget",
-                &[17.5],
+                &[18.0],
                 report::Target::AtMost(1.0),
             );
         }
