@@ -1,5 +1,8 @@
 //! Connect: roots, leaf certificates and intentions.
 
+pub mod gateways;
+pub mod peering;
+
 use std::{collections::BTreeMap, time::Duration};
 
 use moorline_model::{

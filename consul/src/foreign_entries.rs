@@ -18,8 +18,8 @@ use tokio::time::{Instant, sleep};
 use crate::{
     catalog::{self, Health, Names, Node, NodeServices},
     client::{Client, watch::Watch},
+    connect::gateways,
     error::Error,
-    gateways,
     retry::Retry,
 };
 

@@ -6,8 +6,7 @@ use bytes::Bytes;
 use moorline_consul::{
     Error, Reply, Request,
     catalog::{self, Health, QueryAnswer},
-    connect::{self, CompiledChain},
-    gateways, peering,
+    connect::{self, CompiledChain, gateways, peering},
 };
 use moorline_model::{
     consul::catalog::{Check, Status, meta},

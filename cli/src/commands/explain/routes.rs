@@ -6,8 +6,8 @@ use moorline_cluster::{Change, Name, addresses::Addresses};
 use moorline_consul::{
     Client, Error,
     catalog::{self, Health, QueryAnswer},
-    connect::{self, CompiledChain},
-    foreign_entries, gateways, peering,
+    connect::{self, CompiledChain, gateways, peering},
+    foreign_entries,
 };
 use moorline_model::{
     address_index::{ForeignEntries, Listing},
