@@ -1,7 +1,11 @@
 //! Copies bytes both ways. A connection holds a buffer only while its reader is slower than its writer, which
 //! `tokio::io::copy_bidirectional` cannot offer.
+//!
+//! Every frame and indirect call on the way to a system call slows small messages. So the steps here and in `Socket` are
+//! inlined, and only one `async fn` lies around them.
 
 use std::{
+    borrow::Borrow,
     cell::RefCell,
     future::poll_fn,
     io::{self, ErrorKind},
@@ -60,8 +64,8 @@ pub struct Carried {
 }
 
 /// Ends when both directions have. The end of one is passed on as a half-close.
-pub async fn both_ways(app: &mut impl Remote, remote: &mut impl Remote, peer: Peer<'_>) -> Carried {
-    go_on(app, remote, peer, &METRICS.opened(peer)).await
+pub fn both_ways(app: &mut impl Remote, remote: &mut impl Remote, peer: Peer<'_>) -> impl Future<Output = Carried> {
+    both_ways_under(&GUARD, app, remote, peer, METRICS.opened(peer))
 }
 
 /// Does the same for a connection that has been counted already.
@@ -79,11 +83,11 @@ async fn both_ways_under(
     app: &mut impl Remote,
     remote: &mut impl Remote,
     peer: Peer<'_>,
-    meter: &Meter,
+    meter: impl Borrow<Meter>,
 ) -> Carried {
     let mut place = guard.place();
-    let mut outward = Direction::counting(&meter.sent);
-    let mut inward = Direction::counting(&meter.received);
+    let mut outward = Direction::counting(&meter.borrow().sent);
+    let mut inward = Direction::counting(&meter.borrow().received);
     let outcome = poll_fn(|context| {
         if ready!(place.poll_verdict(context, &[app.socket(), remote.socket()])) == Verdict::Reset {
             METRICS.failed(peer, Failure::Limit);
@@ -156,6 +160,7 @@ impl Direction {
         }
     }
 
+    #[inline(always)]
     fn poll(
         &mut self,
         context: &mut Context<'_>,
@@ -190,6 +195,7 @@ impl Direction {
     }
 
     /// Copies until the reader ends. An error is the writer's.
+    #[inline(always)]
     fn copy(
         &mut self,
         context: &mut Context<'_>,
@@ -236,7 +242,9 @@ impl Direction {
                     Poll::Ready(written) => written,
                     Poll::Pending => 0,
                 };
-                self.unwritten = Bytes::copy_from_slice(&read[written..]);
+                if written < read.len() {
+                    self.unwritten = Bytes::copy_from_slice(&read[written..]);
+                }
                 self.has_written = true;
                 self.has_progressed = true;
             }
@@ -260,7 +268,7 @@ mod tests {
             let (app, mut near) = sockets().await?;
             let (mut far, caller) = sockets().await?;
             tokio::spawn(async move {
-                both_ways_under(guard, &mut near, &mut far, Peer::STRANGER, &METRICS.opened(Peer::STRANGER)).await
+                both_ways_under(guard, &mut near, &mut far, Peer::STRANGER, METRICS.opened(Peer::STRANGER)).await
             });
             anyhow::Ok((app, caller))
         };

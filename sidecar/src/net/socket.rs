@@ -35,8 +35,16 @@ enum Stream {
     FromCaller(Box<ServerStream>),
 }
 
-trait Duplex: AsyncRead + AsyncWrite + Unpin {}
-impl<T: AsyncRead + AsyncWrite + Unpin> Duplex for T {}
+/// Runs `$call` on whichever kind of stream this is. A trait object would cost an indirect call for each read and write.
+macro_rules! on_stream {
+    ($socket:expr, $stream:ident => $call:expr) => {
+        match &mut $socket.stream {
+            Stream::Plaintext($stream) => $call,
+            Stream::ToUpstream($stream) => $call,
+            Stream::FromCaller($stream) => $call,
+        }
+    };
+}
 
 impl From<TcpStream> for Socket {
     fn from(stream: TcpStream) -> Self {
@@ -57,14 +65,6 @@ impl From<ServerStream> for Socket {
 }
 
 impl Socket {
-    fn stream(&mut self) -> Pin<&mut dyn Duplex> {
-        match &mut self.stream {
-            Stream::Plaintext(stream) => Pin::new(stream),
-            Stream::ToUpstream(stream) => Pin::new(&mut **stream),
-            Stream::FromCaller(stream) => Pin::new(&mut **stream),
-        }
-    }
-
     /// What the other end has told of itself in TLS.
     pub fn tls(&self) -> Option<&rustls::CommonState> {
         match &self.stream {
@@ -96,7 +96,7 @@ impl Socket {
     pub fn poll_read_ahead(&mut self, context: &mut Context<'_>, at_most: usize) -> Poll<io::Result<usize>> {
         SCRATCH.with_borrow_mut(|scratch| {
             let mut buffer = ReadBuf::new(&mut scratch[..at_most]);
-            match ready!(self.stream().poll_read(context, &mut buffer)) {
+            match ready!(on_stream!(self, stream => Pin::new(stream).poll_read(context, &mut buffer))) {
                 // Envoy and others may close without TLS's close_notify.
                 Err(error) if error.kind() == ErrorKind::UnexpectedEof => {}
                 outcome => outcome?,
@@ -122,9 +122,10 @@ impl Remote for Socket {
 }
 
 impl AsyncRead for Socket {
+    #[inline(always)]
     fn poll_read(mut self: Pin<&mut Self>, context: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         if self.ahead.is_empty() {
-            return self.stream().poll_read(context, into);
+            return on_stream!(self, stream => Pin::new(stream).poll_read(context, into));
         }
         let fitting = into.remaining().min(self.ahead.len());
         into.put_slice(&self.ahead[..fitting]);
@@ -138,15 +139,16 @@ impl AsyncRead for Socket {
 }
 
 impl AsyncWrite for Socket {
+    #[inline(always)]
     fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
-        self.stream().poll_write(context, data)
+        on_stream!(self, stream => Pin::new(stream).poll_write(context, data))
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.stream().poll_flush(context)
+        on_stream!(self, stream => Pin::new(stream).poll_flush(context))
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.stream().poll_shutdown(context)
+        on_stream!(self, stream => Pin::new(stream).poll_shutdown(context))
     }
 }

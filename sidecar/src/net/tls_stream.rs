@@ -251,7 +251,9 @@ impl<S: Side> TlsStream<S> {
                 Poll::Ready(sent) => sent,
                 Poll::Pending => 0,
             };
-            self.unsent = Bytes::copy_from_slice(&buffer[sent..end]);
+            if sent < end || !self.unsent.is_empty() {
+                self.unsent = Bytes::copy_from_slice(&buffer[sent..end]);
+            }
             Poll::Ready(Ok(()))
         })
     }
@@ -271,6 +273,9 @@ fn end_of_record(start: &[u8]) -> usize {
 
 /// Writes all of `bytes`, and frees their buffer.
 pub fn drain(context: &mut Context<'_>, mut to: Pin<&mut impl AsyncWrite>, bytes: &mut Bytes) -> Poll<io::Result<()>> {
+    if bytes.is_empty() {
+        return Poll::Ready(Ok(()));
+    }
     while !bytes.is_empty() {
         match ready!(to.as_mut().poll_write(context, bytes))? {
             0 => return Poll::Ready(Err(ErrorKind::WriteZero.into())),
