@@ -1,8 +1,9 @@
 //! Copies bytes both ways. A connection holds a buffer only while its reader is slower than its writer, which
 //! `tokio::io::copy_bidirectional` cannot offer.
 //!
-//! Every frame and indirect call on the way to a system call slows small messages. So the steps here and in `Socket` are
-//! inlined, and only one `async fn` lies around them.
+//! Each nested or indirect call on the way to a system call slows small messages. So the functions that copy are inlined,
+//! here and in `Socket`, and `both_ways` returns its future instead of awaiting it. For the same reason an empty `Bytes` is
+//! not replaced with another: dropping one is an indirect call.
 
 use std::{
     borrow::Borrow,
@@ -78,6 +79,7 @@ pub fn go_on(
     both_ways_under(&GUARD, app, remote, peer, meter)
 }
 
+/// `meter` is owned when the count of the connection ends here, and borrowed when the caller keeps it.
 async fn both_ways_under(
     guard: &MemoryGuard,
     app: &mut impl Remote,

@@ -251,6 +251,7 @@ impl<S: Side> TlsStream<S> {
                 Poll::Ready(sent) => sent,
                 Poll::Pending => 0,
             };
+            // Usually nothing was left over before and nothing is now. Dropping even an empty `Bytes` is an indirect call.
             if sent < end || !self.unsent.is_empty() {
                 self.unsent = Bytes::copy_from_slice(&buffer[sent..end]);
             }
@@ -273,6 +274,7 @@ fn end_of_record(start: &[u8]) -> usize {
 
 /// Writes all of `bytes`, and frees their buffer.
 pub fn drain(context: &mut Context<'_>, mut to: Pin<&mut impl AsyncWrite>, bytes: &mut Bytes) -> Poll<io::Result<()>> {
+    // This spares the usual case the indirect call that replacing `bytes` costs.
     if bytes.is_empty() {
         return Poll::Ready(Ok(()));
     }
