@@ -10,7 +10,7 @@ use futures::{Stream, StreamExt};
 use k8s_openapi::api::{apps::v1 as apps, batch::v1 as batch};
 use kube::{Client, api::ListParams};
 use moorline_model::{
-    cni_plugin,
+    annotations::consul_cni,
     config::Config,
     contract::keys,
     injection::decision::{self, Decision},
@@ -54,7 +54,7 @@ pub struct CniInstallers {
 impl CniInstallers {
     pub fn apply<P: Borrow<Pod>>(&mut self, change: &Change<P>) {
         match change {
-            Change::Put(pod) if cni_plugin::is_installer(pod.borrow()) => {
+            Change::Put(pod) if consul_cni::is_installer(pod.borrow()) => {
                 self.uids.insert(pod.borrow().metadata.uid.clone());
             }
             Change::Put(pod) | Change::Gone(pod) => {
@@ -214,7 +214,7 @@ impl Cache {
         });
         let namespaces = self.apply_each(changes(&self.client), View::apply_namespace);
         let limit_ranges = self.apply_each(changes(&self.client), View::apply_limit_range);
-        let installers = changes_labelled::<Pod>(&self.client, &cni_plugin::INSTALLER_LABELS);
+        let installers = changes_labelled::<Pod>(&self.client, &consul_cni::INSTALLER_LABELS);
         let installers = self.apply_each(installers, |view, change| view.cni_installers.apply(&change));
         let workloads = async {
             if config.connect_inject.warn_on_apply {

@@ -13,7 +13,7 @@ use kube::{
 };
 use moorline_consul::Error;
 use moorline_model::{
-    cni_plugin,
+    annotations::consul_cni,
     consul::catalog::{ClusterId, NewerFields, meta},
     finding::Finding,
     kubernetes::{Condition, Pod},
@@ -192,7 +192,7 @@ impl Executor {
 
     /// A pod's status takes its annotations too, so this needs no right to change the pod's spec.
     async fn mark_for_cni_plugin(&self, pod: &Subject) -> anyhow::Result<bool> {
-        let annotations = BTreeMap::from(cni_plugin::HANDS_OFF);
+        let annotations = BTreeMap::from(consul_cni::HANDS_OFF);
         self.patch_status(pod, json!({"metadata": {"uid": pod.uid, "annotations": annotations}})).await
     }
 

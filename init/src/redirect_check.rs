@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, ensure};
 use moorline_model::{
-    cni_plugin,
+    annotations::consul_cni,
     contract::{
         injected_pod::{OUTBOUND_PORT, env as names},
         redirect::Redirect,
@@ -50,13 +50,13 @@ async fn first_fault(redirect: &Redirect, addresses: &[IpAddr], node: &str) -> a
             if address.is_ipv4() && is_marked {
                 continue;
             }
-            return Ok(Some(cni_plugin::excludes_every_test(address)));
+            return Ok(Some(consul_cni::excludes_every_test(address)));
         };
         if !arrives_at_the_sidecars_port(target).await? {
             let finding = if address.is_ipv4() {
-                cni_plugin::not_redirected(node)
+                consul_cni::not_redirected(node)
             } else {
-                cni_plugin::ipv6_not_redirected(node)
+                consul_cni::ipv6_not_redirected(node)
             };
             return Ok(Some(finding));
         }

@@ -1,6 +1,7 @@
 //! Reads a pod's annotations into typed settings, and reports each one that cannot work.
 
 pub mod catalog_only;
+pub mod consul_cni;
 pub mod dataplane;
 pub mod dependencies;
 pub mod port;

@@ -2,13 +2,12 @@
 //! command line all decide through this crate, so they cannot disagree.
 //!
 //! The modules are layers, and each uses only those before it: [`text`], [`contract`], [`kubernetes`], [`consul`],
-//! [`finding`], [`config`], [`cni_plugin`], [`routing`], [`annotations`], [`injection`], [`identity`],
+//! [`finding`], [`config`], [`routing`], [`annotations`], [`injection`], [`identity`],
 //! [`registration`], [`address_index`] and [`checks`].
 
 pub mod address_index;
 pub mod annotations;
 pub mod checks;
-pub mod cni_plugin;
 pub mod config;
 pub mod consul;
 pub mod contract;

@@ -8,8 +8,10 @@ mod rollout;
 
 use json_patch::Patch;
 use moorline_model::{
-    annotations::settings::{self, Settings},
-    cni_plugin,
+    annotations::{
+        consul_cni,
+        settings::{self, Settings},
+    },
     config::Config,
     consul::catalog::ClusterId,
     contract::{injected_pod, keys},
@@ -70,7 +72,7 @@ impl Injector {
         };
         let redirects_itself = match &settings {
             Some(settings) => settings.needs_net_admin(&self.config),
-            None => is_meshed && cni_plugin::would_refuse(pod),
+            None => is_meshed && consul_cni::would_refuse(pod),
         };
 
         let mut patch = PatchBuilder::new(raw);
@@ -104,7 +106,7 @@ impl Injector {
             patch.annotate(keys::DISCOVERY, cluster_facts.stream_addresses.join(","));
         }
         if redirects_itself && cluster_facts.has_cni_plugin {
-            for (key, value) in cni_plugin::HANDS_OFF {
+            for (key, value) in consul_cni::HANDS_OFF {
                 patch.annotate(key, value);
             }
         }

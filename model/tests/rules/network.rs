@@ -1,7 +1,7 @@
 //! Settings that would break or bypass the proxy.
 
 use moorline_model::{
-    cni_plugin,
+    annotations::consul_cni,
     config::Config,
     contract::{injected_pod::WAIT_UID, redirect::Redirect},
     finding::Verdict,
@@ -116,11 +116,11 @@ fn the_plugins_rules_are_tested_with_a_user_an_address_and_a_port_that_the_pod_d
 #[test]
 fn labels_alone_do_not_make_a_pod_the_plugins_installer() {
     let mut pod = pod(&[]);
-    pod.metadata.labels.extend(cni_plugin::INSTALLER_LABELS.map(|(key, value)| (key.into(), value.into())));
-    assert!(!cni_plugin::is_installer(&pod));
+    pod.metadata.labels.extend(consul_cni::INSTALLER_LABELS.map(|(key, value)| (key.into(), value.into())));
+    assert!(!consul_cni::is_installer(&pod));
 
     pod.spec.containers[0].security_context.privileged = Some(true);
-    assert!(cni_plugin::is_installer(&pod));
+    assert!(consul_cni::is_installer(&pod));
 }
 
 #[test]

@@ -9,12 +9,12 @@ use std::{
 use moorline_cluster::{Change, ServiceIndex, View};
 use moorline_model::{
     address_index::{ConsulK8sProxy, cluster_ip},
+    annotations::consul_cni,
     annotations::settings::Modes,
     checks::{
         layer_seven::{self, Demand},
         mismatch,
     },
-    cni_plugin,
     config::Config,
     consul::catalog::{ClusterId, Entry, meta},
     contract::{keys, service_name::BLOCKED_SERVICE},
@@ -240,8 +240,8 @@ impl Pods {
     /// the day when its sandbox is made again.
     fn mark_for_cni_plugin(&mut self, uid: &str, now: Instant, effects: &mut Vec<Effect>) {
         let Some(tracked) = self.pods.get_mut(uid) else { return };
-        let has_plugin = self.view.cni_installers.exist() || cni_plugin::has_begun(&tracked.pod);
-        let is_due = has_plugin && cni_plugin::would_refuse(&tracked.pod);
+        let has_plugin = self.view.cni_installers.exist() || consul_cni::has_begun(&tracked.pod);
+        let is_due = has_plugin && consul_cni::would_refuse(&tracked.pod);
         if is_due && !tracked.is_marked_for_cni_plugin && !tracked.retry.is_waiting(now) {
             tracked.is_marked_for_cni_plugin = true;
             effects.push(Effect::MarkForCniPlugin { pod: Subject::of("Pod", &tracked.pod.metadata) });
@@ -252,7 +252,7 @@ impl Pods {
         let had_cni_plugin = self.view.cni_installers.exist();
         self.view.cni_installers.apply(&change);
         if !had_cni_plugin && self.view.cni_installers.exist() {
-            self.revisit_where(cni_plugin::would_refuse);
+            self.revisit_where(consul_cni::would_refuse);
         }
         match change {
             Change::Put(pod) if pod_state::concerns_us(&pod, &self.config, &self.cluster) => {

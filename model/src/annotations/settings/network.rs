@@ -6,7 +6,7 @@ use ipnet::IpNet;
 
 use super::{Reader, Settings, bad_annotation};
 use crate::{
-    cni_plugin,
+    annotations::consul_cni,
     config::{Config, SidecarKind},
     contract::{
         injected_pod::{INIT_UID, REDIRECT_CHECK_CONTAINER, SIDECAR_UID},
@@ -154,8 +154,8 @@ impl Reader<'_> {
         let pod = self.pod;
         let tests_itself = pod.has_init_container(REDIRECT_CHECK_CONTAINER);
         let is_marked = pod.metadata.annotation(keys::REDIRECT_STATUS) == Some("complete");
-        if cni_plugin::is_relied_on(pod) && !tests_itself && !is_marked && pod.address().is_some() {
-            self.findings.push(cni_plugin::not_redirected(&pod.spec.node_name));
+        if consul_cni::is_relied_on(pod) && !tests_itself && !is_marked && pod.address().is_some() {
+            self.findings.push(consul_cni::not_redirected(&pod.spec.node_name));
         }
     }
 
