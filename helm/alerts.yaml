@@ -19,6 +19,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: Writes to Consul have been pending for over a minute. The leader's log says why.
+      - alert: MoorlineResourcesNotSynced
+        expr: sum(moorline_custom_resources{synced="false"}) + sum(moorline_undeleted_config_entries) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Consul does not have what some custom resources say. moorline check --live and the leader's log say why.
       - alert: MoorlineSuccessorsWillFail
         expr: sum(moorline_pods_with_failing_successors) > 0
         for: 5m

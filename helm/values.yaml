@@ -191,6 +191,16 @@ webhook:
 # Have helm uninstall remove all that this cluster wrote to Consul. Under ACLs that takes one of the two tokens above.
 purgeOnUninstall: false
 
+customResources:
+  # Install and serve consul-k8s's resources for config entries, such as ServiceIntentions. The controller waits while
+  # consul-k8s's own runs. Under ACLs its token then also needs to write intentions and the mesh.
+  enabled: false
+  # With consul.serviceNamespaces, only these namespaces may have the mesh-wide kinds, and the intentions toward "*".
+  # Empty stands for the release's namespace and consul.namespace.
+  operatorNamespaces: []
+  # In a secondary datacenter, the name of the primary one, which has the entries.
+  primaryDatacenter: ""
+
 plainPods:
   # Register pods by katalog-sync's annotations.
   enabled: true

@@ -35,3 +35,16 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: Sidecars have lost their discovery stream, and read Consul themselves. moorline check --live names them.
+  - interval: 1m
+    input_series:
+      - {series: 'moorline_custom_resources{pod="a", synced="true"}', values: 5+0x30}
+      - {series: 'moorline_custom_resources{pod="a", synced="false"}', values: 0+0x14 1+0x15}
+      - {series: 'moorline_undeleted_config_entries{pod="a"}', values: 0+0x30}
+    alert_rule_test:
+      - {eval_time: 20m, alertname: MoorlineResourcesNotSynced, exp_alerts: []}
+      - eval_time: 26m
+        alertname: MoorlineResourcesNotSynced
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: Consul does not have what some custom resources say. moorline check --live and the leader's log say why.

@@ -21,6 +21,7 @@ use moorline_model::{
         Backend, Meta, Monitor, MonitorKind, Service,
         workload::{self, Kind, Workload},
     },
+    resources::{self, Resource},
 };
 
 use self::selectors::SelectorGroups;
@@ -76,6 +77,13 @@ pub struct FoundWorkload<'a> {
     pub origin: Option<Origin<'a>>,
 }
 
+pub struct FoundResource {
+    pub resource: Resource,
+    pub is_from_file: bool,
+    /// Its place in the order of the input.
+    position: usize,
+}
+
 /// An Argo Rollout that takes its pod template from another workload.
 struct WorkloadRef {
     /// The Rollout's index among the workloads.
@@ -105,6 +113,7 @@ pub struct Inventory<'a> {
     pub namespaces: HashMap<String, Meta>,
     pub policies: HashMap<Key, NetworkPolicy>,
     pub demands: HashMap<Key, Vec<Demand>>,
+    resources: HashMap<Key, FoundResource>,
     /// These are by the path of their Service.
     pub backends: HashMap<String, Vec<Backend>>,
     pub monitors: BTreeMap<Key, Monitor>,
@@ -136,8 +145,13 @@ impl<'a> Inventory<'a> {
             ("networking.k8s.io", "NetworkPolicy") => {
                 self.policies.insert(key.clone(), NetworkPolicy { metadata: meta, spec: object.read("/spec")? });
             }
-            ("consul.hashicorp.com", kind) => {
+            (resources::GROUP, kind) => {
+                let Some(known) = object.resource_kind()? else { return Ok(()) };
                 self.demands.insert(key.clone(), Demand::all_of_resource(kind, &meta, &object.value));
+                let next = self.resources.len();
+                let position = self.resources.get(&key).map_or(next, |earlier| earlier.position);
+                let resource = Resource::read(known, meta, &object.value);
+                self.resources.insert(key.clone(), FoundResource { resource, position, is_from_file });
             }
             ("monitoring.coreos.com", kind) => {
                 // Its definition is another project's, so one that cannot be read is no error here.
@@ -230,6 +244,13 @@ impl<'a> Inventory<'a> {
                 ));
             }
         }
+    }
+
+    /// The custom resources. Of two for one entry, the one that has it, or would get it, comes first.
+    pub fn resources(&self) -> Vec<&FoundResource> {
+        let mut resources: Vec<&FoundResource> = self.resources.values().collect();
+        resources.sort_by_key(|found| (!found.resource.has_owned_its_entry(), found.position));
+        resources
     }
 
     pub fn is_from_file(&self, kind: &str, meta: &Meta) -> bool {

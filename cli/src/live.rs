@@ -12,12 +12,12 @@ use kube::{
 };
 use moorline_cluster::Name;
 use moorline_model::{
-    checks::layer_seven,
     config::Config,
     kubernetes::{
         Pod, Service,
         workload::{self, Api, Kind},
     },
+    resources,
     text::quoting::shell_word,
 };
 use serde_json::Value;
@@ -45,16 +45,10 @@ pub struct ClusterArgs {
 pub const NAMESPACES: Api = Api { api_version: "v1", kind: "Namespace", resource: "namespaces" };
 pub const SERVICES: Api = Api { api_version: "v1", kind: "Service", resource: "services" };
 const SECRETS: Api = Api { api_version: "v1", kind: "Secret", resource: "secrets" };
-pub const CONFIG_MAPS: Api = Api { api_version: "v1", kind: "ConfigMap", resource: "configmaps" };
 const ENDPOINT_SLICES: Api =
     Api { api_version: "discovery.k8s.io/v1", kind: "EndpointSlice", resource: "endpointslices" };
 const NETWORK_POLICIES: Api =
     Api { api_version: "networking.k8s.io/v1", kind: "NetworkPolicy", resource: "networkpolicies" };
-pub const WEBHOOKS: Api = Api {
-    api_version: "admissionregistration.k8s.io/v1",
-    kind: "MutatingWebhookConfiguration",
-    resource: "mutatingwebhookconfigurations",
-};
 
 /// An object from a list, whose items do not say their own kind.
 pub struct Listed {
@@ -167,7 +161,7 @@ impl Cluster {
     }
 
     pub async fn installed_webhooks(&self) -> anyhow::Result<Vec<Value>> {
-        self.list(WEBHOOKS, None, "app.kubernetes.io/name=moorline").await
+        self.list(Api::MUTATING_WEBHOOKS, None, "app.kubernetes.io/name=moorline").await
     }
 
     /// The Service of the installed chart. It is found through the webhook configuration, which no tenant can plant.
@@ -199,7 +193,7 @@ impl Cluster {
     pub async fn installed_config(&self) -> anyhow::Result<Config> {
         let service = self.installed_service().await?.context("Moorline's chart is not installed in this cluster")?;
         // The chart gives its ConfigMap the name of the webhook's Service.
-        let config_map = self.get(CONFIG_MAPS, Some(&service.namespace), &service.name).await?.unwrap_or_default();
+        let config_map = self.get(Api::CONFIG_MAPS, Some(&service.namespace), &service.name).await?.unwrap_or_default();
         let values = config_map["data"]["values.json"].as_str().context("the chart's ConfigMap is missing")?;
         Config::from_values(serde_json::from_str(values)?).map_err(anyhow::Error::msg)
     }
@@ -228,8 +222,8 @@ impl Cluster {
         }
         add(SERVICES, self.list(SERVICES, namespace, "").await?);
         add(NETWORK_POLICIES, or_none(self.list(NETWORK_POLICIES, namespace, "").await));
-        for entry_kind in layer_seven::KINDS {
-            let api = entry_kind.custom_resource;
+        for kind in resources::Kind::ALL {
+            let api = kind.api();
             add(api, or_none(self.list(api, namespace, "").await));
         }
         let namespaces = match namespace {

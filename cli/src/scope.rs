@@ -12,6 +12,9 @@ use crate::{
     values,
 };
 
+/// Values do not tell where they are installed, and the manual has the chart in this namespace.
+const USUAL_RELEASE_NAMESPACE: &str = "moorline";
+
 #[derive(clap::Args)]
 pub struct Scope {
     /// Manifests; - is standard input
@@ -56,6 +59,8 @@ impl Scope {
                 inventory.add(&object, "", false)?;
             }
         }
+
+        config.installed_in(USUAL_RELEASE_NAMESPACE);
 
         let namespace = match &cluster {
             Some(cluster) => &cluster.namespace,

@@ -11,6 +11,6 @@ mod watch;
 pub use cache::{Cache, View};
 pub use index::ServiceIndex;
 pub use name::Name;
-pub use object::{Object, Trimmed, api, get, is_name, list};
+pub use object::{Object, Trimmed, api, get, is_name, json_api, list};
 pub use protobuf::pod_client;
-pub use watch::{Change, changes, changes_in, is_served};
+pub use watch::{Change, changes, changes_in, is_served, json_changes};

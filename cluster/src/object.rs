@@ -5,14 +5,14 @@ use std::{borrow::Cow, fmt::Debug, marker::PhantomData};
 use k8s_openapi::api::{core::v1 as core, discovery::v1 as discovery, networking::v1 as networking};
 use kube::{
     Api, Client, Resource,
-    api::{ListParams, ObjectMeta},
+    api::{ApiResource, DynamicObject, GroupVersionKind, ListParams, ObjectMeta},
     core::DynamicResourceScope,
 };
 use moorline_model::{
     contract::keys,
     kubernetes::{
         EndpointSlice, LimitRange, Meta, Namespace, Node, Pod, Service, ServiceCidr,
-        workload::{Kind, Workload},
+        workload::{self, Kind, Workload},
     },
 };
 use moorline_process::calls;
@@ -130,6 +130,16 @@ pub fn api<T: Object>(client: &Client, namespace: Option<&str>) -> Api<Trimmed<T
     match namespace {
         Some(namespace) => Api::namespaced_with(client.clone(), namespace, &()),
         None => Api::all(client.clone()),
+    }
+}
+
+/// For a kind that the model does not trim, or that `kube` does not know.
+pub fn json_api(client: &Client, api: workload::Api, namespace: Option<&str>) -> Api<DynamicObject> {
+    let (group, version) = api.api_version.split_once('/').unwrap_or(("", api.api_version));
+    let resource = ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(group, version, api.kind), api.resource);
+    match namespace {
+        Some(namespace) => Api::namespaced_with(client.clone(), namespace, &resource),
+        None => Api::all_with(client.clone(), &resource),
     }
 }
 

@@ -3,16 +3,18 @@
 use std::collections::HashSet;
 
 use futures::{
-    Stream, StreamExt,
+    Stream, StreamExt, TryStreamExt,
     stream::{self, BoxStream},
 };
 use kube::{
-    Client, Resource,
+    Client, Resource, ResourceExt,
     runtime::watcher::{self, Event},
 };
+use moorline_model::kubernetes::workload;
 use moorline_process::{Backoff, calls, describe};
+use serde_json::{Value, json};
 
-use crate::object::{Object, Trimmed, api};
+use crate::object::{Object, api, json_api};
 
 #[derive(Clone, Debug)]
 pub enum Change<T> {
@@ -58,36 +60,71 @@ fn changes_matching<T: Object>(
     selection: watcher::Config,
 ) -> impl Stream<Item = Change<T>> + Send + use<T> {
     let client = if T::Full::plural(&()) == "pods" { crate::protobuf::pod_client(client) } else { client.clone() };
-    let events = watcher::watcher(api::<T>(&client, namespace), selection).boxed();
-    stream::unfold(Follower { events, listed: HashSet::new() }, |mut follower| async move {
+    let events = watcher::watcher(api::<T>(&client, namespace), selection);
+    let events = events.map_ok(|event| convert(event, |item| (item.object.meta().uid.clone(), item.object)));
+    follow(events.boxed(), T::Full::plural(&()).into_owned())
+}
+
+/// The changes of the objects of any kind, in any namespace, as whole JSON. `fields` and `labels` are selectors.
+pub fn json_changes(
+    client: &Client,
+    api: workload::Api,
+    fields: &str,
+    labels: &str,
+) -> BoxStream<'static, Change<Value>> {
+    let selection = watcher::Config::default().fields(fields).labels(labels);
+    let events = watcher::watcher(json_api(client, api, None), selection);
+    let events = events.map_ok(|event| convert(event, |object| (object.uid().unwrap_or_default(), json!(object))));
+    follow(events.boxed(), api.resource.into()).boxed()
+}
+
+/// An object with its UID.
+type Item<T> = (String, T);
+
+fn convert<K, T>(event: Event<K>, to_item: impl Fn(K) -> Item<T>) -> Event<Item<T>> {
+    match event {
+        Event::Init => Event::Init,
+        Event::InitApply(object) => Event::InitApply(to_item(object)),
+        Event::InitDone => Event::InitDone,
+        Event::Apply(object) => Event::Apply(to_item(object)),
+        Event::Delete(object) => Event::Delete(to_item(object)),
+    }
+}
+
+fn follow<T: Send>(
+    events: BoxStream<'static, watcher::Result<Event<Item<T>>>>,
+    plural: String,
+) -> impl Stream<Item = Change<T>> + Send {
+    stream::unfold(Follower { events, plural, listed: HashSet::new() }, |mut follower| async move {
         let change = follower.next_change().await?;
         Some((change, follower))
     })
 }
 
 struct Follower<T> {
-    events: BoxStream<'static, watcher::Result<Event<Trimmed<T>>>>,
+    events: BoxStream<'static, watcher::Result<Event<Item<T>>>>,
+    plural: String,
     /// The UIDs of the list that is under way.
     listed: HashSet<String>,
 }
 
-impl<T: Object> Follower<T> {
+impl<T> Follower<T> {
     async fn next_change(&mut self) -> Option<Change<T>> {
         let mut outage: Option<Backoff> = None;
         loop {
             match self.events.next().await? {
                 Ok(Event::Init) => self.listed.clear(),
-                Ok(Event::InitApply(item)) => {
-                    self.listed.insert(item.object.meta().uid.clone());
-                    return Some(Change::Put(item.object));
+                Ok(Event::InitApply((uid, object))) => {
+                    self.listed.insert(uid);
+                    return Some(Change::Put(object));
                 }
                 Ok(Event::InitDone) => return Some(Change::Listed(std::mem::take(&mut self.listed))),
-                Ok(Event::Apply(item)) => return Some(Change::Put(item.object)),
-                Ok(Event::Delete(item)) => return Some(Change::Gone(item.object)),
+                Ok(Event::Apply((_, object))) => return Some(Change::Put(object)),
+                Ok(Event::Delete((_, object))) => return Some(Change::Gone(object)),
                 Err(error) => {
                     calls::count_error(calls::KUBERNETES);
                     if outage.is_none() {
-                        tracing::warn!(error = describe(&error), "cannot watch {}; retrying", T::Full::plural(&()));
+                        tracing::warn!(error = describe(&error), "cannot watch {}; retrying", self.plural);
                     }
                     outage.get_or_insert_default().wait().await;
                 }

@@ -3,6 +3,7 @@
 pub mod acl;
 pub mod catalog;
 mod client;
+pub mod config_entries;
 pub mod connect;
 mod error;
 pub mod foreign_entries;

@@ -2,36 +2,28 @@
 
 use std::{
     collections::BTreeMap,
-    hash::{DefaultHasher, Hash, Hasher},
     sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 
-use k8s_openapi::{api::core::v1::Event, apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
-use kube::{
-    Api,
-    api::{Patch, PatchParams, PostParams},
-};
+use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
+use kube::api::{Patch, PatchParams};
 use moorline_consul::Error;
 use moorline_model::{
     annotations::consul_cni,
     consul::catalog::{ClusterId, NewerFields, meta},
-    finding::Finding,
     kubernetes::{Condition, Pod},
-    text::quoting::truncate,
 };
-use moorline_process::calls;
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 
-use crate::planner::{Effect, Input, NodeContents, Subject, Write, WriteOutcome};
+use crate::{
+    api_server::{events, log_failure, try_write},
+    planner::{Effect, Input, NodeContents, Subject, Write, WriteOutcome},
+};
 
 /// This many calls may be under way toward each of Consul and the API server. With the watches, that is well within
 /// the 200 connections that Consul allows one client.
 const CONCURRENCY: usize = 32;
-/// Kubernetes allows an Event's note no more.
-const MAX_EVENT_MESSAGE: usize = 1024;
-/// An Event's name may have 253 bytes, and ends in a digest.
-const MAX_NAME_STEM: usize = 200;
 
 pub(crate) struct Executor {
     kubernetes: kube::Client,
@@ -92,9 +84,7 @@ impl Executor {
                 }
             }
             Effect::Report { subject, finding } => {
-                let object = format!("{} {}/{}", subject.kind, subject.namespace, subject.name);
-                tracing::warn!(object, "{}", finding.one_line());
-                log_failure("record an Event", self.report(&subject, &finding).await);
+                events::report(&self.kubernetes, "v1", &subject, &finding).await;
                 return None;
             }
             Effect::ReadNode { node } => {
@@ -200,63 +190,9 @@ impl Executor {
         let pods = moorline_cluster::api::<Pod>(&self.kubernetes, Some(&pod.namespace));
         try_write(pods.patch_status(&pod.name, &PatchParams::default(), &Patch::Strategic(patch))).await
     }
-
-    async fn report(&self, subject: &Subject, finding: &Finding) -> anyhow::Result<bool> {
-        let message = finding.one_line();
-        // The same news gets the same name, so that a new leader does not repeat it.
-        let mut hasher = DefaultHasher::new();
-        (&subject.uid, &message).hash(&mut hasher);
-        let name =
-            format!("{}.{:016x}", truncate(&subject.name, MAX_NAME_STEM).trim_end_matches(['-', '.']), hasher.finish());
-        let now = Time(Timestamp::now());
-        let event: Event = serde_json::from_value(json!({
-            "metadata": {"name": name},
-            "involvedObject": {"apiVersion": "v1", "kind": subject.kind, "namespace": subject.namespace,
-                "name": subject.name, "uid": subject.uid},
-            "type": "Warning",
-            "reason": finding.code.reason(),
-            "message": truncate(&message, MAX_EVENT_MESSAGE),
-            "source": {"component": "moorline"},
-            "firstTimestamp": now,
-            "lastTimestamp": now,
-            "count": 1,
-        }))?;
-        let events = Api::<Event>::namespaced(self.kubernetes.clone(), &subject.namespace);
-        try_write(events.create(&PostParams::default(), &event)).await
-    }
-}
-
-/// Makes one write to the API server. Gives `false` if the object has gone, changed or been replaced meanwhile, or if its
-/// namespace is being deleted. A watch tells of all those, so they are no errors.
-pub(crate) async fn try_write<T>(write: impl Future<Output = kube::Result<T>>) -> anyhow::Result<bool> {
-    calls::kubernetes(async {
-        match write.await {
-            Ok(_) => Ok(true),
-            Err(error) if is_overtaken(&error) => Ok(false),
-            Err(error) => Err(error),
-        }
-    })
-    .await
-}
-
-fn is_overtaken(error: &kube::Error) -> bool {
-    let kube::Error::Api(status) = error else { return false };
-    matches!(status.code, 404 | 409)
-        || status.message.contains("metadata.uid")
-        || status.message.contains("being terminated")
 }
 
 /// A write that has failed is logged, and one that a change of the object has overtaken is not. Neither is stored.
 fn is_stored(what: &str, written: anyhow::Result<bool>) -> bool {
     log_failure(what, written).unwrap_or(false)
-}
-
-fn log_failure<T>(what: &str, outcome: anyhow::Result<T>) -> Option<T> {
-    match outcome {
-        Ok(value) => Some(value),
-        Err(error) => {
-            tracing::warn!(error = moorline_process::describe(&*error), "cannot {what}");
-            None
-        }
-    }
 }

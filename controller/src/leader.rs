@@ -10,7 +10,7 @@ use std::{
 };
 
 use futures::StreamExt;
-use moorline_cluster::{Change, Object, changes, is_served};
+use moorline_cluster::{Change, Name, Object, changes, is_served};
 use moorline_model::{checks::layer_seven, config::Config, consul::catalog::ClusterId, kubernetes::ServiceCidr};
 use tokio::{
     runtime::Handle,
@@ -29,6 +29,7 @@ use crate::{
         foreign_entries,
     },
     planner::{Input, Planner, VirtualIpChange},
+    resources::CustomResources,
     upkeep::{imports::Importer, tokens::TokenCleaner, virtual_ips::VirtualIps},
 };
 
@@ -44,7 +45,8 @@ pub struct Controller {
     pub consul_for_watches: moorline_consul::Client,
     pub config: Config,
     pub cluster: ClusterId,
-    /// Where the Services that stand for Consul's go.
+    /// The installation's name and namespace. The Services that stand for Consul's go there.
+    pub name: String,
     pub namespace: String,
     pub metrics: Metrics,
 }
@@ -206,6 +208,19 @@ impl Controller {
                 namespace: self.namespace.clone(),
             };
             tasks.spawn(importer.run());
+        }
+
+        if self.config.custom_resources.enabled {
+            let resources = CustomResources {
+                kubernetes: self.kubernetes.clone(),
+                consul: self.consul.clone(),
+                consul_for_watches: self.consul_for_watches.clone(),
+                cluster: self.cluster.clone(),
+                config: self.config.clone(),
+                installation: Name::new(&self.namespace, &self.name),
+                metrics: self.metrics.clone(),
+            };
+            tasks.spawn(resources.run());
         }
 
         let (running_pods, running_pods_to_spare) = watch::channel(HashSet::new());

@@ -17,6 +17,16 @@ pub struct Metrics {
     failing_successors: Gauge,
     pending_writes: Gauge,
     oldest_pending: Gauge,
+    resources: Family<[(&'static str, &'static str); 1], Gauge>,
+    undeleted_entries: Gauge,
+}
+
+/// How the custom resources stand.
+#[derive(Default)]
+pub(crate) struct ResourceCounts {
+    pub synced: usize,
+    pub not_synced: usize,
+    pub undeleted_entries: usize,
 }
 
 impl Metrics {
@@ -35,13 +45,28 @@ impl Metrics {
             "How long a node has had pending writes, at most",
             metrics.oldest_pending.clone(),
         );
+        registry.register("custom_resources", "Custom resources, by their Synced condition", metrics.resources.clone());
+        registry.register(
+            "undeleted_config_entries",
+            "Config entries that Consul will not delete, though their resources are gone",
+            metrics.undeleted_entries.clone(),
+        );
         metrics.show(None);
         metrics
+    }
+
+    pub(crate) fn show_resources(&self, counts: &ResourceCounts) {
+        self.resources.get_or_create(&[("synced", "true")]).set(counts.synced as i64);
+        self.resources.get_or_create(&[("synced", "false")]).set(counts.not_synced as i64);
+        self.undeleted_entries.set(counts.undeleted_entries as i64);
     }
 
     /// `counts` is `None` on a replica that does not lead.
     pub(crate) fn show(&self, counts: Option<Counts>) {
         self.leader.set(counts.is_some().into());
+        if counts.is_none() {
+            self.show_resources(&ResourceCounts::default());
+        }
         let counts = counts.unwrap_or_default();
         for verdict in Verdict::ALL {
             let count = counts.verdicts.get(&verdict).copied().unwrap_or(0);

@@ -39,7 +39,7 @@ pub struct Subject {
 }
 
 impl Subject {
-    fn of(kind: &'static str, meta: &Meta) -> Self {
+    pub(crate) fn of(kind: &'static str, meta: &Meta) -> Self {
         Self { kind, namespace: meta.namespace.clone(), name: meta.name.clone(), uid: meta.uid.clone() }
     }
 }

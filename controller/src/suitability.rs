@@ -42,7 +42,12 @@ async fn findings(consul: &Client, config: &Config, cluster: &ClusterId) -> Vec<
     let mut findings = Vec::new();
     let node = cluster.node_name("any");
     let acls = &config.consul.acls;
-    let rights = Right::of_controller(&node, acls.enabled);
+    let mut rights = Right::of_controller(&node, acls.enabled);
+    if config.custom_resources.enabled
+        && let Ok(servers) = consul.servers().await
+    {
+        rights.extend(Right::for_custom_resources(&servers));
+    }
     match consul.lacking(&rights).await {
         Ok(lacking) if lacking.is_empty() => {}
         Ok(lacking) => findings.push(mismatch::controller_lacks(&lacking, consul.token_source())),

@@ -61,12 +61,20 @@ annotations:
   moorline.dev/cluster-id: {{ quote .Values.clusterId }}
 {{- end }}
 
+{{/* Empty for no. `helm upgrade --reuse-values` leaves out the values that the earlier chart did not have. */}}
+{{- define "moorline.servesResources" -}}
+{{- if (.Values.customResources).enabled }}true{{ end -}}
+{{- end }}
+
 {{- define "moorline.valuesJson" -}}
 {{- $values := deepCopy .Values -}}
 {{- $_ := set $values.consul "address" (include "moorline.consulAddress" .) -}}
 {{- $_ := set $values.webhook.tls "secretName" (include "moorline.providedSecret" .) -}}
 {{- $_ := set $values.consul.tls.caCert "namespace" .Release.Namespace -}}
 {{- $_ := set $values.connectInject "namespaceSelector" (include "moorline.namespaceSelector" . | fromYaml) -}}
+{{- if and (include "moorline.servesResources" .) (not .Values.customResources.operatorNamespaces) -}}
+{{- $_ := set $values.customResources "operatorNamespaces" (list .Release.Namespace .Values.consul.namespace | uniq) -}}
+{{- end -}}
 {{- toPrettyJson $values -}}
 {{- end }}
 

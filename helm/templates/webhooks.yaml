@@ -87,4 +87,15 @@ webhooks:
         expression: >-
           request.namespace != {{ quote .Release.Namespace }}
           || object.metadata.?labels[?'app.kubernetes.io/name'].orValue('') != 'moorline'
+  {{- if include "moorline.servesResources" . }}
+  - name: resources.moorline.dev
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Ignore
+    timeoutSeconds: 2
+    clientConfig:
+      service: {name: {{ include "moorline.name" . }}, namespace: {{ quote .Release.Namespace }}, path: /warn}
+    rules:
+      - {apiGroups: [consul.hashicorp.com], apiVersions: [v1alpha1], resources: ["*"], operations: [CREATE, UPDATE]}
+  {{- end }}
 {{- end }}

@@ -12,3 +12,4 @@ pub mod network_policy;
 pub mod parity;
 pub mod pod;
 pub mod preflight;
+pub mod resources;

@@ -44,6 +44,7 @@ values! {
         webhook: Webhook = Webhook::default(),
         sync_catalog: SyncCatalog = SyncCatalog::default(),
         plain_pods: PlainPods = PlainPods::default(),
+        custom_resources: CustomResources = CustomResources::default(),
     }
     Image {
         repository: String = "moorline".into(),
@@ -113,6 +114,11 @@ values! {
     PlainPods {
         enabled: bool = true,
     }
+    CustomResources {
+        enabled: bool = false,
+        operator_namespaces: Vec<String> = Vec::new(),
+        primary_datacenter: String = String::new(),
+    }
     SyncCatalog {
         enabled: bool = false,
         default: bool = true,
@@ -135,7 +141,9 @@ values! {
     }
     Cni {
         enabled: bool = false,
+        provider: CniProvider = CniProvider::ConsulK8s,
         dual_stack: bool = false,
+        multus: bool = false,
     }
     Dns {
         enable_redirection: bool = true,
@@ -198,6 +206,25 @@ pub enum IdentityMode {
 pub enum SidecarKind {
     Moorline,
     Dataplane,
+}
+
+/// Whose CNI plugin writes the redirect rules.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
+pub enum CniProvider {
+    #[serde(rename = "consul-k8s")]
+    ConsulK8s,
+    #[serde(rename = "moorline")]
+    Moorline,
+}
+
+impl Cni {
+    pub fn is_consul_k8s(&self) -> bool {
+        self.enabled && self.provider == CniProvider::ConsulK8s
+    }
+
+    pub fn is_moorline(&self) -> bool {
+        self.enabled && self.provider == CniProvider::Moorline
+    }
 }
 
 /// Whether the leader keeps the address index in Consul's catalog.
@@ -298,6 +325,15 @@ pub struct Amounts {
 }
 
 impl Config {
+    /// Fills in the default that depends on where the chart is installed.
+    pub fn installed_in(&mut self, release_namespace: &str) {
+        let operators = &mut self.custom_resources.operator_namespaces;
+        if operators.is_empty() {
+            *operators = vec![release_namespace.into(), self.consul.namespace.clone()];
+            operators.dedup();
+        }
+    }
+
     /// Reads a values file. As in Helm, a null is a value left out.
     pub fn from_values(mut values: Value) -> Result<Self, String> {
         drop_nulls(&mut values);

@@ -56,6 +56,11 @@ codes! {
     DependencyMissing = "dependency-missing" Error,
     InjectorOverlap = "injector-overlap" Error,
     SyncOverlap = "sync-overlap" Error,
+    InvalidResource = "invalid-resource" Error,
+    DuplicateEntry = "duplicate-entry" Error,
+    UnknownSubset = "unknown-subset" Error,
+    ProtocolMismatch = "protocol-mismatch" Error,
+    HandOverUnsafe = "hand-over-unsafe" Error,
     SuccessorsWillFail = "successors-will-fail" Warning,
     SurplusServices = "surplus-services" Warning,
     NamespaceExcluded = "namespace-excluded" Warning,
@@ -90,6 +95,11 @@ codes! {
     ShortGracePeriod = "short-grace-period" Warning,
     SandboxRuntime = "sandbox-runtime" Warning,
     ForwardedTraffic = "forwarded-traffic" Warning,
+    MissingResource = "missing-resource" Warning,
+    UpstreamDenied = "upstream-denied" Warning,
+    EntryNotOurs = "entry-not-ours" Warning,
+    NotSynced = "not-synced" Warning,
+    HandOver = "hand-over" Warning,
 }
 
 /// The part of a manifest that a finding is about, so that `check` can show its lines.

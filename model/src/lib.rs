@@ -2,7 +2,7 @@
 //! command line all decide through this crate, so they cannot disagree.
 //!
 //! The modules are layers, and each uses only those before it: [`text`], [`contract`], [`kubernetes`], [`consul`],
-//! [`finding`], [`config`], [`routing`], [`annotations`], [`injection`], [`identity`],
+//! [`finding`], [`config`], [`routing`], [`resources`], [`annotations`], [`injection`], [`identity`],
 //! [`registration`], [`address_index`] and [`checks`].
 
 pub mod address_index;
@@ -16,5 +16,6 @@ pub mod identity;
 pub mod injection;
 pub mod kubernetes;
 pub mod registration;
+pub mod resources;
 pub mod routing;
 pub mod text;

@@ -10,7 +10,7 @@ use anyhow::{Context, bail};
 use moorline_certs::{Keeper, Serving};
 use moorline_cluster::Cache;
 use moorline_consul::Credentials;
-use moorline_controller::{Controller, Lease, watch_suitability};
+use moorline_controller::{Controller, Lease, create_missing_definitions, watch_suitability};
 use moorline_discovery::Discovery;
 use moorline_model::{
     config::{Config, cluster_dns::ClusterDns},
@@ -54,6 +54,12 @@ async fn serve(mut config: Config, options: Options) -> anyhow::Result<()> {
     let consul = consul_client(&mut config, &cluster)?;
     tracing::info!(version = env!("CARGO_PKG_VERSION"), %cluster, consul = consul.address(), "starting");
 
+    config.installed_in(&options.namespace);
+    // This comes before the replica can be ready, so that resources can be applied as soon as Helm has waited for it.
+    if config.custom_resources.enabled {
+        create_missing_definitions(&kubernetes).await;
+    }
+
     let mut registry = Registry::with_prefix("moorline");
     calls::register(&mut registry);
     let webhook_metrics = moorline_webhook::Metrics::register(&mut registry);
@@ -90,13 +96,14 @@ async fn serve(mut config: Config, options: Options) -> anyhow::Result<()> {
     background.spawn(watch_suitability(consul.clone(), config.clone(), cluster.clone()));
     background.spawn(Keeper::new(kubernetes.clone(), options.certificate_names(&config), certificate).run());
 
-    let lease = Lease::new(kubernetes.clone(), &options.namespace, options.name, lease_holder());
+    let lease = Lease::new(kubernetes.clone(), &options.namespace, options.name.clone(), lease_holder());
     let controller = Controller {
         kubernetes,
         consul: consul.clone(),
         consul_for_watches: consul.with_own_connections(CONNECTIONS_FOR_WATCHES, IDLE_TIME)?,
         config,
         cluster,
+        name: options.name,
         namespace: options.namespace,
         metrics: controller_metrics,
     };

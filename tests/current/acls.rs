@@ -114,7 +114,7 @@ fn a_sidecar_with_its_services_own_token_calls_a_peer_and_is_called_by_it_throug
     let ledger = Sidecar::start(&bank, "ledger", proxy(&apps[0], "till", "shop"), |_| {});
 
     let mut rig = Rig::new("peers", &shop);
-    let policy = moorline_model::identity::acl::controller_policy(&Default::default());
+    let policy = moorline_model::identity::acl::controller_policy(&Default::default(), &Default::default());
     rig.variables.push(("CONSUL_HTTP_TOKEN".into(), shop.token_with(&policy)));
     let replica = rig.replica(free_port());
     let own_token = shop.put("acl/token", &json!({"ServiceIdentities": [{"ServiceName": "till"}]}));

@@ -7,4 +7,5 @@ mod gateways;
 mod peers;
 mod proxies;
 mod record;
+mod resources;
 mod sidecar;

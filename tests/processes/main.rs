@@ -15,6 +15,7 @@ mod mismatch;
 mod modern_consul;
 mod other_lab;
 mod peers;
+mod resources;
 mod sidecar;
 mod stories;
 mod sync;

@@ -1,5 +1,6 @@
 //! Our client against replies that real servers gave, and against faults that no real server gives on demand.
 
+mod entries;
 mod faults;
 mod replies;
 

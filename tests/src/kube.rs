@@ -1,5 +1,7 @@
 //! The lab's API server: directly where a test polls, and through kubectl where a user would.
 
+pub mod resources;
+
 use std::{collections::BTreeSet, path::PathBuf, process::Command, sync::LazyLock};
 
 use kube::config::{KubeConfigOptions, Kubeconfig};

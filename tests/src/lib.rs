@@ -22,7 +22,7 @@ pub use calls::{call, connect, echo, finish, get, http_get};
 pub use cgroup::MemoryLimit;
 pub use consul::{Consul, ROOT_TOKEN, acl_settings, consul_is_at_least, their_proxy};
 pub use front::Front;
-pub use kube::{Cluster, Namespace, condition, variables_of};
+pub use kube::{Cluster, Namespace, condition, resources, variables_of};
 pub use layer_seven::differential::Cases;
 pub use layer_seven::envoy::Envoy;
 pub use layer_seven::http_app::HttpApp;

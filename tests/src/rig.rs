@@ -116,9 +116,11 @@ impl Rig {
         let configurations: Vec<Value> = serde_saphyr::from_multiple(&run(&mut helm)).unwrap();
 
         for mut configuration in configurations {
-            let client_config = &mut configuration["webhooks"][0]["clientConfig"];
-            let url = format!("https://127.0.0.1:{}{}", self.port, text(&client_config["service"]["path"]));
-            *client_config = json!({"url": url});
+            for webhook in configuration["webhooks"].as_array_mut().unwrap() {
+                let url =
+                    format!("https://127.0.0.1:{}{}", self.port, text(&webhook["clientConfig"]["service"]["path"]));
+                webhook["clientConfig"] = json!({"url": url});
+            }
             let resource = format!("{}s", text(&configuration["kind"]).to_lowercase());
             cluster.send("POST", &format!("/apis/admissionregistration.k8s.io/v1/{resource}"), &configuration).unwrap();
         }

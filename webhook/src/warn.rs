@@ -16,6 +16,7 @@ use moorline_model::{
         Meta, Pod, Service,
         workload::{self, Kind, Workload},
     },
+    resources::{self, Resource},
 };
 
 use crate::review::Request;
@@ -59,6 +60,15 @@ impl Applied {
     }
 }
 
+/// What would keep a custom resource from Consul, whichever others there are.
+fn about_resource(request: &Request, config: &Config) -> Vec<Finding> {
+    let Some(kind) = resources::Kind::named(&request.kind.kind) else { return Vec::new() };
+    let mut metadata: Meta = workload::read(&request.object, "/metadata").unwrap_or_default();
+    metadata.namespace.clone_from(&request.namespace);
+    let resource = Resource::read(kind, metadata, &request.object);
+    resource.mistakes().chain(resource.trespass(config)).collect()
+}
+
 impl Warner {
     pub fn about_pod(&self, pod: Pod, cache: &Cache, config: &Config) -> Vec<Finding> {
         self.about_workload(&Workload::of_pod(pod), None, &cache.read(), config)
@@ -66,6 +76,9 @@ impl Warner {
 
     /// Finds the mistakes in the workload or the Service of a review.
     pub async fn about(&self, request: &Request, cache: &Cache, config: &Config) -> Vec<Finding> {
+        if request.kind.group == resources::GROUP {
+            return about_resource(request, config);
+        }
         if decision::unserved_namespace(&request.namespace, config).is_some() {
             return Vec::new();
         }

@@ -4,6 +4,7 @@ mod by_selector;
 mod callers;
 mod cilium;
 mod discovery;
+mod hand_over;
 mod judge;
 mod preflight;
 mod render;

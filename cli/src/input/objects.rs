@@ -7,6 +7,7 @@ use moorline_model::{
         Labels, Meta,
         workload::{self, Kind, Malformed, Workload},
     },
+    resources,
     text::{
         json::{drop_nulls, pointer},
         quoting::quoted,
@@ -191,6 +192,19 @@ impl Object<'_> {
             }
         }
         Ok(())
+    }
+
+    /// For an object in consul-k8s's group. Gives `None` for a kind that is no config entry's.
+    pub fn resource_kind(&self) -> anyhow::Result<Option<resources::Kind>> {
+        let meant = resources::Kind::ALL.into_iter().find(|kind| kind.name().eq_ignore_ascii_case(&self.kind));
+        let Some(kind) = meant else { return Ok(None) };
+        for (field, expected) in [("kind", kind.name()), ("apiVersion", resources::API_VERSION)] {
+            if self.value.get(field).is_some_and(|written| written != expected) {
+                let cause = format!("expected {expected}");
+                return Err(self.refuse(Malformed { pointer: pointer("", field), cause }));
+            }
+        }
+        Ok(Some(kind))
     }
 
     /// Gives `None` for an object that is no workload. `namespace` is for one that names none.

@@ -7,18 +7,27 @@ use moorline_model::{
     checks::{
         cilium, discovery,
         mismatch::{self, GrpcPort, Right, Sidecar, TokenSource},
-        preflight::{self, Component},
+        preflight::{
+            self, Component,
+            hand_over::{self, Facts, Progress},
+        },
     },
     config::{Config, LeafSource},
-    consul::servers::Servers,
+    consul::{catalog::ClusterId, servers::Servers},
     finding::{Code, Finding},
     identity::{Identity, advice},
     kubernetes::{Meta, Pod, selector::Selector},
     registration::startup::{self, OwnPod},
+    resources::{
+        Kind, Resource,
+        entry::{Entry, Writer},
+        refusal,
+        sync::{Claims, Situation},
+    },
 };
 use serde_json::{Value, json};
 
-use crate::{TWO_SERVICES, deployment, service, with_values};
+use crate::{TWO_SERVICES, deployment, resource, service, with_values};
 
 const ACLS: &str = "consul: {acls: {enabled: true}}";
 
@@ -52,6 +61,39 @@ fn own_pod() -> OwnPod {
 
 fn shown(finding: Option<Finding>) -> String {
     finding.expect("the example draws a finding").to_string()
+}
+
+fn applied(kind: Kind, spec: Value) -> Resource {
+    Resource::read(kind, typed(json!({"namespace": "shop", "name": "api"})), &json!({"spec": spec}))
+}
+
+fn entry_not_ours() -> String {
+    let defaults = applied(Kind::ServiceDefaults, json!({"protocol": "http"}));
+    let key = defaults.key();
+    let situation = Situation {
+        claims: Claims {
+            key: &key,
+            resources: vec![&defaults],
+            owner: None,
+            definition: "",
+            config: &Config::default(),
+        },
+        moved_owner: None,
+        entry: Some(&Entry::read(Kind::ServiceDefaults, &json!({"Name": "api", "Protocol": "grpc"}))),
+        is_as_written: false,
+        has_meta: true,
+        writer: &Writer { cluster: ClusterId::parse("east").expect("an id"), datacenter: "dc1".into() },
+    };
+    shown(situation.decide().outcomes.remove(0).1.finding)
+}
+
+fn next_step(values: Value) -> String {
+    let definitions = [json!({"metadata": {"labels": {"app": "consul"}}})];
+    let facts = Facts { definitions: &definitions, ..Facts::default() };
+    match hand_over::progress(&facts, &Config::from_values(values).expect("values")) {
+        Progress::Next(finding) => finding.to_string(),
+        other => panic!("{other:?}"),
+    }
 }
 
 fn their_deployment(command: &str, subcommand: &str) -> Component {
@@ -246,6 +288,37 @@ fn example(code: Code) -> String {
         Code::ForwardedTraffic => {
             checked(&[&api("").replace("name: app,", "name: app, image: 'docker:dind', securityContext: {privileged: true},")])
         }
+        Code::InvalidResource => checked(&[
+            &resource("ServiceDefaults", "api", "protocl: http"),
+            &resource("ServiceSplitter", "web", "splits: [{weight: 90}, {weight: 9.5, service: next}]"),
+            &resource("ProxyDefaults", "defaults", "config: {protocol: http}"),
+        ]),
+        Code::DuplicateEntry => checked(&[
+            &resource("ServiceIntentions", "one", "destination: {name: api}\n  sources: [{name: a, action: allow}]"),
+            &resource("ServiceIntentions", "two", "destination: {name: api}\n  sources: [{name: b, action: allow}]"),
+        ]),
+        Code::UnknownSubset => checked(&[
+            &resource("ServiceResolver", "api", "subsets: {v1: {}}"),
+            &resource("ServiceResolver", "old", "redirect: {service: api, serviceSubset: v2}"),
+        ]),
+        Code::ProtocolMismatch => checked(&[
+            &resource("ProxyDefaults", "global", "config: {protocol: http}"),
+            &resource("ServiceDefaults", "api", "maxInboundConnections: 10"),
+            &resource("ServiceRouter", "api", "routes: [{match: {http: {pathPrefix: /}}}]"),
+        ]),
+        Code::MissingResource => checked(&[&resource("ServiceSplitter", "api", "splits: [{weight: 100, serviceSubset: v1}]")]),
+        Code::UpstreamDenied => checked(&[
+            &api("consul.hashicorp.com/connect-service-upstreams: 'db:5432'"),
+            &resource("ServiceIntentions", "db", "destination: {name: db}\n  sources: [{name: '*', action: deny}]"),
+        ]),
+        Code::EntryNotOurs => entry_not_ours(),
+        Code::NotSynced => {
+            let answer = r#"Consul answered 400: invalid config key "Routes[0].Destination.retryOn""#;
+            let router = applied(Kind::ServiceRouter, json!({"routes": [{"destination": {"retryOn": ["reset"]}}]}));
+            shown(refusal::of_write(&router, answer, "Consul 1.7.3").finding)
+        }
+        Code::HandOver => next_step(json!({})),
+        Code::HandOverUnsafe => next_step(json!({"customResources": {"enabled": true}})),
         Code::CatalogChange => catalog_change(),
         Code::SettingsDiffer => settings_differ(),
         Code::NeedsDataplane => checked(&[

@@ -67,3 +67,10 @@ fn deployment(name: &str, annotations: &str) -> String {
 fn service(name: &str, selector: &str) -> String {
     format!("---\napiVersion: v1\nkind: Service\nmetadata: {{name: {name}}}\nspec:\n  selector: {{{selector}}}\n")
 }
+
+/// A custom resource of consul-k8s's, whose spec begins on its sixth line.
+fn resource(kind: &str, name: &str, spec: &str) -> String {
+    format!(
+        "---\napiVersion: consul.hashicorp.com/v1alpha1\nkind: {kind}\nmetadata: {{name: {name}}}\nspec:\n  {spec}\n"
+    )
+}

@@ -3,10 +3,9 @@
 use std::collections::BTreeSet;
 
 use moorline_model::{
-    config::{Acls, Config},
-    contract::keys,
-    finding::Code,
+    config::Config, consul::servers::Servers, contract::keys, finding::Code, identity::acl::controller_policy,
 };
+use serde_json::json;
 
 #[test]
 fn troubleshooting_has_exactly_the_finding_codes() {
@@ -54,8 +53,13 @@ fn the_envoy_table_has_exactly_the_keys_that_need_envoy() {
 
 #[test]
 fn the_policy_to_paste_is_the_one_that_acl_setup_writes() {
+    let policy = |values| controller_policy(&Config::from_values(values).unwrap(), &Servers::default());
     assert_eq!(
         include_str!("../../../examples/migration/controller-policy.hcl"),
-        moorline_model::identity::acl::controller_policy(&Acls { mesh_write: true, ..Acls::default() })
+        policy(json!({"consul": {"acls": {"meshWrite": true}}}))
+    );
+    assert_eq!(
+        include_str!("../../../examples/migration/controller-policy-alone.hcl"),
+        policy(json!({"customResources": {"enabled": true}}))
     );
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use moorline_consul::{Client, catalog::NodeServices, connect, foreign_entries::ForeignWatch};
-use moorline_model::{address_index, checks::layer_seven::EntryKind, consul::catalog::ClusterId};
+use moorline_model::{address_index, consul::catalog::ClusterId, resources::Kind};
 use tokio::{sync::mpsc, time::sleep};
 
 use super::catalog::WriteBackpressure;
@@ -43,9 +43,9 @@ async fn has_address_book(consul: &Client, cluster: &ClusterId) -> bool {
 }
 
 /// Watches one kind of config entry for what only Envoy can do.
-pub(crate) async fn demands(consul: Client, entry_kind: EntryKind, inputs: mpsc::Sender<Input>) {
-    let kind = entry_kind.custom_resource.kind;
-    let mut watch = consul.watch(connect::config_entries(entry_kind.in_consul));
+pub(crate) async fn demands(consul: Client, entry_kind: Kind, inputs: mpsc::Sender<Input>) {
+    let kind = entry_kind.name();
+    let mut watch = consul.watch(connect::config_entries(entry_kind.in_consul()));
     let mut told = Vec::new();
     loop {
         match watch.next().await.and_then(|reply| connect::demands(kind, &reply)) {

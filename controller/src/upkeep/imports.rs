@@ -23,7 +23,7 @@ use moorline_model::{
 use serde_json::json;
 use tokio::{sync::watch, time::sleep};
 
-use crate::execute::try_write;
+use crate::api_server::try_write;
 
 /// Each read is of all names, so a burst of changes is taken together.
 const PACE: Duration = Duration::from_millis(500);

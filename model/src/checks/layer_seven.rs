@@ -11,7 +11,8 @@ use crate::{
     },
     contract::keys,
     finding::{Code, Finding, Place},
-    kubernetes::{Meta, Pod, workload::Api},
+    kubernetes::{Meta, Pod},
+    resources::Kind,
     routing::{
         access_log::AccessLog, defaults::Extension, header_changes::HeaderRules, http_match::check_regex,
         mesh_entry::MeshEntry,
@@ -19,29 +20,15 @@ use crate::{
     text::{json::items, quoting::quoted},
 };
 
-/// A kind of Consul's config entries, and the custom resource of consul-k8s that stands for it.
-#[derive(Clone, Copy)]
-pub struct EntryKind {
-    /// Its name in Consul's API.
-    pub in_consul: &'static str,
-    pub custom_resource: Api,
-}
-
-impl EntryKind {
-    const fn new(in_consul: &'static str, kind: &'static str, resource: &'static str) -> Self {
-        Self { in_consul, custom_resource: Api { api_version: "consul.hashicorp.com/v1alpha1", kind, resource } }
-    }
-}
-
 /// The kinds that can ask for more than the sidecar does.
-pub const KINDS: [EntryKind; 7] = [
-    EntryKind::new("service-router", "ServiceRouter", "servicerouters"),
-    EntryKind::new("service-splitter", "ServiceSplitter", "servicesplitters"),
-    EntryKind::new("service-resolver", "ServiceResolver", "serviceresolvers"),
-    EntryKind::new("service-intentions", "ServiceIntentions", "serviceintentions"),
-    EntryKind::new("service-defaults", "ServiceDefaults", "servicedefaults"),
-    EntryKind::new("proxy-defaults", "ProxyDefaults", "proxydefaults"),
-    EntryKind::new("mesh", MESH, "meshes"),
+pub const KINDS: [Kind; 7] = [
+    Kind::ServiceRouter,
+    Kind::ServiceSplitter,
+    Kind::ServiceResolver,
+    Kind::ServiceIntentions,
+    Kind::ServiceDefaults,
+    Kind::ProxyDefaults,
+    Kind::Mesh,
 ];
 
 pub const MESH: &str = "Mesh";

@@ -209,6 +209,12 @@ impl Right {
         rights
     }
 
+    /// What the entries of custom resources need beyond that.
+    pub fn for_custom_resources(servers: &Servers) -> [Self; 2] {
+        let mesh_wide = if servers.have(Feature::MeshRule) { "mesh" } else { "operator" };
+        [Self::to("write", "intention", "any"), Self::to("write", mesh_wide, "")]
+    }
+
     /// What connect-init needs to find its pod's entries.
     pub fn to_read_node(node: &str) -> Self {
         Self::to("read", "node", node)
@@ -227,6 +233,8 @@ impl Right {
     fn rule(&self) -> String {
         if self.segment.is_empty() {
             format!("{} = \"{}\"", self.resource, self.access)
+        } else if self.resource == "intention" {
+            format!("service_prefix \"\" {{ policy = \"write\" intentions = \"{}\" }}", self.access)
         } else {
             format!("{}_prefix \"\" {{ policy = \"{}\" }}", self.resource, self.access)
         }

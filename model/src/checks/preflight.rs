@@ -1,5 +1,6 @@
 //! What a consul-k8s in the same cluster would do to us, and what a move from it changes.
 
+pub mod hand_over;
 mod settings;
 
 use std::collections::{BTreeMap, BTreeSet};

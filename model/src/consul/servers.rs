@@ -6,6 +6,12 @@ use super::version::Version;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Feature {
+    /// `Meta` in a config entry.
+    EntryMeta,
+    /// Intentions as config entries.
+    IntentionEntries,
+    /// The ACL rule `mesh`. Before it, only `operator` lets a token write the mesh-wide entries.
+    MeshRule,
     /// A blocking query on the intentions that match one service.
     WatchedIntentionMatch,
     /// `Proxy.Mode` in a registration.
@@ -32,8 +38,10 @@ impl Feature {
     /// The first release of Consul that has it.
     pub const fn since(self) -> Version {
         match self {
-            Self::WatchedIntentionMatch => Version::new(1, 9, 0),
+            Self::EntryMeta => Version::new(1, 8, 4),
+            Self::WatchedIntentionMatch | Self::IntentionEntries => Version::new(1, 9, 0),
             Self::ProxyMode => Version::new(1, 10, 0),
+            Self::MeshRule => Version::new(1, 11, 0),
             Self::Signing | Self::Destinations => Version::new(1, 13, 0),
             Self::Dataplane | Self::FilteredNames | Self::Peering => Version::new(1, 14, 0),
             Self::Locality | Self::ManualVirtualIps => Version::new(1, 16, 0),

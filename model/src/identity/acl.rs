@@ -1,23 +1,32 @@
 //! The ACL objects that Moorline asks Consul for.
 
 use crate::{
-    config::{Acls, Config},
+    config::Config,
+    consul::servers::{Feature, Servers},
     contract::service_name::{ADDRESS_INDEX_SERVICE, BLOCKED_SERVICE, PROXY_SUFFIX, ServiceName},
 };
 
 /// `acl-setup` changes only the objects that have this description.
 pub const DESCRIPTION: &str = "Managed by Moorline";
 
-/// `acl` is for removing the tokens of pods that are gone. `peering` and `mesh` are for telling sidecars of cluster peers.
-const CONTROLLER_POLICY: &str = r#"node_prefix "" { policy = "write" }
-service_prefix "" { policy = "write" }
+/// `acl` is for removing the tokens of pods that are gone. `peering` and reading `mesh` are for telling sidecars of cluster
+/// peers.
+pub fn controller_policy(config: &Config, servers: &Servers) -> String {
+    let writes_entries = config.custom_resources.enabled;
+    let intentions = if writes_entries { " intentions = \"write\"" } else { "" };
+    let mesh = if config.consul.acls.mesh_write || writes_entries { "write" } else { "read" };
+    let mut policy = format!(
+        r#"node_prefix "" {{ policy = "write" }}
+service_prefix "" {{ policy = "write"{intentions} }}
 acl = "write"
 peering = "read"
-"#;
-
-pub fn controller_policy(acls: &Acls) -> String {
-    let mesh = if acls.mesh_write { "write" } else { "read" };
-    format!("{CONTROLLER_POLICY}mesh = \"{mesh}\"\n")
+mesh = "{mesh}"
+"#
+    );
+    if writes_entries && !servers.have(Feature::MeshRule) {
+        policy += "operator = \"write\"\n";
+    }
+    policy
 }
 
 #[derive(Debug, PartialEq)]

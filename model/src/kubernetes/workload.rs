@@ -33,6 +33,20 @@ pub struct Api {
     pub resource: &'static str,
 }
 
+impl Api {
+    pub const CONFIG_MAPS: Self = Self { api_version: "v1", kind: "ConfigMap", resource: "configmaps" };
+    pub const DEFINITIONS: Self = Self {
+        api_version: "apiextensions.k8s.io/v1",
+        kind: "CustomResourceDefinition",
+        resource: "customresourcedefinitions",
+    };
+    pub const MUTATING_WEBHOOKS: Self = Self {
+        api_version: "admissionregistration.k8s.io/v1",
+        kind: "MutatingWebhookConfiguration",
+        resource: "mutatingwebhookconfigurations",
+    };
+}
+
 impl Kind {
     pub const ALL: [Self; 9] = [
         Self::Pod,

@@ -1,9 +1,9 @@
 //! The part of `check --live` that is about Cilium.
 
-use moorline_model::{checks::cilium, finding::Finding};
+use moorline_model::{checks::cilium, finding::Finding, kubernetes::workload::Api};
 
 use crate::{
-    live::{CONFIG_MAPS, Cluster, parse},
+    live::{Cluster, parse},
     output,
 };
 
@@ -16,7 +16,7 @@ pub async fn finding(cluster: &Cluster) -> Option<Finding> {
 
 async fn look(cluster: &Cluster) -> anyhow::Result<Option<Finding>> {
     for namespace in cilium::NAMESPACES {
-        if let Some(config_map) = cluster.get(CONFIG_MAPS, Some(namespace), cilium::CONFIG_MAP).await? {
+        if let Some(config_map) = cluster.get(Api::CONFIG_MAPS, Some(namespace), cilium::CONFIG_MAP).await? {
             return Ok(cilium::socket_load_balancing(&parse(&config_map["data"])?));
         }
     }

@@ -10,6 +10,7 @@ use moorline_model::{
         keys,
         layer_seven::{self, Demand},
         network_policy::{self, NetworkPolicy},
+        resources::Resources,
     },
     config::Config,
     finding::{Finding, Place, Verdict},
@@ -43,7 +44,7 @@ pub struct Judged<'a> {
 
 pub struct Results<'a> {
     pub workloads: Vec<Judged<'a>>,
-    /// The findings about the cluster, about Namespaces, and about Services that select none of the workloads.
+    /// The findings about the cluster, about Namespaces and custom resources, and about Services that select none of the workloads.
     pub others: Vec<Located<'a>>,
 }
 
@@ -65,6 +66,8 @@ pub fn all<'a>(inventory: &'a Inventory<'a>, config: &Config, files_only: bool) 
     let drafts = assess_all(inventory, config);
     let idle_services = idle_services(inventory, &drafts);
     let neighbours = Neighbours::new(inventory, &idle_services, &drafts);
+    let found_resources = inventory.resources();
+    let resources = Resources::new(found_resources.iter().map(|found| &found.resource), config);
 
     let mut workloads = Vec::new();
     let mut times_reported: HashMap<String, usize> = HashMap::new();
@@ -81,6 +84,7 @@ pub fn all<'a>(inventory: &'a Inventory<'a>, config: &Config, files_only: bool) 
             }
         }
         findings.extend(neighbours.findings(&found.workload, &assessment, config));
+        findings.extend(resources.denied_upstreams(&found.workload.template, &assessment.identity));
         let findings = findings.into_iter().map(|finding| locate(finding, Some(found), inventory)).collect();
         workloads.push(Judged { workload: &found.workload, assessment, findings });
     }
@@ -96,6 +100,13 @@ pub fn all<'a>(inventory: &'a Inventory<'a>, config: &Config, files_only: bool) 
     for namespace in namespaces {
         if !files_only || inventory.origins.contains_key(&Key::new("Namespace", "", &namespace.name)) {
             others.extend(keys::on_namespace(namespace, config));
+        }
+    }
+    for found in found_resources {
+        if found.is_from_file {
+            others.extend(resources.on_manifest(&found.resource));
+        } else if !files_only {
+            others.extend(resources.on_applied(&found.resource));
         }
     }
     Results { workloads, others: others.into_iter().map(|finding| locate(finding, None, inventory)).collect() }

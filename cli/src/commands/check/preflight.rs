@@ -15,14 +15,15 @@ use moorline_model::{
     finding::Finding,
     kubernetes::{
         selector::Selector,
-        workload::{Kind, Workload},
+        workload::{Api, Kind, Workload},
     },
     registration::sync,
 };
 
+use super::hand_over::{self, Seen};
 use crate::{
     inventory::Inventory,
-    live::{Cluster, WEBHOOKS, tunnel},
+    live::{Cluster, tunnel},
     output,
 };
 
@@ -40,7 +41,7 @@ async fn look(
     config: &Config,
     findings: &mut Vec<Finding>,
 ) -> anyhow::Result<()> {
-    let webhooks = cluster.list(WEBHOOKS, None, "").await?;
+    let webhooks = cluster.list(Api::MUTATING_WEBHOOKS, None, "").await?;
     let selectors: Vec<Selector> = webhooks.iter().flat_map(preflight::their_selectors).collect();
     let deployments = cluster.list(Kind::Deployment.api(), None, "").await?;
     let component = |subcommand| deployments.iter().find_map(|deployment| Component::read(deployment, subcommand));
@@ -49,6 +50,13 @@ async fn look(
 
     if let Some(injector) = &injector {
         findings.extend(preflight::settings_differ(injector, config));
+    }
+    let seen = Seen { injector: injector.as_ref(), selectors: &selectors, deployments: &deployments };
+    match hand_over::next_step(cluster, seen, config).await {
+        Ok(next_step) => findings.extend(next_step),
+        Err(error) => {
+            output::note(&format!("note: the next step of a move from consul-k8s is not known, as {error:#}"))
+        }
     }
     let injector = injector.unwrap_or_default();
     findings.extend(preflight::injector_overlap(&selectors, &injector, inventory.namespaces.values(), config));

@@ -207,8 +207,8 @@ async fn follow_upstream(consul: &Client, pod: &Pod, upstream: &Upstream, has_en
 pub async fn unmet_demands(consul: &Client, pod: &Pod, settings: &Settings) -> Vec<Finding> {
     let mut demands = Vec::new();
     for entry_kind in layer_seven::KINDS {
-        let entry = entry_kind.in_consul;
-        let kind = entry_kind.custom_resource.kind;
+        let entry = entry_kind.in_consul();
+        let kind = entry_kind.name();
         match consul.send(&connect::config_entries(entry)).await.and_then(|reply| connect::demands(kind, &reply)) {
             Ok(more) => demands.extend(more),
             Err(error) if error.is_unknown_kind() => {}

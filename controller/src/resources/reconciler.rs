@@ -1,0 +1,362 @@
+//! Takes the entries that are due through these steps: read afresh, list as ours, write or delete, and report.
+
+use std::collections::BTreeSet;
+
+use moorline_cluster::Change;
+use moorline_consul::Error;
+use moorline_model::{
+    config::Config,
+    resources::{
+        API_VERSION, EntryKey, Resource,
+        owned::Owner,
+        refusal,
+        status::Outcome,
+        sync::{Action, Claims, Situation},
+    },
+};
+use tokio::{
+    sync::mpsc,
+    time::{Instant, sleep_until},
+};
+
+use super::{
+    definitions::Definitions,
+    known::Known,
+    owned_list::{NotStored, OwnedList},
+    schedule::{Failure, Schedule},
+    status::{self, Report},
+    watches::Input,
+    writes::{NotWritten, Writes},
+};
+use crate::{
+    api_server::{events, log_failure},
+    metrics::{Metrics, ResourceCounts},
+    planner::Subject,
+};
+
+pub(super) struct Reconciler<'a> {
+    pub kubernetes: &'a kube::Client,
+    pub config: &'a Config,
+    pub definitions: &'a Definitions,
+    pub metrics: &'a Metrics,
+    pub known: Known,
+    pub schedule: Schedule,
+    pub owned: OwnedList,
+    pub writes: Writes,
+}
+
+/// The work on one entry.
+struct Job {
+    key: EntryKey,
+    action: Action,
+    /// The resource that has the entry, or is to have it.
+    holder: Option<Resource>,
+    is_ours: bool,
+    reports: Vec<Report>,
+    failure: Option<Failure>,
+}
+
+impl Job {
+    fn report_on_holder(&mut self, outcome: Outcome) {
+        if let Some(holder) = &self.holder
+            && !holder.is_being_deleted()
+        {
+            self.reports.retain(|report| report.resource.metadata.uid != holder.metadata.uid);
+            self.reports.push(Report { resource: holder.clone(), outcome, owns_entry: self.is_ours });
+        }
+    }
+
+    fn fail(&mut self, failure: Failure, outcome: impl FnOnce(&Resource) -> Outcome) {
+        self.action = Action::Nothing;
+        self.failure = Some(failure);
+        let Some(holder) = &self.holder else { return };
+        // An outage says nothing about an entry that was right.
+        let stays_synced = failure == Failure::Outage && holder.status.is_synced_at(holder.generation);
+        if stays_synced {
+            let uid = holder.metadata.uid.clone();
+            self.reports.retain(|report| report.resource.metadata.uid != uid);
+        } else if holder.is_valid() {
+            self.report_on_holder(outcome(holder));
+        }
+    }
+}
+
+impl Reconciler<'_> {
+    /// Returns only when the list of owned entries has to be read again.
+    pub async fn run(mut self, mut inputs: mpsc::Receiver<Input>) -> anyhow::Result<()> {
+        self.schedule.add(self.owned.entries.0.keys().cloned());
+        loop {
+            for _ in 0..inputs.len() {
+                inputs.try_recv().map(|input| self.take(input))?;
+            }
+            let batch = if self.known.is_complete() { self.schedule.next_batch() } else { BTreeSet::new() };
+            if !batch.is_empty() {
+                self.reconcile(batch).await?;
+                continue;
+            }
+            self.show_counts();
+            let retry = self.schedule.next_retry();
+            tokio::select! {
+                Some(input) = inputs.recv() => self.take(input),
+                () = sleep_until(retry.unwrap_or_else(Instant::now)), if retry.is_some() => {}
+            }
+        }
+    }
+
+    fn take(&mut self, input: Input) {
+        match input {
+            Input::Resource(kind, change) => {
+                let keys = self.known.change_resource(kind, *change);
+                self.schedule.add(keys);
+            }
+            Input::Entries(kind, listed) => {
+                let is_first_list = !self.known.has_entries_of(kind);
+                let keys = self.known.replace_entries(kind, listed);
+                if is_first_list { self.schedule.add(keys) } else { self.schedule.add_edited_in_consul(keys) }
+            }
+            Input::NoEntries(kind) => self.known.note_no_entries(kind),
+        }
+    }
+
+    fn show_counts(&self) {
+        if !self.known.is_complete() {
+            return;
+        }
+        let mut counts = ResourceCounts::default();
+        for resource in self.known.all_resources() {
+            if resource.status.is_synced_at(resource.generation) {
+                counts.synced += 1;
+            } else {
+                counts.not_synced += 1;
+            }
+        }
+        counts.undeleted_entries =
+            self.schedule.refused().filter(|key| self.known.resources_for(key).is_empty()).count();
+        self.metrics.show_resources(&counts);
+    }
+
+    async fn reconcile(&mut self, batch: BTreeSet<EntryKey>) -> anyhow::Result<()> {
+        let mut jobs = self.decide_on_fresh_reads(batch).await;
+        self.list_as_ours(&mut jobs).await?;
+        for job in jobs.iter_mut().filter(|job| job.action == Action::Write) {
+            self.write(job).await;
+        }
+        // What an entry needs goes after it.
+        for job in jobs.iter_mut().rev().filter(|job| job.action == Action::Delete) {
+            self.delete(job).await;
+        }
+        let disowned = jobs.iter().filter(|job| job.action == Action::Disown).map(|job| (job.key.clone(), None));
+        if let Err(NotStored::Failed(error)) = self.owned.change(disowned.collect()).await {
+            return Err(error);
+        }
+        for job in jobs {
+            self.finish(job).await;
+        }
+        Ok(())
+    }
+
+    fn decide(&self, key: &EntryKey) -> Job {
+        let owner = self.owned.owner(key);
+        let claims = Claims {
+            key,
+            resources: self.known.resources_for(key),
+            owner,
+            definition: self.definitions.uid(key.kind),
+            config: self.config,
+        };
+        let stored = self.known.stored(key);
+        let holder = claims.holder();
+        let entry = self.writes.as_entry(stored, holder);
+        let situation = Situation {
+            claims,
+            moved_owner: owner.and_then(|owner| self.known.resource_of(key.kind, owner)),
+            entry: entry.as_ref(),
+            is_as_written: self.known.is_as_written(key),
+            has_meta: self.writes.has_meta(key.kind),
+            writer: &self.writes.writer,
+        };
+        let decision = situation.decide();
+
+        let mut reports = Vec::new();
+        for (resource, mut outcome) in decision.outcomes {
+            let is_holder = holder.is_some_and(|holder| std::ptr::eq(holder, resource));
+            if is_holder && outcome.finding.is_none() {
+                outcome.finding = self.writes.others_beside(stored, resource);
+            }
+            reports.push(Report { resource: resource.clone(), outcome, owns_entry: is_holder && decision.is_ours });
+        }
+        let failure = (decision.action == Action::Wait).then_some(Failure::Outage);
+        Job {
+            key: key.clone(),
+            action: decision.action,
+            holder: holder.cloned(),
+            is_ours: decision.is_ours,
+            reports,
+            failure,
+        }
+    }
+
+    fn new_owner(&self, job: &Job) -> Option<Owner> {
+        let holder = job.holder.as_ref().filter(|_| matches!(job.action, Action::Keep | Action::Write))?;
+        let owner = Owner::new(holder, self.definitions.uid(job.key.kind));
+        if self.owned.owner(&job.key) == Some(&owner) { None } else { Some(owner) }
+    }
+
+    /// Consul's watches can lag behind our own writes, so what they show causes a fresh read, and never a write.
+    async fn decide_on_fresh_reads(&mut self, batch: BTreeSet<EntryKey>) -> Vec<Job> {
+        let mut jobs = Vec::new();
+        let mut outage: Option<Error> = None;
+        for key in batch {
+            let mut job = self.decide(&key);
+            let is_settled = matches!(job.action, Action::Nothing | Action::Keep | Action::Wait)
+                && self.new_owner(&job).is_none()
+                && !job.reports.iter().any(Report::is_news)
+                && self.known.has_entries_of(key.kind);
+            let has_no_valid_name = job.holder.as_ref().is_some_and(|holder| !holder.has_valid_entry_name());
+            if is_settled || has_no_valid_name {
+                jobs.push(job);
+                continue;
+            }
+            let read = match &outage {
+                Some(error) => Err(error.clone()),
+                None => self.writes.entries.read(&key).await,
+            };
+            match read {
+                Ok(stored) => {
+                    self.known.note_read(&key, stored);
+                    job = self.decide(&key);
+                }
+                Err(error) => {
+                    self.fail_in_consul(&mut job, &error);
+                    outage = Some(error).filter(Error::is_transient);
+                }
+            }
+            jobs.push(job);
+        }
+        jobs
+    }
+
+    fn fail_in_consul(&self, job: &mut Job, error: &Error) {
+        if is_a_refusal(error) {
+            let servers = self.writes.servers.describe();
+            job.fail(Failure::Refusal, |holder| refusal::of_write(holder, &error.to_string(), &servers));
+        } else {
+            tracing::debug!(%error, entry = %job.key, "cannot reach a config entry");
+            job.fail(Failure::Outage, refusal::consul_is_away);
+        }
+    }
+
+    async fn list_as_ours(&mut self, jobs: &mut [Job]) -> anyhow::Result<()> {
+        let mut changes = Vec::new();
+        let mut newly_listed = Vec::new();
+        for job in jobs {
+            if let Some(owner) = self.new_owner(job) {
+                changes.push((job.key.clone(), Some(owner)));
+                newly_listed.push(job);
+            }
+        }
+        match self.owned.change(changes).await {
+            Ok(()) => {}
+            Err(NotStored::Full) => {
+                newly_listed.into_iter().for_each(|job| job.fail(Failure::Refusal, refusal::list_is_full))
+            }
+            Err(NotStored::Failed(error)) => return Err(error),
+        }
+        Ok(())
+    }
+
+    async fn write(&mut self, job: &mut Job) {
+        let Some(holder) = job.holder.clone() else { return };
+        let read_back = match self.writes.write(&holder, self.known.stored(&job.key)).await {
+            Ok(()) => self.writes.entries.read(&job.key).await,
+            Err(NotWritten::Overtaken) => return job.fail(Failure::Outage, refusal::overtaken),
+            Err(NotWritten::Unsuited(outcome)) => return job.fail(Failure::Refusal, |_| outcome),
+            Err(NotWritten::Failed(error)) => return self.fail_in_consul(job, &error),
+            Err(NotWritten::OnlyInPart(error)) => {
+                job.is_ours = true;
+                if let Ok(Some(stored)) = self.writes.entries.read(&job.key).await {
+                    self.known.note_written(&job.key, stored);
+                }
+                self.schedule.note_write();
+                return self.fail_in_consul(job, &error);
+            }
+        };
+        tracing::info!(entry = %job.key, resource = holder.metadata.path(), "wrote a config entry");
+        job.is_ours = true;
+        let stored = match read_back {
+            Ok(Some(stored)) => stored,
+            Ok(None) => return job.fail(Failure::Outage, refusal::overtaken),
+            Err(error) => return self.fail_in_consul(job, &error),
+        };
+        let entry = self.writes.as_entry(Some(&stored), Some(&holder));
+        let before = self.writes.as_entry(self.known.stored(&job.key), Some(&holder));
+        let has_changed = before.map(|entry| entry.spec).as_ref() != entry.as_ref().map(|entry| &entry.spec);
+        self.known.note_written(&job.key, stored);
+        match entry.and_then(|entry| entry.difference_from(&holder)) {
+            // Someone else may have written in that moment, so this counts only when it happens again.
+            Some(_) if has_changed => job.fail(Failure::Outage, refusal::overtaken),
+            Some(field) => job.fail(Failure::Refusal, |holder| refusal::stored_otherwise(holder, &field)),
+            None => {
+                self.schedule.note_write();
+                *job = Job { action: Action::Keep, ..self.decide(&job.key) };
+            }
+        }
+    }
+
+    async fn delete(&mut self, job: &mut Job) {
+        job.action = Action::Nothing;
+        let (Some(stored), Some(owner)) = (self.known.stored(&job.key), self.owned.owner(&job.key)) else { return };
+        match log_failure("read a definition", self.definitions.stands(job.key.kind).await) {
+            Some(true) => {}
+            Some(false) => return,
+            None => return job.failure = Some(Failure::Outage),
+        }
+        match self.writes.delete(stored).await {
+            Ok(()) => {
+                tracing::info!(entry = %job.key, "deleted a config entry");
+                job.action = Action::Disown;
+                self.known.note_read(&job.key, None);
+                self.schedule.note_write();
+            }
+            Err(NotWritten::Failed(error)) if is_a_refusal(&error) => {
+                job.failure = Some(Failure::Refusal);
+                if !self.schedule.was_refused(&job.key) {
+                    let Owner { namespace, name, .. } = owner.clone();
+                    let subject = Subject { kind: job.key.kind.name(), namespace, name, uid: String::new() };
+                    let finding = refusal::of_deletion(&job.key, owner, &error.to_string());
+                    events::report(self.kubernetes, API_VERSION, &subject, &finding).await;
+                }
+            }
+            Err(_) => job.failure = Some(Failure::Outage),
+        }
+    }
+
+    async fn finish(&mut self, Job { key, reports, mut failure, .. }: Job) {
+        // Their finalizer is all that tells of an entry which is not listed yet.
+        let may_remove_finalizers = failure.is_none() || self.owned.owner(&key).is_some();
+        for report in reports.iter().filter(|report| report.is_news()) {
+            match log_failure("write a resource's status", report.write(self.kubernetes).await) {
+                Some(Some(patched)) => drop(self.known.change_resource(key.kind, Change::Put(patched))),
+                Some(None) => {}
+                None => failure = Some(Failure::Outage),
+            }
+        }
+        for resource in self.known.resources_for(&key) {
+            if may_remove_finalizers && status::has_their_finalizer(resource) {
+                let removed = status::remove_their_finalizer(self.kubernetes, resource).await;
+                if log_failure("remove consul-k8s's finalizer", removed).is_none() {
+                    failure = Some(Failure::Refusal);
+                }
+            }
+        }
+        match failure {
+            Some(failure) => self.schedule.note_failure(&key, failure),
+            None => self.schedule.note_success(&key),
+        }
+    }
+}
+
+/// A token that Consul has lost says nothing about the entry.
+fn is_a_refusal(error: &Error) -> bool {
+    matches!(error, Error::Status { .. }) && !error.is_transient() && !error.is_unknown_token()
+}

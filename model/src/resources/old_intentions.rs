@@ -1,0 +1,142 @@
+//! ServiceIntentions on a Consul before 1.9, which has one record for each source and destination in place of an entry.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{
+    entry::{Entry, Mark, Writer},
+    kind::Kind,
+    resource::Resource,
+    status::{Outcome, reason},
+};
+use crate::{
+    finding::{Code, Finding},
+    text::{json::or_default, quoting::quoted},
+};
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Intention {
+    #[serde(rename = "ID")]
+    pub id: String,
+    pub source_name: String,
+    pub destination_name: String,
+    pub action: String,
+    pub description: String,
+    #[serde(deserialize_with = "or_default")]
+    pub meta: BTreeMap<String, String>,
+    pub modify_index: u64,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Change {
+    Create(Value),
+    Update { id: String, body: Value },
+    Delete { id: String },
+}
+
+/// The intentions toward one destination, seen by the resource that stands for them, if there is one.
+pub struct Toward<'a> {
+    pub intentions: &'a [Intention],
+    pub resource: Option<&'a Resource>,
+    pub writer: &'a Writer,
+}
+
+impl Toward<'_> {
+    /// Each record is an object of its own, so one that is unmarked and has a source of its own is someone else's.
+    fn is_concerned(&self, intention: &Intention) -> bool {
+        let is_named = self.resource.is_some_and(|resource| {
+            let mut sources = resource.spec["sources"].as_array().into_iter().flatten();
+            sources.any(|source| source["name"] == intention.source_name.as_str())
+        });
+        is_named || self.writer.mark_in(&intention.meta) == Mark::Ours
+    }
+
+    fn concerned(&self) -> Vec<&Intention> {
+        self.intentions.iter().filter(|intention| self.is_concerned(intention)).collect()
+    }
+
+    /// The entry that a newer Consul would have for them. It is marked as ours only if all of them are.
+    pub fn as_entry(&self) -> Option<Entry> {
+        let concerned = self.concerned();
+        let least_ours = concerned.iter().min_by_key(|intention| match self.writer.mark_in(&intention.meta) {
+            Mark::Others(_) => 0,
+            Mark::None => 1,
+            Mark::Ours => 2,
+        })?;
+        let mut sources = Vec::new();
+        for Intention { source_name, action, description, .. } in &concerned {
+            sources.push(json!({"Name": source_name, "Action": action, "Description": description}));
+        }
+        let stored = json!({"Name": least_ours.destination_name, "Sources": sources, "Meta": least_ours.meta});
+        Some(Entry::read(Kind::ServiceIntentions, &stored))
+    }
+
+    /// Tells of the intentions that others have added beside the resource's.
+    pub fn others_beside(&self) -> Option<Finding> {
+        let resource = self.resource?;
+        let other = self.intentions.iter().find(|intention| !self.is_concerned(intention))?;
+        let message = format!(
+            "beside {}, Consul has someone else's intention from {}, which is left alone",
+            resource.describe(),
+            quoted(&other.source_name)
+        );
+        Some(Finding::new(Code::EntryNotOurs, message, "remove it from Consul, or add it to the resource"))
+    }
+
+    /// The changes that make Consul agree with the resource, or remove our intentions if there is none. They cannot be
+    /// made at once, so those that close come first: no call that is denied both before and after passes in between.
+    pub fn changes(&self) -> Vec<Change> {
+        let mut stored: BTreeMap<&str, &Intention> =
+            self.concerned().into_iter().map(|intention| (intention.source_name.as_str(), intention)).collect();
+        let mut closing = Vec::new();
+        let mut opening = Vec::new();
+
+        for source in self.resource.map(|resource| resource.parts().each("sources")).unwrap_or_default() {
+            let destination = self.resource.map_or("", |resource| &resource.entry_name);
+            let action = source.text("action");
+            let body = json!({
+                "SourceName": source.text("name"),
+                "DestinationName": destination,
+                "SourceType": "consul",
+                "Action": action,
+                "Description": source.text("description"),
+                "Meta": self.writer.meta(),
+            });
+            let change = match stored.remove(source.text("name")) {
+                None => Change::Create(body),
+                Some(old) => {
+                    let is_right = old.action == action
+                        && old.description == source.text("description")
+                        && old.destination_name == destination
+                        && self.writer.mark_in(&old.meta) == Mark::Ours;
+                    if is_right {
+                        continue;
+                    }
+                    Change::Update { id: old.id.clone(), body }
+                }
+            };
+            if action == "deny" { closing.push(change) } else { opening.push(change) }
+        }
+        for surplus in stored.into_values() {
+            let change = Change::Delete { id: surplus.id.clone() };
+            if surplus.action == "deny" { opening.push(change) } else { closing.push(change) }
+        }
+        closing.into_iter().chain(opening).collect()
+    }
+}
+
+/// The refusal of a resource that has more than such records can hold. `servers` names that Consul.
+pub fn beyond_the_old_api(resource: &Resource, servers: &str) -> Option<Outcome> {
+    let spec = resource.parts();
+    let mut newer_fields = vec![spec.field("jwt")];
+    for source in spec.each("sources") {
+        newer_fields.extend(["permissions", "peer", "samenessGroup"].map(|name| source.field(name)));
+    }
+    let newer = newer_fields.into_iter().find(|part| !part.value.is_null())?;
+    let problem = format!("is more than the intentions of {servers} can hold, so none of the resource is applied");
+    let fault = newer.path.fault(problem, "upgrade Consul, or give each source just a name and an action");
+    Some(Outcome::failed(reason::CONSUL_ERROR, resource.finding(Code::NotSynced, &fault)))
+}
