@@ -2,10 +2,7 @@
 //! for its dependencies, and `connect-init check-redirect` until the CNI plugin is shown to have redirected it.
 
 mod dependencies;
-mod netlink;
-mod nftables;
 mod redirect_check;
-mod rules;
 mod suitability;
 mod wait;
 
@@ -23,6 +20,7 @@ use moorline_model::{
     },
     text::quoting::truncate,
 };
+use moorline_netfilter::rules;
 use moorline_process::env;
 use wait::Wait;
 

@@ -1,0 +1,5 @@
+//! Writes a pod's redirect rules into the kernel.
+
+mod netlink;
+mod nftables;
+pub mod rules;
