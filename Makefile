@@ -14,7 +14,7 @@ BUILT := $(or $(CARGO_TARGET_DIR),target)/$(TARGET)/$(patsubst dev,debug,$(PROFI
 demo: dist
 	@tests/demo
 
-# SUITES picks from: unit processes stream overload pods thousand parity secured upgrade current dataplane migration dist.
+# SUITES picks from: unit processes stream overload pods thousand parity standalone secured upgrade current dataplane migration dist.
 # FILTER picks tests by name.
 test:
 	@FILTER='$(FILTER)' tests/run $(SUITES)

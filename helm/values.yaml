@@ -129,10 +129,21 @@ connectInject:
     # Networks that hold no pod and no Service, such as a VPC's databases. Calls to them are never looked up.
     outsideRanges: []
   cni:
-    # Leave the redirect rules to consul-k8s's CNI plugin, which you install. connect-init then needs no privilege.
+    # Leave the redirect rules to a CNI plugin. Injected pods then need no privilege, and pass Pod Security restricted.
     enabled: false
-    # Have it write rules for IPv6 too, which it can from consul-k8s 1.9 on. Without them no pod with IPv6 starts.
+    # moorline installs Moorline's own plugin, with a privileged DaemonSet. consul-k8s uses theirs, which you install.
+    provider: consul-k8s
+    # Have theirs write rules for IPv6 too, which it can from consul-k8s 1.9 on. Without them no pod with IPv6 starts.
     dualStack: false
+    # The rest is for Moorline's. These are the nodes' folders of CNI plugins and of network configurations.
+    cniBinDir: /opt/cni/bin
+    cniNetDir: /etc/cni/net.d
+    # Have Multus call the plugin, as on OpenShift, and leave the nodes' configurations alone.
+    multus: false
+    # For the DaemonSet, where the release's own namespace does not allow privileged pods.
+    namespace: null
+    # Empty stands for requests of 10m and 32Mi, and a limit of 256Mi.
+    resources: {}
 
   # Whatever is left out of the two resources below is: requests 10m and 16Mi, limits 1 and 128Mi.
   # For consul-dataplane: requests 50m and 100Mi, limits 2 and 512Mi. A limit of 0 is none.

@@ -2,6 +2,7 @@
 
 pub mod acl_setup;
 pub mod check;
+pub mod cni;
 pub mod explain;
 pub mod graph;
 pub mod inject;

@@ -9,7 +9,7 @@ mod values;
 use std::{io, process::ExitCode};
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
-use commands::{acl_setup, check, explain, graph, inject, purge, serve};
+use commands::{acl_setup, check, cni, explain, graph, inject, purge, serve};
 use moorline::{input, output};
 use moorline_process::block_on;
 use output::{Report, note, print};
@@ -47,6 +47,8 @@ enum Command {
     Serve(serve::Args),
     /// Create the policy, auth method and binding rules in Consul (the chart does this)
     AclSetup(acl_setup::Args),
+    /// Keep the CNI plugin installed on a node (the chart does this)
+    Cni(cni::Args),
     /// Remove all that this cluster wrote to Consul, once the chart is uninstalled
     Purge(purge::Args),
     /// Print a completion script for a shell
@@ -85,6 +87,7 @@ fn run(command: Command) -> anyhow::Result<Report> {
         Command::Explain(args) => block_on(explain::run(args)),
         Command::Purge(args) => block_on(purge::run(args)),
         Command::AclSetup(args) => block_on(acl_setup::run(args)).map(|()| Report::default()),
+        Command::Cni(args) => block_on(cni::run(args)).map(|()| Report::default()),
         Command::Serve(args) => serve::run(args).map(|()| Report::default()),
         Command::Completions { shell } => {
             let mut script = Vec::new();

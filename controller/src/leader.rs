@@ -30,7 +30,7 @@ use crate::{
     },
     planner::{Input, Planner, VirtualIpChange},
     resources::CustomResources,
-    upkeep::{imports::Importer, tokens::TokenCleaner, virtual_ips::VirtualIps},
+    upkeep::{imports::Importer, tokens::TokenCleaner, virtual_ips::VirtualIps, waiting_pods},
 };
 
 /// Up to this many inputs that arrive together are planned for together.
@@ -208,6 +208,10 @@ impl Controller {
                 namespace: self.namespace.clone(),
             };
             tasks.spawn(importer.run());
+        }
+
+        if self.config.connect_inject.cni.is_moorline() {
+            tasks.spawn(waiting_pods::report(self.kubernetes.clone()));
         }
 
         if self.config.custom_resources.enabled {

@@ -3,3 +3,4 @@
 pub(crate) mod imports;
 pub(crate) mod tokens;
 pub(crate) mod virtual_ips;
+pub(crate) mod waiting_pods;

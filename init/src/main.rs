@@ -1,7 +1,10 @@
 //! connect-init: holds a pod back until Consul lists exactly one service for it. `connect-init wait` holds it back
-//! for its dependencies, and `connect-init check-redirect` until the CNI plugin is shown to have redirected it.
+//! for its dependencies. `check-redirect` tests the rules of consul-k8s's CNI plugin, and `await-redirect` those of ours,
+//! which is this binary too.
 
+mod await_redirect;
 mod dependencies;
+mod plugin;
 mod redirect_check;
 mod suitability;
 mod wait;
@@ -14,6 +17,7 @@ use moorline_model::{
     checks::mismatch::{self, Sidecar},
     consul::catalog::Instance,
     contract::{
+        cni_plugin,
         injected_pod::{self, env as names},
         keys,
         redirect::Redirect,
@@ -27,12 +31,18 @@ use wait::Wait;
 /// The kubelet keeps no more of a container's termination message.
 const MAX_TERMINATION_MESSAGE: usize = 4096;
 
+fn main() -> ExitCode {
+    let is_the_plugin = std::env::args_os().next().is_some_and(|path| Path::new(&path).ends_with(cni_plugin::NAME));
+    if is_the_plugin { plugin::run() } else { in_a_pod() }
+}
+
 #[tokio::main(flavor = "current_thread")]
-async fn main() -> ExitCode {
+async fn in_a_pod() -> ExitCode {
     let outcome = match std::env::args_os().nth(1) {
         None => run().await,
         Some(argument) if argument == "wait" => dependencies::run().await,
         Some(argument) if argument == "check-redirect" => redirect_check::run().await,
+        Some(argument) if argument == cni_plugin::AWAIT_ARGUMENT => await_redirect::run().await,
         Some(argument) => {
             println!(
                 "connect-init {}: takes its settings from the variables that Moorline's webhook sets",

@@ -65,7 +65,7 @@ async fn first_fault(redirect: &Redirect, addresses: &[IpAddr], node: &str) -> a
 }
 
 /// The sidecar starts after this container, so its port is free.
-async fn arrives_at_the_sidecars_port(target: SocketAddr) -> anyhow::Result<bool> {
+pub async fn arrives_at_the_sidecars_port(target: SocketAddr) -> anyhow::Result<bool> {
     let loopback: IpAddr = if target.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
     let own = SocketAddr::new(loopback, OUTBOUND_PORT);
     let listener = TcpListener::bind(own).await.with_context(|| format!("cannot listen on {own}"))?;

@@ -4,6 +4,8 @@ pub mod catalog_only;
 pub mod consul_cni;
 pub mod dataplane;
 pub mod dependencies;
+pub mod openshift;
+pub mod own_cni;
 pub mod port;
 pub mod prometheus;
 pub mod settings;

@@ -225,6 +225,10 @@ impl Cni {
     pub fn is_moorline(&self) -> bool {
         self.enabled && self.provider == CniProvider::Moorline
     }
+
+    pub fn uses_multus(&self) -> bool {
+        self.is_moorline() && self.multus
+    }
 }
 
 /// Whether the leader keeps the address index in Consul's catalog.

@@ -56,6 +56,7 @@ codes! {
     DependencyMissing = "dependency-missing" Error,
     InjectorOverlap = "injector-overlap" Error,
     SyncOverlap = "sync-overlap" Error,
+    NoRedirectRules = "no-redirect-rules" Error,
     InvalidResource = "invalid-resource" Error,
     DuplicateEntry = "duplicate-entry" Error,
     UnknownSubset = "unknown-subset" Error,

@@ -16,6 +16,7 @@ const ERROR_MESSAGE: u16 = 2;
 const BATCH_BEGIN: u16 = 16;
 const BATCH_END: u16 = 17;
 const NF_TABLES: u16 = 10;
+const A_TABLE: u16 = NF_TABLES << 8 | Verb::NewTable as u16;
 /// This family stands for IPv4 and IPv6 together.
 const FAMILY_INET: u8 = 1;
 /// The size of a `struct nlmsghdr`.
@@ -25,6 +26,7 @@ pub const LOOPBACK_INDEX: u32 = 1;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Verb {
     NewTable = 0,
+    GetTable = 1,
     DeleteTable = 2,
     NewChain = 3,
     NewRule = 6,
@@ -109,7 +111,16 @@ pub fn commit(steps: &[Step]) -> io::Result<()> {
     send(Some(netlink::NETFILTER), &batch)
 }
 
-/// The last message of `batch` must ask for an acknowledgement.
+/// Whether the kernel has the object that `query` asks for.
+pub fn exists(Step { verb, attributes }: &Step) -> io::Result<bool> {
+    let query = netfilter_message(NF_TABLES << 8 | *verb as u16, 0, FAMILY_INET, 0, &attributes.concat());
+    match send(Some(netlink::NETFILTER), &query) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+        outcome => outcome.map(|()| true),
+    }
+}
+
+/// The last message of `batch` must ask for an acknowledgement, or for a table.
 fn send(protocol: Option<Protocol>, batch: &[u8]) -> io::Result<()> {
     let socket = net::socket(AddressFamily::NETLINK, SocketType::RAW, protocol)?;
     sockopt::set_socket_send_buffer_size(&socket, batch.len().max(1 << 16))?;
@@ -122,6 +133,7 @@ fn send(protocol: Option<Protocol>, batch: &[u8]) -> io::Result<()> {
     let code = i32::from_ne_bytes([answer[HEADER], answer[HEADER + 1], answer[HEADER + 2], answer[HEADER + 3]]);
     match (kind, code) {
         (ERROR_MESSAGE, 0) => Ok(()),
+        (A_TABLE, _) => Ok(()),
         (ERROR_MESSAGE, code) => Err(io::Error::from_raw_os_error(-code)),
         _ => Err(io::Error::other("the kernel did not acknowledge the rules")),
     }

@@ -107,12 +107,8 @@ pub struct Rule(Vec<Attribute>);
 
 /// Replaces the table whole, so that a rerun is safe and no packet meets half of the rules.
 pub fn replace_table(table: &str, chains: &[Chain]) -> io::Result<()> {
-    const TABLE_NAME: u16 = 1;
-    let mut steps = Vec::new();
-    // Deleting a table that does not exist fails, so it is created first.
-    for verb in [Verb::NewTable, Verb::DeleteTable, Verb::NewTable] {
-        steps.push(Step { verb, attributes: vec![text(TABLE_NAME, table)] });
-    }
+    let mut steps = steps_to_remove(table);
+    steps.push(on_table(Verb::NewTable, table));
     for chain in chains {
         steps.push(new_chain(table, chain));
         for rule in &chain.rules {
@@ -120,6 +116,24 @@ pub fn replace_table(table: &str, chains: &[Chain]) -> io::Result<()> {
         }
     }
     netlink::commit(&steps)
+}
+
+pub fn remove_table(table: &str) -> io::Result<()> {
+    netlink::commit(&steps_to_remove(table))
+}
+
+pub fn has_table(table: &str) -> io::Result<bool> {
+    netlink::exists(&on_table(Verb::GetTable, table))
+}
+
+/// Deleting a table that does not exist fails, so it is created first.
+fn steps_to_remove(table: &str) -> Vec<Step> {
+    vec![on_table(Verb::NewTable, table), on_table(Verb::DeleteTable, table)]
+}
+
+fn on_table(verb: Verb, table: &str) -> Step {
+    const TABLE_NAME: u16 = 1;
+    Step { verb, attributes: vec![text(TABLE_NAME, table)] }
 }
 
 fn new_chain(table: &str, chain: &Chain) -> Step {

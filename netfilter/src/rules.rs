@@ -9,7 +9,8 @@ use anyhow::Context;
 use ipnet::IpNet;
 use moorline_model::contract::{
     caller_address::{self, LOCAL_IPV4, LOCAL_IPV6},
-    injected_pod::{DNS_PORT, INIT_UID, OUTBOUND_PORT, PUBLIC_PORT, SIDECAR_UID},
+    cni_plugin::TEST_ADDRESS,
+    injected_pod::{DNS_PORT, OUTBOUND_PORT, PUBLIC_PORT},
     keys,
     redirect::Redirect,
 };
@@ -30,24 +31,35 @@ pub fn apply(redirect: &Redirect, name_server: Option<IpAddr>, has_ipv6: bool) -
         Chain { name: "outbound", kind: ChainKind::Nat, hook: Hook::Output, rules: outbound(redirect, name_server) },
     ];
     if redirect.keeps_caller_address {
-        let mut rules = restore_caller_address(LOCAL_IPV4.into());
+        let mut rules = restore_caller_address(redirect, LOCAL_IPV4.into());
         if has_ipv6 {
-            rules.extend(restore_caller_address(LOCAL_IPV6.into()));
+            rules.extend(restore_caller_address(redirect, LOCAL_IPV6.into()));
         }
         chains.push(Chain { name: "caller-address", kind: ChainKind::Nat, hook: Hook::Postrouting, rules });
     }
-    nftables::replace_table(TABLE, &chains).map_err(with_its_fix)?;
     if redirect.keeps_caller_address && has_ipv6 {
         netlink::add_local_route(LOCAL_IPV6)
+            .map_err(with_its_fix)
             .with_context(|| format!("cannot add the route for {}", keys::CALLER_ADDRESS))?;
     }
     if redirect.dns_domain.is_some()
         && let Some(name_server) = name_server
         && let Err(error) = nftables::replace_table(DNS_TABLE, &untracked_queries(redirect, name_server))
+        && error.kind() != ErrorKind::PermissionDenied
     {
         tracing::warn!(%error, "a look-up of a Consul name may fail now and then; load the module nft_ct on this node");
     }
-    Ok(())
+    // This comes last, as a pod that waits for its rules goes on when it sees this table.
+    nftables::replace_table(TABLE, &chains).map_err(with_its_fix)
+}
+
+pub fn are_present() -> anyhow::Result<bool> {
+    Ok(nftables::has_table(TABLE)?)
+}
+
+pub fn remove() -> anyhow::Result<()> {
+    nftables::remove_table(TABLE)?;
+    Ok(nftables::remove_table(DNS_TABLE)?)
 }
 
 /// The kernel remembers a UDP exchange for up to two minutes, and applies the redirection only to its first packet. If the
@@ -67,18 +79,19 @@ fn untracked_queries(redirect: &Redirect, name_server: IpAddr) -> [Chain; 2] {
 /// The processes whose traffic is not redirected.
 fn exempt_senders(redirect: &Redirect) -> Vec<Match> {
     // A rerun of connect-init is root, and is known by its group.
-    let mut senders = vec![Match::from_user(SIDECAR_UID), Match::from_group(INIT_UID)];
+    let mut senders = vec![Match::from_user(redirect.user_ids.sidecar), Match::from_group(redirect.user_ids.init)];
     senders.extend(redirect.users.iter().copied().map(Match::from_users));
     senders
 }
 
 /// `local` is the network from which the sidecar connects to the pod's address on a caller's behalf.
-fn restore_caller_address(local: IpNet) -> Vec<Rule> {
+fn restore_caller_address(redirect: &Redirect, local: IpNet) -> Vec<Rule> {
     // The sidecar's ordinary connections to loopback come from that network too.
     let mut rules = vec![Match::to_network(local).leave_alone()];
     for first_byte in caller_address::first_bytes(local) {
-        let on_a_callers_behalf =
-            Match::from_network(local).and(Match::time_to_live(local, first_byte)).and(Match::from_user(SIDECAR_UID));
+        let on_a_callers_behalf = Match::from_network(local)
+            .and(Match::time_to_live(local, first_byte))
+            .and(Match::from_user(redirect.user_ids.sidecar));
         rules.push(on_a_callers_behalf.replace_first_byte_of_source(local, first_byte));
     }
     rules
@@ -107,7 +120,10 @@ fn inbound(redirect: &Redirect) -> Vec<Rule> {
 
 /// The first rule that matches a packet decides.
 fn outbound(redirect: &Redirect, name_server: Option<IpAddr>) -> Vec<Rule> {
-    let mut rules = Vec::new();
+    let the_test = Match::to_network(IpAddr::from(*TEST_ADDRESS.ip()).into())
+        .and(Match::to_ports(Protocol::Tcp, TEST_ADDRESS.port().into()))
+        .and(Match::from_user(redirect.user_ids.wait));
+    let mut rules = vec![the_test.redirect_to(OUTBOUND_PORT)];
     if redirect.dns_on_loopback {
         rules.push(dns_to_sidecar(Ipv4Addr::LOCALHOST.into(), Protocol::Udp));
         rules.push(dns_to_sidecar(Ipv4Addr::LOCALHOST.into(), Protocol::Tcp));

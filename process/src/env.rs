@@ -50,8 +50,11 @@ pub fn pod_addresses() -> anyhow::Result<Vec<IpAddr>> {
 
 /// The pod's first name server.
 pub fn name_server() -> Option<IpAddr> {
-    let settings = std::fs::read_to_string("/etc/resolv.conf").ok()?;
-    settings.lines().find_map(|line| line.strip_prefix("nameserver")?.trim().parse().ok())
+    first_name_server(&std::fs::read_to_string("/etc/resolv.conf").ok()?)
+}
+
+pub fn first_name_server(resolv_conf: &str) -> Option<IpAddr> {
+    resolv_conf.lines().find_map(|line| line.strip_prefix("nameserver")?.trim().parse().ok())
 }
 
 /// The directory that connect-init and the sidecar share.

@@ -78,6 +78,11 @@ start_containerd() {
   "type": "bridge", "bridge": "pods0", "isDefaultGateway": true, "hairpinMode": true,
   "ipam": {"type": "host-local", "ranges": [$ranges]}}$more_plugins]}
 END
+  # A DaemonSet mounts the same paths on every node.
+  if [[ $dir != "$first_dir" ]]; then
+    inside mount --bind "$dir/cni-bin" "$first_dir/cni-bin"
+    inside mount --bind "$dir/cni" "$first_dir/cni"
+  fi
   cat >"$dir/containerd.toml" <<END
 version = 2
 root = "$dir/containerd"

@@ -9,7 +9,7 @@ mod rollout;
 use json_patch::Patch;
 use moorline_model::{
     annotations::{
-        consul_cni,
+        consul_cni, openshift,
         settings::{self, Settings},
     },
     config::Config,
@@ -70,8 +70,8 @@ impl Injector {
             Ok(requested) => requested,
             Err(findings) => return Outcome::Refused(findings),
         };
-        let redirects_itself = match &settings {
-            Some(settings) => settings.needs_net_admin(&self.config),
+        let has_rules_of_ours = match &settings {
+            Some(settings) => settings.redirect.is_some() && !self.config.connect_inject.cni.is_consul_k8s(),
             None => is_meshed && consul_cni::would_refuse(pod),
         };
 
@@ -86,7 +86,8 @@ impl Injector {
         if let Some(dependencies) = &non_mesh.dependencies
             && !waits_already
         {
-            added.push(containers::wait(&self.config, pod, dependencies, is_meshed));
+            let user = openshift::user_ids(pod, cluster_facts.namespace).wait;
+            added.push(containers::wait(&self.config, pod, dependencies, is_meshed, user));
         }
         for container in &mut added {
             container.resources.fit(cluster_facts.limit_ranges);
@@ -105,7 +106,7 @@ impl Injector {
         if asks_for_a_stream && !cluster_facts.stream_addresses.is_empty() {
             patch.annotate(keys::DISCOVERY, cluster_facts.stream_addresses.join(","));
         }
-        if redirects_itself && cluster_facts.has_cni_plugin {
+        if has_rules_of_ours && cluster_facts.has_cni_plugin {
             for (key, value) in consul_cni::HANDS_OFF {
                 patch.annotate(key, value);
             }

@@ -112,6 +112,14 @@ fn rules_left_to_the_cni_plugin() {
 }
 
 #[test]
+fn rules_left_to_our_own_plugin_through_multus() {
+    let cni = json!({"enabled": true, "provider": "moorline", "multus": true});
+    let mut pod = pod(&[]);
+    pod["metadata"]["annotations"]["k8s.v1.cni.cncf.io/networks"] = "storage@net1".into();
+    assert_golden("own-cni", config(json!({"connectInject": {"cni": cni}})), &pod);
+}
+
+#[test]
 fn resources_and_volumes_of_the_users() {
     let pod = pod(&[
         ("sidecar-proxy-cpu-limit", "250m"),

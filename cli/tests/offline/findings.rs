@@ -3,7 +3,10 @@
 use std::collections::BTreeSet;
 
 use moorline_model::{
-    annotations::dependencies::{self, Dependency, Lack},
+    annotations::{
+        dependencies::{self, Dependency, Lack},
+        own_cni,
+    },
     checks::{
         cilium, discovery,
         mismatch::{self, GrpcPort, Right, Sidecar, TokenSource},
@@ -311,6 +314,7 @@ fn example(code: Code) -> String {
             &api("consul.hashicorp.com/connect-service-upstreams: 'db:5432'"),
             &resource("ServiceIntentions", "db", "destination: {name: db}\n  sources: [{name: '*', action: deny}]"),
         ]),
+        Code::NoRedirectRules => own_cni::no_rules_yet("node-1").to_string(),
         Code::EntryNotOurs => entry_not_ours(),
         Code::NotSynced => {
             let answer = r#"Consul answered 400: invalid config key "Routes[0].Destination.retryOn""#;

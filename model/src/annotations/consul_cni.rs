@@ -4,11 +4,7 @@
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use crate::{
-    contract::{
-        injected_pod::{OUTBOUND_PORT, WAIT_UID},
-        keys,
-        redirect::Redirect,
-    },
+    contract::{injected_pod::OUTBOUND_PORT, keys, redirect::Redirect},
     finding::{Code, Finding},
     kubernetes::Pod,
 };
@@ -55,8 +51,12 @@ impl Redirect {
     /// A user whose connections the rules redirect. `None` if the pod exempts every user from ours on.
     pub fn user_to_test_as(&self) -> Option<i64> {
         let past_each_span = self.users.iter().map(|span| i64::from(span.high) + 1);
-        let mut candidates = std::iter::once(WAIT_UID).chain(past_each_span);
-        candidates.find(|user| (WAIT_UID..=i32::MAX.into()).contains(user) && !self.exempts_user(*user))
+        let ids = self.user_ids;
+        let mut candidates = std::iter::once(ids.wait).chain(past_each_span);
+        candidates.find(|user| {
+            let is_exempt = self.exempts_user(*user) || [ids.sidecar, ids.init].contains(user);
+            (ids.wait..=i32::MAX.into()).contains(user) && !is_exempt
+        })
     }
 
     /// An address in the family of `pod_address` that the rules redirect, and that leads nowhere outside the pod

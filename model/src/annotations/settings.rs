@@ -14,13 +14,13 @@ pub use size::{Size, Sizing};
 
 use super::{
     dataplane::Dataplane,
-    port,
+    openshift, port,
     upstreams::{self, Declared},
 };
 use crate::{
     config::{Config, IdentityMode, SidecarKind},
     consul::catalog::{MAX_META_KEY, MAX_META_PAIRS, MAX_META_VALUE},
-    contract::{injected_pod, keys, redirect::Redirect, scrape::Scrape, service_name::ServiceName},
+    contract::{injected_pod, keys, redirect::Redirect, scrape::Scrape, service_name::ServiceName, user_ids::UserIds},
     finding::{Code, Finding, Place},
     kubernetes::{Meta, Pod, Protocol},
     routing::protocol::ProtocolMode,
@@ -48,6 +48,7 @@ pub struct Settings {
     pub scrape: Option<Scrape>,
     /// This is `None` without transparent proxy.
     pub redirect: Option<Redirect>,
+    pub user_ids: UserIds,
     pub rewrites_probes: bool,
     /// How many of the pod's init containers run before connect-init.
     pub before_mesh: usize,
@@ -151,6 +152,7 @@ pub fn read(pod: &Pod, namespace: Option<&Meta>, config: &Config) -> ReadSetting
         rewrites_probes: reader
             .annotation(keys::OVERWRITE_PROBES, value::boolean)
             .unwrap_or(defaults.transparent_proxy.default_overwrite_probes),
+        user_ids: openshift::user_ids(pod, namespace),
         before_mesh: 0,
         wants_caller_address: false,
         names,

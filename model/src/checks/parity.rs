@@ -51,7 +51,10 @@ fn caller_address_lost(Candidate { settings, .. }: &Candidate<'_>) -> Option<Fin
     } else if settings.redirect.is_none() {
         ("without transparent proxy", format!("set {}: \"true\"", keys::TRANSPARENT_PROXY))
     } else {
-        ("where a CNI plugin writes the rules", "install the chart with connectInject.cni.enabled=false".into())
+        (
+            "where consul-k8s's CNI plugin writes the rules",
+            "install the chart with connectInject.cni.provider=moorline".into(),
+        )
     };
     let key = keys::CALLER_ADDRESS;
     let message = format!("{key} is \"keep\", which cannot work {cause}, so the app sees every caller as this pod");

@@ -96,7 +96,8 @@ pub fn pod_security(namespace: Option<&Meta>) -> Option<Finding> {
         namespace.name
     );
     let fix = format!(
-        "leave the rules to consul-k8s's CNI plugin, with the chart value connectInject.cni.enabled=true,\n\
+        "leave the rules to a CNI plugin, with the chart values connectInject.cni.enabled=true and \
+         connectInject.cni.provider=moorline,\n\
          or call explicit upstreams only:\n  kubectl label namespace {0} {1}=false --overwrite\n\
          or allow the capability:\n  kubectl label namespace {0} {LEVEL}=privileged --overwrite",
         shell_word(&namespace.name),

@@ -6,13 +6,13 @@ pub const SIDECAR_CONTAINER: &str = "moorline-sidecar";
 /// A multi-port pod has one of these for each service, with the service's name after this one.
 pub const DATAPLANE_CONTAINER: &str = "consul-dataplane";
 pub const WAIT_CONTAINER: &str = "moorline-wait";
-/// A pod has this one only where consul-k8s's CNI plugin writes its rules.
+/// A pod has this one only where a CNI plugin writes its rules.
 pub const REDIRECT_CHECK_CONTAINER: &str = "moorline-check-redirect";
 pub const INJECTED: &str = "injected";
 /// consul-k8s's controller takes a pod with no version, or an earlier one, for one that an agent on its node serves,
 /// and sends its own token to that node.
 pub const CONSUL_K8S_VERSION: &str = "v1.0.0";
-/// These two are consul-k8s's ids, which its CNI plugin and users' policies know.
+/// These two are consul-k8s's ids, which its CNI plugin and users' policies know. On OpenShift a pod has others.
 pub const SIDECAR_UID: i64 = 5995;
 pub const INIT_UID: i64 = 5996;
 /// This user is not exempt from redirection, so the wait reaches the mesh as the app will.

@@ -92,6 +92,7 @@ keys! { "moorline.dev/":
     DEPENDS_ACTION = "depends-on-timeout-action",
     SIDECAR = "sidecar",
     EXPOSED_PATHS = "exposed-paths",
+    CNI_RULES = "cni-rules",
     CLUSTER = "cluster",
     DISCOVERY = "discovery",
     REGISTERED = "registered",
@@ -200,6 +201,7 @@ pub const ON_PODS: &[&str] = &[
     USER_MOUNTS,
     SIDECAR,
     EXPOSED_PATHS,
+    CNI_RULES,
     CLUSTER,
     DISCOVERY,
 ];
@@ -262,11 +264,15 @@ pub fn has_our_prefix(key: &str) -> bool {
 
 /// With this annotation a pod or its namespace asks for Linkerd's sidecar.
 pub const LINKERD_INJECT: &str = "linkerd.io/inject";
+/// OpenShift gives each namespace the user ids that its pods may run as.
+pub const OPENSHIFT_UID_RANGE: &str = "openshift.io/sa.scc.uid-range";
+/// With this annotation a pod asks Multus for further networks.
+pub const MULTUS_NETWORKS: &str = "k8s.v1.cni.cncf.io/networks";
 
 /// Whether an annotation of a cached object can matter to any rule, so that caches may drop the others.
 pub fn is_worth_caching(kind: &str, key: &str) -> bool {
     let is_another_tools_that_we_read = match kind {
-        "Namespace" => key == LINKERD_INJECT,
+        "Namespace" => key == LINKERD_INJECT || key == OPENSHIFT_UID_RANGE,
         "Service" => [prometheus::SCRAPE, prometheus::PORT, prometheus::PATH].contains(&key),
         _ => false,
     };

@@ -6,7 +6,10 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::injected_pod::{DNS_PORT, INIT_UID, OUTBOUND_PORT, PUBLIC_PORT, SIDECAR_UID};
+use super::{
+    injected_pod::{DNS_PORT, OUTBOUND_PORT, PUBLIC_PORT},
+    user_ids::UserIds,
+};
 use crate::text::json::is_default;
 
 /// Each exclusion is a rule that every new connection of the pod has to pass.
@@ -81,6 +84,8 @@ pub struct Redirect {
     /// Whether the app sees its callers' own addresses.
     #[serde(skip_serializing_if = "is_default")]
     pub keeps_caller_address: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub user_ids: UserIds,
 }
 
 impl Redirect {
@@ -94,10 +99,10 @@ impl Redirect {
 
     /// These rules, as consul-k8s's CNI plugin reads them.
     pub fn for_cni_plugin(&self) -> Value {
-        let mut users = vec![INIT_UID.to_string()];
+        let mut users = vec![self.user_ids.init.to_string()];
         users.extend(self.users.iter().map(|span| span.to_string().replace(':', "-")));
         let mut config = json!({
-                "ProxyUserID": SIDECAR_UID.to_string(),
+                "ProxyUserID": self.user_ids.sidecar.to_string(),
                 "ProxyInboundPort": PUBLIC_PORT,
                 "ProxyOutboundPort": OUTBOUND_PORT,
                 "ExcludeInboundPorts": list_or_null(&self.inbound_ports),

@@ -8,6 +8,7 @@ use moorline_model::{
     checks::mismatch::Sidecar,
     config::Config,
     contract::{
+        cni_plugin,
         injected_pod::{self, env},
         keys,
         redirect::Redirect,
@@ -90,7 +91,7 @@ impl Volume {
 pub(crate) fn init(config: &Config, pod: &Pod, settings: &Settings) -> Container {
     let values = &config.connect_inject.init_container;
     let sidecar = Sidecar::of_kind(settings.sidecar_kind(), config, settings.redirect.is_some());
-    let mut container = init_container(config, pod, injected_pod::INIT_CONTAINER, injected_pod::INIT_UID);
+    let mut container = init_container(config, pod, injected_pod::INIT_CONTAINER, settings.user_ids.init);
     container.command = vec![INIT_BINARY];
     container.env.extend([
         Variable::text(env::TIMEOUT, values.timeout_seconds),
@@ -110,9 +111,13 @@ pub(crate) fn init(config: &Config, pod: &Pod, settings: &Settings) -> Container
 
 /// The container that tests the CNI plugin's rules. connect-init cannot, as they must exempt it to let it reach Consul.
 pub(crate) fn redirect_check(config: &Config, pod: &Pod, redirect: &Redirect) -> Container {
-    let user = redirect.user_to_test_as().unwrap_or(injected_pod::WAIT_UID);
+    let (user, argument) = if config.connect_inject.cni.is_moorline() {
+        (redirect.user_ids.wait, cni_plugin::AWAIT_ARGUMENT)
+    } else {
+        (redirect.user_to_test_as().unwrap_or(redirect.user_ids.wait), "check-redirect")
+    };
     let mut container = init_container(config, pod, injected_pod::REDIRECT_CHECK_CONTAINER, user);
-    container.command = vec![INIT_BINARY, "check-redirect"];
+    container.command = vec![INIT_BINARY, argument];
     // It never talks to Consul.
     container.volume_mounts.clear();
     container.env.retain(|variable| matches!(variable.name.as_str(), env::NODE_NAME | env::LOG_LEVEL | env::LOG_JSON));
@@ -174,7 +179,7 @@ pub(crate) fn sidecar_asks_for_a_stream(pod: &Value) -> bool {
 
 /// What both kinds of sidecar have.
 pub(crate) fn any_sidecar(config: &Config, pod: &Pod, name: &str, settings: &Settings) -> Container {
-    let mut container = container(config, name, injected_pod::SIDECAR_UID, settings.sidecar_size.clone());
+    let mut container = container(config, name, settings.user_ids.sidecar, settings.sidecar_size.clone());
     container.volume_mounts.extend(settings.volumes.mounts.iter().cloned().map(Mount::Users));
     // This is what makes an init container a native sidecar.
     container.sidecar.restart_policy = Some("Always");
@@ -192,8 +197,8 @@ pub(crate) fn any_sidecar(config: &Config, pod: &Pod, name: &str, settings: &Set
 }
 
 /// The container that waits for the pod's dependencies.
-pub(crate) fn wait(config: &Config, pod: &Pod, dependencies: &Dependencies, is_meshed: bool) -> Container {
-    let mut container = init_container(config, pod, injected_pod::WAIT_CONTAINER, injected_pod::WAIT_UID);
+pub(crate) fn wait(config: &Config, pod: &Pod, dependencies: &Dependencies, is_meshed: bool, user: i64) -> Container {
+    let mut container = init_container(config, pod, injected_pod::WAIT_CONTAINER, user);
     container.command = vec![INIT_BINARY, "wait"];
     container.env.push(Variable::json(env::DEPENDENCIES, dependencies));
     container.env.push(Variable::text(env::BEHIND_SIDECAR, is_meshed));

@@ -3,7 +3,7 @@
 
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use moorline_model::{
-    annotations::settings::Settings,
+    annotations::{own_cni, settings::Settings},
     config::Config,
     consul::expose::Expose,
     contract::{
@@ -42,6 +42,7 @@ pub(super) fn add(
     }
     let Some(mut redirect) = settings.redirect.take() else {
         clear_annotation(patch, pod, keys::REDIRECT_STATUS);
+        clear_annotation(patch, pod, keys::CNI_RULES);
         return Moved::default();
     };
 
@@ -127,10 +128,21 @@ fn ports_without_mtls(settings: &Settings, moved: &Moved) -> Vec<Span> {
 fn describe_rules(patch: &mut PatchBuilder<'_>, pod: &Pod, redirect: &Redirect, config: &Config) {
     patch.annotate(keys::REDIRECT_STATUS, "enabled");
     let cni = &config.connect_inject.cni;
-    if cni.enabled {
+    if cni.is_consul_k8s() {
         patch.annotate(keys::REDIRECT_CONFIG, redirect.for_cni_plugin().to_string());
         patch.annotate(keys::DUAL_STACK, cni.dual_stack.to_string());
     } else {
         clear_annotation(patch, pod, keys::REDIRECT_CONFIG);
+    }
+    if cni.is_moorline() {
+        patch.annotate(keys::CNI_RULES, json!(redirect).to_string());
+    } else {
+        clear_annotation(patch, pod, keys::CNI_RULES);
+    }
+    let networks = pod.metadata.annotation(keys::MULTUS_NETWORKS).unwrap_or_default();
+    if cni.uses_multus()
+        && let Ok(with_ours) = own_cni::with_our_network(networks)
+    {
+        patch.annotate(keys::MULTUS_NETWORKS, with_ours);
     }
 }

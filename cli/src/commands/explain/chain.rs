@@ -3,7 +3,7 @@
 use moorline_cluster::ServiceIndex;
 use moorline_consul::{Client, catalog::NodeServices};
 use moorline_model::{
-    annotations::settings,
+    annotations::{own_cni, settings},
     checks::{assess, cross_workload, keys},
     config::Config,
     consul::catalog::{Check, Instance, Status, meta},
@@ -258,7 +258,9 @@ impl<'a> Chain<'a> {
         let redirect_check = status(REDIRECT_CHECK_CONTAINER);
         let sidecar = status(sidecar_of(pod));
         let wait = status(WAIT_CONTAINER);
-        if redirect_check.exists() && !redirect_check.has_succeeded() {
+        if own_cni::is_waiting(raw) {
+            self.add("redirect", Link::broken(own_cni::no_rules_yet(&pod.spec.node_name).to_string()));
+        } else if redirect_check.exists() && !redirect_check.has_succeeded() {
             self.add("redirect", redirect_check.broken("the CNI plugin's rules are not shown to work"));
         } else if !sidecar.has_started() {
             self.add("sidecar", sidecar.broken("it is not up"));

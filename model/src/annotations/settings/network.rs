@@ -6,12 +6,13 @@ use ipnet::IpNet;
 
 use super::{Reader, Settings, bad_annotation};
 use crate::{
-    annotations::consul_cni,
+    annotations::{consul_cni, openshift, own_cni},
     config::{Config, SidecarKind},
     contract::{
-        injected_pod::{INIT_UID, REDIRECT_CHECK_CONTAINER, SIDECAR_UID},
+        injected_pod::REDIRECT_CHECK_CONTAINER,
         keys,
         redirect::{MAX_EXCLUSIONS, Redirect, Span},
+        user_ids::UserIds,
     },
     finding::{Code, Finding, Place},
     kubernetes::{PlacedContainer, Pod},
@@ -69,11 +70,11 @@ fn keeps_caller_address(text: &str) -> Result<bool, String> {
 }
 
 impl Reader<'_> {
-    /// The caller's address can be kept only by our own sidecar, and only with the rules that connect-init writes.
+    /// The caller's address can be kept only by our own sidecar, and only with rules of our own.
     pub(super) fn caller_address(&mut self, settings: &mut Settings, config: &Config) {
         settings.wants_caller_address = self.inherited(keys::CALLER_ADDRESS, keeps_caller_address).unwrap_or(false);
         if settings.dataplane.is_none()
-            && !config.connect_inject.cni.enabled
+            && !config.connect_inject.cni.is_consul_k8s()
             && let Some(redirect) = &mut settings.redirect
         {
             redirect.keeps_caller_address = settings.wants_caller_address;
@@ -105,7 +106,10 @@ impl Reader<'_> {
         if !asked.unwrap_or(by_default) {
             return None;
         }
-        self.check_users();
+        self.check_users(redirect.user_ids);
+        if config.connect_inject.cni.uses_multus() {
+            self.annotation(keys::MULTUS_NETWORKS, own_cni::with_our_network);
+        }
         if kind == SidecarKind::Dataplane {
             self.check_for_envoy(&redirect);
         } else if redirect.is_permissive && !config.connect_inject.allow_permissive_mutual_tls {
@@ -119,8 +123,8 @@ impl Reader<'_> {
         let inject = &config.connect_inject;
         let wants_dns = self.inherited(keys::CONSUL_DNS, value::boolean).unwrap_or(config.dns.enable_redirection);
         let has_envoy = kind == SidecarKind::Dataplane;
-        // The CNI plugin's rules bring no query to Moorline's sidecar.
-        let sidecar_answers_dns = wants_dns && !has_envoy && !inject.cni.enabled;
+        // The rules of consul-k8s's CNI plugin bring no query to Moorline's sidecar.
+        let sidecar_answers_dns = wants_dns && !has_envoy && !inject.cni.is_consul_k8s();
         let is_permissive = self.inherited(keys::MUTUAL_TLS, is_permissive);
         Redirect {
             inbound_ports: self.annotation(keys::EXCLUDE_INBOUND_PORTS, |text| ports(text, pod)).unwrap_or_default(),
@@ -135,6 +139,7 @@ impl Reader<'_> {
                 .inherited(keys::MESH_DESTINATIONS_ONLY, value::boolean)
                 .unwrap_or(inject.transparent_proxy.mesh_destinations_only),
             keeps_caller_address: false,
+            user_ids: openshift::user_ids(pod, self.namespace),
         }
     }
 
@@ -160,7 +165,7 @@ impl Reader<'_> {
     }
 
     /// The rules know our own containers' traffic by their ids, so no other container may run under those.
-    fn check_users(&mut self) {
+    fn check_users(&mut self, UserIds { sidecar, init, .. }: UserIds) {
         let of_pod = &self.pod.spec.security_context;
         for PlacedContainer { pointer, container } in self.pod.placed_containers() {
             if container.is_ours() {
@@ -168,10 +173,10 @@ impl Reader<'_> {
             }
             let user = self.pod.user_of(container);
             let group = container.security_context.run_as_group.or(of_pod.run_as_group);
-            let taken = if let Some(user @ (SIDECAR_UID | INIT_UID)) = user {
+            let taken = if let Some(user) = user.filter(|user| [sidecar, init].contains(user)) {
                 format!("user {user}")
-            } else if group == Some(INIT_UID) {
-                format!("group {INIT_UID}")
+            } else if group == Some(init) {
+                format!("group {init}")
             } else {
                 continue;
             };
@@ -179,7 +184,7 @@ impl Reader<'_> {
                 "container {} runs as {taken}, as the mesh's own containers do, so its traffic would bypass the proxy",
                 container.name
             );
-            let fix = format!("run it under an id other than {SIDECAR_UID} and {INIT_UID}");
+            let fix = format!("run it under an id other than {sidecar} and {init}");
             self.findings.push(Finding::new(Code::InvalidPod, message, fix).at([Place::Pod(pointer)]));
         }
     }

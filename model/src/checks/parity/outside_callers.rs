@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::{
+    annotations::own_cni,
     annotations::prometheus,
     contract::{
         keys,
@@ -16,8 +17,6 @@ use crate::{
 
 /// More ports than this would bury the message.
 const MAX_LISTED: usize = 12;
-/// With this annotation a pod asks Multus for further network interfaces.
-const MULTUS_NETWORKS: &str = "k8s.v1.cni.cncf.io/networks";
 /// Under this prefix a pod gives Datadog's agent checks for one container, as in `CONTAINER.checks`.
 const DATADOG_PREFIX: &str = "ad.datadoghq.com/";
 /// In such a check, the agent puts the pod's address in place of this.
@@ -185,7 +184,7 @@ impl<'a> Redirected<'a> {
     /// The redirection covers every interface of the pod, but the mesh knows only the addresses of its first.
     fn on_further_networks(&self) -> Option<Finding> {
         let pod = self.candidate.pod;
-        if pod.metadata.annotation(MULTUS_NETWORKS).unwrap_or_default().is_empty() {
+        if !pod.metadata.annotation(keys::MULTUS_NETWORKS).is_some_and(own_cni::has_further_networks) {
             return None;
         }
         let ports = self.closed(tcp_ports(pod.all_containers()));
@@ -194,7 +193,7 @@ impl<'a> Redirected<'a> {
         }
         let remedy = "have them call a Service from within the mesh";
         let finding = self.finding("callers on its further networks", remedy, &ports);
-        Some(finding.at([Place::annotation(MULTUS_NETWORKS)]))
+        Some(finding.at([Place::annotation(keys::MULTUS_NETWORKS)]))
     }
 
     fn checked_by_datadog(&self) -> Option<Finding> {

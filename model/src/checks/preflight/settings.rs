@@ -157,10 +157,13 @@ impl Comparison<'_> {
             "connectInject.transparentProxy.defaultOverwriteProbes",
             proxy.default_overwrite_probes,
         );
-        self.compare_flag("enable-cni", "connectInject.cni.enabled", inject.cni.enabled);
-        if injector.flag("enable-cni").any(|on| on == "true") && injector.variable("CONSUL_DUAL_STACK") == Some("true")
-        {
-            self.compare("connectInject.cni.dualStack", inject.cni.dual_stack, true);
+        // Our own plugin does for a pod all that theirs does, and all that connect-init does.
+        if !inject.cni.is_moorline() {
+            self.compare_flag("enable-cni", "connectInject.cni.enabled", inject.cni.enabled);
+            let has_their_plugin = injector.flag("enable-cni").any(|on| on == "true");
+            if has_their_plugin && injector.variable("CONSUL_DUAL_STACK") == Some("true") {
+                self.compare("connectInject.cni.dualStack", inject.cni.dual_stack, true);
+            }
         }
         // Their chart passes this flag only to switch it on.
         let answers_dns = injector.flag("enable-consul-dns").any(|on| on == "true");
