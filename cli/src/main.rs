@@ -49,6 +49,9 @@ enum Command {
     AclSetup(acl_setup::Args),
     /// Keep the CNI plugin installed on a node (the chart does this)
     Cni(cni::Args),
+    /// The readiness probe of that
+    #[command(hide = true)]
+    CniReady,
     /// Remove all that this cluster wrote to Consul, once the chart is uninstalled
     Purge(purge::Args),
     /// Print a completion script for a shell
@@ -88,6 +91,7 @@ fn run(command: Command) -> anyhow::Result<Report> {
         Command::Purge(args) => block_on(purge::run(args)),
         Command::AclSetup(args) => block_on(acl_setup::run(args)).map(|()| Report::default()),
         Command::Cni(args) => block_on(cni::run(args)).map(|()| Report::default()),
+        Command::CniReady => moorline_cni::check_ready().map(|()| Report::default()),
         Command::Serve(args) => serve::run(args).map(|()| Report::default()),
         Command::Completions { shell } => {
             let mut script = Vec::new();

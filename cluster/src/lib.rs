@@ -13,4 +13,4 @@ pub use index::ServiceIndex;
 pub use name::Name;
 pub use object::{Object, Trimmed, api, get, is_name, json_api, list};
 pub use protobuf::pod_client;
-pub use watch::{Change, changes, changes_in, is_served, json_changes};
+pub use watch::{Change, changes, changes_in, is_served, json_changes, json_changes_in};

@@ -72,8 +72,18 @@ pub fn json_changes(
     fields: &str,
     labels: &str,
 ) -> BoxStream<'static, Change<Value>> {
+    json_changes_in(client, api, None, fields, labels)
+}
+
+pub fn json_changes_in(
+    client: &Client,
+    api: workload::Api,
+    namespace: Option<&str>,
+    fields: &str,
+    labels: &str,
+) -> BoxStream<'static, Change<Value>> {
     let selection = watcher::Config::default().fields(fields).labels(labels);
-    let events = watcher::watcher(json_api(client, api, None), selection);
+    let events = watcher::watcher(json_api(client, api, namespace), selection);
     let events = events.map_ok(|event| convert(event, |object| (object.uid().unwrap_or_default(), json!(object))));
     follow(events.boxed(), api.resource.into()).boxed()
 }

@@ -2,24 +2,30 @@
 
 use std::{
     collections::BTreeSet,
-    fs::{File, TryLockError},
+    fs::{self, File, TryLockError},
     path::Path,
     time::Duration,
 };
 
 use anyhow::Context;
 use futures::StreamExt;
-use moorline_cluster::{Name, json_api, json_changes};
+use moorline_cluster::{Name, json_changes};
 use moorline_model::{contract::keys, kubernetes::workload::Kind};
-use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
+use tokio::time::{MissedTickBehavior, interval, sleep};
 
-use crate::{installation::Installation, pods::Pods, repair};
+use crate::{
+    installation::{Installation, State},
+    pods::Pods,
+    repair,
+    uninstall::DaemonSetWatch,
+};
 
 /// A round reads a few small files, and looks for processes only while a pod waits.
 const PERIOD: Duration = Duration::from_millis(500);
 /// A runtime has read its changed configuration by then, and the calls that it began with the old one have ended.
 const FOR_THE_RUNTIME: Duration = Duration::from_secs(5);
-const FOR_THE_API_SERVER: Duration = Duration::from_secs(5);
+/// This is in the pod's own volume. It is empty while the plugin is installed, and otherwise says why it is not.
+const STATUS_FILE: &str = "/run/moorline/status";
 
 pub struct Options {
     pub installation: Installation,
@@ -35,6 +41,7 @@ pub async fn run(Options { mut installation, node, daemon_set }: Options) -> any
         () = &mut termination => return Ok(()),
     };
     let kubernetes = kube::Client::try_default().await.context("cannot find the API server")?;
+    let mut daemon_set = DaemonSetWatch::start(&kubernetes, &daemon_set);
     let ours = format!("{}=moorline", keys::MANAGED_BY);
     let mut changes = json_changes(&kubernetes, Kind::Pod.api(), &format!("spec.nodeName={node}"), &ours);
     let mut pods = Pods::new(installation.rules_folder(), moorline_process::env::name_server());
@@ -59,7 +66,7 @@ pub async fn run(Options { mut installation, node, daemon_set }: Options) -> any
         }
     }
 
-    if !is_uninstalled(&kubernetes, &daemon_set).await {
+    if !daemon_set.is_uninstalled().await {
         tracing::info!("stopping; the plugin stays, and works without this pod");
         return Ok(());
     }
@@ -67,16 +74,37 @@ pub async fn run(Options { mut installation, node, daemon_set }: Options) -> any
     sleep(FOR_THE_RUNTIME).await;
     // Another installer may have written back what it had read before.
     installation.remove_from_configuration()?;
-    installation.remove_files()?;
-    tracing::info!("removed the plugin from this node");
+    match installation.remove_files(repair::processes_named("crio").next().is_some())? {
+        None => tracing::info!("removed the plugin from this node"),
+        Some(reason) => tracing::info!("removed the plugin from this node, but for its binary, as {reason}"),
+    }
     Ok(())
+}
+
+/// The DaemonSet's readiness probe. Its error becomes an Event of the pod.
+pub fn check_ready() -> anyhow::Result<()> {
+    let status = fs::read_to_string(STATUS_FILE).context("the plugin is not installed yet")?;
+    if status.is_empty() { Ok(()) } else { Err(anyhow::Error::msg(status)) }
 }
 
 /// Gives what is wrong, so that a lasting problem is logged once.
 fn round(installation: &mut Installation, pods: &Pods) -> BTreeSet<String> {
     let mut problems = BTreeSet::new();
-    if let Err(error) = installation.ensure() {
-        problems.insert(format!("{error:#}; until that is mended, each meshed pod waits a moment for its rules"));
+    let mut status = String::new();
+    match installation.ensure() {
+        Ok(State::Installed) => {}
+        Ok(State::NotChained(reason)) => {
+            problems
+                .insert(format!("{reason}, and cannot take the plugin; each meshed pod gets its rules from this pod"));
+        }
+        Err(error) => {
+            status = format!("{error:#}; until that is mended, each meshed pod gets its rules from this pod");
+            problems.insert(status.clone());
+        }
+    }
+    // Outside the DaemonSet there is no such volume, and no probe.
+    if !fs::read_to_string(STATUS_FILE).is_ok_and(|shown| shown == status) {
+        let _ = fs::write(STATUS_FILE, status);
     }
     for (pod, outcome) in repair::repair_waiting(&pods.by_uid) {
         match outcome {
@@ -102,16 +130,5 @@ async fn lock(net_dir: &Path) -> anyhow::Result<File> {
             Err(TryLockError::Error(error)) => return Err(error).context("cannot lock the node's configuration"),
         }
         sleep(PERIOD).await;
-    }
-}
-
-/// In an upgrade, a drain or a reboot the DaemonSet is still there. Helm deletes our account along with it, so a refusal
-/// counts as its absence. Without an answer the plugin stays, as it harms no pod.
-async fn is_uninstalled(kubernetes: &kube::Client, daemon_set: &Name) -> bool {
-    let api = json_api(kubernetes, Kind::DaemonSet.api(), Some(&daemon_set.namespace));
-    match timeout(FOR_THE_API_SERVER, api.get(&daemon_set.name)).await {
-        Ok(Ok(found)) => found.metadata.deletion_timestamp.is_some(),
-        Ok(Err(kube::Error::Api(status))) => matches!(status.code, 401 | 403 | 404),
-        _ => false,
     }
 }

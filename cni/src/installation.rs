@@ -10,13 +10,9 @@ use anyhow::{Context, ensure};
 use moorline_model::contract::cni_plugin::{self, NAME};
 
 use crate::{
-    files,
-    network_config::{List, list_of_one},
+    files::{self, Access},
+    network_config::List,
 };
-
-/// A single plugin's file cannot have a second plugin, so a list is made beside it. With this ending it sorts before that
-/// file, and a runtime takes the first.
-const OWN_LIST: &str = "-moorline.conflist";
 
 pub struct Installation {
     /// The plugin in our image.
@@ -27,8 +23,37 @@ pub struct Installation {
     net_dir_on_node: PathBuf,
     /// With `false` the runtime's configuration is left alone, as Multus calls the plugin.
     is_chained: bool,
-    /// The inode, size, mode and time of the binary when it was last found right.
-    checked_binary: Option<(u64, u64, u32, i64, i64)>,
+    /// The binary as it was when it was last found right.
+    checked_binary: Option<Stamp>,
+}
+
+/// What changes when a file is replaced or written to.
+#[derive(PartialEq)]
+struct Stamp {
+    inode: u64,
+    size: u64,
+    mode: u32,
+    modified: (i64, i64),
+}
+
+impl Stamp {
+    fn of(path: &Path) -> Option<Self> {
+        let found = fs::metadata(path).ok()?;
+        Some(Self {
+            inode: found.ino(),
+            size: found.size(),
+            mode: found.mode() & 0o777,
+            modified: (found.mtime(), found.mtime_nsec()),
+        })
+    }
+}
+
+#[derive(Debug, PartialEq)]
+pub enum State {
+    /// The runtime calls the plugin, or Multus can.
+    Installed,
+    /// The node's configuration cannot take the plugin, for this reason. The DaemonSet writes every pod's rules there.
+    NotChained(String),
 }
 
 impl Installation {
@@ -55,45 +80,65 @@ impl Installation {
     }
 
     /// Puts right whatever is not. Where the plugin cannot work, it is taken out of the configuration.
-    pub fn ensure(&mut self) -> anyhow::Result<()> {
-        let chained = self.ensure_binary().and_then(|()| if self.is_chained { self.chain() } else { Ok(None) });
-        let unchained = self.unchain_all_but(chained.as_ref().ok().and_then(Option::as_deref));
-        chained.and(unchained)
+    pub fn ensure(&mut self) -> anyhow::Result<State> {
+        let first = self.configurations()?.into_iter().next();
+        let state = match &first {
+            _ if !self.is_chained => self.ensure_binary().map(|()| State::Installed),
+            Some(first) => {
+                self.chain_to(first).with_context(|| format!("cannot add the plugin to {}", first.display()))
+            }
+            None => Err(anyhow::anyhow!(
+                "the node has no network configuration yet, or connectInject.cni.cniNetDir is wrong"
+            )),
+        };
+        let is_in_first = self.is_chained && matches!(state, Ok(State::Installed));
+        self.unchain_all_but(first.as_deref().filter(|_| is_in_first))?;
+        // Multus may have copied a list with our plugin in it.
+        if state.is_ok() && self.file_that_names_the_plugin()?.is_some() {
+            self.ensure_binary()?;
+        }
+        state
     }
 
     pub fn remove_from_configuration(&self) -> anyhow::Result<()> {
         self.unchain_all_but(None)
     }
 
-    pub fn remove_files(&self) -> anyhow::Result<()> {
-        files::remove(&self.bin_dir.join(NAME))?;
+    /// Gives the reason if the binary has to stay. CRI-O and Multus take a pod's network down with the configuration
+    /// that they set it up with, and a missing binary would keep every such pod from ending.
+    pub fn remove_files(&self, has_cri_o: bool) -> anyhow::Result<Option<String>> {
         if self.rules_folder().exists() {
             fs::remove_dir_all(self.rules_folder())?;
         }
-        Ok(())
+        if let Some(path) = self.file_that_names_the_plugin()? {
+            return Ok(Some(format!("{} still names it", path.display())));
+        }
+        let is_of_multus =
+            |path: &PathBuf| path.file_name().is_some_and(|name| name.to_string_lossy().contains("multus"));
+        if has_cri_o || !self.is_chained || self.configurations()?.iter().any(is_of_multus) {
+            return Ok(Some("CRI-O or Multus calls it once more for each pod that has started with it".into()));
+        }
+        files::remove(&self.bin_dir.join(NAME)).map(|()| None)
     }
 
     fn ensure_binary(&mut self) -> anyhow::Result<()> {
         const MODE: u32 = 0o755;
         let target = self.bin_dir.join(NAME);
-        let state = || {
-            let found = fs::metadata(&target).ok()?;
-            Some((found.ino(), found.size(), found.mode() & 0o777, found.mtime(), found.mtime_nsec()))
-        };
-        if self.checked_binary.is_some() && state() == self.checked_binary {
+        let found = Stamp::of(&target);
+        if found.is_some() && found == self.checked_binary {
             return Ok(());
         }
         let wanted = fs::read(&self.source).with_context(|| format!("cannot read {}", self.source.display()))?;
-        let can_be_run = state().is_some_and(|(_, _, mode, ..)| mode == MODE);
-        if !can_be_run || !fs::read(&target).is_ok_and(|found| found == wanted) {
+        let can_be_run = found.is_some_and(|found| found.mode == MODE);
+        if !can_be_run || !fs::read(&target).is_ok_and(|content| content == wanted) {
             files::replace(&target, &wanted, MODE)?;
             tracing::info!(path = %target.display(), "installed the plugin's binary");
         }
-        self.checked_binary = state();
+        self.checked_binary = Stamp::of(&target);
         Ok(())
     }
 
-    /// The files that a runtime looks at, in its order.
+    /// The files that a runtime looks at. It uses the first.
     fn configurations(&self) -> anyhow::Result<Vec<PathBuf>> {
         let mut paths = Vec::new();
         for entry in fs::read_dir(&self.net_dir).with_context(|| format!("cannot read {}", self.net_dir.display()))? {
@@ -108,55 +153,47 @@ impl Installation {
         Ok(paths)
     }
 
-    /// Adds the plugin to the configuration that the runtime uses, and gives that file.
-    fn chain(&self) -> anyhow::Result<Option<PathBuf>> {
-        let first = self.configurations()?.into_iter().find(|path| !is_own_list(path));
-        let first =
-            first.context("the node has no network configuration yet, or connectInject.cni.cniNetDir is wrong")?;
-        self.chain_to(&first).map(Some).with_context(|| format!("cannot add the plugin to {}", first.display()))
+    fn file_that_names_the_plugin(&self) -> anyhow::Result<Option<PathBuf>> {
+        let names_it =
+            |path: &PathBuf| fs::read_to_string(path).is_ok_and(|text| text.contains(&format!("\"{NAME}\"")));
+        Ok(self.configurations()?.into_iter().find(names_it))
     }
 
-    fn chain_to(&self, first: &Path) -> anyhow::Result<PathBuf> {
-        let mut text = fs::read_to_string(first)?;
-        let mut path = first.to_owned();
-        let mut before = Some(text.clone());
-        if first.extension().is_some_and(|end| end != "conflist") {
-            let single = list_of_one(&text)?;
-            path = first.with_file_name(format!("{}{OWN_LIST}", first.file_stem().unwrap_or_default().display()));
-            before = fs::read_to_string(&path).ok();
-            // Others may have added their own plugins to our list.
-            let is_current =
-                |ours: &String| List::parse(ours).is_ok_and(|list| list.first_plugin() == Some(&single["plugins"][0]));
-            text = before.clone().filter(is_current).unwrap_or_else(|| format!("{single:#}\n"));
+    fn chain_to(&mut self, path: &Path) -> anyhow::Result<State> {
+        // A list of our own in its place would go stale while we are away, and break pods that are none of our business.
+        if path.extension().is_some_and(|end| end != "conflist") {
+            return Ok(State::NotChained(format!("{} is for a single plugin", path.display())));
         }
-
-        let list = List::parse(&text)?;
+        let before = fs::read_to_string(path)?;
+        let list = List::parse(&before)?;
+        if let Some(version) = list.unknown_version() {
+            return Ok(State::NotChained(format!("{} is for version {version:?} of CNI", path.display())));
+        }
         // In another folder the runtime would not find our binary, and then no pod at all could start.
-        let first_type = list.other_types().next().unwrap_or_default();
+        let first_type = list.first_type().context("it has no plugins")?;
         ensure!(
             self.bin_dir.join(first_type).symlink_metadata().is_ok(),
             "its plugin {first_type:?} is not in the folder of connectInject.cni.cniBinDir, so that value seems wrong"
         );
-        let after = list.with_ours(&cni_plugin::config(&self.net_dir_on_node.join(NAME)))?;
-        if before.as_ref() != Some(&after) {
-            rewrite(&path, before.as_deref(), &after, first)?;
+        self.ensure_binary()?;
+        let after = list.with_ours(&cni_plugin::config(&self.net_dir_on_node.join(NAME)));
+        if after != before {
+            rewrite(path, &before, &after)?;
             tracing::info!(path = %path.display(), "added the plugin to the node's configuration");
         }
-        Ok(path)
+        Ok(State::Installed)
     }
 
     fn unchain_all_but(&self, in_use: Option<&Path>) -> anyhow::Result<()> {
-        let configurations = self.configurations()?;
         // Two names can lead to one file.
         let in_use = in_use.and_then(|path| path.canonicalize().ok());
-        for path in configurations.iter().filter(|path| in_use.is_none() || path.canonicalize().ok() != in_use) {
-            if is_own_list(path) {
-                files::remove(path)?;
-            } else if let Ok(before) = fs::read_to_string(path)
+        for path in self.configurations()? {
+            if path.canonicalize().ok() != in_use
+                && let Ok(before) = fs::read_to_string(&path)
                 && let Ok(list) = List::parse(&before)
                 && list.without_ours() != before
             {
-                rewrite(path, Some(&before), &list.without_ours(), path)?;
+                rewrite(&path, &before, &list.without_ours())?;
                 tracing::info!(path = %path.display(), "took the plugin out of a configuration");
             }
         }
@@ -164,14 +201,11 @@ impl Installation {
     }
 }
 
-fn is_own_list(path: &Path) -> bool {
-    path.to_string_lossy().ends_with(OWN_LIST)
-}
-
-/// Gives the file the mode of `like`. One that its owner has just written again is left for the next round.
-fn rewrite(path: &Path, before: Option<&str>, after: &str, like: &Path) -> anyhow::Result<()> {
-    let mode = fs::metadata(like)?.mode() & 0o777;
-    // A link stays a link.
-    let target = path.canonicalize().unwrap_or_else(|_| path.into());
-    files::replace_if(&target, after.as_bytes(), mode, || fs::read_to_string(path).ok().as_deref() == before)
+/// The file keeps its mode and its owner, and a link stays a link. One that has just been written again is left for the
+/// next round.
+fn rewrite(path: &Path, before: &str, after: &str) -> anyhow::Result<()> {
+    let found = fs::metadata(path)?;
+    let access = Access { mode: found.mode() & 0o777, user: Some(found.uid()), group: Some(found.gid()) };
+    let is_unchanged = || fs::read_to_string(path).is_ok_and(|now| now == before);
+    files::replace_if(&path.canonicalize()?, after.as_bytes(), access, is_unchanged)
 }

@@ -7,6 +7,7 @@ mod installation;
 mod network_config;
 mod pods;
 mod repair;
+mod uninstall;
 
-pub use agent::{Options, run};
-pub use installation::Installation;
+pub use agent::{Options, check_ready, run};
+pub use installation::{Installation, State};

@@ -3,10 +3,9 @@
 
 use std::ops::Range;
 
-use anyhow::{Context, ensure};
 use moorline_model::contract::cni_plugin::{NAME, VERSIONS};
 use serde::Deserialize;
-use serde_json::{Value, json, value::RawValue};
+use serde_json::{Value, value::RawValue};
 
 /// The text of a `.conflist`.
 pub(crate) struct List<'a> {
@@ -40,36 +39,35 @@ impl<'a> List<'a> {
             let start = raw.get().as_ptr().addr() - text.as_ptr().addr();
             plugins.push(Plugin { span: start..start + raw.get().len(), config: serde_json::from_str(raw.get())? });
         }
+        // Of several versions a runtime takes the newest that it knows, so the oldest two never count.
         let mut versions = written.cni_versions;
+        versions.retain(|version| version != "0.1.0" && version != "0.2.0");
         versions.push(written.cni_version);
         Ok(Self { text, versions, plugins })
     }
 
-    /// The names of the other plugins' binaries.
-    pub fn other_types(&self) -> impl Iterator<Item = &str> {
-        self.plugins.iter().filter_map(|plugin| plugin.config["type"].as_str()).filter(|name| *name != NAME)
+    /// The name of the binary that makes the pod's interface.
+    pub fn first_type(&self) -> Option<&str> {
+        self.plugins.first()?.config["type"].as_str()
     }
 
-    pub fn first_plugin(&self) -> Option<&Value> {
-        self.plugins.first().map(|plugin| &plugin.config)
+    /// A version at which a runtime might call the plugin, and which the plugin would refuse.
+    pub fn unknown_version(&self) -> Option<&String> {
+        self.versions.iter().find(|version| !VERSIONS.contains(&version.as_str()))
     }
 
     /// The text with `ours` among the plugins. It may stand anywhere after the first: consul-k8s's installer wants its own
     /// plugin last, and the two must not move each other for ever.
-    pub fn with_ours(&self, ours: &Value) -> anyhow::Result<String> {
-        if let Some(version) = self.versions.iter().find(|version| !VERSIONS.contains(&version.as_str())) {
-            anyhow::bail!("its cniVersion is {version:?}, and the plugin knows only {}", VERSIONS.join(", "));
-        }
+    pub fn with_ours(&self, ours: &Value) -> String {
         let mut text = self.text.to_owned();
-        match self.own_position() {
-            Some(position) if self.plugins[position].config == *ours => {}
-            Some(position) => text.replace_range(self.plugins[position].span.clone(), &ours.to_string()),
-            None => {
-                let last = self.plugins.last().context("it has no plugins")?;
-                text.insert_str(last.span.end, &format!(",\n    {ours}"));
+        if let Some(position) = self.own_position() {
+            if self.plugins[position].config != *ours {
+                text.replace_range(self.plugins[position].span.clone(), &ours.to_string());
             }
+        } else if let Some(last) = self.plugins.last() {
+            text.insert_str(last.span.end, &format!(",\n    {ours}"));
         }
-        Ok(text)
+        text
     }
 
     pub fn without_ours(&self) -> String {
@@ -84,11 +82,4 @@ impl<'a> List<'a> {
     fn own_position(&self) -> Option<usize> {
         (1..self.plugins.len()).find(|&position| self.plugins[position].config["type"] == NAME)
     }
-}
-
-/// The list that does the same as `text`, which is the configuration of a single plugin.
-pub(crate) fn list_of_one(text: &str) -> anyhow::Result<Value> {
-    let single: Value = serde_json::from_str(text)?;
-    ensure!(single["type"].is_string(), "it names no plugin");
-    Ok(json!({"cniVersion": single["cniVersion"], "name": single["name"], "plugins": [single]}))
 }

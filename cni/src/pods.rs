@@ -40,8 +40,8 @@ impl Pods {
         let field = |pod: &Value, name: &str| pod["metadata"][name].as_str().unwrap_or_default().to_owned();
         match change {
             Change::Put(pod) => {
-                let Some(redirect) = own_cni::rules_in(&pod["metadata"]["annotations"]) else { return Ok(()) };
-                let rules = PodRules { redirect, name_server: own_cni::expected_name_server(&pod, self.cluster_dns) };
+                let Some(rules) = own_cni::rules_in_spec(&pod) else { return Ok(()) };
+                let rules = PodRules { rules, name_server: own_cni::expected_name_server(&pod, self.cluster_dns) };
                 let written = write_rules(&self.folder, &field(&pod, "uid"), &rules);
                 let path = format!("{}/{}", field(&pod, "namespace"), field(&pod, "name"));
                 self.by_uid

@@ -33,20 +33,22 @@ pub(crate) fn repair_waiting(pods: &HashMap<String, MeshedPod>) -> Vec<(&MeshedP
         let Ok(network) = PodNetwork::open(&process.join("ns/net")) else { continue };
         let cgroups = fs::read_to_string(process.join("cgroup")).unwrap_or_default();
         if let Some((_, pod)) = waiting.iter().find(|(uid, _)| pod_uid_in(&cgroups).as_ref() == Some(uid)) {
-            outcomes.push((*pod, network.write_rules(&pod.rules.redirect, name_server_of(&process))));
+            outcomes.push((*pod, network.write_rules(&pod.rules.rules, name_server_of(&process))));
         }
     }
     outcomes
 }
 
-/// Their folders in `/proc`.
-fn waiting_processes() -> Vec<PathBuf> {
-    let command_line = format!("/bin/connect-init\0{AWAIT_ARGUMENT}\0");
+/// The folders in `/proc` of the node's processes that have this short name.
+pub(crate) fn processes_named(name: &str) -> impl Iterator<Item = PathBuf> {
     let all = fs::read_dir("/proc").into_iter().flatten().flatten().map(|entry| entry.path());
-    // A process's short name is cheap to read, and its command line is not.
-    all.filter(|process| fs::read(process.join("comm")).is_ok_and(|name| name == b"connect-init\n"))
-        .filter(|process| fs::read(process.join("cmdline")).is_ok_and(|found| found == command_line.as_bytes()))
-        .collect()
+    all.filter(move |process| fs::read_to_string(process.join("comm")).is_ok_and(|found| found.trim_end() == name))
+}
+
+fn waiting_processes() -> impl Iterator<Item = PathBuf> {
+    let command_line = format!("/bin/connect-init\0{AWAIT_ARGUMENT}\0");
+    processes_named("connect-init")
+        .filter(move |process| fs::read_to_string(process.join("cmdline")).is_ok_and(|found| found == command_line))
 }
 
 /// The kubelet names a pod's cgroup `podUID`, or under systemd `…-podUID.slice` with underscores in the UID. A container may

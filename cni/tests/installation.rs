@@ -9,7 +9,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use moorline_cni::Installation;
+use moorline_cni::{Installation, State};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -60,7 +60,7 @@ impl Node {
 
     fn uninstall(&self) {
         self.installation.remove_from_configuration().unwrap();
-        self.installation.remove_files().unwrap();
+        assert_eq!(self.installation.remove_files(false).unwrap(), None);
     }
 }
 
@@ -84,23 +84,23 @@ fn an_uninstall_leaves_every_byte_mode_and_link_as_it_was() {
 }
 
 #[test]
-fn a_single_plugins_file_gets_a_list_that_sorts_before_it_and_follows_it() {
-    let single = |mtu: u32| json!({"cniVersion": "0.3.1", "name": "pods", "type": "bridge", "mtu": mtu}).to_string();
-    let mut node = Node::with(&[("10-pods.conf", &single(1500))]);
-    node.installation.ensure().unwrap();
+fn the_binary_stays_while_a_runtime_may_still_call_it() {
+    let binary_stays = |has_cri_o: bool, copy: Option<&str>| {
+        let mut node = Node::with(&[("10-pods.conflist", LIST)]);
+        node.installation.ensure().unwrap();
+        if let Some(name) = copy {
+            let list = fs::read_to_string(node.path("10-pods.conflist")).unwrap();
+            fs::write(node.path(name), format!(r#"{{"type": "meta", "delegates": [{list}]}}"#)).unwrap();
+        }
+        node.installation.remove_from_configuration().unwrap();
+        node.installation.remove_files(has_cri_o).unwrap();
+        assert_eq!(fs::read_to_string(node.path("10-pods.conflist")).unwrap(), LIST);
+        node.root.path().join("bin/moorline-cni").exists()
+    };
     assert_eq!(
-        node.files().into_keys().find(|path| path.starts_with(node.path(""))),
-        Some(node.path("10-pods-moorline.conflist"))
+        [binary_stays(false, None), binary_stays(true, None), binary_stays(false, Some("00-meta.conf"))],
+        [false, true, true]
     );
-    assert_eq!(node.plugins("10-pods-moorline.conflist"), ["bridge", "moorline-cni"]);
-
-    fs::write(node.path("10-pods.conf"), single(9000)).unwrap();
-    node.installation.ensure().unwrap();
-    assert!(fs::read_to_string(node.path("10-pods-moorline.conflist")).unwrap().contains("9000"));
-
-    fs::remove_file(node.path("10-pods.conf")).unwrap();
-    assert!(node.installation.ensure().is_err());
-    assert!(!node.path("10-pods-moorline.conflist").exists());
 }
 
 #[test]
@@ -119,16 +119,23 @@ fn a_plugin_that_another_installer_has_added_keeps_its_place() {
 
 #[test]
 fn a_configuration_with_which_the_plugin_could_stop_every_pod_is_left_alone() {
-    for (text, cause) in [
-        (LIST.replace("1.0.0", "2.0.0"), "its cniVersion is \"2.0.0\""),
-        (LIST.replace("1.0.0", "0.2.0"), "its cniVersion is \"0.2.0\""),
-        (LIST.replace("bridge", "elsewhere"), "cniBinDir"),
-        (LIST[..40].into(), "EOF"),
+    let single = json!({"cniVersion": "0.3.1", "name": "pods", "type": "bridge"}).to_string();
+    for (name, text, is_a_mistake, cause) in [
+        ("10-pods.conflist", LIST.replace("1.0.0", "2.0.0"), false, "version \"2.0.0\""),
+        ("10-pods.conflist", LIST.replace("1.0.0", "0.2.0"), false, "version \"0.2.0\""),
+        ("10-pods.conf", single, false, "a single plugin"),
+        ("10-pods.conflist", LIST.replace("bridge", "elsewhere"), true, "cniBinDir"),
+        ("10-pods.conflist", LIST[..40].into(), true, "EOF"),
     ] {
-        let mut node = Node::with(&[("10-pods.conflist", &text)]);
-        let error = format!("{:#}", node.installation.ensure().unwrap_err());
-        assert!(error.contains(cause), "{error}");
-        assert_eq!(fs::read_to_string(node.path("10-pods.conflist")).unwrap(), text);
+        let mut node = Node::with(&[(name, &text)]);
+        let before = node.files();
+        let said = match node.installation.ensure() {
+            Ok(State::NotChained(reason)) if !is_a_mistake => reason,
+            Err(error) if is_a_mistake => format!("{error:#}"),
+            other => panic!("{other:?}"),
+        };
+        assert!(said.contains(cause), "{said}");
+        assert_eq!(node.files(), before);
     }
 }
 

@@ -23,7 +23,8 @@ kind: ClusterRole
 metadata: {{- include "moorline.globalMetadata" (list . "-cni") | nindent 2 }}
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
-  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [{{ $name }}], verbs: [get]}
+  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [{{ $name }}], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [namespaces], resourceNames: [{{ quote $namespace }}], verbs: [get]}
   - {apiGroups: [security.openshift.io], resources: [securitycontextconstraints], resourceNames: [privileged], verbs: [use]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -94,10 +95,16 @@ spec:
           terminationMessagePolicy: FallbackToLogsOnError
           resources: {{- $cni.resources | default (dict "requests" (dict "cpu" "10m" "memory" "32Mi") "limits" (dict "memory" "256Mi")) | toYaml | nindent 12 }}
           securityContext: {privileged: true, runAsUser: 0, runAsGroup: 0, readOnlyRootFilesystem: true}
+          readinessProbe:
+            exec: {command: [/bin/moorline, cni-ready]}
+            initialDelaySeconds: 1
+            timeoutSeconds: 5
           volumeMounts:
+            - {name: status, mountPath: /run/moorline}
             - {name: bin-dir, mountPath: {{ printf "/host%s" $binDir | quote }}}
             - {name: net-dir, mountPath: {{ printf "/host%s" $netDir | quote }}}
       volumes:
+        - {name: status, emptyDir: {medium: Memory}}
         - {name: bin-dir, hostPath: {path: {{ quote $binDir }}, type: DirectoryOrCreate}}
         - {name: net-dir, hostPath: {path: {{ quote $netDir }}, type: DirectoryOrCreate}}
 {{- if $cni.multus }}

@@ -12,9 +12,8 @@ use anyhow::Context;
 use moorline_model::{
     annotations::own_cni,
     contract::{
-        cni_plugin::TEST_ADDRESS,
+        cni_plugin::Rules,
         injected_pod::{DNS_PORT, env as names},
-        redirect::Redirect,
     },
 };
 use moorline_process::env;
@@ -33,13 +32,13 @@ const FOR_A_DATAGRAM: Duration = Duration::from_millis(500);
 pub async fn run() -> anyhow::Result<Option<String>> {
     let termination = moorline_process::termination()?;
     moorline_process::start_logging_from_env()?;
-    let redirect: Redirect = env::json(names::REDIRECT)?.with_context(|| format!("{} is not set", names::REDIRECT))?;
+    let rules: Rules = env::parsed(names::REDIRECT)?.with_context(|| format!("{} is not set", names::REDIRECT))?;
     let finding = own_cni::no_rules_yet(&env::required(names::NODE_NAME)?);
-    let name_server = env::name_server().filter(|server| redirect.redirects_test_query_to(*server));
+    let name_server = env::name_server().filter(|server| rules.redirect.redirects_test_query_to(*server));
 
     let wait = async {
         let mut has_said_why = false;
-        while !has_rules(name_server).await? {
+        while !has_rules(&rules, name_server).await? {
             if !std::mem::replace(&mut has_said_why, true) {
                 tracing::warn!(code = finding.code.as_str(), "\n{finding}");
             }
@@ -55,8 +54,8 @@ pub async fn run() -> anyhow::Result<Option<String>> {
 }
 
 /// The plugin cannot always know the pod's name server, so that rule has a test of its own.
-async fn has_rules(name_server: Option<IpAddr>) -> anyhow::Result<bool> {
-    if !arrives_at_the_sidecars_port(TEST_ADDRESS.into()).await? {
+async fn has_rules(rules: &Rules, name_server: Option<IpAddr>) -> anyhow::Result<bool> {
+    if !arrives_at_the_sidecars_port(rules.test_address()).await? {
         return Ok(false);
     }
     match name_server {

@@ -17,10 +17,9 @@ use moorline_model::{
     checks::mismatch::{self, Sidecar},
     consul::catalog::Instance,
     contract::{
-        cni_plugin,
+        cni_plugin::{self, Rules},
         injected_pod::{self, env as names},
         keys,
-        redirect::Redirect,
     },
     text::quoting::truncate,
 };
@@ -97,8 +96,8 @@ async fn run() -> anyhow::Result<Option<String>> {
         Ok(proxies) => hand_over(&proxies)?,
         Err(message) => return Ok(Some(message)),
     }
-    if let Some(redirect) = env::json(names::REDIRECT)? {
-        redirect_traffic(&redirect)?;
+    if let Some(wanted) = env::parsed(names::REDIRECT)? {
+        redirect_traffic(&wanted)?;
     }
     let has_redirected_envoy = matches!(sidecar, Some(Sidecar::Dataplane { is_redirected: true, .. }));
     if has_redirected_envoy && env::pod_addresses()?.iter().skip(1).any(IpAddr::is_ipv6) {
@@ -109,7 +108,7 @@ async fn run() -> anyhow::Result<Option<String>> {
     Ok(None)
 }
 
-fn redirect_traffic(redirect: &Redirect) -> anyhow::Result<()> {
+fn redirect_traffic(wanted: &Rules) -> anyhow::Result<()> {
     // Another webhook may have set hostNetwork after ours, and this program may be run by hand.
     let pod_address: Option<IpAddr> = env::parsed(names::POD_IP)?;
     let node_address = env::parsed(names::HOST_IP)?;
@@ -118,7 +117,7 @@ fn redirect_traffic(redirect: &Redirect) -> anyhow::Result<()> {
         "this pod has no network of its own, so its redirect rules would land on the node; set {}: \"false\"",
         keys::TRANSPARENT_PROXY
     );
-    rules::apply(redirect, env::name_server(), env::pod_addresses()?.iter().any(IpAddr::is_ipv6))?;
+    rules::apply(wanted, env::name_server(), env::pod_addresses()?.iter().any(IpAddr::is_ipv6))?;
     tracing::info!("redirected this pod's traffic to its sidecar");
     Ok(())
 }

@@ -93,15 +93,16 @@ fn answer(command: &str, config: Value) -> Result<Option<Value>, Failure> {
             // Multus calls the plugin as a network of its own, with no result before it.
             let mut result = if config["prevResult"].is_object() { config["prevResult"].clone() } else { json!({}) };
             result["cniVersion"] = version.into();
-            on_a_meshed_pod(config, |network, rules| network.write_rules(&rules.redirect, rules.name_server));
+            let_pass(on_a_meshed_pod(config, |network, pod| network.write_rules(&pod.rules, pod.name_server)));
             Ok(Some(result))
         }
         "CHECK" => match on_a_meshed_pod(config, |network, _| network.has_rules()) {
-            Some(false) => Err(failure(RULES_ARE_MISSING, "the pod does not have its redirect rules")),
-            _ => Ok(None),
+            Ok(None | Some(true)) => Ok(None),
+            Ok(Some(false)) => Err(failure(RULES_ARE_MISSING, "the pod does not have its redirect rules")),
+            Err(error) => Err(failure(RULES_ARE_MISSING, format!("cannot see the pod's redirect rules: {error:#}"))),
         },
         "DEL" => {
-            on_a_meshed_pod(config, |network, _| network.remove_rules());
+            let_pass(on_a_meshed_pod(config, |network, _| network.remove_rules()));
             Ok(None)
         }
         // The plugin keeps nothing outside a pod's network, and it can always let a pod pass.
@@ -109,24 +110,24 @@ fn answer(command: &str, config: Value) -> Result<Option<Value>, Failure> {
     }
 }
 
-/// Gives `None` for a pod outside the mesh, and when `work` has failed or takes too long.
+fn let_pass(outcome: anyhow::Result<Option<()>>) {
+    if let Err(error) = outcome {
+        eprintln!("{}: letting the pod pass: {error:#}", cni_plugin::NAME);
+    }
+}
+
+/// Gives `None` for a pod outside the mesh, and fails if `work` takes too long.
 fn on_a_meshed_pod<T: Send + 'static>(
     config: Value,
     work: fn(&PodNetwork, &PodRules) -> anyhow::Result<T>,
-) -> Option<T> {
+) -> anyhow::Result<Option<T>> {
     let (sender, outcome) = mpsc::channel();
     let find_and_work = move || {
         let Some((rules, path)) = rules_of_the_pod(&config).zip(env::optional("CNI_NETNS")) else { return Ok(None) };
         work(&PodNetwork::open(Path::new(&path))?, &rules).map(Some)
     };
-    thread::Builder::new().spawn(move || sender.send(find_and_work())).ok()?;
-    match outcome.recv_timeout(PATIENCE).map_err(anyhow::Error::from).flatten() {
-        Ok(value) => value,
-        Err(error) => {
-            eprintln!("{}: letting the pod pass: {error:#}", cni_plugin::NAME);
-            None
-        }
-    }
+    thread::Builder::new().spawn(move || sender.send(find_and_work()))?;
+    outcome.recv_timeout(PATIENCE)?
 }
 
 /// containerd hands over the pod's annotations, so there the plugin needs nothing else. Otherwise the DaemonSet's file tells.
@@ -138,7 +139,7 @@ fn rules_of_the_pod(config: &Value) -> Option<PodRules> {
             let file = cni_plugin::rules_file(&folder, &argument("K8S_POD_UID")?)?;
             serde_json::from_slice(&std::fs::read(file).ok()?).ok()?
         }
-        annotations => PodRules { redirect: own_cni::rules_in(annotations)?, name_server: None },
+        annotations => PodRules { rules: own_cni::rules_in(annotations)?, name_server: None },
     };
     rules.name_server = name_server_in(&runtime["dns"]).or(rules.name_server);
     Some(rules)

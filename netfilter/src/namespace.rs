@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, anyhow, ensure};
-use moorline_model::contract::redirect::Redirect;
+use moorline_model::contract::cni_plugin::Rules;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use crate::rules;
@@ -25,8 +25,8 @@ impl PodNetwork {
         Ok(Self(file))
     }
 
-    pub fn write_rules(&self, redirect: &Redirect, name_server: Option<IpAddr>) -> anyhow::Result<()> {
-        self.inside(|| rules::apply(redirect, name_server, has_ipv6()))
+    pub fn write_rules(&self, wanted: &Rules, name_server: Option<IpAddr>) -> anyhow::Result<()> {
+        self.inside(|| rules::apply(wanted, name_server, has_ipv6()))
     }
 
     pub fn has_rules(&self) -> anyhow::Result<bool> {

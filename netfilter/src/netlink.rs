@@ -9,14 +9,15 @@ use rustix::net::{self, AddressFamily, Protocol, RecvFlags, SendFlags, SocketTyp
 const REQUEST: u16 = 0x1;
 const ACKNOWLEDGE: u16 = 0x4;
 const REPLACE: u16 = 0x100;
+const DUMP: u16 = 0x300;
 const CREATE: u16 = 0x400;
 const APPEND: u16 = 0x800;
 const NESTED: u16 = 0x8000;
 const ERROR_MESSAGE: u16 = 2;
+const END_OF_DUMP: u16 = 3;
 const BATCH_BEGIN: u16 = 16;
 const BATCH_END: u16 = 17;
 const NF_TABLES: u16 = 10;
-const A_TABLE: u16 = NF_TABLES << 8 | Verb::NewTable as u16;
 /// This family stands for IPv4 and IPv6 together.
 const FAMILY_INET: u8 = 1;
 /// The size of a `struct nlmsghdr`.
@@ -26,10 +27,10 @@ pub const LOOPBACK_INDEX: u32 = 1;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Verb {
     NewTable = 0,
-    GetTable = 1,
     DeleteTable = 2,
     NewChain = 3,
     NewRule = 6,
+    GetRule = 7,
 }
 
 /// One message of a transaction.
@@ -111,30 +112,34 @@ pub fn commit(steps: &[Step]) -> io::Result<()> {
     send(Some(netlink::NETFILTER), &batch)
 }
 
-/// Whether the kernel has the object that `query` asks for.
-pub fn exists(Step { verb, attributes }: &Step) -> io::Result<bool> {
-    let query = netfilter_message(NF_TABLES << 8 | *verb as u16, 0, FAMILY_INET, 0, &attributes.concat());
-    match send(Some(netlink::NETFILTER), &query) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
-        outcome => outcome.map(|()| true),
+/// Whether the kernel has anything of what `query` asks for.
+pub fn lists_any(Step { verb, attributes }: &Step) -> io::Result<bool> {
+    let query = netfilter_message(NF_TABLES << 8 | *verb as u16, DUMP, FAMILY_INET, 0, &attributes.concat());
+    match first_answer(Some(netlink::NETFILTER), &query)? {
+        (ERROR_MESSAGE, code) => Err(io::Error::from_raw_os_error(-code)),
+        (kind, _) => Ok(kind != END_OF_DUMP),
     }
 }
 
-/// The last message of `batch` must ask for an acknowledgement, or for a table.
+/// The last message of `batch` must ask for an acknowledgement, which is an error message with the code 0. Any failure
+/// comes before that.
 fn send(protocol: Option<Protocol>, batch: &[u8]) -> io::Result<()> {
-    let socket = net::socket(AddressFamily::NETLINK, SocketType::RAW, protocol)?;
-    sockopt::set_socket_send_buffer_size(&socket, batch.len().max(1 << 16))?;
-    net::send(&socket, batch, SendFlags::empty())?;
-    // The kernel has answered by now, and any failure comes before the last step's acknowledgement.
-    let mut answer = [0; HEADER + 4];
-    net::recv(&socket, &mut answer, RecvFlags::DONTWAIT)?;
-    // An acknowledgement is an error message whose code, right after the header, is 0.
-    let kind = u16::from_ne_bytes([answer[4], answer[5]]);
-    let code = i32::from_ne_bytes([answer[HEADER], answer[HEADER + 1], answer[HEADER + 2], answer[HEADER + 3]]);
-    match (kind, code) {
+    match first_answer(protocol, batch)? {
         (ERROR_MESSAGE, 0) => Ok(()),
-        (A_TABLE, _) => Ok(()),
         (ERROR_MESSAGE, code) => Err(io::Error::from_raw_os_error(-code)),
         _ => Err(io::Error::other("the kernel did not acknowledge the rules")),
     }
+}
+
+/// Gives the kind of the kernel's first message, and the number right after its header.
+fn first_answer(protocol: Option<Protocol>, request: &[u8]) -> io::Result<(u16, i32)> {
+    let socket = net::socket(AddressFamily::NETLINK, SocketType::RAW, protocol)?;
+    sockopt::set_socket_send_buffer_size(&socket, request.len().max(1 << 16))?;
+    net::send(&socket, request, SendFlags::empty())?;
+    // The kernel has answered by now.
+    let mut answer = [0; HEADER + 4];
+    net::recv(&socket, &mut answer, RecvFlags::DONTWAIT)?;
+    let kind = u16::from_ne_bytes([answer[4], answer[5]]);
+    let code = i32::from_ne_bytes([answer[HEADER], answer[HEADER + 1], answer[HEADER + 2], answer[HEADER + 3]]);
+    Ok((kind, code))
 }

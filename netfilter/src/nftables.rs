@@ -12,6 +12,8 @@ use crate::netlink::{self, Attribute, LOOPBACK_INDEX, Step, Verb, bytes, nested,
 
 /// Every expression here loads into this register, or reads from it.
 const REG_1: u32 = 1;
+const RULE_TABLE: u16 = 1;
+const RULE_CHAIN: u16 = 2;
 
 #[derive(Clone, Copy)]
 pub enum Protocol {
@@ -122,8 +124,11 @@ pub fn remove_table(table: &str) -> io::Result<()> {
     netlink::commit(&steps_to_remove(table))
 }
 
-pub fn has_table(table: &str) -> io::Result<bool> {
-    netlink::exists(&on_table(Verb::GetTable, table))
+pub fn has_rules(table: &str, chain: &str) -> io::Result<bool> {
+    netlink::lists_any(&Step {
+        verb: Verb::GetRule,
+        attributes: vec![text(RULE_TABLE, table), text(RULE_CHAIN, chain)],
+    })
 }
 
 /// Deleting a table that does not exist fails, so it is created first.
@@ -154,8 +159,6 @@ fn new_chain(table: &str, chain: &Chain) -> Step {
 }
 
 fn new_rule(table: &str, chain: &Chain, Rule(expressions): &Rule) -> Step {
-    const RULE_TABLE: u16 = 1;
-    const RULE_CHAIN: u16 = 2;
     const RULE_EXPRESSIONS: u16 = 4;
     let attributes = vec![text(RULE_TABLE, table), text(RULE_CHAIN, chain.name), nested(RULE_EXPRESSIONS, expressions)];
     Step { verb: Verb::NewRule, attributes }

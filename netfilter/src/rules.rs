@@ -9,7 +9,7 @@ use anyhow::Context;
 use ipnet::IpNet;
 use moorline_model::contract::{
     caller_address::{self, LOCAL_IPV4, LOCAL_IPV6},
-    cni_plugin::TEST_ADDRESS,
+    cni_plugin::Rules,
     injected_pod::{DNS_PORT, OUTBOUND_PORT, PUBLIC_PORT},
     keys,
     redirect::Redirect,
@@ -23,12 +23,16 @@ use crate::{
 const TABLE: &str = "moorline";
 /// These rules have a table of their own, so that a node that cannot take them still gets the others.
 const DNS_TABLE: &str = "moorline-dns";
+const OUTBOUND: &str = "outbound";
 const NAME_SERVERS_PORT: u16 = 53;
 
-pub fn apply(redirect: &Redirect, name_server: Option<IpAddr>, has_ipv6: bool) -> anyhow::Result<()> {
+pub fn apply(rules: &Rules, name_server: Option<IpAddr>, has_ipv6: bool) -> anyhow::Result<()> {
+    let redirect = &rules.redirect;
+    let mut outbound = outbound(redirect, name_server);
+    outbound.insert(0, for_the_pods_own_test(rules));
     let mut chains = vec![
         Chain { name: "inbound", kind: ChainKind::Nat, hook: Hook::Prerouting, rules: inbound(redirect) },
-        Chain { name: "outbound", kind: ChainKind::Nat, hook: Hook::Output, rules: outbound(redirect, name_server) },
+        Chain { name: OUTBOUND, kind: ChainKind::Nat, hook: Hook::Output, rules: outbound },
     ];
     if redirect.keeps_caller_address {
         let mut rules = restore_caller_address(redirect, LOCAL_IPV4.into());
@@ -54,7 +58,7 @@ pub fn apply(redirect: &Redirect, name_server: Option<IpAddr>, has_ipv6: bool) -
 }
 
 pub fn are_present() -> anyhow::Result<bool> {
-    Ok(nftables::has_table(TABLE)?)
+    Ok(nftables::has_rules(TABLE, OUTBOUND)?)
 }
 
 pub fn remove() -> anyhow::Result<()> {
@@ -109,6 +113,13 @@ fn with_its_fix(error: std::io::Error) -> anyhow::Error {
     )
 }
 
+fn for_the_pods_own_test(rules: &Rules) -> Rule {
+    let address = rules.test_address();
+    let to_the_address =
+        Match::to_network(address.ip().into()).and(Match::to_ports(Protocol::Tcp, address.port().into()));
+    to_the_address.and(Match::from_user(rules.redirect.user_ids.wait)).redirect_to(OUTBOUND_PORT)
+}
+
 fn inbound(redirect: &Redirect) -> Vec<Rule> {
     let mut rules = Vec::new();
     for &ports in &redirect.inbound_ports {
@@ -120,10 +131,7 @@ fn inbound(redirect: &Redirect) -> Vec<Rule> {
 
 /// The first rule that matches a packet decides.
 fn outbound(redirect: &Redirect, name_server: Option<IpAddr>) -> Vec<Rule> {
-    let the_test = Match::to_network(IpAddr::from(*TEST_ADDRESS.ip()).into())
-        .and(Match::to_ports(Protocol::Tcp, TEST_ADDRESS.port().into()))
-        .and(Match::from_user(redirect.user_ids.wait));
-    let mut rules = vec![the_test.redirect_to(OUTBOUND_PORT)];
+    let mut rules = Vec::new();
     if redirect.dns_on_loopback {
         rules.push(dns_to_sidecar(Ipv4Addr::LOCALHOST.into(), Protocol::Udp));
         rules.push(dns_to_sidecar(Ipv4Addr::LOCALHOST.into(), Protocol::Tcp));

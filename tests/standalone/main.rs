@@ -131,6 +131,15 @@ impl Story {
         fs::remove_file(switch).unwrap();
     }
 
+    fn an_edit_of_the_annotation_does_not_change_a_pods_rules(&self) {
+        let before = node::rules_of("api");
+        let open = r#"moorline.dev/cni-rules={"inboundPorts":["1:65535"]}"#;
+        run(&mut self.shop.kubectl(&["annotate", "--overwrite", "pod/api", open]));
+        node::pull_the_plug_on("api");
+        soon("the pod is repaired", || self.daemon_set_log().contains("shop/api"));
+        assert_eq!(node::rules_of("api"), before);
+    }
+
     fn an_upgrade_leaves_no_gap(&self) {
         let is_done = AtomicBool::new(false);
         std::thread::scope(|scope| {
@@ -218,6 +227,7 @@ fn moorline_stands_alone() {
     story.restricted_pods_get_connect_inits_rules();
     story.a_resource_decides_who_may_call();
     story.beside_their_plugin_and_with_openshifts_ids();
+    story.an_edit_of_the_annotation_does_not_change_a_pods_rules();
     passed("pods and resources");
     story.an_upgrade_leaves_no_gap();
     story.pods_start_with_the_daemon_set_and_the_api_server_away();

@@ -65,7 +65,7 @@ fn answer(command: &mut Command, input: &str) -> (i32, Value) {
 #[ignore = "needs the lab: make test"]
 fn every_verb_follows_the_specification_at_every_declared_version() {
     let sandbox = Sandbox::new();
-    let rules = json!({"redirect": {"dnsDomain": "consul"}, "nameServer": "10.96.0.10"});
+    let rules = json!({"rules": r#"{"dnsDomain": "consul"}"#, "nameServer": "10.96.0.10"});
     fs::write(sandbox.folder.path().join(POD_UID), rules.to_string()).unwrap();
     let (_, declared) = sandbox.call("VERSION", &json!({"cniVersion": "0.4.0"}));
     assert_eq!(
@@ -92,10 +92,21 @@ fn every_verb_follows_the_specification_at_every_declared_version() {
     }
 
     let config = sandbox.config("1.0.0").to_string();
+    sandbox.call("ADD", &sandbox.config("1.0.0"));
+    run(Command::new("nsenter").args([
+        &format!("--net={}", sandbox.netns()),
+        "nft",
+        "flush",
+        "table",
+        "inet",
+        "moorline",
+    ]));
     assert_eq!(answer(sandbox.command("DEL").env_remove("CNI_NETNS"), &config), (0, Value::Null));
     assert_eq!(answer(sandbox.command("DEL").env("CNI_NETNS", "/gone"), &config), (0, Value::Null));
     for (command, input, code) in [
         (sandbox.command("ADD").env_remove("CNI_IFNAME"), config.as_str(), 4),
+        (&mut sandbox.command("CHECK"), &config, 100),
+        (sandbox.command("CHECK").env("CNI_NETNS", "/gone"), &config, 100),
         (&mut sandbox.command("FLUSH"), &config, 4),
         (&mut sandbox.command("ADD"), "{", 6),
         (&mut sandbox.command("ADD"), &sandbox.config("0.2.0").to_string(), 1),
@@ -120,7 +131,7 @@ fn the_definition_for_multus_gives_a_pod_its_rules_and_no_interface() {
     let config: Value = serde_json::from_str(text(&definition["spec"]["config"])).unwrap();
 
     fs::create_dir(net_dir.join("moorline-cni")).unwrap();
-    fs::write(net_dir.join("moorline-cni").join(POD_UID), json!({"redirect": {}}).to_string()).unwrap();
+    fs::write(net_dir.join("moorline-cni").join(POD_UID), json!({"rules": "{}"}).to_string()).unwrap();
     assert_eq!(sandbox.call("ADD", &config), (0, json!({"cniVersion": "0.3.1"})));
     assert_has(&sandbox.rules(), &["redirect to :15001"]);
 }
@@ -133,10 +144,10 @@ fn in_any_doubt_a_pod_passes_and_the_node_gets_no_rules() {
     let passed = (0, json!({"cniVersion": "1.0.0"}));
     let file = sandbox.folder.path().join(POD_UID);
     assert_eq!(sandbox.call("ADD", &config), passed);
-    fs::write(&file, "{\"redirect\": 7").unwrap();
+    fs::write(&file, "{\"rules\": 7").unwrap();
     assert_eq!(sandbox.call("ADD", &config), passed);
 
-    fs::write(&file, json!({"redirect": {}}).to_string()).unwrap();
+    fs::write(&file, json!({"rules": "{}"}).to_string()).unwrap();
     for netns in ["/gone", "/etc/passwd", "/proc/self/ns/net"] {
         assert_eq!(answer(sandbox.command("ADD").env("CNI_NETNS", netns), &config.to_string()), passed);
     }

@@ -5,7 +5,12 @@ use std::net::IpAddr;
 use serde_json::{Value, json};
 
 use crate::{
-    contract::{cni_plugin, injected_pod::REDIRECT_CHECK_CONTAINER, keys, redirect::Redirect},
+    contract::{
+        cni_plugin::{self, Rules},
+        injected_pod::{INJECTED, REDIRECT_CHECK_CONTAINER, env},
+        keys,
+        redirect::Redirect,
+    },
     finding::{Code, Finding},
     text::{json::items, quoting::shell_word, value},
 };
@@ -13,9 +18,18 @@ use crate::{
 /// OpenShift lets pods of any namespace use a NetworkAttachmentDefinition that is in this one.
 const MULTUS_NAMESPACE: &str = "default";
 
-/// The rules among a pod's annotations, which are a JSON object.
-pub fn rules_in(annotations: &Value) -> Option<Redirect> {
-    serde_json::from_str(annotations[keys::CNI_RULES].as_str()?).ok()
+/// The rules among a pod's annotations, which are a JSON object. They are all that a runtime hands to the plugin.
+pub fn rules_in(annotations: &Value) -> Option<Rules> {
+    let is_injected = annotations[keys::STATUS] == INJECTED;
+    annotations[keys::CNI_RULES].as_str().filter(|_| is_injected)?.parse().ok()
+}
+
+/// The rules that a pod waits for. Unlike the annotation, these cannot be edited.
+pub fn rules_in_spec(pod: &Value) -> Option<Rules> {
+    let containers = items(&pod["spec"]["initContainers"]);
+    let test = containers.iter().find(|container| container["command"][1] == cni_plugin::AWAIT_ARGUMENT)?;
+    let variable = items(&test["env"]).iter().find(|variable| variable["name"] == env::REDIRECT)?;
+    variable["value"].as_str()?.parse().ok()
 }
 
 /// Whether the kubelet shows this pod held back by connect-init's test of its rules.
@@ -24,7 +38,7 @@ pub fn is_waiting(pod: &Value) -> bool {
     let is_testing = statuses
         .iter()
         .any(|status| status["name"] == REDIRECT_CHECK_CONTAINER && status["state"]["running"].is_object());
-    is_testing && pod["metadata"]["annotations"][keys::CNI_RULES].is_string()
+    is_testing && rules_in_spec(pod).is_some()
 }
 
 /// The first name server that the kubelet will give a pod. `of_cluster` is that of the cluster's DNS.
@@ -77,7 +91,8 @@ pub fn no_rules_yet(node: &str) -> Finding {
     let fix = format!(
         "if this lasts, see why the DaemonSet's pod does not run there, or read its log:\n  \
          kubectl get pods -A -l app.kubernetes.io/name=moorline,app.kubernetes.io/component=cni --field-selector {}\n\
-         if the chart no longer has the plugin, recreate this pod",
+         if the chart no longer has the plugin, recreate this pod;\n\
+         under Kata or gVisor no plugin can redirect it",
         shell_word(&format!("spec.nodeName={node}"))
     );
     Finding::new(Code::NoRedirectRules, message, fix)

@@ -111,13 +111,17 @@ fn short_grace_period(Candidate { pod, settings, .. }: &Candidate<'_>) -> Option
     Some(Finding::new(Code::ShortGracePeriod, message, fix).at([place]))
 }
 
-fn sandbox_runtime(Candidate { pod, .. }: &Candidate<'_>) -> Option<Finding> {
+fn sandbox_runtime(Candidate { pod, config, .. }: &Candidate<'_>) -> Option<Finding> {
     let runtime_class = &pod.details().runtime_class_name;
-    if !GVISOR_NAMES.iter().any(|name| runtime_class.contains(name)) {
+    let is_gvisor = GVISOR_NAMES.iter().any(|name| runtime_class.contains(name));
+    let message = if config.connect_inject.cni.enabled && (is_gvisor || runtime_class.contains("kata")) {
+        "this pod's runtime has a network stack of its own, which a CNI plugin's rules do not reach, so it does not start"
+    } else if is_gvisor {
+        "gVisor has a network stack of its own, which may refuse the rules of transparent proxy, and then this pod does \
+         not start"
+    } else {
         return None;
-    }
-    let message = "gVisor has a network stack of its own, which may refuse the rules of transparent proxy, and then this \
-                   pod does not start";
+    };
     Some(
         Finding::new(Code::SandboxRuntime, message, without_redirection())
             .at([Place::Pod("/spec/runtimeClassName".into())]),

@@ -2,12 +2,14 @@
 //! release of the plugin than a pod was injected by, so these are stored formats.
 
 use std::{
-    net::{IpAddr, Ipv4Addr, SocketAddrV4},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
     path::{Path, PathBuf},
+    str::FromStr,
 };
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use twox_hash::XxHash64;
 
 use super::{injected_pod::OUTBOUND_PORT, redirect::Redirect};
 
@@ -20,15 +22,53 @@ pub const ANNOTATIONS_CAPABILITY: &str = "io.kubernetes.cri.pod-annotations";
 
 /// The argument with which connect-init holds a pod back until it has its rules.
 pub const AWAIT_ARGUMENT: &str = "await-redirect";
-/// Nothing listens here, and only our rules bring a connection from here to the sidecar's port. They are written in one
-/// transaction, so this one shows them all, whatever the pod excludes, and no packet leaves the pod for the test.
-pub const TEST_ADDRESS: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(127, 0, 0, 2), OUTBOUND_PORT);
+
+/// A pod's redirect rules, as the very text that the webhook has written.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Rules {
+    pub redirect: Redirect,
+    text: String,
+}
+
+impl Rules {
+    /// Nothing listens here, and only these rules bring a connection from here to the sidecar's port. The address follows
+    /// from their text, and they are written in one transaction. So one connection shows that a pod has all its rules
+    /// and no others, whatever it excludes, and no packet leaves the pod for that.
+    pub fn test_address(&self) -> SocketAddr {
+        let [second, third, fourth, ..] = XxHash64::oneshot(0, self.text.as_bytes()).to_be_bytes();
+        // This keeps clear of 127.0.0.1 and of the broadcast address.
+        SocketAddr::new(Ipv4Addr::new(127, 1 + second % 254, third, fourth).into(), OUTBOUND_PORT)
+    }
+}
+
+impl FromStr for Rules {
+    type Err = serde_json::Error;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        Ok(Self { redirect: serde_json::from_str(text)?, text: text.into() })
+    }
+}
+
+impl TryFrom<String> for Rules {
+    type Error = serde_json::Error;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        text.parse()
+    }
+}
+
+impl From<Rules> for String {
+    fn from(rules: Rules) -> Self {
+        rules.text
+    }
+}
 
 /// The DaemonSet leaves this in a file for each pod of its node, for a runtime that hands no annotations to a plugin.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PodRules {
-    pub redirect: Redirect,
+    pub rules: Rules,
     /// The pod's first name server, where that can be told before the pod runs.
     pub name_server: Option<IpAddr>,
 }
