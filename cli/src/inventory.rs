@@ -80,6 +80,8 @@ pub struct FoundWorkload<'a> {
 pub struct FoundResource {
     pub resource: Resource,
     pub is_from_file: bool,
+    /// Whether the files have a different one of its name before it.
+    pub is_written_twice: bool,
     /// Its place in the order of the input.
     position: usize,
 }
@@ -151,7 +153,12 @@ impl<'a> Inventory<'a> {
                 let next = self.resources.len();
                 let position = self.resources.get(&key).map_or(next, |earlier| earlier.position);
                 let resource = Resource::read(known, meta, &object.value);
-                self.resources.insert(key.clone(), FoundResource { resource, position, is_from_file });
+                let is_written_twice = self.resources.get(&key).is_some_and(|earlier| {
+                    earlier.is_from_file
+                        && (&earlier.resource.spec, earlier.resource.key()) != (&resource.spec, resource.key())
+                });
+                self.resources
+                    .insert(key.clone(), FoundResource { resource, position, is_from_file, is_written_twice });
             }
             ("monitoring.coreos.com", kind) => {
                 // Its definition is another project's, so one that cannot be read is no error here.
@@ -246,10 +253,10 @@ impl<'a> Inventory<'a> {
         }
     }
 
-    /// The custom resources. Of two for one entry, the one that has it, or would get it, comes first.
+    /// The custom resources, in the order of the input.
     pub fn resources(&self) -> Vec<&FoundResource> {
         let mut resources: Vec<&FoundResource> = self.resources.values().collect();
-        resources.sort_by_key(|found| (!found.resource.has_owned_its_entry(), found.position));
+        resources.sort_by_key(|found| found.position);
         resources
     }
 

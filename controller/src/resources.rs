@@ -2,6 +2,7 @@
 
 mod consul_k8s;
 pub(crate) mod definitions;
+mod job;
 mod known;
 mod owned_list;
 mod reconciler;

@@ -11,6 +11,7 @@ mod kind;
 pub mod old_intentions;
 pub mod owned;
 pub mod refusal;
+pub mod resolver_cycle;
 mod resource;
 mod shape;
 mod specs;

@@ -208,6 +208,13 @@ fn what_cannot_be_applied_is_kept_whole_and_says_why() {
     soon("the intentions have moved", || all_intentions(&consul) == ["web * deny"]);
 
     if !consul_is_at_least(1, 9) {
+        edit_intention(&consul, "thief", "*", "deny");
+        let mut widened = intentions("api", &[("web", "deny"), ("thief", "allow")]);
+        widened["spec"]["destination"]["name"] = "*".into();
+        shop.apply(&[widened]);
+        shop.await_reason("serviceintentions/api", "ExternallyManagedConfigError");
+        assert_eq!(all_intentions(&consul), ["thief * deny", "web * deny"]);
+
         let permissions = json!([{"action": "allow", "http": {"pathPrefix": "/"}}]);
         let spec = json!({"destination": {"name": "db"}, "sources": [{"name": "web", "permissions": permissions}]});
         shop.apply(&[resource("ServiceIntentions", "db", spec), resource("Mesh", "mesh", json!({}))]);

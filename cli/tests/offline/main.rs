@@ -7,6 +7,7 @@ mod inject;
 mod input;
 mod manual;
 mod released;
+mod resources;
 
 use std::{
     io::Write,

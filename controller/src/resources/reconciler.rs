@@ -3,14 +3,13 @@
 use std::collections::BTreeSet;
 
 use moorline_cluster::Change;
-use moorline_consul::Error;
+use moorline_consul::{Error, config_entries::Stored};
 use moorline_model::{
     config::Config,
     resources::{
-        API_VERSION, EntryKey, Resource,
+        API_VERSION, EntryKey,
         owned::Owner,
-        refusal,
-        status::Outcome,
+        refusal, resolver_cycle,
         sync::{Action, Claims, Situation},
     },
 };
@@ -21,6 +20,7 @@ use tokio::{
 
 use super::{
     definitions::Definitions,
+    job::Job,
     known::Known,
     owned_list::{NotStored, OwnedList},
     schedule::{Failure, Schedule},
@@ -43,42 +43,6 @@ pub(super) struct Reconciler<'a> {
     pub schedule: Schedule,
     pub owned: OwnedList,
     pub writes: Writes,
-}
-
-/// The work on one entry.
-struct Job {
-    key: EntryKey,
-    action: Action,
-    /// The resource that has the entry, or is to have it.
-    holder: Option<Resource>,
-    is_ours: bool,
-    reports: Vec<Report>,
-    failure: Option<Failure>,
-}
-
-impl Job {
-    fn report_on_holder(&mut self, outcome: Outcome) {
-        if let Some(holder) = &self.holder
-            && !holder.is_being_deleted()
-        {
-            self.reports.retain(|report| report.resource.metadata.uid != holder.metadata.uid);
-            self.reports.push(Report { resource: holder.clone(), outcome, owns_entry: self.is_ours });
-        }
-    }
-
-    fn fail(&mut self, failure: Failure, outcome: impl FnOnce(&Resource) -> Outcome) {
-        self.action = Action::Nothing;
-        self.failure = Some(failure);
-        let Some(holder) = &self.holder else { return };
-        // An outage says nothing about an entry that was right.
-        let stays_synced = failure == Failure::Outage && holder.status.is_synced_at(holder.generation);
-        if stays_synced {
-            let uid = holder.metadata.uid.clone();
-            self.reports.retain(|report| report.resource.metadata.uid != uid);
-        } else if holder.is_valid() {
-            self.report_on_holder(outcome(holder));
-        }
-    }
 }
 
 impl Reconciler<'_> {
@@ -137,7 +101,7 @@ impl Reconciler<'_> {
 
     async fn reconcile(&mut self, batch: BTreeSet<EntryKey>) -> anyhow::Result<()> {
         let mut jobs = self.decide_on_fresh_reads(batch).await;
-        self.list_as_ours(&mut jobs).await?;
+        self.update_the_list(&mut jobs).await?;
         for job in jobs.iter_mut().filter(|job| job.action == Action::Write) {
             self.write(job).await;
         }
@@ -145,10 +109,7 @@ impl Reconciler<'_> {
         for job in jobs.iter_mut().rev().filter(|job| job.action == Action::Delete) {
             self.delete(job).await;
         }
-        let disowned = jobs.iter().filter(|job| job.action == Action::Disown).map(|job| (job.key.clone(), None));
-        if let Err(NotStored::Failed(error)) = self.owned.change(disowned.collect()).await {
-            return Err(error);
-        }
+        self.update_the_list(&mut jobs).await?;
         for job in jobs {
             self.finish(job).await;
         }
@@ -177,29 +138,38 @@ impl Reconciler<'_> {
         };
         let decision = situation.decide();
 
+        let holder_has_written = decision.holder_has_written;
         let mut reports = Vec::new();
         for (resource, mut outcome) in decision.outcomes {
             let is_holder = holder.is_some_and(|holder| std::ptr::eq(holder, resource));
             if is_holder && outcome.finding.is_none() {
                 outcome.finding = self.writes.others_beside(stored, resource);
             }
-            reports.push(Report { resource: resource.clone(), outcome, owns_entry: is_holder && decision.is_ours });
+            reports.push(Report { resource: resource.clone(), outcome, owns_entry: is_holder && holder_has_written });
         }
         let failure = (decision.action == Action::Wait).then_some(Failure::Outage);
         Job {
             key: key.clone(),
             action: decision.action,
             holder: holder.cloned(),
-            is_ours: decision.is_ours,
+            holder_has_written,
+            is_left_over: decision.is_left_over,
             reports,
             failure,
         }
     }
 
-    fn new_owner(&self, job: &Job) -> Option<Owner> {
-        let holder = job.holder.as_ref().filter(|_| matches!(job.action, Action::Keep | Action::Write))?;
-        let owner = Owner::new(holder, self.definitions.uid(job.key.kind));
-        if self.owned.owner(&job.key) == Some(&owner) { None } else { Some(owner) }
+    /// The owner that the list of owned entries should have for the job's entry by now.
+    fn due_owner(&self, job: &Job) -> Option<Owner> {
+        let listed = self.owned.owner(&job.key);
+        let definition = self.definitions.uid(job.key.kind);
+        match (&job.holder, job.action) {
+            (_, Action::Disown) => None,
+            (Some(holder), _) if job.holder_has_written => Some(Owner::new(holder, definition, true)),
+            // If a leader stops right after its write, the next one still knows the entry.
+            (Some(holder), Action::Write) if listed.is_none() => Some(Owner::new(holder, definition, false)),
+            _ => listed.cloned(),
+        }
     }
 
     /// Consul's watches can lag behind our own writes, so what they show causes a fresh read, and never a write.
@@ -209,7 +179,7 @@ impl Reconciler<'_> {
         for key in batch {
             let mut job = self.decide(&key);
             let is_settled = matches!(job.action, Action::Nothing | Action::Keep | Action::Wait)
-                && self.new_owner(&job).is_none()
+                && self.due_owner(&job).as_ref() == self.owned.owner(&key)
                 && !job.reports.iter().any(Report::is_news)
                 && self.known.has_entries_of(key.kind);
             let has_no_valid_name = job.holder.as_ref().is_some_and(|holder| !holder.has_valid_entry_name());
@@ -237,32 +207,29 @@ impl Reconciler<'_> {
     }
 
     fn fail_in_consul(&self, job: &mut Job, error: &Error) {
-        if is_a_refusal(error) {
-            let servers = self.writes.servers.describe();
-            job.fail(Failure::Refusal, |holder| refusal::of_write(holder, &error.to_string(), &servers));
-        } else {
-            tracing::debug!(%error, entry = %job.key, "cannot reach a config entry");
-            job.fail(Failure::Outage, refusal::consul_is_away);
+        tracing::debug!(%error, entry = %job.key, "cannot read or write a config entry");
+        let servers = self.writes.servers.describe();
+        match Failure::of(error) {
+            Failure::Outage => job.fail(Failure::Outage, refusal::consul_is_away),
+            failure => job.fail(failure, |holder| refusal::of_write(holder, &error.to_string(), &servers)),
         }
     }
 
-    async fn list_as_ours(&mut self, jobs: &mut [Job]) -> anyhow::Result<()> {
-        let mut changes = Vec::new();
-        let mut newly_listed = Vec::new();
-        for job in jobs {
-            if let Some(owner) = self.new_owner(job) {
-                changes.push((job.key.clone(), Some(owner)));
-                newly_listed.push(job);
-            }
-        }
+    async fn update_the_list(&mut self, jobs: &mut [Job]) -> anyhow::Result<()> {
+        let changes = jobs.iter().map(|job| (job.key.clone(), self.due_owner(job))).collect();
         match self.owned.change(changes).await {
-            Ok(()) => {}
+            Ok(()) => Ok(()),
+            Err(NotStored::Failed(error)) => Err(error),
             Err(NotStored::Full) => {
-                newly_listed.into_iter().for_each(|job| job.fail(Failure::Refusal, refusal::list_is_full))
+                for job in jobs.iter_mut().filter(|job| self.owned.owner(&job.key).is_none()) {
+                    if self.due_owner(job).is_some() {
+                        job.holder_has_written = false;
+                        job.fail(Failure::Refusal, refusal::list_is_full);
+                    }
+                }
+                Ok(())
             }
-            Err(NotStored::Failed(error)) => return Err(error),
         }
-        Ok(())
     }
 
     async fn write(&mut self, job: &mut Job) {
@@ -271,41 +238,70 @@ impl Reconciler<'_> {
             Ok(()) => self.writes.entries.read(&job.key).await,
             Err(NotWritten::Overtaken) => return job.fail(Failure::Outage, refusal::overtaken),
             Err(NotWritten::Unsuited(outcome)) => return job.fail(Failure::Refusal, |_| outcome),
-            Err(NotWritten::Failed(error)) => return self.fail_in_consul(job, &error),
-            Err(NotWritten::OnlyInPart(error)) => {
-                job.is_ours = true;
-                if let Ok(Some(stored)) = self.writes.entries.read(&job.key).await {
-                    self.known.note_written(&job.key, stored);
-                }
-                self.schedule.note_write();
+            Err(NotWritten::Failed(error)) => {
+                job.holder_has_written |= self.break_cycle_of_resolvers(job, &error).await;
                 return self.fail_in_consul(job, &error);
             }
         };
         tracing::info!(entry = %job.key, resource = holder.metadata.path(), "wrote a config entry");
-        job.is_ours = true;
+        (job.holder_has_written, job.is_left_over) = (true, false);
         let stored = match read_back {
             Ok(Some(stored)) => stored,
             Ok(None) => return job.fail(Failure::Outage, refusal::overtaken),
             Err(error) => return self.fail_in_consul(job, &error),
         };
-        let entry = self.writes.as_entry(Some(&stored), Some(&holder));
         let before = self.writes.as_entry(self.known.stored(&job.key), Some(&holder));
-        let has_changed = before.map(|entry| entry.spec).as_ref() != entry.as_ref().map(|entry| &entry.spec);
+        let Some(after) = self.writes.as_entry(Some(&stored), Some(&holder)) else {
+            return job.fail(Failure::Outage, refusal::overtaken);
+        };
         self.known.note_written(&job.key, stored);
-        match entry.and_then(|entry| entry.difference_from(&holder)) {
-            // Someone else may have written in that moment, so this counts only when it happens again.
-            Some(_) if has_changed => job.fail(Failure::Outage, refusal::overtaken),
-            Some(field) => job.fail(Failure::Refusal, |holder| refusal::stored_otherwise(holder, &field)),
+        match after.difference_from(&holder) {
             None => {
                 self.schedule.note_write();
-                *job = Job { action: Action::Keep, ..self.decide(&job.key) };
+                *job = Job { holder_has_written: true, ..self.decide(&job.key) };
             }
+            // Someone else may have written in that moment, so a difference is Consul's own only when it comes again.
+            Some(field) if before.is_some_and(|before| before.spec == after.spec) => {
+                job.fail(Failure::Refusal, |holder| refusal::stored_otherwise(holder, &field));
+            }
+            Some(_) => job.fail(Failure::Outage, refusal::overtaken),
         }
+    }
+
+    /// After `refusal` of a resolver that is coming or going. Gives whether it has written a part of that resolver.
+    async fn break_cycle_of_resolvers(&mut self, job: &Job, refusal: &Error) -> bool {
+        let coming = |key: &EntryKey| {
+            let resource = self.known.resources_for(key).into_iter().next()?;
+            (resource.is_valid() && self.known.stored(key).is_none()).then_some(&resource.spec)
+        };
+        let going = |key: &EntryKey| match self.known.stored(key) {
+            Some(Stored::Entry(entry))
+                if self.known.resources_for(key).is_empty() && self.owned.owner(key).is_some() =>
+            {
+                Some(&entry.spec)
+            }
+            _ => None,
+        };
+        if !refusal::is_for_a_missing_subset(&refusal.to_string()) {
+            return false;
+        }
+        let key = &job.key;
+        let Some(alone) = resolver_cycle::broken_at(key, coming).or(resolver_cycle::broken_at(key, going)) else {
+            return false;
+        };
+        let has_written = self.writes.put(key.kind, key.name(), &alone, self.known.stored(key)).await.is_ok();
+        if has_written && let Ok(Some(stored)) = self.writes.entries.read(key).await {
+            self.known.note_written(key, stored);
+            self.schedule.note_write();
+        }
+        has_written
     }
 
     async fn delete(&mut self, job: &mut Job) {
         job.action = Action::Nothing;
-        let (Some(stored), Some(owner)) = (self.known.stored(&job.key), self.owned.owner(&job.key)) else { return };
+        let (Some(stored), Some(owner)) = (self.known.stored(&job.key), self.owned.owner(&job.key).cloned()) else {
+            return;
+        };
         match log_failure("read a definition", self.definitions.stands(job.key.kind).await) {
             Some(true) => {}
             Some(false) => return,
@@ -318,12 +314,13 @@ impl Reconciler<'_> {
                 self.known.note_read(&job.key, None);
                 self.schedule.note_write();
             }
-            Err(NotWritten::Failed(error)) if is_a_refusal(&error) => {
-                job.failure = Some(Failure::Refusal);
-                if !self.schedule.was_refused(&job.key) {
-                    let Owner { namespace, name, .. } = owner.clone();
+            Err(NotWritten::Failed(error)) if Failure::of(&error) != Failure::Outage => {
+                job.failure = Some(Failure::of(&error));
+                let is_passing = self.break_cycle_of_resolvers(job, &error).await;
+                if !is_passing && !self.schedule.was_refused(&job.key) {
+                    let finding = refusal::of_deletion(&job.key, &owner, &error.to_string());
+                    let Owner { namespace, name, .. } = owner;
                     let subject = Subject { kind: job.key.kind.name(), namespace, name, uid: String::new() };
-                    let finding = refusal::of_deletion(&job.key, owner, &error.to_string());
                     events::report(self.kubernetes, API_VERSION, &subject, &finding).await;
                 }
             }
@@ -342,10 +339,10 @@ impl Reconciler<'_> {
             }
         }
         for resource in self.known.resources_for(&key) {
-            if may_remove_finalizers && status::has_their_finalizer(resource) {
+            if may_remove_finalizers && resource.has_their_finalizer() {
                 let removed = status::remove_their_finalizer(self.kubernetes, resource).await;
                 if log_failure("remove consul-k8s's finalizer", removed).is_none() {
-                    failure = Some(Failure::Refusal);
+                    failure = Some(Failure::Denial);
                 }
             }
         }
@@ -354,9 +351,4 @@ impl Reconciler<'_> {
             None => self.schedule.note_success(&key),
         }
     }
-}
-
-/// A token that Consul has lost says nothing about the entry.
-fn is_a_refusal(error: &Error) -> bool {
-    matches!(error, Error::Status { .. }) && !error.is_transient() && !error.is_unknown_token()
 }

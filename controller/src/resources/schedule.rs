@@ -5,6 +5,7 @@ use std::{
     time::Duration,
 };
 
+use moorline_consul::Error;
 use moorline_model::resources::EntryKey;
 use moorline_process::Backoff;
 use tokio::time::Instant;
@@ -12,13 +13,30 @@ use tokio::time::Instant;
 /// One write of the list of owned entries serves this many, and an edit in Consul waits for no more than these.
 const BATCH: usize = 32;
 const LONGEST_AFTER_OUTAGE: Duration = Duration::from_secs(2);
-/// A refusal mostly ends with a change of another entry, which is seen at once. A change of a token's rights is not.
-const AFTER_REFUSAL: Duration = Duration::from_secs(20);
+/// No watch tells of a change in a token's rights.
+const AFTER_DENIAL: Duration = Duration::from_secs(20);
+/// Any other refusal ends with a change of another entry, which is seen at once if that is of a kind that we watch.
+const AFTER_REFUSAL: Duration = Duration::from_secs(10 * 60);
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Failure {
     Outage,
+    /// A right is lacking, or a webhook is in the way.
+    Denial,
     Refusal,
+}
+
+impl Failure {
+    pub fn of(error: &Error) -> Self {
+        // A token that Consul has lost says nothing about the entry.
+        if !matches!(error, Error::Status { .. }) || error.is_transient() || error.is_unknown_token() {
+            Self::Outage
+        } else if error.is_forbidden() {
+            Self::Denial
+        } else {
+            Self::Refusal
+        }
+    }
 }
 
 struct Retry {
@@ -58,17 +76,21 @@ impl Schedule {
     pub fn note_failure(&mut self, key: &EntryKey, failure: Failure) {
         let first = || Retry { failure, at: None, backoff: Backoff::up_to(LONGEST_AFTER_OUTAGE) };
         let retry = self.retries.entry(key.clone()).or_insert_with(first);
-        let delay = if failure == Failure::Refusal { AFTER_REFUSAL } else { retry.backoff.delay() };
+        let delay = match failure {
+            Failure::Outage => retry.backoff.delay(),
+            Failure::Denial => AFTER_DENIAL,
+            Failure::Refusal => AFTER_REFUSAL,
+        };
         retry.failure = failure;
         retry.at = Some(Instant::now() + delay);
     }
 
     pub fn refused(&self) -> impl Iterator<Item = &EntryKey> {
-        self.retries.iter().filter(|(_, retry)| retry.failure == Failure::Refusal).map(|(key, _)| key)
+        self.retries.iter().filter(|(_, retry)| retry.failure != Failure::Outage).map(|(key, _)| key)
     }
 
     pub fn was_refused(&self, key: &EntryKey) -> bool {
-        self.retries.get(key).is_some_and(|retry| retry.failure == Failure::Refusal)
+        self.retries.get(key).is_some_and(|retry| retry.failure != Failure::Outage)
     }
 
     pub fn next_retry(&self) -> Option<Instant> {

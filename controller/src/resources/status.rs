@@ -57,10 +57,6 @@ impl Report {
     }
 }
 
-pub(super) fn has_their_finalizer(resource: &Resource) -> bool {
-    resource.finalizers.iter().any(|finalizer| finalizer == FINALIZER)
-}
-
 /// Only a controller removes it, so after an uninstall it would block the resource's namespace.
 pub(super) async fn remove_their_finalizer(kubernetes: &Client, resource: &Resource) -> anyhow::Result<()> {
     let others: Vec<&String> = resource.finalizers.iter().filter(|finalizer| *finalizer != FINALIZER).collect();

@@ -13,7 +13,6 @@ use moorline_model::{
         Kind, Resource,
         entry::{self, Entry, Writer},
         old_intentions::{self, Intention, Toward},
-        refusal,
         status::Outcome,
     },
 };
@@ -29,9 +28,7 @@ pub(super) enum NotWritten {
     /// The entry has changed since it was read.
     Overtaken,
     Failed(Error),
-    /// Consul has refused it, and has then taken the resolver without what it needs from others.
-    OnlyInPart(Error),
-    /// This Consul could not hold it, so it was not asked.
+    /// Consul was not asked, for this reason.
     Unsuited(Outcome),
 }
 
@@ -70,49 +67,27 @@ impl Writes {
     pub async fn write(&self, resource: &Resource, stored: Option<&Stored>) -> Result<(), NotWritten> {
         let Resource { kind, entry_name, spec, .. } = resource;
         if self.entries.uses_old_intentions(*kind) {
-            if let Some(outcome) = old_intentions::beyond_the_old_api(resource, &self.servers.describe()) {
+            let toward = self.toward(stored, Some(resource));
+            let beyond = old_intentions::beyond_the_old_api(resource, &self.servers.describe());
+            if let Some(outcome) = beyond.or(toward.in_the_way()) {
                 return Err(NotWritten::Unsuited(outcome));
             }
-            return self.change_old_intentions(self.toward(stored, Some(resource))).await;
+            return self.change_old_intentions(toward).await;
         }
-        let index = self.as_entry(stored, None).map_or(0, |entry| entry.index);
-        let written = self.put(*kind, entry_name, spec, index).await;
-        if stored.is_some() {
-            return written;
-        }
-        self.make_way(written, *kind, entry_name, spec, index).await
+        self.put(*kind, entry_name, spec, stored).await
     }
 
     pub async fn delete(&self, stored: &Stored) -> Result<(), NotWritten> {
-        let Stored::Entry(entry) = stored else {
-            return self.change_old_intentions(self.toward(Some(stored), None)).await;
-        };
-        let deleted = checked(self.entries.delete(entry).await);
-        self.make_way(deleted, entry.kind, &entry.name, &entry.spec, entry.index).await
+        match stored {
+            Stored::Entry(entry) => checked(self.entries.delete(entry).await),
+            Stored::OldIntentions(_) => self.change_old_intentions(self.toward(Some(stored), None)).await,
+        }
     }
 
-    async fn put(&self, kind: Kind, name: &str, spec: &Value, index: u64) -> Result<(), NotWritten> {
+    pub async fn put(&self, kind: Kind, name: &str, spec: &Value, stored: Option<&Stored>) -> Result<(), NotWritten> {
+        let index = self.as_entry(stored, None).map_or(0, |entry| entry.index);
         let meta = self.has_meta(kind).then(|| self.writer.meta());
         checked(self.entries.write(&entry::body(kind, name, spec, meta), index).await)
-    }
-
-    /// After a refusal, lets two resolvers that need each other's subsets come or go.
-    async fn make_way(
-        &self,
-        tried: Result<(), NotWritten>,
-        kind: Kind,
-        name: &str,
-        spec: &Value,
-        index: u64,
-    ) -> Result<(), NotWritten> {
-        if let Err(NotWritten::Failed(error)) = &tried
-            && refusal::is_for_a_missing_subset(&error.to_string())
-            && let Some(alone) = entry::without_other_resolvers(kind, spec)
-            && self.put(kind, name, &alone, index).await.is_ok()
-        {
-            return Err(NotWritten::OnlyInPart(error.clone()));
-        }
-        tried
     }
 
     async fn change_old_intentions(&self, toward: Toward<'_>) -> Result<(), NotWritten> {

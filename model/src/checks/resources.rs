@@ -9,7 +9,7 @@ use crate::{
     contract::keys,
     finding::{Code, Finding, Place},
     kubernetes::Pod,
-    resources::{EntryKey, Kind, Part, Resource, status::reason},
+    resources::{EntryKey, Kind, Part, Resource, status::reason, sync},
     text::quoting::quoted,
 };
 
@@ -35,13 +35,16 @@ enum Tcp<'a> {
 }
 
 impl<'a> Resources<'a> {
-    /// Of two resources for one entry, the first in `all` has it.
+    /// `all` are in the order of the input.
     pub fn new(all: impl Iterator<Item = &'a Resource>, config: &'a Config) -> Self {
         let mut this = Self { holders: HashMap::new(), sources: HashMap::new(), config };
-        for resource in all {
-            if this.trespass(resource).is_none() && resource.has_valid_entry_name() {
-                this.holders.entry(resource.key()).or_insert(resource);
-            }
+        let mut by_entry = HashMap::<EntryKey, Vec<&Resource>>::new();
+        for resource in all.filter(|resource| this.trespass(resource).is_none() && resource.has_valid_entry_name()) {
+            by_entry.entry(resource.key()).or_default().push(resource);
+        }
+        for (key, resources) in by_entry {
+            // Others are judged as if a resource with a mistake had been mended.
+            this.holders.insert(key, sync::holder(resources.iter().copied(), None).unwrap_or(resources[0]));
         }
         for (key, holder) in this.holders.iter().filter(|(key, _)| key.kind == Kind::ServiceIntentions) {
             let local = holder.parts().each("sources").into_iter().filter(|source| !source.has("peer"));
@@ -60,7 +63,7 @@ impl<'a> Resources<'a> {
     }
 
     /// Why the controller would not even try to write the entry.
-    fn stoppers(&self, resource: &Resource) -> Vec<Finding> {
+    pub fn stoppers(&self, resource: &Resource) -> Vec<Finding> {
         let mut findings: Vec<Finding> = resource.mistakes().collect();
         if let Some(trespass) = self.trespass(resource) {
             findings.push(trespass);
@@ -88,8 +91,9 @@ impl<'a> Resources<'a> {
     pub fn on_applied(&self, resource: &Resource) -> Vec<Finding> {
         let findings = self.stoppers(resource);
         let Some(synced) = resource.status.synced().filter(|_| findings.is_empty()) else { return findings };
-        let not_ours = [reason::EXTERNALLY_MANAGED, reason::MIGRATION_FAILED, reason::EQUAL_BUT_NOT_OURS];
-        let code = if not_ours.contains(&synced.reason.as_str()) {
+        let not_ours = [reason::EXTERNALLY_MANAGED, reason::MIGRATION_FAILED];
+        let tells_of_another = synced.message.starts_with(&format!("[{}]", Code::EntryNotOurs.as_str()));
+        let code = if tells_of_another || not_ours.contains(&synced.reason.as_str()) {
             Code::EntryNotOurs
         } else if synced.status == "False" {
             Code::NotSynced
@@ -156,6 +160,12 @@ impl<'a> Resources<'a> {
                 let source = spec.each("sources").into_iter().find(|source| source.has("permissions"))?;
                 in_need.push((own, source.path.field("permissions")));
             }
+            Kind::IngressGateway => {
+                for listener in spec.each("listeners").iter().filter(|listener| listener.text("protocol") != "tcp") {
+                    let named = listener.each("services").into_iter().filter(|service| service.text("name") != "*");
+                    in_need.extend(named.map(|service| (service.text("name"), service.path.field("name"))));
+                }
+            }
             _ => return None,
         }
         in_need.extend(targets.iter().map(|target| (target.service, target.part.path.field("service"))));
@@ -188,16 +198,46 @@ impl<'a> Resources<'a> {
         let Some(caller) = identity.first() else { return findings };
         for declared in upstreams::of(pod) {
             let upstream = &declared.upstream;
-            if upstream.destination_peer.is_empty() && upstream.destination_type == DestinationType::Service {
-                findings.extend(self.denial(caller, &upstream.destination_name));
+            if upstream.destination_peer.is_empty()
+                && upstream.destination_type == DestinationType::Service
+                && let Some(service) = self.only_destination(&upstream.destination_name)
+            {
+                findings.extend(self.denial(caller, service));
             }
         }
         findings
     }
 
+    /// Intentions are those of the service at which a call arrives. Gives `None` where that depends on the call.
+    fn only_destination<'b>(&'b self, upstream: &'b str) -> Option<&'b str> {
+        /// Consul refuses a cycle of redirects, but the input may have one.
+        const MAX_REDIRECTS: usize = 16;
+        for kind in [Kind::ServiceRouter, Kind::ServiceSplitter] {
+            let mut its_targets = self.holder(kind, upstream).into_iter().flat_map(targets);
+            if its_targets.any(|target| target.service != upstream) {
+                return None;
+            }
+        }
+        let mut service = upstream;
+        for _ in 0..MAX_REDIRECTS {
+            let Some(resolver) = self.holder(Kind::ServiceResolver, service) else { return Some(service) };
+            let redirect = resolver.parts().field("redirect");
+            match redirect.text("service") {
+                _ if redirect.has("peer") => return None,
+                next if next.is_empty() || next == service => return Some(service),
+                next => service = next,
+            }
+        }
+        None
+    }
+
     fn denial(&self, caller: &str, service: &str) -> Option<Finding> {
         let finding = |cause: String, place: Place| {
-            let message = format!("the upstream {} would refuse {}: {cause}", quoted(service), quoted(caller));
+            let message = format!(
+                "this pod's upstream leads to {}, which would refuse {}: {cause}",
+                quoted(service),
+                quoted(caller)
+            );
             let fix = format!(
                 "remove the upstream, or give the ServiceIntentions for {service} the source:\n  \
                  - {{name: {caller}, action: allow}}"
@@ -222,19 +262,9 @@ impl<'a> Resources<'a> {
     }
 }
 
-/// The services in this cluster to which a router, a splitter or a resolver sends calls.
 fn targets(resource: &Resource) -> Vec<Target<'_>> {
-    let spec = resource.parts();
-    let mut parts = spec.each("splits");
-    parts.extend(spec.each("routes").iter().map(|route| route.field("destination")));
-    parts.push(spec.field("redirect"));
-    for (_, failover) in spec.members("failover") {
-        parts.extend(failover.each("targets"));
-        parts.push(failover);
-    }
-
     let mut targets = Vec::new();
-    for part in parts.into_iter().filter(|part| !part.value.is_null() && !part.has("peer")) {
+    for part in resource.parts().targets() {
         let service = if part.has("service") { part.text("service") } else { &resource.entry_name };
         targets.push(Target { service, part });
     }

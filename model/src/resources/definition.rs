@@ -51,7 +51,7 @@ pub fn has_consul_k8s_label(installed: &Value) -> bool {
     installed["metadata"]["labels"][CONSUL_K8S_LABEL.0] == CONSUL_K8S_LABEL.1
 }
 
-pub fn is_kept(installed: &Value) -> bool {
+fn is_kept(installed: &Value) -> bool {
     installed["metadata"]["annotations"][KEEP.0] == KEEP.1
 }
 
@@ -97,8 +97,8 @@ fn schema(shape: Shape) -> Value {
         Shape::Flag => json!({"type": "boolean"}),
         Shape::Integer | Shape::Limit => json!({"type": "integer"}),
         Shape::Weight => json!({"type": "number"}),
-        // Older releases of consul-k8s have some durations as nanoseconds.
-        Shape::Duration => json!({"x-kubernetes-int-or-string": true}),
+        Shape::Duration => json!({"type": "string"}),
+        Shape::DurationOrNanoseconds => json!({"x-kubernetes-int-or-string": true}),
         Shape::FreeForm => json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true}),
         Shape::NotInEntry(inner) | Shape::WithDefault(inner, _) => schema(*inner),
         Shape::List(item) => json!({"type": "array", "items": schema(*item)}),

@@ -28,8 +28,9 @@ pub struct Writer {
 /// Whom an entry's meta names as its writer.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Mark {
-    /// This installation, or a consul-k8s in its datacenter.
     Ours,
+    /// A consul-k8s in our datacenter.
+    ConsulK8s,
     /// This holds the words for that writer.
     Others(String),
     None,
@@ -50,7 +51,8 @@ impl Writer {
                 Mark::Others(format!("a cluster in the datacenter {}", datacenter.escape_debug()))
             }
             (None, None) => Mark::None,
-            _ => Mark::Ours,
+            (None, Some(_)) => Mark::ConsulK8s,
+            (Some(_), _) => Mark::Ours,
         }
     }
 }
@@ -138,16 +140,4 @@ fn difference(wanted: &Value, stored: &Value, path: Path) -> Option<Path> {
         _ if wanted == stored => None,
         _ => Some(path),
     }
-}
-
-/// A resolver without what it needs from other resolvers, or `None` if it needs nothing. Of two that fail over to each
-/// other's subsets, Consul lets neither be the first to come or to go, unless one is like this for a moment.
-pub fn without_other_resolvers(kind: Kind, spec: &Value) -> Option<Value> {
-    if kind != Kind::ServiceResolver || spec["subsets"].is_null() {
-        return None;
-    }
-    let mut alone = spec.as_object()?.clone();
-    alone.retain(|field, _| field != "failover" && field != "redirect");
-    let alone = Value::Object(alone);
-    if alone == *spec { None } else { Some(alone) }
 }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::{
     entry::{Entry, Mark, Writer},
     kind::Kind,
-    resource::Resource,
+    resource::{MIGRATE, Resource},
     status::{Outcome, reason},
 };
 use crate::{
@@ -51,7 +51,11 @@ impl Toward<'_> {
             let mut sources = resource.spec["sources"].as_array().into_iter().flatten();
             sources.any(|source| source["name"] == intention.source_name.as_str())
         });
-        is_named || self.writer.mark_in(&intention.meta) == Mark::Ours
+        is_named || self.is_marked(intention)
+    }
+
+    fn is_marked(&self, intention: &Intention) -> bool {
+        matches!(self.writer.mark_in(&intention.meta), Mark::Ours | Mark::ConsulK8s)
     }
 
     fn concerned(&self) -> Vec<&Intention> {
@@ -64,7 +68,8 @@ impl Toward<'_> {
         let least_ours = concerned.iter().min_by_key(|intention| match self.writer.mark_in(&intention.meta) {
             Mark::Others(_) => 0,
             Mark::None => 1,
-            Mark::Ours => 2,
+            Mark::ConsulK8s => 2,
+            Mark::Ours => 3,
         })?;
         let mut sources = Vec::new();
         for Intention { source_name, action, description, .. } in &concerned {
@@ -84,6 +89,23 @@ impl Toward<'_> {
             quoted(&other.source_name)
         );
         Some(Finding::new(Code::EntryNotOurs, message, "remove it from Consul, or add it to the resource"))
+    }
+
+    /// The refusal of an edit that adds a source for which someone else has an intention. Without an edit, an unmarked
+    /// intention is one of ours that was changed behind our back.
+    pub fn in_the_way(&self) -> Option<Outcome> {
+        let resource = self.resource?;
+        if resource.status.is_synced_at(resource.generation) || resource.asks_to_migrate() {
+            return None;
+        }
+        let other = self.concerned().into_iter().find(|intention| !self.is_marked(intention))?;
+        let message = format!(
+            "{} is not applied, as Consul has someone else's intention from {}",
+            resource.describe(),
+            quoted(&other.source_name)
+        );
+        let fix = format!("remove that from Consul, or give the resource the annotation {MIGRATE}: \"true\"");
+        Some(Outcome::failed(reason::EXTERNALLY_MANAGED, Finding::new(Code::EntryNotOurs, message, fix)))
     }
 
     /// The changes that make Consul agree with the resource, or remove our intentions if there is none. They cannot be
@@ -111,7 +133,7 @@ impl Toward<'_> {
                     let is_right = old.action == action
                         && old.description == source.text("description")
                         && old.destination_name == destination
-                        && self.writer.mark_in(&old.meta) == Mark::Ours;
+                        && self.is_marked(old);
                     if is_right {
                         continue;
                     }

@@ -24,32 +24,38 @@ pub fn config_map_name(installation: &str) -> String {
 
 /// The resource for which an entry was written.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(from = "[String; 3]", into = "[String; 3]")]
+#[serde(from = "StoredOwner", into = "StoredOwner")]
 pub struct Owner {
     pub namespace: String,
     pub name: String,
     /// The start of the UID of the resource's definition.
     definition: String,
+    /// This is `false` until Consul has had the entry from it. Until then an entry of that name may be someone else's.
+    pub has_written: bool,
 }
 
-impl From<[String; 3]> for Owner {
-    fn from([namespace, name, definition]: [String; 3]) -> Self {
-        Self { namespace, name, definition }
+/// A JSON list takes half the room of an object.
+type StoredOwner = (String, String, String, bool);
+
+impl From<StoredOwner> for Owner {
+    fn from((namespace, name, definition, has_written): StoredOwner) -> Self {
+        Self { namespace, name, definition, has_written }
     }
 }
 
-impl From<Owner> for [String; 3] {
-    fn from(Owner { namespace, name, definition }: Owner) -> Self {
-        [namespace, name, definition]
+impl From<Owner> for StoredOwner {
+    fn from(Owner { namespace, name, definition, has_written }: Owner) -> Self {
+        (namespace, name, definition, has_written)
     }
 }
 
 impl Owner {
-    pub fn new(resource: &Resource, definition_uid: &str) -> Self {
+    pub fn new(resource: &Resource, definition_uid: &str, has_written: bool) -> Self {
         Self {
             namespace: resource.metadata.namespace.clone(),
             name: resource.metadata.name.clone(),
             definition: definition_uid.chars().take(UID_PREFIX).collect(),
+            has_written,
         }
     }
 

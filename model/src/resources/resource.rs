@@ -105,6 +105,10 @@ impl Resource {
         self.status.owned_entry.as_deref() == Some(self.key().name())
     }
 
+    pub fn has_their_finalizer(&self) -> bool {
+        self.finalizers.iter().any(|finalizer| finalizer == FINALIZER)
+    }
+
     /// Without that, Consul cannot even be asked for the entry.
     pub fn has_valid_entry_name(&self) -> bool {
         fault_in_name(self.kind, &self.entry_name).is_none()
@@ -159,6 +163,12 @@ impl Resource {
         );
         Finding::new(Code::DuplicateEntry, message, "join the two into one resource, and delete the other")
             .at([self.place_of_name(), holder.place_of_name()])
+    }
+
+    /// The finding of a manifest that replaces a different one of its own name.
+    pub fn written_twice(&self) -> Finding {
+        let message = format!("{} is in the input twice, and the second replaces the first whole", self.describe());
+        Finding::new(Code::DuplicateEntry, message, "join the two into one resource").at([self.place("/metadata/name")])
     }
 
     pub fn gateway_pods_are_not_run(&self) -> Option<Finding> {

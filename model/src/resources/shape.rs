@@ -4,7 +4,6 @@
 //! refuses a key that it does not know, even an empty one.
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use jiff::SignedDuration;
 use serde_json::{Map, Value};
 
 use super::fault::{Fault, Path};
@@ -28,6 +27,8 @@ pub enum Shape {
     /// Consul rounds it to 0.01.
     Weight,
     Duration,
+    /// Older releases of consul-k8s have these durations as numbers.
+    DurationOrNanoseconds,
     /// Base64 in a spec and in Consul's answers. Consul would store a text that it is sent as it stands, so the normal
     /// form is a list of numbers.
     Bytes,
@@ -45,7 +46,7 @@ pub enum Shape {
     WithDefault(&'static Shape, &'static str),
 }
 
-const PROTOCOLS: &[&str] = &["tcp", "http", "http2", "grpc"];
+pub const PROTOCOLS: &[&str] = &["tcp", "http", "http2", "grpc"];
 
 /// What Consul adds to an entry, or to a source of its intentions.
 const CONSULS_OWN: [&str; 14] = [
@@ -107,8 +108,9 @@ impl Reader {
                 written.clone()
             }
             (Shape::Weight, Value::Number(number)) => ((number.as_f64().unwrap_or(0.0) * 100.0).round() / 100.0).into(),
-            (Shape::Duration, Value::Number(nanoseconds)) if nanoseconds.is_i64() => written.clone(),
-            (Shape::Duration, Value::String(text)) => self.duration(text, path),
+            (Shape::Duration, Value::Number(_)) if self.author == Author::Consul => written.clone(),
+            (Shape::DurationOrNanoseconds, Value::Number(nanoseconds)) if nanoseconds.is_i64() => written.clone(),
+            (Shape::Duration | Shape::DurationOrNanoseconds, Value::String(text)) => self.duration(text, path),
             (Shape::Bytes, Value::String(text)) => match BASE64_STANDARD.decode(text.replace(['\r', '\n'], "")) {
                 Ok(bytes) => bytes.into(),
                 Err(_) => {
@@ -148,12 +150,7 @@ impl Reader {
     }
 
     fn duration(&mut self, text: &str, path: &Path) -> Value {
-        if text.is_empty() || text == "0" {
-            return 0.into();
-        }
-        if let Ok(duration) = text.parse::<SignedDuration>()
-            && let Ok(nanoseconds) = i64::try_from(duration.as_nanos())
-        {
+        if let Some(nanoseconds) = nanoseconds_in(text) {
             return nanoseconds.into();
         }
         let problem = format!("is {}, which is no duration", quoted(text));
@@ -211,6 +208,34 @@ impl Reader {
     }
 }
 
+/// Reads Go's grammar, such as `1.5m30s`. A more lenient one would let in what consul-k8s could not take back.
+fn nanoseconds_in(duration: &str) -> Option<i64> {
+    let is_of_a_number = |c: char| c.is_ascii_digit() || c == '.';
+    let mut rest = duration.strip_prefix(['-', '+']).unwrap_or(duration);
+    if rest == "0" {
+        return Some(0);
+    }
+    let mut total: i64 = 0;
+    while !rest.is_empty() {
+        let (number, after) = rest.split_at(rest.find(|c| !is_of_a_number(c))?);
+        let (unit, after) = after.split_at(after.find(is_of_a_number).unwrap_or(after.len()));
+        let scale = match unit {
+            "ns" => 1.0,
+            "us" | "µs" | "μs" => 1e3,
+            "ms" => 1e6,
+            "s" => 1e9,
+            "m" => 60e9,
+            "h" => 3600e9,
+            _ => return None,
+        };
+        let nanoseconds =
+            Some((number.parse::<f64>().ok()? * scale).round()).filter(|count| *count < i64::MAX as f64)?;
+        total = total.checked_add(nanoseconds as i64)?;
+        rest = after;
+    }
+    Some(if duration.starts_with('-') { -total } else { total })
+}
+
 /// The fault of a `key` that the object at `parent` does not have.
 pub fn unknown_field<'a>(key: &str, known: impl Iterator<Item = &'a str> + Clone, parent: &Path) -> Fault {
     const MAX_EDITS: usize = 2;
@@ -257,7 +282,7 @@ impl Shape {
             Self::Flag => "true or false",
             Self::Integer | Self::Limit => "a whole number",
             Self::Weight => "a number",
-            Self::Duration => "a duration such as 15s",
+            Self::Duration | Self::DurationOrNanoseconds => "a duration such as 15s",
             Self::List(_) => "a list",
             Self::FreeForm | Self::Map(_) | Self::Object(_) => "a map",
             Self::NotInEntry(inner) | Self::WithDefault(inner, _) => inner.describe(),

@@ -6,8 +6,8 @@ use super::{
     shape::{
         Fields,
         Shape::{
-            self, Bytes, Duration, Enterprise, Flag, FreeForm, Integer, Limit, List, Map, Method, NotInEntry, Object,
-            OneOf, Protocol, Text, Weight, WithDefault,
+            self, Bytes, Duration, DurationOrNanoseconds, Enterprise, Flag, FreeForm, Integer, Limit, List, Map,
+            Method, NotInEntry, Object, OneOf, Protocol, Text, Weight, WithDefault,
         },
     },
 };
@@ -314,7 +314,7 @@ const LOCAL_KEYS: Fields = &[("jwks", Text), ("filename", Text)];
 const REMOTE_KEYS: Fields = &[
     ("uri", Text),
     ("requestTimeoutMs", Integer),
-    ("cacheDuration", Duration),
+    ("cacheDuration", DurationOrNanoseconds),
     ("fetchAsynchronously", Flag),
     ("useSNI", Flag),
     ("retryPolicy", Object(KEYS_RETRY_POLICY)),
@@ -323,11 +323,14 @@ const REMOTE_KEYS: Fields = &[
 
 const KEYS_RETRY_POLICY: Fields = &[
     ("numRetries", Integer),
-    ("retryPolicyBackOff", Object(&[("baseInterval", Duration), ("maxInterval", Duration)])),
+    ("retryPolicyBackOff", Object(&[("baseInterval", DurationOrNanoseconds), ("maxInterval", DurationOrNanoseconds)])),
 ];
 
-const KEYS_CLUSTER: Fields =
-    &[("discoveryType", Text), ("connectTimeout", Duration), ("tlsCertificates", Object(KEYS_CERTIFICATES))];
+const KEYS_CLUSTER: Fields = &[
+    ("discoveryType", Text),
+    ("connectTimeout", DurationOrNanoseconds),
+    ("tlsCertificates", Object(KEYS_CERTIFICATES)),
+];
 
 const KEYS_CERTIFICATES: Fields = &[
     ("caCertificateProviderInstance", Object(&[("instanceName", Text), ("certificateName", Text)])),
@@ -385,7 +388,25 @@ const INGRESS_SERVICE: Fields = &[
 ];
 
 const TERMINATING_GATEWAY: Fields =
-    &[("services", List(&Object(LINKED_SERVICE))), ("deployment", NotInEntry(&FreeForm))];
+    &[("services", List(&Object(LINKED_SERVICE))), ("deployment", NotInEntry(&Object(GATEWAY_DEPLOYMENT)))];
+
+const GATEWAY_DEPLOYMENT: Fields = &[
+    ("gatewayName", Text),
+    ("enabledDeployment", Flag),
+    ("replicas", Integer),
+    ("consulNamespace", Text),
+    ("logLevel", Text),
+    ("logJSON", Flag),
+    ("priorityClassName", Text),
+    ("annotations", FreeForm),
+    ("serviceAccount", FreeForm),
+    ("resources", FreeForm),
+    ("affinity", FreeForm),
+    ("nodeSelector", FreeForm),
+    ("tolerations", List(&FreeForm)),
+    ("topologySpreadConstraints", List(&FreeForm)),
+    ("extraVolumes", List(&FreeForm)),
+];
 
 const LINKED_SERVICE: Fields = &[
     ("name", Text),

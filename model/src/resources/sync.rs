@@ -13,6 +13,19 @@ use crate::{
     text::quoting::{quoted, shell_word},
 };
 
+/// Of the resources that may write one entry, the one that is applied. `owner` is the entry's, if it is listed.
+///
+/// One that has the entry keeps it, even while it has a mistake. Otherwise the oldest valid one gets it, and among
+/// manifests, which have no age, the first.
+pub fn holder<'a>(allowed: impl Iterator<Item = &'a Resource>, owner: Option<&Owner>) -> Option<&'a Resource> {
+    let has_it = |resource: &Resource| match owner {
+        Some(owner) => owner.is(resource),
+        None => resource.has_owned_its_entry() || resource.has_their_finalizer(),
+    };
+    let candidates = allowed.filter(|resource| resource.is_valid() || has_it(resource));
+    candidates.min_by_key(|resource| (!has_it(resource), resource.created.is_empty(), &resource.created))
+}
+
 /// Who wants one entry.
 pub struct Claims<'a> {
     pub key: &'a EntryKey,
@@ -56,48 +69,44 @@ pub enum Action {
 #[derive(Debug, PartialEq)]
 pub struct Decision<'a> {
     pub action: Action,
-    /// Whether Consul has the entry, and it is its holder's already.
-    pub is_ours: bool,
+    /// Whether Consul has the entry from its holder, be it by us or by consul-k8s.
+    pub holder_has_written: bool,
+    /// Whether the entry is that of a deleted resource. It must then go if Consul refuses its new holder's.
+    pub is_left_over: bool,
     /// The outcomes that do not depend on a write.
     pub outcomes: Vec<(&'a Resource, Outcome)>,
 }
 
 impl<'a> Claims<'a> {
-    /// A resource that has the entry keeps it. Otherwise the oldest that may have it gets it.
     pub fn holder(&self) -> Option<&'a Resource> {
         let allowed = self.resources.iter().copied().filter(|resource| resource.trespass(self.config).is_none());
-        allowed.min_by_key(|resource| (!self.has_had_it(resource), &resource.created, resource.metadata.path()))
+        holder(allowed, self.present_owner())
     }
 
     /// The owner, unless it has gone with an earlier definition.
     fn present_owner(&self) -> Option<&'a Owner> {
         self.owner.filter(|owner| owner.is_of_definition(self.definition))
     }
-
-    fn has_had_it(&self, resource: &Resource) -> bool {
-        match self.present_owner() {
-            Some(owner) => owner.is(resource),
-            None => resource.has_owned_its_entry(),
-        }
-    }
 }
 
 impl<'a> Situation<'a> {
     pub fn decide(&self) -> Decision<'a> {
         let holder = self.claims.holder();
-        let mut decision = Decision { action: self.without_a_resource(), is_ours: false, outcomes: Vec::new() };
+        let without_a_holder = self.without_a_holder();
+        let is_left_over = without_a_holder == Action::Delete && self.moved_owner.is_none();
+        let mut decision =
+            Decision { action: without_a_holder, holder_has_written: false, is_left_over, outcomes: Vec::new() };
         for &resource in &self.claims.resources {
-            let outcome = match (resource.trespass(self.claims.config), holder) {
-                (Some(trespass), _) => Some(Outcome::stopped_by(trespass)),
-                (None, Some(holder)) if !std::ptr::eq(holder, resource) => {
-                    Some(Outcome::stopped_by(resource.mistakes().next().unwrap_or(resource.duplicate_of(holder))))
-                }
-                (None, _) => {
-                    decision.is_ours = self.entry.is_some_and(|entry| self.is_ours(entry, resource));
-                    let (action, outcome) = self.for_holder(resource, decision.is_ours);
-                    decision.action = action;
-                    outcome
-                }
+            let outcome = if holder.is_some_and(|holder| std::ptr::eq(holder, resource)) {
+                let (action, outcome) = self.for_holder(resource);
+                let is_handed_over = resource.has_their_finalizer()
+                    && self.entry.is_some_and(|entry| self.writer.mark_in(&entry.meta) == Mark::ConsulK8s);
+                decision.action = action;
+                decision.holder_has_written = action == Action::Keep || is_handed_over;
+                outcome
+            } else {
+                let cause = resource.trespass(self.claims.config).or(resource.mistakes().next());
+                cause.or(holder.map(|holder| resource.duplicate_of(holder))).map(Outcome::stopped_by)
             };
             if let Some(outcome) = outcome
                 && !resource.is_being_deleted()
@@ -108,27 +117,34 @@ impl<'a> Situation<'a> {
         decision
     }
 
-    fn is_ours(&self, entry: &Entry, holder: &Resource) -> bool {
+    /// Whether `entry` may be written over or deleted. `holder` is the resource that wants it, if any does.
+    fn is_ours(&self, entry: &Entry, holder: Option<&Resource>) -> bool {
+        let is_listed_as_written = self.claims.present_owner().is_some_and(|owner| owner.has_written);
         match self.writer.mark_in(&entry.meta) {
             Mark::Ours => true,
             Mark::Others(_) => false,
-            Mark::None if self.is_as_written => true,
+            // That meta does not tell one cluster from another, so a resource has to claim the entry.
+            Mark::ConsulK8s => holder.is_some() || is_listed_as_written,
             // An edit behind our back usually drops the meta too.
-            Mark::None => match self.claims.present_owner() {
-                Some(owner) => {
-                    // An entry is listed before its first write. If Consul has refused that, someone else has made it.
-                    let was_refused = holder.status.synced().is_some() && !holder.has_owned_its_entry();
-                    !(owner.is(holder) && was_refused)
-                }
-                None => !self.has_meta && (self.claims.owner.is_some() || holder.has_owned_its_entry()),
-            },
+            Mark::None if is_listed_as_written || self.is_as_written => true,
+            Mark::None if self.has_meta => false,
+            // An old server keeps no meta. What tells there is an earlier definition's owner, the status after a new
+            // install, or a write that was under way when a leader stopped.
+            Mark::None => holder.is_some_and(|holder| {
+                let is_as_listed = |owner: &Owner| owner.has_written || entry.difference_from(holder).is_none();
+                self.claims.owner.is_some_and(is_as_listed) || holder.has_owned_its_entry()
+            }),
         }
     }
 
-    fn for_holder(&self, holder: &Resource, is_ours: bool) -> (Action, Option<Outcome>) {
+    fn for_holder(&self, holder: &Resource) -> (Action, Option<Outcome>) {
+        let is_ours = self.entry.is_some_and(|entry| self.is_ours(entry, Some(holder)));
         // The entry stays as it was, and still goes when its resource does.
         if !holder.is_valid() || holder.is_being_deleted() {
-            let action = if is_ours { Action::Keep } else { Action::Nothing };
+            let has_written_it = holder.has_owned_its_entry()
+                || holder.has_their_finalizer()
+                || self.claims.present_owner().is_some_and(|owner| owner.has_written);
+            let action = if is_ours && has_written_it { Action::Keep } else { Action::Nothing };
             return (action, holder.mistakes().next().map(Outcome::stopped_by));
         }
         let Some(entry) = self.entry else { return (Action::Write, None) };
@@ -160,16 +176,15 @@ impl<'a> Situation<'a> {
         (if self.claims.owner.is_some() { Action::Disown } else { Action::Nothing }, Some(outcome))
     }
 
-    fn without_a_resource(&self) -> Action {
+    fn without_a_holder(&self) -> Action {
         let Claims { key, owner, definition, config, .. } = self.claims;
         let Some(owner) = owner else { return Action::Nothing };
         let Some(entry) = self.entry else { return Action::Disown };
-        let is_anothers = matches!(self.writer.mark_in(&entry.meta), Mark::Others(_));
-        if is_anothers || !owner.may_write(key, config) {
-            return Action::Disown;
-        }
         if !owner.is_of_definition(definition) {
             return Action::Nothing;
+        }
+        if !self.is_ours(entry, None) || !owner.may_write(key, config) {
+            return Action::Disown;
         }
         // A slip in a destination's name must not lift the denies of the old one.
         if self.moved_owner.is_some_and(|moved| !moved.status.is_synced_at(moved.generation)) {

@@ -7,6 +7,7 @@ use serde_json::Value;
 use super::{
     fault::{Fault, Path},
     kind::Kind,
+    shape::PROTOCOLS,
 };
 use crate::{
     contract::keys,
@@ -15,6 +16,7 @@ use crate::{
 
 const PATHS: [&str; 3] = ["pathExact", "pathPrefix", "pathRegex"];
 const MATCHERS: [&str; 6] = ["present", "exact", "prefix", "suffix", "contains", "regex"];
+const MAX_DESCRIPTION: usize = 512;
 const METHODS: [&str; 9] = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "CONNECT", "OPTIONS", "TRACE"];
 
 /// A part of a spec in the normal form, with the way to it.
@@ -47,6 +49,19 @@ impl<'a> Part<'a> {
         let map = self.field(name);
         let keys = map.value.as_object().into_iter().flat_map(|members| members.keys());
         keys.map(|key| (key.as_str(), map.field(key))).collect()
+    }
+
+    /// The parts of a router's, a splitter's or a resolver's spec that send calls to a service in this cluster.
+    pub fn targets(&self) -> Vec<Self> {
+        let mut targets = self.each("splits");
+        targets.extend(self.each("routes").iter().map(|route| route.field("destination")));
+        targets.push(self.field("redirect"));
+        for (_, failover) in self.members("failover") {
+            targets.extend(failover.each("targets"));
+            targets.push(failover);
+        }
+        targets.retain(|target| !target.value.is_null() && !target.has("peer"));
+        targets
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -118,6 +133,12 @@ impl Validator {
         let port = spec.field("transparentProxy").field("outboundListenerPort");
         if !port.value.is_null() {
             self.faults.push(port.path.fault("is fixed by each pod's redirect rules", "remove this field"));
+        }
+        let protocol = spec.field("config").text("protocol");
+        if !protocol.is_empty() && !PROTOCOLS.contains(&protocol.to_lowercase().as_str()) {
+            let path = spec.path.field("config").field("protocol");
+            self.faults
+                .push(path.fault(format!("is {}", quoted(protocol)), format!("write one of {}", PROTOCOLS.join(", "))));
         }
         for exposed in spec.field("expose").each("paths") {
             self.absolute_path(&exposed, "path");
@@ -202,6 +223,15 @@ impl Validator {
         for source in spec.each("sources") {
             self.required(&source, "name");
             self.exactly_one(&source, &["action", "permissions"]);
+            if source.text("name").contains('*') && source.text("name") != "*" {
+                let problem = format!("is {}, but Consul matches no part of a name", quoted(source.text("name")));
+                self.faults
+                    .push(source.path.field("name").fault(problem, "write * alone, or one source for each name"));
+            }
+            if source.text("description").len() > MAX_DESCRIPTION {
+                let problem = format!("is longer than the {MAX_DESCRIPTION} bytes that Consul allows");
+                self.faults.push(source.path.field("description").fault(problem, "shorten it"));
+            }
             if !seen.insert(["name", "peer", "samenessGroup"].map(|name| source.text(name))) {
                 let problem = format!("is {}, as an earlier source is", quoted(source.text("name")));
                 self.faults.push(source.path.field("name").fault(problem, "join the two"));

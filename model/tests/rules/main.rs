@@ -3,11 +3,14 @@
 mod address_index;
 mod compatibility;
 mod discovery;
+mod hand_over;
 mod identity;
 mod kube_proxy;
 mod network;
+mod own_cni;
 mod parity;
 mod preflight;
+mod resources;
 mod robustness;
 mod traffic_rules;
 

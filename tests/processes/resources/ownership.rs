@@ -36,6 +36,19 @@ fn an_entry_is_written_only_by_its_one_owner() {
     let taken_over = entry(&consul, "service-defaults/legacy");
     assert_eq!((&taken_over["Protocol"], &taken_over["CreateIndex"]), (&json!("http2"), &created));
 
+    // A deleted resource's entry does not stay for a second one that cannot be applied.
+    let route = |subset: &str| json!({"routes": [{"destination": {"serviceSubset": subset}}]});
+    billing.apply(&[resource("ServiceRouter", "legacy", route(""))]);
+    billing.await_reason("servicerouters/legacy", "Synced");
+    shop.apply(&[resource("ServiceRouter", "legacy", route("undefined"))]);
+    shop.await_reason("servicerouters/legacy", "DuplicateEntry");
+    billing.delete("servicerouters/legacy");
+    shop.await_reason("servicerouters/legacy", "WaitingForAnotherEntry");
+    assert_eq!(entry(&consul, "service-router/legacy"), Value::Null);
+    // Nor does that one take along what someone else has written meanwhile.
+    consul.configure("service-router", "legacy", json!({}));
+    shop.delete("servicerouters/legacy");
+
     let everyone = resource("ServiceIntentions", "all", intentions("*", &[("thief", "allow")])["spec"].take());
     let mut shouted = intentions("PAYMENTS", &[("thief", "allow")]);
     shouted["metadata"]["name"] = "payments".into();
@@ -54,6 +67,7 @@ fn an_entry_is_written_only_by_its_one_owner() {
     // A tenant's resource does not keep an entry alive either.
     billing.delete("serviceintentions/payments");
     soon("only the stranger's intention is left", || all_intentions(&consul) == ["web legacy deny"]);
+    assert!(entry(&consul, "service-router/legacy").is_object());
 }
 
 #[test]

@@ -12,7 +12,7 @@ use moorline_model::{
         selector::Selector,
         workload::{Api, Kind},
     },
-    resources,
+    resources::{self, Resource},
 };
 use serde_json::Value;
 
@@ -35,7 +35,11 @@ pub async fn next_step(cluster: &Cluster, seen: Seen<'_>, config: &Config) -> an
     if definitions.is_empty() && seen.injector.is_none() {
         return Ok(None);
     }
+    let mut all_resources = Vec::new();
     for kind in resources::Kind::ALL {
+        for object in cluster.list(kind.api(), None, "").await? {
+            all_resources.push(Resource::read(kind, parse(&object["metadata"])?, &object));
+        }
         let name = kind.definition_name();
         if !definitions.iter().any(|listed| listed["metadata"]["name"] == name) {
             definitions.extend(cluster.get(Api::DEFINITIONS, None, &name).await?);
@@ -60,6 +64,7 @@ pub async fn next_step(cluster: &Cluster, seen: Seen<'_>, config: &Config) -> an
         kinds_in_use,
         definitions: &definitions,
         injected_pods: &injected_pods,
+        resources: &all_resources,
     };
     Ok(match hand_over::progress(&facts, config) {
         Progress::Alone => None,

@@ -103,6 +103,9 @@ pub fn all<'a>(inventory: &'a Inventory<'a>, config: &Config, files_only: bool) 
         }
     }
     for found in found_resources {
+        if found.is_written_twice {
+            others.push(found.resource.written_twice());
+        }
         if found.is_from_file {
             others.extend(resources.on_manifest(&found.resource));
         } else if !files_only {

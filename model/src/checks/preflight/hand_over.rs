@@ -7,18 +7,21 @@ use serde_json::Value;
 use super::{Component, listed};
 use crate::{
     annotations::consul_cni,
+    checks::resources::Resources,
     config::Config,
     contract::keys,
     finding::{Code, Finding},
     kubernetes::{Namespace, Pod, selector::Selector, workload::Api},
-    resources::{API_VERSION, definition},
+    resources::{API_VERSION, Resource, definition},
+    text::quoting::shell_word,
 };
 
 /// The kinds that only consul-k8s's controller serves.
-pub const ONLY_THEIRS: [Api; 5] = [
+pub const ONLY_THEIRS: [Api; 6] = [
     Api { api_version: API_VERSION, kind: "PeeringAcceptor", resource: "peeringacceptors" },
     Api { api_version: API_VERSION, kind: "PeeringDialer", resource: "peeringdialers" },
     Api { api_version: API_VERSION, kind: "Registration", resource: "registrations" },
+    Api { api_version: API_VERSION, kind: "RateLimit", resource: "ratelimits" },
     Api { api_version: API_VERSION, kind: "SamenessGroup", resource: "samenessgroups" },
     Api { api_version: API_VERSION, kind: "ControlPlaneRequestLimit", resource: "controlplanerequestlimits" },
 ];
@@ -27,6 +30,8 @@ pub const THEIR_DEFINITIONS: &str = "app=consul";
 pub const INJECTED_PODS: &str = keys::MANAGED_BY;
 
 const GATEWAY_KIND: &str = "consul.hashicorp.com/gateway-kind";
+const ARGO_CD_MARKS: [&str; 3] =
+    ["argocd.argoproj.io/tracking-id", "argocd.argoproj.io/instance", "app.kubernetes.io/instance"];
 const TOO_SOON: &str = "do not set their connectInject.enabled=false";
 
 /// What a cluster shows of consul-k8s.
@@ -42,6 +47,8 @@ pub struct Facts<'a> {
     /// The definitions of our kinds, and all others of their release.
     pub definitions: &'a [Value],
     pub injected_pods: &'a [Pod],
+    /// The resources of our kinds, in every namespace.
+    pub resources: &'a [Resource],
 }
 
 #[derive(Debug, PartialEq)]
@@ -85,11 +92,7 @@ pub fn progress(facts: &Facts<'_>, config: &Config) -> Progress {
 const ENABLE: &str = "set Moorline's customResources.enabled=true; its controller waits until theirs has stopped";
 
 fn toward_switching_it_off(facts: &Facts<'_>, config: &Config) -> Finding {
-    let keep = format!(
-        "have Helm keep the definitions:\n  kubectl annotate crd -l {THEIR_DEFINITIONS} {}={} --overwrite",
-        definition::KEEP.0,
-        definition::KEEP.1
-    );
+    let keep = facts.command_to_keep();
     let danger = "that would delete its definitions and all their resources, and with those your intentions in Consul";
     let is_enabled = config.custom_resources.enabled;
     if is_enabled && facts.has_unkept_definitions() {
@@ -107,8 +110,16 @@ fn toward_switching_it_off(facts: &Facts<'_>, config: &Config) -> Finding {
         keep
     } else if !is_enabled {
         ENABLE.into()
+    } else if let Some(refused) = facts.refused_resources(config) {
+        format!("mend the resources that Moorline would not apply, which `moorline check --live` shows: {refused}")
     } else {
-        let message = "consul-k8s's injector can be switched off now\nMoorline then takes over its custom resources";
+        let mut message =
+            "consul-k8s's injector can be switched off now\nMoorline then takes over its custom resources".to_owned();
+        if facts.theirs().any(|installed| installed["metadata"]["annotations"][definition::RELEASE_NAMESPACE].is_null())
+        {
+            message +=
+                "\nHelm did not install its definitions, so first see that the tool which did will not delete them";
+        }
         let fix = "upgrade their release with connectInject.enabled=false, as in \"Switch consul-k8s's injector off\" \
                    of docs/migrating.md;\ndo not uninstall it before that";
         return Finding::new(Code::HandOver, message, fix);
@@ -135,12 +146,56 @@ impl Facts<'_> {
         })
     }
 
-    fn has_unkept_definitions(&self) -> bool {
-        let is_in_a_release = |installed: &&Value| {
+    /// The definitions that would go with their injector.
+    fn theirs(&self) -> impl Iterator<Item = &Value> {
+        self.definitions.iter().filter(|installed| {
             definition::has_consul_k8s_label(installed)
                 || installed["metadata"]["annotations"][definition::RELEASE_NAMESPACE].is_string()
-        };
-        !self.definitions.iter().filter(is_in_a_release).all(definition::is_kept)
+        })
+    }
+
+    /// The annotations that they lack, and without which Helm, Argo CD or Flux would delete them.
+    fn missing_annotations(&self) -> BTreeSet<(&'static str, &'static str)> {
+        let mut missing = BTreeSet::new();
+        for installed in self.theirs() {
+            let metadata = &installed["metadata"];
+            let has = |key: &str| metadata["annotations"][key].is_string() || metadata["labels"][key].is_string();
+            let mut needed = vec![definition::KEEP];
+            if !has(definition::RELEASE_NAMESPACE) && ARGO_CD_MARKS.into_iter().any(has) {
+                needed.push(("argocd.argoproj.io/sync-options", "Prune=false,Delete=false"));
+            }
+            if has("kustomize.toolkit.fluxcd.io/name") {
+                needed.push(("kustomize.toolkit.fluxcd.io/prune", "disabled"));
+            }
+            missing.extend(needed.into_iter().filter(|(key, value)| metadata["annotations"][key] != *value));
+        }
+        missing
+    }
+
+    fn has_unkept_definitions(&self) -> bool {
+        !self.missing_annotations().is_empty()
+    }
+
+    fn command_to_keep(&self) -> String {
+        let annotations: Vec<String> =
+            self.missing_annotations().iter().map(|(key, value)| format!("{key}={value}")).collect();
+        let mut names = vec![format!("-l {THEIR_DEFINITIONS}")];
+        if !self.theirs().all(definition::has_consul_k8s_label) {
+            names =
+                self.theirs().filter_map(|installed| installed["metadata"]["name"].as_str()).map(shell_word).collect();
+        }
+        format!(
+            "have the definitions kept:\n  kubectl annotate crd {} {} --overwrite",
+            names.join(" "),
+            annotations.join(" ")
+        )
+    }
+
+    fn refused_resources(&self, config: &Config) -> Option<String> {
+        let all = Resources::new(self.resources.iter(), config);
+        let refused = self.resources.iter().filter(|resource| !all.stoppers(resource).is_empty());
+        let names: Vec<String> = refused.map(Resource::describe).collect();
+        if names.is_empty() { None } else { Some(listed(names.iter())) }
     }
 
     fn namespaces_with(&self, is_meant: fn(&Pod) -> bool) -> Option<String> {
