@@ -13,8 +13,8 @@ use crate::{
 };
 
 /// consul-k8s writes these keys on pods for its own use.
-const WRITTEN_BY_CONSUL_K8S: [&str; 4] =
-    ["connect-k8s-version", "consul-k8s-version", "original-pod", "mesh-inject-status"];
+const WRITTEN_BY_CONSUL_K8S: [&str; 5] =
+    ["config-checksum", "connect-k8s-version", "consul-k8s-version", "original-pod", "mesh-inject-status"];
 /// Kubernetes allows a key 317 bytes, and the cost of comparing one grows with its length.
 const MAX_KEY_LENGTH: usize = 320;
 /// A key that is at most this many edits from a known one is taken for a typo of it.
