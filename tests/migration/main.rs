@@ -1,6 +1,7 @@
 //! The commands of `docs/migrating.md`, word for word, against the consul-k8s that `LAB_CONSUL_K8S` names. Each test
 //! needs a lab of its own.
 
+mod endings;
 mod release;
 mod traffic;
 
@@ -12,7 +13,7 @@ use traffic::Traffic;
 /// The shell blocks of one section of the guide, in their order.
 fn commands_of(section: &str) -> Vec<String> {
     let guide = std::fs::read_to_string(repository().join("docs/migrating.md")).expect("the guide");
-    let section = guide.split("\n## ").find(|text| text.starts_with(section)).expect("the section");
+    let section = guide.split("\n## ").find(|text| text.starts_with(&format!("{section}\n"))).expect("the section");
     let blocks = section.split("```sh\n").skip(1).filter_map(|rest| rest.split_once("```"));
     let commands: Vec<String> = blocks.map(|(commands, _)| commands.to_owned()).collect();
     assert!(!commands.is_empty());
@@ -21,10 +22,12 @@ fn commands_of(section: &str) -> Vec<String> {
 
 /// Waits for the rollouts, and checks who injected every pod that is left.
 fn await_pods_of(shop: &Namespace, injector: &str) {
-    shop.cluster.shell("kubectl -n shop rollout status deployment,statefulset --timeout=5m");
+    run(&mut shop.kubectl(&["rollout", "status", "deployment,statefulset", "--timeout=5m"]));
     soon(&format!("every pod is one of {injector}'s"), || {
         let pods = shop.get("pods");
-        items(&pods["items"]).iter().all(|pod| pod["metadata"]["labels"][key("connect-inject-managed-by")] == injector)
+        items(&pods["items"]).iter().map(|pod| &pod["metadata"]).all(|metadata| {
+            metadata["labels"][key("connect-inject-managed-by")] == injector && metadata["deletionTimestamp"].is_null()
+        })
     });
 }
 
@@ -82,7 +85,7 @@ fn assert_envoy_works_with_their_image(shop: &Namespace) {
 
 fn there_and_back(has_cni_plugin: bool) {
     let cluster = Cluster::lab();
-    let release = Release::install(&cluster, has_cni_plugin);
+    let release = Release::install(&cluster, has_cni_plugin, json!({}));
     let mut traffic = Traffic::start(&cluster);
     let shop = cluster.namespace("shop");
 
@@ -93,7 +96,7 @@ fn there_and_back(has_cni_plugin: bool) {
     traffic.follow_new_pods();
     traffic.assert_the_deny_holds();
     let checked = release.run("moorline check --live -n shop");
-    assert_has(&checked, &["0 errors, 0 warnings"]);
+    assert_has(&checked, &["still have its pods, as in docs/migrating.md: lobby", "0 errors, 1 warning"]);
     let caller = shop.await_ready("web", 1).remove(0);
     assert_has(&shop.log(&caller, "moorline-sidecar"), &["signed this sidecar's own key"]);
     assert_eq!(shop.get(&format!("pods/{caller}")).to_string().contains("NET_ADMIN"), !has_cni_plugin);
@@ -111,7 +114,8 @@ fn there_and_back(has_cni_plugin: bool) {
     await_pods_of(&shop, "consul-k8s-endpoints-controller");
     traffic.follow_new_pods();
     traffic.assert_the_deny_holds();
-    traffic.assert_lossless();
+    // The pods of `shop` were replaced twice.
+    traffic.assert_lossless(7);
 }
 
 #[test]

@@ -44,7 +44,7 @@ fn values(has_cni_plugin: bool) -> Value {
 }
 
 impl Release {
-    pub fn install(cluster: &Cluster, has_cni_plugin: bool) -> Self {
+    pub fn install(cluster: &Cluster, has_cni_plugin: bool, more_values: Value) -> Self {
         cluster.shell("tests/lab/cluster kill consul && tests/lab/images consul consul-k8s consul-dataplane");
         cluster.shell(&format!("ctr images tag docker.io/library/moorline:dev {REGISTRY}/moorline:0.1.0"));
         create_volume(cluster);
@@ -60,7 +60,8 @@ impl Release {
             symlink(target, root.join(link)).expect("a link");
         }
         std::fs::write(root.join("release.json"), values(has_cni_plugin).to_string()).expect("a file");
-        this.run("helm install consul hashicorp/consul -n consul --values release.json --wait --timeout 6m");
+        std::fs::write(root.join("more.json"), more_values.to_string()).expect("a file");
+        this.run("helm install consul hashicorp/consul -n consul --values release.json --values more.json --wait --timeout 6m");
 
         // Their operator would use a port-forward, or a load balancer.
         this.run(

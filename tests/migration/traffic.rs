@@ -89,15 +89,15 @@ impl Traffic {
         assert!(!fetch("clerk-out", "http://api"));
     }
 
-    pub fn assert_lossless(&self) {
+    /// `pods` is how many have called.
+    pub fn assert_lossless(&self, pods: usize) {
         for Load { namespace, name, .. } in LOADS {
             let namespace = self.cluster.namespace(namespace);
             let pod = namespace.await_ready(name, 1).remove(0);
             run(&mut namespace.kubectl(&["exec", &pod, "-c", name, "--", "touch", "/tmp/stop"]));
             self.logs[&pod].await_log("failed=");
         }
-        // The pods of `shop` were replaced twice.
-        assert_eq!(self.logs.len(), 7);
+        assert_eq!(self.logs.len(), pods);
         for (pod, follower) in &self.logs {
             let log = follower.log();
             let summary = log.lines().find(|line| line.starts_with("good=")).unwrap_or("it never summed up");
