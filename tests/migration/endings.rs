@@ -181,7 +181,7 @@ fn stays() {
     let moved = Moved::start(false, json!({"ingressGateways": gateway}));
     assert_has(&moved.check(), &["consul-k8s stays", "the gateway consul/consul-consul-front"]);
     moved.follow("consul-k8s stays");
-    assert_has(&moved.check(), &["the move is complete", "0 errors"]);
+    assert_has(&moved.check(), &["the move is complete", "0 errors, 0 warnings"]);
     moved.assert_new_pods_need_no_label();
 
     let listeners = json!([{"port": 8080, "protocol": "tcp", "services": [{"name": "desk"}]}]);

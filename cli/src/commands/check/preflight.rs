@@ -90,7 +90,9 @@ async fn names_of_consul_k8s(
         let reply = consul.send(&NodeServices::request(node)).await?;
         for instance in NodeServices::read(reply.whole()?)?.services {
             let namespace = instance.meta(meta::NAMESPACE).or(instance.meta("external-k8s-ns"));
-            if namespace.is_some_and(|namespace| inventory.namespaces.contains_key(namespace)) {
+            // A move leaves the gateways with consul-k8s.
+            let is_a_gateway = instance.kind.ends_with("-gateway");
+            if !is_a_gateway && namespace.is_some_and(|namespace| inventory.namespaces.contains_key(namespace)) {
                 let name =
                     if instance.is_proxy() { &instance.proxy.destination_service_name } else { &instance.service };
                 names.insert(name.to_ascii_lowercase());
