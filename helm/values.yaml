@@ -110,6 +110,9 @@ connectInject:
   addressBook: auto
   # With false, a pod with moorline.dev/mutual-tls: permissive is refused.
   allowPermissiveMutualTLS: true
+  # Obey moorline.dev/intentions: audit, with which a pod lets in the calls that only default deny would refuse.
+  # Setting it back to false reaches running pods.
+  allowAudit: false
   # The sidecars' metrics, and the apps' own merged into them.
   metrics:
     defaultEnabled: false
@@ -251,5 +254,9 @@ metrics:
     enabled: false
     labels: {}
   prometheusRule:
+    enabled: false
+    labels: {}
+  # A ConfigMap with dashboard.json. It has the label grafana_dashboard, by which Grafana's chart finds dashboards.
+  grafanaDashboard:
     enabled: false
     labels: {}

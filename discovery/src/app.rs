@@ -69,7 +69,7 @@ impl Discovery {
         let mut tasks = JoinSet::new();
         let (sender, mut inputs) = mpsc::channel(BATCH);
         let kubernetes = kube::Client::try_default().await.context("cannot find the API server")?;
-        watches::watch_kubernetes(&kubernetes, &sender, &mut tasks);
+        watches::watch_kubernetes(&kubernetes, &self.config, &sender, &mut tasks);
         tasks.spawn(watches::watch_foreign_entries(self.consul.clone(), sender.clone()));
 
         // A replica turns ready without Consul, so Kubernetes is read while the certificate is still awaited.

@@ -24,7 +24,7 @@ use moorline_model::{
     config::Config,
     consul::peering::ImportedService,
     contract::keys,
-    kubernetes::{EndpointSlice, Node, Pod, PodParts, Service, ServiceCidr},
+    kubernetes::{EndpointSlice, Namespace, Node, Pod, PodParts, Service, ServiceCidr},
     registration::sync,
     text::value,
 };
@@ -36,6 +36,7 @@ pub(crate) enum Input {
     Service(Box<Change<Service>>),
     Slice(Box<Change<EndpointSlice>>),
     Node(Box<Change<Node>>),
+    Namespace(Box<Change<Namespace>>),
     ServiceRange(Box<Change<ServiceCidr>>),
     ForeignEntries(ForeignEntries),
     RoutedServices(RoutedServices),
@@ -58,6 +59,9 @@ pub(crate) struct Changes {
     pub ranges: bool,
     /// Whether a node's zone may have changed, on which any Service's endpoints may depend.
     pub nodes: bool,
+    /// Whether a namespace has changed, and the UIDs of the pods that have. Both matter only to audit mode.
+    pub namespaces: bool,
+    pub pods: HashSet<String>,
     /// The Consul services for which the leader is about to write entries.
     pub consul_services: HashSet<String>,
 }
@@ -100,7 +104,9 @@ impl Cluster {
     }
 
     pub fn has_listed_kubernetes(&self) -> bool {
-        self.has_pods && self.has_services && self.has_nodes && self.has_service_ranges && self.slices.are_listed()
+        let has_namespaces = self.view.is_complete() || !self.config.connect_inject.allow_audit;
+        let has_addresses = self.has_pods && self.has_services && self.has_nodes && self.has_service_ranges;
+        has_addresses && self.slices.are_listed() && has_namespaces
     }
 
     /// Until this is so, an address that the caches lack may well exist, so nothing is answered.
@@ -131,6 +137,10 @@ impl Cluster {
             }
             Input::Slice(change) => self.dirty_services.extend(self.slices.apply(*change)),
             Input::Node(change) => self.node_changed(*change),
+            Input::Namespace(change) => {
+                self.view.apply_namespace(*change);
+                self.changes.namespaces = true;
+            }
             Input::ServiceRange(change) => {
                 self.has_service_ranges |= matches!(*change, Change::Listed(_));
                 self.addresses.service_range_changed(*change);
@@ -167,6 +177,9 @@ impl Cluster {
             }
         }
         if let Change::Put(pod) | Change::Gone(pod) = change {
+            if self.config.connect_inject.allow_audit {
+                self.changes.pods.insert(pod.metadata.uid.clone());
+            }
             // The listing is gone with the pod, so its names are noted first.
             if let Some(listing) = pod.address().and_then(|address| self.addresses.listing(address)) {
                 self.changes.note_names(listing);

@@ -93,6 +93,9 @@ enum Cause {
     Address(IpAddr),
     Ranges,
     Nodes,
+    Namespaces,
+    /// The pod with this UID.
+    Pod(String),
     /// A pod of the Consul service with this name, which is in lower case.
     PodOf(String),
     /// A prepared query does not say which service it is for.
@@ -105,6 +108,7 @@ fn causes_of(key: &Key) -> Vec<Cause> {
         Key::Cluster(ClusterKey::Address(address)) => vec![Cause::Address(*address)],
         Key::Cluster(ClusterKey::Endpoints(key)) if key.node.is_empty() => vec![Cause::Address(key.cluster_ip.ip())],
         Key::Cluster(ClusterKey::Endpoints(key)) => vec![Cause::Address(key.cluster_ip.ip()), Cause::Nodes],
+        Key::Cluster(ClusterKey::Audit(uid)) => vec![Cause::Pod(uid.clone()), Cause::Namespaces],
         Key::Consul(key @ (ConsulKey::Instances(_) | ConsulKey::Records { .. })) => {
             vec![Cause::PodOf(key.name().to_ascii_lowercase())]
         }
@@ -224,6 +228,8 @@ impl Hub {
         causes.extend(changes.ranges.then_some(Cause::Ranges));
         causes.extend((!changes.consul_services.is_empty()).then_some(Cause::AnyPod));
         causes.extend(changes.nodes.then_some(Cause::Nodes));
+        causes.extend(changes.namespaces.then_some(Cause::Namespaces));
+        causes.extend(changes.pods.into_iter().map(Cause::Pod));
 
         let State { topics, by_cause, .. } = &mut *self.state();
         let cluster = self.cluster();

@@ -95,6 +95,7 @@ values! {
         address_book: AddressBook = AddressBook::Auto,
         #[serde(rename = "allowPermissiveMutualTLS")]
         allow_permissive_mutual_tls: bool = true,
+        allow_audit: bool = false,
         metrics: Metrics = Metrics::default(),
         transparent_proxy: TransparentProxy = TransparentProxy::default(),
         cni: Cni = Cni::default(),

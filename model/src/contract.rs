@@ -9,4 +9,6 @@ pub mod probe;
 pub mod redirect;
 pub mod scrape;
 pub mod service_name;
+pub mod trace;
+pub mod traffic;
 pub mod user_ids;

@@ -1,14 +1,22 @@
 //! Starts the parts of the sidecar in order, and stops them.
 
-use std::{convert::Infallible, sync::Arc};
+use std::{
+    convert::Infallible,
+    sync::{Arc, LazyLock},
+};
 
 use anyhow::{anyhow, bail};
 use moorline_consul::{Client, Settings};
 use moorline_model::{consul::catalog::Instance, contract::injected_pod::RANGES_FILE};
-use tokio_util::sync::CancellationToken;
 
 use crate::{
-    admin::{hooks, lifecycle, probes, scrape},
+    admin::{
+        hooks,
+        lifecycle::{self, Started},
+        probes,
+        questions::Proxy,
+        scrape,
+    },
     config::Config,
     discovery::{
         Discovery,
@@ -22,6 +30,7 @@ use crate::{
     identity,
     inbound::{Inbound, jwt},
     layer_seven::access_log,
+    metrics::traffic::TRAFFIC,
     net::{
         connections::{self, Connections},
         memory_guard::{GUARD, HTTP_GUARD},
@@ -29,6 +38,7 @@ use crate::{
     outbound::{
         self, Outbound,
         listener::{self, Transparent},
+        trace::Caller,
     },
     tasks::BackgroundTasks,
 };
@@ -54,6 +64,8 @@ pub async fn run() -> anyhow::Result<()> {
     let termination = moorline_process::termination()?;
     moorline_process::start_logging_from_env()?;
     let config = Config::from_env()?;
+    // Its counts say how long they cover, which is from here on.
+    LazyLock::force(&TRAFFIC);
     let max_connections = CONSUL_CONNECTIONS_PER_SERVICE * config.proxies.len() + SPARE_CONSUL_CONNECTIONS;
     let mut app = App {
         config,
@@ -80,9 +92,8 @@ pub async fn run() -> anyhow::Result<()> {
 }
 
 impl App {
-    /// These need nothing from Consul, so they answer from the start. The token is to be cancelled once every other
-    /// listener is up.
-    fn start_admin_endpoints(&mut self) -> anyhow::Result<CancellationToken> {
+    /// These need nothing from Consul, so they answer from the start.
+    fn start_admin_endpoints(&mut self) -> anyhow::Result<Started> {
         let started = lifecycle::start(&self.config.lifecycle, &mut self.tasks)?;
         scrape::start(&self.config, &mut self.tasks)?;
         probes::start(&self.config, &mut self.tasks)?;
@@ -90,13 +101,14 @@ impl App {
         Ok(started)
     }
 
-    async fn serve(&mut self, started: CancellationToken) -> anyhow::Result<Infallible> {
+    async fn serve(&mut self, started: Started) -> anyhow::Result<Infallible> {
+        let mut proxies = Vec::new();
         for proxy in self.config.proxies.clone() {
-            self.start_proxy(proxy).await?;
+            proxies.push(self.start_proxy(proxy).await?);
         }
         self.waiting_for = None;
         tracing::info!("listeners are up");
-        started.cancel();
+        let _ = started.set(proxies);
 
         match self.tasks.join_next().await {
             Some(Err(error)) => bail!("a task failed: {error}"),
@@ -105,7 +117,7 @@ impl App {
     }
 
     /// Opens the listeners of one of the pod's services.
-    async fn start_proxy(&mut self, proxy: Instance) -> anyhow::Result<()> {
+    async fn start_proxy(&mut self, proxy: Instance) -> anyhow::Result<Proxy> {
         let Self { config, consul, discovery, connections, tasks, waiting_for } = self;
         let service = &proxy.proxy.destination_service_name;
         *waiting_for = Some("its certificate from Consul");
@@ -121,6 +133,8 @@ impl App {
             let file = moorline_process::env::data_directory().join(RANGES_FILE);
             address_index = Some(AddressIndex::open(discovery.clone(), file, tasks));
         }
+        // A stream answers this before the guards, so the first caller meets the right mode.
+        let is_audited = discovery.is_audited(&config.stream.pod_uid);
         let peers = CallingPeers::subscribe(discovery, service);
         let guards = Guards::subscribe(discovery, service);
 
@@ -135,7 +149,7 @@ impl App {
             }
         };
         let (policy, ..) = tokio::join!(read_intentions, guards.await_all(), read_addresses, read_upstreams);
-        let policy = policy?;
+        let policy = intentions::with_audit_mode(policy?, is_audited, tasks);
         let key_sets = jwt::follow(policy.clone(), tasks).await;
         let identity = guards.limit(identity, peers, tasks).await?;
 
@@ -144,13 +158,15 @@ impl App {
         for upstream in &proxy.proxy.upstreams {
             listener::start_for_upstream(upstream, &outbound, connections, tasks)?;
         }
+        let mut caller =
+            Caller { outbound: outbound.clone(), upstreams: proxy.proxy.upstreams.clone(), transparent: None };
         if let (Some(redirect), Some(address_index)) = (&config.redirect, address_index) {
             let mut resolver = None;
             if let (Some(domain), Some(name_server)) = (&redirect.dns_domain, config.name_server) {
                 let resolver = resolver.insert(Arc::new(dns::Resolver::new(discovery, domain, name_server)));
                 dns::listen_on_udp(resolver, tasks)?;
             }
-            let transparent = Transparent {
+            let transparent = Arc::new(Transparent {
                 resolver,
                 address_index,
                 destination_index: DestinationIndex {
@@ -163,12 +179,13 @@ impl App {
                 name_server: config.name_server,
                 api_server: config.api_server,
                 node: config.node.clone(),
-            };
+            });
             transparent.start(connections, tasks)?;
+            caller.transparent = Some((transparent, redirect.clone()));
         }
 
         let public_listener = connections::listen_publicly(config.bind_address, proxy.port)?;
-        let inbound = Inbound {
+        let inbound = Arc::new(Inbound {
             identity,
             policy,
             key_sets,
@@ -178,9 +195,9 @@ impl App {
             bind_address: config.bind_address,
             redirect: config.redirect.clone(),
             connections: connections.clone(),
-        };
-        tasks.spawn(inbound.serve(public_listener));
-        Ok(())
+        });
+        tasks.spawn(inbound.clone().serve(public_listener));
+        Ok(Proxy { inbound, caller })
     }
 
     async fn stop(mut self) {

@@ -97,6 +97,10 @@ impl Discovery {
         self.subscriptions.get(Key::Cluster(ClusterKey::Endpoints(key.clone())), Keep::WhileUsed)
     }
 
+    pub fn is_audited(&self, pod_uid: &str) -> Watched<bool> {
+        self.subscriptions.get(Key::Cluster(ClusterKey::Audit(pod_uid.into())), Keep::Always)
+    }
+
     pub fn mesh_entry(&self) -> Watched<MeshEntry> {
         self.config_entry(EntryKind::Mesh, "mesh", Keep::Always)
     }

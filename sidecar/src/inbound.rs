@@ -3,7 +3,9 @@
 mod exposed;
 pub mod jwt;
 mod mesh_gateway;
+mod opening;
 mod requests;
+mod trace;
 
 use std::{
     io::ErrorKind,
@@ -15,19 +17,23 @@ use std::{
 use anyhow::{Context, ensure};
 use moorline_model::{
     consul::catalog::Instance,
-    contract::{caller_address, redirect::Redirect},
+    contract::{caller_address, redirect::Redirect, traffic::Ends},
     routing::{
         intentions::{Denial, Policy, Source},
         protocol::{Protocol, ProtocolMode},
     },
 };
 use tokio::{
+    io::AsyncWriteExt,
     net::{TcpListener, TcpStream},
     sync::watch,
-    time::timeout,
+    time::{Instant, timeout},
 };
 
-use self::requests::Requests;
+use self::{
+    opening::{Opening, first_bytes, is_sidecar},
+    requests::Requests,
+};
 use crate::{
     guards::Guards,
     identity,
@@ -38,7 +44,10 @@ use crate::{
         refusal::Reason,
         server,
     },
-    metrics::{Failure, METRICS, NO_SERVICE, Peer},
+    metrics::{
+        Failure, METRICS, NO_SERVICE, Peer,
+        traffic::{TRAFFIC, Tally},
+    },
     net::{
         connections::{self, Connections, HANDSHAKE_TIMEOUT, Slot},
         handshake,
@@ -47,10 +56,10 @@ use crate::{
     },
 };
 
-/// A sidecar speaks at once. A silent caller is waiting for the app to speak first.
-const CLIENT_HELLO_TIMEOUT: Duration = Duration::from_millis(300);
 /// A caller that is denied has this long to send the request to which it gets that answer.
 const DENIED_CALLER_TIMEOUT: Duration = Duration::from_secs(1);
+/// A caller that leaves sooner than this, without a byte, has only tested the port, as a load balancer does.
+const PORT_TEST: Duration = Duration::from_secs(1);
 
 pub struct Inbound {
     pub identity: identity::Current,
@@ -74,6 +83,13 @@ enum Caller {
     OutsideMesh(TcpStream),
 }
 
+/// Under what a caller is logged and counted.
+struct Counted<'a> {
+    /// This is [`NO_SERVICE`] for a caller outside the mesh.
+    name: &'a str,
+    tally: Tally,
+}
+
 /// Where a connection has come from, and what it has dialled.
 #[derive(Clone, Copy)]
 struct Origin {
@@ -85,15 +101,14 @@ struct Origin {
 }
 
 impl Inbound {
-    pub async fn serve(self, listener: TcpListener) {
-        let this = Arc::new(self);
+    pub async fn serve(self: Arc<Self>, listener: TcpListener) {
         let accept = async {
             loop {
                 let (stream, from) = connections::accept(&listener).await;
-                this.connections.spawn(this.clone().connection(stream, from));
+                self.connections.spawn(self.clone().connection(stream, from));
             }
         };
-        tokio::join!(accept, exposed::keep_listening(this.clone()));
+        tokio::join!(accept, exposed::keep_listening(self.clone()));
     }
 
     async fn connection(self: Arc<Self>, stream: TcpStream, from: IpAddr) {
@@ -110,13 +125,29 @@ impl Inbound {
             Some(Caller::InMesh { stream, source }) => self.serve_sidecar(stream, &source, origin).await,
             Some(Caller::MeshGateway(stream)) => Box::pin(mesh_gateway::serve(self, stream, origin)).await,
             Some(Caller::OutsideMesh(stream)) => {
-                if let Some(_slot) = self.admit(&stream, NO_SERVICE, from) {
+                let caller = self.without_mtls(from);
+                if let Some(_slot) = self.admit(&stream, &caller, from) {
                     let origin = Origin { is_meshed: false, ..origin };
-                    self.deliver(&mut stream.into(), &mut None, NO_SERVICE, origin).await;
+                    caller.tally.note_connection();
+                    self.deliver(&mut stream.into(), &mut None, &caller, origin).await;
                 }
             }
             None => {}
         }
+    }
+
+    pub fn service(&self) -> &str {
+        &self.registration.proxy.destination_service_name
+    }
+
+    fn with_mtls<'a>(&self, source: &'a Source) -> Counted<'a> {
+        let (caller, peer) = (source.service().into(), source.peer().into());
+        let ends = Ends::FromService { caller, peer, service: self.service().into() };
+        Counted { name: source.name(), tally: TRAFFIC.of(ends) }
+    }
+
+    fn without_mtls(&self, caller: IpAddr) -> Counted<'static> {
+        Counted { name: NO_SERVICE, tally: TRAFFIC.of(Ends::FromAddress { caller, service: self.service().into() }) }
     }
 
     /// The port that the caller dialled, if the pod's rules have brought it here from another than the public one.
@@ -148,17 +179,48 @@ impl Inbound {
             }
         }
 
-        match timeout(HANDSHAKE_TIMEOUT, pushed_out.run_until_cancelled(handshake::accept(&identity, stream))).await {
+        let began = Instant::now();
+        let mut opening = Opening::Nothing;
+        let handshake = async {
+            opening = Opening::of(&first_bytes(&stream).await);
+            handshake::accept(&identity, stream).await
+        };
+        let cause = match timeout(HANDSHAKE_TIMEOUT, pushed_out.run_until_cancelled(handshake)).await {
+            Ok(Some(Ok((mut stream, _)))) if opening == Opening::Trace => {
+                // Under TLS 1.3 only an answer tells the other end that its certificate was accepted.
+                let _ =
+                    timeout(HANDSHAKE_TIMEOUT, async { stream.write_all(b"\n").await.and(stream.shutdown().await) })
+                        .await;
+                return None;
+            }
             Ok(Some(Ok((stream, moorline_identity::Caller::Service(source))))) => {
                 return Some(Caller::InMesh { stream: stream.into(), source: source.into() });
             }
             Ok(Some(Ok((stream, moorline_identity::Caller::MeshGateway)))) => {
                 return Some(Caller::MeshGateway(stream.into()));
             }
-            Ok(Some(Err(error))) => tracing::info!(%from, %error, "refused a caller without a valid certificate"),
-            Ok(None) | Err(_) => tracing::debug!(%from, "a handshake stalled"),
-        }
+            Ok(Some(Err(error))) => {
+                tracing::info!(%from, %error, "refused a caller without a valid certificate");
+                format!("its TLS handshake has failed: {error:#}")
+            }
+            Ok(None) | Err(_) => {
+                tracing::debug!(%from, "a handshake stalled");
+                "its TLS handshake has stalled".into()
+            }
+        };
         METRICS.failed(Peer::STRANGER, Failure::Handshake);
+
+        let cause = match opening {
+            Opening::Trace => return None,
+            Opening::Nothing if began.elapsed() < PORT_TEST => return None,
+            Opening::Nothing | Opening::Plaintext => {
+                format!("it has no mTLS, which port {} needs", port.unwrap_or(self.registration.port))
+            }
+            Opening::Tls => cause,
+        };
+        let tally = self.without_mtls(from).tally;
+        tally.note_connection();
+        tally.note_denied(&cause);
         None
     }
 
@@ -176,37 +238,73 @@ impl Inbound {
         self.mode.inbound(registered.unwrap_or_else(|| self.guards.own_protocol()))
     }
 
+    /// `port` is `None` for the public port.
+    fn reads_http_on(&self, port: Option<u16>) -> bool {
+        let is_registered_port = port.is_none_or(|port| port == self.registration.proxy.local_service_port);
+        is_registered_port && self.protocol() != Protocol::Tcp
+    }
+
     async fn serve_sidecar(self: Arc<Self>, mut caller: Socket, source: &Arc<Source>, origin: Origin) {
-        let name = source.name();
-        let Some(_slot) = self.admit(caller.socket(), name, origin.from) else { return };
-        let is_registered_port = origin.port.is_none_or(|port| port == self.registration.proxy.local_service_port);
+        let counted = &self.with_mtls(source);
+        let Some(_slot) = self.admit(caller.socket(), counted, origin.from) else { return };
         let mut app = None;
         // The steps for HTTP are on the heap, so that a connection that carries bytes need not have room for them.
-        if is_registered_port && self.protocol() != Protocol::Tcp {
+        if self.reads_http_on(origin.port) {
             match Box::pin(self.detect(&mut caller, source, origin)).await {
                 Ok(Detected::Http(version)) => {
                     return Box::pin(self.serve_requests(caller, version, source, origin)).await;
                 }
                 Ok(Detected::Tcp(Ok(dialled))) => app = Some(dialled),
-                Ok(Detected::Tcp(Err(error))) => return self.cannot_deliver(&caller, name, &error),
+                Ok(Detected::Tcp(Err(error))) => {
+                    counted.tally.note_connection();
+                    return self.cannot_deliver(&caller, counted, &error);
+                }
                 Ok(Detected::Gone) => return,
-                Err(cause) => return self.deny(&caller, name, &cause),
+                Err(cause) => {
+                    counted.tally.note_connection();
+                    return self.deny(&caller, counted, &cause);
+                }
             }
         }
+        counted.tally.note_connection();
         if let Err(cause) = self.guards.admit_inbound() {
-            return self.deny(&caller, name, &cause);
+            return self.deny(&caller, counted, &cause);
         }
 
         let denial = tokio::select! {
             // The intentions are looked at first, both before the first byte and whenever they change.
             biased;
-            Some(denial) = await_denial(self.policy.clone(), source) => denial,
-            () = self.deliver(&mut caller, &mut app, name, origin) => return,
+            Some(denial) = self.await_denial(source, counted) => denial,
+            () = self.deliver(&mut caller, &mut app, counted, origin) => return,
         };
         if let Some(app) = &app {
             relay::reset(app.socket());
         }
-        self.deny(&caller, name, denial.reason());
+        self.deny(&caller, counted, denial.reason());
+    }
+
+    /// Returns once the intentions deny `source`. It gives `None` when they have stopped changing, as the sidecar drains.
+    async fn await_denial(&self, source: &Source, counted: &Counted<'_>) -> Option<Denial> {
+        let mut policy = self.policy.clone();
+        let mut is_audited = false;
+        loop {
+            if let Err(denial) = policy.borrow_and_update().admit(source) {
+                return Some(denial);
+            }
+            // A connection that is older than default deny would be cut by it too.
+            if !is_audited && let Some(denial) = policy.borrow().would_deny(source) {
+                is_audited = true;
+                self.note_audited(counted, denial);
+            }
+            policy.changed().await.ok()?;
+        }
+    }
+
+    fn note_audited(&self, caller: &Counted<'_>, denial: Denial) {
+        METRICS.audited(Peer::Caller(caller.name));
+        caller.tally.note_audited();
+        let (source, destination) = (caller.name, self.service());
+        tracing::warn!(source, destination, "audit mode let in a call that would be denied: {}", denial.reason());
     }
 
     /// The app is dialled only for a caller that may send it any bytes. For any other, the error says why it may not.
@@ -234,6 +332,7 @@ impl Inbound {
             inbound: self.clone(),
             origin,
             source: source.clone(),
+            tally: self.with_mtls(source).tally,
             certificate: certificate.ok().and_then(|text| text.try_into().ok()),
             pool: pool.clone(),
         };
@@ -243,25 +342,31 @@ impl Inbound {
         }
     }
 
-    fn deny(&self, caller: &Socket, source: &str, cause: &str) {
+    fn deny(&self, caller: &Socket, counted: &Counted<'_>, cause: &str) {
+        let source = counted.name;
+        counted.tally.note_denied(cause);
         METRICS.failed(Peer::Caller(source), Failure::Denied);
         access_log::note_refused(self.guards.access_log(), caller, Peer::Caller(source), &Reason::Denied);
         relay::reset(caller.socket());
-        let destination = self.registration.proxy.destination_service_name.as_str();
-        tracing::warn!(source, destination, "denied a connection: {cause}");
+        tracing::warn!(source, destination = self.service(), "denied a connection: {cause}");
     }
 
-    fn cannot_deliver(&self, caller: &Socket, source: &str, error: &anyhow::Error) {
+    fn cannot_deliver(&self, caller: &Socket, counted: &Counted<'_>, error: &anyhow::Error) {
+        let source = counted.name;
+        counted.tally.note_undelivered(&format!("{error:#}"));
         tracing::warn!(source, error = format!("{error:#}"), "cannot deliver a connection");
         METRICS.failed(Peer::Caller(source), Failure::Unreachable);
         access_log::note_refused(self.guards.access_log(), caller, Peer::Caller(source), &Reason::Unreachable);
         relay::reset(caller.socket());
     }
 
-    /// `source` is the caller's service, or [`NO_SERVICE`] for a caller outside the mesh.
-    fn admit(&self, caller: &TcpStream, source: &str, from: IpAddr) -> Option<Slot> {
+    fn admit(&self, caller: &TcpStream, counted: &Counted<'_>, from: IpAddr) -> Option<Slot> {
         let slot = self.connections.admit_inbound(from, self.guards.max_inbound_connections());
         if slot.is_none() {
+            let source = counted.name;
+            // The intentions have not been asked, so this must not count as a call that was let in.
+            counted.tally.note_connection();
+            counted.tally.note_denied("too many connections are open");
             METRICS.failed(Peer::Caller(source), Failure::Limit);
             tracing::warn!(source, %from, "refused a connection: too many are open");
             relay::reset(caller);
@@ -270,18 +375,20 @@ impl Inbound {
     }
 
     /// Carries the caller's bytes. The connection to the app is left in `app`, so that a later denial can reset it.
-    async fn deliver(&self, caller: &mut Socket, app: &mut Option<Socket>, source: &str, origin: Origin) {
+    async fn deliver(&self, caller: &mut Socket, app: &mut Option<Socket>, counted: &Counted<'_>, origin: Origin) {
+        let source = counted.name;
         let app = match app {
             Some(open) => open,
             None => match Box::pin(self.dial_app(origin)).await {
                 Ok(dialled) => app.insert(dialled),
-                Err(error) => return self.cannot_deliver(caller, source, &error),
+                Err(error) => return self.cannot_deliver(caller, counted, &error),
             },
         };
-        if let Some(log) = self.guards.access_log() {
-            return Box::pin(access_log::carry_and_log(app, caller, Peer::Caller(source), &log)).await;
-        }
-        relay::both_ways(app, caller, Peer::Caller(source)).await;
+        counted.tally.note_passed();
+        match self.guards.access_log() {
+            Some(log) => Box::pin(access_log::carry_and_log(app, caller, Peer::Caller(source), &log)).await,
+            None => relay::both_ways(app, caller, Peer::Caller(source)).await,
+        };
     }
 
     /// Where the app is registered to listen.
@@ -291,31 +398,34 @@ impl Inbound {
         SocketAddr::new(address, proxy.local_service_port)
     }
 
-    /// An app that listens on loopback expects no callers from outside the pod. So only a caller in the mesh gets there, and
-    /// only on the registered port.
-    async fn dial_app(&self, origin: Origin) -> anyhow::Result<Socket> {
+    /// Where a call is delivered, in the order of the tries. An app that listens on loopback expects no callers from
+    /// outside the pod. So only a caller in the mesh gets there, and only on the registered port.
+    fn app_addresses(&self, origin: Origin) -> anyhow::Result<Vec<SocketAddr>> {
         let proxy = &self.registration.proxy;
         let port = origin.port.unwrap_or(proxy.local_service_port);
         ensure!(port != 0, "this pod has no port");
-        let patience = self.guards.local_connect_timeout().unwrap_or(HANDSHAKE_TIMEOUT);
         let mut addresses = Vec::new();
         if origin.is_meshed && port == proxy.local_service_port {
             addresses.push(self.app_address());
         }
         // An upstream's listener would pass the connection on under this pod's identity.
         let is_upstream = proxy.upstreams.iter().any(|upstream| upstream.local_bind_port == port);
-        if let Some(redirect) = &self.redirect
-            && !is_upstream
-        {
-            let pod_address = SocketAddr::new(origin.pod_address, port);
-            if redirect.keeps_caller_address
-                && let Some(app) = dial_on_behalf_of(origin.from, pod_address, patience).await?
-            {
-                return Ok(app.into());
-            }
-            addresses.push(pod_address);
+        if self.redirect.is_some() && !is_upstream {
+            addresses.push(SocketAddr::new(origin.pod_address, port));
         }
         ensure!(!addresses.is_empty(), "port {port} is an upstream's, not the app's");
+        Ok(addresses)
+    }
+
+    async fn dial_app(&self, origin: Origin) -> anyhow::Result<Socket> {
+        let addresses = self.app_addresses(origin)?;
+        let patience = self.guards.local_connect_timeout().unwrap_or(HANDSHAKE_TIMEOUT);
+        if self.redirect.as_ref().is_some_and(|redirect| redirect.keeps_caller_address)
+            && let Some(&pod_address) = addresses.last().filter(|last| last.ip() == origin.pod_address)
+            && let Some(app) = dial_on_behalf_of(origin.from, pod_address, patience).await?
+        {
+            return Ok(app.into());
+        }
         Ok(connections::connect_to_app(&addresses, patience).await?.into())
     }
 }
@@ -332,22 +442,4 @@ async fn dial_on_behalf_of(
         Err(error) if error.kind() == ErrorKind::ConnectionRefused => Ok(None),
         Err(error) => Err(error).with_context(|| format!("the app does not answer on {pod_address}")),
     }
-}
-
-/// Returns once the intentions deny `source`. It gives `None` when they have stopped changing, as the sidecar drains.
-async fn await_denial(mut policy: watch::Receiver<Policy>, source: &Source) -> Option<Denial> {
-    let denying = policy.wait_for(|policy| policy.admit(source).is_err()).await.ok()?;
-    denying.admit(source).err()
-}
-
-/// Whether the caller opens with a TLS handshake for a server name in the mesh's `trust_domain`.
-async fn is_sidecar(stream: &TcpStream, trust_domain: &str) -> bool {
-    // A TLS record begins with its type, which is 22 for a handshake, and the major version 3.
-    const HANDSHAKE_RECORD: [u8; 2] = [22, 3];
-    // A sidecar's hello is a few hundred bytes long.
-    let mut first = vec![0; 2048];
-    let Ok(Ok(length)) = timeout(CLIENT_HELLO_TIMEOUT, stream.peek(&mut first)).await else { return false };
-    let hello = &first[..length];
-    let names_the_mesh = hello.windows(trust_domain.len().max(1)).any(|part| part == trust_domain.as_bytes());
-    hello.starts_with(&HANDSHAKE_RECORD) && names_the_mesh
 }

@@ -1,4 +1,6 @@
-//! What the proxy counts, by peer.
+//! What the proxy counts, by peer: for Prometheus here, and for the command line in [`traffic`].
+
+pub mod traffic;
 
 use std::{
     sync::{Arc, LazyLock},
@@ -32,6 +34,7 @@ pub struct Metrics {
     sent: Family<Labels, Counter>,
     received: Family<Labels, Counter>,
     failures: Family<Labels, Counter>,
+    audited: Family<Labels, Counter>,
     requests: Family<Labels, Counter>,
     durations: Durations,
     expiry: Family<Labels, Gauge>,
@@ -115,6 +118,15 @@ pub struct RequestOutcome {
     pub grpc_status: Option<u8>,
 }
 
+impl RequestOutcome {
+    pub fn is_server_error(&self) -> bool {
+        /// These are UNKNOWN, DEADLINE_EXCEEDED, UNIMPLEMENTED, INTERNAL, UNAVAILABLE and DATA_LOSS.
+        const GRPC_SERVER_ERRORS: [u8; 6] = [2, 4, 12, 13, 14, 15];
+        self.status.is_some_and(|status| status.is_server_error())
+            || self.grpc_status.is_some_and(|status| GRPC_SERVER_ERRORS.contains(&status))
+    }
+}
+
 impl RequestMeter {
     pub fn peer(&self) -> Peer<'_> {
         if self.is_inbound { Peer::Caller(&self.peer) } else { Peer::Upstream(&self.peer) }
@@ -171,6 +183,10 @@ impl Metrics {
         self.failures.get_or_create(&labels).inc();
     }
 
+    pub fn audited(&self, peer: Peer<'_>) {
+        self.audited.get_or_create(&peer.labels()).inc();
+    }
+
     pub fn certificate_expires(&self, service: &str, at: std::time::SystemTime) {
         let seconds = at.duration_since(std::time::UNIX_EPOCH).unwrap_or_default().as_secs();
         self.expiry.get_or_create(&vec![("service", service.into())]).set(seconds as i64);
@@ -187,6 +203,7 @@ impl Metrics {
             "Connections that were refused, cut or not made",
             self.failures.clone(),
         );
+        registry.register("audited_calls", "Calls that only audit mode has let in", self.audited.clone());
         registry.register("requests", "HTTP and gRPC requests that have ended", self.requests.clone());
         registry.register("request_duration_seconds", "From a request's head to its end", self.durations.0.clone());
         registry.register("certificate_expiry_timestamp_seconds", "When the certificate expires", self.expiry.clone());

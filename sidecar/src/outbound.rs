@@ -19,6 +19,7 @@ mod outside;
 mod pool;
 mod requests;
 mod route;
+pub mod trace;
 
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
@@ -115,6 +116,8 @@ pub struct Outbound {
 /// Opens the way to an instance: a connection for one of the app's, or a place on one for a request.
 trait Dialer {
     type Open;
+    /// Only a real call may tie this pod to an instance, for a Service's session affinity.
+    const CARRIES_CALLS: bool = true;
 
     fn has_ejected_all(&self, _candidates: &[Candidate<'_>]) -> bool {
         false
@@ -214,19 +217,23 @@ impl Outbound {
     }
 
     async fn dial_service(&self, service: &ServiceDestination) -> anyhow::Result<Socket> {
+        self.dial_service_with(service, self).await
+    }
+
+    async fn dial_service_with<D: Dialer>(&self, service: &ServiceDestination, dialer: &D) -> anyhow::Result<D::Open> {
         self.guards.admit_outbound().map_err(anyhow::Error::msg)?;
         let call = Call::to(service.port_choice());
         match route::choose(service, &self.discovery, fastrand::f64()).await? {
-            Route::Failover(targets) => self.fail_over(&targets, &self.call_to(service).await?, self).await,
-            Route::Slices(key) => self.dial_slices(&key, &call).await,
+            Route::Failover(targets) => self.fail_over(&targets, &self.call_to(service).await?, dialer).await,
+            Route::Slices(key) => self.dial_slices(&key, &call, dialer).await,
             Route::AllOf { targets, service_path } => {
                 let pools = self.pools_of_service(&targets, &service_path).await;
-                self.dial_among(&pools, &call, self).await.with_context(|| format!("Service {service_path}"))
+                self.dial_among(&pools, &call, dialer).await.with_context(|| format!("Service {service_path}"))
             }
             Route::PreparedQuery(name) => {
                 let answer = self.discovery.prepared_query(&name).known_by(Instant::now() + LOOKUP).await;
                 let instances = answer.context("Consul has not answered the query yet")?;
-                self.dial_among(&[Pool::direct(&DiscoveryTarget::default(), instances)], &call, self).await
+                self.dial_among(&[Pool::direct(&DiscoveryTarget::default(), instances)], &call, dialer).await
             }
         }
     }
@@ -304,7 +311,7 @@ impl Outbound {
         endpoints.listed.are_terminating.then_some(endpoints)
     }
 
-    async fn dial_slices(&self, key: &EndpointsKey, call: &Call) -> anyhow::Result<Socket> {
+    async fn dial_slices<D: Dialer>(&self, key: &EndpointsKey, call: &Call, dialer: &D) -> anyhow::Result<D::Open> {
         // A new Service is in the address index a moment before it has its slices.
         let has_any = |slices: &Endpoints| !slices.listed.endpoints.is_empty();
         let endpoints = self.discovery.endpoints(key).until(Instant::now() + LOOKUP, has_any).await;
@@ -314,7 +321,7 @@ impl Outbound {
             !candidates.is_empty(),
             "the Service has no ready endpoint that this pod may call on this port"
         );
-        self.dial_any(candidates, call.service_port(), self).await
+        self.dial_any(candidates, call.service_port(), dialer).await
     }
 
     /// The instances of each Consul name among the pods of the Kubernetes Service at `service_path`.
@@ -346,6 +353,7 @@ impl Outbound {
         dialer: &D,
     ) -> anyhow::Result<D::Open> {
         dialer.arrange(&mut candidates);
+        let port = port.filter(|_| D::CARRIES_CALLS);
         if let Some(port) = port {
             self.affinity.prefer(port, &mut candidates);
         }

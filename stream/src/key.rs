@@ -27,6 +27,8 @@ pub enum ClusterKey {
     Endpoints(EndpointsKey),
     /// The answer is the cluster IP and port for which this node port or external address stands, or null.
     ExternalAddress(SocketAddr),
+    /// The answer says whether the pod with this UID is in audit mode.
+    Audit(String),
 }
 
 /// A port of a Service, as one caller sees it.

@@ -39,6 +39,7 @@ fn keys_keep_their_json() {
     let target = Target { service: "api".into(), datacenter: "west".into(), subset };
     let keys = [
         (Key::Cluster(ClusterKey::Ranges), r#"{"cluster":"ranges"}"#),
+        (Key::Cluster(ClusterKey::Audit("u-1".into())), r#"{"cluster":{"audit":"u-1"}}"#),
         (Key::Cluster(ClusterKey::Address(address.ip())), r#"{"cluster":{"address":"10.96.0.20"}}"#),
         (Key::Cluster(ClusterKey::ExternalAddress(address)), r#"{"cluster":{"external_address":"10.96.0.20:80"}}"#),
         (

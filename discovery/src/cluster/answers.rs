@@ -9,6 +9,7 @@ use moorline_model::{
         Listing, Scope, ServiceListing, WholeService,
         kube_proxy::{self, Caller},
     },
+    annotations::settings,
     kubernetes::{Node, Service},
     registration::port_map::DialPort,
 };
@@ -27,7 +28,13 @@ impl Cluster {
             ClusterKey::Address(address) => wire::to_json(&self.listing(*address)),
             ClusterKey::Endpoints(key) => wire::to_json(&self.endpoints(key)),
             ClusterKey::ExternalAddress(dialled) => wire::to_json(&self.cluster_ip_behind(*dialled)),
+            ClusterKey::Audit(uid) => wire::to_json(&self.is_audited(uid)),
         }
+    }
+
+    fn is_audited(&self, uid: &str) -> bool {
+        let Some(pod) = self.pod(uid) else { return false };
+        settings::is_audited(pod, self.view.namespaces.get(&pod.metadata.namespace), &self.config)
     }
 
     fn service_at(&self, address: IpAddr) -> Option<(&Name, &Service)> {

@@ -14,6 +14,7 @@ use moorline_consul::{
     foreign_entries::ForeignWatch,
 };
 use moorline_model::{
+    config::Config,
     consul::{peering::ImportedService, servers::Feature},
     kubernetes::ServiceCidr,
 };
@@ -35,7 +36,15 @@ const IMPORTS_PERIOD: Duration = Duration::from_secs(5);
 /// This many chains are read at once, which leaves most connections to what sidecars wait for.
 const CONCURRENCY: usize = 4;
 
-pub(crate) fn watch_kubernetes(client: &kube::Client, inputs: &Sender<Input>, tasks: &mut JoinSet<()>) {
+pub(crate) fn watch_kubernetes(
+    client: &kube::Client,
+    config: &Config,
+    inputs: &Sender<Input>,
+    tasks: &mut JoinSet<()>,
+) {
+    if config.connect_inject.allow_audit {
+        tasks.spawn(forward(client.clone(), Input::Namespace, inputs.clone()));
+    }
     tasks.spawn(forward(client.clone(), Input::Pod, inputs.clone()));
     tasks.spawn(forward(client.clone(), Input::Service, inputs.clone()));
     tasks.spawn(forward(client.clone(), Input::Slice, inputs.clone()));

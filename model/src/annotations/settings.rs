@@ -1,5 +1,6 @@
 //! A pod's annotations, its namespace's labels and the chart's defaults, read into one value.
 
+mod audit;
 mod before_mesh;
 mod network;
 mod port_clashes;
@@ -9,6 +10,7 @@ mod size;
 
 use std::collections::BTreeMap;
 
+pub use audit::{asks_for_audit, is_audited};
 pub use sidecar::{Lifecycle, Volumes};
 pub use size::{Size, Sizing};
 
@@ -55,6 +57,8 @@ pub struct Settings {
     /// Whether the app is to see its callers' addresses. `redirect` says whether it does.
     pub wants_caller_address: bool,
     pub protocol: ProtocolMode,
+    /// The chart decides whether it gets that.
+    pub asks_for_audit: bool,
     pub prefers_own_zone: bool,
     pub lifecycle: Lifecycle,
     pub volumes: Volumes,
@@ -132,6 +136,7 @@ pub fn read(pod: &Pod, namespace: Option<&Meta>, config: &Config) -> ReadSetting
     let mut settings = Settings {
         lifecycle: reader.lifecycle(config, kind),
         protocol: reader.inherited(keys::PROTOCOL, ProtocolMode::parse).unwrap_or_default(),
+        asks_for_audit: reader.asks_for_audit(),
         prefers_own_zone: reader.inherited(keys::PREFER_OWN_ZONE, value::boolean).unwrap_or(false),
         volumes: reader.volumes(),
         dataplane: match kind {

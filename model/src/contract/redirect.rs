@@ -1,6 +1,6 @@
 //! What a transparent proxy leaves alone.
 
-use std::fmt;
+use std::{collections::BTreeSet, fmt};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use super::{
     injected_pod::{DNS_PORT, OUTBOUND_PORT, PUBLIC_PORT},
+    keys,
     user_ids::UserIds,
 };
 use crate::text::json::is_default;
@@ -91,6 +92,22 @@ pub struct Redirect {
 impl Redirect {
     pub fn excludes_inbound(&self, port: u16) -> bool {
         self.inbound_ports.iter().any(|span| span.contains(port))
+    }
+
+    /// The annotation that excludes `ports`, beside those that the pod excludes already. It is `None` if they are too many.
+    pub fn exclusion_of(&self, ports: &BTreeSet<u16>) -> Option<String> {
+        let mut added: Vec<Span> = Vec::new();
+        for span in ports.iter().copied().map(Span::from) {
+            match added.last_mut() {
+                Some(last) if last.high + 1 == span.low => last.high = span.high,
+                _ => added.push(span),
+            }
+        }
+        let all: Vec<String> = self.inbound_ports.iter().chain(&added).map(Span::to_string).collect();
+        if all.len() > MAX_EXCLUSIONS {
+            return None;
+        }
+        Some(format!("{}: \"{}\"", keys::EXCLUDE_INBOUND_PORTS, all.join(",")))
     }
 
     pub fn exempts_user(&self, user: i64) -> bool {

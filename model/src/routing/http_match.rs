@@ -166,7 +166,7 @@ impl HttpMatch {
         self.path.as_ref().is_none_or(|test| test.passes(path.as_bytes())) && self.query.iter().all(has_parameter)
     }
 
-    pub(super) fn holds_always(&self) -> bool {
+    pub fn holds_always(&self) -> bool {
         let takes_any_path = match &self.path {
             Some(Test::Text { text, place: Place::Start, .. }) => text == "/",
             other => other.is_none(),

@@ -11,7 +11,7 @@ use super::{
     jwt::{JwtProvider, JwtRule, Tokens},
     path,
 };
-use crate::{consul::peering, text::json::or_default};
+use crate::{consul::peering, contract::trace::Decision, text::json::or_default};
 
 /// The service that has called.
 #[derive(Clone, Debug, PartialEq)]
@@ -32,9 +32,24 @@ impl Source {
         Some(Self { service: service.into(), name: peering::qualified_name(service, peers.first()?), peers })
     }
 
+    /// `peer` is empty for our own cluster.
+    pub fn in_cluster(service: &str, peer: &str) -> Self {
+        let peers = if peer.is_empty() { Vec::new() } else { vec![peer.into()] };
+        Self::in_peers(service, peers).unwrap_or_else(|| Self::local(service))
+    }
+
     /// The name for logs and metrics.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    pub fn service(&self) -> &str {
+        &self.service
+    }
+
+    /// This is empty for our own cluster.
+    pub fn peer(&self) -> &str {
+        self.peers.first().map_or("", String::as_str)
     }
 }
 
@@ -47,6 +62,7 @@ pub struct Intention {
     source_partition: String,
     source_peer: String,
     source_sameness_group: String,
+    destination_name: String,
     action: String,
     #[serde(deserialize_with = "or_default")]
     permissions: Vec<Permission>,
@@ -85,6 +101,11 @@ impl Intention {
         !self.permissions.is_empty() || self.jwt.is_some()
     }
 
+    /// A deny for every source is how a mesh moves to default deny without ACLs.
+    fn is_wildcard_deny(&self) -> bool {
+        self.source_name == "*" && self.action != "allow" && self.permissions.is_empty()
+    }
+
     pub fn covers(&self, source: &Source) -> bool {
         // Namespaces and partitions other than the default belong to Consul Enterprise, and hold none of our callers.
         let is_local = |scope: &str| matches!(scope, "" | "default" | "*");
@@ -109,6 +130,8 @@ pub struct Policy {
     pub allow_by_default: bool,
     /// The entries of those among [`Self::named_jwt_providers`] that exist.
     pub jwt_providers: Vec<JwtProvider>,
+    /// In audit mode, a call that only the default policy or a deny for every source would refuse is let in.
+    pub is_audited: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -126,6 +149,11 @@ pub enum Denial {
 }
 
 impl Denial {
+    /// Whether `text` is the reason of a denial. Each of those speaks of an intention.
+    pub fn is_reason(text: &str) -> bool {
+        text.contains(" intention")
+    }
+
     pub fn reason(self) -> &'static str {
         match self {
             Self::ByIntention => "an intention denies it",
@@ -145,19 +173,73 @@ impl Denial {
     }
 }
 
+/// Whether a verdict is that of audit mode.
+#[derive(Clone, Copy, PartialEq)]
+enum Mode {
+    Enforce,
+    Audit,
+}
+
 impl Policy {
-    fn best_for(&self, source: &Source) -> Option<&Intention> {
-        self.intentions.iter().find(|intention| intention.covers(source))
+    fn mode(&self) -> Mode {
+        if self.is_audited { Mode::Audit } else { Mode::Enforce }
+    }
+
+    fn best_for(&self, source: &Source, mode: Mode) -> Option<&Intention> {
+        let counts = |intention: &Intention| mode == Mode::Enforce || !intention.is_wildcard_deny();
+        self.intentions.iter().find(|intention| intention.covers(source) && counts(intention))
+    }
+
+    fn allows_by_default(&self, mode: Mode) -> bool {
+        self.allow_by_default || mode == Mode::Audit
     }
 
     /// Whether `source` may send any bytes that it likes.
     pub fn admit(&self, source: &Source) -> Result<(), Denial> {
-        match self.best_for(source) {
+        self.admit_in(self.mode(), source)
+    }
+
+    fn admit_in(&self, mode: Mode, source: &Source) -> Result<(), Denial> {
+        match self.best_for(source, mode) {
             Some(intention) if intention.judges_requests() => Err(Denial::NeedsLayerSeven),
             Some(intention) if intention.action == "allow" => Ok(()),
             Some(_) => Err(Denial::ByIntention),
-            None if self.allow_by_default => Ok(()),
+            None if self.allows_by_default(mode) => Ok(()),
             None => Err(Denial::ByDefault),
+        }
+    }
+
+    /// For a connection that is let in: why it would be refused without audit mode.
+    pub fn would_deny(&self, source: &Source) -> Option<Denial> {
+        if self.is_audited { self.admit_in(Mode::Enforce, source).err() } else { None }
+    }
+
+    /// The same for a request.
+    pub fn would_deny_request(&self, source: &Source, request: &Parts, tokens: &Tokens) -> Option<Denial> {
+        if self.is_audited { self.admit_request_in(Mode::Enforce, source, request, tokens).err() } else { None }
+    }
+
+    /// Whether an allow for `source` would override nothing but the default policy, an allow, or a deny for every source.
+    pub fn is_safe_to_allow(&self, source: &Source) -> bool {
+        self.admit_in(Mode::Audit, source).is_ok()
+    }
+
+    /// The verdict on one call, with the rule behind it. `request` is `None` for a call that is not read as HTTP.
+    pub fn decide(&self, source: &Source, request: Option<&Parts>, tokens: &Tokens) -> Decision {
+        let verdict_in = |mode| match request {
+            Some(request) => self.admit_request_in(mode, source, request, tokens),
+            None => self.admit_in(mode, source),
+        };
+        let denial = verdict_in(self.mode()).err();
+        let is_audited = denial.is_none() && verdict_in(Mode::Enforce).is_err();
+        // For a call that only audit mode lets in, the rule of interest is the one that would refuse it.
+        let intention = self.best_for(source, if is_audited { Mode::Enforce } else { self.mode() });
+        Decision {
+            rule: intention.map_or_else(|| "the default policy".into(), |intention| intention.describe(request)),
+            judges_requests: intention.is_some_and(Intention::judges_requests),
+            denial: denial.map(|denial| denial.reason().into()),
+            is_refused_otherwise: false,
+            is_audited,
         }
     }
 
@@ -173,13 +255,19 @@ impl Policy {
 
     /// The request's path must be normalised.
     pub fn admit_request(&self, source: &Source, request: &Parts, tokens: &Tokens) -> Result<(), Denial> {
-        let Some(intention) = self.best_for(source).filter(|intention| intention.judges_requests()) else {
-            return self.admit(source);
+        self.admit_request_in(self.mode(), source, request, tokens)
+    }
+
+    fn admit_request_in(&self, mode: Mode, source: &Source, request: &Parts, tokens: &Tokens) -> Result<(), Denial> {
+        let Some(intention) = self.best_for(source, mode).filter(|intention| intention.judges_requests()) else {
+            return self.admit_in(mode, source);
         };
         let path = request.uri.path();
         match intention.verdict(request, path, tokens) {
             // As in Envoy, a rule that does not apply leaves the decision to the default, and not to a lower intention.
-            Err(Denial::NoPermissionMatches | Denial::NoValidToken) if self.allow_by_default => {}
+            Err(Denial::NoPermissionMatches) if self.allows_by_default(mode) => {}
+            // Audit mode does not stand in for a token.
+            Err(Denial::NoValidToken) if self.allow_by_default => {}
             verdict => verdict?,
         }
 
@@ -226,16 +314,32 @@ impl Intention {
         if self.permissions.is_empty() {
             return if self.action == "allow" { self.check_own_rule(tokens) } else { Err(Denial::ByIntention) };
         }
-        for permission in &self.permissions {
-            let Permission::Checkable { allows, conditions, jwt } = permission else { return Err(Denial::Uncheckable) };
-            let matches =
-                if *allows { conditions.holds_with_path(request, path) } else { conditions.may_hold(request, path) };
-            if matches {
+        match self.deciding_permission(request, path) {
+            None => Err(Denial::NoPermissionMatches),
+            Some((_, Permission::Uncheckable(_))) => Err(Denial::Uncheckable),
+            Some((_, Permission::Checkable { allows, jwt, .. })) => {
                 check_token(jwt, tokens)?;
-                return if *allows { self.check_own_rule(tokens) } else { Err(Denial::ByPermission) };
+                if *allows { self.check_own_rule(tokens) } else { Err(Denial::ByPermission) }
             }
         }
-        Err(Denial::NoPermissionMatches)
+    }
+
+    /// Gives the permission with its index.
+    fn deciding_permission(&self, request: &Parts, path: &str) -> Option<(usize, &Permission)> {
+        self.permissions.iter().enumerate().find(|(_, permission)| match permission {
+            Permission::Checkable { allows: true, conditions, .. } => conditions.holds_with_path(request, path),
+            Permission::Checkable { conditions, .. } => conditions.may_hold(request, path),
+            Permission::Uncheckable(_) => true,
+        })
+    }
+
+    fn describe(&self, request: Option<&Parts>) -> String {
+        let intention = format!("the intention from {} to {}", self.source_name, self.destination_name);
+        let Some(request) = request.filter(|_| !self.permissions.is_empty()) else { return intention };
+        match self.deciding_permission(request, request.uri.path()) {
+            Some((index, _)) => format!("permission {} of {intention}", index + 1),
+            None => format!("the default policy, as no permission of {intention} matches"),
+        }
     }
 
     fn check_own_rule(&self, tokens: &Tokens) -> Result<(), Denial> {

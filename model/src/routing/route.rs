@@ -41,6 +41,14 @@ pub struct Branch {
     pub load_balancer: LoadBalancer,
 }
 
+impl Branch {
+    /// The service of its first target, without a subset.
+    pub fn service(&self) -> Option<String> {
+        let target = self.targets.first()?;
+        Some(if target.peer.is_empty() { target.instances.service.clone() } else { self.name.clone() })
+    }
+}
+
 /// A limit that is not set does not apply, so that streams and long polls work.
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq)]
 #[serde(default)]

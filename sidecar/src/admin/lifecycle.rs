@@ -1,6 +1,6 @@
 //! The loopback endpoint that tells when the sidecar is up and whether it has its stream, and the hook that waits on it.
 
-use std::{io, net::Ipv4Addr, time::Duration};
+use std::{io, net::Ipv4Addr, sync::Arc, time::Duration};
 
 use anyhow::bail;
 use http::{StatusCode, request::Parts};
@@ -8,11 +8,14 @@ use moorline_model::contract::injected_pod::{SIDECAR_CONTAINER, STREAM_IS_UP, ST
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
+    sync::SetOnce,
     time::{sleep, timeout},
 };
-use tokio_util::sync::CancellationToken;
 
-use super::server::{self, Answer};
+use super::{
+    questions::{self, Proxy},
+    server::{self, Answer},
+};
 use crate::{config::Lifecycle, discovery, net::connections, tasks::BackgroundTasks};
 
 /// The kubelet does nothing else for the pod while the hook runs, not even delete it, so the hook must give up.
@@ -20,20 +23,22 @@ const STARTUP_TIMEOUT: Duration = Duration::from_secs(30);
 /// The hook may start before the sidecar listens. Each pause adds to the pod's start, so it is short.
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
-/// Opens the endpoint. The token is to be cancelled once every listener is up.
-pub fn start(lifecycle: &Lifecycle, tasks: &mut BackgroundTasks) -> anyhow::Result<CancellationToken> {
+/// This is set once every listener is up.
+pub type Started = Arc<SetOnce<Vec<Proxy>>>;
+
+pub fn start(lifecycle: &Lifecycle, tasks: &mut BackgroundTasks) -> anyhow::Result<Started> {
     let listener = connections::listen((Ipv4Addr::LOCALHOST, lifecycle.port).into())?;
-    let started = CancellationToken::new();
+    let started = Started::default();
     let lifecycle = lifecycle.clone();
-    let token = started.clone();
-    tasks.spawn(server::serve(listener, move |request| answer(request, lifecycle.clone(), token.clone())));
+    let shared = started.clone();
+    tasks.spawn(server::serve(listener, move |request| answer(request, lifecycle.clone(), shared.clone())));
     Ok(started)
 }
 
-async fn answer(request: Parts, lifecycle: Lifecycle, started: CancellationToken) -> Answer {
+async fn answer(request: Parts, lifecycle: Lifecycle, started: Started) -> Answer {
     let path = request.uri.path();
     if path == lifecycle.startup_path {
-        started.cancelled().await;
+        started.wait().await;
         Ok((StatusCode::OK, String::new()))
     } else if path == lifecycle.shutdown_path {
         // Jobs that were written for consul-dataplane call this when they are done. It does nothing, because the
@@ -42,7 +47,7 @@ async fn answer(request: Parts, lifecycle: Lifecycle, started: CancellationToken
     } else if path == STREAM_PATH {
         Ok((StatusCode::OK, discovery::why_there_is_no_stream().unwrap_or_else(|| STREAM_IS_UP.into())))
     } else {
-        Ok(server::NOT_FOUND)
+        Box::pin(questions::answer(&request.uri, started.get().map_or(&[], Vec::as_slice))).await
     }
 }
 

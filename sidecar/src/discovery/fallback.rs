@@ -107,7 +107,9 @@ impl Fallback {
             }
             Key::Cluster(key @ ClusterKey::Ranges) => (key, Part::Ranges),
             Key::Cluster(key @ ClusterKey::Address(address)) => (key, Part::Page(address_index::page_of(*address))),
-            Key::Cluster(ClusterKey::Endpoints(_) | ClusterKey::ExternalAddress(_)) => return None,
+            Key::Cluster(ClusterKey::Endpoints(_) | ClusterKey::ExternalAddress(_) | ClusterKey::Audit(_)) => {
+                return None;
+            }
         };
         Some(Source::AddressBook { key: key.clone(), part, cluster: self.reader.cluster.clone()?, position: None })
     }

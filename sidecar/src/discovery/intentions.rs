@@ -6,6 +6,7 @@ use moorline_consul::{Client, Error, Retry};
 use moorline_model::{consul::spiffe::SpiffeId, routing::intentions::Policy};
 use tokio::sync::watch;
 
+use super::watched::Watched;
 use crate::tasks::BackgroundTasks;
 
 /// The default policy has no index to block on, so it is asked for again this often.
@@ -31,6 +32,36 @@ pub async fn follow(
     });
     policy.changed().await?;
     Ok(policy)
+}
+
+/// Gives `intentions` in the mode that the replicas name. Until one has answered, they are enforced.
+pub fn with_audit_mode(
+    mut intentions: watch::Receiver<Policy>,
+    mut audit: Watched<bool>,
+    tasks: &mut BackgroundTasks,
+) -> watch::Receiver<Policy> {
+    let is_on = |audit: &Watched<bool>| audit.now().is_some_and(|is_audited| *is_audited);
+    let first = Policy { is_audited: is_on(&audit), ..intentions.borrow_and_update().clone() };
+    let (sender, policy) = watch::channel(first);
+    tasks.spawn(async move {
+        let mut was_audited = false;
+        loop {
+            let is_audited = sender.borrow().is_audited;
+            match (was_audited, is_audited) {
+                (false, true) => tracing::warn!("audit mode is on: calls that only default deny refuses are let in"),
+                (true, false) => tracing::info!("audit mode is off"),
+                _ => {}
+            }
+            was_audited = is_audited;
+            tokio::select! {
+                Ok(()) = intentions.changed() => {}
+                // Each new stream repeats the answer.
+                () = audit.changed() => if is_on(&audit) == is_audited { continue },
+            }
+            sender.send_replace(Policy { is_audited: is_on(&audit), ..intentions.borrow_and_update().clone() });
+        }
+    });
+    policy
 }
 
 async fn copy(

@@ -13,7 +13,7 @@ use moorline_model::routing::{
     terminating_gateway::{Destinations, LinkedServices},
 };
 use moorline_stream::{
-    key::{ConsulKey, Key},
+    key::{ClusterKey, ConsulKey, Key},
     wire::{self, Subscription},
 };
 use tokio::sync::watch;
@@ -236,6 +236,11 @@ impl Subscriptions {
     pub fn note_refusal(&self, id: u64, last_answer: &[u8]) {
         let mut state = self.state();
         let Some(entry) = state.entries.get(&id) else { return };
+        // A replica that does not know audit mode, as after a rollback, does not allow it.
+        if matches!(*entry.key, Key::Cluster(ClusterKey::Audit(_))) {
+            drop(state);
+            return self.put(id, &wire::to_json(&false));
+        }
         let is_awaited_by_a_call = entry.keep == Keep::WhileUsed && !entry.has_answer();
         if is_awaited_by_a_call && matches!(*entry.key, Key::Cluster(_)) {
             // Consul does not know this, so the next call is to ask the replica again.

@@ -41,6 +41,7 @@ pub(super) fn parse(key: &Key, answer: &[u8], own_datacenter: &str) -> serde_jso
         Key::Cluster(ClusterKey::Address(_)) => plain::<Option<Listing>>(answer),
         Key::Cluster(ClusterKey::Endpoints(_)) => in_turns::<SliceEndpoints>(answer),
         Key::Cluster(ClusterKey::ExternalAddress(_)) => plain::<Option<SocketAddr>>(answer),
+        Key::Cluster(ClusterKey::Audit(_)) => plain::<bool>(answer),
         Key::Consul(ConsulKey::Chain { .. }) => {
             Ok(Arc::new(serde_json::from_slice::<Chain>(answer)?.traffic_rules(own_datacenter)))
         }

@@ -69,6 +69,23 @@ impl Resolver {
         outcome.inspect_err(|error| tracing::debug!(%error, "the name server did not answer")).ok()
     }
 
+    /// The address that the app would get for a name in Consul's domain. It is `None` where the name server is asked.
+    pub async fn address_of(&self, host: &str) -> Option<IpAddr> {
+        for kind in [TYPE::A, TYPE::AAAA] {
+            let mut query = Packet::new_query(0);
+            query.questions.push(Question::new(parse_name(host)?, kind.into(), CLASS::IN.into(), false));
+            let answer = self.answer_from_the_catalog(&query.build_bytes_vec().ok()?, Transport::Tcp).await?;
+            for record in Packet::parse(&answer).ok()?.answers {
+                match record.rdata {
+                    RData::A(ipv4) => return Some(IpAddr::V4(ipv4.address.into())),
+                    RData::AAAA(ipv6) => return Some(IpAddr::V6(ipv6.address.into())),
+                    _ => {}
+                }
+            }
+        }
+        None
+    }
+
     /// Gives `None` for a query that is not about a service, and for a service that has no instance or is not known in
     /// time.
     async fn answer_from_the_catalog(&self, query: &[u8], transport: Transport) -> Option<Vec<u8>> {

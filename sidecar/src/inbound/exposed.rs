@@ -119,6 +119,7 @@ struct ExposedRequests {
 
 impl ExposedRequests {
     async fn forward(&self, mut exchange: Exchange) -> Result<(Response<Incoming>, Reply), Refusal> {
+        exchange.in_flight.count_in(self.inbound.without_mtls(self.from).tally);
         let head = Arc::make_mut(&mut exchange.head);
         let found = paths_on(&self.inbound, self.port).into_iter().find(|exposed| exposed.path == head.uri.path());
         let Some(exposed) = found.filter(|_| head.method != Method::CONNECT) else {

@@ -46,10 +46,14 @@ struct GatewayRequests {
 }
 
 pub(super) async fn serve(inbound: Arc<Inbound>, mut gateway: Socket, origin: Origin) {
-    let Some(_slot) = inbound.admit(gateway.socket(), MESH_GATEWAY_KIND, origin.from) else { return };
+    // Only the connections that are refused count as the gateway's. Its requests count as their callers'.
+    let source = Source::local(MESH_GATEWAY_KIND);
+    let counted = inbound.with_mtls(&source);
+    let Some(_slot) = inbound.admit(gateway.socket(), &counted, origin.from) else { return };
     if origin.port.is_some() || inbound.protocol() == Protocol::Tcp {
         let cause = "a mesh gateway names its callers in HTTP, which this pod does not read on this port";
-        return inbound.deny(&gateway, MESH_GATEWAY_KIND, cause);
+        counted.tally.note_connection();
+        return inbound.deny(&gateway, &counted, cause);
     }
     let draining = inbound.connections.draining.clone();
     let Some(version) = draining.run_until_cancelled(detect::only_http(&mut gateway)).await.flatten() else { return };
@@ -98,6 +102,7 @@ impl Handler for GatewayRequests {
                 inbound: self.inbound.clone(),
                 origin: self.origin,
                 pool: self.pool_of(&source),
+                tally: self.inbound.with_mtls(&source).tally,
                 source: source.into(),
                 certificate: Some(certificate),
             };

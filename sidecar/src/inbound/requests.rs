@@ -15,7 +15,7 @@ use moorline_model::routing::{
 };
 use tokio::sync::watch;
 
-use super::{Inbound, Origin, jwt};
+use super::{Counted, Inbound, Origin, jwt};
 use crate::layer_seven::{
     message::{self, CLIENT_CERTIFICATE},
     pool::Pool,
@@ -23,11 +23,13 @@ use crate::layer_seven::{
     server::{Exchange, Handler, Reply},
     watchdog::Watchdog,
 };
+use crate::metrics::traffic::Tally;
 
 pub struct Requests {
     pub inbound: Arc<Inbound>,
     pub origin: Origin,
     pub source: Arc<Source>,
+    pub tally: Tally,
     /// The value of `x-forwarded-client-cert` for this caller.
     pub certificate: Option<HeaderValue>,
     /// The connections to the app are this caller's alone, as they may bear its address.
@@ -40,7 +42,13 @@ impl Handler for Requests {
             let mut policy = self.inbound.policy.clone();
             jwt::await_first_read(&policy, &self.inbound.key_sets).await;
             exchange.in_flight.log(|logged| logged.downstream_uri = self.caller_uri().unwrap_or_default().into());
+            exchange.in_flight.count_in(self.tally.clone());
             let tokens = self.admit(&mut exchange, &policy.borrow_and_update())?;
+            let caller = Counted { name: self.source.name(), tally: self.tally.clone() };
+            let would_deny = policy.borrow().would_deny_request(&self.source, &exchange.head, &tokens);
+            if let Some(denial) = would_deny {
+                self.inbound.note_audited(&caller, denial);
+            }
             exchange.in_flight.log(|logged| {
                 logged.request = exchange.head.clone();
                 logged.upstream_host = self.inbound.app_address().to_string();
@@ -51,6 +59,7 @@ impl Handler for Requests {
                 self.inbound.clone(),
                 policy,
                 self.source.clone(),
+                would_deny.is_none().then_some(caller.tally),
                 exchange.head.clone(),
                 tokens,
             )));
@@ -84,11 +93,9 @@ impl Requests {
 
     /// Makes the request what the app is to see, and refuses it if that is not allowed.
     fn admit(&self, exchange: &mut Exchange, policy: &Policy) -> Result<Tokens, Refusal> {
-        let guards = &self.inbound.guards;
-        let is_judged = policy.judges_requests_of(&self.source);
         let of_connection = match policy.admit(&self.source) {
-            Err(denial) if !is_judged => Err(denial.reason().to_owned()),
-            _ => guards.admit_inbound(),
+            Err(denial) if denial != Denial::NeedsLayerSeven => Err(denial.reason().to_owned()),
+            _ => self.inbound.guards.admit_inbound(),
         };
         if let Err(cause) = of_connection {
             // A caller that may make no request must not take the room of those that may.
@@ -97,7 +104,23 @@ impl Requests {
         }
 
         let head = Arc::make_mut(&mut exchange.head);
-        let must_see_all = is_judged || self.inbound.mode == ProtocolMode::HttpOnly;
+        let tokens = self.inbound.prepare(head, &self.source, self.certificate.as_ref(), policy)?;
+        policy.admit_request(&self.source, head, &tokens).map_err(denied)?;
+        Ok(tokens)
+    }
+}
+
+impl Inbound {
+    /// Makes the request what the intentions judge and the app sees, and gives its valid tokens.
+    pub(super) fn prepare(
+        &self,
+        head: &mut Parts,
+        source: &Source,
+        certificate: Option<&HeaderValue>,
+        policy: &Policy,
+    ) -> Result<Tokens, Refusal> {
+        let is_judged = policy.judges_requests_of(source);
+        let must_see_all = is_judged || self.mode == ProtocolMode::HttpOnly;
         if must_see_all && head.method == Method::CONNECT {
             return Err(Refusal::new(Reason::Denied, "CONNECT would carry requests that this sidecar cannot check"));
         }
@@ -105,21 +128,19 @@ impl Requests {
             message::decline_upgrade(head);
         }
 
-        let mesh = guards.mesh();
+        let mesh = self.guards.mesh();
         if is_judged || mesh.http.incoming.normalization.is_set() {
             mesh.http.incoming.normalization.apply(head).map_err(refusal_for)?;
         }
-        self.name_the_caller(head, &mesh.http);
-        let tokens = jwt::verify(&policy.jwt_providers, &self.inbound.key_sets.borrow(), head);
-        policy.admit_request(&self.source, head, &tokens).map_err(denied)?;
-        Ok(tokens)
+        self.name_the_caller(head, certificate, &mesh.http);
+        Ok(jwt::verify(&policy.jwt_providers, &self.key_sets.borrow(), head))
     }
 
-    fn name_the_caller(&self, head: &mut Parts, settings: &MeshHttp) {
+    fn name_the_caller(&self, head: &mut Parts, certificate: Option<&HeaderValue>, settings: &MeshHttp) {
         message::remove_every_spelling(&mut head.headers, CLIENT_CERTIFICATE);
         // Envoy gives a gRPC app no such header either, and gRPC servers have little room for metadata.
-        let is_wanted = !settings.sanitizes_client_certificate && self.inbound.protocol() != Protocol::Grpc;
-        if is_wanted && let Some(certificate) = &self.certificate {
+        let is_wanted = !settings.sanitizes_client_certificate && self.protocol() != Protocol::Grpc;
+        if is_wanted && let Some(certificate) = certificate {
             head.headers.insert(CLIENT_CERTIFICATE, certificate.clone());
         }
     }
@@ -141,11 +162,13 @@ fn refusal_for(rejection: Rejection) -> Refusal {
     }
 }
 
-/// Returns once the intentions have changed so that they deny a request that they had allowed.
+/// Returns once the intentions have changed so that they deny a request that they had allowed. `unaudited` is the
+/// request's tally, unless it has been counted as audited already.
 async fn await_denial(
     inbound: Arc<Inbound>,
     mut policy: watch::Receiver<Policy>,
     source: Arc<Source>,
+    mut unaudited: Option<Tally>,
     head: Arc<Parts>,
     mut tokens: Tokens,
 ) -> Refusal {
@@ -164,6 +187,11 @@ async fn await_denial(
         }
         if let Err(denial) = verdict {
             return denied(denial);
+        }
+        if let Some(denial) = policy.borrow().would_deny_request(&source, &head, &tokens)
+            && let Some(tally) = unaudited.take()
+        {
+            inbound.note_audited(&Counted { name: source.name(), tally }, denial);
         }
     }
     // The intentions stop changing when the sidecar drains.

@@ -71,16 +71,16 @@ impl Logged {
 }
 
 /// Carries the bytes of a connection, and then writes its line. `app` and `remote` are as for [`relay::both_ways`].
-pub async fn carry_and_log(app: &mut Socket, remote: &mut Socket, peer: Peer<'_>, log: &AccessLog) {
+pub async fn carry_and_log(app: &mut Socket, remote: &mut Socket, peer: Peer<'_>, log: &AccessLog) -> Carried {
     let (start, began) = (SystemTime::now(), Instant::now());
     let (caller, server) = if let Peer::Caller(_) = peer { (&*remote, &*app) } else { (&*app, &*remote) };
     let downstream_uri = uri_of(caller);
     let (Ok(downstream), Ok(upstream)) = (caller.socket().peer_addr(), server.socket().peer_addr()) else {
-        relay::both_ways(app, remote, peer).await;
-        return;
+        return relay::both_ways(app, remote, peer).await;
     };
 
-    let Carried { from_app, to_app } = relay::both_ways(app, remote, peer).await;
+    let carried = relay::both_ways(app, remote, peer).await;
+    let Carried { from_app, to_app, .. } = carried;
     let (bytes_received, bytes_sent, upstream_cluster) = match peer {
         Peer::Caller(_) => (to_app, from_app, LOCAL_APP),
         Peer::Upstream(name) => (from_app, to_app, name),
@@ -95,6 +95,7 @@ pub async fn carry_and_log(app: &mut Socket, remote: &mut Socket, peer: Peer<'_>
         ..Entry::of_connection(downstream.ip().to_canonical(), start)
     };
     writer::write(log, &entry);
+    carried
 }
 
 /// Writes the line of a connection that has led nowhere, if the log is on.

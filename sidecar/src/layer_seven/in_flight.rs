@@ -9,8 +9,13 @@ use http::{HeaderMap, StatusCode, request::Parts};
 use tokio::{sync::SetOnce, time::Instant};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{access_log::Logged, caller::Caller, message, refusal::Refusal};
-use crate::metrics::{Peer, RequestOutcome};
+use super::{
+    access_log::Logged,
+    caller::Caller,
+    message,
+    refusal::{ERROR_HEADER, Reason, Refusal},
+};
+use crate::metrics::{Peer, RequestOutcome, traffic::Tally};
 
 /// All requests in flight may take this much together, which is room for about 4,000 small ones.
 const ROOM: usize = 32 << 20;
@@ -33,6 +38,8 @@ pub struct InFlight {
 struct State {
     last_activity: Instant,
     outcome: RequestOutcome,
+    /// This is `None` until the handler has named it, and again once the request has been counted as failed.
+    tally: Option<Tally>,
     logged: Option<Box<Logged>>,
     is_cut: bool,
     task: Option<AbortOnDropHandle<()>>,
@@ -56,6 +63,7 @@ impl InFlight {
             state: Mutex::new(State {
                 last_activity: started,
                 outcome: RequestOutcome::default(),
+                tally: None,
                 logged: logged.map(Box::new),
                 is_cut: false,
                 task: None,
@@ -83,7 +91,18 @@ impl InFlight {
         }
     }
 
+    /// Counts the request, and later its outcome.
+    pub fn count_in(&self, tally: Tally) {
+        tally.note_request();
+        self.state().tally = Some(tally);
+    }
+
     pub(super) fn note_refusal(&self, refusal: &Refusal) {
+        match (self.state().tally.take(), &refusal.reason) {
+            (Some(tally), Reason::Denied | Reason::NotFound) => tally.note_denied(refusal.detail()),
+            (None, _) | (_, Reason::Redirect(_)) => {}
+            (Some(tally), _) => tally.note_undelivered(refusal.detail()),
+        }
         refusal.report(self.caller.meter.peer());
         self.log(|logged| logged.refusal = Some(refusal.reason.name()));
     }
@@ -109,9 +128,24 @@ impl InFlight {
 
     pub(super) fn note_response(&self, status: StatusCode, headers: &HeaderMap) {
         self.state().outcome.status = Some(status);
+        self.note_who_has_answered(headers);
         self.log(|logged| logged.response_headers = headers.clone());
         self.note_trailers(headers);
         self.note_activity();
+    }
+
+    fn note_who_has_answered(&self, headers: &HeaderMap) {
+        let state = &mut *self.state();
+        let Some(tally) = &state.tally else { return };
+        // An app may hand on the header that its own sidecar has given it, which says nothing of this request.
+        let is_from_an_app = matches!(self.caller.meter.peer(), Peer::Caller(_));
+        let header = headers.get(ERROR_HEADER).and_then(|value| value.to_str().ok()).filter(|_| !is_from_an_app);
+        match header.and_then(|text| text.strip_prefix("inbound ")) {
+            None => return tally.note_passed(),
+            Some("denied") => tally.note_denied("the callee's sidecar has denied it"),
+            Some(reason) => tally.note_undelivered(&format!("the callee's sidecar has answered: {reason}")),
+        }
+        state.tally = None;
     }
 
     pub(super) fn note_trailers(&self, trailers: &HeaderMap) {
@@ -134,6 +168,11 @@ impl Drop for InFlight {
         ROOM_TAKEN.fetch_sub(self.room.unwrap_or(0), Relaxed);
         self.caller.state().requests_in_flight -= 1;
         let outcome = std::mem::take(&mut self.state().outcome);
+        if let Some(tally) = &self.state().tally
+            && outcome.is_server_error()
+        {
+            tally.note_error_of_app();
+        }
         let (meter, duration) = (&self.caller.meter, self.started.elapsed());
         self.log(|logged| logged.write(&outcome, matches!(meter.peer(), Peer::Caller(_)), duration));
         meter.count(outcome, duration);

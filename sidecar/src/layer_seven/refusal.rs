@@ -85,6 +85,10 @@ impl Refusal {
         Self::new(Reason::Unreachable, format!("{error:#}"))
     }
 
+    pub fn detail(&self) -> &str {
+        &self.detail
+    }
+
     /// Names the caller whose request a gateway has brought.
     pub fn on_behalf_of(self, caller: &str) -> Self {
         Self { detail: format!("it is from {caller}, and {}", self.detail), ..self }

@@ -62,6 +62,8 @@ impl Remote for TcpStream {
 pub struct Carried {
     pub from_app: u64,
     pub to_app: u64,
+    /// Whether the other end has reset it before it had sent a byte.
+    pub is_refused: bool,
 }
 
 /// Ends when both directions have. The end of one is passed on as a half-close.
@@ -110,12 +112,14 @@ async fn both_ways_under(
         }
         if sent.is_ready() && received.is_ready() { Poll::Ready(io::Result::Ok(())) } else { Poll::Pending }
     });
+    let mut is_refused = false;
     if let Err(error) = outcome.await {
+        is_refused = inward.total == 0 && inward.has_failed;
         tracing::debug!(%error, "a connection broke");
         reset(app.socket());
         reset(remote.socket());
     }
-    Carried { from_app: outward.total, to_app: inward.total }
+    Carried { from_app: outward.total, to_app: inward.total, is_refused }
 }
 
 fn is_reset<T>(outcome: &io::Result<T>) -> bool {
@@ -131,6 +135,8 @@ struct Direction {
     has_written: bool,
     /// Linux reports a reset once. If a write here took it, the other direction reads what looks like an orderly end.
     has_met_reset: bool,
+    /// Whether the reader has ended with an error.
+    has_failed: bool,
     /// Whether the last poll has read anything.
     has_progressed: bool,
     state: State,
@@ -157,6 +163,7 @@ impl Direction {
             share: Share::default(),
             has_written: false,
             has_met_reset: false,
+            has_failed: false,
             has_progressed: false,
             state: State::Copying,
         }
@@ -190,6 +197,7 @@ impl Direction {
             let readers_error = error.take();
             self.state = State::Done;
             if let Some(error) = readers_error {
+                self.has_failed = true;
                 return Poll::Ready(Err(error));
             }
         }

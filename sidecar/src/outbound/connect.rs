@@ -4,10 +4,15 @@ use std::{io, net::SocketAddr, time::Duration};
 
 use anyhow::Context;
 use moorline_identity::TlsIdentity;
-use moorline_model::{consul::spiffe::SpiffeId, registration::port_map::DialPort};
+use moorline_model::{
+    consul::spiffe::SpiffeId,
+    contract::trace::{Attempt, SERVER_NAME_PREFIX},
+    registration::port_map::DialPort,
+};
 use moorline_stream::answer::Host;
 use rustls::pki_types::ServerName;
 use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
     time::{Instant, timeout},
 };
@@ -63,6 +68,27 @@ pub async fn to_instance(candidate: &Candidate<'_>, identity: &identity::Current
             METRICS.failed(Peer::Upstream(candidate.service), Failure::Handshake);
             Err(error.context(address.to_string()))
         }
+    }
+}
+
+/// Shakes hands with an instance's sidecar, under a server name that keeps it from dialling its app.
+pub async fn try_handshake(host: &Host, port: u16, service: &str, identity: &identity::Current) -> Attempt {
+    let stream = match open(host, port, CONNECT_TIMEOUT).await {
+        Ok(stream) => stream,
+        Err(error) => return Attempt::NoConnection(error.to_string()),
+    };
+    let identity = identity.borrow().clone();
+    let expected = SpiffeId { service: service.into(), ..identity.id.clone() };
+    let handshake = async {
+        let name = ServerName::try_from(format!("{SERVER_NAME_PREFIX}{}", expected.trust_domain))?;
+        let mut stream = handshake::connect(&identity, stream, name, &expected).await?;
+        stream.flush().await?;
+        stream.read_u8().await.context("it has not accepted this pod's certificate")
+    };
+    match timeout(HANDSHAKE_TIMEOUT, handshake).await {
+        Ok(Ok(_)) => Attempt::Succeeded,
+        Ok(Err(error)) => Attempt::NoHandshake(format!("{error:#}")),
+        Err(_) => Attempt::NoHandshake("it does not answer".into()),
     }
 }
 

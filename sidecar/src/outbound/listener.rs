@@ -3,12 +3,18 @@
 
 use std::{
     net::{IpAddr, SocketAddr},
+    pin::{Pin, pin},
     sync::Arc,
+    time::Duration,
 };
 
 use anyhow::Context;
 use moorline_consul::Client;
-use moorline_model::{consul::upstream::Upstream, contract::injected_pod::OUTBOUND_PORT, routing::protocol::Protocol};
+use moorline_model::{
+    consul::upstream::Upstream,
+    contract::{injected_pod::OUTBOUND_PORT, traffic::Ends},
+    routing::protocol::Protocol,
+};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::sync::CancellationToken;
 
@@ -28,16 +34,21 @@ use crate::{
         refusal::Reason,
         server::{self, Handler},
     },
-    metrics::{Failure, METRICS, NO_SERVICE, Peer},
+    metrics::{
+        Failure, METRICS, NO_SERVICE, Peer,
+        traffic::{TRAFFIC, Tally},
+    },
     net::{
         connections::{self, Connections},
-        relay::{self, Remote},
+        relay::{self, Carried, Remote},
         socket::Socket,
     },
     tasks::BackgroundTasks,
 };
 
 const DNS_OVER_TCP: u16 = 53;
+/// A callee's sidecar that refuses a connection resets it within this time.
+const REFUSAL_TIME: Duration = Duration::from_secs(2);
 
 pub fn start_for_upstream(
     upstream: &Upstream,
@@ -65,7 +76,7 @@ async fn call_upstream(app: TcpStream, upstream: Arc<Upstream>, outbound: Arc<Ou
     let open = async { open_service(&mut app, destination::of_upstream(&upstream)?, &outbound).await };
     // Dialling needs more memory than carrying does. On the heap, that is freed once the connection is open.
     let way = Box::pin(open).await;
-    carry(app, name, way, &outbound, &draining).await;
+    carry(app, name, Ends::ToService(name.clone()), way, &outbound, &draining).await;
 }
 
 /// How one of the app's connections goes on.
@@ -107,10 +118,9 @@ pub struct Transparent {
 }
 
 impl Transparent {
-    pub fn start(self, connections: &Arc<Connections>, tasks: &mut BackgroundTasks) -> anyhow::Result<()> {
-        let transparent = Arc::new(self);
+    pub fn start(self: &Arc<Self>, connections: &Arc<Connections>, tasks: &mut BackgroundTasks) -> anyhow::Result<()> {
         for listener in connections::on_loopback(OUTBOUND_PORT, connections::listen)? {
-            let transparent = transparent.clone();
+            let transparent = self.clone();
             let draining = connections.draining.clone();
             let handle = move |app| transparent.clone().call(app, draining.clone());
             tasks.spawn(accept_calls(listener, NO_SERVICE.into(), connections.clone(), handle));
@@ -137,7 +147,7 @@ impl Transparent {
         let destination = match Box::pin(self.find_destination(dialled)).await {
             Ok(destination) => destination,
             Err(error) => {
-                refuse(&app, NO_SERVICE, &error.context(dialled.to_string()));
+                refuse(&app, NO_SERVICE, Ends::ToAddress(dialled), &error.context(dialled.to_string()));
                 return;
             }
         };
@@ -145,11 +155,12 @@ impl Transparent {
         let mut name = destination.name().to_owned();
         let mut app = Socket::from(app);
         let way = Box::pin(self.open(&mut app, destination, &mut name)).await;
-        carry(app, &name, way.with_context(|| dialled.to_string()), &self.outbound, &draining).await;
+        let ends = if name == NO_SERVICE { Ends::ToAddress(dialled) } else { Ends::ToService(name.clone()) };
+        carry(app, &name, ends, way.with_context(|| dialled.to_string()), &self.outbound, &draining).await;
     }
 
     /// The name server, the API server and Consul need no look-up, so that a pod reaches them whatever is away.
-    async fn find_destination(&self, dialled: SocketAddr) -> anyhow::Result<Destination> {
+    pub(super) async fn find_destination(&self, dialled: SocketAddr) -> anyhow::Result<Destination> {
         if self.is_name_server(dialled) || self.api_server == Some(dialled) {
             return Ok(Destination::OutsideMesh(dialled));
         }
@@ -171,9 +182,7 @@ impl Transparent {
     }
 
     async fn open_outside(&self, app: &mut Socket, address: SocketAddr, name: &mut String) -> anyhow::Result<Way> {
-        // Every pod needs its name server, and a wait for dependencies reads from Consul.
-        let may_call_outside = self.outbound.may_call_outside();
-        if self.is_name_server(address) || (!may_call_outside && self.is_consul(address).await) {
+        if self.is_exempt(address).await {
             return Ok(Way::Bytes(connect::outside_the_mesh(address).await?, None));
         }
 
@@ -187,6 +196,11 @@ impl Transparent {
             Found::Direct(connection) => Ok(Way::Bytes(connection, None)),
             Found::Gone => Ok(Way::Nowhere),
         }
+    }
+
+    /// Every pod needs its name server, and a wait for dependencies reads from Consul.
+    pub(super) async fn is_exempt(&self, address: SocketAddr) -> bool {
+        self.is_name_server(address) || (!self.outbound.may_call_outside() && self.is_consul(address).await)
     }
 
     fn is_name_server(&self, address: SocketAddr) -> bool {
@@ -236,6 +250,7 @@ async fn accept_calls<F>(
 async fn carry(
     mut app: Socket,
     upstream: &str,
+    ends: Ends,
     way: anyhow::Result<Way>,
     outbound: &Outbound,
     draining: &CancellationToken,
@@ -243,22 +258,43 @@ async fn carry(
     let peer = Peer::Upstream(upstream);
     match way {
         Ok(Way::Bytes(mut connection, _admitted)) => {
+            let tally = TRAFFIC.of(ends);
+            let is_to_a_sidecar = connection.tls().is_some();
             if let Some(log) = outbound.guards.access_log() {
-                return Box::pin(access_log::carry_and_log(&mut app, &mut connection, peer, &log)).await;
+                let mut carrying = Box::pin(access_log::carry_and_log(&mut app, &mut connection, peer, &log));
+                return count(carrying.as_mut(), tally, is_to_a_sidecar).await;
             }
-            relay::both_ways(&mut app, &mut connection, peer).await;
+            count(pin!(relay::both_ways(&mut app, &mut connection, peer)), tally, is_to_a_sidecar).await;
         }
         // This is on the heap, so that a connection that carries bytes need not have room for it.
         Ok(Way::Requests(requests, version)) => Box::pin(server::serve(app, version, requests, peer, draining)).await,
         Ok(Way::Nowhere) => {}
         Err(error) => {
             access_log::note_refused(outbound.guards.access_log(), &app, peer, &Reason::Unreachable);
-            refuse(app.socket(), upstream, &error);
+            refuse(app.socket(), upstream, ends, &error);
         }
     }
 }
 
-fn refuse(app: &TcpStream, upstream: &str, error: &anyhow::Error) {
+/// Waits for the end of `carrying`. At layer 4 a reset is all that a callee's sidecar says when it refuses a call.
+async fn count(mut carrying: Pin<&mut impl Future<Output = Carried>>, tally: Tally, is_to_a_sidecar: bool) {
+    tally.note_connection();
+    match tokio::time::timeout(REFUSAL_TIME, carrying.as_mut()).await {
+        Ok(carried) if carried.is_refused && is_to_a_sidecar => tally.note_undelivered(
+            "the callee reset the connection at once, as it does when intentions deny it or its app does not listen",
+        ),
+        Ok(_) => tally.note_passed(),
+        Err(_) => {
+            tally.note_passed();
+            carrying.await;
+        }
+    }
+}
+
+fn refuse(app: &TcpStream, upstream: &str, ends: Ends, error: &anyhow::Error) {
+    let tally = TRAFFIC.of(ends);
+    tally.note_connection();
+    tally.note_undelivered(&format!("{error:#}"));
     tracing::warn!(upstream, error = format!("{error:#}"), "cannot reach an upstream");
     METRICS.failed(Peer::Upstream(upstream), Failure::Unreachable);
     relay::reset(app);

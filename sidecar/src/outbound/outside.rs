@@ -12,6 +12,7 @@ use anyhow::ensure;
 use futures::future::BoxFuture;
 use http::{Response, header::HOST, request::Parts, uri::Authority};
 use hyper::body::Incoming;
+use moorline_model::contract::traffic::Ends;
 use moorline_model::routing::{
     access_log::AccessLog,
     protocol::{Protocol, ProtocolMode},
@@ -28,6 +29,7 @@ use crate::{
         server::{Exchange, Handler, Reply},
         watchdog::Watchdog,
     },
+    metrics::traffic::TRAFFIC,
     net::socket::Socket,
 };
 
@@ -93,6 +95,14 @@ impl OutsideCall {
         }
     }
 
+    /// The destination that a call for `host` would be for, if its TLS or its requests name that host.
+    pub async fn destination_of(&self, host: &str) -> Option<ServiceDestination> {
+        let destinations = self.index.on_port(self.dialled.port()).await;
+        let is_meant = |one: &&Destination| one.ip_address() == Some(self.dialled.ip()) || one.has_host_name(host);
+        let destination = self.index.first_allowed(destinations.iter().filter(is_meant).collect()).await?;
+        Some(self.behind_gateway(destination))
+    }
+
     fn behind_gateway(&self, destination: &Destination) -> ServiceDestination {
         let sni = destination.sni(&self.outbound.identity.borrow().id);
         ServiceDestination::BehindGateway { name: destination.name.clone(), sni, protocol: destination.protocol() }
@@ -116,6 +126,7 @@ impl OutsideCall {
             return requests.forward(exchange).await;
         }
 
+        exchange.in_flight.count_in(TRAFFIC.of(Ends::ToAddress(self.dialled)));
         let (response, lease) =
             self.pool.deliver(&exchange, Protocol::Http, || self.dial_directly(), "the server").await?;
         Ok((response, Reply { lease, watchdog: Watchdog::default(), _permits: None }))

@@ -9,6 +9,7 @@ use anyhow::Context;
 use futures::future::BoxFuture;
 use http::{HeaderName, HeaderValue, Response, header::SET_COOKIE, request::Parts};
 use hyper::body::Incoming;
+use moorline_model::contract::traffic::Ends;
 use moorline_model::routing::{
     access_log::AccessLog,
     chain::TrafficRules,
@@ -35,6 +36,7 @@ use crate::layer_seven::{
     server::{Exchange, Handler, Reply},
     watchdog::Watchdog,
 };
+use crate::metrics::traffic::TRAFFIC;
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 const FORWARDED_PROTOCOL: HeaderName = HeaderName::from_static("x-forwarded-proto");
@@ -87,14 +89,19 @@ impl Handler for Requests {
 impl Requests {
     pub async fn forward(&self, mut exchange: Exchange) -> Result<(Response<Incoming>, Reply), Refusal> {
         let Self { outbound, service, protocol } = self;
-        outbound.guards.admit_outbound().map_err(|cause| Refusal::new(Reason::Denied, cause))?;
         let rules = route::traffic_rules(service, &outbound.discovery).await;
-        let rules = rules.map_err(|error| Refusal::unreachable(&error))?;
-        let (route, branch) = choose(&rules, &exchange.head).map_err(|error| Refusal::unreachable(&error))?;
+        let chosen = match &rules {
+            Ok(rules) => choose(rules, &exchange.head).map_err(|error| Refusal::unreachable(&error)),
+            Err(error) => Err(Refusal::unreachable(error)),
+        };
+        let callee = chosen.as_ref().ok().and_then(|(_, _, branch)| branch.service());
+        exchange.in_flight.count_in(TRAFFIC.of(Ends::ToService(callee.unwrap_or_else(|| service.name().into()))));
+        outbound.guards.admit_outbound().map_err(|cause| Refusal::new(Reason::Denied, cause))?;
+        let (rules, route, branch) = chosen?;
         exchange.in_flight.note_target(&branch.name);
 
         let head = Arc::make_mut(&mut exchange.head);
-        prepare(head, &rules, route, branch);
+        prepare(head, rules, route, branch);
         let hash = branch.load_balancer.hash(head, outbound.pod_address, fastrand::u64(..));
         let takes_connection = !pool::prefers_http_2(head, *protocol);
         exchange.in_flight.log(|logged| logged.request = exchange.head.clone());
@@ -141,12 +148,12 @@ impl Requests {
     }
 }
 
-fn choose<'a>(rules: &'a TrafficRules, head: &Parts) -> anyhow::Result<(&'a Route, &'a Branch)> {
+fn choose<'a>(rules: &'a TrafficRules, head: &Parts) -> anyhow::Result<(&'a TrafficRules, &'a Route, &'a Branch)> {
     let route = rules.route(head).context("no route of its traffic rules takes the request")?;
-    Ok((route, route.branch(fastrand::f64()).context("its route has no target")?))
+    Ok((rules, route, route.branch(fastrand::f64()).context("its route has no target")?))
 }
 
-fn prepare(head: &mut Parts, rules: &TrafficRules, route: &Route, branch: &Branch) {
+pub(super) fn prepare(head: &mut Parts, rules: &TrafficRules, route: &Route, branch: &Branch) {
     // All the later requests of an upgraded connection would go where its first has gone.
     if message::upgrade_carries_requests(&head.headers) && rules.tell_requests_apart() {
         message::decline_upgrade(head);
