@@ -88,6 +88,22 @@ impl Entry {
         EntryKey::new(self.kind, &self.name)
     }
 
+    /// Whether its meta names no installation, as is so for one that was written with Consul's own tools.
+    pub fn has_no_writer(&self) -> bool {
+        !self.meta.contains_key(meta::CLUSTER) && !self.meta.contains_key(SOURCE_DATACENTER)
+    }
+
+    /// Whether these are intentions that `resource` has too, unchanged, beside sources of its own.
+    pub fn is_part_of(&self, resource: &Resource) -> bool {
+        let (wanted, stored) = (by_source(&resource.spec), by_source(&self.spec));
+        let is_kept = |(name, source): (&String, &Value)| wanted["sources"][name] == *source;
+        self.kind == Kind::ServiceIntentions
+            && self.name == resource.entry_name
+            && self.other_field.is_none()
+            && wanted["jwt"] == stored["jwt"]
+            && stored["sources"].as_object().into_iter().flatten().all(is_kept)
+    }
+
     /// The first field of `resource` that this entry has otherwise.
     pub fn difference_from(&self, resource: &Resource) -> Option<String> {
         if self.name != resource.entry_name {

@@ -37,6 +37,24 @@ pub enum Change {
     Delete { id: String },
 }
 
+/// The entry with all of `intentions`, and with the destination and the meta of `first`.
+fn entry_of(first: &Intention, intentions: &[&Intention]) -> Entry {
+    let mut sources = Vec::new();
+    for Intention { source_name, action, description, .. } in intentions {
+        sources.push(json!({"Name": source_name, "Action": action, "Description": description}));
+    }
+    Entry::read(
+        Kind::ServiceIntentions,
+        &json!({"Name": first.destination_name, "Sources": sources, "Meta": first.meta}),
+    )
+}
+
+/// The entry with all the intentions toward one destination, whoever has written them. It has a writer only if each has.
+pub fn whole_entry(intentions: &[Intention]) -> Option<Entry> {
+    let first = intentions.iter().min_by_key(|intention| !entry_of(intention, &[]).has_no_writer())?;
+    Some(entry_of(first, &intentions.iter().collect::<Vec<_>>()))
+}
+
 /// The intentions toward one destination, seen by the resource that stands for them, if there is one.
 pub struct Toward<'a> {
     pub intentions: &'a [Intention],
@@ -71,12 +89,7 @@ impl Toward<'_> {
             Mark::ConsulK8s => 2,
             Mark::Ours => 3,
         })?;
-        let mut sources = Vec::new();
-        for Intention { source_name, action, description, .. } in &concerned {
-            sources.push(json!({"Name": source_name, "Action": action, "Description": description}));
-        }
-        let stored = json!({"Name": least_ours.destination_name, "Sources": sources, "Meta": least_ours.meta});
-        Some(Entry::read(Kind::ServiceIntentions, &stored))
+        Some(entry_of(least_ours, &concerned))
     }
 
     /// Tells of the intentions that others have added beside the resource's.
@@ -98,7 +111,12 @@ impl Toward<'_> {
         if resource.status.is_synced_at(resource.generation) || resource.asks_to_migrate() {
             return None;
         }
-        let other = self.concerned().into_iter().find(|intention| !self.is_marked(intention))?;
+        let is_taken_over = |intention: &Intention| {
+            let entry = entry_of(intention, &[intention]);
+            resource.asks_to_add() && entry.has_no_writer() && entry.is_part_of(resource)
+        };
+        let other =
+            self.concerned().into_iter().find(|intention| !self.is_marked(intention) && !is_taken_over(intention))?;
         let message = format!(
             "{} is not applied, as Consul has someone else's intention from {}",
             resource.describe(),

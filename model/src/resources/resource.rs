@@ -13,6 +13,7 @@ use super::{
 };
 use crate::{
     config::Config,
+    contract::keys,
     finding::{Code, Finding, Place},
     kubernetes::Meta,
     text::{json::items, quoting::quoted},
@@ -99,6 +100,11 @@ impl Resource {
 
     pub fn asks_to_migrate(&self) -> bool {
         self.metadata.annotation(MIGRATE) == Some("true")
+    }
+
+    /// With this annotation it takes over intentions that were written by hand, if it keeps all of them.
+    pub fn asks_to_add(&self) -> bool {
+        self.metadata.annotation(keys::ADD_TO_ENTRY) == Some("true")
     }
 
     pub fn has_owned_its_entry(&self) -> bool {

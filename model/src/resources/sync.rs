@@ -163,6 +163,10 @@ impl<'a> Situation<'a> {
             return (Action::Keep, Some(Outcome::synced(holder.gateway_pods_are_not_run())));
         }
 
+        if mark == Mark::None && holder.asks_to_add() && entry.is_part_of(holder) {
+            return (Action::Write, None);
+        }
+
         // Two clusters that both ask to migrate an entry must not take it from each other for ever.
         let has_lost_it = mark != Mark::None && holder.has_owned_its_entry();
         let migrates = holder.asks_to_migrate() && !has_lost_it;
