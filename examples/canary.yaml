@@ -10,6 +10,7 @@ spec:
       labels: {app: api, version: v2}
       annotations:
         consul.hashicorp.com/connect-inject: "true"
+        moorline.dev/shutdown-delay-seconds: "2"
         consul.hashicorp.com/service-meta-version: v2
     spec:
       serviceAccountName: api

@@ -30,6 +30,7 @@ spec:
       labels: {app: ledger}
       annotations:
         consul.hashicorp.com/connect-inject: "true"
+        moorline.dev/shutdown-delay-seconds: "2"
     spec:
       terminationGracePeriodSeconds: 5
       containers:

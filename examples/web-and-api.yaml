@@ -26,6 +26,7 @@ spec:
       labels: {app: api}
       annotations:
         consul.hashicorp.com/connect-inject: "true"
+        moorline.dev/shutdown-delay-seconds: "2"
     spec:
       serviceAccountName: api
       terminationGracePeriodSeconds: 5
@@ -57,6 +58,7 @@ spec:
       labels: {app: web}
       annotations:
         consul.hashicorp.com/connect-inject: "true"
+        moorline.dev/shutdown-delay-seconds: "2"
     spec:
       serviceAccountName: web
       terminationGracePeriodSeconds: 5

@@ -25,6 +25,8 @@ use crate::{
 
 /// These kinds of config entry can send a service's calls elsewhere.
 pub const ROUTING_KINDS: [&str; 3] = ["service-resolver", "service-splitter", "service-router"];
+/// No pod can hold this caller's name.
+const NOBODY: &str = "nobody-sidecar-proxy";
 /// After this many stale answers, the default counts as deny until the next refresh.
 const MAX_STALE_ANSWERS: usize = 4;
 /// The server's cache follows a change of the intentions within moments.
@@ -130,9 +132,22 @@ impl Client {
         Ok(Policy { jwt_providers, ..policy })
     }
 
+    /// The intentions toward `service` and the default, for a token that may only read that service. Beside an intention
+    /// from `*`, the default is not known, and that intention's verdict stands in for it.
+    pub async fn policy_for_a_reader(&self, service: &str) -> Result<Policy, Error> {
+        #[derive(Deserialize)]
+        #[serde(rename_all = "PascalCase")]
+        struct Checked {
+            allowed: bool,
+        }
+        let check = Request::get("connect/intentions/check").query("source", NOBODY).query("destination", service);
+        let intentions = intentions(&self.send(&matching(service)).await?)?;
+        let checked: Checked = self.send(&check).await?.json()?;
+        Ok(Policy { intentions, allow_by_default: checked.allowed, ..Policy::default() })
+    }
+
     async fn intentions_and_default(&self, service: &SpiffeId) -> Result<Policy, Error> {
-        // No pod can hold this caller's name.
-        let nobody = SpiffeId { service: "nobody-sidecar-proxy".into(), ..service.clone() };
+        let nobody = SpiffeId { service: NOBODY.into(), ..service.clone() };
         let question = authorization(&service.service, &nobody.to_string());
         let matches = matching(&service.service);
         let mut stale_answers = 0;

@@ -62,6 +62,23 @@ codes! {
     UnknownSubset = "unknown-subset" Error,
     ProtocolMismatch = "protocol-mismatch" Error,
     HandOverUnsafe = "hand-over-unsafe" Error,
+    CallerNotRunning = "caller-not-running" Error,
+    NameNotFound = "name-not-found" Error,
+    NotRedirected = "not-redirected" Error,
+    NoUpstream = "no-upstream" Error,
+    AddressUnknown = "address-unknown" Error,
+    OutsideMeshRefused = "outside-mesh-refused" Error,
+    NoSuchPort = "no-such-port" Error,
+    NoRoute = "no-route" Error,
+    NoInstance = "no-instance" Error,
+    NetworkPolicyDenies = "network-policy-denies" Error,
+    InstanceUnreachable = "instance-unreachable" Error,
+    HandshakeFailed = "handshake-failed" Error,
+    MtlsRequired = "mtls-required" Error,
+    IntentionDenies = "intention-denies" Error,
+    PermissionDenies = "permission-denies" Error,
+    AppNotListening = "app-not-listening" Error,
+    CallsFailing = "calls-failing" Error,
     SuccessorsWillFail = "successors-will-fail" Warning,
     SurplusServices = "surplus-services" Warning,
     NamespaceExcluded = "namespace-excluded" Warning,
@@ -101,6 +118,16 @@ codes! {
     EntryNotOurs = "entry-not-ours" Warning,
     NotSynced = "not-synced" Warning,
     HandOver = "hand-over" Warning,
+    TargetPortMissing = "target-port-missing" Warning,
+    WouldBeDenied = "would-be-denied" Warning,
+    AuditNotAllowed = "audit-not-allowed" Warning,
+    CannotAudit = "cannot-audit" Warning,
+}
+
+impl Code {
+    pub fn named(text: &str) -> Option<Self> {
+        Self::ALL.iter().copied().find(|code| code.as_str() == text)
+    }
 }
 
 /// The part of a manifest that a finding is about, so that `check` can show its lines.

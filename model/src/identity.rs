@@ -161,7 +161,7 @@ impl<'a> Candidate<'a> {
             },
             several => match self.obvious_choice(several) {
                 Some(service) if may_guess => Ok(RequestedName::of_service(service)),
-                _ => Err(advice::multiple_services(self, several)),
+                _ => Err(advice::multiple_services(self, several, None)),
             },
         }
     }
@@ -186,10 +186,10 @@ impl<'a> Candidate<'a> {
     fn authorize(&self, name: &str) -> Result<ServiceName, Finding> {
         let consul = &self.config.consul;
         if consul.acls.enabled && (name != self.pod.account() || name == "default") {
-            return Err(advice::account_mismatch(self.pod, name));
+            return Err(advice::account_mismatch(self, name));
         }
         ownership::check_namespace_may_hold(name, &self.pod.metadata.namespace, consul)?;
-        ServiceName::claim(name).map_err(|expected| advice::unusable_name(self.pod, name, &expected))
+        ServiceName::claim(name).map_err(|expected| advice::unusable_name(self, name, &expected))
     }
 
     /// A pod keeps the identity that it started with, unless the Service behind it has since been marked as ignored.

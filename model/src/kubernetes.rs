@@ -23,6 +23,11 @@ use serde::Deserialize;
 pub use service::*;
 pub use shared::{PodParts, Shared};
 
+/// Kubernetes gives each pod of a StatefulSet the first two labels, and each of an indexed Job the third.
+const POD_NAME: &str = "statefulset.kubernetes.io/pod-name";
+const POD_INDEX: &str = "apps.kubernetes.io/pod-index";
+const COMPLETION_INDEX: &str = "batch.kubernetes.io/job-completion-index";
+
 pub type Labels = BTreeMap<String, String>;
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]

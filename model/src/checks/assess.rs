@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{
-    keys,
+    accept, keys,
     parity::{other_injectors, outside_callers},
     pod,
 };
@@ -11,13 +11,16 @@ use crate::{
     annotations::settings::{self, Modes, Settings},
     config::Config,
     contract::scrape::Scrape,
-    finding::{Finding, Verdict},
+    finding::{Code, Finding, Verdict},
     identity::{Candidate, Identity, MAX_ALIKE_SERVICES, advice},
     injection::{
         decision::{self, Decision, Skip},
         non_mesh::NonMeshFeatures,
     },
-    kubernetes::{Meta, Pod, Service, workload::Workload},
+    kubernetes::{
+        Meta, Pod, Service,
+        workload::{Kind, Workload},
+    },
     registration::catalog_only,
 };
 
@@ -36,7 +39,7 @@ pub struct Assessment {
     pub verdict: Verdict,
     /// The names in Consul.
     pub identity: Vec<String>,
-    /// The app's ports that meshed callers reach through the sidecar.
+    /// The registered ports, whose calls arrive on the sidecar's public ports. Calls to other ports keep their numbers.
     pub ports: BTreeSet<u16>,
     pub scrape: Option<Scrape>,
     pub has_envoy: bool,
@@ -48,7 +51,6 @@ pub struct Assessment {
 /// A pod that may start.
 struct Accepted {
     identity: Identity,
-    ports: BTreeSet<u16>,
     settings: Settings,
     warnings: Vec<Finding>,
 }
@@ -56,7 +58,16 @@ struct Accepted {
 /// A pod that is not injected, or may not start.
 struct Stopped {
     verdict: Verdict,
+    is_redirected: bool,
     findings: Vec<Finding>,
+}
+
+/// The workload that a pod belongs to. A fix is made to its template, so it has to suit all of its pods.
+#[derive(Clone, Copy)]
+struct Whole<'a> {
+    workload: &'a Workload,
+    /// The Services that select any of its pods, sorted by name.
+    services: &'a [&'a Service],
 }
 
 /// Judges each pod of `workload`, and the first that may not start decides. `selecting` gives the Services that select
@@ -77,18 +88,26 @@ pub fn workload<'a>(
         modes: Modes::default(),
         findings: Vec::new(),
     };
-    let mut judged = BTreeSet::new();
+    let mut different_pods = Vec::new();
+    let mut seen = BTreeSet::new();
     for pod in workload.pods() {
         let selecting = selecting(&pod.metadata);
         // A workload's pods differ only in the Services that select them.
-        let names: Vec<&str> = selecting.iter().map(|service| service.name()).collect();
-        if !judged.insert(names) {
-            continue;
+        if seen.insert(selecting.iter().map(|service| service.name()).collect::<Vec<_>>()) {
+            different_pods.push((pod, selecting));
         }
-        if assessment.verdict == Verdict::Ok {
-            match judge(workload, &pod, namespace, &selecting, config) {
-                Ok(accepted) => assessment.add_accepted(&workload.template, accepted),
-                Err(stopped) => assessment.stop(stopped),
+    }
+    let mut services: Vec<&Service> = different_pods.iter().flat_map(|(_, selecting)| selecting).copied().collect();
+    services.sort_by_key(|service| service.name());
+    services.dedup_by_key(|service| service.name());
+
+    let whole = Whole { workload, services: &services };
+    for (pod, selecting) in &different_pods {
+        match judge(whole, pod, namespace, selecting, config) {
+            Ok(accepted) => assessment.add_accepted(&workload.template, accepted),
+            Err(stopped) => {
+                assessment.stop(stopped);
+                break;
             }
         }
     }
@@ -96,12 +115,19 @@ pub fn workload<'a>(
     assessment.add_non_mesh_features(&workload.template, namespace, config);
     let is_injected = assessment.verdict != Verdict::NotInjected;
     assessment.findings.extend(keys::on_workload(workload, is_injected));
+
+    let object = |kind: &str, _: &str, name: &str| match kind {
+        "Service" => services.iter().find(|service| service.name() == name).map(|service| &service.metadata),
+        "Namespace" => namespace,
+        _ => None,
+    };
+    assessment.findings.retain(|finding| !accept::is_accepted(finding, Some(workload), object));
     assessment
 }
 
 impl Assessment {
-    fn add_accepted(&mut self, pod: &Pod, Accepted { identity, ports, settings, mut warnings }: Accepted) {
-        self.ports.extend(ports);
+    fn add_accepted(&mut self, pod: &Pod, Accepted { identity, settings, mut warnings }: Accepted) {
+        self.ports.extend(identity.services.iter().map(|own| own.port).filter(|&port| port != 0));
         self.scrape.clone_from(&settings.scrape);
         self.has_envoy = settings.dataplane.is_some();
         self.is_redirected = settings.redirect.is_some();
@@ -119,6 +145,7 @@ impl Assessment {
     fn stop(&mut self, stopped: Stopped) {
         self.verdict = stopped.verdict;
         self.identity.clear();
+        self.is_redirected = stopped.is_redirected;
         self.findings = stopped.findings;
     }
 
@@ -137,7 +164,7 @@ impl Assessment {
 }
 
 fn judge(
-    workload: &Workload,
+    Whole { workload, services }: Whole<'_>,
     pod: &Pod,
     namespace: Option<&Meta>,
     selecting: &[&Service],
@@ -145,37 +172,33 @@ fn judge(
 ) -> Result<Accepted, Stopped> {
     let settings = settings_if_injected(pod, namespace, config)?;
     let candidate = Candidate { pod, settings: &settings, selecting, config };
+    let with_all_services = Candidate { selecting: services, ..candidate };
 
     let mut warnings = pod::caught_job(workload, &candidate);
     if settings.needs_net_admin(config) && !pod.is_injected_by_us() {
         warnings.extend(pod::pod_security(namespace));
     }
-    match identity_of(&candidate, &mut warnings) {
-        Ok(identity) => {
-            warnings.extend(advice::surplus_services(&candidate, &identity));
-            warnings.extend(other_injectors::other_mesh(&candidate, namespace));
-            warnings.extend(pod::with_identity(workload, &candidate, &identity));
-            let ports = called_ports(&candidate, &identity);
-            Ok(Accepted { identity, ports, settings, warnings })
-        }
-        Err(error) => {
-            let verdict = Verdict::stopped_by(error.code);
-            let mut findings = vec![error];
-            findings.extend(warnings);
-            Err(Stopped { verdict, findings })
-        }
+    let identity = identity_of(&candidate, &mut warnings);
+    // A pod that may not start gets its warnings too, so that one round of fixes is enough. One that lacks a Service for
+    // one of its names may only have misspelt that name, so its other Services are not called surplus.
+    if !identity.as_ref().is_err_and(|error| error.code == Code::NoService) {
+        warnings.extend(advice::surplus_services(&candidate));
     }
-}
+    warnings.extend(other_injectors::other_mesh(&candidate, namespace));
+    warnings.extend(pod::warnings(workload, &with_all_services, identity.as_ref().ok()));
 
-/// The registered ports, and under transparent proxy also the others to which the pod's Services lead.
-fn called_ports(Candidate { pod, settings, selecting, .. }: &Candidate<'_>, identity: &Identity) -> BTreeSet<u16> {
-    let mut ports: BTreeSet<u16> = identity.services.iter().map(|own| own.port).filter(|&port| port != 0).collect();
-    if let Some(redirect) = &settings.redirect {
-        let named_ports = pod.named_ports();
-        let targets = selecting.iter().flat_map(|service| service.targets(&named_ports));
-        ports.extend(targets.filter(|&port| !redirect.excludes_inbound(port)));
+    match identity {
+        Ok(identity) => Ok(Accepted { identity, settings, warnings }),
+        Err(mut error) => {
+            if error.code == Code::MultipleServices && workload.kind != Kind::Pod {
+                let of_workload = with_all_services.unignored_services();
+                error = advice::multiple_services(&candidate, &candidate.unignored_services(), Some(&of_workload));
+            }
+            let verdict = Verdict::stopped_by(error.code);
+            warnings.insert(0, error);
+            Err(Stopped { verdict, is_redirected: settings.redirect.is_some(), findings: warnings })
+        }
     }
-    ports
 }
 
 fn settings_if_injected(pod: &Pod, namespace: Option<&Meta>, config: &Config) -> Result<Settings, Stopped> {
@@ -186,12 +209,16 @@ fn settings_if_injected(pod: &Pod, namespace: Option<&Meta>, config: &Config) ->
         Decision::Skip(reason) => {
             let is_overruled = decision::asks_for_injection(pod) && reason != Skip::Marked;
             let findings = if is_overruled { vec![advice::namespace_excluded(reason)] } else { Vec::new() };
-            return Err(Stopped { verdict: Verdict::NotInjected, findings });
+            return Err(Stopped { verdict: Verdict::NotInjected, is_redirected: false, findings });
         }
     }
     let settings::ReadSettings { settings, findings: bad_annotations } = settings::read(pod, namespace, config);
     findings.extend(bad_annotations);
-    if findings.is_empty() { Ok(settings) } else { Err(Stopped { verdict: Verdict::Invalid, findings }) }
+    if findings.is_empty() {
+        Ok(settings)
+    } else {
+        Err(Stopped { verdict: Verdict::Invalid, is_redirected: false, findings })
+    }
 }
 
 /// A running pod is judged by the identity that it has. What would stop a new pod is only a warning for it.

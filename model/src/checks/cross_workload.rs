@@ -8,7 +8,7 @@ use crate::{
 };
 
 /// A word of under six letters may differ by one edit, and a longer one by two.
-fn is_typo_of(left: &str, right: &str) -> bool {
+pub fn is_typo_of(left: &str, right: &str) -> bool {
     let allowed_edits = if left.len().min(right.len()) < 6 { 1 } else { 2 };
     strsim::damerau_levenshtein(&left.to_ascii_lowercase(), &right.to_ascii_lowercase()) <= allowed_edits
 }

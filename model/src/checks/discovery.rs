@@ -32,7 +32,8 @@ pub fn findings(pods: &[Pod], served: &BTreeSet<String>, has_address_book: bool,
     findings
 }
 
-fn listed(pods: &[&Pod]) -> String {
+/// Names the first few pods, and counts the others.
+pub fn listed(pods: &[&Pod]) -> String {
     let names: Vec<String> = pods.iter().take(MAX_NAMED).map(|pod| pod.metadata.path()).collect();
     match pods.len() - names.len() {
         0 => names.join(", "),

@@ -1,5 +1,6 @@
 //! Keys that are misspelt, misplaced or not acted on.
 
+use super::accept;
 use crate::{
     config::Config,
     contract::keys::{self, CONSUL_PREFIX},
@@ -45,6 +46,7 @@ impl<'a> Pair<'a> {
 
 fn is_known(key: &str) -> bool {
     keys::is_read_on_pods(key)
+        || key == keys::ACCEPT
         || keys::is_unsupported(key)
         || keys::ON_SERVICES.contains(&key)
         || key.strip_prefix(CONSUL_PREFIX).is_some_and(|name| WRITTEN_BY_CONSUL_K8S.contains(&name))
@@ -55,6 +57,7 @@ fn known_keys() -> Vec<String> {
     let ours =
         [keys::ON_PODS, keys::FOR_DATAPLANE, keys::ON_SERVICES, &keys::katalog::PER_NAME, &keys::katalog::OTHERS];
     let mut known: Vec<String> = ours.concat().into_iter().map(String::from).collect();
+    known.push(keys::ACCEPT.into());
     known.extend(keys::UNSUPPORTED.iter().map(|name| format!("{CONSUL_PREFIX}{name}")));
     known
 }
@@ -149,6 +152,8 @@ pub fn on_workload(workload: &Workload, is_injected: bool) -> Vec<Finding> {
                 format!("{} is on the {} itself, where it has no effect on its pods", pair.key, workload.kind.name());
             let finding = Finding::new(Code::MisplacedKey, message, move_to_template(workload, pair));
             findings.push(finding.at([Place::Workload(pair.pointer())]));
+        } else if pair.key == keys::ACCEPT {
+            findings.extend(accept::mistake_in(pair.text).map(|found| found.at([Place::Workload(pair.pointer())])));
         }
     }
     findings
@@ -161,7 +166,9 @@ fn check_on_template(
     spelling: &mut Spelling,
 ) -> Option<Finding> {
     let key = pair.key;
-    if keys::ON_SERVICES.contains(&key) {
+    if key == keys::ACCEPT {
+        accept::mistake_in(pair.text)
+    } else if keys::ON_SERVICES.contains(&key) {
         let fix = if key == keys::SERVICE_IGNORE {
             format!(
                 "put it on the Service to ignore, or choose the pod's Service with:\n  {}: NAME",
@@ -220,6 +227,7 @@ pub fn on_service(service: &Service, config: &Config) -> Vec<Finding> {
         }
     }
     findings.extend(sync::read(service, config).findings);
+    findings.retain(|finding| !accept::is_accepted(finding, None, |_, _, _| Some(&service.metadata)));
     findings
 }
 
@@ -235,6 +243,8 @@ fn check_on_service(
         let message =
             format!("{key} is {} on Service {name}, which therefore counts: expected {expected}", quoted(text));
         Some(Finding::new(Code::IneffectiveIgnore, message, format!("write:\n  {key}: \"true\"")))
+    } else if key == keys::ACCEPT {
+        accept::mistake_in(text)
     } else if key == keys::CLUSTER {
         // Catalog sync marks the Services that it creates with this.
         None

@@ -1,8 +1,10 @@
 //! NetworkPolicies that shut out the mesh.
 
+pub mod call;
+
 use std::collections::{BTreeSet, HashSet};
 
-use serde::{Deserialize, de::IgnoredAny};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::assess::Assessment;
@@ -45,16 +47,13 @@ pub struct Spec {
 #[serde(default)]
 struct Rule {
     ports: Vec<PortRange>,
-    to: Vec<Peer>,
-    /// These stay as they are written, as they are only compared.
+    /// The peers stay as they are written, as they are mostly compared.
+    to: Vec<Value>,
     from: Vec<Value>,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Peer {
-    namespace_selector: Option<IgnoredAny>,
-    ip_block: Option<IgnoredAny>,
+fn is_in_the_namespace(peer: &Value) -> bool {
+    peer["namespaceSelector"].is_null() && peer["ipBlock"].is_null()
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -124,7 +123,7 @@ impl Rule {
     /// Whether this egress rule is there to let the pod call other pods.
     fn is_for_calls(&self, consul_ports: &BTreeSet<u16>) -> bool {
         let leads_anywhere = self.to.is_empty();
-        let leads_to_pods = leads_anywhere || self.to.iter().any(|peer| peer.ip_block.is_none());
+        let leads_to_pods = leads_anywhere || self.to.iter().any(|peer| peer["ipBlock"].is_null());
         let is_for_an_app = |range: &PortRange| match range.port {
             Some(PortRef::Number(port)) => {
                 let is_for_the_internet = leads_anywhere && HTTPS.contains(&port);
@@ -136,7 +135,7 @@ impl Rule {
     }
 
     fn leaves_namespace(&self) -> bool {
-        self.to.is_empty() || self.to.iter().any(|peer| peer.namespace_selector.is_some() || peer.ip_block.is_some())
+        self.to.is_empty() || !self.to.iter().all(is_in_the_namespace)
     }
 }
 
@@ -179,10 +178,8 @@ impl<'a> Admitted<'a> {
     }
 
     fn has_the_callers_of(&self, rule: &Rule) -> bool {
-        let is_admitted = |peer: &Value| {
-            let is_in_the_namespace = peer["namespaceSelector"].is_null() && peer["ipBlock"].is_null();
-            self.peers.contains(peer) || (self.whole_namespace && is_in_the_namespace)
-        };
+        let is_admitted =
+            |peer: &Value| self.peers.contains(peer) || (self.whole_namespace && is_in_the_namespace(peer));
         self.everyone || (!rule.from.is_empty() && rule.from.iter().all(is_admitted))
     }
 }
@@ -330,7 +327,7 @@ fn callers_shut_out(pod: &Pod, assessment: &Assessment, ingress: &Restriction<'_
     let what = "the sidecar's callers";
     let public_ports = (PUBLIC_PORT..).take(assessment.identity.len().max(1)).collect();
     let effect =
-        "those callers can then reach every port of the meshed pods that it selects, where intentions allow it";
+        "those callers can then reach the main port of each meshed pod that it selects, where intentions allow it";
     let mut findings = ingress.check_moved(pod, &assessment.ports, &public_ports, what, effect);
     // Where no rule can be extended, the fix is a new one.
     if findings.is_empty() {

@@ -8,7 +8,7 @@ use crate::{
     annotations::{prometheus, settings::Sizing},
     contract::{keys, redirect::Redirect},
     finding::{Code, Finding, Place},
-    identity::Candidate,
+    identity::{Candidate, advice},
     injection::shutdown_delay::{self, DEFAULT_GRACE_SECONDS, ShutdownDelay},
     kubernetes::{Container, PlacedContainer},
     text::value,
@@ -183,7 +183,8 @@ fn cannot_resolve_consul(Candidate { pod, config, .. }: &Candidate<'_>) -> Optio
 }
 
 /// Finds the first probe or hook that does not move to the sidecar, and so meets its demand for a certificate.
-fn kubelet_refused(Candidate { pod, settings, .. }: &Candidate<'_>, redirect: &Redirect) -> Option<Finding> {
+fn kubelet_refused(candidate: &Candidate<'_>, redirect: &Redirect) -> Option<Finding> {
+    let Candidate { pod, settings, .. } = candidate;
     if redirect.is_permissive {
         return None;
     }
@@ -207,8 +208,10 @@ fn kubelet_refused(Candidate { pod, settings, .. }: &Candidate<'_>, redirect: &R
             format!("set {}: \"true\"", keys::OVERWRITE_PROBES)
         };
         let mut fix = format!("use exec, or {remedy}");
-        if let Some(exclusion) = outside_callers::exclusion(redirect, &[call.port].into()) {
-            fix += &format!(",\nor open that port to every caller, with no mTLS and no intentions:\n  {exclusion}");
+        let ports = [call.port].into();
+        if let Some(exclusion) = redirect.exclusion_of(&ports) {
+            let opened = advice::opened_ports(candidate, &ports);
+            fix += &format!(",\nor open {opened} to every caller, with no mTLS and no intentions:\n  {exclusion}");
         }
         return Some(
             Finding::new(Code::KubeletRefused, message, fix).at([Place::Pod(format!("{pointer}/{}", call.field))]),

@@ -1,15 +1,20 @@
 //! Warnings about one pod and the Services that select it.
 
-use super::{layer_seven, parity};
+use std::collections::BTreeSet;
+
+use super::{audit, layer_seven, parity};
 use crate::{
-    contract::keys,
+    contract::{
+        injected_pod::{METRICS_PORT_NAME, PUBLIC_PORT},
+        keys,
+    },
     finding::{Code, Finding, Place},
-    identity::{Candidate, Identity, PodService},
+    identity::{Candidate, Identity, PodService, advice},
     kubernetes::{
-        Meta,
+        Meta, PortRef, Protocol,
         workload::{Kind, Workload},
     },
-    text::quoting::shell_word,
+    text::quoting::{quoted, shell_word},
 };
 
 /// A Job that shares its app's labels becomes an instance of the app, and gets its traffic.
@@ -39,10 +44,12 @@ pub(crate) fn caught_job(workload: &Workload, candidate: &Candidate<'_>) -> Vec<
     findings
 }
 
-/// The warnings for a pod that may start.
-pub(crate) fn with_identity(workload: &Workload, candidate: &Candidate<'_>, identity: &Identity) -> Vec<Finding> {
+/// `identity` is `None` for a pod that may not start.
+pub(crate) fn warnings(workload: &Workload, candidate: &Candidate<'_>, identity: Option<&Identity>) -> Vec<Finding> {
     let mut findings = Vec::new();
-    if !workload.kind.runs_to_completion() {
+    if let Some(identity) = identity
+        && !workload.kind.runs_to_completion()
+    {
         findings.extend(identity.services.iter().filter_map(|own| no_port(candidate, own)));
     }
     if candidate.settings.dataplane.is_none() {
@@ -50,7 +57,44 @@ pub(crate) fn with_identity(workload: &Workload, candidate: &Candidate<'_>, iden
         findings.extend(super::keys::for_dataplane_only(&candidate.pod.metadata));
     }
     findings.extend(peer_intention(workload, candidate, identity));
+    findings.extend(audit::on_pod(candidate));
     findings.extend(parity::differences(candidate));
+    findings.extend(missing_target_ports(candidate));
+    findings
+}
+
+fn missing_target_ports(Candidate { pod, settings, selecting, .. }: &Candidate<'_>) -> Vec<Finding> {
+    let named_ports = pod.named_ports();
+    let declared: BTreeSet<u16> = pod.ports().map(|port| port.container_port).chain(settings.ports.clone()).collect();
+    let sidecars_own = [Some(PUBLIC_PORT), settings.scrape.as_ref().map(|scrape| scrape.own.port)];
+    let mut findings = Vec::new();
+    for service in *selecting {
+        for (index, port) in service.spec.ports.iter().enumerate().filter(|(_, port)| port.protocol == Protocol::Tcp) {
+            let correct_it = format!("correct the targetPort of the Service's port {}", port.port);
+            let (lack, fix) = match (port.target(&named_ports), &port.target_port) {
+                // Declaring ports is optional, so a pod that declares none may listen on any.
+                (Some(number), _) if declared.is_empty() || declared.contains(&number) => continue,
+                (Some(number), _) if sidecars_own.contains(&Some(number)) => continue,
+                (None, Some(PortRef::Name(name))) if name == METRICS_PORT_NAME && settings.scrape.is_some() => continue,
+                (Some(number), _) => (
+                    format!("port {number}, which no container of this pod declares"),
+                    format!("if the app listens there, add to its container's ports:\n  - containerPort: {number}"),
+                ),
+                (None, Some(PortRef::Name(name))) => (
+                    format!("the port named {}, which no container of this pod has", quoted(name)),
+                    format!("give the container's port that name:\n  name: {}", quoted(name)),
+                ),
+                (None, _) => continue,
+            };
+            let message = format!("Service {} leads its port {} to {lack}", service.name(), port.port);
+            let place = Place::object("Service", &service.metadata, &format!("/spec/ports/{index}"));
+            findings
+                .push(Finding::new(Code::TargetPortMissing, message, format!("{fix}\nor {correct_it}")).at([place]));
+            if findings.len() == advice::MAX_LISTED {
+                return findings;
+            }
+        }
+    }
     findings
 }
 
@@ -68,19 +112,24 @@ fn no_port(candidate: &Candidate<'_>, own: &PodService) -> Option<Finding> {
 }
 
 /// Under default deny a service may not even call itself, and that is how a StatefulSet's members find each other.
-fn peer_intention(workload: &Workload, candidate: &Candidate<'_>, identity: &Identity) -> Option<Finding> {
+fn peer_intention(workload: &Workload, candidate: &Candidate<'_>, identity: Option<&Identity>) -> Option<Finding> {
     let has_peers = workload.kind == Kind::StatefulSet && workload.pods().nth(1).is_some();
     if !has_peers || candidate.settings.redirect.is_none() || !candidate.config.consul.acls.enabled {
         return None;
     }
     let peers = candidate.selecting.iter().find(|service| service.is_headless())?;
-    let name = &identity.services.first()?.name;
+    let name = identity.and_then(|identity| identity.services.first()).map_or("SERVICE", |own| &own.name);
     let message = format!(
         "these pods call each other through the headless Service {}, which under default deny needs an intention \
          from {name} to itself",
         peers.name()
     );
-    let fix = format!("unless it exists:\n  consul intention create -allow {0} {0}", shell_word(name));
+    let fix = format!(
+        "unless it exists:\n  consul intention create -allow {0} {0}\nthen accept this warning, with the annotation:\n  {1}: {2}",
+        shell_word(name),
+        keys::ACCEPT,
+        Code::PeerIntention.as_str()
+    );
     let place = Place::object("Service", &peers.metadata, "/spec/clusterIP");
     Some(Finding::new(Code::PeerIntention, message, fix).at([place]))
 }

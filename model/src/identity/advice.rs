@@ -65,52 +65,130 @@ fn is_about_metrics(name: &str) -> bool {
     ["metrics", "exporter", "prometheus", "stats"].iter().any(|word| name.contains(word))
 }
 
-/// Ignoring a Service does not let its callers in when they have no certificate.
-fn outside_callers(pod: &Pod, services: &[&Service]) -> String {
-    let outside: Vec<&&Service> = services.iter().filter(|service| serves_outsiders(service)).collect();
-    let named_ports = pod.named_ports();
-    let ports: BTreeSet<u16> = outside.iter().flat_map(|service| service.targets(&named_ports)).collect();
-    if ports.is_empty() {
-        return String::new();
+/// The ports on which the app serves the mesh. For a pod that declares none, those are where its Services lead.
+fn main_ports(candidate: &Candidate<'_>) -> BTreeSet<u16> {
+    if !candidate.settings.ports.is_empty() {
+        return candidate.settings.ports.iter().copied().collect();
     }
-    let ports: Vec<String> = ports.iter().take(MAX_LISTED).map(u16::to_string).collect();
-    format!(
-        "\ncallers of {} come from outside the mesh; under transparent proxy, also let them in:\n  {}: \"{}\"",
-        quoted(outside[0].name()),
-        keys::EXCLUDE_INBOUND_PORTS,
-        ports.join(",")
-    )
+    let named_ports = candidate.pod.named_ports();
+    let mut services = candidate.unignored_services();
+    if services.iter().any(|service| !serves_outsiders(service)) {
+        services.retain(|service| !serves_outsiders(service));
+    }
+    services.iter().filter_map(|service| service.targets(&named_ports).next()).collect()
 }
 
-pub(crate) fn multiple_services(candidate: &Candidate<'_>, counting: &[&Service]) -> Finding {
-    let pod = candidate.pod;
+/// Names the ports that a fix would open, such as `ports 9102 and 8080 (the app's main port)`.
+pub fn opened_ports(candidate: &Candidate<'_>, ports: &BTreeSet<u16>) -> String {
+    let main_ports = main_ports(candidate);
+    let mut listed = Vec::new();
+    for (index, port) in ports.iter().enumerate() {
+        if main_ports.contains(port) {
+            listed.push(format!("{port} (the app's main port)"));
+        } else if index < MAX_LISTED {
+            listed.push(port.to_string());
+        }
+    }
+    if listed.len() < ports.len() {
+        listed.push(format!("{} more", ports.len() - listed.len()));
+    }
+    format!("{} {}", if ports.len() == 1 { "port" } else { "ports" }, listed.join(" and "))
+}
+
+/// Ignoring a Service does not let its callers in when they have no certificate. This never offers to open the main port.
+fn outside_callers(candidate: &Candidate<'_>, services: &[&Service]) -> String {
+    let Candidate { pod, settings, .. } = *candidate;
+    let Some(redirect) = settings.redirect.as_ref().filter(|redirect| !redirect.is_permissive) else {
+        return String::new();
+    };
+    let named_ports = pod.named_ports();
+    let open = settings.open_ports();
+    let mut closed = BTreeSet::new();
+    let mut first = None;
+    for service in services.iter().filter(|service| serves_outsiders(service)) {
+        for port in service.targets(&named_ports).filter(|port| !open.iter().any(|span| span.contains(*port))) {
+            closed.insert(port);
+            first.get_or_insert(service.name());
+        }
+    }
+    let Some(first) = first else { return String::new() };
+
+    let main_ports = main_ports(candidate);
+    let (main, others): (BTreeSet<u16>, BTreeSet<u16>) = closed.iter().partition(|port| main_ports.contains(port));
+    let mut text = format!("\ncallers of {} may come from outside the mesh, and are then refused", quoted(first));
+    if !main.is_empty() {
+        text += &format!("\nfor {}, send them through a gateway that is in the mesh", opened_ports(candidate, &main));
+    }
+    if !others.is_empty()
+        && let Some(exclusion) = redirect.exclusion_of(&others)
+    {
+        let opened = opened_ports(candidate, &others);
+        text += &format!("\nthis opens {opened} to every caller, with no mTLS and no intentions:\n  {exclusion}");
+    }
+    text
+}
+
+/// The one of `counting` that should give the workload its name. A Service of a single pod cannot.
+fn service_to_keep<'a>(candidate: &Candidate<'a>, counting: &[&'a Service]) -> Option<&'a Service> {
+    let shared: Vec<&Service> = counting.iter().copied().filter(|service| !service.is_for_one_pod()).collect();
     // Where no choice is obvious, an app's main Service tends to be for the mesh, have a cluster IP and a short name.
     let rank = |service: &&Service| (serves_outsiders(service), service.is_headless(), service.name().len());
-    let keep = candidate.obvious_choice(counting).or(counting.iter().copied().min_by_key(rank));
-    let keep = keep.map_or("", Service::name);
-    let others: Vec<&Service> = counting.iter().copied().filter(|service| service.name() != keep).collect();
-    let annotation = format!("in the pod template, with the annotation:\n  {}: {keep}", keys::KUBERNETES_SERVICE);
-    let fix = if others.len() <= MAX_LISTED {
-        format!(
-            "keep {} as this pod's name in Consul, and have the {} ignored:\n  {}\nor choose {annotation}",
-            quoted(keep),
-            if others.len() == 1 { "other" } else { "others" },
-            ignore_services(pod, &others),
-        )
-    } else {
-        format!("choose {annotation}")
-    };
-    let message = format!("{MULTIPLE_SERVICES}\n{}", selected_by(pod, counting));
-    Finding::new(Code::MultipleServices, message, fix + &outside_callers(pod, &others)).at(selectors(counting))
+    candidate.obvious_choice(&shared).or(shared.iter().copied().min_by_key(rank))
 }
 
-fn name_outright(pod: &Pod) -> String {
+/// `counting` are the Services of this pod. `of_workload` are those of all the pods of its workload, where they are known.
+pub(crate) fn multiple_services<'a>(
+    candidate: &Candidate<'a>,
+    counting: &[&'a Service],
+    of_workload: Option<&[&'a Service]>,
+) -> Finding {
+    let pod = candidate.pod;
+    let keep = service_to_keep(candidate, counting).map(Service::name);
+    let mut others = of_workload.unwrap_or(counting).to_vec();
+    others.retain(|service| Some(service.name()) != keep);
+    // The other pods may have Services of their own, which a command for this pod's would miss.
+    let are_all_known = of_workload.is_some() || !others.iter().any(|service| service.is_for_one_pod());
+    let can_list_them = are_all_known && others.len() <= MAX_LISTED;
+
+    let mut fix = match keep {
+        Some(keep) => {
+            let annotation =
+                format!("in the pod template, with the annotation:\n  {}: {keep}", keys::KUBERNETES_SERVICE);
+            if can_list_them {
+                format!(
+                    "keep {} as this pod's name in Consul, and have the {} ignored:\n  {}\nor choose {annotation}",
+                    quoted(keep),
+                    if others.len() == 1 { "other" } else { "others" },
+                    ignore_services(pod, &others),
+                )
+            } else {
+                format!("choose {annotation}")
+            }
+        }
+        None => format!("each of these selects a single pod, so name all the pods {}", name_outright(candidate)),
+    };
+    fix += &outside_callers(candidate, &others);
+    let message = format!("{MULTIPLE_SERVICES}\n{}", selected_by(pod, counting));
+    Finding::new(Code::MultipleServices, message, fix).at(selectors(counting))
+}
+
+/// A name for a pod to which no Service gives one.
+fn likely_name(pod: &Pod) -> &str {
     let labelled = ["app.kubernetes.io/name", "app"].into_iter().find_map(|key| pod.metadata.label(key));
-    let name = match pod.account() {
+    match pod.account() {
         "default" => labelled.unwrap_or("NAME"),
         account => account,
-    };
-    format!("in the pod template, with the annotation:\n  {}: {}", keys::SERVICE, quoted(name))
+    }
+}
+
+/// Under ACLs a name also takes an account that is called so.
+fn name_outright(Candidate { pod, config, .. }: &Candidate<'_>) -> String {
+    let name = likely_name(pod);
+    let mut fix = format!("in the pod template, with the annotation:\n  {}: {}", keys::SERVICE, quoted(name));
+    if config.consul.acls.enabled && name != pod.account() {
+        fix += &format!("\nand {}", use_account(pod, name));
+    }
+    fix
 }
 
 fn stop_ignoring(service: &Service) -> String {
@@ -130,21 +208,25 @@ fn stop_ignoring(service: &Service) -> String {
 
 pub(crate) fn no_service(candidate: &Candidate<'_>) -> Finding {
     let Candidate { pod, selecting, .. } = *candidate;
-    let Some(ignored) = candidate.obvious_choice(selecting).or(selecting.first().copied()) else {
+    if selecting.is_empty() {
         let message = format!("no Kubernetes Service selects {}, so it has no name in Consul", pod.metadata.path());
         let mut fix = format!(
             "create a Service whose selector matches the pod's labels,\nor, for a worker or a Job, name it {}",
-            name_outright(pod)
+            name_outright(candidate)
         );
         let has_lost_its_labels = pod.is_injected_by_us() && pod.metadata.label(keys::MANAGED_BY).is_none();
         if has_lost_its_labels {
             fix += &format!("\n{DEBUG_COPY}");
         }
         return Finding::new(Code::NoService, message, fix).at([Place::Pod("/metadata/labels".into())]);
-    };
+    }
     let message =
         format!("every Service of this pod is ignored, so it has no name in Consul\n{}", selected_by(pod, selecting));
-    let fix = format!("{}\nor name the pod {}", stop_ignoring(ignored), name_outright(pod));
+    let mut fix = format!("name the pod {}", name_outright(candidate));
+    let may_hold = |service: &&Service| !candidate.config.consul.acls.enabled || service.name() == pod.account();
+    if let Some(ignored) = service_to_keep(candidate, selecting).filter(may_hold) {
+        fix = format!("{}\nor {fix}", stop_ignoring(ignored));
+    }
     Finding::new(Code::NoService, message, fix).at(selectors(selecting))
 }
 
@@ -178,7 +260,8 @@ fn use_account(pod: &Pod, name: &str) -> String {
     )
 }
 
-fn mismatch(pod: &Pod, name: &str, detail: &str) -> Finding {
+fn mismatch(candidate: &Candidate<'_>, name: &str, detail: &str) -> Finding {
+    let pod = candidate.pod;
     let account = pod.account();
     let message = format!(
         "ServiceAccount {} doesn't match Consul service name {}\nunder Consul ACLs a pod can only be the service that \
@@ -186,53 +269,86 @@ fn mismatch(pod: &Pod, name: &str, detail: &str) -> Finding {
         quoted(account),
         quoted(name)
     );
-    let mut fix = use_account(pod, name);
-    if account != "default" {
-        fix += &format!("\nor take the account's name, with the annotation:\n  {}: {account}", keys::SERVICE);
+    // All of a workload's pods have one account, so that cannot be named after one pod's Service.
+    let is_of_one_pod = candidate.selecting.iter().any(|service| service.name() == name && service.is_for_one_pod());
+    let mut fix = match (is_of_one_pod, account) {
+        (true, _) => format!("name all the pods {}", name_outright(candidate)),
+        (false, "default") => use_account(pod, name),
+        (false, _) => format!(
+            "{}\nor take the account's name, with the annotation:\n  {}: {account}",
+            use_account(pod, name),
+            keys::SERVICE
+        ),
+    };
+    let names_it_outright = is_of_one_pod || account != "default";
+    if names_it_outright && candidate.settings.names.is_empty() {
+        fix += &ignore_surplus(candidate, likely_name(pod));
     }
     Finding::new(Code::AccountMismatch, message, fix).at([Place::Pod("/spec/serviceAccountName".into())])
 }
 
-pub(crate) fn account_mismatch(pod: &Pod, name: &str) -> Finding {
+pub(crate) fn account_mismatch(candidate: &Candidate<'_>, name: &str) -> Finding {
     if name == "default" {
         let message = "the ServiceAccount \"default\" may not log in to Consul, so no pod can hold that name";
         return Finding::new(Code::AccountMismatch, message, "give the pod's service and its account another name");
     }
-    mismatch(pod, name, "")
+    mismatch(candidate, name, "")
 }
 
-pub(crate) fn no_service_of_account(candidate: &Candidate<'_>, counting: &[&Service]) -> Finding {
-    let likeliest = candidate.obvious_choice(counting).or(counting.first().copied()).map_or("", Service::name);
-    mismatch(candidate.pod, likeliest, &format!("\n{}", selected_by(candidate.pod, counting))).at(selectors(counting))
+pub(crate) fn no_service_of_account<'a>(candidate: &Candidate<'a>, counting: &[&'a Service]) -> Finding {
+    let likeliest = service_to_keep(candidate, counting).or(counting.first().copied()).map_or("", Service::name);
+    mismatch(candidate, likeliest, &format!("\n{}", selected_by(candidate.pod, counting))).at(selectors(counting))
 }
 
-pub(crate) fn unusable_name(pod: &Pod, name: &str, expected: &str) -> Finding {
+pub(crate) fn unusable_name(candidate: &Candidate<'_>, name: &str, expected: &str) -> Finding {
+    let pod = candidate.pod;
     let message = format!("{} would be {} in Consul: expected {expected}", pod.metadata.path(), quoted(name));
-    Finding::new(Code::InvalidPod, message, format!("choose another name {}", name_outright(pod)))
+    Finding::new(Code::InvalidPod, message, format!("choose another name {}", name_outright(candidate)))
+}
+
+/// The Services that count for a pod, beyond one for each of the names that `connect-service` gives it.
+fn surplus<'a>(candidate: &Candidate<'a>, names: &[&str]) -> Vec<&'a Service> {
+    if names.is_empty() || candidate.settings.kubernetes_service.is_some() {
+        return Vec::new();
+    }
+    // A Service for each pod is how a StatefulSet's members are told apart, and is no second name for the app.
+    let mut shared = candidate.unignored_services();
+    shared.retain(|service| !service.is_for_one_pod());
+    let mut surplus = shared.clone();
+    for name in names {
+        let own = Candidate { selecting: &shared, ..*candidate }.service_of(name, None).map(Service::name);
+        surplus.retain(|service| Some(service.name()) != own);
+    }
+    surplus
+}
+
+/// The rest of a fix that gives the pod `name` with `connect-service`.
+fn ignore_surplus(candidate: &Candidate<'_>, name: &str) -> String {
+    let surplus = surplus(candidate, &[name]);
+    if surplus.is_empty() || surplus.len() > MAX_LISTED {
+        return String::new();
+    }
+    format!("\nand have its further Services ignored:\n  {}", ignore_services(candidate.pod, &surplus))
 }
 
 /// The warning for a pod that `connect-service` names, while more Services select it than it has names.
-pub fn surplus_services(candidate: &Candidate<'_>, identity: &Identity) -> Option<Finding> {
-    if candidate.settings.names.is_empty() || candidate.settings.kubernetes_service.is_some() {
-        return None;
-    }
-    let mut surplus = candidate.unignored_services();
-    for own in &identity.services {
-        if let Some(own_service) = candidate.service_of(&own.name, own.service.as_deref()) {
-            surplus.retain(|service| service.name() != own_service.name());
-        }
-    }
+pub fn surplus_services(candidate: &Candidate<'_>) -> Option<Finding> {
+    let names: Vec<&str> = candidate.settings.names.iter().map(|name| &**name).collect();
+    let surplus = surplus(candidate, &names);
     if surplus.is_empty() {
         return None;
     }
     let pod = candidate.pod;
-    let names = identity.names().join(", ");
     let message = format!(
-        "this pod is {names} in Consul, but further Services select it\n{}",
+        "this pod is {} in Consul, but further Services select it\n{}",
+        names.join(", "),
         selected_by(pod, &candidate.unignored_services())
     );
     let fix = format!("if that is intended, have them ignored:\n  {}", ignore_services(pod, &surplus));
-    Some(Finding::new(Code::SurplusServices, message, fix + &outside_callers(pod, &surplus)).at(selectors(&surplus)))
+    Some(
+        Finding::new(Code::SurplusServices, message, fix + &outside_callers(candidate, &surplus))
+            .at(selectors(&surplus)),
+    )
 }
 
 pub fn successors_will_fail(identity: &Identity, cause: &Finding) -> Finding {

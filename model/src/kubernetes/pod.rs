@@ -243,6 +243,17 @@ impl Pod {
         self.has_init_container(injected_pod::SIDECAR_CONTAINER)
     }
 
+    /// Whether it is in the mesh, by our injection or by consul-k8s's.
+    pub fn is_meshed(&self) -> bool {
+        self.has_init_container(injected_pod::INIT_CONTAINER)
+            || self.metadata.label(keys::STATUS) == Some(injected_pod::INJECTED)
+    }
+
+    /// A sidecar starts among the init containers.
+    pub fn has_running_sidecar(&self) -> bool {
+        self.is_meshed() && self.has_true_condition("Initialized") && !self.has_ended()
+    }
+
     /// Whether its sidecar knows where to ask for a discovery stream. Those of the first release do not.
     pub fn knows_the_stream(&self) -> bool {
         self.has_moorline_sidecar() && self.metadata.annotation(keys::DISCOVERY).is_some()

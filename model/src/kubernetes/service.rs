@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use serde::Deserialize;
 
-use super::{Labels, Meta, Named, NamedPorts, Pod, PortRef, Protocol};
+use super::{COMPLETION_INDEX, Labels, Meta, Named, NamedPorts, POD_INDEX, POD_NAME, Pod, PortRef, Protocol};
 use crate::{contract::keys, text::value};
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
@@ -123,6 +123,11 @@ impl Service {
             && selector.iter().all(|(key, value)| pod.labels.get(key) == Some(value))
     }
 
+    /// Whether it selects one pod of a StatefulSet or of an indexed Job, by a label that Kubernetes gives that pod.
+    pub fn is_for_one_pod(&self) -> bool {
+        [POD_NAME, POD_INDEX, COMPLETION_INDEX].iter().any(|key| self.spec.selector.contains_key(*key))
+    }
+
     pub fn is_ignored(&self) -> bool {
         let is_true = |text: Option<&str>| text.is_some_and(|text| value::boolean(text) == Ok(true));
         is_true(self.metadata.label(keys::SERVICE_IGNORE)) || is_true(self.metadata.annotation(keys::SERVICE_IGNORE))
@@ -148,6 +153,13 @@ impl Service {
 
     pub fn tcp_ports(&self) -> impl Iterator<Item = &ServicePort> {
         self.spec.ports.iter().filter(|port| port.protocol == Protocol::Tcp)
+    }
+
+    pub fn only_tcp_port(&self) -> Option<u16> {
+        match self.tcp_ports().collect::<Vec<_>>()[..] {
+            [only] => Some(only.port),
+            _ => None,
+        }
     }
 
     /// Its ports that lead to the port `target` of `pod`.

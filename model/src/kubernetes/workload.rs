@@ -4,7 +4,7 @@ use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 use serde_path_to_error::Segment;
 
-use super::{Meta, Pod};
+use super::{COMPLETION_INDEX, Meta, POD_INDEX, POD_NAME, Pod};
 use crate::text::json;
 
 /// A Service can select a single pod of a StatefulSet, so this many of its pods are judged one by one. The limit keeps
@@ -220,10 +220,10 @@ impl Workload {
             let meta = &mut pod.metadata;
             if self.kind == Kind::StatefulSet {
                 meta.name = format!("{}-{ordinal}", self.name());
-                meta.labels.insert("statefulset.kubernetes.io/pod-name".into(), meta.name.clone());
-                meta.labels.insert("apps.kubernetes.io/pod-index".into(), ordinal.to_string());
+                meta.labels.insert(POD_NAME.into(), meta.name.clone());
+                meta.labels.insert(POD_INDEX.into(), ordinal.to_string());
             } else if self.ordinals.is_some() {
-                meta.labels.insert("batch.kubernetes.io/job-completion-index".into(), ordinal.to_string());
+                meta.labels.insert(COMPLETION_INDEX.into(), ordinal.to_string());
             }
             pod
         })

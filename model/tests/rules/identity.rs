@@ -126,7 +126,7 @@ fn the_advice_fits_the_service() {
         finding.fix.contains("label service orders-public consul.hashicorp.com/service-ignore=true --overwrite\n"),
         "{finding}"
     );
-    assert!(finding.fix.ends_with("transparent-proxy-exclude-inbound-ports: \"7000\""), "{finding}");
+    assert!(finding.fix.contains("7000 (the app's main port)") && !finding.fix.contains("exclude"), "{finding}");
     assert!(!judge(&pod(&[]), &["orders", "orders-peers"], &Config::default()).findings[0].fix.contains("exclude"));
 }
 

@@ -3,6 +3,7 @@
 mod address_index;
 mod compatibility;
 mod discovery;
+mod fixes;
 mod hand_over;
 mod identity;
 mod kube_proxy;
@@ -12,6 +13,7 @@ mod parity;
 mod preflight;
 mod resources;
 mod robustness;
+mod traffic;
 mod traffic_rules;
 
 use moorline_model::{

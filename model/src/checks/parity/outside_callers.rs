@@ -5,12 +5,9 @@ use std::collections::BTreeSet;
 use crate::{
     annotations::own_cni,
     annotations::prometheus,
-    contract::{
-        keys,
-        redirect::{MAX_EXCLUSIONS, Redirect, Span},
-    },
+    contract::{keys, redirect::Redirect},
     finding::{Code, Finding, Place},
-    identity::Candidate,
+    identity::{Candidate, advice},
     kubernetes::{Backend, Container, Monitor, MonitorEndpoint, PortRef, Protocol, Service, ServiceType},
     text::quoting::quoted,
 };
@@ -73,44 +70,6 @@ pub fn behind_a_monitor(candidate: &Candidate<'_>, service: Option<&Service>, mo
         }
     }
     None
-}
-
-/// The annotation that excludes `ports`, beside those that the pod excludes already. It is `None` if they are too many.
-pub(super) fn exclusion(redirect: &Redirect, ports: &BTreeSet<u16>) -> Option<String> {
-    let mut added: Vec<Span> = Vec::new();
-    for span in ports.iter().copied().map(Span::from) {
-        match added.last_mut() {
-            Some(last) if last.high + 1 == span.low => last.high = span.high,
-            _ => added.push(span),
-        }
-    }
-    let all: Vec<String> = redirect.inbound_ports.iter().chain(&added).map(Span::to_string).collect();
-    if all.len() > MAX_EXCLUSIONS {
-        return None;
-    }
-    Some(format!("{}: \"{}\"", keys::EXCLUDE_INBOUND_PORTS, all.join(",")))
-}
-
-/// The remedy for a Prometheus that scrapes `ports`. It names the port, as merging would otherwise try the app's own.
-/// `path` and `scheme` are empty where they need no annotation.
-fn merged_metrics(ports: &BTreeSet<u16>, path: &str, scheme: &str) -> String {
-    let port = match ports.first() {
-        Some(only) if ports.len() == 1 => format!("\"{only}\""),
-        _ => "PORT".into(),
-    };
-    let mut remedy = format!(
-        "have the sidecar serve the app's metrics, which opens only those:\n  {}: \"true\"\n  {}: \"true\"\n  {}: {port}",
-        keys::METRICS,
-        keys::METRICS_MERGING,
-        keys::APP_METRICS_PORT
-    );
-    if !path.is_empty() {
-        remedy += &format!("\n  {}: {}", keys::APP_METRICS_PATH, quoted(path));
-    }
-    if scheme.eq_ignore_ascii_case("https") {
-        remedy += &format!("\n  {}: {port}\n  {}: https", keys::prometheus::PORT, keys::prometheus::SCHEME);
-    }
-    remedy
 }
 
 /// A check of Datadog's gives its port in a URL, or in a field of its own.
@@ -233,7 +192,7 @@ impl<'a> Redirected<'a> {
         if ports.is_empty() {
             return None;
         }
-        let remedy = merged_metrics(&ports, "", "");
+        let remedy = self.merged_metrics(&ports, "", "");
         let finding = self.finding("a Prometheus outside the mesh", &remedy, &ports);
         Some(finding.at([Place::annotation(keys::prometheus::SCRAPE)]))
     }
@@ -250,23 +209,50 @@ impl<'a> Redirected<'a> {
         }
         let callers = format!("a Prometheus outside the mesh, which Service {} invites", service.name());
         let stated = |key| service.metadata.annotation(key).unwrap_or_default();
-        let merged = merged_metrics(&ports, stated(keys::prometheus::PATH), stated(keys::prometheus::SCHEME));
+        let merged = self.merged_metrics(&ports, stated(keys::prometheus::PATH), stated(keys::prometheus::SCHEME));
         let remedy = format!("remove {} from the Service, and {merged}", keys::prometheus::SCRAPE);
         let place = Place::object("Service", &service.metadata, "/metadata/annotations");
         Some(self.finding(&callers, &remedy, &ports).at([place]))
     }
 
     fn scraped_by_a_monitor(&self, monitor: &Monitor, endpoint: &MonitorEndpoint, ports: &BTreeSet<u16>) -> Finding {
-        let Candidate { settings, config, .. } = self.candidate;
         let kind = monitor.kind.name();
         let callers = format!("a Prometheus outside the mesh that follows {kind} {}", monitor.metadata.name);
-        let scrape_port = match &settings.scrape {
-            Some(scrape) => scrape.own.port,
-            None => config.connect_inject.metrics.default_prometheus_scrape_port,
-        };
-        let merged = merged_metrics(ports, &endpoint.path, &endpoint.scheme);
+        let scrape_port = self.scrape_port();
+        let merged = self.merged_metrics(ports, &endpoint.path, &endpoint.scheme);
         let remedy = format!("use a PodMonitor with only portNumber: {scrape_port} instead, and {merged}");
         self.finding(&callers, &remedy, ports).at([Place::object(kind, &monitor.metadata, "/spec")])
+    }
+
+    fn scrape_port(&self) -> u16 {
+        let Candidate { settings, config, .. } = self.candidate;
+        match &settings.scrape {
+            Some(scrape) => scrape.own.port,
+            None => config.connect_inject.metrics.default_prometheus_scrape_port,
+        }
+    }
+
+    /// The remedy for a Prometheus that scrapes `ports`. It names the port, as merging would otherwise try the app's own.
+    /// `path` and `scheme` are empty where they need no annotation.
+    fn merged_metrics(&self, ports: &BTreeSet<u16>, path: &str, scheme: &str) -> String {
+        let port = match ports.first() {
+            Some(only) if ports.len() == 1 => format!("\"{only}\""),
+            _ => "PORT".into(),
+        };
+        let mut remedy = format!(
+            "have the sidecar serve the app's metrics, which opens port {} for those alone:\n  {}: \"true\"\n  {}: \"true\"\n  {}: {port}",
+            self.scrape_port(),
+            keys::METRICS,
+            keys::METRICS_MERGING,
+            keys::APP_METRICS_PORT
+        );
+        if !path.is_empty() {
+            remedy += &format!("\n  {}: {}", keys::APP_METRICS_PATH, quoted(path));
+        }
+        if scheme.eq_ignore_ascii_case("https") {
+            remedy += &format!("\n  {}: {port}\n  {}: https", keys::prometheus::PORT, keys::prometheus::SCHEME);
+        }
+        remedy
     }
 
     /// Those of `ports` that need a certificate.
@@ -284,8 +270,9 @@ impl<'a> Redirected<'a> {
         let (noun, verb) = if ports.len() == 1 { ("port", "needs") } else { ("ports", "need") };
         let message = format!("{noun} {} {verb} a certificate, so this pod refuses {callers}", listed.join(" and "));
         let mut fix = remedy.to_owned();
-        if let Some(exclusion) = exclusion(self.redirect, ports) {
-            fix += &format!("\nor open that to every caller, with no mTLS and no intentions:\n  {exclusion}");
+        if let Some(exclusion) = self.redirect.exclusion_of(ports) {
+            let opened = advice::opened_ports(self.candidate, ports);
+            fix += &format!("\nor open {opened} to every caller, with no mTLS and no intentions:\n  {exclusion}");
         }
         let Candidate { settings, config, .. } = self.candidate;
         if settings.dataplane.is_none() && config.connect_inject.allow_permissive_mutual_tls {
