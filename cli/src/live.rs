@@ -1,8 +1,9 @@
 //! Reads a running cluster with the user's own kubeconfig, and says which permission is missing.
 
+pub mod sidecars;
 pub mod tunnel;
 
-use std::{path::PathBuf, time::Duration};
+use std::{net::IpAddr, path::PathBuf, time::Duration};
 
 use anyhow::{Context, anyhow};
 use kube::{
@@ -13,6 +14,7 @@ use kube::{
 use moorline_cluster::Name;
 use moorline_model::{
     config::Config,
+    contract::keys,
     kubernetes::{
         Pod, Service,
         workload::{self, Api, Kind},
@@ -20,6 +22,7 @@ use moorline_model::{
     resources,
     text::quoting::shell_word,
 };
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::output;
@@ -47,7 +50,7 @@ pub const SERVICES: Api = Api { api_version: "v1", kind: "Service", resource: "s
 const SECRETS: Api = Api { api_version: "v1", kind: "Secret", resource: "secrets" };
 const ENDPOINT_SLICES: Api =
     Api { api_version: "discovery.k8s.io/v1", kind: "EndpointSlice", resource: "endpointslices" };
-const NETWORK_POLICIES: Api =
+pub const NETWORK_POLICIES: Api =
     Api { api_version: "networking.k8s.io/v1", kind: "NetworkPolicy", resource: "networkpolicies" };
 
 /// An object from a list, whose items do not say their own kind.
@@ -59,9 +62,11 @@ pub struct Listed {
 pub struct Cluster {
     pub client: kube::Client,
     pub namespace: String,
+    /// The namespace that the user has named. Without one, `check` and `graph` look at all.
+    pub only_namespace: Option<String>,
 }
 
-pub fn parse<T: serde::de::DeserializeOwned + Default>(object: &Value) -> anyhow::Result<T> {
+pub fn parse<T: DeserializeOwned + Default>(object: &Value) -> anyhow::Result<T> {
     workload::read(object, "")
         .map_err(|bad| anyhow::anyhow!("cannot understand the API server at {}: {}", bad.pointer, bad.cause))
 }
@@ -119,7 +124,7 @@ impl Cluster {
         let config =
             target.client_config().await.context("cannot find a cluster; set KUBECONFIG or pass --kubeconfig")?;
         let namespace = target.namespace.clone().unwrap_or_else(|| config.default_namespace.clone());
-        Ok(Self { client: config.try_into()?, namespace })
+        Ok(Self { client: config.try_into()?, namespace, only_namespace: target.namespace.clone() })
     }
 
     /// Gives `None` for what does not exist. The other arguments are for the message of a refusal.
@@ -145,8 +150,30 @@ impl Cluster {
 
     /// The list is empty for a resource that the cluster does not have.
     pub async fn list(&self, api: Api, namespace: Option<&str>, labels: &str) -> anyhow::Result<Vec<Value>> {
+        self.list_with(api, namespace, ListParams::default().labels(labels)).await
+    }
+
+    /// The same as [`Self::list`], with each object read into its type.
+    pub async fn list_as<T: DeserializeOwned + Default>(
+        &self,
+        api: Api,
+        namespace: Option<&str>,
+        labels: &str,
+    ) -> anyhow::Result<Vec<T>> {
+        self.list(api, namespace, labels).await?.iter().map(parse).collect()
+    }
+
+    /// The running pod whose first address this is.
+    pub async fn pod_at(&self, address: IpAddr, namespace: Option<&str>) -> anyhow::Result<Option<Pod>> {
+        let params = ListParams::default().fields(&format!("status.podIP={address}"));
+        let listed = self.list_with(Kind::Pod.api(), namespace, params).await?;
+        let pods: Vec<Pod> = listed.iter().map(parse).collect::<anyhow::Result<_>>()?;
+        Ok(pods.into_iter().find(|pod| !pod.has_ended() && !pod.spec.host_network))
+    }
+
+    async fn list_with(&self, api: Api, namespace: Option<&str>, params: ListParams) -> anyhow::Result<Vec<Value>> {
         let mut items = Vec::new();
-        let mut params = ListParams::default().labels(labels).limit(PAGE_SIZE);
+        let mut params = params.limit(PAGE_SIZE);
         loop {
             let request = request(api, namespace)?.list(&params)?;
             let Some(mut page) = self.send(request, "list", api, namespace).await? else { return Ok(items) };
@@ -158,6 +185,11 @@ impl Cluster {
                 Some(token) => params = params.continue_token(token),
             }
         }
+    }
+
+    /// The pods of every namespace that Moorline has injected.
+    pub async fn injected_pods(&self) -> anyhow::Result<Vec<Pod>> {
+        self.list_as(Kind::Pod.api(), None, &format!("{}=moorline", keys::MANAGED_BY)).await
     }
 
     pub async fn installed_webhooks(&self) -> anyhow::Result<Vec<Value>> {

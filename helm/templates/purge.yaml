@@ -56,7 +56,8 @@ spec:
       containers:
         - name: purge
           {{- include "moorline.container" . | nindent 10 }}
-          args: [purge, --values=/etc/moorline/values.json, --yes]
+          # The release is gone by now, so a refusal would only leave its entries behind for good.
+          args: [purge, --values=/etc/moorline/values.json, --yes, --force]
           env:
             {{- include "moorline.env" . | nindent 12 }}
             {{- if $token.secretName }}

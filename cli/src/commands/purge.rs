@@ -8,7 +8,8 @@ use moorline_consul::{
     catalog::{self, Node, NodeServices},
 };
 use moorline_model::{
-    config::Config, consul::catalog::ClusterId, contract::injected_pod::env::CONSUL_ADDRESS, identity::acl,
+    checks::discovery, config::Config, consul::catalog::ClusterId, contract::injected_pod::env::CONSUL_ADDRESS,
+    identity::acl, kubernetes::Pod,
 };
 use moorline_process::env;
 use moorline_server::installation;
@@ -45,6 +46,9 @@ pub struct Args {
     /// Remove, and not only list
     #[arg(long)]
     yes: bool,
+    /// Remove even while meshed pods run, whose calls then fail
+    #[arg(long, requires = "yes")]
+    force: bool,
     #[command(flatten)]
     target: ClusterArgs,
 }
@@ -73,6 +77,9 @@ pub async fn run(args: Args) -> anyhow::Result<Report> {
         let connected = live.insert(Cluster::connect(&args.target).await?);
         if args.yes {
             ensure_uninstalled(connected).await?;
+        }
+        if args.yes && !args.force {
+            ensure_no_meshed_pods(connected).await?;
         }
         let id = installation::cluster_id(&connected.client, &config).await;
         cluster = id.context("cannot read the cluster's id; --cluster-id gives it")?;
@@ -112,6 +119,18 @@ pub async fn run(args: Args) -> anyhow::Result<Report> {
 async fn ensure_uninstalled(live: &Cluster) -> anyhow::Result<()> {
     let installed = live.installed_webhooks().await.context("cannot tell whether Moorline is still installed")?;
     ensure!(installed.is_empty(), "Moorline is installed, and would put all back: run helm uninstall first");
+    Ok(())
+}
+
+async fn ensure_no_meshed_pods(live: &Cluster) -> anyhow::Result<()> {
+    let pods = live.injected_pods().await.context("cannot tell whether meshed pods still run; --force does not ask")?;
+    let running: Vec<&Pod> = pods.iter().filter(|pod| !pod.has_ended()).collect();
+    ensure!(
+        running.is_empty(),
+        "these pods are still in the mesh, and their calls would fail without the entries: {}\n\
+         recreate them, which takes them out of the mesh, or pass --force",
+        discovery::listed(&running)
+    );
     Ok(())
 }
 

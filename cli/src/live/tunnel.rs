@@ -1,12 +1,16 @@
 //! Reaches Consul and pods from outside the cluster.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::{
+    net::{Ipv4Addr, SocketAddr},
+    time::Duration,
+};
 
 use anyhow::Context;
 use bytes::Bytes;
-use http::Uri;
+use http::{Request, StatusCode, Uri, header::HOST};
 use http_body_util::{BodyExt, Empty, Limited};
-use hyper_util::rt::TokioExecutor;
+use hyper::client::conn::http1;
+use hyper_util::rt::TokioIo;
 use moorline_consul::{Client, Settings};
 use moorline_model::{
     config::Config,
@@ -14,7 +18,10 @@ use moorline_model::{
     kubernetes::{EndpointSlice, Pod, Service},
 };
 use moorline_process::env;
-use tokio::net::TcpListener;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpListener,
+};
 
 use super::{Cluster, ENDPOINT_SLICES, SECRETS, SERVICES, TIMEOUT, explain_error};
 
@@ -95,39 +102,58 @@ async fn locate(cluster: &Cluster, server: &Uri) -> anyhow::Result<Option<Socket
     anyhow::bail!("Service {namespace}/{name} has no ready endpoint")
 }
 
-/// The text that a pod answers over HTTP. The port may be one on the pod's loopback.
-pub async fn get_from_pod(cluster: &Cluster, pod: &Pod, port: u16, path: &str) -> anyhow::Result<String> {
-    let get = async {
-        let address = forward(cluster, &pod.metadata.namespace, &pod.metadata.name, port).await?;
-        let client = hyper_util::client::legacy::Client::builder(TokioExecutor::new()).build_http::<Empty<Bytes>>();
-        let response = client.get(format!("http://{address}{path}").parse()?).await?;
-        anyhow::ensure!(response.status().is_success(), "it answers {}", response.status());
-        let body = Limited::new(response.into_body(), MAX_ANSWER).collect().await.map_err(anyhow::Error::msg)?;
-        Ok(String::from_utf8_lossy(&body.to_bytes()).into_owned())
+/// The status and the text that a pod answers over HTTP. The port may be one on the pod's loopback.
+pub async fn ask_pod(
+    cluster: &Cluster,
+    pod: &Pod,
+    port: u16,
+    path: &str,
+    patience: Duration,
+) -> anyhow::Result<(StatusCode, String)> {
+    let ask = async {
+        let stream = open(&cluster.client, &pod.metadata.namespace, &pod.metadata.name, port).await?;
+        let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
+        tokio::spawn(connection);
+        let request = Request::get(path).header(HOST, "localhost").body(Empty::<Bytes>::new())?;
+        let (head, body) = sender.send_request(request).await?.into_parts();
+        let body = Limited::new(body, MAX_ANSWER).collect().await.map_err(anyhow::Error::msg)?;
+        Ok((head.status, String::from_utf8_lossy(&body.to_bytes()).into_owned()))
     };
-    let outcome =
-        tokio::time::timeout(TIMEOUT, get).await.unwrap_or_else(|_| Err(anyhow::anyhow!("it does not answer")));
-    outcome.with_context(|| format!("pod {} cannot be asked", pod.metadata.path()))
+    tokio::time::timeout(patience, ask).await.unwrap_or_else(|_| Err(anyhow::anyhow!("it does not answer")))
+}
+
+/// The text of a successful answer to [`ask_pod`].
+pub async fn get_from_pod(cluster: &Cluster, pod: &Pod, port: u16, path: &str) -> anyhow::Result<String> {
+    let cannot_ask = || format!("pod {} cannot be asked", pod.metadata.path());
+    let (status, text) = ask_pod(cluster, pod, port, path, TIMEOUT).await.with_context(cannot_ask)?;
+    anyhow::ensure!(status.is_success(), "{}: it answers {status}", cannot_ask());
+    Ok(text)
+}
+
+async fn open(
+    client: &kube::Client,
+    namespace: &str,
+    pod: &str,
+    port: u16,
+) -> anyhow::Result<impl AsyncRead + AsyncWrite + Unpin + use<>> {
+    let pods = kube::Api::<k8s_openapi::api::core::v1::Pod>::namespaced(client.clone(), namespace);
+    let tunnel = pods.portforward(pod, &[port]).await;
+    let mut tunnel =
+        tunnel.map_err(|error| explain_error(error, "get and create", "pods/portforward", Some(namespace)))?;
+    tunnel.take_stream(port).context("the port-forward has no stream")
 }
 
 /// A port on loopback that leads to the pod's, for as long as this process runs.
 async fn forward(cluster: &Cluster, namespace: &str, pod: &str, port: u16) -> anyhow::Result<SocketAddr> {
-    let pods = kube::Api::<k8s_openapi::api::core::v1::Pod>::namespaced(cluster.client.clone(), namespace);
-    let namespace = namespace.to_owned();
-    let pod = pod.to_owned();
-    let open = async move || {
-        let tunnel = pods.portforward(&pod, &[port]).await;
-        let mut tunnel =
-            tunnel.map_err(|error| explain_error(error, "get and create", "pods/portforward", Some(&namespace)))?;
-        tunnel.take_stream(port).context("the port-forward has no stream")
-    };
+    let (client, namespace, pod) = (cluster.client.clone(), namespace.to_owned(), pod.to_owned());
     // The first is opened here, so that a refusal reaches the user.
-    let mut spare = Some(open().await?);
+    let mut spare = Some(open(&client, &namespace, &pod, port).await?);
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
     let address = listener.local_addr()?;
     tokio::spawn(async move {
         while let Ok((mut local, _)) = listener.accept().await {
-            let remote = if let Some(spare) = spare.take() { Ok(spare) } else { open().await };
+            let remote =
+                if let Some(spare) = spare.take() { Ok(spare) } else { open(&client, &namespace, &pod, port).await };
             if let Ok(mut remote) = remote {
                 tokio::spawn(async move { tokio::io::copy_bidirectional(&mut local, &mut remote).await });
             }
