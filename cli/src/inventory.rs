@@ -10,12 +10,15 @@ use std::{
 use moorline_cluster::ServiceIndex;
 use moorline_model::{
     checks::{
+        accept,
         assess::{self, Assessment},
         graph::Member,
         layer_seven::Demand,
         network_policy::NetworkPolicy,
     },
     config::Config,
+    contract::keys,
+    finding::Finding,
     identity,
     kubernetes::{
         Backend, Meta, Monitor, MonitorKind, Service,
@@ -120,6 +123,8 @@ pub struct Inventory<'a> {
     pub backends: HashMap<String, Vec<Backend>>,
     pub monitors: BTreeMap<Key, Monitor>,
     pub origins: HashMap<Key, Origin<'a>>,
+    /// The objects that accept warnings, other than workloads.
+    accepting: HashMap<Key, Meta>,
 }
 
 impl<'a> Inventory<'a> {
@@ -134,6 +139,10 @@ impl<'a> Inventory<'a> {
             meta.namespace = namespace.into();
         }
         let key = Key::new(&object.kind, &meta.namespace, &meta.name);
+        match meta.annotation(keys::ACCEPT) {
+            Some(_) => self.accepting.insert(key.clone(), meta.clone()),
+            None => self.accepting.remove(&key),
+        };
         match (workload::group(&object.api_version), object.kind.as_str()) {
             ("", "Namespace") => {
                 self.namespaces.insert(meta.name.clone(), meta);
@@ -258,6 +267,13 @@ impl<'a> Inventory<'a> {
         let mut resources: Vec<&FoundResource> = self.resources.values().collect();
         resources.sort_by_key(|found| found.position);
         resources
+    }
+
+    /// `workload` is the one that the finding is about, if any.
+    pub fn accepts(&self, finding: &Finding, workload: Option<&Workload>) -> bool {
+        accept::is_accepted(finding, workload, |kind, namespace, name| {
+            self.accepting.get(&Key::new(kind, namespace, name))
+        })
     }
 
     pub fn is_from_file(&self, kind: &str, meta: &Meta) -> bool {

@@ -23,6 +23,8 @@ Examples:
   moorline check manifests/                    find mistakes before they are deployed
   helm template ./chart | moorline check -     the same, for a chart
   moorline explain -n books sts/ledger         why does this pod not start?
+  moorline explain deploy/web --to api/orders  why does this call fail?
+  moorline graph --live --traffic              who calls whom?
 
 Exit codes: 0 fine or only warnings, 1 a finding of severity error, 2 unreadable input or wrong usage.";
 
@@ -39,9 +41,9 @@ enum Command {
     Check(check::Args),
     /// Print manifests as the webhook would change them
     Inject(inject::Args),
-    /// Follow a live pod from injection to its upstreams, and stop at the first broken link
+    /// Follow a live pod or one of its calls, and stop at the first broken link
     Explain(explain::Args),
-    /// Draw dependencies and upstreams, and give the start order
+    /// Draw dependencies and the start order, or who has really called whom
     Graph(graph::Args),
     /// Run the webhook and the controller (the chart does this)
     Serve(serve::Args),

@@ -2,6 +2,9 @@
 
 use std::io::{self, Write};
 
+use moorline_model::finding::Finding;
+use serde_json::{Value, json};
+
 /// What a command has to say. It is printed whole, so that a closed pipe cannot change the exit code.
 #[derive(Default)]
 pub struct Report {
@@ -30,4 +33,9 @@ pub fn printable(text: &str) -> String {
     text.chars()
         .map(|c| if c.is_control() && !matches!(c, '\n' | '\t') { char::REPLACEMENT_CHARACTER } else { c })
         .collect()
+}
+
+/// A finding as `-o json` prints it.
+pub fn finding_json(finding: &Finding) -> Value {
+    json!({"code": finding.code, "severity": finding.code.severity(), "message": finding.message, "fix": finding.fix})
 }

@@ -31,6 +31,18 @@ pub struct Scope {
 }
 
 impl Scope {
+    /// The cluster and the chart's values, for a command that reads no workloads.
+    pub async fn cluster_alone(&self) -> anyhow::Result<(Cluster, Config)> {
+        let cluster = Cluster::connect(&self.target).await?;
+        let mut config = if self.values.is_empty() {
+            cluster.installed_config_or_default().await
+        } else {
+            values::load(&self.values)?
+        };
+        config.installed_in(USUAL_RELEASE_NAMESPACE);
+        Ok((cluster, config))
+    }
+
     /// Reads all that is in scope, and gives it to `look`, with the cluster if there is one.
     pub async fn look<T>(
         &self,

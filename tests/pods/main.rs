@@ -1,10 +1,12 @@
 //! The chart on a real node, with real pods.
 
+mod audit;
 mod cni_plugin;
 mod conflict;
 mod dependencies;
 mod destinations;
 mod discovery;
+mod explain;
 mod lifecycle;
 mod neighbours;
 mod other_ports;
@@ -69,11 +71,24 @@ impl Stage {
             let small = json!({"resources": {"requests": {"cpu": "1m"}}});
             cluster.install(&json!({"consul": {"address": "http://consul.default.svc:8500"},
                 "syncCatalog": {"enabled": true, "default": false},
-                "connectInject": {"initContainer": small, "sidecarProxy": small,
+                "connectInject": {"initContainer": small, "sidecarProxy": small, "allowAudit": true,
                     "transparentProxy": {"outsideRanges": [format!("{DATABASE}/32")]}}}));
             cluster
         });
         Self { namespace: CLUSTER.namespace(name), consul: Consul::at("http://127.0.0.1:8500", ""), _turn: turn }
+    }
+
+    /// Runs `moorline` in this namespace. `words` are separated by blanks.
+    fn moorline(&self, words: &str) -> Output {
+        let mut command = binary("moorline");
+        output(command.args(words.split(' ')).args(["-n", &self.name]).env("CONSUL_HTTP_ADDR", "127.0.0.1:8500"), "")
+    }
+
+    /// The same, for the JSON that it prints.
+    #[track_caller]
+    fn moorline_json(&self, words: &str) -> Value {
+        let printed = self.moorline(&format!("{words} -o json")).printed;
+        serde_json::from_str(&printed).unwrap_or_else(|_| panic!("{printed}"))
     }
 
     /// Applies a file of `examples/`, with the lab's image.

@@ -1,5 +1,6 @@
 //! `moorline check` gives each workload its verdict, and shows the lines that its findings are about.
 
+mod audit;
 mod by_selector;
 mod callers;
 mod cilium;
@@ -18,6 +19,7 @@ const EXAMPLES: &str = "\
 Examples:
   moorline check manifests/
   helm template ./chart | moorline check --values moorline-values.yaml -
+  moorline check --strict manifests/      fail on warnings too
   moorline check -o github manifests/     annotate a pull request
   moorline check --live                   every namespace of the current cluster
   moorline check --live new-service.yaml  what would applying this break?";
@@ -29,6 +31,9 @@ pub struct Args {
     scope: Scope,
     #[arg(short, long, value_enum, default_value = "text")]
     output: Format,
+    /// Exit with 1 on a warning too. The annotation moorline.dev/accept: CODE accepts one on one object
+    #[arg(long)]
+    strict: bool,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -46,6 +51,7 @@ pub fn run(args: &Args) -> anyhow::Result<Report> {
         if !has_files && let Some(cluster) = cluster {
             let mut found = preflight::findings(cluster, inventory, config).await;
             found.extend(discovery::findings(cluster, config).await);
+            found.extend(audit::findings(cluster, inventory, config).await);
             if results.workloads.iter().any(|judged| judged.assessment.is_redirected) {
                 found.extend(cilium::finding(cluster).await);
             }
@@ -56,6 +62,6 @@ pub fn run(args: &Args) -> anyhow::Result<Report> {
             Format::Json => render::json(&results, inventory),
             Format::Github => render::github(&results),
         };
-        Report { text, has_errors: results.findings().any(|located| located.finding.is_error()) }
+        Report { text, has_errors: results.findings().any(|located| args.strict || located.finding.is_error()) }
     }))
 }

@@ -1,22 +1,32 @@
-//! `moorline explain` follows a live pod from its injection to its upstreams, and stops at the first broken link.
+//! `moorline explain` follows a live pod from its injection to its upstreams, or one of its calls to the app that is called.
+//! It stops at the first broken link.
 
+mod call;
 mod chain;
+mod failures;
 mod link;
+mod render;
 mod routes;
+mod services;
 mod stream;
 
 use std::path::PathBuf;
 
 use anyhow::{Context, bail};
+use call::Call;
 use chain::Chain;
+use http::{HeaderName, HeaderValue, Method};
 use moorline_model::{
+    checks::call::{Explanation, Target, caller_not_running, follow},
+    config::Config,
     consul::catalog::ClusterId,
-    contract::keys,
+    contract::{keys, trace::Request},
     kubernetes::{
         Pod,
         workload::{Kind, Workload},
     },
 };
+use render::{Format, Subject};
 use serde_json::Value;
 
 use crate::{
@@ -27,8 +37,8 @@ use crate::{
 
 const EXAMPLES: &str = "\
 Examples:
-  moorline explain -n books ledger-0
-  moorline explain deploy/web
+  moorline explain -n books ledger-0                why does this pod not start?
+  moorline explain deploy/web --to api:8080/orders  why does this call fail?
 
 Consul is reached as the chart says, through a port-forward if it runs in the cluster. CONSUL_HTTP_ADDR overrides
 that, and under ACLs CONSUL_HTTP_TOKEN needs read on nodes and services.";
@@ -39,11 +49,28 @@ pub struct Args {
     /// A pod, or a workload, of whose pods the least healthy is taken
     #[arg(value_name = "POD|deploy/NAME|sts/NAME")]
     subject: String,
+    /// Follow one call of the pod. No request is sent to the app
+    #[arg(long, value_name = "HOST[:PORT][/PATH]")]
+    to: Option<Target>,
+    /// That request's method
+    #[arg(short = 'X', long, default_value = "GET", requires = "to")]
+    method: Method,
+    /// A header of that request; may be repeated
+    #[arg(short = 'H', long, value_name = "NAME: VALUE", value_parser = parse_header, requires = "to")]
+    header: Vec<(String, String)>,
+    #[arg(short, long, value_enum, default_value = "text")]
+    output: Format,
     /// The chart's values [default: those installed]
     #[arg(long, value_name = "FILE")]
     values: Vec<PathBuf>,
     #[command(flatten)]
     target: ClusterArgs,
+}
+
+fn parse_header(text: &str) -> anyhow::Result<(String, String)> {
+    let (name, value) = text.split_once(':').context("expected NAME: VALUE")?;
+    HeaderValue::from_str(value.trim())?;
+    Ok((name.parse::<HeaderName>()?.to_string(), value.trim().into()))
 }
 
 fn parse_subject(subject: &str) -> anyhow::Result<(Kind, &str)> {
@@ -71,25 +98,54 @@ pub async fn run(args: Args) -> anyhow::Result<Report> {
     let config =
         if args.values.is_empty() { cluster.installed_config().await } else { Ok(values::load(&args.values)?) };
 
-    let mut chain = Chain::new(&cluster, config);
-    if kind == Kind::Pod {
-        chain.follow_pod(&object).await?;
-        return Ok(chain.report);
+    let raw_pods = if kind == Kind::Pod { vec![object.clone()] } else { pods_of(&cluster, kind, &object).await? };
+    let pods: Vec<Pod> = raw_pods.iter().map(parse).collect::<anyhow::Result<_>>()?;
+    let mut subject = Subject { name: format!("{} {namespace}/{name}", kind.name()), ..Subject::default() };
+
+    let Some(index) = choose(&pods, args.to.is_some()) else {
+        let workload =
+            Workload::read(kind, &object, namespace).map_err(|malformed| anyhow::anyhow!(malformed.cause))?;
+        let mut chain = Chain::new(&cluster, config);
+        chain.follow_template(&workload).await?;
+        return Ok(render::report(args.output, &subject, &chain.explanation));
+    };
+    let pod = &pods[index];
+    subject.pod = Some(pod.metadata.path());
+    if kind != Kind::Pod {
+        let which = if args.to.is_some() { "the healthiest" } else { "the least healthy" };
+        subject.choice = Some(format!("{} has {} pod(s); this is {which}.", subject.name, pods.len()));
     }
-    let workload = Workload::read(kind, &object, namespace).map_err(|malformed| anyhow::anyhow!(malformed.cause))?;
-    let pods = pods_of(&cluster, kind, &object).await?;
-    match least_healthy(&pods) {
-        Some(pod) => {
-            chain.say(&format!(
-                "{} {namespace}/{name} has {} pod(s); this is the least healthy.",
-                kind.name(),
-                pods.len()
-            ));
-            chain.follow_pod(pod).await?;
+
+    let explanation = match &args.to {
+        Some(target) => {
+            subject.call = Some(format!("{}{}", target.authority, target.path));
+            follow_call(&cluster, config.ok().as_ref(), pod, target, &args).await?
         }
-        None => chain.follow_template(&workload).await?,
+        None => {
+            let mut chain = Chain::new(&cluster, config);
+            chain.follow_pod(&raw_pods[index], &pods).await?;
+            chain.explanation
+        }
+    };
+    Ok(render::report(args.output, &subject, &explanation))
+}
+
+async fn follow_call(
+    cluster: &Cluster,
+    known_config: Option<&Config>,
+    caller: &Pod,
+    target: &Target,
+    args: &Args,
+) -> anyhow::Result<Explanation> {
+    if let Some(explanation) = caller_not_running(caller) {
+        return Ok(explanation);
     }
-    Ok(chain.report)
+    let mut headers = args.header.clone();
+    if headers.iter().all(|(name, _)| name != "host") {
+        headers.push(("host".into(), target.authority.clone()));
+    }
+    let request = Request { method: args.method.to_string(), path: target.path.clone(), headers };
+    Ok(follow(&Call { cluster, known_config, caller, target, request }.facts().await?))
 }
 
 async fn pods_of(cluster: &Cluster, kind: Kind, workload: &Value) -> anyhow::Result<Vec<Value>> {
@@ -118,11 +174,12 @@ fn stands_for(owner: &Value, kind: Kind, workload: &Value) -> bool {
     owner["uid"] == workload["metadata"]["uid"]
 }
 
-/// A pod that is not ready comes first. One that is terminating or has ended comes last, as it says little.
-fn least_healthy(pods: &[Value]) -> Option<&Value> {
-    pods.iter().min_by_key(|raw| {
-        let pod: Pod = parse(raw).ok()?;
-        Some((pod.has_ended(), pod.metadata.deletion_timestamp.is_some(), pod.has_true_condition("Ready")))
+/// The index of the pod that says most: one that is not ready, or for a call one that is. One that is terminating or has
+/// ended comes last.
+fn choose(pods: &[Pod], is_for_a_call: bool) -> Option<usize> {
+    (0..pods.len()).min_by_key(|&index| {
+        let pod = &pods[index];
+        (pod.has_ended(), pod.metadata.deletion_timestamp.is_some(), pod.has_true_condition("Ready") != is_for_a_call)
     })
 }
 

@@ -253,16 +253,18 @@ fn the_fix_for_a_network_policy_admits_the_same_callers_to_the_sidecar() {
         format!("{{from: [{{podSelector: {{matchLabels: {{app: {app}}}}}}}], ports: [{ports}]}},")
     };
     let app = deployment("a", "");
-    let own = service("a", "app: a") + "  ports: [{port: 80}, {port: 81}]\n";
+    let accepting = "{name: a, annotations: {moorline.dev/accept: target-port-missing}}";
+    let own = service("a", "app: a").replace("{name: a}", accepting) + "  ports: [{port: 80}, {port: 81}]\n";
     let web = rule("web", "{port: 80}");
     let assert_fix = |app: &str, rules: &[&str], part: &str| {
         assert_finds(&[app, &own, &policy(&rules.concat())], "network-policy", part);
     };
 
+    // Port 81 is dialled under its own number, so its callers must not be let in to the main port.
     assert_fix(
         &app,
-        &[&web, &rule("grpc", "{port: 81}"), &rule("other", "{port: 82}")],
-        "ingress[0] and spec.ingress[1]:",
+        &[&web, &rule("grpc", "{port: 81}"), &rule("shop", "{port: 80}")],
+        "ingress[0] and spec.ingress[2]:",
     );
     assert_fix(&app, &[&rule("admin", ""), &web], "its spec.ingress[1]:");
     assert_fix(&app.replace(", ports: [{containerPort: 80}]", ""), &[&web], "its spec.ingress[0]:");
@@ -452,4 +454,22 @@ fn a_null_among_a_commands_words_is_an_empty_word() {
     let with_nulls = "name: app, args: [a, null], readinessProbe: {exec: {command: [b, null]}},";
     let manifests = deployment("a", "").replace("name: app,", with_nulls) + &service("a", "app: a");
     assert_eq!(report(manifests)["workloads"][0]["verdict"], "ok");
+}
+
+#[test]
+fn strict_fails_on_a_warning_until_the_object_that_causes_it_accepts_it() {
+    let policy = |annotations: &str| {
+        format!(
+            "---\napiVersion: networking.k8s.io/v1\nkind: NetworkPolicy\nmetadata: {{name: narrow, annotations: {{{annotations}}}}}\n\
+             spec: {{podSelector: {{}}, ingress: [{{ports: [{{port: 80}}]}}]}}\n"
+        )
+    };
+    let exit_code = |options: &[&str], annotations| {
+        let input = deployment("api", "") + &service("api", "app: api") + &policy(annotations);
+        moorline(&[&["check", "-"], options].concat(), input).code
+    };
+    assert_eq!(exit_code(&[], ""), 0);
+    assert_eq!(exit_code(&["--strict"], ""), 1);
+    assert_eq!(exit_code(&["--strict"], "moorline.dev/accept: no-port"), 1);
+    assert_eq!(exit_code(&["--strict"], "moorline.dev/accept: network-policy"), 0);
 }

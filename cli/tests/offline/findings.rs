@@ -8,7 +8,7 @@ use moorline_model::{
         own_cni,
     },
     checks::{
-        cilium, discovery,
+        audit, cilium, discovery,
         mismatch::{self, GrpcPort, Right, Sidecar, TokenSource},
         preflight::{
             self, Component,
@@ -30,7 +30,7 @@ use moorline_model::{
 };
 use serde_json::{Value, json};
 
-use crate::{TWO_SERVICES, deployment, resource, service, with_values};
+use crate::{TWO_SERVICES, calls, deployment, resource, service, typed, with_values};
 
 const ACLS: &str = "consul: {acls: {enabled: true}}";
 
@@ -48,10 +48,6 @@ fn checked_with(values: &str, manifests: &[&str]) -> String {
 /// The Deployment `api` with these annotations, and its Service.
 fn api(annotations: &str) -> String {
     deployment("api", annotations) + &service("api", "app: api")
-}
-
-fn typed<T: serde::de::DeserializeOwned>(value: Value) -> T {
-    serde_json::from_value(value).expect("a valid object")
 }
 
 fn pod() -> Pod {
@@ -184,6 +180,14 @@ fn streams(annotations: Value, served: &[&str], has_address_book: bool) -> Strin
     let served = served.iter().map(ToString::to_string).collect();
     let findings = discovery::findings(&[pod], &served, has_address_book, &Config::default());
     findings.iter().map(ToString::to_string).collect::<Vec<_>>().join("\n\n")
+}
+
+fn cannot_audit() -> String {
+    let manifest = api("moorline.dev/intentions: audit, moorline.dev/sidecar: dataplane");
+    let mut older = pod();
+    older.spec.init_containers.push(typed(json!({"name": "moorline-sidecar"})));
+    let running: Vec<String> = audit::on_running_pods(&[&pod(), &older]).iter().map(Finding::to_string).collect();
+    checked_with("connectInject: {allowAudit: true}", &[&manifest]) + "\n" + &running.join("\n\n")
 }
 
 fn with_a_stream_address() -> Value {
@@ -321,6 +325,27 @@ fn example(code: Code) -> String {
             let router = applied(Kind::ServiceRouter, json!({"routes": [{"destination": {"retryOn": ["reset"]}}]}));
             shown(refusal::of_write(&router, answer, "Consul 1.7.3").finding)
         }
+        Code::CallerNotRunning
+        | Code::NameNotFound
+        | Code::NotRedirected
+        | Code::NoUpstream
+        | Code::AddressUnknown
+        | Code::OutsideMeshRefused
+        | Code::NoSuchPort
+        | Code::NoRoute
+        | Code::NoInstance
+        | Code::NetworkPolicyDenies
+        | Code::InstanceUnreachable
+        | Code::HandshakeFailed
+        | Code::MtlsRequired
+        | Code::IntentionDenies
+        | Code::PermissionDenies
+        | Code::AppNotListening
+        | Code::CallsFailing
+        | Code::WouldBeDenied => calls::example(code),
+        Code::TargetPortMissing => checked(&[&api(""), "  ports: [{port: 80, targetPort: 8080}, {port: 81, targetPort: admin}]\n"]),
+        Code::AuditNotAllowed => checked(&[&api("moorline.dev/intentions: audit")]),
+        Code::CannotAudit => cannot_audit(),
         Code::HandOver => next_step(json!({})),
         Code::HandOverUnsafe => next_step(json!({"customResources": {"enabled": true}})),
         Code::CatalogChange => catalog_change(),

@@ -1,5 +1,6 @@
 //! The command line, on files.
 
+mod calls;
 mod check;
 mod findings;
 mod graph;
@@ -74,4 +75,8 @@ fn resource(kind: &str, name: &str, spec: &str) -> String {
     format!(
         "---\napiVersion: consul.hashicorp.com/v1alpha1\nkind: {kind}\nmetadata: {{name: {name}}}\nspec:\n  {spec}\n"
     )
+}
+
+fn typed<T: serde::de::DeserializeOwned>(value: Value) -> T {
+    serde_json::from_value(value).expect("a valid object")
 }

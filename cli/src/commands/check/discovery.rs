@@ -3,16 +3,10 @@
 use std::collections::BTreeSet;
 
 use anyhow::Context;
-use moorline_model::{
-    checks::discovery,
-    config::Config,
-    contract::keys,
-    finding::Finding,
-    kubernetes::{Pod, workload::Kind},
-};
+use moorline_model::{checks::discovery, config::Config, finding::Finding};
 
 use crate::{
-    live::{Cluster, parse, tunnel},
+    live::{Cluster, tunnel},
     output,
 };
 
@@ -29,8 +23,7 @@ pub async fn findings(cluster: &Cluster, config: &Config) -> Vec<Finding> {
 /// This covers every namespace, because one sidecar anywhere may still need the address book.
 async fn look(cluster: &Cluster, config: &Config) -> anyhow::Result<Vec<Finding>> {
     let Some(service) = cluster.installed_service().await? else { return Ok(Vec::new()) };
-    let injected = cluster.list(Kind::Pod.api(), None, &format!("{}=moorline", keys::MANAGED_BY)).await?;
-    let pods: Vec<Pod> = injected.iter().map(parse).collect::<anyhow::Result<_>>()?;
+    let pods = cluster.injected_pods().await?;
 
     let mut served = BTreeSet::new();
     for replica in cluster.replicas(&service).await? {

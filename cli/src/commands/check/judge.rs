@@ -85,6 +85,7 @@ pub fn all<'a>(inventory: &'a Inventory<'a>, config: &Config, files_only: bool) 
         }
         findings.extend(neighbours.findings(&found.workload, &assessment, config));
         findings.extend(resources.denied_upstreams(&found.workload.template, &assessment.identity));
+        findings.retain(|finding| !inventory.accepts(finding, Some(&found.workload)));
         let findings = findings.into_iter().map(|finding| locate(finding, Some(found), inventory)).collect();
         workloads.push(Judged { workload: &found.workload, assessment, findings });
     }
@@ -112,6 +113,7 @@ pub fn all<'a>(inventory: &'a Inventory<'a>, config: &Config, files_only: bool) 
             others.extend(resources.on_applied(&found.resource));
         }
     }
+    others.retain(|finding| !inventory.accepts(finding, None));
     Results { workloads, others: others.into_iter().map(|finding| locate(finding, None, inventory)).collect() }
 }
 

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::judge::{Judged, Located, Results};
 use crate::{
     inventory::{Inventory, SourceLine},
-    output::printable,
+    output::{self, printable},
 };
 
 /// Minified JSON is all one line, so a line is cut at this many bytes.
@@ -115,14 +115,10 @@ fn workload_json(Judged { workload, assessment, findings }: &Judged<'_>, invento
 }
 
 fn finding_json(Located { finding, lines }: &Located<'_>) -> Value {
-    json!({
-        "code": finding.code,
-        "severity": finding.code.severity(),
-        "message": finding.message,
-        "fix": finding.fix,
-        "file": lines.first().map(|line| &line.source.name),
-        "line": lines.first().map(|line| line.number),
-    })
+    let mut json = output::finding_json(finding);
+    json["file"] = json!(lines.first().map(|line| &line.source.name));
+    json["line"] = json!(lines.first().map(|line| line.number));
+    json
 }
 
 /// Workflow commands, with which GitHub Actions annotates a pull request.

@@ -1,10 +1,16 @@
 //! The links from a pod's injection to its upstreams.
 
+use std::collections::HashSet;
+
 use moorline_cluster::ServiceIndex;
 use moorline_consul::{Client, catalog::NodeServices};
 use moorline_model::{
     annotations::{own_cni, settings},
-    checks::{assess, cross_workload, keys},
+    checks::{
+        assess,
+        call::{Explanation, Step},
+        cross_workload, keys,
+    },
     config::Config,
     consul::catalog::{Check, Instance, Status, meta},
     contract::{
@@ -16,27 +22,23 @@ use moorline_model::{
     finding::Finding,
     identity::advice,
     injection::decision::{self, Decision, Skip},
-    kubernetes::{Meta, Namespace, Pod, Service, workload::Workload},
+    kubernetes::{
+        Meta, Namespace, Pod, Service,
+        workload::{Kind, Workload},
+    },
     text::quoting::shell_word,
 };
 use serde_json::Value;
 
 use super::{
+    failures,
     link::{Link, State},
     parse, routes, stream,
 };
-use crate::{
-    live::{self, Cluster, tunnel},
-    output::{self, Report, printable},
-};
+use crate::live::{self, Cluster, tunnel};
 
 /// More near misses than this would bury the verdict.
 const MAX_NEAR_MISSES: usize = 3;
-
-/// The escape codes of a terminal's colours.
-const GREEN: u8 = 32;
-const YELLOW: u8 = 33;
-const RED: u8 = 31;
 
 fn sidecar_of(pod: &Pod) -> &str {
     let mut names = pod.spec.init_containers.iter().map(|container| container.name.as_str());
@@ -48,7 +50,7 @@ pub struct Chain<'a> {
     config: Config,
     /// Why the chart's values are not known, if so.
     config_error: Option<anyhow::Error>,
-    pub report: Report,
+    pub explanation: Explanation,
 }
 
 /// What Consul holds on a pod's node.
@@ -61,44 +63,27 @@ struct OnNode {
 
 impl<'a> Chain<'a> {
     pub fn new(cluster: &'a Cluster, config: anyhow::Result<Config>) -> Self {
-        let report = Report::default();
+        let explanation = Explanation::default();
         match config {
-            Ok(config) => Self { cluster, config, config_error: None, report },
-            Err(error) => Self { cluster, config: Config::default(), config_error: Some(error), report },
+            Ok(config) => Self { cluster, config, config_error: None, explanation },
+            Err(error) => Self { cluster, config: Config::default(), config_error: Some(error), explanation },
         }
     }
 
-    pub fn say(&mut self, text: &str) {
-        self.report.text += &printable(text);
-        self.report.text.push('\n');
-    }
-
-    fn add(&mut self, name: &str, link: Link) {
-        let (mark, colour) = match link.state {
-            State::Ok => ("ok    ", GREEN),
-            State::Unknown => ("?     ", YELLOW),
-            State::Broken => ("BROKEN", RED),
-        };
-        let mark = if output::wants_colour() { format!("\x1b[{colour}m{mark}\x1b[0m") } else { mark.into() };
-        // Further lines of the text stand under its first.
-        let text = printable(link.text.trim_end()).replace('\n', &format!("\n{:22}", ""));
-        self.report.text += &format!("  {mark} {name:12} {text}\n");
-        self.report.has_errors |= link.state == State::Broken;
+    fn add(&mut self, name: &'static str, Link { state, text }: Link) {
+        self.explanation.steps.push(Step { name, state, text });
     }
 
     fn is_broken(&self) -> bool {
-        self.report.has_errors
+        self.explanation.steps.iter().any(|step| step.state == State::Broken)
     }
 
-    fn show(&mut self, findings: &[Finding]) {
-        for finding in findings {
-            self.say(&format!("\n{finding}"));
-        }
+    fn show(&mut self, findings: Vec<Finding>) {
+        self.explanation.findings.extend(findings);
     }
 
     /// Follows a workload that has no pod, as far as its template goes.
     pub async fn follow_template(&mut self, workload: &Workload) -> anyhow::Result<()> {
-        self.say(&format!("{} {}", workload.kind.name(), workload.metadata.path()));
         let namespace = self.namespace().await;
         let findings = self.services(workload, namespace.as_ref()).await?;
         let hint = format!(
@@ -107,13 +92,13 @@ impl<'a> Chain<'a> {
         );
         // Only the first broken link is shown as such.
         self.add("pods", if self.is_broken() { Link::unknown(hint) } else { Link::broken(hint) });
-        self.show(&findings);
+        self.show(findings);
         Ok(())
     }
 
-    pub async fn follow_pod(&mut self, raw: &Value) -> anyhow::Result<()> {
+    /// `replicas` are all the pods of its workload, any of which may be the one whose calls fail.
+    pub async fn follow_pod(&mut self, raw: &Value, replicas: &[Pod]) -> anyhow::Result<()> {
         let pod: Pod = parse(raw)?;
-        self.say(&format!("Pod {}", pod.metadata.path()));
         let namespace = self.namespace().await;
         let workload = Workload::of_pod(pod.clone());
         self.injection(&workload, namespace.as_ref());
@@ -126,7 +111,12 @@ impl<'a> Chain<'a> {
         {
             findings.extend(self.calls(&pod, namespace.as_ref(), &consul).await);
         }
-        self.show(&findings);
+        if !self.is_broken() && pod.has_running_sidecar() {
+            let (link, failing) = failures::of_pods(self.cluster, replicas, &self.config).await;
+            self.add("traffic", link);
+            findings.extend(failing);
+        }
+        self.show(findings);
         Ok(())
     }
 
@@ -161,7 +151,7 @@ impl<'a> Chain<'a> {
         }
         findings.extend(keys::on_workload(workload, false));
         self.add("injection", Link::broken(text));
-        self.show(&findings);
+        self.show(findings);
     }
 
     /// Adds the link for the Services that select the workload, and gives its findings.
@@ -184,11 +174,24 @@ impl<'a> Chain<'a> {
         }
         if selecting.is_empty() {
             text.push_str("\nno Service selects it");
-            let near_misses = services.iter().filter_map(|service| cross_workload::near_miss(workload, service, false));
-            findings.extend(near_misses.take(MAX_NEAR_MISSES));
+            findings.extend(self.near_misses(workload, &services).await);
         }
         self.add("Services", Link::ok_if(!findings.iter().any(Finding::is_error), text));
         Ok(findings)
+    }
+
+    /// A Service that selects another workload is not meant for this one, even while that one has no pods.
+    async fn near_misses(&self, workload: &Workload, services: &ServiceIndex) -> Vec<Finding> {
+        let namespace = &self.cluster.namespace;
+        let mut in_use = HashSet::new();
+        for kind in Kind::ALL {
+            for object in self.cluster.list(kind.api(), Some(namespace), "").await.unwrap_or_default() {
+                let Ok(other) = Workload::read(kind, &object, namespace) else { continue };
+                in_use.extend(other.pods().flat_map(|pod| services.selecting(&pod.metadata)).map(Service::name));
+            }
+        }
+        let idle = services.iter().filter(|service| !in_use.contains(service.name()) && !service.is_ignored());
+        idle.filter_map(|service| cross_workload::near_miss(workload, service, false)).take(MAX_NEAR_MISSES).collect()
     }
 
     /// Follows the pod from its address to its readiness gate. Gives a client if all of that holds and Consul can be read.

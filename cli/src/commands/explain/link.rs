@@ -1,11 +1,6 @@
 //! One line of what `explain` prints.
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum State {
-    Ok,
-    Unknown,
-    Broken,
-}
+pub use moorline_model::checks::call::State;
 
 /// What was found about one link of the chain.
 pub struct Link {

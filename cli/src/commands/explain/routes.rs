@@ -12,7 +12,7 @@ use moorline_consul::{
 use moorline_model::{
     address_index::{ForeignEntries, Listing},
     annotations::settings::{Modes, Settings},
-    checks::layer_seven,
+    checks::{call, layer_seven},
     consul::{
         catalog::Status,
         upstream::{DestinationType, GatewayMode, Upstream},
@@ -21,7 +21,9 @@ use moorline_model::{
     finding::Finding,
     identity::Identity,
     kubernetes::{Pod, Service, workload::Kind},
-    routing::{chain::TrafficRules, defaults::Defaults, discovery_target::DiscoveryTarget, route::Branch},
+    routing::{
+        chain::TrafficRules, defaults::Defaults, discovery_target::DiscoveryTarget, intentions::Source, route::Branch,
+    },
 };
 
 use super::{
@@ -116,7 +118,28 @@ async fn of_target(consul: &Client, pod: &Pod, upstream: &Upstream, target: &Dis
     Ok(Link::ok_if(instances.state == State::Ok && gateways.state == State::Ok, text))
 }
 
-/// Says where a service's traffic rules send connections. The link holds if every connection finds an instance.
+/// Gives `None` unless the intentions toward `target` refuse every call of the pod.
+async fn denial(consul: &Client, pod: &Pod, target: &DiscoveryTarget) -> Option<Link> {
+    let caller = Source::local(&call::name_of(pod)?);
+    if !target.peer.is_empty() {
+        return None;
+    }
+    // Where the token may not read them, the sidecars' own word on their refusals is still to come.
+    let policy = consul.policy_for_a_reader(&target.instances.service).await.ok()?;
+    if policy.may_admit(&caller) {
+        None
+    } else if policy.is_safe_to_allow(&caller) {
+        Some(Link::unknown(format!(
+            ", but no intention allows {}, so only pods in audit mode let it in",
+            caller.name()
+        )))
+    } else {
+        Some(Link::broken(format!(", but [intention-denies] an intention denies {}", caller.name())))
+    }
+}
+
+/// Says where a service's traffic rules send connections. The link holds if every connection finds an instance, and is
+/// let in there.
 async fn by_rules(consul: &Client, pod: &Pod, upstream: &Upstream) -> Result<Link, Error> {
     let service = &upstream.destination_name;
     let rules = if upstream.destination_peer.is_empty() {
@@ -125,6 +148,7 @@ async fn by_rules(consul: &Client, pod: &Pod, upstream: &Upstream) -> Result<Lin
         TrafficRules::all_to(service, DiscoveryTarget::in_peer(service, &upstream.destination_peer))
     };
     let mut all_are_served = rules.unmet.is_empty();
+    let mut worst = State::Ok;
     let mut text = String::new();
     let mut branches = Vec::new();
     for (index, route) in rules.routes.iter().enumerate() {
@@ -150,13 +174,19 @@ async fn by_rules(consul: &Client, pod: &Pod, upstream: &Upstream) -> Result<Lin
                 text += &format!("\n{lead} {}:", describe(target));
             }
             text += &instances.text;
+            if index == 0
+                && let Some(denial) = denial(consul, pod, target).await
+            {
+                text += &denial.text;
+                worst = worst.max(denial.state);
+            }
         }
         all_are_served &= is_served;
     }
     for unmet in &rules.unmet {
         text += &format!("\n[needs-dataplane] its traffic rules have {unmet}");
     }
-    Ok(Link::ok_if(all_are_served, text))
+    Ok(Link { state: if all_are_served { worst } else { State::Broken }, text })
 }
 
 fn describe(DiscoveryTarget { instances: target, peer, .. }: &DiscoveryTarget) -> String {
@@ -225,8 +255,7 @@ pub async fn unmet_demands(consul: &Client, pod: &Pod, settings: &Settings) -> V
 /// A link for each Service of the pod's namespace. The pod may never call one, so none counts as broken.
 pub async fn of_services(cluster: &Cluster, consul: &Client, pod: &Pod) -> anyhow::Result<Vec<Link>> {
     let namespace = Some(pod.metadata.namespace.as_str());
-    let services: Vec<Service> =
-        cluster.list(live::SERVICES, namespace, "").await?.iter().map(parse).collect::<anyhow::Result<_>>()?;
+    let services: Vec<Service> = cluster.list_as(live::SERVICES, namespace, "").await?;
     let mut addresses = Addresses::default();
     for pod in cluster.list(Kind::Pod.api(), namespace, "").await? {
         addresses.pod_changed(&Change::Put(Arc::new(parse(&pod)?)));

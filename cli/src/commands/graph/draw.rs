@@ -225,12 +225,12 @@ impl Drawing {
     }
 }
 
-fn dot_string(text: &str) -> String {
+pub(super) fn dot_string(text: &str) -> String {
     format!("\"{}\"", output::printable(text).replace('\\', "\\\\").replace('"', "\\\""))
 }
 
 /// Mermaid takes any character as `#CODE;`, so all but the harmless ones are written so.
-fn mermaid_string(text: &str) -> String {
+pub(super) fn mermaid_string(text: &str) -> String {
     let mut escaped = String::new();
     for character in text.chars() {
         if character.is_alphanumeric() || " /:.-=()[]".contains(character) {
