@@ -18,17 +18,11 @@ install_node_packages() {
   DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends "${missing[@]}"
 }
 
-cmd_tools() {
+# install_pins NAME[=VERSION]...: installs those from conda-forge that are missing.
+install_pins() {
   local pin installer verb=create missing=()
-  local pins=(kubernetes-{server,node,client}"=1.34.3" kubernetes-helm=4.2.0 etcd=3.4.16 consul=1.7.3
-    cni-plugins=1.3.0 runc=1.4.1 coredns=1.8.4 redis-server=8.8.0
-    shellcheck=0.11.0 actionlint=1.7.12 cargo-deny=0.19.0)
-  [[ $* == --no-node ]] || install_node_packages
-  for pin in "${pins[@]}"; do
+  for pin in "$@"; do
     compgen -G "$tools/conda-meta/${pin/=/-}-*.json" >/dev/null || missing+=("$pin")
-  done
-  for pin in curl jq openssl; do
-    command -v $pin >/dev/null || missing+=("$pin")
   done
   ((${#missing[@]})) || return 0
   installer=$(command -v micromamba || command -v mamba || command -v conda) ||
@@ -37,6 +31,20 @@ cmd_tools() {
   echo "==> Installing into $tools: ${missing[*]}"
   "$installer" $verb -y -p "$tools" -c conda-forge "${missing[@]}"
 }
+
+cmd_tools() {
+  local program
+  local pins=(kubernetes-{server,node,client}"=1.34.3" kubernetes-helm=4.2.0 etcd=3.4.16 consul=1.7.3
+    cni-plugins=1.3.0 runc=1.4.1 coredns=1.8.4 redis-server=8.8.0
+    shellcheck=0.11.0 actionlint=1.7.12 cargo-deny=0.19.0)
+  [[ $* == --no-node ]] || install_node_packages
+  for program in curl jq openssl; do
+    command -v $program >/dev/null || pins+=("$program")
+  done
+  install_pins "${pins[@]}"
+}
+
+cmd_manual-tools() { install_pins prometheus=2.34.0 traefik=3.7.1; }
 
 # Envoy has no Debian or conda-forge build.
 cmd_envoy() {
