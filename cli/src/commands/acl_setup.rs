@@ -81,7 +81,7 @@ async fn set_up(consul: &Client, config: &Config, args: &Args, reviewer: &Value)
     let body = json!({"Name": method, "Type": "kubernetes", "Description": acl::DESCRIPTION, "Config": reviewer});
     put(consul, "acl/auth-method", old_method["Name"].as_str(), &body).await?;
 
-    let policy_rules = acl::controller_policy(config, &*consul.servers().await?);
+    let policy_rules = acl::login_policy(config, &*consul.servers().await?, &args.name).map_err(anyhow::Error::msg)?;
     let body = json!({"Name": role, "Description": acl::DESCRIPTION, "Rules": policy_rules});
     let policy = put(consul, "acl/policy", old_policy["ID"].as_str(), &body).await?;
 

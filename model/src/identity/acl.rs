@@ -29,6 +29,18 @@ mesh = "{mesh}"
     policy
 }
 
+/// The policy of a controller that logs in under `account`. That also makes it the service of that name, whose rules may
+/// only read intentions. Consul lets a token write those toward `*` only if every one of its rules may write them.
+pub fn login_policy(config: &Config, servers: &Servers, account: &str) -> Result<String, String> {
+    let mut policy = controller_policy(config, servers);
+    if config.custom_resources.enabled {
+        for service in [account.to_owned(), format!("{account}{PROXY_SUFFIX}")] {
+            policy += &format!("service {} {{ policy = \"write\" intentions = \"write\" }}\n", literal(&service)?);
+        }
+    }
+    Ok(policy)
+}
+
 #[derive(Debug, PartialEq)]
 pub struct BindingRule {
     pub kind: &'static str,
