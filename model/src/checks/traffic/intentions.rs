@@ -67,6 +67,15 @@ fn is_same_source(left: &Value, right: &Value) -> bool {
     ["name", "peer", "samenessGroup"].iter().all(|field| left[field] == right[field])
 }
 
+/// The API server sorts a source's fields, which would bury its name.
+fn with_name_first(source: &Value) -> Value {
+    let mut ordered = json!({"name": source["name"]});
+    for (field, value) in source.as_object().into_iter().flatten() {
+        ordered[field] = value.clone();
+    }
+    ordered
+}
+
 /// Writes the resources, and notes what their reader must know.
 pub struct Proposal {
     pub resources: Vec<Value>,
@@ -101,7 +110,7 @@ impl Proposal {
         {
             for source in items(&spec["sources"]) {
                 if !sources.iter().any(|earlier| is_same_source(earlier, source)) {
-                    sources.push(source.clone());
+                    sources.push(with_name_first(source));
                 }
             }
             if jwt.is_null() {
