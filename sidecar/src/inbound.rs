@@ -182,7 +182,7 @@ impl Inbound {
         let began = Instant::now();
         let mut opening = Opening::Nothing;
         let handshake = async {
-            opening = Opening::of(&first_bytes(&stream).await);
+            opening = Opening::of(&first_bytes(&stream).await, &identity.id.trust_domain);
             handshake::accept(&identity, stream).await
         };
         let cause = match timeout(HANDSHAKE_TIMEOUT, pushed_out.run_until_cancelled(handshake)).await {
@@ -302,9 +302,10 @@ impl Inbound {
 
     fn note_audited(&self, caller: &Counted<'_>, denial: Denial) {
         METRICS.audited(Peer::Caller(caller.name));
-        caller.tally.note_audited();
-        let (source, destination) = (caller.name, self.service());
-        tracing::warn!(source, destination, "audit mode let in a call that would be denied: {}", denial.reason());
+        if caller.tally.note_audited() {
+            let (source, destination) = (caller.name, self.service());
+            tracing::warn!(source, destination, "audit mode let in a call that would be denied: {}", denial.reason());
+        }
     }
 
     /// The app is dialled only for a caller that may send it any bytes. For any other, the error says why it may not.

@@ -78,3 +78,23 @@ fn our_sidecars_answer_as_envoys_do_also_in_mixed_pairs() {
         Cases::assert_same(&format!("Calls from {callers:?} to {callees:?}"), &observed, &of_envoy);
     }
 }
+
+#[test]
+#[ignore = "needs LAB_CONSUL: make test"]
+fn a_request_that_an_envoy_denies_counts_as_denied_at_its_caller() {
+    let consul = Consul::start();
+    consul.configure("service-defaults", "api", json!({"Protocol": "http"}));
+    let permissions = json!([{"Action": "deny", "HTTP": {"PathPrefix": "/admin"}}]);
+    consul.configure("service-intentions", "api", json!({"Sources": [{"Name": "web", "Permissions": permissions}]}));
+    let mut running = Running::default();
+    let app = HttpApp::start("api");
+    running.start(Proxy::Envoy, &consul, "api", "api", json!({"LocalServicePort": app.port}));
+    running.await_envoys();
+
+    let web = Sidecar::calling(&consul, "web", "api");
+    let get = |path: &str| http_get(&format!("http://127.0.0.1:{}{path}", web.local_port));
+    until("a request passes", || get("/shop"));
+    assert_eq!(web.traffic()["calls"][0]["total"]["denied"], 0);
+    get("/admin");
+    assert_eq!(web.traffic()["calls"][0]["total"]["denied"], 1);
+}

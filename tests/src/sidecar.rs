@@ -99,4 +99,10 @@ impl Sidecar {
     pub fn stream(&self) -> String {
         http_get(&format!("http://127.0.0.1:{}/moorline/stream", self.lifecycle_port)).unwrap_or_default()
     }
+
+    /// What it has counted, as `moorline graph` reads it.
+    pub fn traffic(&self) -> Value {
+        let answer = http_get(&format!("http://127.0.0.1:{}/moorline/traffic", self.lifecycle_port));
+        serde_json::from_str(&answer.unwrap_or_default()).unwrap_or_default()
+    }
 }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 pub const OUTBOUND_PATH: &str = "/moorline/trace/outbound";
 pub const INBOUND_PATH: &str = "/moorline/trace/inbound";
-/// A sidecar that finds this in a TLS server name ends the connection after the handshake, and does not dial its app.
+/// A sidecar that is called under this and its trust domain as the TLS server name ends the connection after the handshake, and does not dial its app.
 pub const SERVER_NAME_PREFIX: &str = "moorline-trace.";
 /// Of each leg of a split, this many instances are named and tried.
 pub const MAX_INSTANCES: usize = 8;
@@ -90,6 +90,8 @@ pub struct Routing {
     pub is_upstream: bool,
     /// The Consul service that is called.
     pub service: String,
+    /// Whether the call is for a pod's own address, or for a port that is not the registered one.
+    pub skips_traffic_rules: bool,
     /// This is the request as it leaves. It is `None` where the call is carried as TCP.
     pub request: Option<Request>,
     /// The number of the router's route that takes the request, from 1 on. It is `None` for the default route.

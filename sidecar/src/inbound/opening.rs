@@ -21,12 +21,12 @@ pub(super) enum Opening {
 }
 
 impl Opening {
-    pub fn of(first_bytes: &[u8]) -> Self {
+    pub fn of(first_bytes: &[u8], trust_domain: &str) -> Self {
         if first_bytes.is_empty() {
             Self::Nothing
         } else if !first_bytes.starts_with(&HANDSHAKE_RECORD) {
             Self::Plaintext
-        } else if has_text(first_bytes, SERVER_NAME_PREFIX) {
+        } else if has_text(first_bytes, &format!("{SERVER_NAME_PREFIX}{trust_domain}")) {
             Self::Trace
         } else {
             Self::Tls

@@ -37,6 +37,10 @@ pub struct Requests {
 }
 
 impl Handler for Requests {
+    fn tally(&self) -> Option<Tally> {
+        Some(self.tally.clone())
+    }
+
     fn handle(&self, mut exchange: Exchange) -> BoxFuture<'_, Result<(Response<Incoming>, Reply), Refusal>> {
         Box::pin(async move {
             let mut policy = self.inbound.policy.clone();

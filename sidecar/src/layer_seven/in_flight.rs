@@ -128,19 +128,22 @@ impl InFlight {
 
     pub(super) fn note_response(&self, status: StatusCode, headers: &HeaderMap) {
         self.state().outcome.status = Some(status);
-        self.note_who_has_answered(headers);
+        self.note_who_has_answered(status, headers);
         self.log(|logged| logged.response_headers = headers.clone());
         self.note_trailers(headers);
         self.note_activity();
     }
 
-    fn note_who_has_answered(&self, headers: &HeaderMap) {
+    fn note_who_has_answered(&self, status: StatusCode, headers: &HeaderMap) {
         let state = &mut *self.state();
         let Some(tally) = &state.tally else { return };
         // An app may hand on the header that its own sidecar has given it, which says nothing of this request.
         let is_from_an_app = matches!(self.caller.meter.peer(), Peer::Caller(_));
         let header = headers.get(ERROR_HEADER).and_then(|value| value.to_str().ok()).filter(|_| !is_from_an_app);
         match header.and_then(|text| text.strip_prefix("inbound ")) {
+            None if !is_from_an_app && is_denial_by_envoy(status, headers) => {
+                tally.note_denied("the callee's Envoy has denied it")
+            }
             None => return tally.note_passed(),
             Some("denied") => tally.note_denied("the callee's sidecar has denied it"),
             Some(reason) => tally.note_undelivered(&format!("the callee's sidecar has answered: {reason}")),
@@ -161,6 +164,16 @@ impl InFlight {
     pub(super) fn last_activity(&self) -> Instant {
         self.state().last_activity
     }
+}
+
+/// Envoy answers a request that its intentions deny with this text, and without the time that it adds to an app's answer.
+fn is_denial_by_envoy(status: StatusCode, headers: &HeaderMap) -> bool {
+    const TEXT: &str = "RBAC: access denied";
+    let has = |name: &str, value: &str| headers.get(name).is_some_and(|found| found == value);
+    let is_that_text = status == StatusCode::FORBIDDEN && has("content-length", &TEXT.len().to_string());
+    (is_that_text || has("grpc-message", TEXT))
+        && has("server", "envoy")
+        && !headers.contains_key("x-envoy-upstream-service-time")
 }
 
 impl Drop for InFlight {

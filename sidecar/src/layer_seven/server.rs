@@ -33,6 +33,7 @@ use super::{
     watchdog::Watchdog,
 };
 use crate::{
+    metrics::traffic::Tally,
     metrics::{METRICS, Meter, Peer},
     net::{
         relay::{self, Remote},
@@ -49,6 +50,11 @@ pub trait Handler: Send + Sync {
 
     /// The access log while it is on, with the address of this connection's caller.
     fn access_log(&self) -> Option<(Arc<AccessLog>, IpAddr)>;
+
+    /// Where a request counts that is refused before this handler has seen it.
+    fn tally(&self) -> Option<Tally> {
+        None
+    }
 }
 
 /// A request that waits for its answer.
@@ -162,6 +168,9 @@ async fn pass_on(
     in_flight: &Arc<InFlight>,
 ) -> Result<Response<ResponseBody>, Refusal> {
     if !in_flight.has_room() {
+        if let Some(tally) = handler.tally() {
+            in_flight.count_in(tally);
+        }
         return Err(Refusal::new(Reason::Limit, "it has too many requests in flight"));
     }
     message::accept_request(&mut head)?;

@@ -52,6 +52,7 @@ struct State {
     /// Each minute since the start has its number beside its counts, and takes the place of an earlier one.
     minutes: [(u64, Counts); MINUTES_KEPT as usize],
     last_failure: Option<(Instant, Failure)>,
+    last_audited_minute: Option<u64>,
 }
 
 impl Tallies {
@@ -126,8 +127,11 @@ impl Tally {
         self.add(Counts { requests: 1, ..Counts::default() });
     }
 
-    pub fn note_audited(&self) {
+    /// Gives whether this is the first such call of the minute. Only that is worth a line in the log.
+    pub fn note_audited(&self) -> bool {
         self.add(Counts { audited: 1, ..Counts::default() });
+        let this_minute = Some(self.started.elapsed().as_secs() / 60);
+        std::mem::replace(&mut self.state().last_audited_minute, this_minute) != this_minute
     }
 
     /// The call has arrived, and the app has answered it with an error.
@@ -212,6 +216,14 @@ mod tests {
         let report = tallies.report();
         assert_eq!((report.calls.len(), report.is_incomplete), (MAX_ADDRESSES + 1, true));
         assert!(report.calls.iter().any(|calls| calls.ends == api()));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn one_audited_call_a_minute_is_logged() {
+        let tally = Tallies::new().of(api());
+        assert_eq!([tally.note_audited(), tally.note_audited()], [true, false]);
+        tokio::time::advance(Duration::from_secs(60)).await;
+        assert!(tally.note_audited());
     }
 
     #[tokio::test]

@@ -235,6 +235,10 @@ async fn accept_calls<F>(
         let Some(slot) = connections.admit_outbound() else {
             tracing::warn!(upstream, "refused one of the app's connections: too many are open");
             METRICS.failed(Peer::Upstream(&upstream), Failure::Limit);
+            let dialled = connections::original_destination(&app).filter(|_| upstream == NO_SERVICE);
+            let tally = TRAFFIC.of(dialled.map_or_else(|| Ends::ToService(upstream.clone()), Ends::ToAddress));
+            tally.note_connection();
+            tally.note_undelivered("too many of the app's connections are open");
             relay::reset(&app);
             continue;
         };

@@ -36,7 +36,7 @@ use crate::layer_seven::{
     server::{Exchange, Handler, Reply},
     watchdog::Watchdog,
 };
-use crate::metrics::traffic::TRAFFIC;
+use crate::metrics::traffic::{TRAFFIC, Tally};
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 const FORWARDED_PROTOCOL: HeaderName = HeaderName::from_static("x-forwarded-proto");
@@ -77,6 +77,10 @@ enum Failure {
 }
 
 impl Handler for Requests {
+    fn tally(&self) -> Option<Tally> {
+        Some(TRAFFIC.of(Ends::ToService(self.service.name().into())))
+    }
+
     fn handle(&self, exchange: Exchange) -> BoxFuture<'_, Result<(Response<Incoming>, Reply), Refusal>> {
         Box::pin(self.forward(exchange))
     }

@@ -94,7 +94,15 @@ impl Caller {
                 let outcome =
                     self.outbound.dial_any(vec![Candidate::at(&pod.service, &host, pod.port)], None, &tracer).await;
                 let split = tracer.finish(&pod.service, outcome).await;
-                Way::Mesh(Routing { service: pod.service, splits: vec![split], ..Routing::default() }.into())
+                Way::Mesh(
+                    Routing {
+                        service: pod.service,
+                        skips_traffic_rules: true,
+                        splits: vec![split],
+                        ..Routing::default()
+                    }
+                    .into(),
+                )
             }
             Ok(Destination::OutsideMesh(_)) => {
                 let call = OutsideCall::new(&self.outbound, &transparent.destination_index, dialled);
@@ -125,6 +133,7 @@ impl Caller {
         let outbound = &self.outbound;
         outbound.guards.admit_outbound().map_err(anyhow::Error::msg)?;
         if !service.has_traffic_rules() {
+            routing.skips_traffic_rules = matches!(service, ServiceDestination::Kubernetes { .. });
             let tracer = Tracer::new(outbound, question);
             let outcome = outbound.dial_service_with(service, &tracer).await;
             routing.splits.push(tracer.finish(service.name(), outcome).await);
