@@ -119,6 +119,7 @@ codes! {
     NotSynced = "not-synced" Warning,
     HandOver = "hand-over" Warning,
     TargetPortMissing = "target-port-missing" Warning,
+    OtherPortRegistered = "other-port-registered" Warning,
     WouldBeDenied = "would-be-denied" Warning,
     AuditNotAllowed = "audit-not-allowed" Warning,
     CannotAudit = "cannot-audit" Warning,

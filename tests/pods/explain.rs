@@ -64,6 +64,7 @@ fn each_broken_step_of_a_call_is_named_and_no_app_is_called() {
 
     await_broken(&stage, "nameless --to till", "caller", "caller-not-running");
     assert_has(&await_broken(&stage, "buyer --to til", "name", "name-not-found"), &["call till.broken"]);
+    assert_has(&await_broken(&stage, "buyer --to til.broken", "name", "name-not-found"), &["call till.broken"]);
     await_broken(&stage, "lister --to till", "redirect", "not-redirected");
     assert_has(
         &await_broken(&stage, &format!("walled --to {first_till}:8080"), "redirect", "not-redirected"),
@@ -178,7 +179,18 @@ fn refused_calls_show_at_both_ends_and_only_to_those_who_may_forward_ports() {
         &await_broken(&stage, "deploy/safe", "traffic", "calls-failing"),
         &["from thief", "an intention denies it"],
     );
-    assert_has(&await_broken(&stage, "thief", "traffic", "calls-failing"), &["explain -n refused thief --to safe"]);
+    assert_has(
+        &await_broken(&stage, "thief", "traffic", "calls-failing"),
+        &["explain -n refused thief --to safe.refused"],
+    );
+
+    // An init container that is refused keeps its pod from starting.
+    let migrate = json!({"name": "migrate", "image": "busybox:lab", "command": ["sh", "-c", "until wget -qO- http://safe; do sleep 1; done"]});
+    stage.apply(&[thief.clone().with_spec("initContainers", json!([migrate])).pod("stuck")]);
+    await_broken(&stage, "stuck --to safe", "intention", "intention-denies");
+    soon("the refusal shows beside the broken gate", || {
+        stage.moorline("explain stuck").printed.contains("[calls-failing]")
+    });
 
     let reader = tempfile::NamedTempFile::new().unwrap();
     let path = reader.path().display();

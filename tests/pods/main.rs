@@ -88,7 +88,9 @@ impl Stage {
     #[track_caller]
     fn moorline_json(&self, words: &str) -> Value {
         let printed = self.moorline(&format!("{words} -o json")).printed;
-        serde_json::from_str(&printed).unwrap_or_else(|_| panic!("{printed}"))
+        // Any notes follow the JSON.
+        let first = serde_json::Deserializer::from_str(&printed).into_iter().next();
+        first.and_then(Result::ok).unwrap_or_else(|| panic!("{printed}"))
     }
 
     /// Applies a file of `examples/`, with the lab's image.

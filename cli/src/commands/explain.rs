@@ -118,8 +118,13 @@ pub async fn run(args: Args) -> anyhow::Result<Report> {
 
     let explanation = match &args.to {
         Some(target) => {
-            subject.call = Some(format!("{}{}", target.authority, target.path));
-            follow_call(&cluster, config.ok().as_ref(), pod, target, &args).await?
+            let path = if target.path == "/" { "" } else { &target.path };
+            subject.call = Some(format!("{}{path}", target.authority));
+            if chain::can_call(pod, &raw_pods[index]) {
+                follow_call(&cluster, config.ok().as_ref(), pod, target, &args).await?
+            } else {
+                caller_not_running(pod)
+            }
         }
         None => {
             let mut chain = Chain::new(&cluster, config);
@@ -137,9 +142,6 @@ async fn follow_call(
     target: &Target,
     args: &Args,
 ) -> anyhow::Result<Explanation> {
-    if let Some(explanation) = caller_not_running(caller) {
-        return Ok(explanation);
-    }
     let mut headers = args.header.clone();
     if headers.iter().all(|(name, _)| name != "host") {
         headers.push(("host".into(), target.authority.clone()));

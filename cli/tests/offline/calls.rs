@@ -50,7 +50,13 @@ fn healthy() -> Facts {
         why_not_asked: None,
         service: Some(CalledService { service, pods: vec![api] }),
         similar_names: Vec::new(),
-        callees: vec![Callee { instance, party, answer: Ok(answer), decision_in_consul: None }],
+        callees: vec![Callee {
+            instance,
+            party,
+            answer: Ok(answer),
+            may_know_the_trace: true,
+            decision_in_consul: None,
+        }],
         policies: Ok(Vec::new()),
     }
 }
@@ -90,7 +96,7 @@ pub fn example(code: Code) -> String {
     let rule = "permission 1 of the intention from web to api".to_owned();
     match code {
         Code::CallerNotRunning => {
-            return call::caller_not_running(&facts.caller.pod).expect("the example is valid").findings[0].to_string();
+            return call::caller_not_running(&facts.caller.pod).findings[0].to_string();
         }
         Code::CallsFailing => {
             let traffic = failing(Failure {
@@ -98,7 +104,7 @@ pub fn example(code: Code) -> String {
                 seconds_ago: 3,
                 ..Failure::default()
             });
-            return failures::recent(&facts.caller.pod, &traffic)[0].finding().to_string();
+            return failures::recent(&facts.caller.pod, &traffic)[0].finding(&[]).to_string();
         }
         Code::NameNotFound => {
             facts.answer = OutboundAnswer::NoSuchName("Name or service not known".into());
@@ -190,4 +196,13 @@ fn a_failure_counts_while_it_goes_on() {
     assert_eq!(state(10, false, true, false), Some(State::Unknown));
     assert_eq!(state(10, false, false, true), Some(State::Unknown));
     assert_eq!(state(400, false, false, false), None);
+}
+
+#[test]
+fn a_recent_failure_decides_only_where_a_step_is_in_doubt() {
+    let mut facts = healthy();
+    facts.caller.traffic = Some(failing(Failure::default()));
+    assert_eq!(worst(&facts), State::Unknown);
+    facts.callees[0].answer = Err("its sidecar is Envoy".into());
+    assert_eq!(worst(&facts), State::Broken);
 }

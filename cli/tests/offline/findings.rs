@@ -344,6 +344,9 @@ fn example(code: Code) -> String {
         | Code::CallsFailing
         | Code::WouldBeDenied => calls::example(code),
         Code::TargetPortMissing => checked(&[&api(""), "  ports: [{port: 80, targetPort: 8080}, {port: 81, targetPort: admin}]\n"]),
+        Code::OtherPortRegistered => {
+            checked(&[&api("").replace("[{containerPort: 80}]", "[{containerPort: 22}, {containerPort: 80}]"), "  ports: [{port: 80}]\n"])
+        }
         Code::AuditNotAllowed => checked(&[&api("moorline.dev/intentions: audit")]),
         Code::CannotAudit => cannot_audit(),
         Code::HandOver => next_step(json!({})),

@@ -10,7 +10,7 @@ use super::{
 use crate::{
     annotations::settings::{self, Modes, Settings},
     config::Config,
-    contract::scrape::Scrape,
+    contract::{self, scrape::Scrape},
     finding::{Code, Finding, Verdict},
     identity::{Candidate, Identity, MAX_ALIKE_SERVICES, advice},
     injection::{
@@ -122,7 +122,23 @@ pub fn workload<'a>(
         _ => None,
     };
     assessment.findings.retain(|finding| !accept::is_accepted(finding, Some(workload), object));
+    point_out_shared_annotations(&mut assessment.findings);
     assessment
+}
+
+/// Where several fixes set one list, the one that is pasted last would undo the others.
+fn point_out_shared_annotations(findings: &mut [Finding]) {
+    for key in [contract::keys::EXCLUDE_INBOUND_PORTS, contract::keys::ACCEPT] {
+        let pasted = format!("  {key}: ");
+        let mut setting_it: Vec<&mut Finding> =
+            findings.iter_mut().filter(|finding| finding.fix.contains(&pasted)).collect();
+        if setting_it.len() > 1 {
+            for finding in &mut setting_it {
+                finding.fix +=
+                    &format!("\nanother fix sets {key} too; if you take both, join their values with a comma");
+            }
+        }
+    }
 }
 
 impl Assessment {

@@ -52,7 +52,7 @@ pub fn on_running_pods(enforcing: &[&Pod]) -> Vec<Finding> {
             "these pods' sidecars are older than audit mode or have no discovery stream, so they enforce intentions: {}",
             listed(&ours)
         );
-        let fix = "recreate them, as with kubectl rollout restart; for a new one, moorline explain POD gives the cause";
+        let fix = "if this lasts for more than a few seconds, recreate them, as with kubectl rollout restart; for a new one, moorline explain POD gives the cause";
         findings.push(Finding::new(Code::CannotAudit, message, fix));
     }
     findings

@@ -57,6 +57,8 @@ pub struct Callee {
     pub party: Option<Party>,
     /// What its sidecar would do with the call, or why that was not asked.
     pub answer: Result<InboundAnswer, String>,
+    /// Whether a handshake can be tried. Envoy and older sidecars would pass it on to the app.
+    pub may_know_the_trace: bool,
     /// What Consul's intentions say, for a meshed pod whose sidecar was not asked.
     pub decision_in_consul: Option<Decision>,
 }
@@ -108,15 +110,12 @@ impl Explanation {
 }
 
 /// The explanation for a pod that cannot make calls yet.
-pub fn caller_not_running(pod: &Pod) -> Option<Explanation> {
-    if pod.address().is_some() && pod.has_true_condition("Initialized") && !pod.has_ended() {
-        return None;
-    }
+pub fn caller_not_running(pod: &Pod) -> Explanation {
     let message = format!("pod {} is not running, so it makes no calls", pod.metadata.path());
     let mut explanation = Explanation::default();
     let fix = format!("see why:\n  {}", explain_command(pod));
     let _ = explanation.broken("caller", Finding::new(Code::CallerNotRunning, message, fix));
-    Some(explanation)
+    explanation
 }
 
 pub fn follow(facts: &Facts) -> Explanation {

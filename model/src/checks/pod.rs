@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use super::{audit, layer_seven, parity};
 use crate::{
+    annotations::settings::default_port_annotation,
     contract::{
         injected_pod::{METRICS_PORT_NAME, PUBLIC_PORT},
         keys,
@@ -60,29 +61,42 @@ pub(crate) fn warnings(workload: &Workload, candidate: &Candidate<'_>, identity:
     findings.extend(audit::on_pod(candidate));
     findings.extend(parity::differences(candidate));
     findings.extend(missing_target_ports(candidate));
+    findings.extend(other_port_registered(candidate, identity));
     findings
 }
 
 fn missing_target_ports(Candidate { pod, settings, selecting, .. }: &Candidate<'_>) -> Vec<Finding> {
     let named_ports = pod.named_ports();
-    let declared: BTreeSet<u16> = pod.ports().map(|port| port.container_port).chain(settings.ports.clone()).collect();
+    let apps_ports =
+        || pod.all_containers().filter(|container| !container.is_ours()).flat_map(|container| &container.ports);
+    let mut declared: BTreeSet<u16> = settings.ports.iter().copied().collect();
+    // Declaring ports is optional, so a pod that declares none may listen on any.
+    let may_listen_on_any = declared.is_empty() && apps_ports().next().is_none();
+    declared.extend(apps_ports().filter(|port| port.protocol == Protocol::Tcp).map(|port| port.container_port));
     let sidecars_own = [Some(PUBLIC_PORT), settings.scrape.as_ref().map(|scrape| scrape.own.port)];
     let mut findings = Vec::new();
     for service in *selecting {
         for (index, port) in service.spec.ports.iter().enumerate().filter(|(_, port)| port.protocol == Protocol::Tcp) {
-            let correct_it = format!("correct the targetPort of the Service's port {}", port.port);
+            let correct_it = format!(
+                "correct the targetPort of the Service's port {}\nor, if that port is for other pods of the Service, accept this:\n  {}: {}",
+                port.port,
+                keys::ACCEPT,
+                Code::TargetPortMissing.as_str()
+            );
             let (lack, fix) = match (port.target(&named_ports), &port.target_port) {
-                // Declaring ports is optional, so a pod that declares none may listen on any.
-                (Some(number), _) if declared.is_empty() || declared.contains(&number) => continue,
+                (Some(number), _) if may_listen_on_any || declared.contains(&number) => continue,
                 (Some(number), _) if sidecars_own.contains(&Some(number)) => continue,
                 (None, Some(PortRef::Name(name))) if name == METRICS_PORT_NAME && settings.scrape.is_some() => continue,
                 (Some(number), _) => (
-                    format!("port {number}, which no container of this pod declares"),
+                    format!("TCP port {number}, which no container of this pod declares"),
                     format!("if the app listens there, add to its container's ports:\n  - containerPort: {number}"),
                 ),
                 (None, Some(PortRef::Name(name))) => (
                     format!("the port named {}, which no container of this pod has", quoted(name)),
-                    format!("give the container's port that name:\n  name: {}", quoted(name)),
+                    format!(
+                        "if that port is meant for this pod, give the container's port that name:\n  name: {}",
+                        quoted(name)
+                    ),
                 ),
                 (None, _) => continue,
             };
@@ -96,6 +110,37 @@ fn missing_target_ports(Candidate { pod, settings, selecting, .. }: &Candidate<'
         }
     }
     findings
+}
+
+/// Traffic rules and permissions apply only on the registered port, which by default is just the first that is declared.
+fn other_port_registered(candidate: &Candidate<'_>, identity: Option<&Identity>) -> Option<Finding> {
+    let Candidate { pod, settings, .. } = *candidate;
+    // The webhook writes the default into the annotation, so only another value is the user's own choice.
+    let is_chosen =
+        pod.metadata.annotation(keys::PORT).is_some_and(|port| Some(port) != default_port_annotation(pod).as_deref());
+    if is_chosen || !settings.names.is_empty() {
+        return None;
+    }
+    let name = identity
+        .and_then(|identity| identity.services.first())
+        .map_or(advice::name_after_the_fix(candidate), |own| &own.name);
+    let service = candidate.unignored_services().into_iter().find(|service| service.name() == name)?;
+    let registered = *settings.ports.first()?;
+    let targets: Vec<u16> = service.targets(&pod.named_ports()).collect();
+    // A target that is not declared is more likely the Service's mistake, and has its own warning.
+    let target = targets.iter().find(|target| pod.ports().any(|port| port.container_port == **target))?;
+    if targets.contains(&registered) {
+        return None;
+    }
+    let message = format!(
+        "port {registered} is registered in Consul, but Service {name} leads to port {target}, where no traffic rules apply"
+    );
+    let fix = format!("register that port, with the annotation:\n  {}: \"{target}\"", keys::PORT);
+    Some(Finding::new(Code::OtherPortRegistered, message, fix).at([Place::object(
+        "Service",
+        &service.metadata,
+        "/spec/ports",
+    )]))
 }
 
 fn no_port(candidate: &Candidate<'_>, own: &PodService) -> Option<Finding> {
@@ -118,14 +163,17 @@ fn peer_intention(workload: &Workload, candidate: &Candidate<'_>, identity: Opti
         return None;
     }
     let peers = candidate.selecting.iter().find(|service| service.is_headless())?;
-    let name = identity.and_then(|identity| identity.services.first()).map_or("SERVICE", |own| &own.name);
+    let name = identity
+        .and_then(|identity| identity.services.first())
+        .map_or(advice::name_after_the_fix(candidate), |own| &own.name);
     let message = format!(
         "these pods call each other through the headless Service {}, which under default deny needs an intention \
          from {name} to itself",
         peers.name()
     );
+    let caveat = if identity.is_none() { ", and with the pods' name if you choose another" } else { "" };
     let fix = format!(
-        "unless it exists:\n  consul intention create -allow {0} {0}\nthen accept this warning, with the annotation:\n  {1}: {2}",
+        "unless it exists{caveat}:\n  consul intention create -allow {0} {0}\nthen accept this warning, with the annotation:\n  {1}: {2}",
         shell_word(name),
         keys::ACCEPT,
         Code::PeerIntention.as_str()

@@ -1,6 +1,6 @@
 //! The wording of the findings about a pod's identity.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Candidate, Identity, MAX_ALIKE_SERVICES};
 use crate::{
@@ -65,17 +65,23 @@ fn is_about_metrics(name: &str) -> bool {
     ["metrics", "exporter", "prometheus", "stats"].iter().any(|word| name.contains(word))
 }
 
-/// The ports on which the app serves the mesh. For a pod that declares none, those are where its Services lead.
+/// The ports on which the app serves the mesh: the registered ones, and those of its Services for callers in the cluster.
 fn main_ports(candidate: &Candidate<'_>) -> BTreeSet<u16> {
-    if !candidate.settings.ports.is_empty() {
-        return candidate.settings.ports.iter().copied().collect();
-    }
     let named_ports = candidate.pod.named_ports();
-    let mut services = candidate.unignored_services();
-    if services.iter().any(|service| !serves_outsiders(service)) {
-        services.retain(|service| !serves_outsiders(service));
+    let mut ports: BTreeSet<u16> = candidate.settings.ports.iter().copied().collect();
+    let services = candidate.unignored_services();
+    for service in services.iter().filter(|service| !serves_outsiders(service)) {
+        ports.extend(
+            service
+                .tcp_ports()
+                .filter(|port| !is_about_metrics(&port.name))
+                .filter_map(|port| port.target(&named_ports)),
+        );
     }
-    services.iter().filter_map(|service| service.targets(&named_ports).next()).collect()
+    if ports.is_empty() {
+        ports.extend(services.iter().filter_map(|service| service.targets(&named_ports).next()));
+    }
+    ports
 }
 
 /// Names the ports that a fix would open, such as `ports 9102 and 8080 (the app's main port)`.
@@ -83,7 +89,7 @@ pub fn opened_ports(candidate: &Candidate<'_>, ports: &BTreeSet<u16>) -> String 
     let main_ports = main_ports(candidate);
     let mut listed = Vec::new();
     for (index, port) in ports.iter().enumerate() {
-        if main_ports.contains(port) {
+        if main_ports.contains(port) && listed.len() < 2 * MAX_LISTED {
             listed.push(format!("{port} (the app's main port)"));
         } else if index < MAX_LISTED {
             listed.push(port.to_string());
@@ -103,27 +109,33 @@ fn outside_callers(candidate: &Candidate<'_>, services: &[&Service]) -> String {
     };
     let named_ports = pod.named_ports();
     let open = settings.open_ports();
-    let mut closed = BTreeSet::new();
-    let mut first = None;
+    // Each closed port is kept with the first Service that leads to it.
+    let mut closed = BTreeMap::new();
     for service in services.iter().filter(|service| serves_outsiders(service)) {
         for port in service.targets(&named_ports).filter(|port| !open.iter().any(|span| span.contains(*port))) {
-            closed.insert(port);
-            first.get_or_insert(service.name());
+            closed.entry(port).or_insert(service.name());
         }
     }
-    let Some(first) = first else { return String::new() };
-
     let main_ports = main_ports(candidate);
-    let (main, others): (BTreeSet<u16>, BTreeSet<u16>) = closed.iter().partition(|port| main_ports.contains(port));
-    let mut text = format!("\ncallers of {} may come from outside the mesh, and are then refused", quoted(first));
-    if !main.is_empty() {
-        text += &format!("\nfor {}, send them through a gateway that is in the mesh", opened_ports(candidate, &main));
+    let (main, others): (BTreeSet<u16>, BTreeSet<u16>) = closed.keys().partition(|port| main_ports.contains(port));
+
+    let mut text = String::new();
+    if let Some(first) = main.first() {
+        text += &format!(
+            "\ncallers of {} from outside the mesh are refused on {}; send them through a gateway that is in the mesh",
+            quoted(closed[first]),
+            opened_ports(candidate, &main)
+        );
     }
-    if !others.is_empty()
+    if let Some(first) = others.first()
         && let Some(exclusion) = redirect.exclusion_of(&others)
     {
-        let opened = opened_ports(candidate, &others);
-        text += &format!("\nthis opens {opened} to every caller, with no mTLS and no intentions:\n  {exclusion}");
+        text += &format!(
+            "\ncallers of {} from outside the mesh are refused, unless you open {} to every caller, with no mTLS and no \
+             intentions:\n  {exclusion}",
+            quoted(closed[first]),
+            opened_ports(candidate, &others)
+        );
     }
     text
 }
@@ -131,8 +143,13 @@ fn outside_callers(candidate: &Candidate<'_>, services: &[&Service]) -> String {
 /// The one of `counting` that should give the workload its name. A Service of a single pod cannot.
 fn service_to_keep<'a>(candidate: &Candidate<'a>, counting: &[&'a Service]) -> Option<&'a Service> {
     let shared: Vec<&Service> = counting.iter().copied().filter(|service| !service.is_for_one_pod()).collect();
-    // Where no choice is obvious, an app's main Service tends to be for the mesh, have a cluster IP and a short name.
-    let rank = |service: &&Service| (serves_outsiders(service), service.is_headless(), service.name().len());
+    // Where no choice is obvious, an app's main Service tends to be for the mesh, have a cluster IP, serve HTTP and have a
+    // short name.
+    let serves_http =
+        |service: &Service| service.tcp_ports().any(|port| ["http", "grpc", "web"].contains(&port.name.as_str()));
+    let rank = |service: &&Service| {
+        (serves_outsiders(service), service.is_headless(), !serves_http(service), service.name().len())
+    };
     candidate.obvious_choice(&shared).or(shared.iter().copied().min_by_key(rank))
 }
 
@@ -179,6 +196,14 @@ fn likely_name(pod: &Pod) -> &str {
         "default" => labelled.unwrap_or("NAME"),
         account => account,
     }
+}
+
+/// The name that a pod which may not start gets by the first choice in its fix.
+pub fn name_after_the_fix<'a>(candidate: &Candidate<'a>) -> &'a str {
+    let Candidate { pod, settings, .. } = *candidate;
+    let of_a_service = || Some(service_to_keep(candidate, &candidate.unignored_services())?.name());
+    let annotated = settings.names.first().map(|name| &**name).or(settings.kubernetes_service.as_deref());
+    annotated.or_else(of_a_service).unwrap_or(likely_name(pod))
 }
 
 /// Under ACLs a name also takes an account that is called so.

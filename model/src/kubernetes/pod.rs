@@ -249,9 +249,10 @@ impl Pod {
             || self.metadata.label(keys::STATUS) == Some(injected_pod::INJECTED)
     }
 
-    /// A sidecar starts among the init containers.
-    pub fn has_running_sidecar(&self) -> bool {
-        self.is_meshed() && self.has_true_condition("Initialized") && !self.has_ended()
+    /// Our sidecar starts once the pod has its identity, and so before the app's own init containers, which can call the mesh.
+    pub fn may_have_a_running_sidecar(&self) -> bool {
+        let has_got_that_far = self.has_true_condition("Initialized") || self.has_true_condition(keys::IDENTITY);
+        self.is_meshed() && has_got_that_far && !self.has_ended()
     }
 
     /// Whether its sidecar knows where to ask for a discovery stream. Those of the first release do not.

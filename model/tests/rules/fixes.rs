@@ -42,11 +42,11 @@ fn services_of_kind(kind: &str) -> Vec<Value> {
         "public" | "broker-public" => service(&name, "NodePort", MAIN_PORT),
         "admin" => service(&name, "LoadBalancer", 9000),
         "metrics" => service(&name, "ClusterIP", 9404),
-        "jmx" => service(&name, "ClusterIP", 5555),
         _ => service(&name, "ClusterIP", MAIN_PORT),
     };
     match kind {
         "headless" => one["spec"]["clusterIP"] = "None".into(),
+        "jmx" => one["spec"]["ports"] = json!([{"port": MAIN_PORT}, {"port": 5555}]),
         "ignored" => one["metadata"]["labels"] = json!({IGNORE: "true"}),
         _ => {}
     }
@@ -98,8 +98,8 @@ impl Chart {
         ports.chain(settings.is_permissive().then_some(0)).collect()
     }
 
-    /// `line` is one that a fix has indented, to be pasted.
-    fn paste(&mut self, line: &str) {
+    /// `line` is one that a fix has indented, to be pasted. `all_fixes` is all that the user has read.
+    fn paste(&mut self, line: &str, all_fixes: &str) {
         let template = &mut self.set["spec"]["template"];
         match line.split(' ').collect::<Vec<_>>()[..] {
             ["kubectl", "-n", "shop", "create", "serviceaccount", _] | ["consul", "intention", ..] => {}
@@ -121,9 +121,10 @@ impl Chart {
             [key, value] if key.contains('/') => {
                 let (key, value) = (key.trim_end_matches(':'), value.trim_matches('"'));
                 let annotation = &mut template["metadata"]["annotations"][key];
-                // Where two fixes each add to the list of excluded ports, a user writes both.
                 *annotation = match annotation.as_str() {
-                    Some(earlier) if key == EXCLUDE => format!("{earlier},{value}").into(),
+                    Some(earlier) if all_fixes.contains(&format!("sets {key} too; if you take both, join")) => {
+                        format!("{earlier},{value}").into()
+                    }
                     _ => value.into(),
                 };
             }
@@ -141,14 +142,16 @@ fn choices(fix: &str) -> Vec<String> {
 /// Takes one of the choices of each finding, and gives the text of all that it has taken.
 fn apply_every_fix(chart: &mut Chart, picks: &[usize]) -> String {
     let mut taken = String::new();
-    for (finding, pick) in chart.findings().iter().zip(picks.iter().cycle()) {
+    let findings = chart.findings();
+    let all_fixes: String = findings.iter().map(|finding| finding.fix.as_str()).collect();
+    for (finding, pick) in findings.iter().zip(picks.iter().cycle()) {
         let choices = choices(&finding.fix);
         assert!(!choices.is_empty(), "nothing to paste in: {finding}");
         taken += &choices[pick % choices.len()];
         taken.push('\n');
     }
     for line in taken.lines().filter_map(|line| line.strip_prefix("  ")) {
-        chart.paste(line);
+        chart.paste(line, &all_fixes);
     }
     taken
 }
@@ -198,7 +201,7 @@ fn the_fix_of_a_conflict_names_every_broker_and_leaves_the_main_port_shut() {
     let fix = &findings[0].fix;
     assert_eq!(findings[0].code, Code::MultipleServices);
     assert!(fix.contains("kafka-broker-public-0 kafka-broker-public-1 kafka-broker-public-2 kafka-headless"), "{fix}");
-    assert!(fix.ends_with(&format!("{EXCLUDE}: \"9404\"")), "{fix}");
+    assert!(fix.contains(&format!("{EXCLUDE}: \"9404\"\n")), "{fix}");
 }
 
 #[test]
@@ -219,4 +222,30 @@ fn a_warning_is_accepted_on_its_workload_or_on_the_service_that_causes_it() {
     let mut conflict = Chart::new(&["kafka", "headless"], &[], "default", false);
     conflict.set["metadata"]["annotations"] = accepting("multiple-services");
     assert_eq!(codes(&conflict), [Code::MultipleServices, Code::UnknownKey]);
+}
+
+#[test]
+fn a_services_port_is_a_main_port_wherever_the_container_lists_it() {
+    let mut chart = Chart::new(&["kafka", "public"], &[], "default", false);
+    chart.set["spec"]["template"]["spec"]["containers"][0]["ports"] =
+        json!([{"containerPort": 9404}, {"containerPort": MAIN_PORT}]);
+    let fix = chart.findings().remove(0).fix;
+    assert!(fix.contains("9092 (the app's main port)") && !fix.contains(EXCLUDE), "{fix}");
+}
+
+#[test]
+fn the_intention_for_pods_that_cannot_start_yet_has_the_name_that_they_will_get() {
+    let findings = Chart::new(&["kafka", "headless"], &[], "default", true).findings();
+    assert!(findings[0].fix.contains("serviceAccountName: kafka"), "{}", findings[0]);
+    assert!(findings[1].fix.contains("consul intention create -allow kafka kafka"), "{}", findings[1]);
+}
+
+#[test]
+fn a_registered_port_to_which_the_naming_service_does_not_lead_is_pointed_out() {
+    let mut chart = Chart::new(&["kafka"], &[], "default", false);
+    chart.services[0]["spec"]["ports"][0]["targetPort"] = 9000.into();
+    let findings = chart.findings();
+    assert_eq!(findings.iter().map(|finding| finding.code).collect::<Vec<_>>(), [Code::OtherPortRegistered]);
+    apply_every_fix(&mut chart, &[0]);
+    assert_eq!(chart.findings(), []);
 }

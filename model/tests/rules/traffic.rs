@@ -9,7 +9,7 @@ use moorline_model::{
     },
     contract::{
         trace::{InboundAnswer, InboundQuestion, OutboundAnswer, OutboundQuestion},
-        traffic::{Calls, Counts, Ends, Traffic},
+        traffic::{Calls, Counts, Ends, Failure, Traffic},
     },
     kubernetes::Pod,
     resources::{Kind, Resource, entry::Entry},
@@ -176,7 +176,7 @@ fn a_sidecars_answers_keep_their_format() {
     let instance = json!({"host": "10.0.0.2", "port": 20000, "usesMtls": true, "attempt": {"noHandshake": "expired"}});
     let split =
         json!({"name": "v1.api", "share": 0.5, "filter": "a", "count": 1, "instances": [instance], "failure": "no"});
-    let routing = json!({"isUpstream": true, "service": "api", "request": request, "route": 1, "refusal": "no",
+    let routing = json!({"isUpstream": true, "service": "api", "skipsTrafficRules": true, "request": request, "route": 1, "refusal": "no",
         "splits": [split], "unmet": ["a"]});
     assert_kept::<OutboundAnswer>(json!({"resolved": {"address": "10.96.0.2", "way": {"mesh": routing}}}));
 
@@ -185,4 +185,18 @@ fn a_sidecars_answers_keep_their_format() {
         json!({"rule": "a", "judgesRequests": true, "denial": "no", "isRefusedOtherwise": true, "isAudited": true});
     assert_kept::<InboundAnswer>(json!({"service": "api", "takesPlaintext": true, "decision": decision,
         "appAddresses": ["127.0.0.1:80"], "listening": ["[::]:80"]}));
+}
+
+#[test]
+fn an_allow_for_a_caller_that_has_lost_its_access_comes_with_a_warning() {
+    let api = pod_of("api");
+    let mut reports = [
+        report(&api, vec![(from("web", "api"), connections(9, 0))]),
+        report(&api, vec![(from("web", "api"), connections(1, 1))]),
+    ];
+    reports[1].traffic.calls[0].last_failure = Some(Failure { is_denial: true, ..Failure::default() });
+    let mut proposal = Proposal::beside(&[]);
+    let existing = Existing { resource: None, entry: None, policy: &Policy::default() };
+    proposal.add("api", &intentions::destinations(&reports)["api"], &existing);
+    assert!(proposal.warnings[0].contains("has been refused since"), "{:?}", proposal.warnings);
 }

@@ -32,7 +32,8 @@ async fn look(cluster: &Cluster, inventory: &Inventory<'_>, config: &Config) -> 
     // consul-k8s's pods have this label too, and all of those have Envoy.
     let mut pods: Vec<Pod> = cluster.list_as(Kind::Pod.api(), cluster.only_namespace.as_deref(), keys::STATUS).await?;
     pods.retain(|pod| {
-        pod.has_running_sidecar() && settings::asks_for_audit(pod, inventory.namespaces.get(&pod.metadata.namespace))
+        pod.may_have_a_running_sidecar()
+            && settings::asks_for_audit(pod, inventory.namespaces.get(&pod.metadata.namespace))
     });
 
     let mut enforcing = Vec::new();

@@ -28,7 +28,12 @@ use moorline_model::{
 use tokio::sync::OnceCell;
 
 use super::services::Services;
-use crate::live::{self, Cluster, parse, sidecars, tunnel};
+use crate::live::{
+    self, Cluster, parse,
+    sidecars::{self, NotAsked},
+    tunnel,
+};
+use crate::output;
 
 /// The port of a call that names none, unless its Service has only another.
 const HTTP_PORT: u16 = 80;
@@ -63,6 +68,9 @@ impl Gatherer<'_> {
         let services = Services::read(cluster, target).await?;
         let named = services.named_by(target, &caller.metadata.namespace);
         let port = target.port.or(named.and_then(|(service, _)| service.only_tcp_port())).unwrap_or(HTTP_PORT);
+        if target.port.is_none() && named.is_none_or(|(service, _)| service.only_tcp_port().is_none()) {
+            output::note(&format!("note: taking port {HTTP_PORT}; HOST:PORT names another"));
+        }
         let mut service = match named {
             Some((service, _)) => services.with_pods(service).await,
             None => None,
@@ -86,7 +94,7 @@ impl Gatherer<'_> {
         }
 
         let mut callees = self.callees(&answer, port, service.as_ref()).await;
-        let can_shake_hands = |callee: &&Callee| callee.instance.uses_mtls && callee.answer.is_ok();
+        let can_shake_hands = |callee: &&Callee| callee.instance.uses_mtls && callee.may_know_the_trace;
         question.shake_hands_with =
             callees.iter().filter(can_shake_hands).filter_map(|callee| callee.instance.host.parse().ok()).collect();
         if why_not_asked.is_none()
@@ -209,7 +217,7 @@ impl Gatherer<'_> {
 
     async fn callee(&self, instance: Instance, request: &Request, service: Option<&CalledService>) -> Callee {
         let answer = Err(format!("{} is no pod that you may list", instance.host));
-        let mut callee = Callee { instance, party: None, answer, decision_in_consul: None };
+        let mut callee = Callee { instance, party: None, answer, may_know_the_trace: false, decision_in_consul: None };
         let Ok(address) = callee.instance.host.parse() else { return callee };
         let Some(pod) = self.pod_at(address, service).await else { return callee };
 
@@ -217,6 +225,8 @@ impl Gatherer<'_> {
         let dialled = SocketAddr::new(address, callee.instance.port);
         let question = InboundQuestion { source, dialled, request: request.clone() };
         let answer = sidecars::inbound(self.call.cluster, &pod, self.config, &question).await;
+        // A pod that does not answer may be on a dead node, which only a handshake can show.
+        callee.may_know_the_trace = matches!(answer, Ok(_) | Err(NotAsked::Failed(_)));
         if answer.is_err() {
             callee.decision_in_consul = self.decision_in_consul(&pod, &question).await;
         }

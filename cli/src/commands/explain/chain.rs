@@ -45,6 +45,12 @@ fn sidecar_of(pod: &Pod) -> &str {
     names.find(|name| name.starts_with(DATAPLANE_CONTAINER)).unwrap_or(SIDECAR_CONTAINER)
 }
 
+/// A pod's own init containers can call as soon as its sidecar has started, or at once if it has none.
+pub fn can_call(pod: &Pod, raw: &Value) -> bool {
+    let has_started = pod.has_true_condition("Initialized") || InitStatus::of(pod, raw, sidecar_of(pod)).has_started();
+    pod.address().is_some() && !pod.has_ended() && (has_started || !pod.is_meshed())
+}
+
 pub struct Chain<'a> {
     cluster: &'a Cluster,
     config: Config,
@@ -87,7 +93,7 @@ impl<'a> Chain<'a> {
         let namespace = self.namespace().await;
         let findings = self.services(workload, namespace.as_ref()).await?;
         let hint = format!(
-            "it has none; kubectl -n {} get events shows why any were refused",
+            "it has none; unless it is scaled to 0, kubectl -n {} get events shows why any were refused",
             shell_word(&self.cluster.namespace)
         );
         // Only the first broken link is shown as such.
@@ -111,9 +117,15 @@ impl<'a> Chain<'a> {
         {
             findings.extend(self.calls(&pod, namespace.as_ref(), &consul).await);
         }
-        if !self.is_broken() && pod.has_running_sidecar() {
-            let (link, failing) = failures::of_pods(self.cluster, replicas, &self.config).await;
-            self.add("traffic", link);
+        if can_call(&pod, raw) {
+            let (mut link, failing) = failures::of_pods(self.cluster, replicas, &self.config).await;
+            // A refused call may be why the pod is not ready, so it is shown even after a broken link.
+            if !self.is_broken() {
+                self.add("traffic", link);
+            } else if !failing.is_empty() {
+                link.state = State::Unknown;
+                self.add("traffic", link);
+            }
             findings.extend(failing);
         }
         self.show(findings);
@@ -280,7 +292,8 @@ impl<'a> Chain<'a> {
             self.add("stream", link);
         }
         for declared in &settings.upstreams {
-            let link = routes::of_upstream(consul, pod, &declared.upstream, settings.dataplane.is_some()).await;
+            let link =
+                routes::of_upstream(consul, pod, &declared.upstream, settings.dataplane.is_some(), &self.config).await;
             self.add("upstream", link);
         }
         if !pod.has_moorline_sidecar() {

@@ -3,13 +3,14 @@
 use moorline_model::{checks::call::failures, config::Config, finding::Finding, kubernetes::Pod};
 
 use super::link::{Link, State};
-use crate::live::{Cluster, sidecars};
+use crate::live::{self, Cluster, sidecars};
 
 /// More failures than this would bury the verdict.
 const MAX_SHOWN: usize = 5;
 
 pub async fn of_pods(cluster: &Cluster, pods: &[Pod], config: &Config) -> (Link, Vec<Finding>) {
-    let answers = sidecars::traffic_of_all(cluster, pods.iter().filter(|pod| pod.has_running_sidecar()), config).await;
+    let answers =
+        sidecars::traffic_of_all(cluster, pods.iter().filter(|pod| pod.may_have_a_running_sidecar()), config).await;
     let mut recent = Vec::new();
     let mut not_asked = Vec::new();
     let mut audited = 0;
@@ -17,7 +18,7 @@ pub async fn of_pods(cluster: &Cluster, pods: &[Pod], config: &Config) -> (Link,
         match answer {
             Ok(traffic) => {
                 recent.extend(failures::recent(pod, traffic));
-                audited += traffic.calls.iter().filter(|calls| calls.recent.audited > 0).count();
+                audited += traffic.calls.iter().filter(|calls| traffic.is_audited && calls.recent.audited > 0).count();
             }
             Err(cause) => not_asked.push((pod, cause)),
         }
@@ -32,7 +33,7 @@ pub async fn of_pods(cluster: &Cluster, pods: &[Pod], config: &Config) -> (Link,
     }
     if audited > 0 {
         lines.push(
-            "audit mode is letting in calls that would be denied; moorline graph --live --traffic shows whose".into(),
+            "in the last 5 minutes audit mode has let in calls that would be denied; moorline graph --live --traffic shows whose".into(),
         );
     }
     if let Some((pod, cause)) = not_asked.first() {
@@ -49,8 +50,12 @@ pub async fn of_pods(cluster: &Cluster, pods: &[Pod], config: &Config) -> (Link,
         );
     }
 
-    let failing = recent.iter().filter(|failure| failure.state == State::Broken).take(MAX_SHOWN);
-    let findings: Vec<Finding> = failing.map(|failure| failure.finding()).collect();
+    recent.retain(|failure| failure.state == State::Broken);
+    let mut services = Vec::new();
+    if !recent.is_empty() {
+        services = cluster.list_as(live::SERVICES, None, "").await.unwrap_or_default();
+    }
+    let findings: Vec<Finding> = recent.iter().take(MAX_SHOWN).map(|failure| failure.finding(&services)).collect();
     let state = if findings.is_empty() { State::Unknown } else { State::Broken };
     (Link { state, text: lines.join("\n") }, findings)
 }

@@ -13,6 +13,7 @@ use moorline_model::{
     address_index::{ForeignEntries, Listing},
     annotations::settings::{Modes, Settings},
     checks::{call, layer_seven},
+    config::Config,
     consul::{
         catalog::Status,
         upstream::{DestinationType, GatewayMode, Upstream},
@@ -118,8 +119,9 @@ async fn of_target(consul: &Client, pod: &Pod, upstream: &Upstream, target: &Dis
     Ok(Link::ok_if(instances.state == State::Ok && gateways.state == State::Ok, text))
 }
 
-/// Gives `None` unless the intentions toward `target` refuse every call of the pod.
-async fn denial(consul: &Client, pod: &Pod, target: &DiscoveryTarget) -> Option<Link> {
+/// Gives `None` unless the intentions toward `target` refuse every call of the pod. `if_not_allowed` is the state where only
+/// default deny does.
+async fn denial(consul: &Client, pod: &Pod, target: &DiscoveryTarget, if_not_allowed: State) -> Option<Link> {
     let caller = Source::local(&call::name_of(pod)?);
     if !target.peer.is_empty() {
         return None;
@@ -127,20 +129,19 @@ async fn denial(consul: &Client, pod: &Pod, target: &DiscoveryTarget) -> Option<
     // Where the token may not read them, the sidecars' own word on their refusals is still to come.
     let policy = consul.policy_for_a_reader(&target.instances.service).await.ok()?;
     if policy.may_admit(&caller) {
-        None
-    } else if policy.is_safe_to_allow(&caller) {
-        Some(Link::unknown(format!(
-            ", but no intention allows {}, so only pods in audit mode let it in",
-            caller.name()
-        )))
-    } else {
-        Some(Link::broken(format!(", but [intention-denies] an intention denies {}", caller.name())))
+        return None;
     }
+    let name = caller.name();
+    Some(if policy.is_safe_to_allow(&caller) {
+        Link { state: if_not_allowed, text: format!(", but no intention lets {name} call it") }
+    } else {
+        Link::broken(format!(", but [intention-denies] an intention denies {name}"))
+    })
 }
 
 /// Says where a service's traffic rules send connections. The link holds if every connection finds an instance, and is
 /// let in there.
-async fn by_rules(consul: &Client, pod: &Pod, upstream: &Upstream) -> Result<Link, Error> {
+async fn by_rules(consul: &Client, pod: &Pod, upstream: &Upstream, if_not_allowed: State) -> Result<Link, Error> {
     let service = &upstream.destination_name;
     let rules = if upstream.destination_peer.is_empty() {
         traffic_rules_of(consul, service, &upstream.datacenter).await?
@@ -175,7 +176,7 @@ async fn by_rules(consul: &Client, pod: &Pod, upstream: &Upstream) -> Result<Lin
             }
             text += &instances.text;
             if index == 0
-                && let Some(denial) = denial(consul, pod, target).await
+                && let Some(denial) = denial(consul, pod, target, if_not_allowed).await
             {
                 text += &denial.text;
                 worst = worst.max(denial.state);
@@ -203,8 +204,8 @@ fn describe(DiscoveryTarget { instances: target, peer, .. }: &DiscoveryTarget) -
     text
 }
 
-pub async fn of_upstream(consul: &Client, pod: &Pod, upstream: &Upstream, has_envoy: bool) -> Link {
-    let mut link = match follow_upstream(consul, pod, upstream, has_envoy).await {
+pub async fn of_upstream(consul: &Client, pod: &Pod, upstream: &Upstream, has_envoy: bool, config: &Config) -> Link {
+    let mut link = match follow_upstream(consul, pod, upstream, has_envoy, config).await {
         Ok(link) => link,
         Err(error) => Link::unknown(format!(" {error}")),
     };
@@ -212,7 +213,13 @@ pub async fn of_upstream(consul: &Client, pod: &Pod, upstream: &Upstream, has_en
     link
 }
 
-async fn follow_upstream(consul: &Client, pod: &Pod, upstream: &Upstream, has_envoy: bool) -> Result<Link, Error> {
+async fn follow_upstream(
+    consul: &Client,
+    pod: &Pod,
+    upstream: &Upstream,
+    has_envoy: bool,
+    config: &Config,
+) -> Result<Link, Error> {
     let name = &upstream.destination_name;
     if let Some(feature) = upstream.feature_of_envoy() {
         if has_envoy {
@@ -225,7 +232,11 @@ async fn follow_upstream(consul: &Client, pod: &Pod, upstream: &Upstream, has_en
             let listed = catalog::list(&consul.send(&Health::of_proxies(name, &upstream.datacenter)).await?)?;
             Ok(Link::ok(format!("{}, before Envoy's traffic rules", count_instances(&listed).text)))
         }
-        DestinationType::Service => by_rules(consul, pod, upstream).await,
+        DestinationType::Service => {
+            // The callee may be in audit mode, and then lets the pod in without an intention.
+            let if_not_allowed = if config.connect_inject.allow_audit { State::Unknown } else { State::Broken };
+            by_rules(consul, pod, upstream, if_not_allowed).await
+        }
         DestinationType::PreparedQuery => {
             let answer: QueryAnswer = consul.send(&QueryAnswer::request(name)).await?.json()?;
             Ok(count_instances(&answer.nodes))
@@ -292,7 +303,8 @@ async fn of_listing(consul: &Client, pod: &Pod, listing: Option<&Listing>) -> Re
         return Ok(Link::ok_if(!listing.names.is_empty(), text));
     };
     let mut link =
-        by_rules(consul, pod, &Upstream { destination_name: main.name.clone(), ..Upstream::default() }).await?;
+        by_rules(consul, pod, &Upstream { destination_name: main.name.clone(), ..Upstream::default() }, State::Ok)
+            .await?;
     link.text = format!("mTLS to {} on port {}:{}", main.name, joined(&main.ports), link.text);
     Ok(link)
 }

@@ -62,8 +62,9 @@ impl<'a> Services<'a> {
     pub fn similar_to(&self, target: &Target, own_namespace: &str) -> Vec<String> {
         let name = target.host.split('.').next().unwrap_or_default();
         let same = self.all.iter().filter(|service| service.name() == name);
+        let namespace = target.host.split('.').nth(1).unwrap_or(own_namespace);
         let near = self.all.iter().filter(|service| {
-            service.metadata.namespace == own_namespace && service.name() != name && is_typo_of(service.name(), name)
+            service.metadata.namespace == namespace && service.name() != name && is_typo_of(service.name(), name)
         });
         same.chain(near)
             .take(MAX_SIMILAR)

@@ -25,7 +25,7 @@ impl<'a> Survey<'a> {
         let mut reports = Vec::new();
         let mut not_asked = BTreeMap::<String, Vec<&Pod>>::new();
         for (pod, answer) in
-            sidecars::traffic_of_all(cluster, pods.iter().filter(|pod| pod.has_running_sidecar()), config).await
+            sidecars::traffic_of_all(cluster, pods.iter().filter(|pod| pod.may_have_a_running_sidecar()), config).await
         {
             match answer {
                 Ok(traffic) => reports.push(Report { pod, traffic }),

@@ -5,7 +5,7 @@ use crate::{
     consul::peering,
     contract::traffic::{Ends, Failure, RECENT_MINUTES, Traffic},
     finding::{Code, Finding},
-    kubernetes::Pod,
+    kubernetes::{Pod, Service},
     text::quoting::shell_word,
 };
 
@@ -58,9 +58,15 @@ impl RecentFailure<'_> {
         format!("at {}, a call {} {what} {seconds_ago} s ago: {cause}{since}", self.pod.metadata.name, self.calls())
     }
 
-    pub fn finding(&self) -> Finding {
+    /// `services` are searched for the namespace of a callee.
+    pub fn finding(&self, services: &[Service]) -> Finding {
         let command = match self.ends {
-            Ends::ToService(service) => format!("{} --to {}", explain_command(self.pod), shell_word(service)),
+            Ends::ToService(name) => {
+                let same_name = services.iter().filter(|service| service.name() == name);
+                let nearest = same_name.min_by_key(|service| service.metadata.namespace != self.pod.metadata.namespace);
+                let host = nearest.map_or(name.clone(), |service| format!("{name}.{}", service.metadata.namespace));
+                format!("{} --to {}", explain_command(self.pod), shell_word(&host))
+            }
             Ends::ToAddress(address) => {
                 format!("{} --to {}", explain_command(self.pod), shell_word(&address.to_string()))
             }
@@ -69,7 +75,8 @@ impl RecentFailure<'_> {
                 format!("moorline explain -n NAMESPACE CALLING-POD --to {}", shell_word(&host))
             }
         };
-        let message = format!("calls {} are failing\n{}", self.calls(), self.describe());
+        let message =
+            format!("calls {} have failed, with no sign that this is over\n{}", self.calls(), self.describe());
         Finding::new(
             Code::CallsFailing,
             message,

@@ -23,8 +23,7 @@ pub(super) fn follow(facts: &Facts, explanation: &mut Explanation) -> Outcome {
     handshake(facts, explanation)?;
     intentions(facts, explanation)?;
     app(facts, explanation)?;
-    lately(facts, explanation);
-    Ok(())
+    lately(facts, explanation)
 }
 
 /// What the callees say at one step. Replicas mostly say the same, and that is shown once.
@@ -224,7 +223,7 @@ fn allow(caller: &str, service: &str, decision: &Decision) -> String {
     format!(
         "if the call should pass, give the ServiceIntentions for {service} this source, in place of any for {caller}:\n  \
          - {{name: {caller}, action: allow}}\n\
-         or without custom resources:\n  consul intention create -replace -allow {} {}",
+         or, only if there is no such resource:\n  consul intention create -replace -allow {} {}",
         shell_word(caller),
         shell_word(service)
     )
@@ -281,8 +280,11 @@ fn not_listening(callee: &Callee, dialled: Option<&SocketAddr>, sockets: &[Socke
     Finding::new(Code::AppNotListening, format!("nothing in {name} listens on port {port}"), fix)
 }
 
-/// All has just been checked, so an earlier failure between these ends is a hint, and breaks nothing.
-fn lately(facts: &Facts, explanation: &mut Explanation) {
+/// Where every step has just been seen to hold, an earlier failure between these ends is only a hint. Where one is in doubt,
+/// that failure is the best that is known.
+fn lately(facts: &Facts, explanation: &mut Explanation) -> Outcome {
+    const STEP: &str = "lately";
+    let is_in_doubt = explanation.steps.iter().any(|step| step.state == State::Unknown);
     let caller = name_of(&facts.caller.pod);
     let services: Vec<String> = facts.callees.iter().map(service_of).collect();
     let is_this_call = |ends: &Ends, is_at_caller: bool| match ends {
@@ -301,6 +303,11 @@ fn lately(facts: &Facts, explanation: &mut Explanation) {
         has_asked_any = true;
         for failure in failures::recent(&party.pod, traffic) {
             if is_this_call(failure.ends, is_at_caller) && failure.state == State::Broken {
+                if is_in_doubt {
+                    let fix = "remove the cause that this names, and make the call again; the steps with ? may hide it"
+                        .into();
+                    return explanation.broken(STEP, Finding { fix, ..failure.finding(&[]) });
+                }
                 lines.unknown(failure.describe());
             }
         }
@@ -308,7 +315,5 @@ fn lately(facts: &Facts, explanation: &mut Explanation) {
     if lines.lines.is_empty() {
         lines.ok("the sidecars that were asked are refusing no such calls");
     }
-    if has_asked_any {
-        let _ = lines.add_to(explanation, "lately");
-    }
+    if has_asked_any { lines.add_to(explanation, STEP) } else { Ok(()) }
 }

@@ -215,6 +215,11 @@ fn route(facts: &Facts, routing: &Routing, explanation: &mut Explanation) -> Out
         return explanation.broken(STEP, Finding::new(Code::NoRoute, message, fix));
     }
     let mut text = match (&routing.request, routing.route) {
+        (None, _) if routing.skips_traffic_rules => {
+            format!(
+                "it is carried as TCP; {service}'s traffic rules apply only to a Service's port that leads to its registered port"
+            )
+        }
         (None, _) => format!("{service} is carried as TCP"),
         (Some(request), Some(number)) => {
             format!("route {number} of {service}'s router takes it, as {} {}", request.method, request.path)

@@ -27,7 +27,15 @@ pub struct Destination {
     /// That of one of its pods.
     pub namespace: String,
     /// The callers that were let in, each by its name and its cluster peer.
-    callers: BTreeMap<(String, String), Counts>,
+    callers: BTreeMap<(String, String), Calls>,
+}
+
+/// One caller's calls to all the pods of a destination.
+#[derive(Debug, Default)]
+struct Calls {
+    counts: Counts,
+    /// Whether a pod has refused the last call that it got.
+    is_refused_now: bool,
 }
 
 impl Destination {
@@ -49,17 +57,24 @@ pub struct Existing<'a> {
 pub fn destinations(reports: &[Report<'_>]) -> BTreeMap<String, Destination> {
     let mut destinations = BTreeMap::<String, Destination>::new();
     for report in reports {
-        for calls in report.traffic.calls.iter().filter(|calls| calls.total.has_let_any_in()) {
+        for calls in &report.traffic.calls {
             if let Ends::FromService { caller, peer, service } = &calls.ends
                 && report.is_service(service)
                 && ServiceName::parse(caller).is_ok()
             {
                 let destination = destinations.entry(service.clone()).or_default();
                 destination.namespace.clone_from(&report.pod.metadata.namespace);
-                *destination.callers.entry((caller.clone(), peer.clone())).or_default() += calls.total;
+                let all = destination.callers.entry((caller.clone(), peer.clone())).or_default();
+                all.counts += calls.total;
+                all.is_refused_now |=
+                    calls.last_failure.as_ref().is_some_and(|last| last.is_denial && !last.has_passed_since);
             }
         }
     }
+    for destination in destinations.values_mut() {
+        destination.callers.retain(|_, calls| calls.counts.has_let_any_in());
+    }
+    destinations.retain(|_, destination| !destination.callers.is_empty());
     destinations
 }
 
@@ -118,9 +133,9 @@ impl Proposal {
             }
         }
         let kept = sources.len();
-        for ((caller, peer), counts) in &destination.callers {
+        for ((caller, peer), calls) in &destination.callers {
             let added =
-                self.source_for(name, Source::in_cluster(caller, peer), counts, &sources[..kept], existing.policy);
+                self.source_for(name, Source::in_cluster(caller, peer), calls, &sources[..kept], existing.policy);
             sources.extend(added);
         }
         if sources.is_empty() {
@@ -145,7 +160,7 @@ impl Proposal {
         &mut self,
         name: &str,
         caller: Source,
-        counts: &Counts,
+        calls: &Calls,
         kept: &[Value],
         policy: &Policy,
     ) -> Option<Value> {
@@ -155,6 +170,12 @@ impl Proposal {
         }
         let own_rule = kept.iter().find(|other| is_same_source(other, &source));
         if own_rule.is_none() && policy.is_safe_to_allow(&caller) {
+            if calls.is_refused_now && policy.admit(&caller).is_err() {
+                let caller = caller.name();
+                self.warnings.push(format!(
+                    "{caller} was let in to {name} earlier, and has been refused since; if that is intended, remove its allow here"
+                ));
+            }
             source["action"] = "allow".into();
             return Some(source);
         }
@@ -163,7 +184,7 @@ impl Proposal {
         let caller = caller.name();
         if is_denied {
             self.warnings.push(format!("{caller} has called {name} before an intention denied it; that deny is kept"));
-        } else if has_permissions && counts.audited > 0 {
+        } else if has_permissions && calls.counts.audited > 0 {
             self.warnings.push(format!(
                 "{caller} has made requests to {name} that its permissions do not allow; add those by hand"
             ));
@@ -192,6 +213,9 @@ impl Proposal {
         };
         let is_written_by_hand = existing.entry.is_some_and(Entry::has_no_writer);
         if is_written_by_hand {
+            self.warnings.push(format!(
+                "{name} has intentions that were written by hand; its resource takes them over without their meta, and deleting it deletes them too"
+            ));
             annotations.insert(keys::ADD_TO_ENTRY.to_owned(), "true".into());
         }
         if !annotations.is_empty() {
