@@ -2,7 +2,6 @@
 //! queries are run on the way, while the cluster has traffic.
 
 mod dashboard;
-mod page;
 mod reader;
 
 use std::collections::BTreeSet;

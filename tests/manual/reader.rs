@@ -2,11 +2,9 @@
 
 use std::{collections::BTreeSet, os::unix::fs::symlink, process::Command};
 
-use moorline_tests::*;
+use moorline_tests::{page::Step, *};
 use serde_json::{Value, json};
 use tempfile::TempDir;
-
-use crate::page::{self, Step};
 
 const ADDRESS: &str = "10.10.0.1";
 const REGISTRY: &str = "registry.example";

@@ -10,12 +10,15 @@ use release::Release;
 use serde_json::{Value, json};
 use traffic::Traffic;
 
+fn guide() -> String {
+    std::fs::read_to_string(repository().join("docs/migrating.md")).expect("the guide")
+}
+
 /// The shell blocks of one section of the guide, in their order.
 fn commands_of(section: &str) -> Vec<String> {
-    let guide = std::fs::read_to_string(repository().join("docs/migrating.md")).expect("the guide");
+    let guide = guide();
     let section = guide.split("\n## ").find(|text| text.starts_with(&format!("{section}\n"))).expect("the section");
-    let blocks = section.split("```sh\n").skip(1).filter_map(|rest| rest.split_once("```"));
-    let commands: Vec<String> = blocks.map(|(commands, _)| commands.to_owned()).collect();
+    let commands: Vec<String> = page::steps(section).into_iter().map(|step| step.commands).collect();
     assert!(!commands.is_empty());
     commands
 }

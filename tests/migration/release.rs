@@ -76,7 +76,7 @@ END"#,
         this
     }
 
-    /// Runs commands as the operator would paste them, and gives what they printed.
+    /// Runs commands as the operator would paste them, and gives what they printed. That must be what the guide says.
     #[track_caller]
     pub fn run(&self, commands: &str) -> String {
         println!("$ {}", commands.trim());
@@ -85,6 +85,10 @@ END"#,
         let preamble = r#"PATH=$MOORLINE_BIN:$PATH; [[ ! -f operator.sh ]] || source operator.sh"#;
         let printed = run(shell.args(["-eo", "pipefail", "-c", &format!("{preamble}\n{commands}")]));
         println!("{printed}");
+        let in_the_guide = page::steps(&crate::guide()).into_iter().find(|step| step.commands == commands);
+        if let Some(expected) = in_the_guide.and_then(|step| step.expected) {
+            assert!(page::shows(&printed, &expected), "the guide promises:\n{expected}");
+        }
         printed
     }
 

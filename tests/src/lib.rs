@@ -33,5 +33,5 @@ pub use recording::{Body, Recorded, Recording};
 pub use rig::{Rig, Server};
 pub use sidecar::{Sidecar, register_proxy};
 pub use stub::{Asked, Stub};
-pub use text::{assert_has, items, key, printed_fix, text};
+pub use text::{assert_has, items, key, page, printed_fix, text};
 pub use wait::{soon, until, within};

@@ -1,5 +1,7 @@
 //! Reads JSON and the messages that the product prints.
 
+pub mod page;
+
 /// An annotation or label of consul-k8s.
 pub fn key(name: &str) -> String {
     format!("consul.hashicorp.com/{name}")

@@ -6,11 +6,12 @@ pub struct Step {
     pub expected: Option<String>,
 }
 
+/// The blocks may be indented, as in a list.
 pub fn steps(markdown: &str) -> Vec<Step> {
     let mut steps = Vec::new();
     for rest in markdown.split("```sh\n").skip(1) {
-        let (commands, after) = rest.split_once("```\n").expect("the block ends");
-        let expected = after.strip_prefix("\n```text\n").and_then(|text| text.split_once("```"));
+        let (commands, after) = rest.split_once("```").expect("the block ends");
+        let expected = after.trim_start().strip_prefix("```text\n").and_then(|text| text.split_once("```"));
         steps.push(Step { commands: commands.into(), expected: expected.map(|(text, _)| text.into()) });
     }
     steps
