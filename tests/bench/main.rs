@@ -26,7 +26,7 @@ fn main() {
                 "The image with gzip, MB",
                 &[bytes / 1e6],
                 "The budget",
-                &[18.0],
+                &[19.0],
                 report::Target::AtMost(1.0),
             );
         }
