@@ -186,6 +186,26 @@ fn assert_apps_without_http_answer(kept: &Namespace) {
     }
 }
 
+fn assert_the_command_line_knows_what_old_pods_cannot_do(site: &Site) {
+    let moorline = |words: &str, input: &str| {
+        let mut command = binary("moorline");
+        output(command.args(words.split(' ')).args(["-n", "kept"]).env("CONSUL_HTTP_ADDR", "127.0.0.1:8500"), input)
+            .printed
+    };
+    site.kept.cluster.shell("kubectl -n kept annotate pod https-old moorline.dev/intentions=audit");
+    let checked = moorline("check --live --values -", "connectInject: {allowAudit: true}");
+    assert_has(&checked, &["warning[cannot-audit]", "so they enforce intentions: kept/https-old"]);
+    assert_has(&moorline("graph --live --traffic", ""), &["Not asked: kept/", "too old to be asked"]);
+    assert_has(
+        &moorline("explain old-to-new --to https-new", ""),
+        &["?      redirect", "ok     intention", "ok     app"],
+    );
+
+    let intention = site.consul.create_intention("new-to-old", "https-old", "deny");
+    assert_has(&moorline("explain new-to-old --to https-old", ""), &["?      handshake", "error[intention-denies]"]);
+    site.consul.delete(&intention);
+}
+
 fn status_of(replica: &Value, route: &str) -> Option<String> {
     http_get(&format!("http://{}:8080/{route}", text(&replica["status"]["podIP"])))
 }
@@ -237,6 +257,7 @@ fn an_upgrade_and_its_rollback_fail_no_request_restart_no_pod_and_lose_no_entry(
     site.assert_still_has(&first_entries);
     names::assert_the_server_has_its_routes_and_metrics(&site.replicas());
     names::assert_the_sidecar_has_its_metrics(kept, &fresh_pods[0]);
+    assert_the_command_line_knows_what_old_pods_cannot_do(&site);
 
     println!("A rollout with the stream's port dropped");
     roll_the_callee_with_the_streams_port_dropped(&site);
