@@ -121,9 +121,7 @@ fn other_port_registered(candidate: &Candidate<'_>, identity: Option<&Identity>)
     if is_chosen || !settings.names.is_empty() {
         return None;
     }
-    let name = identity
-        .and_then(|identity| identity.services.first())
-        .map_or(advice::name_after_the_fix(candidate), |own| &own.name);
+    let name = service_name(candidate, identity);
     let service = candidate.unignored_services().into_iter().find(|service| service.name() == name)?;
     let registered = *settings.ports.first()?;
     let targets: Vec<u16> = service.targets(&pod.named_ports()).collect();
@@ -163,9 +161,7 @@ fn peer_intention(workload: &Workload, candidate: &Candidate<'_>, identity: Opti
         return None;
     }
     let peers = candidate.selecting.iter().find(|service| service.is_headless())?;
-    let name = identity
-        .and_then(|identity| identity.services.first())
-        .map_or(advice::name_after_the_fix(candidate), |own| &own.name);
+    let name = service_name(candidate, identity);
     let message = format!(
         "these pods call each other through the headless Service {}, which under default deny needs an intention \
          from {name} to itself",
@@ -201,4 +197,12 @@ pub fn pod_security(namespace: Option<&Meta>) -> Option<Finding> {
         keys::TRANSPARENT_PROXY
     );
     Some(Finding::new(Code::PodSecurity, message, fix).at([Place::object("Namespace", namespace, "/metadata/labels")]))
+}
+
+/// A pod that has no name in Consul yet is judged by the one that the fix would give it.
+fn service_name<'a>(candidate: &'a Candidate<'_>, identity: Option<&'a Identity>) -> &'a str {
+    match identity.and_then(|identity| identity.services.first()) {
+        Some(own) => &own.name,
+        None => advice::name_after_the_fix(candidate),
+    }
 }
