@@ -253,7 +253,10 @@ fn instances(facts: &Facts, routing: Option<&Routing>, explanation: &mut Explana
         if split.count == 0 {
             let is_the_service =
                 routing.is_some_and(|routing| routing.service == split.name || routing.service.is_empty());
-            let finding = without_pods.filter(|_| is_the_service).map_or_else(|| no_instance(split), no_pods);
+            let finding = match without_pods {
+                Some(called) if is_the_service => no_pods(called),
+                _ => no_instance(split),
+            };
             return explanation.broken(STEP, finding);
         }
         lines.push(format!("{} has {} that can take the call", split.name, split.count));
