@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 
 pub const OUTBOUND_PATH: &str = "/moorline/trace/outbound";
 pub const INBOUND_PATH: &str = "/moorline/trace/inbound";
-/// A sidecar that is called under this and its trust domain as the TLS server name ends the connection after the handshake, and does not dial its app.
+/// A trace sends this prefix, followed by the trust domain, as the TLS server name.
+/// The called sidecar then ends the connection after the handshake, and does not dial its app.
 pub const SERVER_NAME_PREFIX: &str = "moorline-trace.";
 /// Of each leg of a split, this many instances are named and tried.
 pub const MAX_INSTANCES: usize = 8;
