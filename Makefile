@@ -31,7 +31,7 @@ test-manual:
 fuzz:
 	@tests/fuzz/run $(PARSERS)
 
-# PARTS picks from: admission startup scale sidecar http ready image check.
+# PARTS picks from: http sidecar fleet admission startup scale ready check image first-run.
 bench: image
 	@tests/bench/run $(PARTS)
 

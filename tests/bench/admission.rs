@@ -1,4 +1,4 @@
-//! The webhook, beside the API server's own work for a pod.
+//! The webhook, beside the API server's own work for a pod, and beside consul-k8s's.
 
 use std::time::{Duration, Instant};
 
@@ -6,45 +6,57 @@ use moorline_tests::*;
 use serde_json::json;
 
 use crate::{
-    connection::{Connection, request},
-    in_parallel,
+    connection::{Connection, in_parallel, request},
+    peers::consul_k8s::{self, ConsulK8s},
     report::{Target, median, record},
 };
 
 const ROUNDS: usize = 5;
-const CLIENTS: usize = 4;
+/// consul-k8s reads the pod's namespace for each review, and holds itself to five such reads a second. Reviews that came
+/// faster would only time that wait.
+const PAUSE_FOR_CONSUL_K8S: Duration = Duration::from_millis(250);
+
+fn microseconds(connection: &mut Connection, request: &[u8]) -> f64 {
+    let started = Instant::now();
+    connection.exchange(request);
+    started.elapsed().as_secs_f64() * 1e6
+}
 
 /// The median, in µs, of one pass over `requests` and more.
 fn latency(connection: &mut Connection, requests: &[Vec<u8>]) -> f64 {
-    let timed = |request: &Vec<u8>| {
-        let started = Instant::now();
-        connection.exchange(request);
-        started.elapsed().as_secs_f64() * 1e6
-    };
-    median(&requests.iter().cycle().take(500).map(timed).collect::<Vec<_>>())
+    let times: Vec<f64> = requests.iter().cycle().take(500).map(|request| microseconds(connection, request)).collect();
+    median(&times)
 }
 
-/// How many requests a second [`CLIENTS`] connections get answered, each with `status`.
-fn rate(connect: impl Fn() -> Connection + Sync, requests: &[Vec<u8>], status: u16) -> f64 {
-    let started = Instant::now();
-    let period = Duration::from_secs(2);
-    let client = || {
-        let mut connection = connect();
-        let mut answered = 0;
-        for request in requests.iter().cycle() {
-            if started.elapsed() >= period {
-                break;
-            }
-            connection.send(request);
-            assert_eq!(connection.answer().status, status);
-            answered += 1;
-        }
-        answered
-    };
-    let total: u32 = std::thread::scope(|scope| {
-        [(); CLIENTS].map(|()| scope.spawn(client)).map(|one| one.join().unwrap()).iter().sum()
-    });
-    f64::from(total) / period.as_secs_f64()
+/// The median, in µs, of one pass over `reviews` with a pause before each.
+fn latency_at_leisure(connection: &mut Connection, reviews: &[Vec<u8>]) -> f64 {
+    let mut times = Vec::new();
+    for review in reviews {
+        std::thread::sleep(PAUSE_FOR_CONSUL_K8S);
+        times.push(microseconds(connection, review));
+    }
+    median(&times)
+}
+
+fn assert_injects(connection: &mut Connection, review: &[u8]) {
+    assert_has(&String::from_utf8_lossy(&connection.exchange(review)), &["JSONPatch", r#""allowed":true"#]);
+}
+
+fn measure_beside_consul_k8s(cluster: &Cluster, consul: &Consul, ours: &mut Connection, reviews: &[Vec<u8>]) {
+    let what = "A review that comes alone, µs";
+    let Some(installed) = ConsulK8s::install(cluster, "reviews") else { return consul_k8s::say_not_run(what) };
+    let injector = installed.start(consul);
+    injector.await_log("Starting workers");
+    let mut theirs = installed.connect_to_webhook();
+    assert_injects(&mut theirs, &reviews[0]);
+
+    let mut our_times = Vec::new();
+    let mut their_times = Vec::new();
+    for _ in 0..ROUNDS {
+        our_times.push(latency_at_leisure(ours, reviews));
+        their_times.push(latency_at_leisure(&mut theirs, reviews));
+    }
+    record(what, &our_times, consul_k8s::NAME, &their_times, Target::AtMost(0.5));
 }
 
 pub fn measure() {
@@ -73,9 +85,8 @@ pub fn measure() {
             json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "request": asked}).to_string()
         })
         .collect();
-    let [mutate, nowhere] =
-        ["/mutate", "/nowhere"].map(|path| Vec::from_iter(reviews.iter().map(|review| request("POST", path, review))));
-    assert_has(&String::from_utf8_lossy(&webhook().exchange(&mutate[0])), &["JSONPatch"]);
+    let mutate: Vec<Vec<u8>> = reviews.iter().map(|review| request("POST", "/mutate", review)).collect();
+    assert_injects(&mut webhook(), &mutate[0]);
 
     cluster.shell("kubectl delete validatingwebhookconfiguration moorline-reviews");
     for (services, label) in [(0..10, "10"), (10..10_000, "10,000")] {
@@ -98,9 +109,7 @@ pub fn measure() {
             Target::AtMost(0.1),
         );
         if label == "10" {
-            let (ours, floor): (Vec<_>, Vec<_>) =
-                (0..ROUNDS).map(|_| (rate(webhook, &mutate, 200), rate(webhook, &nowhere, 404))).unzip();
-            record("Reviews a second", &ours, "Our server's fixed reply", &floor, Target::AtLeast(0.5));
+            measure_beside_consul_k8s(&cluster, &consul, &mut webhook(), &mutate);
         }
     }
 }

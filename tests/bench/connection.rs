@@ -3,8 +3,9 @@
 use std::{
     io::{BufRead, BufReader, Read, Write},
     net::TcpStream,
+    ops::Range,
     path::PathBuf,
-    sync::Arc,
+    sync::{Arc, Mutex},
 };
 
 use tokio_rustls::rustls::{
@@ -32,8 +33,31 @@ fn connect(port: u16) -> TcpStream {
     stream
 }
 
-pub fn port_of(url: &str) -> u16 {
+pub fn api_server_port() -> u16 {
+    let settings = std::fs::read_to_string(lab_file("kubeconfig")).unwrap();
+    let url = settings.split('"').find(|part| part.starts_with("https://")).unwrap();
     url.rsplit(':').next().unwrap().parse().unwrap()
+}
+
+/// Calls `work` for each index, on that many threads, each with a connection of its own.
+pub fn in_parallel(
+    indexes: Range<usize>,
+    threads: usize,
+    connect: impl Fn() -> Connection + Sync,
+    work: impl Fn(&mut Connection, usize) + Sync,
+) {
+    let next = Mutex::new(indexes);
+    std::thread::scope(|scope| {
+        for _ in 0..threads {
+            scope.spawn(|| {
+                let mut connection = connect();
+                loop {
+                    let Some(index) = next.lock().unwrap().next() else { break };
+                    work(&mut connection, index);
+                }
+            });
+        }
+    });
 }
 
 pub fn request(method: &str, path: &str, body: &str) -> Vec<u8> {
@@ -62,15 +86,16 @@ impl Connection {
         let key = PrivateKeyDer::from_pem_file(lab_file("admin.key"));
         let settings = ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
         let settings = settings.with_safe_default_protocol_versions().unwrap().with_root_certificates(roots);
-        let settings = Arc::new(settings.with_client_auth_cert(vec![chain.unwrap()], key.unwrap()).unwrap());
+        Self::with_tls(port, settings.with_client_auth_cert(vec![chain.unwrap()], key.unwrap()).unwrap().into())
+    }
+
+    pub fn with_tls(port: u16, settings: Arc<ClientConfig>) -> Self {
         let session = ClientConnection::new(settings, "127.0.0.1".try_into().unwrap()).unwrap();
         Self(BufReader::with_capacity(64 << 10, Box::new(StreamOwned::new(session, connect(port)))))
     }
 
     pub fn to_api_server() -> Self {
-        let settings = std::fs::read_to_string(lab_file("kubeconfig")).unwrap();
-        let url = settings.split('"').find(|part| part.starts_with("https://")).unwrap();
-        Self::secure(port_of(url), &std::fs::read(lab_file("ca.crt")).unwrap())
+        Self::secure(api_server_port(), &std::fs::read(lab_file("ca.crt")).unwrap())
     }
 
     pub fn send(&mut self, request: &[u8]) {

@@ -1,171 +1,87 @@
 //! A pair of sidecars beside a pair of Envoys, each with the same router and the same intention, for HTTP/1.1 and gRPC.
 
-use std::{convert::Infallible, path::Path, process::Command};
+use std::time::Duration;
 
-use bytes::Bytes;
-use http::{HeaderMap, HeaderValue, Request, Response};
-use http_body_util::{BodyExt, Full};
-use hyper::{body::Incoming, server::conn::http2, service::service_fn};
-use hyper_util::rt::{TokioExecutor, TokioIo};
 use moorline_tests::*;
-use serde_json::{Value, json};
-use tokio::{net::TcpListener, runtime::Runtime};
 
 use crate::{
-    report::{Target, record},
-    sidecar::{Pair, envoy_with, haproxy_app, tls_of, typed, written, wrk},
+    apps, load,
+    peers::{THREADS, envoy},
+    report::Target,
+    stage::{DENIED_PATH, Figures, Stage, Way, serving},
+    usage,
 };
 
 const ROUNDS: usize = 5;
-/// This is gRPC's frame for a message of no bytes.
-const EMPTY_MESSAGE: &str = "\0\0\0\0\0";
-
-/// The requests of the load match neither this route nor this permission, so both sidecars try them and go on.
-const OTHER_ROUTE: &str = "/beta";
-const DENIED_PATH: &str = "/admin";
-
-fn our_pair(consul: &Consul, front: &Front, service: &str, protocol: &str, app: u16) -> Pair {
-    consul.configure("service-defaults", service, json!({"Protocol": protocol}));
-    let route = json!({"Match": {"HTTP": {"PathPrefix": OTHER_ROUTE}}, "Destination": {"PrefixRewrite": "/"}});
-    consul.configure("service-router", service, json!({"Routes": [route]}));
-    let server = Sidecar::start(consul, service, json!({"LocalServicePort": app}), |command| {
-        command.env("CONSUL_HTTP_ADDR", &front.url);
-    });
-    let caller = Sidecar::calling(consul, "caller", service);
-    Pair { port: caller.local_port, processes: [server.process, caller.process] }
-}
-
-/// The lab's Consul is too old for permissions, so they are answered in its place.
-fn with_permissions(consul: &Consul) -> Front {
-    let permissions = json!([
-        {"Action": "deny", "HTTP": {"PathPrefix": DENIED_PATH}},
-        {"Action": "allow", "HTTP": {"PathPrefix": "/"}},
-    ]);
-    let matches = json!({"any": [{"SourceName": "caller", "Permissions": permissions}]}).to_string();
-    Front::answering(consul, free_port(), move |asked| {
-        let reply = Response::builder().header("x-consul-index", "1").body(matches.clone().into()).unwrap();
-        asked.target.contains("/intentions/match").then_some(reply)
-    })
-}
-
-/// The Envoys have the filters that Consul would give them.
-fn envoy_pair(consul: &Consul, directory: &Path, service: &str, protocol: &str, app: u16) -> Pair {
-    let manager = |mut routes: Vec<Value>, mut filters: Vec<Value>| {
-        routes.push(json!({"match": {"prefix": "/"}, "route": {"cluster": "one"}}));
-        filters.push(json!({"name": "router", "typed_config": {"@type": typed("filters.http.router.v3.Router")}}));
-        json!({"@type": typed("filters.network.http_connection_manager.v3.HttpConnectionManager"), "stat_prefix": "one",
-            "route_config": {"virtual_hosts": [{"name": "one", "domains": ["*"], "routes": routes}]}, "http_filters": filters})
-    };
-    let route = json!({"match": {"prefix": OTHER_ROUTE}, "route": {"cluster": "one", "prefix_rewrite": "/"}});
-    let outbound = manager(vec![route], Vec::new());
-
-    let caller = json!({"authenticated": {"principal_name": {"safe_regex": {"regex": "^spiffe://[^/]+/ns/default/dc/[^/]+/svc/caller$"}}}});
-    let permission = json!({"not_rule": {"url_path": {"path": {"prefix": DENIED_PATH}}}});
-    let rules = json!({"policies": {"caller": {"principals": [caller], "permissions": [permission]}}});
-    let rbac = json!({"name": "rbac", "typed_config": {"@type": typed("filters.http.rbac.v3.RBAC"), "rules": rules}});
-    let mut inbound = manager(Vec::new(), vec![rbac]);
-    inbound["normalize_path"] = true.into();
-
-    let mut cluster = json!({});
-    if protocol == "grpc" {
-        let options = "envoy.extensions.upstreams.http.v3.HttpProtocolOptions";
-        cluster["typed_extension_protocol_options"][options] = json!({"@type": format!("type.googleapis.com/{options}"),
-            "explicit_http_config": {"http2_protocol_options": {}}});
-    } else {
-        inbound["forward_client_cert_details"] = "APPEND_FORWARD".into();
-        inbound["set_current_client_cert_details"] =
-            json!({"subject": true, "cert": true, "chain": true, "dns": true, "uri": true});
-    }
-
-    let (port, public) = (free_port(), free_port());
-    let processes = [
-        envoy_with(directory, [public, app], &tls_of(consul, directory, service), true, &inbound, cluster.clone()),
-        envoy_with(directory, [port, public], &tls_of(consul, directory, "caller"), false, &outbound, cluster),
-    ];
-    Pair { port, processes }
-}
-
-/// Answers every call with an empty message, and gives its port.
-fn grpc_app(runtime: &Runtime) -> u16 {
-    let answer = async |request: Request<Incoming>| {
-        request.into_body().collect().await?;
-        let trailers = HeaderMap::from_iter([("grpc-status".parse()?, HeaderValue::from(0))]);
-        let body = Full::new(Bytes::from(EMPTY_MESSAGE)).with_trailers(async { Some(Ok::<_, Infallible>(trailers)) });
-        anyhow::Ok(Response::builder().header("content-type", "application/grpc").body(body)?)
-    };
-    let port = free_port();
-    let listener = runtime.block_on(TcpListener::bind(("127.0.0.1", port))).unwrap();
-    runtime.spawn(async move {
-        while let Ok((stream, _)) = listener.accept().await {
-            stream.set_nodelay(true).unwrap();
-            tokio::spawn(
-                http2::Builder::new(TokioExecutor::new()).serve_connection(TokioIo::new(stream), service_fn(answer)),
-            );
-        }
-    });
-    port
-}
-
-fn grpc_calls_a_second(port: u16, message_file: &str) -> f64 {
-    let mut h2load = Command::new("h2load");
-    h2load.args([
-        "-c4",
-        "-m8",
-        "-D5",
-        "-H",
-        "content-type: application/grpc",
-        "-H",
-        "te: trailers",
-        "-d",
-        message_file,
-    ]);
-    let printed = run(h2load.arg(format!("http://127.0.0.1:{port}/bench.Echo/Call")));
-    assert_has(&printed, &[" 0 failed, 0 errored", " 0 4xx, 0 5xx"]);
-    // A refusal is a 200 in gRPC too, but has no message.
-    assert!(!printed.contains("(0) data"), "{printed}");
-    let (before, _) = printed.split_once(" req/s").unwrap();
-    before.rsplit(' ').next().unwrap().parse().unwrap()
-}
-
-fn await_rules(pair: &Pair, open: fn(u16) -> HttpClient) {
-    soon("the pair listens", || connect(pair.port).is_ok());
-    soon("the pair carries a request", || open(pair.port).get("/").status == 200);
-    assert_eq!(open(pair.port).get(DENIED_PATH).status, 403);
-}
 
 pub fn measure() {
-    let consul = Consul::start();
-    let front = with_permissions(&consul);
-    let directory = tempfile::TempDir::new().unwrap();
-    let directory = directory.path();
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
-    let web = free_port();
-    let _web = haproxy_app(directory, web);
-    let [webs, grpcs] =
-        [("web", "http", web), ("calls", "grpc", grpc_app(&runtime))].map(|(service, protocol, app)| {
-            [our_pair(&consul, &front, service, protocol, app), envoy_pair(&consul, directory, service, protocol, app)]
-        });
-    webs.iter().for_each(|pair| await_rules(pair, HttpClient::http_1));
-    grpcs.iter().for_each(|pair| await_rules(pair, HttpClient::http_2));
+    let stage = Stage::new("http");
+    let app = free_port();
+    let _app = apps::http(&stage, app);
+    measure_protocol(&stage, "http", app);
 
-    let message_file = written(directory, "message", EMPTY_MESSAGE);
-    let [mut requests, mut p99, mut calls] = <[[Vec<f64>; 2]; 3]>::default();
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+    measure_protocol(&stage, "grpc", apps::grpc(&runtime));
+}
+
+/// Ours is the first. Each has shown that it applies the intention.
+fn ways(stage: &Stage, protocol: &str, app: u16) -> Vec<Way> {
+    let service = format!("by-{protocol}");
+    stage.speak(&service, protocol);
+    let mut ways = vec![stage.way_to(&service, vec![stage.sidecar_with_permissions(&service, serving(app))])];
+    ways.extend(THREADS.map(|threads| envoy::way(stage, threads, &service, protocol, 1, app)));
+
+    let open = if protocol == "grpc" { HttpClient::http_2 } else { HttpClient::http_1 };
+    for way in &ways {
+        soon("the pair listens", || connect(way.port).is_ok());
+        soon("the pair carries a request", || open(way.port).get("/").status == 200);
+        assert_eq!(open(way.port).get(DENIED_PATH).status, 403);
+    }
+    ways
+}
+
+fn processor_time(way: &Way) -> Duration {
+    way.processes.iter().map(usage::processor_time).sum()
+}
+
+fn measure_protocol(stage: &Stage, protocol: &str, app: u16) {
+    let ways = ways(stage, protocol, app);
+    let (name, at_top_rate): (_, fn(u16) -> load::Requests) =
+        if protocol == "grpc" { ("gRPC", load::grpc_calls) } else { ("HTTP/1.1", load::on_kept_connections) };
+
+    let mut rate = Figures::for_each_of(&ways);
+    let mut p99 = Figures::for_each_of(&ways);
     for _ in 0..ROUNDS {
-        for proxy in 0..2 {
-            let round = wrk(webs[proxy].port, &["-c32", "-d5s"]);
-            requests[proxy].push(round.per_second);
-            p99[proxy].push(round.p99_milliseconds);
-            calls[proxy].push(grpc_calls_a_second(grpcs[proxy].port, &message_file));
+        for (index, way) in ways.iter().enumerate() {
+            let round = at_top_rate(way.port);
+            rate.add(index, round.per_second);
+            p99.add(index, round.p99_milliseconds);
         }
     }
-    let memory = webs.each_ref().map(|pair| vec![pair.memory()]);
+    rate.record(&format!("{name} through a pair, requests a second"), &ways, Target::AtLeast(1.25));
+    p99.record(&format!("{name} through a pair, their p99, ms"), &ways, Target::None);
 
-    for (what, [ours, of_envoy], target) in [
-        ("Layer 7, HTTP/1.1 requests a second", requests, Target::AtLeast(1.0)),
-        ("Layer 7, their p99, ms", p99, Target::None),
-        ("Layer 7, gRPC calls a second", calls, Target::AtLeast(1.0)),
-        ("Layer 7, sidecar after the load, MiB", memory, Target::None),
-    ] {
-        record(what, &ours, "Envoy", &of_envoy, target);
+    // A proxy that is flat out handles many requests each time that it wakes, which hides what one costs.
+    let half_of_envoys = rate.top_of_the_peers() / 2.0;
+    let mut cost = Figures::for_each_of(&ways);
+    let mut p99 = Figures::for_each_of(&ways);
+    for _ in 0..ROUNDS {
+        for (index, way) in ways.iter().enumerate() {
+            let before = processor_time(way);
+            let round = load::at_rate(way.port, protocol, half_of_envoys);
+            cost.add(index, (processor_time(way) - before).as_secs_f64() * 1e6 / round.count as f64);
+            p99.add(index, round.requests.p99_milliseconds);
+        }
+    }
+    let at_half = format!("{name} at half of Envoy's top rate");
+    cost.record(&format!("{at_half}, processor time for a request, µs"), &ways, Target::AtMost(0.7));
+    p99.record(&format!("{at_half}, p99, ms"), &ways, Target::AtMost(0.8));
+
+    if protocol == "http" {
+        let mut memory = Figures::for_each_of(&ways);
+        for (index, way) in ways.iter().enumerate() {
+            memory.add(index, way.processes.iter().map(usage::resident).fold(0.0, f64::max));
+        }
+        memory.record("A sidecar after that load, MiB", &ways, Target::None);
     }
 }

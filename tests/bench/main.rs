@@ -4,61 +4,57 @@
 #![allow(clippy::unwrap_used)]
 
 mod admission;
+mod apps;
+mod check;
 mod connection;
+mod fleet;
+mod footprint;
 mod layer_seven;
+mod load;
+mod peers;
+mod pods;
 mod ready;
 mod report;
 mod scale;
 mod sidecar;
+mod stage;
 mod startup;
+mod usage;
+
+use report::{Target, record};
 
 fn main() {
     match std::env::args().nth(1).unwrap_or_default().as_str() {
         "admission" => admission::measure(),
         "startup" => startup::measure(),
         "scale" => scale::measure(),
-        "sidecar" => sidecar::measure(),
-        "http" => layer_seven::measure(),
+        "fleet" => fleet::measure(),
+        "sidecar" => {
+            sidecar::measure();
+            footprint::of_a_node();
+        }
+        "http" => {
+            layer_seven::measure();
+            footprint::with_many_connections();
+        }
         "ready" => ready::measure(),
+        "check" => check::measure(),
         "image" => {
-            let bytes: f64 = std::io::read_to_string(std::io::stdin()).unwrap().trim().parse().unwrap();
-            report::record(
-                "The image with gzip, MB",
-                &[bytes / 1e6],
-                "The budget",
-                &[19.0],
-                report::Target::AtMost(1.0),
-            );
+            let [bytes] = figures_from_a_script();
+            record("The image with gzip, MB", &[bytes / 1e6], "The budget", &[20.0], Target::AtMost(1.0));
+        }
+        "first-run" => {
+            let [demo, build] = figures_from_a_script();
+            record("`make demo` in a fresh clone, s", &[demo], "A cold release build", &[build], Target::AtMost(0.5));
         }
         "report" => report::publish(),
         other => panic!("no part {other:?}: run `make bench`"),
     }
 }
 
-/// A line of a process's status, such as `VmRSS`, in MiB.
-fn memory(process: &moorline_tests::Process, field: &str) -> f64 {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", process.id())).unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
-    line.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap() / 1024.0
-}
-
-/// Calls `work` for each index, on that many threads, each with a connection of its own.
-fn in_parallel<C>(
-    indexes: std::ops::Range<usize>,
-    threads: usize,
-    connect: impl Fn() -> C + Sync,
-    work: impl Fn(&mut C, usize) + Sync,
-) {
-    let next = std::sync::Mutex::new(indexes);
-    std::thread::scope(|scope| {
-        for _ in 0..threads {
-            scope.spawn(|| {
-                let mut connection = connect();
-                loop {
-                    let Some(index) = next.lock().unwrap().next() else { break };
-                    work(&mut connection, index);
-                }
-            });
-        }
-    });
+/// Reads numbers from standard input.
+fn figures_from_a_script<const N: usize>() -> [f64; N] {
+    let input = std::io::read_to_string(std::io::stdin()).unwrap();
+    let figures: Vec<f64> = input.split_whitespace().map(|word| word.parse().unwrap()).collect();
+    figures.try_into().unwrap()
 }

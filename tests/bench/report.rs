@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 pub enum Target {
     AtMost(f64),
     AtLeast(f64),
-    /// The row only explains another.
+    /// The row only explains another. Less is better in it.
     None,
 }
 
@@ -48,6 +48,32 @@ pub fn record(what: &str, ours: &[f64], beside: &str, theirs: &[f64], target: Ta
     let missed = if margin.is_some_and(|margin| margin < 1.0) { ", **missed**" } else { "" };
     let line =
         format!("| {what} | {} | {beside} | {} | {} | {goal}{missed} |", spread(ours), spread(theirs), figure(ratio));
+    add_row(what, &line, margin);
+}
+
+/// A peer's name, with its figure from each round.
+pub type Contender<'a> = (&'a str, &'a [f64]);
+
+/// Records our figures beside those of the peer that does best, and prints the other peers' too.
+pub fn record_beside_the_best(what: &str, ours: &[f64], peers: &[Contender<'_>], target: Target) {
+    let by_median = |left: &&Contender<'_>, right: &&Contender<'_>| median(left.1).total_cmp(&median(right.1));
+    let best = match target {
+        Target::AtLeast(_) => peers.iter().max_by(by_median),
+        Target::AtMost(_) | Target::None => peers.iter().min_by(by_median),
+    };
+    let (name, figures) = best.unwrap();
+    record(what, ours, name, figures, target);
+    for (name, figures) in peers {
+        println!("    {name}: {}", spread(figures));
+    }
+}
+
+/// For a peer that only the user can supply. `variables` are those that would name it.
+pub fn record_not_run(what: &str, beside: &str, variables: &str) {
+    add_row(what, &format!("| {what} | | {beside} | **not run**: it needs {variables} | | |"), None);
+}
+
+fn add_row(what: &str, line: &str, margin: Option<f64>) {
     println!("{line}");
     let mut rows = std::fs::File::options().create(true).append(true).open(file("rows.jsonl")).unwrap();
     writeln!(rows, "{}", json!({"what": what, "line": line, "margin": margin})).unwrap();
@@ -63,17 +89,18 @@ pub fn publish() {
 
     let bars: Vec<(&str, f64)> =
         rows.iter().filter_map(|row| Some((row["what"].as_str()?, row["margin"].as_f64()?))).collect();
-    let zero = 640.0;
+    let zero = 760.0;
     let height = 60 + bars.len() * 22;
     let mut chart = format!(
-        r##"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 900 {height}" font-family="sans-serif" font-size="13">
-<rect width="900" height="{height}" fill="#fff"/>
+        r##"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 1020 {height}" font-family="sans-serif" font-size="13">
+<rect width="1020" height="{height}" fill="#fff"/>
 <text x="{zero}" y="22" text-anchor="middle">short of the target ◂ ▸ beyond it (times, on a log scale)</text>
 <path d="M{zero} 32V{}" stroke="#444"/>
 "##,
         height - 12
     );
     for (index, (what, margin)) in bars.into_iter().enumerate() {
+        let what = what.replace('`', "");
         let y = 40 + index * 22;
         let width = (margin.log2() * 60.0).clamp(-190.0, 190.0);
         let (colour, end, anchor) = if margin < 1.0 { ("#c4541a", -5.0, "end") } else { ("#2166ac", 5.0, "start") };

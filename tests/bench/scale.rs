@@ -1,19 +1,24 @@
-//! The controller with 10,000 pods, beside Consul taking the same registrations, and beside itself with 1,000.
+//! The controller with 10,000 pods, beside Consul taking the same registrations, beside consul-k8s, and beside itself with
+//! 1,000 pods.
 
-use std::{
-    io::Read,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use moorline_tests::*;
 use serde_json::{Value, json};
 
 use crate::{
-    connection::{Connection, port_of, request, request_for},
-    in_parallel, memory,
+    connection::{Connection, in_parallel, request, request_for},
+    peers::consul_k8s::{self, ConsulK8s},
+    pods::{self, LogCount, PER_SERVICE, Pods},
     report::{Target, quantile, record},
+    usage,
 };
 
+const PODS: usize = 10_000;
+/// A sync that takes longer than this ends the benchmark.
+const PATIENCE: Duration = Duration::from_secs(900);
+/// The controller's memory is read once it has had nothing to do for this long.
+const REST: Duration = Duration::from_secs(5);
 const ROUNDS: usize = 3;
 const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
 
@@ -32,63 +37,41 @@ struct Runs {
     connections: Vec<f64>,
 }
 
-/// Creates ready pods, and a node and a Service for every ten.
-fn populate(template: &Value, pods: std::ops::Range<usize>) {
-    in_parallel(pods, 8, Connection::to_api_server, |api, index| {
-        let mut send = |method, path: &str, body: Value| {
-            drop(api.exchange(&request(method, &format!("/api/v1/{path}"), &body.to_string())))
-        };
-        let app = format!("app-{}", index / 10);
-        let node = format!("node-{}", index / 1000 * 100 + index % 100);
-        if index % 10 == 0 {
-            let status = json!({"conditions": [{"type": "Ready", "status": "True"}]});
-            send("POST", "nodes", json!({"metadata": {"name": format!("node-{}", index / 10)}, "status": status}));
-            send("POST", "namespaces/scale/services", service(&app, &app));
-        }
-        let mut pod = template.clone();
-        pod["metadata"]["name"] = format!("pod-{index}").into();
-        pod["metadata"]["labels"]["app"] = app.into();
-        pod["spec"]["nodeName"] = node.into();
-        send("POST", "namespaces/scale/pods", pod);
-        let conditions =
-            ["PodScheduled", "Initialized", "ContainersReady"].map(|kind| json!({"type": kind, "status": "True"}));
-        let status = json!({"podIP": format!("10.244.{}.{}", index / 256, index % 256), "hostIP": "10.0.0.1", "conditions": conditions});
-        send("PATCH", &format!("namespaces/scale/pods/pod-{index}/status"), json!({"status": status}));
-    });
-}
-
 struct Synced {
     seconds: f64,
     consul: Consul,
 }
 
-/// Times a sync into an empty Consul, from taking the lead to the last pod's last entry, and checks that the controller
-/// then rests.
-fn sync(rig: &mut Rig, pods: usize, runs: &mut Runs) -> Synced {
-    let consul = Consul::start();
-    rig.values["consul"]["address"] = consul.url.as_str().into();
-    std::fs::write(rig.values_file(), rig.values.to_string()).unwrap();
-    let mut server = rig.replica(free_port());
-    server.process.await_log("leading");
+/// Waits until a controller's log has that many lines about a registration. `meanwhile` is called now and then.
+fn await_registrations(mut lines: LogCount, count: usize, mut meanwhile: impl FnMut()) {
     let started = Instant::now();
-    let mut log = server.process.follow_log();
-    let mut written = 0;
+    for tick in 0.. {
+        if lines.so_far() >= count {
+            return;
+        }
+        if tick % 10 == 0 {
+            meanwhile();
+        }
+        assert!(started.elapsed() < PATIENCE, "the sync does not end");
+        std::thread::sleep(Duration::from_millis(50));
+    }
+}
+
+/// Times a sync into an empty Consul, from the replica's start to the last pod's last entry, and checks that the
+/// controller then rests.
+fn sync(cluster: &mut Pods, pods: usize, runs: &mut Runs) -> Synced {
+    let consul = Consul::start();
+    let started = Instant::now();
+    let server = cluster.start_replica(&consul);
     let mut connections = 0;
     // This is how /proc/net/tcp shows an established connection to Consul's port.
-    let peer = format!(":{:04X} 01 ", port_of(&consul.url));
-    for tick in 0.. {
-        let mut more = String::new();
-        log.read_to_string(&mut more).unwrap();
-        written += more.matches(" pod=").count();
-        if written >= 2 * pods {
-            break;
-        } else if tick % 10 == 0 {
-            connections = connections.max(std::fs::read_to_string("/proc/net/tcp").unwrap().matches(&peer).count());
-        }
-        assert!(started.elapsed() < Duration::from_secs(600), "the sync does not end");
-        std::thread::sleep(Duration::from_millis(20));
-    }
+    let peer = format!(":{:04X} 01 ", consul.http_port());
+    await_registrations(LogCount::of(" pod=", &server.process), 2 * pods, || {
+        connections = connections.max(std::fs::read_to_string("/proc/net/tcp").unwrap().matches(&peer).count());
+    });
     let seconds = started.elapsed().as_secs_f64();
+
+    let rig = &cluster.rig;
     let is_open = |pod: &Value| condition(pod, "moorline.dev/registered")["status"] == "True";
     soon("the gates are open", || {
         (0..pods).step_by(97).all(|index| is_open(&rig.namespace.get(&format!("pods/pod-{index}"))))
@@ -97,13 +80,12 @@ fn sync(rig: &mut Rig, pods: usize, runs: &mut Runs) -> Synced {
     std::thread::sleep(Duration::from_secs(1));
     server.await_metric("moorline_pending_writes 0");
     let at_rest = server.process.log().len();
-    std::thread::sleep(Duration::from_secs(5));
+    std::thread::sleep(REST);
     assert_eq!(server.process.log().len(), at_rest, "it wrote at rest");
-    runs.memory.push(memory(&server.process, "VmRSS"));
-    runs.peak.push(memory(&server.process, "VmHWM"));
+    runs.memory.push(usage::resident(&server.process));
+    runs.peak.push(usage::peak_resident(&server.process));
     runs.connections.push(connections as f64);
-    server.process.signal("TERM");
-    server.process.await_exit();
+    pods::stop(server);
     Synced { seconds, consul }
 }
 
@@ -127,7 +109,7 @@ fn replay(consul: Consul) -> f64 {
     in_parallel(
         0..requests.len(),
         32,
-        || Connection::plain(port_of(&empty.url)),
+        || Connection::plain(empty.http_port()),
         |consul, index| drop(consul.exchange(&requests[index])),
     );
     started.elapsed().as_secs_f64()
@@ -154,29 +136,66 @@ fn write_twice(pods: std::ops::Range<usize>) -> f64 {
     started.elapsed().as_secs_f64()
 }
 
-pub fn measure() {
+/// Gives the pods the labels and annotations that consul-k8s injects, and their Services the Endpoints that it reads.
+fn hand_over(cluster: &Pods, installed: &ConsulK8s) {
     let consul = Consul::start();
-    let values = json!({"connectInject": {"transparentProxy": {"defaultEnabled": true}}});
-    let mut rig = Rig::in_cluster(&Cluster::lab(), "scale", &consul.url, values);
-    let injected = rig.namespace.admit(&App::new("app").probed().pod("pod")).unwrap();
-    let metadata =
+    let injector = installed.start(&consul);
+    installed.register_webhook();
+    let injected = cluster.rig.namespace.admit(&App::new("app").probed().pod("pod")).unwrap();
+    let mut metadata =
         json!({"labels": injected["metadata"]["labels"], "annotations": injected["metadata"]["annotations"]});
-    let template = json!({"metadata": metadata, "spec": injected["spec"]});
-    rig.namespace
-        .cluster
-        .shell("kubectl delete mutatingwebhookconfigurations,validatingwebhookconfigurations moorline-scale");
-    if let Some(mut server) = rig.server.take() {
-        server.process.signal("TERM");
-        server.process.await_exit();
-    }
+    metadata["labels"].as_object_mut().unwrap().remove("app");
+    drop(injector);
 
-    let [small, large] = [0..1000, 1000..10_000].map(|new| {
+    in_parallel(0..PODS / PER_SERVICE, 8, Connection::to_api_server, |api, service| {
+        let mut addresses = Vec::new();
+        for pod in service * PER_SERVICE..(service + 1) * PER_SERVICE {
+            let name = format!("pod-{pod}");
+            cluster.send(api, "PATCH", &format!("pods/{name}"), &json!({"metadata": metadata}));
+            let target = json!({"kind": "Pod", "namespace": "scale", "name": name});
+            addresses.push(json!({"ip": pods::address(pod), "nodeName": pods::node_name(pod), "targetRef": target}));
+        }
+        let subset = json!({"addresses": addresses, "ports": [{"name": "http", "port": 8080}]});
+        let endpoints = json!({"metadata": {"name": pods::service_name(service)}, "subsets": [subset]});
+        cluster.send(api, "POST", "endpoints", &endpoints);
+    });
+}
+
+fn measure_beside_consul_k8s(cluster: &Pods, ours: &Runs) {
+    let first_sync = "First sync of 10,000 pods, beside consul-k8s, s";
+    let of_new_pods = "The same when 9,000 have no identity yet, s";
+    let memory = "The controller then, beside consul-k8s, MiB";
+    let Some(installed) = ConsulK8s::install(&cluster.rig.namespace.cluster, "scale") else {
+        return [first_sync, of_new_pods, memory].into_iter().for_each(consul_k8s::say_not_run);
+    };
+    hand_over(cluster, &installed);
+
+    let mut theirs = Runs::default();
+    for _ in 0..ROUNDS {
+        let consul = Consul::start();
+        let started = Instant::now();
+        let injector = installed.start(&consul);
+        await_registrations(LogCount::of("registering proxy service", &injector), PODS, || {});
+        theirs.with_identities.push(started.elapsed().as_secs_f64());
+        std::thread::sleep(REST);
+        assert_eq!(items(&consul.get("health/state/passing")).len(), 2 * PODS + 1, "beside the server's own check");
+        theirs.memory.push(usage::resident(&injector));
+    }
+    let half = Target::AtMost(0.5);
+    record(first_sync, &ours.with_identities, consul_k8s::NAME, &theirs.with_identities, half);
+    record(of_new_pods, &[ours.without_identities], consul_k8s::NAME, &theirs.with_identities, half);
+    record(memory, &ours.memory, consul_k8s::NAME, &theirs.memory, half);
+}
+
+pub fn measure() {
+    let mut cluster = Pods::prepare("scale");
+    let [small, large] = [0..1000, 1000..PODS].map(|new| {
         let mut runs = Runs::default();
         let pods = new.end;
-        populate(&template, new);
-        runs.without_identities = sync(&mut rig, pods, &mut runs).seconds;
+        cluster.create_new(new);
+        runs.without_identities = sync(&mut cluster, pods, &mut runs).seconds;
         for _ in 0..ROUNDS {
-            let Synced { seconds, consul } = sync(&mut rig, pods, &mut runs);
+            let Synced { seconds, consul } = sync(&mut cluster, pods, &mut runs);
             runs.with_identities.push(seconds);
             runs.floor.push(replay(consul));
             runs.listing.push(list());
@@ -204,7 +223,7 @@ pub fn measure() {
         "The same, beside the API server's part, s",
         &[large.without_identities],
         writes,
-        &[write_twice(1000..10_000)],
+        &[write_twice(1000..PODS)],
         Target::None,
     );
     let most = quantile(&large.connections, 1.0);
@@ -225,4 +244,5 @@ pub fn measure() {
     record("The controller then, MiB", &large.memory, "The budget", &[64.0], Target::AtMost(1.0));
     record("Its peak, MiB", &large.peak, "The budget", &[64.0], Target::None);
     record("Its growth, MiB", &large.memory, "Itself with 1,000 pods", &small.memory, Target::AtMost(10.0));
+    measure_beside_consul_k8s(&cluster, &large);
 }

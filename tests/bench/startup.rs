@@ -1,4 +1,4 @@
-//! From a pod's address to the end of connect-init, beside the least that any design must do.
+//! From a pod's address to the end of connect-init, beside the least that any design must do, and beside consul-k8s.
 
 use std::{
     io::{BufRead, BufReader},
@@ -7,22 +7,27 @@ use std::{
 };
 
 use moorline_tests::*;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{
-    connection::{Connection, port_of, request},
-    report::{Target, quantile, record},
+    connection::{Connection, request},
+    peers::consul_k8s::{self, ConsulK8s},
+    report::{Target, median, quantile, record},
 };
 
 const ROUNDS: usize = 3;
 const PODS: usize = 100;
+/// consul-k8s's connect-init asks Consul once in this time, so each of its pods takes a second.
+const THEIR_POLL: Duration = Duration::from_secs(1);
+const THEIR_PODS: usize = 9;
 /// This lets the waiting side send its blocking query first. It is not timed.
 const LEAD: Duration = Duration::from_millis(30);
 
-fn give_address(api: &mut Connection, pod: &str, index: usize) -> Instant {
+fn give_address(api: &mut Connection, pod: &Value, index: usize) -> Instant {
+    let (namespace, name) = (text(&pod["metadata"]["namespace"]), text(&pod["metadata"]["name"]));
     let status =
         json!({"status": {"podIP": format!("127.3.{}.{}", index / 250, index % 250 + 1), "hostIP": "127.0.0.1"}});
-    let patch = request("PATCH", &format!("/api/v1/namespaces/startup/pods/{pod}/status"), &status.to_string());
+    let patch = request("PATCH", &format!("/api/v1/namespaces/{namespace}/pods/{name}/status"), &status.to_string());
     std::thread::sleep(LEAD);
     let started = Instant::now();
     api.exchange(&patch);
@@ -35,7 +40,7 @@ fn ours(rig: &Rig, api: &mut Connection, index: usize) -> Duration {
     let mut init = rig.container(&pod, 0).stderr(Stdio::piped()).spawn().unwrap();
     let mut log = BufReader::new(init.stderr.take().unwrap());
     log.read_line(&mut String::new()).unwrap();
-    let started = give_address(api, &name, index);
+    let started = give_address(api, &pod, index);
     assert!(init.wait().unwrap().success());
     let took = started.elapsed();
     rig.namespace.remove(&format!("pods/{name}"));
@@ -49,7 +54,7 @@ fn floor(rig: &Rig, consul: &Consul, api: &mut Connection, index: usize) -> Dura
     let mut watch = Connection::to_api_server();
     let version = text(&pod["metadata"]["resourceVersion"]);
     watch.send(&request("GET", &format!("/api/v1/namespaces/startup/pods?watch=1&resourceVersion={version}"), ""));
-    let [mut writer, mut reader] = [(); 2].map(|()| Connection::plain(port_of(&consul.url)));
+    let [mut writer, mut reader] = [(); 2].map(|()| Connection::plain(consul.http_port()));
     let node = "catalog/node-services/floor";
     reader.send(&request("GET", &format!("/v1/{node}?index={}", consul.index(node)), ""));
     let entry =
@@ -59,12 +64,38 @@ fn floor(rig: &Rig, consul: &Consul, api: &mut Connection, index: usize) -> Dura
             while !watch.line().contains("podIP") {}
             writer.exchange(&request("PUT", "/v1/catalog/register", &entry));
         });
-        let started = give_address(api, &name, index);
+        let started = give_address(api, &pod, index);
         assert_eq!(reader.answer().status, 200);
         started.elapsed()
     });
     rig.namespace.remove(&format!("pods/{name}"));
     took
+}
+
+/// The median of each round, in ms.
+fn theirs(installed: &ConsulK8s, namespace: &Namespace, api: &mut Connection) -> Vec<f64> {
+    let consul = Consul::start();
+    let injector = installed.start(&consul);
+    injector.await_log("Starting workers");
+    installed.register_webhook();
+    let app = App::new("app").with_spec("nodeName", "startup".into());
+    namespace.create(&app.service());
+
+    let mut times = Vec::new();
+    for index in 0..ROUNDS * THEIR_PODS {
+        let name = format!("meshed-{index}");
+        let pod = namespace.create(&app.pod(&name));
+        let mut init = installed.connect_init(&consul, &pod).stderr(Stdio::piped()).spawn().unwrap();
+        let mut log = BufReader::new(init.stderr.take().unwrap()).lines();
+        assert!(log.any(|line| line.unwrap().contains("retrying")), "its connect-init has not waited");
+        // The pods of a round get their addresses at even steps between two of its polls.
+        std::thread::sleep(THEIR_POLL * (index % THEIR_PODS) as u32 / THEIR_PODS as u32);
+        let started = give_address(api, &pod, index);
+        assert!(init.wait().unwrap().success());
+        times.push(started.elapsed().as_secs_f64() * 1e3);
+        namespace.remove(&format!("pods/{name}"));
+    }
+    times.chunks(THEIR_PODS).map(median).collect()
 }
 
 pub fn measure() {
@@ -85,4 +116,12 @@ pub fn measure() {
         let what = format!("Pod address to connect-init done, {what}, ms");
         record(&what, &ours, "Status write, watch, register, blocking query", &floor, Target::AtMost(3.0));
     }
+
+    let what = "Pod address to connect-init done, beside consul-k8s, ms";
+    let namespace = rig.namespace.cluster.namespace("theirs");
+    let Some(installed) = ConsulK8s::install(&namespace.cluster, "theirs") else {
+        return consul_k8s::say_not_run(what);
+    };
+    let ours: Vec<f64> = our_times.chunks(PODS).map(median).collect();
+    record(what, &ours, consul_k8s::NAME, &theirs(&installed, &namespace, &mut api), Target::AtMost(0.5));
 }

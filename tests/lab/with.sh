@@ -10,6 +10,21 @@ step() { printf '\n\033[1m==> %s\033[0m\n' "$*"; }
 
 can_run_pods() { [[ $(uname) == Linux && $EUID == 0 ]]; }
 
+# Refuses a LAB_* variable that names no program, and makes the others absolute.
+check_supplied_programs() {
+  local variable part
+  for variable in LAB_CONSUL LAB_DATAPLANE LAB_ENVOY; do
+    [[ -z ${!variable:-} || -f ${!variable} && -x ${!variable} ]] || { echo "$variable must be the path of a program" >&2 && exit 2; }
+  done
+  for part in ${LAB_CONSUL_K8S:+consul-k8s-control-plane consul-cni chart/Chart.yaml}; do
+    [[ -f $LAB_CONSUL_K8S/$part ]] || { echo "LAB_CONSUL_K8S must be a folder that has $part" >&2 && exit 2; }
+  done
+  # The tests run in other folders.
+  for variable in LAB_CONSUL LAB_DATAPLANE LAB_ENVOY LAB_CONSUL_K8S; do
+    [[ -z ${!variable:-} ]] || export "$variable=$(realpath "${!variable}")"
+  done
+}
+
 lab_down() {
   trap - EXIT
   "$cluster" down
