@@ -9,12 +9,12 @@ export RUSTFLAGS := -C target-feature=+crt-static
 export MOORLINE_BIN := $(CURDIR)/target/image/root/bin
 BUILT := $(or $(CARGO_TARGET_DIR),target)/$(TARGET)/$(patsubst dev,debug,$(PROFILE))
 
-.PHONY: demo test test-limits test-manual fuzz bench dist multi-arch binaries image lint
+.PHONY: demo test test-limits test-manual soak fuzz bench dist multi-arch binaries image lint
 
 demo: dist
 	@tests/demo
 
-# SUITES picks from: unit processes stream overload pods thousand parity standalone secured upgrade manual current dataplane migration dist.
+# SUITES picks from: unit processes stream overload pods thousand parity standalone secured soak upgrade manual current dataplane migration dist.
 # FILTER picks tests by name.
 test:
 	@FILTER='$(FILTER)' tests/run $(SUITES)
@@ -26,6 +26,10 @@ test-limits:
 # The commands of docs/tasks, and the dashboard's queries. CI has no time for these either.
 test-manual:
 	@tests/run manual
+
+# Rollouts, certificate renewals and mixed traffic for SOAK_MINUTES, which is 60 unless set.
+soak:
+	@tests/run soak
 
 # PARSERS picks from: manifests annotations names locations records requests. Each is fuzzed for FUZZ_SECONDS, which is 600 unless set.
 fuzz:

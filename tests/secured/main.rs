@@ -4,6 +4,7 @@ mod access;
 mod faults;
 mod renewal;
 mod servers;
+mod soak;
 mod uninstall;
 
 use std::{
