@@ -25,6 +25,7 @@ use rustls::{
 use crate::{
     certificate::{self, Facts},
     ciphers, forwarded,
+    sessions::{Instance, Sessions},
     trust_bundle::TrustBundle,
 };
 
@@ -41,6 +42,7 @@ pub struct TlsIdentity {
     /// Each is `None` under limits that cannot be met.
     server: Option<Arc<ServerConfig>>,
     client: Option<Arc<ClientConfig>>,
+    sessions: Sessions,
 }
 
 #[derive(Debug, PartialEq)]
@@ -67,6 +69,8 @@ impl Keys {
             .with_protocol_versions(&ciphers::versions_of(&provider))?
             .with_client_cert_verifier(callers)
             .with_single_cert(self.chain.clone(), self.key.clone_key())?;
+        // Callers hold these tickets. A cache of sessions here would be too small for a service with many callers.
+        server.ticketer = crypto::aws_lc_rs::Ticketer::new()?;
         // A resumption uses up one ticket, so a second would only be made and stored.
         server.send_tls13_tickets = 1;
         Ok(Some(server.into()))
@@ -106,6 +110,7 @@ impl TlsIdentity {
             expires,
             server: keys.server(&peers, &limits.incoming)?,
             client: keys.client(&keys.roots, &limits.outgoing)?,
+            sessions: Sessions::default(),
             limits: limits.clone(),
             peers,
             keys,
@@ -122,9 +127,15 @@ impl TlsIdentity {
         self.client.clone().context(UNMET_OUTGOING_LIMITS)
     }
 
+    /// Does what [`Self::client`] does, with the sessions that this instance can resume.
+    pub fn client_for(&self, instance: &Instance) -> anyhow::Result<Arc<ClientConfig>> {
+        self.sessions.config_for(instance, &self.keys.roots, || self.client())
+    }
+
     /// This checks only a server's chain, under the peer's roots alone. [`other_ends_uri`] must follow every handshake.
-    pub fn client_of(&self, peer: &TrustBundle) -> anyhow::Result<Arc<ClientConfig>> {
-        self.keys.client(&peer.roots, &self.limits.outgoing)?.context(UNMET_OUTGOING_LIMITS)
+    pub fn client_in_peer(&self, instance: &Instance, peer: &TrustBundle) -> anyhow::Result<Arc<ClientConfig>> {
+        let new_config = || self.keys.client(&peer.roots, &self.limits.outgoing)?.context(UNMET_OUTGOING_LIMITS);
+        self.sessions.config_for(instance, &peer.roots, new_config)
     }
 
     /// Whether a peer's chain leads to one of the roots, and is valid now.

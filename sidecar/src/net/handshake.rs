@@ -1,7 +1,7 @@
 //! Mutual TLS with the mesh's peers.
 
 use anyhow::ensure;
-use moorline_identity::{Caller, TlsIdentity, TrustBundle};
+use moorline_identity::{Caller, Instance, TlsIdentity, TrustBundle};
 use moorline_model::consul::spiffe::SpiffeId;
 use rustls::{client::UnbufferedClientConnection, pki_types::ServerName, server::UnbufferedServerConnection};
 use tokio::net::TcpStream;
@@ -22,7 +22,9 @@ pub async fn connect(
     name: ServerName<'static>,
     expected: &SpiffeId,
 ) -> anyhow::Result<ClientStream> {
-    let stream = TlsStream::handshake(stream, UnbufferedClientConnection::new(identity.client()?, name)?).await?;
+    let instance = Instance { address: stream.peer_addr()?, name };
+    let session = UnbufferedClientConnection::new(identity.client_for(&instance)?, instance.name)?;
+    let stream = TlsStream::handshake(stream, session).await?;
     let server = identity.peer(stream.state())?;
     ensure!(server == *expected, "the server has the wrong identity: it is {server}, not {expected}");
     Ok(stream)
@@ -36,8 +38,9 @@ pub async fn connect_to_peer(
     peer: &TrustBundle,
     expected: &[String],
 ) -> anyhow::Result<ClientStream> {
-    let stream =
-        TlsStream::handshake(stream, UnbufferedClientConnection::new(identity.client_of(peer)?, name)?).await?;
+    let instance = Instance { address: stream.peer_addr()?, name };
+    let session = UnbufferedClientConnection::new(identity.client_in_peer(&instance, peer)?, instance.name)?;
+    let stream = TlsStream::handshake(stream, session).await?;
     let server = moorline_identity::other_ends_uri(stream.state())?;
     ensure!(expected.contains(&server), "the server has the wrong identity: it is {server}, not one of {expected:?}");
     Ok(stream)
@@ -152,24 +155,80 @@ pub(crate) mod tests {
         Ok(())
     }
 
-    #[tokio::test]
-    async fn a_handshake_takes_one_round_trip_and_the_next_resumes() -> anyhow::Result<()> {
-        let identity = identity_of_api()?;
-        let listener = TcpListener::bind("127.0.0.1:0").await?;
-        let address = listener.local_addr()?;
-        for kind in [HandshakeKind::Full, HandshakeKind::Resumed] {
-            let (near, (far, _)) = tokio::try_join!(TcpStream::connect(address), listener.accept())?;
+    /// One replica's sidecar.
+    struct Replica {
+        identity: TlsIdentity,
+        listener: TcpListener,
+    }
+
+    impl Replica {
+        async fn under(authority: &Authority) -> anyhow::Result<Self> {
+            Ok(Self { identity: authority.identity_of_api()?, listener: TcpListener::bind("127.0.0.1:0").await? })
+        }
+
+        /// Makes one call under the name that all replicas share. `peer` is set if this replica is in a cluster peer.
+        async fn handshake(&self, caller: &TlsIdentity, peer: Option<&TrustBundle>) -> anyhow::Result<HandshakeKind> {
+            let address = self.listener.local_addr()?;
+            let (near, (far, _)) = tokio::try_join!(TcpStream::connect(address), self.listener.accept())?;
+            let (name, expected) = ("api".try_into()?, &self.identity.id);
             let call = async {
-                let mut client = connect(&identity, near, address.ip().into(), &identity.id).await?;
+                let mut client = match peer {
+                    Some(peer) => connect_to_peer(caller, near, name, peer, &[expected.to_string()]).await?,
+                    None => connect(caller, near, name, expected).await?,
+                };
                 client.flush().await?;
                 Ok(client)
             };
-            let (mut client, (mut server, _)) = tokio::try_join!(call, accept(&identity, far))?;
+            let (mut client, (mut server, seen)) = tokio::try_join!(call, accept(&self.identity, far))?;
+            assert_eq!(seen, Caller::Service(Source::local("api")));
             // The ticket comes with the first bytes.
             server.write_u8(0).await?;
             client.read_u8().await?;
-            assert_eq!(client.state().handshake_kind(), Some(kind));
+            Ok(client.state().handshake_kind().expect("the handshake is over"))
         }
+    }
+
+    #[tokio::test]
+    async fn calls_that_take_turns_among_replicas_resume_after_one_round_trip_with_each() -> anyhow::Result<()> {
+        let authority = Authority::of("x.consul")?;
+        let replicas =
+            [Replica::under(&authority).await?, Replica::under(&authority).await?, Replica::under(&authority).await?];
+        for peer in [None, Some(authority.as_peer("shop")?)] {
+            let caller = authority.identity_of_api()?;
+            for kind in [HandshakeKind::Full, HandshakeKind::Resumed, HandshakeKind::Resumed] {
+                for replica in &replicas {
+                    assert_eq!(replica.handshake(&caller, peer.as_ref()).await?, kind);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    #[tokio::test]
+    async fn a_replica_resumes_the_sessions_of_hundreds_of_callers() -> anyhow::Result<()> {
+        let authority = Authority::of("x.consul")?;
+        let replica = Replica::under(&authority).await?;
+        let callers = (0..300).map(|_| authority.identity_of_api()).collect::<anyhow::Result<Vec<_>>>()?;
+        for kind in [HandshakeKind::Full, HandshakeKind::Resumed] {
+            for caller in &callers {
+                assert_eq!(replica.handshake(caller, None).await?, kind);
+            }
+        }
+        Ok(())
+    }
+
+    #[tokio::test]
+    async fn no_ticket_outlives_the_roots_that_let_its_caller_in() -> anyhow::Result<()> {
+        let (old, new) = (Authority::of("x.consul")?, Authority::of("x.consul")?);
+        let mut replica = Replica::under(&old).await?;
+        let caller = old.identity_of_api()?;
+        replica.handshake(&caller, None).await?;
+
+        // The caller still trusts the replica's certificate, but the replica has dropped the caller's root.
+        let leaf = old.sign(&replica.identity.id.to_string())?;
+        let roots = json!({"ActiveRootID": "", "TrustDomain": "x.consul", "Roots": [{"RootCert": new.root_pem}]});
+        replica.identity = TlsIdentity::new(&serde_json::from_value(roots)?, &leaf)?;
+        assert!(replica.handshake(&caller, None).await.is_err());
         Ok(())
     }
 }
