@@ -3,7 +3,7 @@
 pub mod traffic;
 
 use std::{
-    sync::{Arc, LazyLock},
+    sync::{Arc, LazyLock, Mutex, PoisonError},
     time::Duration,
 };
 
@@ -106,10 +106,18 @@ impl Drop for Meter {
 pub struct RequestMeter {
     is_inbound: bool,
     peer: Arc<str>,
-    labels: Labels,
+    /// Most requests end as the one before did, and then need no labels to be built and looked up.
+    latest: Mutex<Option<Series>>,
 }
 
-#[derive(Default)]
+/// Where the requests with one outcome are counted.
+struct Series {
+    outcome: RequestOutcome,
+    requests: Counter,
+    durations: Histogram,
+}
+
+#[derive(Default, PartialEq)]
 pub struct RequestOutcome {
     /// Where the traffic rules have sent it. This is empty for a caller's request.
     pub target: String,
@@ -133,30 +141,38 @@ impl RequestMeter {
     }
 
     pub fn count(&self, outcome: RequestOutcome, duration: Duration) {
-        let RequestOutcome { mut target, status, grpc_status } = outcome;
-        target.retain(|letter| letter.is_ascii_alphanumeric() || "-._".contains(letter));
-        let mut labels = self.labels.clone();
-        labels.push(("target", target));
-        METRICS.durations.0.get_or_create(&labels).observe(duration.as_secs_f64());
+        let mut latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner);
+        latest.take_if(|series| series.outcome != outcome);
+        let series = latest.get_or_insert_with(|| self.series_of(outcome));
+        series.requests.inc();
+        series.durations.observe(duration.as_secs_f64());
+    }
 
-        let code = match status {
+    fn series_of(&self, outcome: RequestOutcome) -> Series {
+        let mut target = outcome.target.clone();
+        target.retain(|letter| letter.is_ascii_alphanumeric() || "-._".contains(letter));
+        let mut labels = self.peer().labels();
+        labels.push(("target", target));
+        let durations = METRICS.durations.0.get_or_create_owned(&labels);
+
+        let code = match outcome.status {
             Some(status) if status.as_u16() <= LAST_HTTP_STATUS => status.as_str().into(),
             Some(_) => "other".into(),
             None => "0".into(),
         };
-        let grpc_status = match grpc_status {
+        let grpc_status = match outcome.grpc_status {
             Some(known @ ..=LAST_GRPC_STATUS) => known.to_string(),
             Some(_) => "other".into(),
             None => String::new(),
         };
         labels.extend([("code", code), ("grpc_status", grpc_status)]);
-        METRICS.requests.get_or_create(&labels).inc();
+        Series { outcome, requests: METRICS.requests.get_or_create_owned(&labels), durations }
     }
 }
 
 impl Metrics {
     pub fn request_meter(&self, peer: Peer<'_>) -> RequestMeter {
-        RequestMeter { is_inbound: matches!(peer, Peer::Caller(_)), peer: peer.name().into(), labels: peer.labels() }
+        RequestMeter { is_inbound: matches!(peer, Peer::Caller(_)), peer: peer.name().into(), latest: Mutex::default() }
     }
 
     pub fn opened(&self, peer: Peer<'_>) -> Meter {
