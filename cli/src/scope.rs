@@ -79,16 +79,15 @@ impl Scope {
             None => self.target.namespace.as_deref().unwrap_or("default"),
         };
         let mut objects = 0;
-        for source in &sources {
-            for document in source.documents() {
-                for object in input::objects(source, &document?)? {
-                    inventory.add(&object, namespace, true)?;
-                    objects += 1;
-                }
-            }
-        }
+        input::for_each_object(&sources, |object| {
+            objects += 1;
+            inventory.add(&object, namespace, true)
+        })?;
         ensure!(objects > 0 || self.paths.is_empty(), input::EMPTY);
         inventory.finish();
-        Ok(look(&inventory, &config, cluster.as_ref()).await)
+        let outcome = look(&inventory, &config, cluster.as_ref()).await;
+        // The command is about to end, and freeing a large inventory piece by piece would take a tenth of its time.
+        std::mem::forget(inventory);
+        Ok(outcome)
     }
 }

@@ -1,6 +1,12 @@
 //! Builds a JSON value from a YAML parser's events, with the line of each part, and within limits.
 
-use std::{cell::Cell, collections::HashMap, rc::Rc};
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
 
 use granit_parser::{Event, Parser, ScalarStyle, StrInput};
 use serde_json::{Map, Value};
@@ -27,11 +33,11 @@ pub struct Problem {
 
 /// How many bytes anchors and aliases may still copy. All files of one command share it.
 #[derive(Clone)]
-pub struct CopyBudget(Rc<Cell<usize>>);
+pub struct CopyBudget(Arc<AtomicUsize>);
 
 impl Default for CopyBudget {
     fn default() -> Self {
-        Self(Rc::new(Cell::new(MAX_COPIED)))
+        Self(Arc::new(MAX_COPIED.into()))
     }
 }
 
@@ -43,7 +49,7 @@ pub struct Parsed {
 
 /// The documents in `text`, which begins after `lines_before` lines of its file.
 pub fn parse(text: &str, lines_before: usize, CopyBudget(budget): &CopyBudget) -> Result<Vec<Parsed>, Problem> {
-    budget.set(budget.get() + COPIED_PER_BYTE * text.len());
+    budget.fetch_add(COPIED_PER_BYTE * text.len(), Relaxed);
     let mut options = granit_parser::Options::default();
     // kubectl is as lenient about the indentation of closing brackets and quotes.
     options.strict_indentation = false;
@@ -107,7 +113,7 @@ struct Builder<'a> {
     /// The size of all that has been built so far.
     size: Size,
     /// The size of what anchors and aliases may still copy.
-    budget: &'a Cell<usize>,
+    budget: &'a AtomicUsize,
     /// The greatest depth within the value that is being built.
     deepest: usize,
 }
@@ -137,14 +143,13 @@ impl<'a> Builder<'a> {
     }
 
     fn copy(&mut self, size: usize) -> Result<(), Problem> {
-        let Some(left) = self.budget.get().checked_sub(size) else {
+        if self.budget.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(size)).is_err() {
             return Err(self.problem(format!(
                 "the aliases of the whole input expand to more than {} MiB plus {COPIED_PER_BYTE} times its size, \
                  which is the limit; write the values out",
                 MAX_COPIED >> 20
             )));
-        };
-        self.budget.set(left);
+        }
         Ok(())
     }
 
