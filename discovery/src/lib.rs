@@ -6,6 +6,7 @@
 
 mod app;
 mod cluster;
+mod codec;
 mod consul;
 mod hub;
 mod listener;

@@ -14,9 +14,8 @@ use tokio::{
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::{Status, body::Body};
-use tonic_prost::ProstCodec;
 
-use crate::{metrics::Refusal, session::Sessions};
+use crate::{codec::SmallBuffers, metrics::Refusal, session::Sessions};
 
 /// With the chart's two replicas, either one can serve this many sidecars alone.
 const MAX_CONNECTIONS: u64 = 16_384;
@@ -26,8 +25,10 @@ const RESERVED_DESCRIPTORS: u64 = 1536;
 const STALL: Duration = Duration::from_secs(5);
 /// Sidecars ping far more often, so this only finds those that have vanished.
 const PING_AFTER: Duration = Duration::from_secs(30);
-/// This bounds what a sidecar can send ahead of our reading, and what we hold for one that does not read.
+/// This bounds what a sidecar can send ahead of our reading.
 const WINDOW: u32 = 64 << 10;
+/// Updates wait in the outbox once the connection has this much to send. Its queue never shrinks again.
+const SEND_BUFFER: usize = 2 << 10;
 /// A replica that stops goes on accepting for this long, so that every kube-proxy has learnt of it.
 const LINGER: Duration = Duration::from_millis(1500);
 /// It then ends its streams at random over this time, so that its sidecars do not all move at once.
@@ -104,9 +105,7 @@ impl Listener {
         let answer = service_fn(|request| answer(self.sessions.clone(), service.clone(), request, closing.clone()));
         let mut http = http2::Builder::new(TokioExecutor::new());
         http.timer(TokioTimer::new()).keep_alive_interval(PING_AFTER).max_concurrent_streams(1);
-        http.initial_stream_window_size(WINDOW)
-            .initial_connection_window_size(WINDOW)
-            .max_send_buf_size(WINDOW as usize);
+        http.initial_stream_window_size(WINDOW).initial_connection_window_size(WINDOW).max_send_buf_size(SEND_BUFFER);
         let mut connection = pin!(http.serve_connection(TokioIo::new(tls), answer));
         tokio::select! {
             _ = &mut connection => {}
@@ -118,15 +117,15 @@ impl Listener {
         }
     }
 
-    /// Gives the connection with its caller's service.
-    async fn authenticate(&self, socket: TcpStream) -> anyhow::Result<(TlsStream<TcpStream>, Arc<str>)> {
+    /// Gives the connection with its caller's service. It is boxed, as hyper has room for it in each of its states.
+    async fn authenticate(&self, socket: TcpStream) -> anyhow::Result<(Box<TlsStream<TcpStream>>, Arc<str>)> {
         socket.set_nodelay(true)?;
         let identity = self.identity.borrow().clone();
         let tls = timeout(STALL, TlsAcceptor::from(identity.server()?).accept(socket)).await??;
         let caller = identity.peer(tls.get_ref().1)?;
         // A token of another datacenter may have no right to read this one.
         anyhow::ensure!(caller.datacenter == identity.id.datacenter, "{caller} is of another datacenter");
-        Ok((tls, caller.service.into()))
+        Ok((Box::new(tls), caller.service.into()))
     }
 }
 
@@ -142,6 +141,6 @@ async fn answer(
     let open = tower::service_fn(move |request| {
         ready(sessions.open(service.clone(), request, closing.clone()).map(tonic::Response::new))
     });
-    let mut grpc = tonic::server::Grpc::new(ProstCodec::default()).max_decoding_message_size(wire::MAX_REQUEST);
+    let mut grpc = tonic::server::Grpc::new(SmallBuffers).max_decoding_message_size(wire::MAX_REQUEST);
     Ok(grpc.streaming(open, request).await)
 }
