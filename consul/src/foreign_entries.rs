@@ -20,6 +20,7 @@ use crate::{
     client::{Client, watch::Watch},
     connect::gateways,
     error::Error,
+    message::reply::Reply,
     retry::Retry,
 };
 
@@ -40,7 +41,27 @@ pub struct ForeignWatch {
     retry: Retry,
     virtual_ips: VirtualIps,
     virtual_ips_since: Instant,
+    native: NativeServices,
     last: Option<ForeignEntries>,
+}
+
+/// The services that speak the mesh's TLS themselves. To find them, Consul puts a filter to every instance that it has.
+#[derive(Default)]
+struct NativeServices {
+    names: BTreeSet<String>,
+    /// The index of the catalog's services when they were read. They are not read again while that stands.
+    index: Option<u64>,
+}
+
+impl NativeServices {
+    async fn refresh(&mut self, consul: &Client, index: Option<u64>) -> Result<(), Error> {
+        if (index.is_some() && index == self.index) || !consul.servers().await?.have(Feature::FilteredNames) {
+            return Ok(());
+        }
+        let request = catalog::names().query("filter", "ServiceConnect.Native == true");
+        *self = Self { names: consul.send(&request).await?.whole()?.json::<Names>()?.into_keys().collect(), index };
+        Ok(())
+    }
 }
 
 impl ForeignWatch {
@@ -48,7 +69,15 @@ impl ForeignWatch {
         let mut names = consul.watch(catalog::names());
         names.set_wait(PERIOD);
         let retry = consul.retry();
-        Self { consul, names, retry, virtual_ips: VirtualIps::new(), virtual_ips_since: Instant::now(), last: None }
+        Self {
+            consul,
+            names,
+            retry,
+            virtual_ips: VirtualIps::new(),
+            virtual_ips_since: Instant::now(),
+            native: NativeServices::default(),
+            last: None,
+        }
     }
 
     pub fn has_answered(&self) -> bool {
@@ -60,13 +89,15 @@ impl ForeignWatch {
         if let Some(last) = &self.last {
             sleep(PACE.max(PACE_PER_PROXY * last.their_proxies.len() as u32)).await;
         }
-        let names: Names = self.names.next_good("the names of services", |reply| reply.whole()?.json()).await;
+        let with_index = |reply: &Reply| Ok((reply.whole()?.json()?, reply.position().map(|position| position.index)));
+        let (names, index): (Names, _) = self.names.next_good("the names of services", with_index).await;
         if self.virtual_ips_since.elapsed() > VIRTUAL_IPS_LAST {
             self.virtual_ips.clear();
+            self.native.index = None;
             self.virtual_ips_since = Instant::now();
         }
 
-        let foreign = match read(&self.consul, &names, &mut self.virtual_ips).await {
+        let foreign = match self.read(&names, index).await {
             Ok(foreign) => foreign,
             Err(error) => {
                 if !self.retry.is_failing() {
@@ -83,26 +114,30 @@ impl ForeignWatch {
         self.last = Some(foreign.clone());
         Some(foreign)
     }
+
+    async fn read(&mut self, names: &Names, index: Option<u64>) -> Result<ForeignEntries, Error> {
+        let consul = &self.consul;
+        self.native.refresh(consul, index).await?;
+        let mut meshed = behind_terminating_gateways(consul).await?;
+        meshed.extend(self.native.names.iter().cloned());
+        meshed.extend(names.keys().filter_map(|name| name.strip_suffix(PROXY_SUFFIX)).map(String::from));
+        refresh(consul, meshed, &mut self.virtual_ips).await?;
+
+        let mut virtual_ips = BTreeMap::new();
+        for (name, address) in &self.virtual_ips {
+            if let Some(address) = address {
+                virtual_ips.insert(*address, name.clone());
+            }
+        }
+        Ok(ForeignEntries { their_proxies: their_proxies(consul).await?, virtual_ips, imported: BTreeMap::new() })
+    }
 }
 
 /// For each service in the mesh, its virtual IP. Old servers give none.
 type VirtualIps = BTreeMap<String, Option<IpAddr>>;
 
-async fn read(consul: &Client, names: &Names, known: &mut VirtualIps) -> Result<ForeignEntries, Error> {
-    refresh(consul, names, known).await?;
-    let mut virtual_ips = BTreeMap::new();
-    for (name, address) in known {
-        if let Some(address) = address {
-            virtual_ips.insert(*address, name.clone());
-        }
-    }
-    Ok(ForeignEntries { their_proxies: their_proxies(consul).await?, virtual_ips, imported: BTreeMap::new() })
-}
-
 /// A service keeps its virtual IP while it has instances, so each is read once.
-async fn refresh(consul: &Client, names: &Names, known: &mut VirtualIps) -> Result<(), Error> {
-    let mut meshed = meshed_without_a_proxy(consul).await?;
-    meshed.extend(names.keys().filter_map(|name| name.strip_suffix(PROXY_SUFFIX)).map(String::from));
+async fn refresh(consul: &Client, meshed: BTreeSet<String>, known: &mut VirtualIps) -> Result<(), Error> {
     known.retain(|name, _| meshed.contains(name));
     let new: Vec<String> = meshed.into_iter().filter(|name| !known.contains_key(name)).collect();
     let read_proxies = |name: String| async move {
@@ -120,8 +155,7 @@ async fn refresh(consul: &Client, names: &Names, known: &mut VirtualIps) -> Resu
     Ok(())
 }
 
-/// The services behind terminating gateways, and those that speak the mesh's TLS themselves.
-async fn meshed_without_a_proxy(consul: &Client) -> Result<BTreeSet<String>, Error> {
+async fn behind_terminating_gateways(consul: &Client) -> Result<BTreeSet<String>, Error> {
     if !consul.servers().await?.have(Feature::FilteredNames) {
         return Ok(BTreeSet::new());
     }
@@ -129,9 +163,6 @@ async fn meshed_without_a_proxy(consul: &Client) -> Result<BTreeSet<String>, Err
     let mut names = LinkedServices::of(entries).names;
     // Consul allocates no address for what only a wildcard links.
     names.remove("*");
-
-    let native = catalog::names().query("filter", "ServiceConnect.Native == true");
-    names.extend(consul.send(&native).await?.whole()?.json::<Names>()?.into_keys());
     Ok(names)
 }
 
