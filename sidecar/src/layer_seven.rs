@@ -25,6 +25,9 @@ const MAX_HEAD_BYTES: usize = 64 << 10;
 const MAX_HEADERS: usize = 256;
 /// A request's head must be complete this long after its first byte.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(60);
+/// hyper keeps 16 KiB of buffers for an HTTP/1 connection. One that has been idle for this long is taken from it, and
+/// handed back with its next request.
+const IDLE_BUFFERS: Duration = Duration::from_secs(2);
 
 /// An HTTP/2 sender may be this far ahead of its receiver, on one stream and on one connection.
 const STREAM_WINDOW: u32 = 256 << 10;

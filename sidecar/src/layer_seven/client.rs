@@ -32,6 +32,7 @@ pub(super) struct Http1 {
     pub half_close: Arc<HalfClose>,
     /// This ends with the socket once that no longer speaks HTTP.
     pub task: JoinHandle<Option<Socket>>,
+    socket: SharedSocket,
 }
 
 #[derive(Clone)]
@@ -83,19 +84,26 @@ impl Http1 {
             .await?;
 
         let half_close = Arc::new(HalfClose::default());
-        let asked = half_close.clone();
+        let (asked, shared) = (half_close.clone(), socket.clone());
         let task = tokio::spawn(async move {
             let drive = |context: &mut Context<'_>| {
                 let outcome = Pin::new(&mut connection).poll(context);
                 asked.carry_out(context, &socket);
                 outcome
             };
-            poll_fn(drive).await.ok()?;
-            let mut socket = socket.take()?;
+            let outcome = poll_fn(drive).await;
+            // Taking the socket also closes it after a failure, while the pool may still hold this connection.
+            let mut socket = socket.take().filter(|_| outcome.is_ok())?;
             socket.unread(&connection.into_parts().read_buf);
             Some(socket)
         });
-        Ok(Self { sender, half_close, task })
+        Ok(Self { sender, half_close, task, socket: shared })
+    }
+
+    /// Takes the socket from hyper, which frees its buffers. Gives `None` unless it is between two requests.
+    pub fn into_idle_socket(self) -> Option<Socket> {
+        let is_between_requests = self.sender.is_ready() && !self.socket.state().is_write_blocked;
+        if is_between_requests { self.socket.take() } else { None }
     }
 
     pub fn send(&mut self, head: &Parts, body: &RequestBody) -> impl Future<Output = Sent> + use<> {

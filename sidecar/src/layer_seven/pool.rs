@@ -13,7 +13,7 @@ use moorline_model::routing::protocol::Protocol;
 use tokio::{sync::Notify, time::Instant};
 
 use super::{
-    CONNECTION_WINDOW, STREAM_WINDOW,
+    CONNECTION_WINDOW, IDLE_BUFFERS, STREAM_WINDOW,
     caller::Caller,
     client::{Http1, Http2, SendError},
     message,
@@ -44,6 +44,8 @@ pub struct Pool {
 struct State {
     /// The last has been idle for the shortest time.
     idle: Vec<(Http1, Instant)>,
+    /// These HTTP/1 connections have been idle for longer still, and hyper has no buffers for them.
+    long_idle: Vec<(Socket, Instant)>,
     multiplexed: Vec<(Http2, Instant)>,
     lacks_http_2_until: Option<Instant>,
     last_failure: Option<(Instant, String)>,
@@ -104,6 +106,11 @@ impl Pool {
         }
         if let Some(connection) = self.take_idle(head.method.is_safe()) {
             return Ok(lease(Connection::Http1(connection), true));
+        }
+        if head.method.is_safe()
+            && let Some(socket) = self.take_long_idle()
+        {
+            return Ok(lease(Connection::Http1(Box::pin(Http1::open(socket)).await?), true));
         }
         let open = async { Http1::open(dial().await?).await };
         Ok(lease(Connection::Http1(Box::pin(open).await?), false))
@@ -194,6 +201,16 @@ impl Pool {
         }
     }
 
+    fn take_long_idle(&self) -> Option<Socket> {
+        let mut state = self.state();
+        loop {
+            let (mut socket, _) = state.long_idle.pop()?;
+            if socket.is_open_and_silent() {
+                return Some(socket);
+            }
+        }
+    }
+
     fn give_back(self: &Arc<Self>, mut connection: Http1) {
         if connection.half_close.is_asked() || connection.sender.is_closed() || !HTTP_GUARD.has_room() {
             return;
@@ -228,10 +245,17 @@ impl Pool {
     /// Closes the connections that no request has taken for `patience`, and says whether any is left.
     pub fn close_idle(&self, patience: Duration) -> bool {
         let mut state = self.state();
-        state.idle.retain(|(connection, since)| since.elapsed() < patience && !connection.sender.is_closed());
+        for (connection, since) in std::mem::take(&mut state.idle) {
+            if since.elapsed() >= IDLE_BUFFERS.min(patience) {
+                state.long_idle.extend(connection.into_idle_socket().map(|socket| (socket, since)));
+            } else if !connection.sender.is_closed() {
+                state.idle.push((connection, since));
+            }
+        }
+        state.long_idle.retain_mut(|(socket, since)| since.elapsed() < patience && socket.is_open_and_silent());
         let is_in_use = |connection: &Http2| Arc::strong_count(&connection.streams) > 1;
         state.multiplexed.retain(|(connection, last_used)| is_in_use(connection) || last_used.elapsed() < patience);
-        !state.idle.is_empty() || !state.multiplexed.is_empty()
+        !state.idle.is_empty() || !state.long_idle.is_empty() || !state.multiplexed.is_empty()
     }
 }
 
@@ -254,7 +278,9 @@ impl Lease {
         sent.map_err(|error| {
             if self.was_idle {
                 // The others have been idle for even longer.
-                self.pool.state().idle.clear();
+                let mut state = self.pool.state();
+                state.idle.clear();
+                state.long_idle.clear();
             }
             SendError::of(error, body, self.was_idle && head.method.is_safe() && began.elapsed() < ROUND_TRIP)
         })
@@ -284,5 +310,57 @@ impl Drop for Lease {
         {
             self.pool.give_back(connection);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use http::{Method, Request};
+    use tokio::{io::AsyncWriteExt, net::TcpStream, task::yield_now};
+
+    use super::*;
+    use crate::net::{relay::Remote, tls_stream::tests::sockets};
+
+    const PATIENCE: Duration = Duration::from_secs(60);
+
+    /// A pool with one connection that hyper no longer has, and the server's end of that.
+    async fn with_a_long_idle_connection() -> anyhow::Result<(Arc<Pool>, TcpStream)> {
+        let (near, server) = sockets().await?;
+        let mut connection = Http1::open(near.into()).await?;
+        connection.sender.ready().await?;
+        let pool = Arc::new(Pool::default());
+        pool.state().idle.push((connection, Instant::now() - IDLE_BUFFERS));
+        assert!(pool.close_idle(PATIENCE));
+        assert_eq!(pool.state().long_idle.len(), 1);
+        // hyper's task now ends, which must leave the socket open.
+        yield_now().await;
+        Ok((pool, server))
+    }
+
+    async fn finds_a_connection(pool: &Arc<Pool>, method: Method) -> bool {
+        let (head, ()) = Request::builder().method(method).body(()).expect("a request").into_parts();
+        pool.lease(&head, Protocol::Http, async || bail!("no new connection")).await.is_ok()
+    }
+
+    #[tokio::test]
+    async fn a_long_idle_connection_serves_only_a_request_that_may_be_repeated() -> anyhow::Result<()> {
+        let (pool, _server) = with_a_long_idle_connection().await?;
+        assert!(!finds_a_connection(&pool, Method::POST).await);
+        assert!(finds_a_connection(&pool, Method::GET).await);
+        Ok(())
+    }
+
+    #[tokio::test]
+    async fn a_long_idle_connection_is_dropped_once_its_server_has_spoken_or_closed() -> anyhow::Result<()> {
+        for last_words in ["HTTP/1.1 408 Request Timeout\r\n\r\n", ""] {
+            let (pool, mut server) = with_a_long_idle_connection().await?;
+            server.write_all(last_words.as_bytes()).await?;
+            server.shutdown().await?;
+            let (socket, since) = pool.state().long_idle.remove(0);
+            socket.socket().readable().await?;
+            pool.state().long_idle.push((socket, since));
+            assert!(!finds_a_connection(&pool, Method::GET).await);
+        }
+        Ok(())
     }
 }

@@ -2,7 +2,13 @@
 
 mod driver;
 
-use std::{any::Any, convert::Infallible, net::IpAddr, sync::Arc};
+use std::{
+    any::Any,
+    convert::Infallible,
+    net::IpAddr,
+    pin::{Pin, pin},
+    sync::Arc,
+};
 
 use bytes::Bytes;
 use futures::future::BoxFuture;
@@ -16,7 +22,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use moorline_model::routing::access_log::AccessLog;
 use tokio_util::sync::CancellationToken;
 
-use self::driver::Driver;
+use self::driver::{Driver, End};
 use super::{
     CONNECTION_WINDOW, MAX_HEAD_BYTES, MAX_HEADERS, SEND_BUFFER, STREAM_WINDOW,
     access_log::Logged,
@@ -85,31 +91,69 @@ pub async fn serve(
     let caller = Caller::new(METRICS.request_meter(peer), draining.child_token());
     let mut driver = Driver::new(&socket, &caller, &meter, version);
 
-    let of_requests = caller.clone();
-    let service = service_fn(move |request| Box::pin(answer(request, handler.clone(), of_requests.clone())));
-    let io = TokioIo::new(socket.clone());
+    // hyper's state is on the heap, so that an idle connection need not have room for it.
     if version == Version::Http2 {
-        let connection = http2::Builder::new(TokioExecutor::new())
-            .auto_date_header(false)
-            .initial_stream_window_size(STREAM_WINDOW)
-            .initial_connection_window_size(CONNECTION_WINDOW)
-            .max_concurrent_streams(MAX_CONCURRENT_STREAMS)
-            .max_pending_accept_reset_streams(MAX_CONCURRENT_STREAMS as usize)
-            .max_header_list_size(MAX_HEAD_BYTES as u32)
-            .max_send_buf_size(SEND_BUFFER)
-            .serve_connection(io, service);
-        let mut connection = Box::pin(connection);
-        let outcome = driver.run(|context, must_close| {
-            if must_close {
-                connection.as_mut().graceful_shutdown();
-            }
-            connection.as_mut().poll(context)
-        });
-        let end = outcome.await;
+        let end = Box::pin(serve_http_2(&mut driver, &socket, &handler, &caller)).await;
         return driver.finish(end).await;
     }
-
     socket.state().http_1_caller = Some(caller.clone());
+    let end = loop {
+        match Box::pin(serve_http_1(&mut driver, &socket, &handler, &caller)).await {
+            End::Idle => {}
+            end => break end,
+        }
+        if let Some(end) = driver.await_request().await {
+            break end;
+        }
+    };
+
+    let upgrade = caller.state().upgrade.take();
+    match upgrade {
+        Some(reply) if end.is_orderly() => {
+            drop(driver);
+            let Some(socket) = socket.take() else { return };
+            Box::pin(tunnel(socket, reply, peer, &meter)).await;
+        }
+        _ => driver.finish(end).await,
+    }
+}
+
+async fn serve_http_2(
+    driver: &mut Driver<'_>,
+    socket: &SharedSocket,
+    handler: &Arc<dyn Handler>,
+    caller: &Arc<Caller>,
+) -> End {
+    let (handler, caller) = (handler.clone(), caller.clone());
+    let service = service_fn(move |request| Box::pin(answer(request, handler.clone(), caller.clone())));
+    let connection = http2::Builder::new(TokioExecutor::new())
+        .auto_date_header(false)
+        .initial_stream_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(CONNECTION_WINDOW)
+        .max_concurrent_streams(MAX_CONCURRENT_STREAMS)
+        .max_pending_accept_reset_streams(MAX_CONCURRENT_STREAMS as usize)
+        .max_header_list_size(MAX_HEAD_BYTES as u32)
+        .max_send_buf_size(SEND_BUFFER)
+        .serve_connection(TokioIo::new(socket.clone()), service);
+    let mut connection = pin!(connection);
+    let end = driver.run(|context, must_close| {
+        if must_close {
+            connection.as_mut().graceful_shutdown();
+        }
+        connection.as_mut().poll(context)
+    });
+    end.await
+}
+
+/// Leaves the socket open, with all that hyper has not used of what it has read.
+async fn serve_http_1(
+    driver: &mut Driver<'_>,
+    socket: &SharedSocket,
+    handler: &Arc<dyn Handler>,
+    caller: &Arc<Caller>,
+) -> End {
+    let (handler, caller) = (handler.clone(), caller.clone());
+    let service = service_fn(move |request| Box::pin(answer(request, handler.clone(), caller.clone())));
     let mut connection = http1::Builder::new()
         .auto_date_header(false)
         .half_close(true)
@@ -118,27 +162,16 @@ pub async fn serve(
         .max_headers(MAX_HEADERS)
         .max_header_size(MAX_HEAD_BYTES)
         .max_buf_size(MAX_HEAD_BYTES)
-        .serve_connection(io, service);
-    let outcome = driver.run(|context, must_close| {
+        .serve_connection(TokioIo::new(socket.clone()), service);
+    let end = driver.run_until_idle(|context, must_close| {
         if must_close {
-            std::pin::Pin::new(&mut connection).graceful_shutdown();
+            Pin::new(&mut connection).graceful_shutdown();
         }
         connection.poll_without_shutdown(context)
     });
-    let end = outcome.await;
-    let read_too_far = connection.into_parts().read_buf;
-
-    let upgrade = caller.state().upgrade.take();
-    match upgrade {
-        Some(reply) if end.is_orderly() => {
-            drop(driver);
-            let Some(mut socket) = socket.take() else { return };
-            socket.unread(&read_too_far);
-            drop(read_too_far);
-            tunnel(socket, reply, peer, &meter).await;
-        }
-        _ => driver.finish(end).await,
-    }
+    let end = end.await;
+    socket.unread(&connection.into_parts().read_buf);
+    end
 }
 
 async fn answer(
@@ -221,3 +254,6 @@ async fn tunnel(mut caller: Socket, reply: Reply, peer: Peer<'_>, meter: &Meter)
     relay::reset(caller.socket());
     relay::reset(server.socket());
 }
+
+#[cfg(test)]
+mod tests;

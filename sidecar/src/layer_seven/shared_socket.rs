@@ -50,6 +50,23 @@ impl SharedSocket {
     pub fn take(&self) -> Option<Socket> {
         self.state().socket.take()
     }
+
+    /// Is ready once a read would give bytes or the end.
+    pub fn poll_readable(&self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let mut state = self.state();
+        let mut socket = state.socket()?;
+        if socket.ahead().is_empty() {
+            ready!(socket.poll_read_ahead(context, RECORD))?;
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    /// Gives back bytes that hyper has read but not used.
+    pub fn unread(&self, bytes: &[u8]) {
+        if let Some(socket) = &mut self.state().socket {
+            socket.unread(bytes);
+        }
+    }
 }
 
 impl State {

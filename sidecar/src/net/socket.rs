@@ -5,7 +5,7 @@ use std::{
     future::poll_fn,
     io::{self, ErrorKind},
     pin::Pin,
-    task::{Context, Poll, ready},
+    task::{Context, Poll, Waker, ready},
 };
 
 use bytes::{Buf, Bytes};
@@ -91,6 +91,11 @@ impl Socket {
     /// Adds to [`Self::ahead`], and gives how many bytes have come. That is none at the end.
     pub async fn read_ahead(&mut self) -> io::Result<usize> {
         poll_fn(|context| self.poll_read_ahead(context, RECORD)).await
+    }
+
+    /// For a socket that nobody reads. If it is not, it must not be used further.
+    pub fn is_open_and_silent(&mut self) -> bool {
+        self.ahead.is_empty() && self.poll_read_ahead(&mut Context::from_waker(Waker::noop()), RECORD).is_pending()
     }
 
     pub fn poll_read_ahead(&mut self, context: &mut Context<'_>, at_most: usize) -> Poll<io::Result<usize>> {

@@ -1,4 +1,5 @@
-//! Runs a caller's connection, and watches it for what hyper does not: memory, slow heads, a half-close and the drain.
+//! Runs a caller's connection, and watches it for what hyper does not: memory, slow heads, idleness, a half-close and the
+//! drain.
 
 use std::{
     future::poll_fn,
@@ -13,7 +14,9 @@ use tokio::{
 };
 
 use crate::{
-    layer_seven::{HEAD_TIMEOUT, caller::Caller, detect::Version, refusal::ERROR_HEADER, shared_socket::SharedSocket},
+    layer_seven::{
+        HEAD_TIMEOUT, IDLE_BUFFERS, caller::Caller, detect::Version, refusal::ERROR_HEADER, shared_socket::SharedSocket,
+    },
     metrics::{Failure, METRICS, Meter, Peer},
     net::{
         memory_guard::{Buffers, HTTP_GUARD, Place, Verdict},
@@ -47,10 +50,14 @@ pub struct Driver<'a> {
     /// This runs while part of a head has come.
     head_deadline: Option<Pin<Box<Sleep>>>,
     half_closed_deadline: Option<Pin<Box<Sleep>>>,
+    /// This runs while hyper has an HTTP/1 connection. Beside it is how many requests had begun when it was set.
+    idle_check: Option<(Pin<Box<Sleep>>, u64)>,
 }
 
 pub enum End {
     Orderly,
+    /// hyper has let go of an idle connection, which stays open. [`Driver::await_request`] goes on with it.
+    Idle,
     /// hyper has answered with the proper status.
     BadRequest,
     SlowHead,
@@ -79,6 +86,36 @@ impl<'a> Driver<'a> {
             bytes_of_head: 0,
             head_deadline: None,
             half_closed_deadline: None,
+            idle_check: None,
+        }
+    }
+
+    /// Does what [`Self::run`] does, and also ends once the connection has been idle for a while.
+    pub async fn run_until_idle(
+        &mut self,
+        poll_connection: impl FnMut(&mut Context<'_>, bool) -> Poll<hyper::Result<()>>,
+    ) -> End {
+        self.idle_check = Some((Box::pin(sleep(IDLE_BUFFERS)), self.requests_begun));
+        let end = self.run(poll_connection).await;
+        self.idle_check = None;
+        end
+    }
+
+    /// Watches a connection that hyper does not have. Gives `None` once there is something for hyper to read.
+    pub async fn await_request(&mut self) -> Option<End> {
+        let socket = self.socket;
+        let mut read = None;
+        let end = self.run(|context, must_close| {
+            if !must_close {
+                read = Some(ready!(socket.poll_readable(context)));
+            }
+            Poll::Ready(Ok(()))
+        });
+        let end = end.await;
+        match read {
+            Some(Ok(())) => None,
+            Some(Err(_)) => Some(End::Broken),
+            None => Some(end),
         }
     }
 
@@ -105,6 +142,14 @@ impl<'a> Driver<'a> {
                 outcome = poll_connection(context, true);
             }
             let read = self.count_bytes(context);
+            if outcome.is_pending() && !is_closing && self.poll_idle(context).is_ready() {
+                // hyper ends at once only if it is between two requests. Otherwise it closes after the present one.
+                is_closing = true;
+                outcome = poll_connection(context, true);
+                if let Poll::Ready(Ok(())) = outcome {
+                    return Poll::Ready(End::Idle);
+                }
+            }
 
             match outcome {
                 Poll::Ready(Ok(())) => Poll::Ready(End::Orderly),
@@ -134,6 +179,25 @@ impl<'a> Driver<'a> {
             self.half_closed_deadline = None;
         }
         read
+    }
+
+    /// Looks at the connection now and then, as setting a timer for each request would slow every one of them.
+    fn poll_idle(&mut self, context: &mut Context<'_>) -> Poll<()> {
+        let Some((timer, begun_before)) = &mut self.idle_check else { return Poll::Pending };
+        loop {
+            ready!(timer.as_mut().poll(context));
+            let (in_flight, begun) = {
+                let caller = self.caller.state();
+                (caller.requests_in_flight, caller.requests_begun)
+            };
+            let is_between_requests =
+                in_flight == 0 && self.head_deadline.is_none() && !self.socket.state().is_write_blocked;
+            if is_between_requests && begun == *begun_before {
+                return Poll::Ready(());
+            }
+            *begun_before = begun;
+            timer.set(sleep(IDLE_BUFFERS));
+        }
     }
 
     /// hyper's own timeout would also close a connection that is only idle.
@@ -188,7 +252,7 @@ impl<'a> Driver<'a> {
         let Some(mut socket) = self.socket.take() else { return };
         let peer = self.caller.meter.peer();
         let last_words = match end {
-            End::Orderly | End::BadRequest => String::new(),
+            End::Orderly | End::Idle | End::BadRequest => String::new(),
             End::SlowHead => {
                 let text = format!("the request's head has not come whole within {HEAD_TIMEOUT:?}\n");
                 let (direction, length) = (peer.direction(), text.len());
@@ -223,7 +287,7 @@ impl<'a> Driver<'a> {
 struct Held<'a>(&'a SharedSocket, &'a Caller);
 
 impl Buffers for Held<'_> {
-    /// An idle connection counts too, as it holds hyper's buffers and perhaps part of a head.
+    /// An idle connection counts too, as it may hold hyper's buffers and perhaps part of a head.
     fn are_stalled(&self) -> bool {
         let Self(socket, caller) = self;
         let caller = caller.state();
