@@ -16,6 +16,7 @@ use rustls::{
     server::{ServerConnectionData, UnbufferedServerConnection},
     unbuffered::{ConnectionState, EncodeError, EncodeTlsData, UnbufferedStatus},
 };
+use socket2::SockRef;
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::TcpStream,
@@ -41,15 +42,17 @@ thread_local! {
 /// The caller's or the server's end of a session, which rustls gives no common type.
 pub trait Side: Unpin {
     type Data;
+    const IS_SERVER: bool;
 
     fn process<'c, 'i>(&'c mut self, records: &'i mut [u8]) -> UnbufferedStatus<'c, 'i, Self::Data>;
     fn state(&self) -> &CommonState;
 }
 
 macro_rules! sides {
-    ($($side:ty = $data:ty),+) => {$(
+    ($($side:ty = $data:ty, $is_server:literal);+) => {$(
         impl Side for $side {
             type Data = $data;
+            const IS_SERVER: bool = $is_server;
 
             fn process<'c, 'i>(&'c mut self, records: &'i mut [u8]) -> UnbufferedStatus<'c, 'i, $data> {
                 self.process_tls_records(records)
@@ -62,7 +65,7 @@ macro_rules! sides {
     )+};
 }
 
-sides!(UnbufferedClientConnection = ClientConnectionData, UnbufferedServerConnection = ServerConnectionData);
+sides!(UnbufferedClientConnection = ClientConnectionData, false; UnbufferedServerConnection = ServerConnectionData, true);
 
 pub type ClientStream = TlsStream<UnbufferedClientConnection>;
 pub type ServerStream = TlsStream<UnbufferedServerConnection>;
@@ -76,6 +79,9 @@ pub struct TlsStream<S> {
     unread: Vec<u8>,
     unsent: Bytes,
     health: Health,
+    /// While this is set, `unsent` holds only a server's tickets. Nobody waits for those, so a flush leaves them for the
+    /// first bytes, which saves a packet.
+    holds_tickets: bool,
     has_sent_close_notify: bool,
 }
 
@@ -112,6 +118,7 @@ impl<S: Side> TlsStream<S> {
             unread: Vec::new(),
             unsent: Bytes::new(),
             health: Health::Open,
+            holds_tickets: false,
             has_sent_close_notify: false,
         };
         // With nothing to decrypt, this makes a client produce its hello.
@@ -131,6 +138,8 @@ impl<S: Side> TlsStream<S> {
         .await?;
         if this.state().protocol_version() != Some(rustls::ProtocolVersion::TLSv1_3) {
             poll_fn(|context| this.send_unsent(context)).await?;
+        } else {
+            this.holds_tickets = S::IS_SERVER;
         }
         Ok(this)
     }
@@ -240,6 +249,7 @@ impl<S: Side> TlsStream<S> {
 
     /// Sends `data`, or else the close_notify, after what is unsent. What the socket does not take is kept.
     fn send(&mut self, context: &mut Context<'_>, data: Option<&[u8]>) -> Poll<io::Result<()>> {
+        self.holds_tickets = false;
         if self.unsent.len() > FLIGHT {
             ready!(self.send_unsent(context))?;
         }
@@ -326,11 +336,13 @@ impl<S: Side> AsyncWrite for TlsStream<S> {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.send_unsent(context)
+        if self.holds_tickets { Poll::Ready(Ok(())) } else { self.send_unsent(context) }
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         if !self.has_sent_close_notify {
+            // The cork makes one packet of the close_notify and the FIN.
+            let _ = SockRef::from(&self.socket).set_tcp_cork(true);
             ready!(self.send(context, None))?;
             self.has_sent_close_notify = true;
         }
