@@ -38,7 +38,7 @@ impl Opening {
 pub(super) async fn first_bytes(stream: &TcpStream) -> Vec<u8> {
     // A silent caller gets no buffer, as there can be thousands of those.
     let _ = stream.readable().await;
-    // A sidecar's hello is a few hundred bytes long.
+    // A sidecar's hello has its server name within the first few hundred bytes, and any ticket after that.
     let mut first = vec![0; 2048];
     let length = stream.peek(&mut first).await.unwrap_or(0);
     first.truncate(length);
@@ -46,7 +46,7 @@ pub(super) async fn first_bytes(stream: &TcpStream) -> Vec<u8> {
 }
 
 fn has_text(bytes: &[u8], text: &str) -> bool {
-    bytes.windows(text.len().max(1)).any(|part| part == text.as_bytes())
+    memchr::memmem::find(bytes, text.as_bytes()).is_some()
 }
 
 /// Whether the caller opens with a TLS handshake for a server name in the mesh's `trust_domain`.
