@@ -33,6 +33,7 @@ use crate::{
     metrics::traffic::TRAFFIC,
     net::{
         connections::{self, Connections},
+        heap,
         memory_guard::{GUARD, HTTP_GUARD},
     },
     outbound::{
@@ -77,6 +78,7 @@ pub async fn run() -> anyhow::Result<()> {
     };
     app.tasks.spawn(GUARD.run());
     app.tasks.spawn(HTTP_GUARD.run());
+    app.tasks.spawn(heap::keep_giving_back());
     let started = app.start_admin_endpoints()?;
 
     let outcome = tokio::select! {

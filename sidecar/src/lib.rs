@@ -20,6 +20,7 @@ mod tasks;
 
 use moorline_process::block_on;
 
+pub use self::net::heap::HEAP;
 // These two parse what a peer sends, and `make fuzz` reaches them here.
 pub use self::{admin::location, net::tls_stream};
 

@@ -1,12 +1,13 @@
 //! moorline-sidecar: a Consul Connect proxy.
 
-use std::{alloc::System, process::ExitCode};
+use std::process::ExitCode;
 
-use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
+use mimalloc::MiMalloc;
+use stats_alloc::StatsAlloc;
 
 /// The memory guard needs to know how much of the heap is in use.
 #[global_allocator]
-static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
+static ALLOCATOR: &StatsAlloc<MiMalloc> = &moorline_sidecar::HEAP;
 
 const USAGE: &str = concat!(
     "moorline-sidecar ",

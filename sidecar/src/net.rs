@@ -4,6 +4,7 @@ mod budget;
 mod cgroup;
 pub(crate) mod connections;
 pub(crate) mod handshake;
+pub(crate) mod heap;
 pub(crate) mod listening;
 pub(crate) mod memory_guard;
 pub(crate) mod relay;

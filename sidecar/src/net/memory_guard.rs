@@ -10,7 +10,8 @@
 //! connection with much to read is then reset at once.
 //!
 //! An HTTP connection also holds buffers on the heap. The cgroup cannot say when enough of those have been freed, as the
-//! allocator keeps them. So HTTP connections have a guard of their own, which also watches how much of the heap is in use.
+//! allocator keeps them for a while. So HTTP connections have a guard of their own, which also watches how much of the
+//! heap is in use.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -19,7 +20,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::cgroup::{Cgroup, Pressure};
+use super::{
+    cgroup::{Cgroup, Pressure},
+    heap,
+};
 
 pub static GUARD: LazyLock<MemoryGuard> = LazyLock::new(|| MemoryGuard::new(Cgroup::own()));
 pub static HTTP_GUARD: LazyLock<MemoryGuard> =
@@ -89,8 +93,7 @@ impl MemoryGuard {
     /// The rest of the limit is for the kernel's sockets, and for the gaps between what is in use.
     fn pressure_on_heap(&self) -> Pressure {
         let Some(limit) = self.cgroup.as_ref().and_then(Cgroup::limit) else { return Pressure::Low };
-        let heap = stats_alloc::INSTRUMENTED_SYSTEM.stats();
-        match heap.bytes_allocated.saturating_sub(heap.bytes_deallocated) as u64 {
+        match heap::bytes_in_use() {
             in_use if in_use > limit / 2 => Pressure::Critical,
             in_use if in_use > limit / 16 * 7 => Pressure::High,
             _ => Pressure::Low,
