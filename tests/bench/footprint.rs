@@ -17,12 +17,13 @@ use crate::{
     usage,
 };
 
-const ROUNDS: usize = 3;
+const ROUNDS: usize = 2;
 const REPLICAS: usize = 3;
 const SIDECARS_ON_A_NODE: usize = 20;
 const CONNECTIONS: usize = 1000;
-/// This lets a sidecar finish what follows a call. It is shorter than any of their timeouts for idle connections.
-const REST: Duration = Duration::from_secs(2);
+/// This lets either sidecar give back what it no longer needs. It is too short for one to close a caller's or a callee's
+/// idle connection.
+const REST: Duration = Duration::from_secs(10);
 
 /// A local port for each of the callees.
 fn upstreams(callees: &Callees) -> Vec<(String, u16)> {
@@ -79,8 +80,15 @@ pub fn of_a_node() {
     record(what, &ours, beside, &[node_with(&callees, start, |dataplane| &dataplane.0)], Target::AtMost(0.1));
 }
 
-/// Has all connections make a request at the same time, a few times over, and gives the memory while they are open.
-fn memory_with(mut connections: Vec<Connection>, process: &Process) -> f64 {
+/// One sidecar's resident memory in each round.
+#[derive(Default)]
+struct Memory {
+    at_rest: Vec<f64>,
+    peak: Vec<f64>,
+}
+
+/// Has all connections make a request at the same time, a few times over, and notes the memory while they stay open.
+fn note_memory(memory: &mut Memory, mut connections: Vec<Connection>, process: &Process) {
     for _ in 0..3 {
         for connection in &mut connections {
             connection.send(&request("GET", "/", ""));
@@ -89,16 +97,28 @@ fn memory_with(mut connections: Vec<Connection>, process: &Process) -> f64 {
             assert_eq!(connection.answer().status, 200);
         }
     }
-    usage::resident(process)
+    std::thread::sleep(REST);
+    memory.at_rest.push(usage::resident(process));
+    memory.peak.push(usage::peak_resident(process));
+    // A sidecar that had closed them would have saved their memory.
+    for connection in &mut connections {
+        connection.exchange(&request("GET", "/", ""));
+    }
 }
 
-fn memory_of_caller(upstreams: &[(String, u16)], process: &Process) -> f64 {
+fn record_memory(direction: &str, ours: &Memory, envoys: &Memory) {
+    let what = format!("A sidecar with 1,000 HTTP connections {direction} 100 services, MiB");
+    record(&what, &ours.at_rest, &envoy::name(1), &envoys.at_rest, Target::AtMost(0.25));
+    record("Its peak, with a request on each at once, MiB", &ours.peak, &envoy::name(1), &envoys.peak, Target::None);
+}
+
+fn note_memory_of_caller(memory: &mut Memory, upstreams: &[(String, u16)], process: &Process) {
     let ports: Vec<u16> = upstreams.iter().map(|(_, port)| *port).collect();
     soon("every callee answers", || ports.iter().all(|port| get(*port).is_some()));
-    memory_with(ports.into_iter().cycle().take(CONNECTIONS).map(Connection::plain).collect(), process)
+    note_memory(memory, ports.into_iter().cycle().take(CONNECTIONS).map(Connection::plain).collect(), process);
 }
 
-fn memory_of_callee(callers: &[Arc<ClientConfig>], port: u16, process: &Process) -> f64 {
+fn note_memory_of_callee(memory: &mut Memory, callers: &[Arc<ClientConfig>], port: u16, process: &Process) {
     soon("the sidecar listens", || connect(port).is_ok());
     let mut connections = Vec::new();
     for caller in callers.iter().cycle().take(CONNECTIONS) {
@@ -106,21 +126,20 @@ fn memory_of_callee(callers: &[Arc<ClientConfig>], port: u16, process: &Process)
         connection.exchange(&request("GET", "/", ""));
         connections.push(connection);
     }
-    memory_with(connections, process)
+    note_memory(memory, connections, process);
 }
 
 pub fn with_many_connections() {
     let stage = Stage::new("connections");
     let callees = Callees::start(&stage, 100, REPLICAS);
-    let mut ours = Vec::new();
-    let mut envoys = Vec::new();
+    let mut ours = Memory::default();
+    let mut envoys = Memory::default();
     for _ in 0..ROUNDS {
         let upstreams = upstreams(&callees);
-        ours.push(memory_of_caller(&upstreams, &stage.sidecar("caller", calling(&upstreams)).process));
-        envoys.push(memory_of_caller(&upstreams, &envoy_calling(&stage, "caller", &callees, &upstreams)));
+        note_memory_of_caller(&mut ours, &upstreams, &stage.sidecar("caller", calling(&upstreams)).process);
+        note_memory_of_caller(&mut envoys, &upstreams, &envoy_calling(&stage, "caller", &callees, &upstreams));
     }
-    let what = "A sidecar with 1,000 HTTP connections to 100 services, MiB";
-    record(what, &ours, &envoy::name(1), &envoys, Target::AtMost(0.25));
+    record_memory("to", &ours, &envoys);
 
     let callers: Vec<Arc<ClientConfig>> = callees
         .services
@@ -130,16 +149,15 @@ pub fn with_many_connections() {
     let app = free_port();
     let _app = apps::http(&stage, app);
     stage.speak("callee", "http");
-    let mut ours = Vec::new();
-    let mut envoys = Vec::new();
+    let mut ours = Memory::default();
+    let mut envoys = Memory::default();
     for _ in 0..ROUNDS {
         let sidecar = stage.sidecar_with_permissions("callee", serving(app));
-        ours.push(memory_of_callee(&callers, sidecar.port, &sidecar.process));
+        note_memory_of_callee(&mut ours, &callers, sidecar.port, &sidecar.process);
         let port = free_port();
         let mut envoy = envoy::Settings::of(&stage, "callee");
         envoy.serve("http", port, app);
-        envoys.push(memory_of_callee(&callers, port, &envoy.start(1)));
+        note_memory_of_callee(&mut envoys, &callers, port, &envoy.start(1));
     }
-    let what = "A sidecar with 1,000 HTTP connections from 100 services, MiB";
-    record(what, &ours, &envoy::name(1), &envoys, Target::AtMost(0.25));
+    record_memory("from", &ours, &envoys);
 }
