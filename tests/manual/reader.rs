@@ -8,7 +8,7 @@ use tempfile::TempDir;
 
 const ADDRESS: &str = "10.10.0.1";
 const REGISTRY: &str = "registry.example";
-const NEW_TAG: &str = "0.1.1";
+const NEW_TAG: &str = "0.2.1";
 
 pub struct Reader {
     pub cluster: Cluster,
@@ -42,7 +42,7 @@ fn start_consul(directory: &TempDir) -> Process {
 fn pull_images(cluster: &Cluster) {
     cluster.shell("tests/lab/images redis traefik");
     let names = [
-        ("moorline:dev", format!("{REGISTRY}/moorline:0.1.0 {REGISTRY}/moorline:{NEW_TAG}")),
+        ("moorline:dev", format!("{REGISTRY}/moorline:0.2.0 {REGISTRY}/moorline:{NEW_TAG}")),
         ("busybox:lab", "docker.io/library/busybox:1.37".into()),
         ("redis:lab", "docker.io/library/redis:8".into()),
         ("traefik:lab", "docker.io/library/traefik:v3.7".into()),

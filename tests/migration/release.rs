@@ -46,7 +46,7 @@ fn values(has_cni_plugin: bool) -> Value {
 impl Release {
     pub fn install(cluster: &Cluster, has_cni_plugin: bool, more_values: Value) -> Self {
         cluster.shell("tests/lab/cluster kill consul && tests/lab/images consul consul-k8s consul-dataplane");
-        cluster.shell(&format!("ctr images tag docker.io/library/moorline:dev {REGISTRY}/moorline:0.1.0"));
+        cluster.shell(&format!("ctr images tag docker.io/library/moorline:dev {REGISTRY}/moorline:0.2.0"));
         create_volume(cluster);
 
         let this = Self { namespace: cluster.namespace("consul"), directory: TempDir::new().expect("a folder") };
