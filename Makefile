@@ -7,12 +7,15 @@ BINARIES := moorline connect-init moorline-sidecar
 export CARGO_BUILD_TARGET := $(TARGET)
 export RUSTFLAGS := -C target-feature=+crt-static
 export MOORLINE_BIN := $(CURDIR)/target/image/root/bin
-BUILT := $(or $(CARGO_TARGET_DIR),target)/$(TARGET)/$(patsubst dev,debug,$(PROFILE))
+BUILT = $(or $(CARGO_TARGET_DIR),target)/$(TARGET)/$(patsubst dev,debug,$(PROFILE))
 
 .PHONY: demo test test-limits test-manual soak fuzz bench dist multi-arch binaries image lint
 
-demo: dist
-	@tests/demo
+# The demo's files have a folder of their own, so that nobody takes this build for a release.
+demo: PROFILE = dev
+demo: image
+	GZIP_LEVEL=1 scripts/dist target/demo
+	@tests/demo target/demo
 
 # SUITES picks from: unit processes stream overload pods thousand parity standalone secured soak upgrade manual current dataplane migration dist.
 # FILTER picks tests by name.
@@ -40,7 +43,7 @@ bench: image
 	@tests/bench/run $(PARTS)
 
 dist: image
-	scripts/dist
+	scripts/dist target/dist
 
 multi-arch:
 	PROFILE=$(PROFILE) scripts/multi-arch
