@@ -196,7 +196,8 @@ webhook:
   hostNetwork: false
   # Where its serving certificate comes from. With neither, the replicas keep a CA of their own.
   tls:
-    # A Secret with tls.crt and tls.key for RELEASE.NAMESPACE.svc. Its ca.crt, if it has one, becomes the caBundle.
+    # A Secret with tls.crt and tls.key for the chart's Service, as NAME.NAMESPACE.svc. Its ca.crt, if it has one,
+    # becomes the caBundle.
     secretName: ""
     certManager:
       # Such as {kind: ClusterIssuer, name: internal}. It must fill ca.crt.
@@ -248,7 +249,7 @@ dns:
   # Under transparent proxy, have the sidecar answer the names of services in consul.domain.
   enableRedirection: true
 
-# Both need the Prometheus Operator's custom resources.
+# serviceMonitor and prometheusRule need the Prometheus Operator's custom resources.
 metrics:
   serviceMonitor:
     enabled: false
