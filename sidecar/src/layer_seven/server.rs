@@ -22,7 +22,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use moorline_model::routing::access_log::AccessLog;
 use tokio_util::sync::CancellationToken;
 
-use self::driver::{Driver, End};
+use self::driver::{Driver, EMPTY_LINE, End};
 use super::{
     CONNECTION_WINDOW, MAX_HEAD_BYTES, MAX_HEADERS, SEND_BUFFER, STREAM_WINDOW,
     access_log::Logged,
@@ -170,7 +170,12 @@ async fn serve_http_1(
         connection.poll_without_shutdown(context)
     });
     let end = end.await;
-    socket.unread(&connection.into_parts().read_buf);
+    let unused = connection.into_parts().read_buf;
+    match end {
+        // hyper's next state would take an empty line for the start of a request, and wait for the rest.
+        End::Idle => socket.unread(unused.strip_prefix(EMPTY_LINE).unwrap_or(&unused)),
+        _ => socket.unread(&unused),
+    }
     end
 }
 

@@ -33,7 +33,7 @@ const LINGER_PAUSE: Duration = Duration::from_millis(100);
 /// sent nothing for this long, which leaves time to dial an instance.
 const HALF_CLOSED_PATIENCE: Duration = Duration::from_secs(5);
 /// Some clients send an empty line after a body, which begins no head.
-const EMPTY_LINE: u64 = "\r\n".len() as u64;
+pub const EMPTY_LINE: &[u8] = b"\r\n";
 
 pub struct Driver<'a> {
     socket: &'a SharedSocket,
@@ -211,7 +211,7 @@ impl<'a> Driver<'a> {
         } else if was_idle && is_idle {
             self.bytes_of_head += read;
         }
-        if self.bytes_of_head > EMPTY_LINE {
+        if self.bytes_of_head > EMPTY_LINE.len() as u64 {
             self.head_deadline.get_or_insert_with(|| Box::pin(sleep(HEAD_TIMEOUT)));
         }
         match &mut self.head_deadline {

@@ -90,6 +90,17 @@ async fn an_idle_connection_gives_up_its_buffers_and_serves_on() -> Result<()> {
 }
 
 #[tokio::test]
+async fn an_empty_line_after_a_request_leaves_the_connection_idle() -> Result<()> {
+    let mut served = Served::start().await?;
+    for path in ["/first", "/second"] {
+        served.exchange(&format!("GET {path} HTTP/1.1\r\nhost: api\r\n\r\n\r\n"), path).await?;
+        served.stay_idle().await;
+        assert!(!served.is_with_hyper());
+    }
+    Ok(())
+}
+
+#[tokio::test]
 async fn the_start_of_the_next_request_outlasts_the_idle_time() -> Result<()> {
     let mut served = Served::start().await?;
     served.exchange("GET /first HTTP/1.1\r\nhost: api\r\n\r\nGET /sec", "/first").await?;
