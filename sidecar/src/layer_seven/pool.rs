@@ -51,6 +51,19 @@ struct State {
     last_failure: Option<(Instant, String)>,
 }
 
+impl State {
+    /// Closes those that have been idle for `patience`, or whose server has spoken or closed.
+    fn close_long_idle(&mut self, patience: Duration) {
+        for (mut socket, since) in std::mem::take(&mut self.long_idle) {
+            if since.elapsed() < patience && socket.is_open_and_silent() {
+                self.long_idle.push((socket, since));
+            } else {
+                socket.close();
+            }
+        }
+    }
+}
+
 /// One request's hold on a connection. An HTTP/1 connection goes back to its pool when this is dropped.
 pub struct Lease {
     pool: Arc<Pool>,
@@ -107,9 +120,10 @@ impl Pool {
         if let Some(connection) = self.take_idle(head.method.is_safe()) {
             return Ok(lease(Connection::Http1(connection), true));
         }
-        if head.method.is_safe()
-            && let Some(socket) = self.take_long_idle()
-        {
+        if !head.method.is_safe() {
+            // Each burst of such requests would otherwise leave its own connections behind.
+            self.state().close_long_idle(Duration::ZERO);
+        } else if let Some(socket) = self.take_long_idle() {
             return Ok(lease(Connection::Http1(Box::pin(Http1::open(socket)).await?), true));
         }
         let open = async { Http1::open(dial().await?).await };
@@ -252,7 +266,7 @@ impl Pool {
                 state.idle.push((connection, since));
             }
         }
-        state.long_idle.retain_mut(|(socket, since)| since.elapsed() < patience && socket.is_open_and_silent());
+        state.close_long_idle(patience);
         let is_in_use = |connection: &Http2| Arc::strong_count(&connection.streams) > 1;
         state.multiplexed.retain(|(connection, last_used)| is_in_use(connection) || last_used.elapsed() < patience);
         !state.idle.is_empty() || !state.long_idle.is_empty() || !state.multiplexed.is_empty()
@@ -280,7 +294,7 @@ impl Lease {
                 // The others have been idle for even longer.
                 let mut state = self.pool.state();
                 state.idle.clear();
-                state.long_idle.clear();
+                state.close_long_idle(Duration::ZERO);
             }
             SendError::of(error, body, self.was_idle && head.method.is_safe() && began.elapsed() < ROUND_TRIP)
         })
@@ -344,9 +358,11 @@ mod tests {
 
     #[tokio::test]
     async fn a_long_idle_connection_serves_only_a_request_that_may_be_repeated() -> anyhow::Result<()> {
-        let (pool, _server) = with_a_long_idle_connection().await?;
-        assert!(!finds_a_connection(&pool, Method::POST).await);
-        assert!(finds_a_connection(&pool, Method::GET).await);
+        for (method, is_served) in [(Method::GET, true), (Method::POST, false)] {
+            let (pool, _server) = with_a_long_idle_connection().await?;
+            assert_eq!(finds_a_connection(&pool, method).await, is_served);
+            assert!(pool.state().long_idle.is_empty(), "one that is passed over must not pile up");
+        }
         Ok(())
     }
 

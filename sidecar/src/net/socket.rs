@@ -98,6 +98,11 @@ impl Socket {
         self.ahead.is_empty() && self.poll_read_ahead(&mut Context::from_waker(Waker::noop()), RECORD).is_pending()
     }
 
+    /// Sends TLS's close_notify if that needs no wait.
+    pub fn close(mut self) {
+        let _ = Pin::new(&mut self).poll_shutdown(&mut Context::from_waker(Waker::noop()));
+    }
+
     pub fn poll_read_ahead(&mut self, context: &mut Context<'_>, at_most: usize) -> Poll<io::Result<usize>> {
         SCRATCH.with_borrow_mut(|scratch| {
             let mut buffer = ReadBuf::new(&mut scratch[..at_most]);
