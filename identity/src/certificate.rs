@@ -41,6 +41,11 @@ pub fn uri_of(certificate: &CertificateDer<'_>) -> anyhow::Result<String> {
     Ok(uri.into())
 }
 
+pub fn is_unexpired(certificate: &CertificateDer<'_>) -> bool {
+    x509_parser::parse_x509_certificate(certificate)
+        .is_ok_and(|(_, parsed)| SystemTime::now() <= time(parsed.validity().not_after))
+}
+
 fn only_uri<'a>(certificate: &X509Certificate<'a>) -> anyhow::Result<&'a str> {
     let mut uris = Vec::new();
     if let Some(extension) = certificate.subject_alternative_name()? {

@@ -13,6 +13,6 @@ mod unchecked;
 pub use follow::{Current, follow, until_distrusted};
 pub use forwarded::{caller_uri, forwarded_client_certificate};
 pub use sessions::Instance;
-pub use tls::{Caller, TlsIdentity, other_ends_uri};
+pub use tls::{Caller, TlsIdentity, other_ends_uri, server_in_peer};
 pub use trust_bundle::TrustBundle;
 pub use unchecked::unchecked_client;

@@ -132,7 +132,7 @@ impl TlsIdentity {
         self.sessions.config_for(instance, &self.keys.roots, || self.client())
     }
 
-    /// This checks only a server's chain, under the peer's roots alone. [`other_ends_uri`] must follow every handshake.
+    /// This checks only a server's chain, under the peer's roots alone. [`server_in_peer`] must follow every handshake.
     pub fn client_in_peer(&self, instance: &Instance, peer: &TrustBundle) -> anyhow::Result<Arc<ClientConfig>> {
         let new_config = || self.keys.client(&peer.roots, &self.limits.outgoing)?.context(UNMET_OUTGOING_LIMITS);
         self.sessions.config_for(instance, &peer.roots, new_config)
@@ -155,7 +155,8 @@ impl TlsIdentity {
         }
 
         // Without peers, the handshake has known no other roots.
-        ensure!(self.peers.is_empty() || self.trusts(chain), "our own roots have not signed {uri:?}");
+        let is_ours = if self.peers.is_empty() { still_leads_to(&self.keys.roots, chain) } else { self.trusts(chain) };
+        ensure!(is_ours, "our own roots have not signed {uri:?}");
         if spiffe::is_mesh_gateway(&uri) {
             return Ok(Caller::MeshGateway);
         }
@@ -177,9 +178,11 @@ impl TlsIdentity {
 
     /// Who the other end is. This is checked after the handshake, because a resumed one skips the verifiers.
     pub fn peer(&self, connection: &CommonState) -> anyhow::Result<SpiffeId> {
-        let Facts { id, not_after, .. } = Facts::of(connection.peer_certificates().unwrap_or_default())?;
+        let chain = connection.peer_certificates().unwrap_or_default();
+        let Facts { id, not_after, .. } = Facts::of(chain)?;
         ensure!(id.trust_domain == self.id.trust_domain, "{id} is of another trust domain");
         ensure!(SystemTime::now() <= not_after, "the certificate of {id} has expired");
+        ensure!(still_leads_to(&self.keys.roots, chain), "a certificate above that of {id} has expired");
         Ok(id)
     }
 }
@@ -187,6 +190,20 @@ impl TlsIdentity {
 fn leads_to(roots: &Arc<RootCertStore>, chain: &[CertificateDer<'_>]) -> bool {
     let Some((leaf, intermediates)) = chain.split_first() else { return false };
     ChainVerifier::new(roots).verify_chain(leaf, intermediates, UnixTime::now()).is_ok()
+}
+
+/// For a chain that was verified under `roots`, perhaps before its session was resumed. An intermediate may have expired
+/// since, and only then are the signatures checked again.
+fn still_leads_to(roots: &Arc<RootCertStore>, chain: &[CertificateDer<'_>]) -> bool {
+    chain.iter().skip(1).all(certificate::is_unexpired) || leads_to(roots, chain)
+}
+
+/// The identity of a server in a cluster peer.
+pub fn server_in_peer(connection: &CommonState, peer: &TrustBundle) -> anyhow::Result<String> {
+    let uri = other_ends_uri(connection)?;
+    let chain = connection.peer_certificates().unwrap_or_default();
+    ensure!(still_leads_to(&peer.roots, chain), "a certificate above that of {uri} has expired");
+    Ok(uri)
 }
 
 /// The identity that the other end has shown, which may be a service's or a mesh gateway's.
@@ -250,5 +267,38 @@ impl ServerCertVerifier for ChainVerifier {
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
         self.algorithms.supported_schemes()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+
+    use super::*;
+
+    fn authority(name: &str, last_year: i32) -> CertificateParams {
+        let mut authority = CertificateParams::default();
+        authority.distinguished_name.push(DnType::CommonName, name);
+        authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        authority.not_after = rcgen::date_time_ymd(last_year, 1, 1);
+        authority
+    }
+
+    #[test]
+    fn a_resumed_chain_ends_with_an_intermediate_that_it_needs() -> anyhow::Result<()> {
+        let root = CertifiedIssuer::self_signed(authority("root", 4000), KeyPair::generate()?)?;
+        let valid = CertifiedIssuer::signed_by(authority("valid", 4000), KeyPair::generate()?, &root)?;
+        let expired = CertifiedIssuer::signed_by(authority("expired", 2000), KeyPair::generate()?, &root)?;
+        let mut roots = RootCertStore::empty();
+        roots.add(root.der().clone())?;
+        let roots = Arc::new(roots);
+
+        for (signer, intermediate, is_trusted) in
+            [(&valid, &valid, true), (&expired, &expired, false), (&root, &expired, true)]
+        {
+            let leaf = CertificateParams::default().signed_by(&KeyPair::generate()?, signer)?;
+            assert_eq!(still_leads_to(&roots, &[leaf.der().clone(), intermediate.der().clone()]), is_trusted);
+        }
+        Ok(())
     }
 }

@@ -41,7 +41,7 @@ pub async fn connect_to_peer(
     let instance = Instance { address: stream.peer_addr()?, name };
     let session = UnbufferedClientConnection::new(identity.client_in_peer(&instance, peer)?, instance.name)?;
     let stream = TlsStream::handshake(stream, session).await?;
-    let server = moorline_identity::other_ends_uri(stream.state())?;
+    let server = moorline_identity::server_in_peer(stream.state(), peer)?;
     ensure!(expected.contains(&server), "the server has the wrong identity: it is {server}, not one of {expected:?}");
     Ok(stream)
 }
