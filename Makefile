@@ -12,7 +12,7 @@ BUILT = $(or $(CARGO_TARGET_DIR),target)/$(TARGET)/$(patsubst dev,debug,$(PROFIL
 .PHONY: demo test test-limits test-manual soak fuzz bench dist multi-arch binaries image lint
 
 # The demo's files have a folder of their own, so that nobody takes this build for a release.
-demo: PROFILE = dev
+demo: PROFILE = demo
 demo: image
 	GZIP_LEVEL=1 scripts/dist target/demo
 	@tests/demo target/demo
