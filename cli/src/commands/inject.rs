@@ -75,7 +75,7 @@ pub fn run(args: &Args) -> anyhow::Result<Report> {
     for source in &sources {
         for document in source.documents() {
             let document = document?;
-            let objects = input::objects(source, &document)?;
+            let objects = input::objects(source, document.clone())?;
             for object in &objects {
                 namespaces.add(object, &args.namespace)?;
             }

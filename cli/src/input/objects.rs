@@ -33,16 +33,16 @@ pub struct Object<'a> {
     pub value: Value,
 }
 
-pub fn objects<'a>(source: &'a Source, document: &Document) -> anyhow::Result<Vec<Object<'a>>> {
+pub fn objects<'a>(source: &'a Source, document: Document) -> anyhow::Result<Vec<Object<'a>>> {
     let mut collector = Collector { source, lines: &document.lines, found: Vec::new() };
-    collector.collect(&document.value, String::new(), None)?;
+    collector.collect(document.value, String::new(), None)?;
     Ok(collector.found)
 }
 
-#[derive(Clone, Copy)]
-struct TypeMeta<'a> {
-    api_version: &'a str,
-    kind: &'a str,
+#[derive(Clone)]
+struct TypeMeta {
+    api_version: String,
+    kind: String,
 }
 
 fn text_field<'a>(object: &'a Value, key: &str) -> Option<&'a str> {
@@ -58,49 +58,42 @@ struct Collector<'a, 'b> {
 
 impl Collector<'_, '_> {
     /// `implied` is the type of the items of a list such as a PodList, which need not state it themselves.
-    fn collect(&mut self, value: &Value, at: String, implied: Option<TypeMeta<'_>>) -> anyhow::Result<()> {
+    fn collect(&mut self, mut value: Value, at: String, implied: Option<&TypeMeta>) -> anyhow::Result<()> {
         if value.is_null() {
             return Ok(());
         }
-        let TypeMeta { api_version, kind } = match (text_field(value, "apiVersion"), text_field(value, "kind"), implied)
-        {
-            (Some(api_version), Some(kind), _) => TypeMeta { api_version, kind },
-            (_, _, Some(implied)) if value.is_object() => implied,
-            _ => return self.skip_or_refuse(value, &at),
-        };
+        let TypeMeta { api_version, kind } =
+            match (text_field(&value, "apiVersion"), text_field(&value, "kind"), implied) {
+                (Some(api_version), Some(kind), _) => TypeMeta { api_version: api_version.into(), kind: kind.into() },
+                (_, _, Some(implied)) if value.is_object() => implied.clone(),
+                _ => return self.skip_or_refuse(&value, &at),
+            };
         if let Some(item_kind) = kind.strip_suffix("List")
-            && let Some(items) = value.get("items")
+            && let Some(items) = value.get_mut("items")
         {
-            let implied = if item_kind.is_empty() { None } else { Some(TypeMeta { api_version, kind: item_kind }) };
-            return self.collect_items(items, &format!("{at}/items"), implied);
+            let implied =
+                if item_kind.is_empty() { None } else { Some(TypeMeta { api_version, kind: item_kind.into() }) };
+            return self.collect_items(items.take(), &format!("{at}/items"), implied.as_ref());
         }
 
-        let mut value = value.clone();
         store_as_kubectl_does(&mut value);
         drop_nulls(&mut value);
-        let object = Object {
-            source: self.source,
-            lines: self.lines.clone(),
-            at,
-            api_version: api_version.into(),
-            kind: kind.into(),
-            value,
-        };
+        let object = Object { source: self.source, lines: self.lines.clone(), at, api_version, kind, value };
         object.check_metadata("/metadata")?;
-        if api_version == "v1" && kind == "Service" {
+        if object.api_version == "v1" && object.kind == "Service" {
             object.check_labels("/spec/selector")?;
         }
         self.found.push(object);
         Ok(())
     }
 
-    fn collect_items(&mut self, items: &Value, at: &str, implied: Option<TypeMeta<'_>>) -> anyhow::Result<()> {
+    fn collect_items(&mut self, items: Value, at: &str, implied: Option<&TypeMeta>) -> anyhow::Result<()> {
         let items = match items {
             Value::Array(items) => items,
             Value::Null => return Ok(()),
             _ => return Err(self.source.error(self.lines.of(at), "items must be a list")),
         };
-        for (index, item) in items.iter().enumerate() {
+        for (index, item) in items.into_iter().enumerate() {
             self.collect(item, format!("{at}/{index}"), implied)?;
         }
         Ok(())

@@ -23,7 +23,7 @@ pub fn for_each_object<'a>(
         let (sender, batches) = mpsc::sync_channel(BATCHES_AHEAD);
         scope.spawn(move || parse_all(sources, &sender));
         for (source, document) in batches.into_iter().flatten() {
-            for object in objects(source, &document?)? {
+            for object in objects(source, document?)? {
                 take(object)?;
             }
         }

@@ -32,6 +32,7 @@ pub struct Source {
     copy_budget: CopyBudget,
 }
 
+#[derive(Clone)]
 pub struct Document {
     pub value: Value,
     pub lines: Arc<Lines>,
