@@ -211,6 +211,21 @@ impl<'a> Inventory<'a> {
         }
     }
 
+    /// Assesses all workloads, in their order. A second thread takes the later half.
+    pub fn assess_all(&self, config: &Config) -> Vec<Assessed<'_>> {
+        let (earlier, later) = self.workloads.split_at(self.workloads.len() / 2);
+        std::thread::scope(|scope| {
+            let of_later = scope.spawn(|| self.assess_each(later, config));
+            let mut assessed = self.assess_each(earlier, config);
+            assessed.extend(of_later.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+            assessed
+        })
+    }
+
+    fn assess_each<'b>(&'b self, workloads: &'b [FoundWorkload<'_>], config: &Config) -> Vec<Assessed<'b>> {
+        workloads.iter().map(|found| self.assess(&found.workload, config)).collect()
+    }
+
     pub fn assess<'b>(&'b self, workload: &'b Workload, config: &Config) -> Assessed<'b> {
         let namespace = self.namespaces.get(&workload.metadata.namespace);
         let named = identity::services_named_by(&workload.template);

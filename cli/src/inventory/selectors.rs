@@ -2,8 +2,8 @@
 //! are then a thousand matches, and not a million.
 
 use std::{
-    cell::RefCell,
     collections::{BTreeMap, HashMap, HashSet},
+    sync::{Mutex, MutexGuard, PoisonError},
 };
 
 use moorline_cluster::ServiceIndex;
@@ -23,7 +23,7 @@ pub struct SelectorGroups {
     asked_for: HashMap<String, HashSet<String>>,
     /// The result of [`Self::selecting`] for each pod that more than [`MAX_ALIKE_SERVICES`] Services select. Another pod
     /// with the same selected labels gets that result, without being matched again.
-    remembered: RefCell<HashMap<SelectedLabels, Vec<String>>>,
+    remembered: Mutex<HashMap<SelectedLabels, Vec<String>>>,
 }
 
 /// Those labels of a pod that any selector asks for.
@@ -54,11 +54,8 @@ impl SelectorGroups {
 
     /// The names of the decisive Services that select `pod`. `services` is the index that the groups were made of.
     pub fn selecting(&self, pod: &Meta, services: &ServiceIndex) -> Vec<String> {
-        let mut remembered = self.remembered.borrow_mut();
-        if !remembered.is_empty()
-            && let Some(names) = remembered.get(&self.selected_labels(pod))
-        {
-            return names.clone();
+        if let Some(names) = self.recall(pod) {
+            return names;
         }
 
         let firsts = self.firsts.selecting(pod);
@@ -70,8 +67,17 @@ impl SelectorGroups {
         let all = names.iter().filter_map(|name| services.get(&pod.namespace, name)).collect();
         let decisive: Vec<String> =
             assess::decisive_services(all).iter().map(|service| service.name().into()).collect();
-        remembered.insert(self.selected_labels(pod), decisive.clone());
+        self.remembered().insert(self.selected_labels(pod), decisive.clone());
         decisive
+    }
+
+    fn recall(&self, pod: &Meta) -> Option<Vec<String>> {
+        let remembered = self.remembered();
+        if remembered.is_empty() { None } else { remembered.get(&self.selected_labels(pod)).cloned() }
+    }
+
+    fn remembered(&self) -> MutexGuard<'_, HashMap<SelectedLabels, Vec<String>>> {
+        self.remembered.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn selected_labels(&self, pod: &Meta) -> SelectedLabels {

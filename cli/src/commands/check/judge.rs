@@ -122,8 +122,8 @@ fn assess_all<'a>(inventory: &'a Inventory<'a>, config: &Config) -> Vec<Draft<'a
     let callers = Callers::new(inventory);
     let mut drafts = Vec::new();
     let mut members = Vec::new();
-    for found in &inventory.workloads {
-        let Assessed { mut assessment, selecting, member } = inventory.assess(&found.workload, config);
+    for (found, assessed) in inventory.workloads.iter().zip(inventory.assess_all(config)) {
+        let Assessed { mut assessment, selecting, member } = assessed;
         if assessment.is_redirected {
             assessment.findings.extend(callers.findings(&found.workload.template, &selecting, config));
         }
