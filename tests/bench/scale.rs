@@ -20,6 +20,8 @@ const PATIENCE: Duration = Duration::from_secs(900);
 /// The controller's memory is read once it has had nothing to do for this long.
 const REST: Duration = Duration::from_secs(5);
 const ROUNDS: usize = 3;
+/// Each of these takes minutes.
+const ROUNDS_OF_CONSUL_K8S: usize = 1;
 const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
 
 #[derive(Default)]
@@ -76,6 +78,10 @@ fn sync(cluster: &mut Pods, pods: usize, runs: &mut Runs) -> Synced {
     soon("the gates are open", || {
         (0..pods).step_by(97).all(|index| is_open(&rig.namespace.get(&format!("pods/pod-{index}"))))
     });
+    if consul_is_at_least(1, 16) {
+        let mut assigned = LogCount::of("is_assigned=true", &server.process);
+        soon("each Service is in the table of virtual IPs", || assigned.so_far() >= pods / PER_SERVICE);
+    }
     // The count of pending writes is a second old at most.
     std::thread::sleep(Duration::from_secs(1));
     server.await_metric("moorline_pending_writes 0");
@@ -171,7 +177,7 @@ fn measure_beside_consul_k8s(cluster: &Pods, ours: &Runs) {
     hand_over(cluster, &installed);
 
     let mut theirs = Runs::default();
-    for _ in 0..ROUNDS {
+    for _ in 0..ROUNDS_OF_CONSUL_K8S {
         let consul = Consul::start();
         let started = Instant::now();
         let injector = installed.start(&consul);

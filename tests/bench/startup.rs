@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 use crate::{
     connection::{Connection, request},
     peers::consul_k8s::{self, ConsulK8s},
+    pods,
     report::{Target, median, quantile, record},
 };
 
@@ -25,8 +26,8 @@ const LEAD: Duration = Duration::from_millis(30);
 
 fn give_address(api: &mut Connection, pod: &Value, index: usize) -> Instant {
     let (namespace, name) = (text(&pod["metadata"]["namespace"]), text(&pod["metadata"]["name"]));
-    let status =
-        json!({"status": {"podIP": format!("127.3.{}.{}", index / 250, index % 250 + 1), "hostIP": "127.0.0.1"}});
+    // Nothing connects to this address. Endpoints may not have one of loopback.
+    let status = json!({"status": {"podIP": pods::address(index + 1), "hostIP": "127.0.0.1"}});
     let patch = request("PATCH", &format!("/api/v1/namespaces/{namespace}/pods/{name}/status"), &status.to_string());
     std::thread::sleep(LEAD);
     let started = Instant::now();
