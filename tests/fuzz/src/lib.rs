@@ -42,7 +42,7 @@ pub fn target(name: &str) -> Option<fn(&[u8])> {
 fn manifests(bytes: &[u8]) {
     let Ok(source) = Source::decode("input".into(), bytes) else { return };
     for document in source.documents().flatten() {
-        for object in input::objects(&source, &document).unwrap_or_default() {
+        for object in input::objects(&source, document).unwrap_or_default() {
             if let Ok(Some(workload)) = object.workload("shop")
                 && let Some(template) = object.value.pointer(workload.kind.template())
             {
