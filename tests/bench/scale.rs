@@ -20,7 +20,7 @@ const PATIENCE: Duration = Duration::from_secs(900);
 /// The controller's memory is read once it has had nothing to do for this long.
 const REST: Duration = Duration::from_secs(5);
 const ROUNDS: usize = 3;
-/// Each of these takes minutes.
+/// Each of these takes a minute.
 const ROUNDS_OF_CONSUL_K8S: usize = 1;
 const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
 
@@ -181,7 +181,8 @@ fn measure_beside_consul_k8s(cluster: &Pods, ours: &Runs) {
         let consul = Consul::start();
         let started = Instant::now();
         let injector = installed.start(&consul);
-        await_registrations(LogCount::of("registering proxy service", &injector), PODS, || {});
+        // Its log keeps only 100 like lines a second, so this counts the Endpoints that it has begun, and not the pods.
+        await_registrations(LogCount::of("controller.endpoints\tretrieved\t", &injector), PODS / PER_SERVICE, || {});
         theirs.with_identities.push(started.elapsed().as_secs_f64());
         std::thread::sleep(REST);
         assert_eq!(items(&consul.get("health/state/passing")).len(), 2 * PODS + 1, "beside the server's own check");
