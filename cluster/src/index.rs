@@ -1,6 +1,9 @@
 //! Finds the Services that select a pod in time that grows with the pod's labels, not with the cluster.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    sync::Arc,
+};
 
 use moorline_model::kubernetes::{Meta, Service};
 
@@ -11,7 +14,8 @@ pub struct ServiceIndex {
 
 #[derive(Clone, Debug, Default)]
 struct NamespaceIndex {
-    services: BTreeMap<String, Service>,
+    /// A Service is large, and the nodes of a tree are half empty, so the tree holds only pointers.
+    services: BTreeMap<String, Arc<Service>>,
     /// The Services' names by a label's key, and then by its value. Each Service is filed under one pair of its selector
     /// only, which is the least crowded one.
     filed: HashMap<String, HashMap<String, BTreeSet<String>>>,
@@ -36,13 +40,17 @@ impl NamespaceIndex {
                 self.filed.remove(key);
             }
         }
-        Some(service)
+        Some(Arc::unwrap_or_clone(service))
     }
 }
 
 impl ServiceIndex {
     /// Gives the Service that this one replaces.
     pub fn insert(&mut self, service: Service) -> Option<Service> {
+        self.insert_shared(Arc::new(service))
+    }
+
+    fn insert_shared(&mut self, service: Arc<Service>) -> Option<Service> {
         let in_namespace = self.namespaces.entry(service.metadata.namespace.clone()).or_default();
         let old = in_namespace.remove(service.name());
         let crowd = |(key, value): &(&String, &String)| in_namespace.filed_under(key, value).map_or(0, BTreeSet::len);
@@ -64,19 +72,34 @@ impl ServiceIndex {
     }
 
     pub fn get(&self, namespace: &str, name: &str) -> Option<&Service> {
-        self.namespaces.get(namespace)?.services.get(name)
+        self.namespaces.get(namespace)?.services.get(name).map(Arc::as_ref)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Service> {
+        self.shared().map(Arc::as_ref)
+    }
+
+    fn shared(&self) -> impl Iterator<Item = &Arc<Service>> {
         self.namespaces.values().flat_map(|in_namespace| in_namespace.services.values())
+    }
+
+    /// An index of the Services that are wanted, which are not copied for it.
+    pub fn subset(&self, is_wanted: impl Fn(&Service) -> bool) -> Self {
+        let mut subset = Self::default();
+        for service in self.shared() {
+            if is_wanted(service) {
+                subset.insert_shared(service.clone());
+            }
+        }
+        subset
     }
 
     /// The Services that select `pod`, sorted by name.
     pub fn selecting(&self, pod: &Meta) -> Vec<&Service> {
         let Some(in_namespace) = self.namespaces.get(&pod.namespace) else { return Vec::new() };
         let names = pod.labels.iter().filter_map(|(key, value)| in_namespace.filed_under(key, value)).flatten();
-        let mut found: Vec<&Service> =
-            names.filter_map(|name| in_namespace.services.get(name)).filter(|service| service.selects(pod)).collect();
+        let candidates = names.filter_map(|name| in_namespace.services.get(name)).map(Arc::as_ref);
+        let mut found: Vec<&Service> = candidates.filter(|service| service.selects(pod)).collect();
         found.sort_by_key(|service| service.name());
         found
     }

@@ -2,8 +2,8 @@
 //! are then a thousand matches, and not a million.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
-    sync::{Mutex, MutexGuard, PoisonError},
+    collections::{HashMap, HashSet},
+    sync::{Mutex, MutexGuard, OnceLock, PoisonError},
 };
 
 use moorline_cluster::ServiceIndex;
@@ -17,10 +17,10 @@ use moorline_model::{
 pub struct SelectorGroups {
     /// The first Service of each group.
     firsts: ServiceIndex,
-    /// The names of each group's decisive Services, by the path of its first Service.
-    names: HashMap<String, Vec<String>>,
-    /// For each key in a selector, the values that selectors ask for.
-    asked_for: HashMap<String, HashSet<String>>,
+    /// The names of each group's other decisive Services, by the path of its first. Most groups have none.
+    others: HashMap<String, Vec<String>>,
+    /// For each key in a selector, the values that selectors ask for. This is found only once a result is remembered.
+    asked_for: OnceLock<HashMap<String, HashSet<String>>>,
     /// The result of [`Self::selecting`] for each pod that more than [`MAX_ALIKE_SERVICES`] Services select. Another pod
     /// with the same selected labels gets that result, without being matched again.
     remembered: Mutex<HashMap<SelectedLabels, Vec<String>>>,
@@ -35,20 +35,22 @@ struct SelectedLabels {
 
 impl SelectorGroups {
     pub fn of(services: &ServiceIndex) -> Self {
-        let mut groups: BTreeMap<_, Vec<&Service>> = BTreeMap::new();
+        let mut groups: HashMap<_, Vec<&Service>> = HashMap::new();
         for service in services.iter() {
             if let Some(selector) = service.selector() {
                 groups.entry((&service.metadata.namespace, selector)).or_default().push(service);
             }
         }
         let mut this = Self::default();
-        for group in groups.into_values().map(assess::decisive_services) {
-            for (key, value) in &group[0].spec.selector {
-                this.asked_for.entry(key.clone()).or_default().insert(value.clone());
-            }
-            this.firsts.insert(group[0].clone());
-            this.names.insert(group[0].metadata.path(), group.iter().map(|service| service.name().into()).collect());
+        let mut not_first = HashSet::new();
+        for group in groups.into_values().filter(|group| group.len() > 1) {
+            not_first.extend(group.iter().map(|service| service.metadata.path()));
+            let decisive = assess::decisive_services(group);
+            let first = decisive[0].metadata.path();
+            not_first.remove(&first);
+            this.others.insert(first, decisive[1..].iter().map(|service| service.name().into()).collect());
         }
+        this.firsts = services.subset(|service| !not_first.contains(&service.metadata.path()));
         this
     }
 
@@ -58,9 +60,13 @@ impl SelectorGroups {
             return names;
         }
 
-        let firsts = self.firsts.selecting(pod);
-        let names: Vec<String> =
-            firsts.iter().filter_map(|first| self.names.get(&first.metadata.path())).flatten().cloned().collect();
+        let mut names = Vec::new();
+        for first in self.firsts.selecting(pod) {
+            names.push(first.name().to_owned());
+            if let Some(others) = self.others.get(&first.metadata.path()) {
+                names.extend_from_slice(others);
+            }
+        }
         if names.len() <= MAX_ALIKE_SERVICES {
             return names;
         }
@@ -81,12 +87,23 @@ impl SelectorGroups {
     }
 
     fn selected_labels(&self, pod: &Meta) -> SelectedLabels {
+        let asked_for = self.asked_for.get_or_init(|| values_asked_for(&self.firsts));
         let mut labels = Labels::new();
         for (key, value) in pod.labels.iter() {
-            if self.asked_for.get(key).is_some_and(|values| values.contains(value)) {
+            if asked_for.get(key).is_some_and(|values| values.contains(value)) {
                 labels.insert(key.clone(), value.clone());
             }
         }
         SelectedLabels { namespace: pod.namespace.clone(), labels }
     }
+}
+
+fn values_asked_for(services: &ServiceIndex) -> HashMap<String, HashSet<String>> {
+    let mut by_key: HashMap<String, HashSet<String>> = HashMap::new();
+    for selector in services.iter().filter_map(Service::selector) {
+        for (key, value) in selector {
+            by_key.entry(key.clone()).or_default().insert(value.clone());
+        }
+    }
+    by_key
 }
