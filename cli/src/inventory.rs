@@ -229,9 +229,13 @@ impl<'a> Inventory<'a> {
     pub fn assess<'b>(&'b self, workload: &'b Workload, config: &Config) -> Assessed<'b> {
         let namespace = self.namespaces.get(&workload.metadata.namespace);
         let named = identity::services_named_by(&workload.template);
-        let assessment = assess::workload(workload, namespace, |pod| self.selecting(pod, &named), config);
-        let mut selecting: Vec<&Service> =
-            workload.pods().flat_map(|pod| self.selecting(&pod.metadata, &named)).collect();
+        let mut selecting: Vec<&Service> = Vec::new();
+        let select_and_note = |pod: &Meta| {
+            let of_pod = self.selecting(pod, &named);
+            selecting.extend(&of_pod);
+            of_pod
+        };
+        let assessment = assess::workload(workload, namespace, select_and_note, config);
         selecting.sort_by_key(|service| service.name());
         selecting.dedup_by_key(|service| service.name());
         let member = Member::new(workload, &assessment.identity, &selecting, config);

@@ -70,12 +70,12 @@ struct Whole<'a> {
     services: &'a [&'a Service],
 }
 
-/// Judges each pod of `workload`, and the first that may not start decides. `selecting` gives the Services that select
-/// a pod, sorted by name.
+/// Judges each pod of `workload`, and the first that may not start decides. `selecting` is called once for every pod,
+/// and gives the Services that select it, sorted by name.
 pub fn workload<'a>(
     workload: &Workload,
     namespace: Option<&Meta>,
-    selecting: impl Fn(&Meta) -> Vec<&'a Service>,
+    mut selecting: impl FnMut(&Meta) -> Vec<&'a Service>,
     config: &Config,
 ) -> Assessment {
     let mut assessment = Assessment {

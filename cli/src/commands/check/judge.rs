@@ -70,14 +70,14 @@ pub fn all<'a>(inventory: &'a Inventory<'a>, config: &Config, files_only: bool) 
     let resources = Resources::new(found_resources.iter().map(|found| &found.resource), config);
 
     let mut workloads = Vec::new();
-    let mut times_reported: HashMap<String, usize> = HashMap::new();
+    let mut times_reported: HashMap<(&str, &str), usize> = HashMap::new();
     for Draft { found, mut assessment, selecting } in drafts {
         if files_only && !files_bear_on(inventory, found, &selecting) {
             continue;
         }
         let mut findings = std::mem::take(&mut assessment.findings);
         for service in selecting {
-            let times = times_reported.entry(service.metadata.path()).or_default();
+            let times = times_reported.entry(namespace_and_name(service)).or_default();
             if *times < MAX_REPEATS {
                 *times += 1;
                 findings.extend(keys::on_service(service, config));
@@ -140,11 +140,15 @@ fn assess_all<'a>(inventory: &'a Inventory<'a>, config: &Config) -> Vec<Draft<'a
 /// The Services by which no workload is judged, sorted by namespace and name.
 fn idle_services<'a>(inventory: &'a Inventory<'a>, drafts: &[Draft<'_>]) -> Vec<&'a Service> {
     let selecting = drafts.iter().flat_map(|draft| &draft.selecting);
-    let in_use: HashSet<String> = selecting.map(|service| service.metadata.path()).collect();
+    let in_use: HashSet<(&str, &str)> = selecting.map(|service| namespace_and_name(service)).collect();
     let mut idle: Vec<&Service> =
-        inventory.services.iter().filter(|service| !in_use.contains(&service.metadata.path())).collect();
-    idle.sort_by_key(|service| (&service.metadata.namespace, service.name()));
+        inventory.services.iter().filter(|service| !in_use.contains(&namespace_and_name(service))).collect();
+    idle.sort_by_key(|service| namespace_and_name(service));
     idle
+}
+
+fn namespace_and_name(service: &Service) -> (&str, &str) {
+    (&service.metadata.namespace, service.name())
 }
 
 /// Whether the files hold the workload, or a Service that selects it, or one that selected it until now.
