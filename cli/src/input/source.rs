@@ -111,7 +111,7 @@ impl Source {
             let line = text[..at].matches('\n').count() + 1;
             bail!("{name}:{line}: this is not text in UTF-8, or in UTF-16 with a byte order mark; save it as UTF-8");
         }
-        let text = text.replace("\r\n", "\n").replace('\r', "\n");
+        let text = if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text.into_owned() };
         let mut line_starts = vec![0];
         line_starts.extend(text.match_indices('\n').map(|(at, _)| at + 1));
         Ok(Self { name, was_found: false, text, line_starts, copy_budget: CopyBudget::default() })
