@@ -15,7 +15,11 @@ use tokio_rustls::{TlsAcceptor, server::TlsStream};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::{Status, body::Body};
 
-use crate::{codec::SmallBuffers, metrics::Refusal, session::Sessions};
+use crate::{
+    codec::{SmallBuffers, in_small_frames},
+    metrics::Refusal,
+    session::Sessions,
+};
 
 /// With the chart's two replicas, either one can serve this many sidecars alone.
 const MAX_CONNECTIONS: u64 = 16_384;
@@ -142,5 +146,5 @@ async fn answer(
         ready(sessions.open(service.clone(), request, closing.clone()).map(tonic::Response::new))
     });
     let mut grpc = tonic::server::Grpc::new(SmallBuffers).max_decoding_message_size(wire::MAX_REQUEST);
-    Ok(grpc.streaming(open, request).await)
+    Ok(grpc.streaming(open, request.map(in_small_frames)).await)
 }

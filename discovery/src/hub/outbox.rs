@@ -73,7 +73,12 @@ impl Outbox {
         let waiting = &mut *self.waiting();
         let (&id, _) = waiting.by_id.range(waiting.next_id..).next().or(waiting.by_id.first_key_value())?;
         waiting.next_id = id.wrapping_add(1);
-        waiting.by_id.remove(&id)
+        let update = waiting.by_id.remove(&id);
+        if waiting.by_id.is_empty() {
+            // An emptied map would keep its last node, which is about 1 KiB for each sidecar.
+            waiting.by_id = BTreeMap::new();
+        }
+        update
     }
 }
 
