@@ -20,8 +20,6 @@ const PATIENCE: Duration = Duration::from_secs(900);
 /// The controller's memory is read once it has had nothing to do for this long.
 const REST: Duration = Duration::from_secs(5);
 const ROUNDS: usize = 3;
-/// Each of these takes a minute.
-const ROUNDS_OF_CONSUL_K8S: usize = 1;
 const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
 
 #[derive(Default)]
@@ -177,7 +175,7 @@ fn measure_beside_consul_k8s(cluster: &Pods, ours: &Runs) {
     hand_over(cluster, &installed);
 
     let mut theirs = Runs::default();
-    for _ in 0..ROUNDS_OF_CONSUL_K8S {
+    for _ in 0..ROUNDS {
         let consul = Consul::start();
         let started = Instant::now();
         let injector = installed.start(&consul);
