@@ -50,12 +50,15 @@ const LONGEST_REST: Duration = Duration::from_millis(2500);
 const POLL_PERIOD: Duration = Duration::from_secs(2);
 /// Every answer is read again within this time, in case a lagging server gave it.
 const RECHECK: Duration = Duration::from_secs(120);
-/// The leader writes a pod's change to Consul a moment after we see it. So its service is read at once, and then after
-/// pauses that double from the first of these until they pass the second.
+/// The leader writes a pod's change to Consul a moment after we see it. So its service is read at once, and then again
+/// and again for this long.
+const READS_AFTER_A_POD: Duration = Duration::from_secs(1);
+/// The pauses between those reads grow from the first of these to the second. A longer one would let a late write miss
+/// the second within which callers are to have it.
 const FIRST_PAUSE_AFTER_A_POD: Duration = Duration::from_millis(150);
-const LAST_PAUSE_AFTER_A_POD: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE_AFTER_A_POD: Duration = Duration::from_millis(250);
 /// Every pod's change concerns every prepared query, so those pause longer.
-const FIRST_PAUSE_OF_A_PREPARED_QUERY: Duration = Duration::from_millis(400);
+const PAUSE_OF_A_PREPARED_QUERY: Duration = Duration::from_millis(400);
 
 pub(crate) struct Consul {
     reader: Arc<Reader>,
@@ -276,9 +279,13 @@ impl Follower {
         };
         let is_prepared_query = matches!(self.key, ConsulKey::PreparedQuery(_));
         if let Some(changed_at) = interest.pod_changed_at {
-            let first_pause = if is_prepared_query { FIRST_PAUSE_OF_A_PREPARED_QUERY } else { FIRST_PAUSE_AFTER_A_POD };
-            let pause = last.began.saturating_duration_since(changed_at).max(first_pause);
-            if pause <= LAST_PAUSE_AFTER_A_POD {
+            let since_the_change = last.began.saturating_duration_since(changed_at);
+            if since_the_change <= READS_AFTER_A_POD {
+                let pause = if is_prepared_query {
+                    PAUSE_OF_A_PREPARED_QUERY
+                } else {
+                    since_the_change.clamp(FIRST_PAUSE_AFTER_A_POD, LONGEST_PAUSE_AFTER_A_POD)
+                };
                 return (last.began + pause, Priority::Urgent);
             }
         }
