@@ -473,3 +473,11 @@ fn strict_fails_on_a_warning_until_the_object_that_causes_it_accepts_it() {
     assert_eq!(exit_code(&["--strict"], "moorline.dev/accept: no-port"), 1);
     assert_eq!(exit_code(&["--strict"], "moorline.dev/accept: network-policy"), 0);
 }
+
+#[test]
+fn a_service_with_a_generated_name_is_not_taken_for_the_one_that_has_its_stem() {
+    let ignored = "{generateName: web-, labels: {consul.hashicorp.com/service-ignore: 'true'}}";
+    let mut manifests = deployment("web", "") + &service("web", "app: web");
+    manifests += &(service("api", "app: api") + &service("api", "app: api").replace("{name: api}", ignored));
+    assert_eq!(report(manifests)["workloads"][0]["identity"], json!(["web"]));
+}
