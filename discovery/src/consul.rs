@@ -52,7 +52,7 @@ const POLL_PERIOD: Duration = Duration::from_secs(2);
 const RECHECK: Duration = Duration::from_secs(120);
 /// The leader writes a pod's change to Consul a moment after we see it. So its service is read at once, and then again
 /// and again for this long.
-const READS_AFTER_A_POD: Duration = Duration::from_secs(1);
+const READS_AFTER_A_POD: Duration = Duration::from_millis(1250);
 /// The pauses between those reads grow from the first of these to the second. A longer one would let a late write miss
 /// the second within which callers are to have it.
 const FIRST_PAUSE_AFTER_A_POD: Duration = Duration::from_millis(150);
@@ -278,16 +278,10 @@ impl Follower {
             return (Instant::now(), if interest.is_awaited { Priority::Urgent } else { Priority::Routine });
         };
         let is_prepared_query = matches!(self.key, ConsulKey::PreparedQuery(_));
-        if let Some(changed_at) = interest.pod_changed_at {
-            let since_the_change = last.began.saturating_duration_since(changed_at);
-            if since_the_change <= READS_AFTER_A_POD {
-                let pause = if is_prepared_query {
-                    PAUSE_OF_A_PREPARED_QUERY
-                } else {
-                    since_the_change.clamp(FIRST_PAUSE_AFTER_A_POD, LONGEST_PAUSE_AFTER_A_POD)
-                };
-                return (last.began + pause, Priority::Urgent);
-            }
+        if let Some(changed_at) = interest.pod_changed_at
+            && let Some(pause) = pause_after_a_pod(last.began.saturating_duration_since(changed_at), is_prepared_query)
+        {
+            return (last.began + pause, Priority::Urgent);
         }
 
         let is_of_peers = matches!(self.key, ConsulKey::ImportedInstances { .. } | ConsulKey::Peerings);
@@ -316,6 +310,17 @@ impl Follower {
     }
 }
 
+/// The pause after a read that began this long after a pod's change. Gives `None` once the change has been waited for.
+fn pause_after_a_pod(since_the_change: Duration, is_prepared_query: bool) -> Option<Duration> {
+    if since_the_change > READS_AFTER_A_POD {
+        None
+    } else if is_prepared_query {
+        Some(PAUSE_OF_A_PREPARED_QUERY)
+    } else {
+        Some(since_the_change.clamp(FIRST_PAUSE_AFTER_A_POD, LONGEST_PAUSE_AFTER_A_POD))
+    }
+}
+
 /// The lines in which a read waits, one after the other. Tokio's semaphores are fair.
 struct Lines {
     of_share: Option<Arc<Semaphore>>,
@@ -332,5 +337,26 @@ impl Lines {
             None => None,
         };
         Turn { _of_share: of_share, _of_all: self.of_all.acquire_owned().await.ok() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn milliseconds_of_reads(is_prepared_query: bool) -> Vec<u128> {
+        let mut began = Duration::ZERO;
+        let mut reads = vec![0];
+        while let Some(pause) = pause_after_a_pod(began, is_prepared_query) {
+            began += pause;
+            reads.push(began.as_millis());
+        }
+        reads
+    }
+
+    #[test]
+    fn a_pods_change_is_looked_for_often_until_after_its_second_is_over() {
+        assert_eq!(milliseconds_of_reads(false), [0, 150, 300, 550, 800, 1050, 1300]);
+        assert_eq!(milliseconds_of_reads(true), [0, 400, 800, 1200, 1600]);
     }
 }
