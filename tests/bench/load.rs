@@ -58,7 +58,8 @@ fn milliseconds(time: &str) -> f64 {
 
 /// As many empty gRPC calls as a few connections carry.
 pub fn grpc_calls(port: u16) -> Requests {
-    h2load(port, "grpc", &["-D4".into()]).requests
+    let streams = CONCURRENCY / GRPC_CONNECTIONS;
+    h2load(port, "grpc", &["-D4".into(), format!("-c{GRPC_CONNECTIONS}"), format!("-m{streams}")]).requests
 }
 
 pub struct Run {
@@ -67,10 +68,17 @@ pub struct Run {
     pub count: usize,
 }
 
-/// Sends `rate` requests a second. `protocol` is `http` or `grpc`.
+/// Sends `rate` requests a second for 3 s. `protocol` is `http` or `grpc`.
 pub fn at_rate(port: u16, protocol: &str, rate: f64) -> Run {
-    let connections = if protocol == "grpc" { GRPC_CONNECTIONS } else { CONCURRENCY };
-    let run = h2load(port, protocol, &["-D3".into(), format!("--rps={}", rate / f64::from(connections))]);
+    let options = [
+        format!("-n{:.0}", 3.0 * rate),
+        format!("-c{CONCURRENCY}"),
+        format!("--rps={}", rate / f64::from(CONCURRENCY)),
+        // Each connection sends every 10 ms from its start. If they started together, the requests would come in bursts.
+        "--rate=1".into(),
+        "--rate-period=1ms".into(),
+    ];
+    let run = h2load(port, protocol, &options);
     let reached = run.requests.per_second;
     assert!(reached > 0.9 * rate, "only {reached} of {rate} requests a second were answered");
     run
@@ -82,10 +90,9 @@ fn h2load(port: u16, protocol: &str, options: &[String]) -> Run {
     let log = NamedTempFile::new().unwrap();
     let mut h2load = Command::new("h2load");
     if protocol == "grpc" {
-        h2load.args([format!("-c{GRPC_CONNECTIONS}"), format!("-m{}", CONCURRENCY / GRPC_CONNECTIONS)]);
         h2load.args(["-H", "content-type: application/grpc", "-H", "te: trailers", "-d"]).arg(message.path());
     } else {
-        h2load.args(["--h1", &format!("-c{CONCURRENCY}")]);
+        h2load.arg("--h1");
     }
     h2load.args(options).arg("--log-file").arg(log.path());
     let printed = run(h2load.arg(format!("http://127.0.0.1:{port}/bench.Echo/Call")));
