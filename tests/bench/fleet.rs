@@ -113,4 +113,6 @@ pub fn measure() {
 
     let restarts: Vec<f64> = (0..ROUNDS).map(|_| bench.seconds_until_served_after_a_restart(&fleet)).collect();
     record("All are served again after it is killed, s", &restarts, "The budget", &[30.0], within_budget);
+    let peak = usage::peak_resident(&bench.replica.process);
+    record("The replica's peak as they all come back, MiB", &[peak], "Itself before", &memory, Target::None);
 }

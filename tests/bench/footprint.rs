@@ -72,7 +72,7 @@ pub fn of_a_node() {
     let what = "20 sidecars that have each called 10 services, summed PSS, MiB";
     record(what, &ours, &envoy::name(1), &envoys, Target::AtMost(0.1));
 
-    let (what, beside) = ("The same, beside what consul-k8s injects", "consul-dataplane with its Envoy");
+    let (what, beside) = ("20 sidecars, beside what consul-k8s injects, MiB", "consul-dataplane with its Envoy");
     if !dataplane::is_supplied() {
         return record_not_run(what, beside, dataplane::NEEDS);
     }
@@ -107,7 +107,7 @@ fn note_memory(memory: &mut Memory, mut connections: Vec<Connection>, process: &
 }
 
 fn record_memory(direction: &str, ours: &Memory, envoys: &Memory) {
-    let what = format!("A sidecar with 1,000 HTTP connections {direction} 100 services, MiB");
+    let what = format!("A sidecar at rest with 1,000 HTTP connections {direction} 100 services, MiB");
     record(&what, &ours.at_rest, &envoy::name(1), &envoys.at_rest, Target::AtMost(0.25));
     record("Its peak, with a request on each at once, MiB", &ours.peak, &envoy::name(1), &envoys.peak, Target::None);
 }

@@ -167,8 +167,8 @@ fn hand_over(cluster: &Pods, installed: &ConsulK8s) {
 
 fn measure_beside_consul_k8s(cluster: &Pods, ours: &Runs) {
     let first_sync = "First sync of 10,000 pods, beside consul-k8s, s";
-    let of_new_pods = "The same when 9,000 have no identity yet, s";
-    let memory = "The controller then, beside consul-k8s, MiB";
+    let of_new_pods = "First sync when 9,000 have none yet, beside consul-k8s, s";
+    let memory = "The controller after that sync, beside consul-k8s, MiB";
     let Some(installed) = ConsulK8s::install(&cluster.rig.namespace.cluster, "scale") else {
         return [first_sync, of_new_pods, memory].into_iter().for_each(consul_k8s::say_not_run);
     };
@@ -240,14 +240,20 @@ pub fn measure() {
         Target::AtMost(1.0),
     );
     record(
-        "That sync's growth, s",
+        "The first sync's growth, s",
         &large.with_identities,
         "Itself with 1,000 pods",
         &small.with_identities,
         Target::AtMost(10.0),
     );
-    record("The controller then, MiB", &large.memory, "The budget", &[64.0], Target::AtMost(1.0));
+    record("The controller after that sync, MiB", &large.memory, "The budget", &[64.0], Target::AtMost(1.0));
     record("Its peak, MiB", &large.peak, "The budget", &[64.0], Target::None);
-    record("Its growth, MiB", &large.memory, "Itself with 1,000 pods", &small.memory, Target::AtMost(10.0));
+    record(
+        "The controller's growth, MiB",
+        &large.memory,
+        "Itself with 1,000 pods",
+        &small.memory,
+        Target::AtMost(10.0),
+    );
     measure_beside_consul_k8s(&cluster, &large);
 }
