@@ -63,17 +63,21 @@ fn measure_protocol(stage: &Stage, protocol: &str, app: u16) {
 
     // A proxy that is flat out handles many requests each time that it wakes, which hides what one costs.
     let half_of_envoys = rate.top_of_the_peers() / 2.0;
+    let mut answered = Figures::for_each_of(&ways);
     let mut cost = Figures::for_each_of(&ways);
     let mut p99 = Figures::for_each_of(&ways);
     for _ in 0..ROUNDS {
         for (index, way) in ways.iter().enumerate() {
             let before = processor_time(way);
             let round = load::at_rate(way.port, protocol, half_of_envoys);
+            answered.add(index, round.requests.per_second / half_of_envoys);
             cost.add(index, (processor_time(way) - before).as_secs_f64() * 1e6 / round.count as f64);
             p99.add(index, round.requests.p99_milliseconds);
         }
     }
     let at_half = format!("{name} at half of Envoy's top rate");
+    // The next two rows are fair only while ours keeps up as well as the best peer does.
+    answered.record(&format!("{at_half}, the share of that rate reached"), &ways, Target::AtLeast(0.95));
     cost.record(&format!("{at_half}, processor time for a request, µs"), &ways, Target::AtMost(0.7));
     p99.record(&format!("{at_half}, p99, ms"), &ways, Target::AtMost(0.8));
 

@@ -68,7 +68,7 @@ pub struct Run {
     pub count: usize,
 }
 
-/// Sends `rate` requests a second for 3 s. `protocol` is `http` or `grpc`.
+/// Offers `rate` requests a second for 3 s, and takes longer if they are answered more slowly. `protocol` is `http` or `grpc`.
 pub fn at_rate(port: u16, protocol: &str, rate: f64) -> Run {
     let options = [
         format!("-n{:.0}", 3.0 * rate),
@@ -78,10 +78,7 @@ pub fn at_rate(port: u16, protocol: &str, rate: f64) -> Run {
         "--rate=1".into(),
         "--rate-period=1ms".into(),
     ];
-    let run = h2load(port, protocol, &options);
-    let reached = run.requests.per_second;
-    assert!(reached > 0.9 * rate, "only {reached} of {rate} requests a second were answered");
-    run
+    h2load(port, protocol, &options)
 }
 
 fn h2load(port: u16, protocol: &str, options: &[String]) -> Run {
