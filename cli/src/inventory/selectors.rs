@@ -6,7 +6,7 @@ use std::{
     sync::{Mutex, MutexGuard, OnceLock, PoisonError},
 };
 
-use moorline_cluster::ServiceIndex;
+use moorline_cluster::{Name, ServiceIndex};
 use moorline_model::{
     checks::assess,
     identity::MAX_ALIKE_SERVICES,
@@ -17,8 +17,8 @@ use moorline_model::{
 pub struct SelectorGroups {
     /// The first Service of each group.
     firsts: ServiceIndex,
-    /// The names of each group's other decisive Services, by the namespace and name of its first. Most groups have none.
-    others: HashMap<(String, String), Vec<String>>,
+    /// The names of each group's other decisive Services, by its first Service. A group of one is left out.
+    others: HashMap<Name, Vec<String>>,
     /// For each key in a selector, the values that selectors ask for. This is found only once a result is remembered.
     asked_for: OnceLock<HashMap<String, HashSet<String>>>,
     /// The result of [`Self::selecting`] for each pod that more than [`MAX_ALIKE_SERVICES`] Services select. Another pod
@@ -44,13 +44,13 @@ impl SelectorGroups {
         let mut this = Self::default();
         let mut not_first = HashSet::new();
         for group in groups.into_values().filter(|group| group.len() > 1) {
-            not_first.extend(group.iter().map(|service| key_of(service)));
+            not_first.extend(group.iter().map(|service| Name::of(&service.metadata)));
             let decisive = assess::decisive_services(group);
-            let first = key_of(decisive[0]);
+            let first = Name::of(&decisive[0].metadata);
             not_first.remove(&first);
             this.others.insert(first, decisive[1..].iter().map(|service| service.name().into()).collect());
         }
-        this.firsts = services.subset(|service| !not_first.contains(&key_of(service)));
+        this.firsts = services.subset(|service| !not_first.contains(&Name::of(&service.metadata)));
         this
     }
 
@@ -63,7 +63,7 @@ impl SelectorGroups {
         let mut names = Vec::new();
         for first in self.firsts.selecting(pod) {
             names.push(first.name().to_owned());
-            if let Some(others) = self.others.get(&key_of(first)) {
+            if let Some(others) = self.others.get(&Name::of(&first.metadata)) {
                 names.extend_from_slice(others);
             }
         }
@@ -96,11 +96,6 @@ impl SelectorGroups {
         }
         SelectedLabels { namespace: pod.namespace.clone(), labels }
     }
-}
-
-/// A path would not do, as a generated name's stem can be another Service's name.
-fn key_of(service: &Service) -> (String, String) {
-    (service.metadata.namespace.clone(), service.name().into())
 }
 
 fn values_asked_for(services: &ServiceIndex) -> HashMap<String, HashSet<String>> {
