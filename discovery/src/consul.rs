@@ -52,7 +52,7 @@ const POLL_PERIOD: Duration = Duration::from_secs(2);
 const RECHECK: Duration = Duration::from_secs(120);
 /// The leader writes a pod's change to Consul a moment after we see it. So its service is read at once, and then again
 /// and again for this long.
-const READS_AFTER_A_POD: Duration = Duration::from_millis(1250);
+const KEEP_READING_AFTER_A_POD: Duration = Duration::from_millis(1250);
 /// The pauses between those reads grow from the first of these to the second. A longer one would let a late write miss
 /// the second within which callers are to have it.
 const FIRST_PAUSE_AFTER_A_POD: Duration = Duration::from_millis(150);
@@ -310,9 +310,9 @@ impl Follower {
     }
 }
 
-/// The pause after a read that began this long after a pod's change. Gives `None` once the change has been waited for.
+/// The pause after a read that began this long after a pod's change. Gives `None` once it is time to stop reading.
 fn pause_after_a_pod(since_the_change: Duration, is_prepared_query: bool) -> Option<Duration> {
-    if since_the_change > READS_AFTER_A_POD {
+    if since_the_change > KEEP_READING_AFTER_A_POD {
         None
     } else if is_prepared_query {
         Some(PAUSE_OF_A_PREPARED_QUERY)
