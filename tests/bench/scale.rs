@@ -93,19 +93,26 @@ fn sync(cluster: &mut Pods, pods: usize, runs: &mut Runs) -> Synced {
     Synced { seconds, consul }
 }
 
+/// Reads one service at a time, as a single answer would be too large for the tests' client.
+fn entries_of_pods(consul: &Consul) -> Vec<Value> {
+    let mut entries = Vec::new();
+    for name in consul.get("catalog/services").as_object().unwrap().keys().filter(|name| name.starts_with("app-")) {
+        entries.extend(consul.instances(name));
+    }
+    entries
+}
+
 /// Times the sending of what `consul` holds for pods to an empty one, as the controller sends it: 32 at once.
 fn replay(consul: Consul) -> f64 {
     let mut requests = Vec::new();
-    for name in consul.get("catalog/services").as_object().unwrap().keys().filter(|name| name.starts_with("app-")) {
-        for held in consul.instances(name) {
-            let node = &held["Node"];
-            let check = &held["Checks"][0];
-            let check = ["CheckID", "ServiceID", "Name", "Type", "Status", "Output"]
-                .map(|key| (key.to_owned(), check[key].clone()));
-            let entry = json!({"Node": node["Node"], "Address": node["Address"], "NodeMeta": node["Meta"],
-                "Service": held["Service"], "Check": serde_json::Map::from_iter(check)});
-            requests.push(request("PUT", "/v1/catalog/register", &entry.to_string()));
-        }
+    for held in entries_of_pods(&consul) {
+        let node = &held["Node"];
+        let check = &held["Checks"][0];
+        let check = ["CheckID", "ServiceID", "Name", "Type", "Status", "Output"]
+            .map(|key| (key.to_owned(), check[key].clone()));
+        let entry = json!({"Node": node["Node"], "Address": node["Address"], "NodeMeta": node["Meta"],
+            "Service": held["Service"], "Check": serde_json::Map::from_iter(check)});
+        requests.push(request("PUT", "/v1/catalog/register", &entry.to_string()));
     }
     drop(consul);
     let empty = Consul::start();
@@ -183,7 +190,7 @@ fn measure_beside_consul_k8s(cluster: &Pods, ours: &Runs) {
         await_registrations(LogCount::of("controller.endpoints\tretrieved\t", &injector), PODS / PER_SERVICE, || {});
         theirs.with_identities.push(started.elapsed().as_secs_f64());
         std::thread::sleep(REST);
-        assert_eq!(items(&consul.get("health/state/passing")).len(), 2 * PODS + 1, "beside the server's own check");
+        assert_eq!(entries_of_pods(&consul).len(), 2 * PODS);
         theirs.memory.push(usage::resident(&injector));
     }
     let half = Target::AtMost(0.5);
