@@ -7,6 +7,7 @@ pub mod access_log;
 mod caller;
 pub mod client;
 pub mod detect;
+mod gathered_writes;
 mod grpc_bridge;
 pub mod in_flight;
 pub mod message;

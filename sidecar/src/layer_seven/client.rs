@@ -18,7 +18,9 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::{io::AsyncWrite, sync::oneshot, task::JoinHandle, time::timeout};
 
 use super::{
-    CONNECTION_WINDOW, MAX_HEAD_BYTES, MAX_HEADERS, SEND_BUFFER, STREAM_WINDOW, message,
+    CONNECTION_WINDOW, MAX_HEAD_BYTES, MAX_HEADERS, SEND_BUFFER, STREAM_WINDOW,
+    gathered_writes::GatheredWrites,
+    message,
     refusal::{Reason, Refusal},
     request_body::{RequestBody, Upload},
     shared_socket::SharedSocket,
@@ -44,7 +46,7 @@ pub(super) struct Http2 {
     connection: Arc<Mutex<Option<Http2Connection>>>,
 }
 
-type Http2Connection = http2::Connection<TokioIo<SharedSocket>, Upload, TokioExecutor>;
+type Http2Connection = http2::Connection<TokioIo<GatheredWrites<SharedSocket>>, Upload, TokioExecutor>;
 
 /// Has an HTTP/1 connection close its sending half, once its present request is written.
 #[derive(Default)]
@@ -125,7 +127,7 @@ impl Http2 {
             .initial_connection_window_size(CONNECTION_WINDOW)
             .max_header_list_size(MAX_HEAD_BYTES as u32)
             .max_send_buf_size(SEND_BUFFER)
-            .handshake(TokioIo::new(socket))
+            .handshake(TokioIo::new(GatheredWrites::new(socket)))
             .await?;
         let connection = Arc::new(Mutex::new(Some(connection)));
         let of_task = connection.clone();

@@ -28,6 +28,7 @@ use super::{
     access_log::Logged,
     caller::Caller,
     detect::Version,
+    gathered_writes::GatheredWrites,
     grpc_bridge,
     in_flight::InFlight,
     message,
@@ -134,7 +135,7 @@ async fn serve_http_2(
         .max_pending_accept_reset_streams(MAX_CONCURRENT_STREAMS as usize)
         .max_header_list_size(MAX_HEAD_BYTES as u32)
         .max_send_buf_size(SEND_BUFFER)
-        .serve_connection(TokioIo::new(socket.clone()), service);
+        .serve_connection(TokioIo::new(GatheredWrites::new(socket.clone())), service);
     let mut connection = pin!(connection);
     let end = driver.run(|context, must_close| {
         if must_close {
