@@ -2,7 +2,6 @@
 
 use std::convert::Infallible;
 
-use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Request, Response};
 use http_body_util::{BodyExt, Full};
 use hyper::{body::Incoming, server::conn::http2, service::service_fn};
@@ -13,8 +12,6 @@ use tokio::{net::TcpListener, runtime::Runtime};
 
 use crate::{peers::haproxy, stage::Stage};
 
-/// This is gRPC's frame for a message of no bytes.
-pub const EMPTY_MESSAGE: &str = "\0\0\0\0\0";
 const ANSWER_AT_ONCE: &str = " mode http\n http-request return status 200 content-type text/plain string ok";
 
 pub fn http(stage: &Stage, port: u16) -> Process {
@@ -49,12 +46,12 @@ impl Callees {
     }
 }
 
-/// Answers every call with an empty message, and gives its port.
+/// Answers every call with its own message, and gives its port.
 pub fn grpc(runtime: &Runtime) -> u16 {
     let answer = async |request: Request<Incoming>| {
-        request.into_body().collect().await?;
+        let message = request.into_body().collect().await?.to_bytes();
         let trailers = HeaderMap::from_iter([("grpc-status".parse()?, HeaderValue::from(0))]);
-        let body = Full::new(Bytes::from(EMPTY_MESSAGE)).with_trailers(async { Some(Ok::<_, Infallible>(trailers)) });
+        let body = Full::new(message).with_trailers(async { Some(Ok::<_, Infallible>(trailers)) });
         anyhow::Ok(Response::builder().header("content-type", "application/grpc").body(body)?)
     };
     let port = free_port();

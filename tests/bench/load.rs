@@ -6,7 +6,7 @@ use moorline_tests::*;
 use serde_json::Value;
 use tempfile::NamedTempFile;
 
-use crate::{apps::EMPTY_MESSAGE, report::quantile};
+use crate::report::quantile;
 
 /// Both kinds of request are sent this many at once.
 const CONCURRENCY: u32 = 32;
@@ -23,9 +23,22 @@ pub fn gigabits(port: u16, server: u16) -> f64 {
     })
 }
 
+#[derive(Clone, Copy)]
+pub enum Kind {
+    Http1,
+    Grpc { message_bytes: u32 },
+}
+
 pub struct Requests {
     pub per_second: f64,
     pub p99_milliseconds: f64,
+}
+
+pub fn at_top_rate(port: u16, kind: Kind) -> Requests {
+    match kind {
+        Kind::Http1 => on_kept_connections(port),
+        Kind::Grpc { message_bytes } => grpc_calls(port, message_bytes),
+    }
 }
 
 /// As many HTTP/1.1 requests as kept connections carry.
@@ -56,10 +69,11 @@ fn milliseconds(time: &str) -> f64 {
     panic!("{time} has no unit")
 }
 
-/// As many empty gRPC calls as a few connections carry.
-pub fn grpc_calls(port: u16) -> Requests {
+/// As many gRPC calls as a few connections carry, each with a message of that many bytes.
+fn grpc_calls(port: u16, message_bytes: u32) -> Requests {
     let streams = CONCURRENCY / GRPC_CONNECTIONS;
-    h2load(port, "grpc", &["-D4".into(), format!("-c{GRPC_CONNECTIONS}"), format!("-m{streams}")]).requests
+    let options = ["-D4".into(), format!("-c{GRPC_CONNECTIONS}"), format!("-m{streams}")];
+    h2load(port, Kind::Grpc { message_bytes }, &options).requests
 }
 
 pub struct Run {
@@ -68,8 +82,8 @@ pub struct Run {
     pub count: usize,
 }
 
-/// Offers `rate` requests a second for 3 s, and takes longer if they are answered more slowly. `protocol` is `http` or `grpc`.
-pub fn at_rate(port: u16, protocol: &str, rate: f64) -> Run {
+/// Offers `rate` requests a second for 3 s, and takes longer if they are answered more slowly.
+pub fn at_rate(port: u16, kind: Kind, rate: f64) -> Run {
     let options = [
         format!("-n{:.0}", 3.0 * rate),
         format!("-c{CONCURRENCY}"),
@@ -78,15 +92,20 @@ pub fn at_rate(port: u16, protocol: &str, rate: f64) -> Run {
         "--rate=1".into(),
         "--rate-period=1ms".into(),
     ];
-    h2load(port, protocol, &options)
+    h2load(port, kind, &options)
 }
 
-fn h2load(port: u16, protocol: &str, options: &[String]) -> Run {
+/// gRPC puts a flag for compression and the length before each message.
+fn grpc_frame(message_bytes: u32) -> Vec<u8> {
+    [&[0], &message_bytes.to_be_bytes()[..], &vec![b'x'; message_bytes as usize]].concat()
+}
+
+fn h2load(port: u16, kind: Kind, options: &[String]) -> Run {
     let message = NamedTempFile::new().unwrap();
-    std::fs::write(&message, EMPTY_MESSAGE).unwrap();
     let log = NamedTempFile::new().unwrap();
     let mut h2load = Command::new("h2load");
-    if protocol == "grpc" {
+    if let Kind::Grpc { message_bytes } = kind {
+        std::fs::write(&message, grpc_frame(message_bytes)).unwrap();
         h2load.args(["-H", "content-type: application/grpc", "-H", "te: trailers", "-d"]).arg(message.path());
     } else {
         h2load.arg("--h1");
