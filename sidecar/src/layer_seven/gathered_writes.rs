@@ -15,17 +15,26 @@ use crate::net::tls_stream::RECORD;
 
 /// This has room for a frame of the usual greatest size, and for the small ones around it.
 const MAX_GATHERED: usize = 2 * RECORD;
+/// A call needs two. Without a limit, a steady trickle of small frames would hold all of them back.
+const MAX_YIELDS: u8 = 4;
 
 pub(super) struct GatheredWrites<S> {
     socket: S,
     /// This has no buffer while it is empty.
     gathered: Vec<u8>,
     has_grown_since_flush: bool,
+    /// How often a flush has let other tasks go first since the last bytes were sent.
+    yields: u8,
 }
 
 impl<S: AsyncWrite + Unpin> GatheredWrites<S> {
     pub fn new(socket: S) -> Self {
-        Self { socket, gathered: Vec::new(), has_grown_since_flush: false }
+        Self { socket, gathered: Vec::new(), has_grown_since_flush: false, yields: 0 }
+    }
+
+    /// A whole record is worth a write of its own.
+    fn should_gather_more(&self) -> bool {
+        self.has_grown_since_flush && self.gathered.len() < RECORD && self.yields < MAX_YIELDS
     }
 
     fn send_gathered(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
@@ -36,6 +45,8 @@ impl<S: AsyncWrite + Unpin> GatheredWrites<S> {
             }
             self.gathered = self.gathered.split_off(written);
         }
+        self.has_grown_since_flush = false;
+        self.yields = 0;
         Poll::Ready(Ok(()))
     }
 }
@@ -46,13 +57,16 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for GatheredWrites<S> {
             ready!(self.send_gathered(context))?;
         }
         let taken = data.len().min(MAX_GATHERED);
+        self.gathered.reserve_exact(taken);
         self.gathered.extend_from_slice(&data[..taken]);
         self.has_grown_since_flush = true;
         Poll::Ready(Ok(taken))
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if std::mem::take(&mut self.has_grown_since_flush) {
+        if self.should_gather_more() {
+            self.has_grown_since_flush = false;
+            self.yields += 1;
             // This waits for no time and no bytes. It only lets the tasks that are ready run first, and add their frames.
             context.waker().wake_by_ref();
             return Poll::Pending;
@@ -132,9 +146,32 @@ mod tests {
         };
         // The first call's writes include the exchange of settings.
         call(5).await?;
-        for size in [5, 500, 4 << 10, 20 << 10] {
+        for size in [5, 500, 4 << 10, 15 << 10] {
             assert_eq!(call(size).await?, [1, 1], "with {size} bytes");
         }
+        Ok(())
+    }
+
+    #[tokio::test]
+    async fn a_trickle_of_small_frames_holds_none_back_for_long() -> Result<()> {
+        let (near, _far) = duplex(1 << 20);
+        let (mut near, writes) = counted(near);
+        for _ in 0..3 * (MAX_YIELDS + 1) {
+            near.write_all(&[7; 30]).await?;
+            near.flush().now_or_never().transpose()?;
+        }
+        assert_eq!(writes.load(Relaxed), 3);
+        Ok(())
+    }
+
+    #[tokio::test]
+    async fn a_large_frame_leaves_at_once_and_in_one_write() -> Result<()> {
+        let (near, _far) = duplex(1 << 20);
+        let (mut near, writes) = counted(near);
+        near.write_all(&[7; 9]).await?;
+        near.write_all(&[7; RECORD]).await?;
+        near.flush().now_or_never().expect("no yield")?;
+        assert_eq!(writes.load(Relaxed), 1);
         Ok(())
     }
 
@@ -150,6 +187,7 @@ mod tests {
             taken += written?;
         }
         assert!(taken <= MAX_GATHERED + IN_THE_SOCKET, "it took {taken} bytes");
+        assert!(near.gathered.capacity() <= MAX_GATHERED);
 
         let send_the_rest = async {
             near.write_all(&sent[taken..]).await?;
