@@ -4,14 +4,15 @@
 //! write costs both ends a system call, which is more than all else that is done for a frame.
 
 use std::{
-    io::{self, ErrorKind},
+    io,
     pin::Pin,
     task::{Context, Poll, ready},
 };
 
+use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use crate::net::tls_stream::RECORD;
+use crate::net::tls_stream::{RECORD, drain};
 
 /// This has room for a frame of the usual greatest size, and for the small ones around it.
 const MAX_GATHERED: usize = 2 * RECORD;
@@ -38,13 +39,10 @@ impl<S: AsyncWrite + Unpin> GatheredWrites<S> {
     }
 
     fn send_gathered(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        while !self.gathered.is_empty() {
-            let written = ready!(Pin::new(&mut self.socket).poll_write(context, &self.gathered))?;
-            if written == 0 {
-                return Poll::Ready(Err(ErrorKind::WriteZero.into()));
-            }
-            self.gathered = self.gathered.split_off(written);
-        }
+        let mut unsent = Bytes::from(std::mem::take(&mut self.gathered));
+        let outcome = drain(context, Pin::new(&mut self.socket), &mut unsent);
+        self.gathered = unsent.into();
+        ready!(outcome)?;
         self.has_grown_since_flush = false;
         self.yields = 0;
         Poll::Ready(Ok(()))
@@ -98,7 +96,6 @@ mod tests {
     };
 
     use anyhow::Result;
-    use bytes::Bytes;
     use futures::FutureExt;
     use http::{HeaderMap, Request, Response};
     use http_body_util::{BodyExt, Full};
