@@ -27,7 +27,7 @@ pub fn measure() {
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
     let by_grpc = ways(&stage, "grpc", apps::grpc(&runtime));
     measure_requests("gRPC", Kind::Grpc { message_bytes: 0 }, &by_grpc);
-    // An empty message always fits into one write with its head, and so hides what a real one costs.
+    // Empty messages alone would hide what it costs to copy and to write a larger frame.
     measure_requests("gRPC with 4 KiB each way", Kind::Grpc { message_bytes: 4 << 10 }, &by_grpc);
 }
 

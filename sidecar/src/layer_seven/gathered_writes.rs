@@ -1,7 +1,7 @@
 //! Sends the HTTP/2 frames that are ready at the same time in one write.
 //!
 //! h2 writes a request's head before another task hands it the body, and it writes each larger frame in two parts. Every
-//! write costs both ends a system call, which is more than all else that is done for a frame.
+//! write costs both ends a system call.
 
 use std::{
     io,
@@ -16,7 +16,8 @@ use crate::net::tls_stream::{RECORD, drain};
 
 /// This has room for a frame of the usual greatest size, and for the small ones around it.
 const MAX_GATHERED: usize = 2 * RECORD;
-/// A call needs two. Without a limit, a steady trickle of small frames would hold all of them back.
+/// A flush lets other tasks go first at most this often, or a steady trickle of small frames would hold all of them back.
+/// A gRPC request needs two such turns: one after its head, and one after its message.
 const MAX_YIELDS: u8 = 4;
 
 pub(super) struct GatheredWrites<S> {
@@ -33,7 +34,7 @@ impl<S: AsyncWrite + Unpin> GatheredWrites<S> {
         Self { socket, gathered: Vec::new(), has_grown_since_flush: false, yields: 0 }
     }
 
-    /// A whole record is worth a write of its own.
+    /// Bytes that fill a TLS record are worth a write of their own, so they wait for no others.
     fn should_gather_more(&self) -> bool {
         self.has_grown_since_flush && self.gathered.len() < RECORD && self.yields < MAX_YIELDS
     }
